@@ -1,0 +1,2 @@
+# Every pixel is a feature, so all images must have one size.
+name: raw

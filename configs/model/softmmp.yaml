@@ -1,0 +1,22 @@
+# A Gaussian mixture for each class. docs/settings.md explains each setting.
+name: softmmp
+n_components: auto     # auto, autoclass or a count
+covariance: auto       # auto, diagonal or full
+variance_floor: auto
+n_restarts: auto
+priors: empirical      # or uniform
+kappa: auto
+beta: auto
+omega: 0.01
+rival_weight: 1.0
+beta_penalty: 0.01
+start_penalty: 1.0e-05
+scaled_search: true
+data_selection: true
+check_every: 10
+patience: null
+keep: best             # or last
+validation_fraction: 0.2
+scaling: auto          # auto, columns or shared
+n_features: 100
+n_distortions: 4

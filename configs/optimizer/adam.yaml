@@ -1,0 +1,3 @@
+# null takes the value that suits the model; a run's config.yaml shows it.
+name: adam
+lr: null

@@ -1,0 +1,29 @@
+defaults:
+  - _self_
+  - data: digits
+  - features: gradient
+  - optimizer: hybrid
+  - model: softmmp
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+seed: 0
+device: auto           # auto, cpu or cuda[:N]
+max_iter: null         # Steps, generations or epochs. null takes the model's default.
+checkpoint_seconds: 5  # The least time between two checkpoints.
+
+data:
+  root: ~/.cache/softmmp  # Where the named data sets lie, or are downloaded to.
+  download: true
+  test_fraction: 0.2      # Held out of --data when there is no --test-data.
+  per_class: null         # Train on at most this many samples of each class: the first ones.
+
+# The runs make their own folders, so Hydra needs none except for a sweep's launcher.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${oc.env:SOFTMMP_SWEEP_DIR,.}
+    subdir: .

@@ -1,0 +1,30 @@
+"""Small, fast classifiers that can say "I don't know"."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from softmmp_torch.ecoc.classifier import ECOCClassifier
+    from softmmp_torch.features.gradient import GradientFeatures
+    from softmmp_torch.loading import load
+    from softmmp_torch.softmmp.classifier import SoftMMPClassifier
+
+__all__ = ["ECOCClassifier", "GradientFeatures", "SoftMMPClassifier", "load"]
+
+_HOMES = {
+    "ECOCClassifier": "ecoc.classifier",
+    "GradientFeatures": "features.gradient",
+    "SoftMMPClassifier": "softmmp.classifier",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `softmmp --help` need not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,172 @@
+"""The `softmmp` command: its arguments, and one line for each kind of failure.
+
+Heavy imports wait until the arguments are parsed, so that `--help` answers at once.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+OVERRIDES = """overrides:
+  data=digits|mnist|mnist4k|usps|fashion_mnist    data.root=DIR
+  model=softmmp|ecoc                              model.SETTING=VALUE
+  optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
+  features=gradient|raw                           experiment=paper_softmmp|paper_ecoc
+  seed=N    max_iter=N    device=auto|cpu|cuda[:N]
+
+examples:
+  softmmp train --data flowers.csv --label species
+  softmmp train -m optimizer=gd,cmaes,hybrid
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parsers()
+    if not argv or argv[0] not in commands:
+        parser.parse_args(argv)  # Ends with the help or with an error.
+    # Intermixed, so that flags may stand between overrides or inputs.
+    arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
+
+    from softmmp_torch.runs.terminal import logging_to
+
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        with logging_to(logging.StreamHandler(), logging.INFO):
+            return _dispatch(argv[0], arguments)
+    except KeyboardInterrupt as interruption:
+        return 128 + (interruption.args or [signal.SIGINT])[0]
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = (
+            f"{error.filename}: {error.strerror}." if named else str(error) or "Out of memory."
+        )  # type: ignore[union-attr]
+        print(f"softmmp: error: {message}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _dispatch(command: str, arguments: argparse.Namespace) -> int:
+    if command != "train":
+        from softmmp_torch.runs import commands
+
+        return getattr(commands, command)(arguments)
+    if arguments.resume:
+        if any(value for name, value in vars(arguments).items() if name != "resume"):
+            raise ValueError("--resume takes the run's own settings, and no others.")
+        from softmmp_torch.runs.training import resume_run
+
+        resume_run(arguments.resume)
+        return 0
+
+    from softmmp_torch.runs.launch import launch, show
+
+    if arguments.show:
+        print(show(arguments.overrides), end="")
+    else:
+        launch(arguments.overrides, _files(arguments), arguments.out, arguments.multirun)
+    return 0
+
+
+def _files(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The path flags, as they go into the `data` group of the config."""
+    if arguments.data is None:
+        if arguments.test_data or arguments.label or arguments.ignore:
+            raise ValueError("--test-data, --label and --ignore go with --data.")
+        return {}
+    return {
+        "name": arguments.data.absolute().name,
+        "path": str(arguments.data.absolute()),
+        "test_path": arguments.test_data and str(arguments.test_data.absolute()),
+        "label": arguments.label,
+        "ignore": arguments.ignore,
+    }
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        "softmmp", description='Small, fast classifiers that can say "I don\'t know".'
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        style = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=purpose, description=purpose, epilog=epilog, formatter_class=style
+        )
+
+    data = "an image folder, a table (CSV, TSV, xlsx, Parquet), or an npz, IDX or LIBSVM file"
+    label = "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
+
+    train = command("train", "train a model and write a run folder", OVERRIDES)
+    train.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="a setting, as NAME=VALUE")
+    train.add_argument("--data", type=Path, metavar="PATH", help=data)
+    train.add_argument("--test-data", type=Path, metavar="PATH", help="default: a fifth of --data")
+    train.add_argument("--label", metavar="COLUMN", help=label)
+    train.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="leave a column out; repeatable",
+    )
+    train.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
+    )
+    train.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep over comma-separated values"
+    )
+    train.add_argument("--resume", type=Path, metavar="DIR", help="go on with an interrupted run")
+    train.add_argument("--show", action="store_true", help="print the settings instead of training")
+
+    evaluate = command("evaluate", "measure a model on labelled data")
+    predict = command("predict", "write a model's predictions as CSV")
+    for user in evaluate, predict:
+        user.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
+        user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
+
+    evaluate.add_argument("--data", type=Path, required=True, metavar="PATH", help=data)
+    evaluate.add_argument("--label", metavar="COLUMN", help=label)
+    evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    evaluate.add_argument(
+        "--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here"
+    )
+
+    predict.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help=f"an image, {data}")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
+    predict.add_argument(
+        "--top-k", type=int, metavar="N", help="add the N likeliest labels and their probabilities"
+    )
+    rejection = predict.add_mutually_exclusive_group()
+    rejection.add_argument(
+        "--reject",
+        type=float,
+        default=0.0,
+        metavar="THRESHOLD",
+        help="leave the label empty below this confidence",
+    )
+    rejection.add_argument(
+        "--max-error",
+        type=float,
+        metavar="RATE",
+        help="reject just enough for this validation error, such as 0.001",
+    )
+
+    compare = command("compare", "put runs side by side")
+    compare.add_argument(
+        "folders", type=Path, nargs="+", metavar="DIR", help="run folders, or folders of them"
+    )
+    return parser, dict(commands.choices)

@@ -1,0 +1,1 @@
+"""Named data sets, and readers for the files that users bring."""

@@ -1,0 +1,85 @@
+"""One way in for all kinds of file."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
+from softmmp_torch.data.images import SUFFIXES, read_folder
+from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.streams import open_bytes
+from softmmp_torch.data.tables import read_table, refuse_stray_rows
+from softmmp_torch.limits import MOST_VALUES, check_limit
+
+Reader = Callable[[Path, Query], Iterator[Samples]]
+BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromkeys(
+    (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm"), read_table
+)
+
+
+def read_labelled(path: Path, query: Query) -> Samples:
+    """All the samples of a file or an image folder."""
+    if path.is_dir():
+        if query.label or query.ignore:
+            raise ValueError(
+                f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
+            )
+        return read_folder(path)
+    blocks, values = [], 0
+    for block in read_blocks(path, query):
+        blocks.append(block)
+        check_limit(f"values or more in {path}", values := values + block.x.size, MOST_VALUES)
+    x, y, names = (
+        np.concatenate([getattr(b, part) for b in blocks]) for part in ("x", "y", "names")
+    )
+    samples = Samples(x, y, names, blocks[0].layout)
+    if query.layout is None and samples.layout and samples.layout.width:
+        refuse_stray_rows(samples)
+    return samples
+
+
+def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
+    """A file's samples, a bounded number at a time."""
+    empty = True
+    try:
+        reader = _choose_reader(path)
+        if query.ignore and reader is not read_table:
+            raise ValueError(f"{path} is not a table, so it has no columns to ignore.")
+        for block in reader(path, query):
+            empty = False
+            yield block
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8' or as xlsx."
+        ) from None
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        KeyError,
+        SyntaxError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if str(path) in str(error):
+            raise
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    if empty:
+        raise ValueError(f"{path} holds no samples.")
+
+
+def _choose_reader(path: Path) -> Reader:
+    suffix = path.suffix.lower()
+    if suffix in BY_SUFFIX:
+        return BY_SUFFIX[suffix]
+    if suffix in SUFFIXES:
+        raise ValueError(f"{path} is one image. Give a folder with a sub-folder for each class.")
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise ValueError(f"{path} is in a format that is not read. Save it as xlsx or CSV.")
+    with open_bytes(path) as file:
+        start = file.read(4096)
+    return read_idx if is_idx(start) else read_libsvm if is_libsvm(start) else read_table

@@ -1,0 +1,221 @@
+"""`ECOCClassifier`: parallel small networks and a learned code, as an estimator."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.devices import seeded
+from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, make_code
+from softmmp_torch.ecoc.networks import Madalines, Perceptrons
+from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
+from softmmp_torch.features.gradient import GradientFeatures
+from softmmp_torch.learning.estimator import Classifier, Network
+from softmmp_torch.learning.folds import Folds
+from softmmp_torch.nn.codes import DECODINGS, check_code
+from softmmp_torch.nn.ecoc_head import ECOCHead
+
+MOST_WEIGHTS = 20_000_000
+"""Bits × hidden units × features."""
+LEAST_BATCHES = 20
+"""A small data set is repeated until an epoch has this many batches."""
+
+
+class ECOCNetwork(Network):
+    def __init__(self, head: ECOCHead) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        rows = max(64, 2**21 // self.head.biases.numel())
+        scores, confidence = zip(*(self.head.assess(part) for part in z.split(rows)), strict=True)
+        return torch.cat(scores), torch.cat(confidence)
+
+    def multiply_adds(self) -> int:
+        return self.head.weights.numel() + self.head.out_weights.numel() + self.head.code.numel()
+
+
+class ECOCClassifier(Classifier):
+    """One small network for each bit of a code that is learned with them (Utschick and Nossek).
+
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = ECOCClassifier(n_bits=6, hidden=5, max_iter=5, random_state=0).fit(X, y)
+    >>> model.code_.shape, model.predict([[5.0, 3.5, 1.4, 0.2]]).tolist()
+    ((3, 6), [0])
+
+    Args:
+        code: "learned", or a fixed code: "one_per_class", "random", "hadamard" or a matrix
+            `[classes, bits]` of -1 and +1, with rows in the order of the sorted labels.
+        start_code: Where a learned code starts: any of the fixed codes.
+        n_bits: The code's length. None takes the design's own; for "random", 8·⌈log₂ classes⌉.
+        hidden: Hidden units for each bit.
+        decoding: "euclidean" (Eq. 2), "hamming" or "likelihood".
+        network: "mlp", or "madaline" for the paper's hard thresholds, which need no optimizer.
+        code_objective: The data's side of the code step: "em" (Eq. 5) or "empirical" (Eq. 18).
+        regularization: λ of Eq. 12, the pull towards distant codewords, as for ten classes.
+        flip_threshold: The pseudo-gradient that a bit needs to flip.
+        variance: Of the outputs around a codeword, in the E-step.
+        code_share: The share of the epochs in which the code may change.
+        optimizer: "adam", "gd", "cmaes", "hybrid" or "cmaes_reference".
+        optimizer_options: Its settings, such as `{"lr": 0.003}`, laid over `OPTIMIZER_DEFAULTS`.
+        max_iter: The epochs. None takes `ITERATIONS`.
+        epoch_size: The samples shown in an epoch. None is all, repeated to fill 20 batches.
+        batch_size: The samples of one optimizer step.
+        weight_decay: The weight of the parameters' squared length in the objective.
+        check_every: Epochs between reviews.
+
+    The other arguments, and the fitted attributes besides `code_`, are described in `Classifier`.
+    """
+
+    KIND = "ecoc"
+    OPTIMIZER_DEFAULTS: ClassVar = {
+        "gd": {"lr": 0.2},
+        "adam": {"lr": 0.01},
+        "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
+        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.01, "population": 6},
+        "cmaes_reference": {"sigma": 0.02},
+    }
+    ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
+
+    def __init__(
+        self,
+        code: Any = "learned",
+        *,
+        start_code: Any = "random",
+        n_bits: int | None = None,
+        hidden: int = 32,
+        decoding: str = "euclidean",
+        network: str = "mlp",
+        code_objective: str = "em",
+        regularization: float = 0.8,
+        flip_threshold: float = 0.0,
+        variance: float = 1.5,
+        code_share: float = 0.5,
+        optimizer: str = "adam",
+        optimizer_options: Mapping[str, Any] | None = None,
+        max_iter: int | None = None,
+        epoch_size: int | None = None,
+        batch_size: int = 256,
+        weight_decay: float = 1e-5,
+        check_every: int = 1,
+        patience: int | None = None,
+        keep: str = "best",
+        validation_fraction: float = 0.2,
+        scaling: str = "auto",
+        n_features: int | None = 100,
+        features: GradientFeatures | None = None,
+        n_distortions: int = 4,
+        device: str = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.code = code
+        self.start_code = start_code
+        self.n_bits = n_bits
+        self.hidden = hidden
+        self.decoding = decoding
+        self.network = network
+        self.code_objective = code_objective
+        self.regularization = regularization
+        self.flip_threshold = flip_threshold
+        self.variance = variance
+        self.code_share = code_share
+        self.optimizer = optimizer
+        self.optimizer_options = optimizer_options
+        self.max_iter = max_iter
+        self.epoch_size = epoch_size
+        self.batch_size = batch_size
+        self.weight_decay = weight_decay
+        self.check_every = check_every
+        self.patience = patience
+        self.keep = keep
+        self.validation_fraction = validation_fraction
+        self.scaling = scaling
+        self.n_features = n_features
+        self.features = features
+        self.n_distortions = n_distortions
+        self.device = device
+        self.random_state = random_state
+
+    @property
+    def code_(self) -> np.ndarray:
+        """The fitted code `[classes, bits]` of -1 and +1, with rows in the order of `classes_`."""
+        return self.network_.state_dict()["head.code"].long().numpy()
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        for name, words in ("code", ("learned", *DESIGNS)), ("start_code", DESIGNS):
+            if isinstance(value := getattr(self, name), str):
+                check_choice(name, value, words)
+            else:
+                check_code(value)
+        check_number("n_bits", self.n_bits, whole=True, least=1, most=MOST_BITS, words=[None])
+        check_number("hidden", self.hidden, whole=True, least=1)
+        check_number("epoch_size", self.epoch_size, whole=True, least=1, most=1e8, words=[None])
+        check_number("batch_size", self.batch_size, whole=True, least=1, most=1e6)
+        check_number("variance", self.variance, above=0)
+        check_number("code_share", self.code_share, least=0, most=1)
+        for name in "regularization", "flip_threshold", "weight_decay":
+            check_number(name, getattr(self, name), least=0)
+        check_choice("decoding", self.decoding, DECODINGS)
+        check_choice("network", self.network, ("mlp", "madaline"))
+        check_choice("code_objective", self.code_objective, ("em", "empirical"))
+        if self.network == "madaline" and self.hidden % 2 == 0:
+            raise ValueError("A Madaline's neurons vote, so hidden must be odd.")
+        if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
+            raise ValueError(
+                "Madalines learn by their own rule. To choose an optimizer, use network='mlp'."
+            )
+
+    def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
+        design = self.start_code if self._learns_code else self.code
+        if isinstance(design, str):
+            return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
+        code = check_code(design)
+        if len(code) != folds.n_classes:
+            raise ValueError(
+                f"The code has {len(code)} rows, but the data has {folds.n_classes} classes."
+            )
+        if self.n_bits not in (None, code.shape[1]):
+            raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {self.n_bits}.")
+        return {"code": code}
+
+    def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
+        code = start["code"]
+        _, samples, features = folds.x.shape
+        if (weights := code.shape[1] * self.hidden * features) > MOST_WEIGHTS:
+            raise ValueError(
+                f"The networks would have {weights:,} weights, over the limit of {MOST_WEIGHTS:,}. "
+                "Lower n_bits, hidden or n_features."
+            )
+        self.structure_ = {"n_bits": code.shape[1]}
+        batch_size = min(self.batch_size, self.epoch_size or samples)
+        plan = Plan(
+            epochs=self.iterations(),
+            epoch_size=self.epoch_size or max(samples, LEAST_BATCHES * batch_size),
+            batch_size=batch_size,
+            code_epochs=int(self.code_share * self.iterations()) if self._learns_code else 0,
+            code_objective=self.code_objective,
+            regularization=self.regularization,
+            flip_threshold=self.flip_threshold,
+            variance=self.variance,
+            decoding=self.decoding,
+        )
+        networks = (
+            Madalines(features, self.hidden)
+            if self.network == "madaline"
+            else Perceptrons(features, self.hidden, self.weight_decay, self.make_optimizer())
+        )
+        device = folds.x.device
+        return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device))
+
+    @property
+    def _learns_code(self) -> bool:
+        return isinstance(self.code, str) and self.code == "learned"
+
+    def _empty_network(self, tensors: Mapping[str, Tensor]) -> ECOCNetwork:
+        _, hidden, features = tensors["head.weights"].shape
+        hard = self.network == "madaline"
+        return ECOCNetwork(ECOCHead(features, tensors["head.code"], hidden, self.decoding, hard))

@@ -1,0 +1,1 @@
+"""From images or columns to the vectors that the classifiers see."""

@@ -1,0 +1,53 @@
+"""Eight-direction gradient features (e-grg) of normalised images."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def direction_features(planes: Tensor, grid: int) -> Tensor:
+    """Map `[images, side, side]` to `[images, 8 * grid * grid]`, ordered direction, row, column."""
+    blur = _gaussian_sampler(planes.shape[-1], grid).to(planes)
+    strengths = _split_by_direction(*_sobel(planes))
+    sampled = blur.T @ (strengths @ blur)  # [directions, images, grid, grid]
+    sampled[1::2] *= math.sqrt(2)
+    return sampled.transpose(0, 1).flatten(1).sqrt_()
+
+
+def _sobel(planes: Tensor) -> tuple[Tensor, Tensor]:
+    padded = functional.pad(planes, (1, 1, 1, 1))
+    across = padded[:, :, 2:] - padded[:, :, :-2]
+    down = padded[:, 2:] - padded[:, :-2]
+    gx = (across[:, :-2] + across[:, 2:]).add_(across[:, 1:-1], alpha=2)
+    gy = (down[:, :, :-2] + down[:, :, 2:]).add_(down[:, :, 1:-1], alpha=2)
+    return gx, gy
+
+
+def _split_by_direction(gx: Tensor, gy: Tensor) -> Tensor:
+    """Share each gradient between the two nearest of eight directions, 45 degrees apart.
+
+    With a the larger of |gx| and |gy| and b the smaller, the axis gets a - b and the diagonal b
+    (its factor of √2 is cheaper after sampling). Each expression below is negative outside its own
+    direction's quadrant, so one `relu` does the work of all the case distinctions.
+    """
+    minus_gx, minus_gy, size_x, size_y = -gx, -gy, gx.abs(), gy.abs()
+    out = gx.new_empty(8, *gx.shape)
+    torch.sub(gx, size_y, out=out[0])
+    torch.minimum(gx, gy, out=out[1])
+    torch.sub(gy, size_x, out=out[2])
+    torch.minimum(minus_gx, gy, out=out[3])
+    torch.sub(minus_gx, size_y, out=out[4])
+    torch.minimum(minus_gx, minus_gy, out=out[5])
+    torch.sub(minus_gy, size_x, out=out[6])
+    torch.minimum(gx, minus_gy, out=out[7])
+    return out.relu_()
+
+
+def _gaussian_sampler(side: int, grid: int) -> Tensor:
+    """`[side, grid]` weights that blur just enough for sampling at the grid's step."""
+    step = side / grid
+    sigma = math.sqrt(2) * step / math.pi
+    offsets = (torch.arange(side) + 0.5)[:, None] - (torch.arange(grid) + 0.5) * step
+    return torch.exp(-0.5 * (offsets / sigma) ** 2) / (sigma * math.sqrt(2 * math.pi))

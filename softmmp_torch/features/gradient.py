@@ -1,0 +1,129 @@
+"""`GradientFeatures`: images in, e-grg features out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+from torch import Tensor
+from torch.nn import functional
+
+from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.devices import resolve_device
+from softmmp_torch.features.directions import direction_features
+from softmmp_torch.features.ink import LARGEST_SIDE, extract_ink, shrink
+from softmmp_torch.features.normalization import moment_transform, random_warp, resample
+from softmmp_torch.nn.tiling import slices
+
+
+class GradientFeatures(TransformerMixin, BaseEstimator):
+    """Eight-direction gradient features of moment-normalised grey images.
+
+    >>> GradientFeatures().fit_transform(np.eye(12)[None]).shape
+    (1, 200)
+
+    Images come as `[images, height, width]`, or as a sequence of 2-D images of any sizes. Their
+    units and polarity do not matter. Nothing is learned, so `fit` is optional.
+
+    Args:
+        grid: Each of the 8 direction planes is sampled at `grid` by `grid` points.
+        deslant: Whether normalisation removes the slant.
+        distortion: How far the copies of `expand` are warped, as a share of half the image.
+        image_shape: `(height, width)`, for images that come flattened, one in each row.
+        device: "auto", "cpu" or "cuda[:N]".
+    """
+
+    def __init__(
+        self,
+        grid: int = 5,
+        deslant: bool = True,
+        distortion: float = 0.06,
+        image_shape: tuple[int, int] | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.grid = grid
+        self.deslant = deslant
+        self.distortion = distortion
+        self.image_shape = image_shape
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The features `[images, 8·grid²]`, in float32."""
+        return self.expand(X, 0, torch.Generator(), resolve_device(self.device))[0].cpu().numpy()
+
+    def expand(
+        self, images: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
+        """`[1 + copies, images, features]`: of the images, then of randomly distorted copies."""
+        check_number("grid", self.grid, whole=True, least=1, most=16)
+        check_choice("deslant", self.deslant, (False, True))
+        check_number("distortion", self.distortion, least=0, most=1)
+        images = self._as_images(images)
+        features = torch.empty(1 + copies, len(images), 8 * self.grid**2, device=device)
+        for rows, ink in _ink_batches(images, device):
+            transform = moment_transform(ink, self.deslant)
+            for copy in range(1 + copies):
+                warp = random_warp(ink, self.distortion, generator) if copy else None
+                features[copy, rows] = direction_features(resample(ink, transform, warp), self.grid)
+        return features
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        cells = np.ndindex(8, self.grid, self.grid)
+        return np.array([f"direction{d}_row{r}_column{c}" for d, r, c in cells], dtype=object)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _as_images(self, images: Any) -> Any:
+        if are_images(images):
+            return images
+        rows = images if isinstance(images, Tensor) else np.asarray(images)
+        if self.image_shape and rows.shape[1:] == (np.prod(self.image_shape),):
+            return rows.reshape(-1, *self.image_shape)
+        raise ValueError(
+            f"Expected grey images [images, height, width], but got the shape {list(rows.shape)}. "
+            "For flattened images, give the image_shape that matches their length."
+        )
+
+
+def are_images(X: Any) -> bool:
+    """Whether `X` is a stack or a sequence of 2-D images, rather than rows of features."""
+    if hasattr(X, "ndim") and getattr(X, "dtype", None) != np.dtype(object):
+        return X.ndim == 3
+    return isinstance(X, Sequence | np.ndarray) and len(X) > 0 and np.ndim(X[0]) == 2
+
+
+def _ink_batches(images: Any, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """The images as ink, in batches of one size, so a lazy sequence is never in memory whole."""
+    stacked = getattr(images, "ndim", None) == 3 and max(images.shape[1:]) <= LARGEST_SIDE
+    for rows in slices(len(images), 512 if device.type == "cpu" else 16_384):
+        if stacked:
+            yield rows, extract_ink(_as_tensor(images[rows], device))
+        else:
+            singles = (_as_tensor(images[i], device) for i in range(len(images))[rows])
+            yield rows, torch.stack([_fit_square(extract_ink(one[None])[0]) for one in singles])
+
+
+def _fit_square(ink: Tensor) -> Tensor:
+    if max(ink.shape) > LARGEST_SIDE:
+        ink = shrink(ink)
+    return functional.pad(ink, (0, LARGEST_SIDE - ink.shape[1], 0, LARGEST_SIDE - ink.shape[0]))
+
+
+def _as_tensor(pixels: Any, device: torch.device) -> Tensor:
+    if not isinstance(pixels, Tensor):
+        pixels = torch.from_numpy(np.array(pixels, dtype=np.float32))
+    pixels = pixels.detach().float()
+    if pixels.ndim < 2 or not pixels.numel() or not pixels.sum().isfinite():
+        raise ValueError(
+            "Each image must be a 2-D array of finite numbers, with at least one pixel."
+        )
+    return pixels.to(device)

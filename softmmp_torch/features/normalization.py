@@ -1,0 +1,69 @@
+"""Moment normalisation: resample each image so that its ink has a standard place and size.
+
+A transform here is `[images, 2, 3]`. It takes a point (u, v, 1) of the standard plane to the point
+(x, y) of the image that is shown there. Both run from -1 to 1, as in `grid_sample`.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+PLANE = 32
+"""The side of the standard plane, in pixels."""
+
+
+def moment_transform(ink: Tensor, deslant: bool) -> Tensor:
+    """Centre on the centroid, remove the slant and span four standard deviations each way."""
+    _, height, width = ink.shape
+    x, y = _centres(width, ink) * width / 2, _centres(height, ink) * height / 2
+    moments = _powers(y).T @ (ink @ _powers(x))  # [images, power of y, power of x]
+    moments = moments / moments[:, :1, :1].clamp(min=1e-12)
+    centre_x, centre_y = moments[:, 0, 1], moments[:, 1, 0]
+    # A pixel is a unit square, not a point: its own variance keeps a thin stroke from collapsing.
+    var_x = moments[:, 0, 2] - centre_x**2 + 1 / 12
+    var_y = moments[:, 2, 0] - centre_y**2 + 1 / 12
+    covariance = moments[:, 1, 1] - centre_x * centre_y
+    slant = covariance / var_y if deslant else torch.zeros_like(var_y)
+
+    reach = 2 * torch.stack([var_x - slant * covariance, var_y]).clamp(min=1 / 12).sqrt()
+    # The longer side fills the plane. A narrow shape widens, but stays narrower than a round one.
+    filled = torch.sin(math.pi / 2 * reach / reach.amax(0)).sqrt()
+    reach_x, reach_y = reach / filled
+    row_x = torch.stack([reach_x, slant * reach_y, centre_x], dim=1) * 2 / width
+    row_y = torch.stack([torch.zeros_like(reach_y), reach_y, centre_y], dim=1) * 2 / height
+    return torch.stack([row_x, row_y], dim=1)
+
+
+def resample(ink: Tensor, transform: Tensor, warp: Tensor | None = None) -> Tensor:
+    """Draw `[images, height, width]` on the plane, its points moved by `warp` if given."""
+    v, u = torch.meshgrid(_centres(PLANE, ink), _centres(PLANE, ink), indexing="ij")
+    points = transform @ torch.stack([u, v, torch.ones_like(u)]).flatten(1)
+    if warp is not None:
+        points = points.baddbmm_(transform[:, :, :2], warp.flatten(2))
+    grid = points.mT.contiguous().unflatten(1, (PLANE, PLANE))
+    return functional.grid_sample(ink[:, None], grid, align_corners=False)[:, 0]
+
+
+def random_warp(ink: Tensor, strength: float, generator: torch.Generator) -> Tensor:
+    """A smooth displacement `[images, 2, PLANE, PLANE]`, like the wobble of a hand.
+
+    It blends random moves of a 4 x 4 lattice and adds a small turn. It acts after normalisation,
+    which would undo most of a distortion made before.
+    """
+    noise = torch.randn(len(ink), 33, generator=generator).to(ink) * strength
+    moves, turn = noise[:, :32].reshape(-1, 2, 4, 4), noise[:, 32, None, None, None]
+    centres = _centres(PLANE, ink)
+    blend = torch.exp(-2 * (centres[:, None] - torch.linspace(-1, 1, 4).to(ink)) ** 2)
+    blend = blend / blend.norm(dim=1, keepdim=True)
+    v, u = torch.meshgrid(centres, centres, indexing="ij")
+    return (blend @ moves @ blend.T).addcmul_(turn, torch.stack([-v, u]))
+
+
+def _centres(pixels: int, like: Tensor) -> Tensor:
+    return (2 * torch.arange(pixels, dtype=like.dtype, device=like.device) + 1) / pixels - 1
+
+
+def _powers(coordinate: Tensor) -> Tensor:
+    return torch.stack([torch.ones_like(coordinate), coordinate, coordinate**2], dim=1)

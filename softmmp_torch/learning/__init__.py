@@ -1,0 +1,1 @@
+"""What both classifiers share: validation folds, the training rounds, calibration and the model file."""

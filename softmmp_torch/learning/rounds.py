@@ -1,0 +1,149 @@
+"""Training in rounds: a few optimizer steps, then a review on all the data.
+
+Each round draws from a generator seeded by its own number. So a checkpoint taken at a review
+holds all there is to know, and a resumed run repeats an unbroken one bit for bit.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.devices import seeded
+from softmmp_torch.learning.calibration import brier_score
+from softmmp_torch.learning.folds import Folds
+from softmmp_torch.optim.base import flatten, group, unflatten
+
+
+@dataclass(frozen=True)
+class Review:
+    """What a trainer sees when it looks at all the data."""
+
+    scores: Tensor
+    """`[folds, samples, classes]`: the highest wins."""
+    objective: float
+    stopped: bool
+    scalars: dict[str, float] = field(default_factory=dict)
+    per_class: dict[str, Tensor] = field(default_factory=dict)
+    matrices: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the `callback` of `fit` is given after each round."""
+
+    iteration: int
+    max_iter: int
+    last: bool
+    scalars: dict[str, float]
+    """Named as in TensorBoard: "objective/mean", "error/train", "error/val" and the model's own."""
+    matrices: dict[str, Tensor]
+    """For pictures. In the last round they show the iterate that is kept."""
+    checkpoint: dict[str, Tensor]
+    """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
+
+
+class Trainer(Protocol):
+    """One model's training on one `Folds`. Its state is a dataclass of tensors."""
+
+    def init(self) -> Any:
+        """The state at step 0."""
+
+    def review(self, state: Any, generator: torch.Generator) -> Review:
+        """Look at all the data, and prepare the next round."""
+
+    def advance(self, state: Any, generator: torch.Generator, done: int, until: int) -> Any:
+        """Take the iterations after number `done`, up to number `until`."""
+
+    def model(self, state: Any) -> Any:
+        """The small part of the state that predicts: a tensor or a dataclass of tensors."""
+
+    def network(self, model: Any, fold: int) -> dict[str, Tensor]:
+        """The state dict of one fold's network."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    max_iter: int
+    check_every: int
+    patience: int | None
+    keep_best: bool
+    seed: int
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The iterate that will become the model."""
+
+    model: Any
+    iteration: Tensor
+    brier: Tensor
+    matrices: dict[str, Tensor]
+
+
+def train(
+    trainer: Trainer,
+    folds: Folds,
+    schedule: Schedule,
+    class_names: list[str],
+    callback: Callable[[Progress], None],
+    resume: Mapping[str, Tensor] | None,
+) -> tuple[Kept, list[dict[str, float]]]:
+    """Run the rounds. Returns the kept iterate, and a row of `SUMMARY` figures for each review."""
+    state, done, history = trainer.init(), 0, torch.empty(0, len(SUMMARY), dtype=torch.float64)
+    kept = Kept(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
+    if resume is not None:
+        state, kept = unflatten(state, resume, "state"), unflatten(kept, resume, "kept")
+        kept = replace(kept, matrices=group(resume, "kept.matrices"))
+        done, history = int(resume["iteration"]), resume["history"][:-1]
+
+    while True:
+        generator = seeded(schedule.seed, f"round {done}", folds.x.device)
+        review = trainer.review(state, generator)
+        scalars = _measure(review, folds, class_names)
+        row = [{"iteration": done, **scalars}.get(name, torch.nan) for name in SUMMARY]
+        history = torch.cat([history, history.new_tensor([row])])
+
+        brier = torch.tensor(scalars.get("brier/val", torch.nan), dtype=torch.float64)
+        validated = schedule.keep_best and folds.n_folds > 1
+        if (brier < kept.brier) if validated else review.scores.isfinite().all():
+            kept = Kept(trainer.model(state), torch.tensor(done), brier, review.matrices)
+        out_of_patience = schedule.patience and done - int(kept.iteration) >= schedule.patience
+        last = bool(done >= schedule.max_iter or review.stopped or out_of_patience)
+
+        checkpoint = flatten(state, "state") | flatten(kept, "kept")
+        checkpoint |= {"iteration": torch.tensor(done), "history": history}
+        matrices = kept.matrices if last else review.matrices
+        callback(Progress(done, schedule.max_iter, last, scalars, matrices, checkpoint))
+        if last:
+            return kept, [dict(zip(SUMMARY, row, strict=True)) for row in history.tolist()]
+        until = min(done + schedule.check_every, schedule.max_iter)
+        state, done = trainer.advance(state, generator, done, until), until
+
+
+SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
+
+
+def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, float]:
+    def error(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
+        return float((weights * (scores.argmax(1) != labels)).sum() / weights.sum())
+
+    scalars = {
+        "objective/mean": review.objective,
+        "error/train": error(review.scores[0], folds.labels, folds.sample_weights),
+    }
+    if folds.n_folds > 1:
+        samples = folds.held_out
+        held_out = (
+            folds.out_of_fold(review.scores),
+            folds.labels[samples],
+            folds.sample_weights[samples],
+        )
+        scalars |= {"error/val": error(*held_out), "brier/val": brier_score(*held_out)}
+    for tag, values in review.per_class.items():
+        scalars |= {
+            f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)
+        }
+    return scalars | review.scalars

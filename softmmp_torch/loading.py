@@ -1,0 +1,15 @@
+"""The classifiers by name, and `load`."""
+
+from os import PathLike
+from pathlib import Path
+
+from softmmp_torch.ecoc.classifier import ECOCClassifier
+from softmmp_torch.learning.model_file import load_model
+from softmmp_torch.softmmp.classifier import SoftMMPClassifier
+
+CLASSIFIERS = {classifier.KIND: classifier for classifier in (SoftMMPClassifier, ECOCClassifier)}
+
+
+def load(path: str | PathLike[str]) -> SoftMMPClassifier | ECOCClassifier:
+    """Read a model file, or the model in a run folder."""
+    return load_model(Path(path), CLASSIFIERS)

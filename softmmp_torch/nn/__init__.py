@@ -1,0 +1,7 @@
+"""The maths of both papers as `torch.nn.Module`s, for use in networks of your own."""
+
+from softmmp_torch.nn.ecoc_head import ECOCHead
+from softmmp_torch.nn.mixture import DiagonalMixture
+from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss
+
+__all__ = ["DiagonalMixture", "ECOCHead", "PseudoProbability", "SoftMMPLoss"]

@@ -1,0 +1,148 @@
+"""Gaussian mixture densities (Eqs. 22 and 23) as one matrix product.
+
+A component's log-density is linear in the sample's statistics [z², z, 1]. So any number of
+components, of any number of candidate mixtures, are just the rows of a coefficient matrix, and no
+tensor ever has both a candidate and a feature axis for each sample.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from softmmp_torch.nn.tiling import slices, tile_shape
+
+ABSENT = -1e30
+"""The logit of a padding component. It is finite, so that no product with it gives NaN."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """The fixed coordinates z = (x - centre)·axes in which the components are diagonal.
+
+    With one set of axes for each mixture this is the paper's orthogonal mixture. With one for each
+    component it amounts to full covariances.
+    """
+
+    centres: Tensor
+    """`[mixtures, features]`. Squares of uncentred values would cancel in float32."""
+    axes: Tensor
+    """`[mixtures, 1 or components, features, features]`: orthonormal columns."""
+
+    def __getitem__(self, mixtures: slice) -> "Frames":
+        return Frames(self.centres[mixtures], self.axes[mixtures])
+
+    @property
+    def shared(self) -> bool:
+        return self.axes.shape[1] == 1
+
+    @property
+    def n_statistics(self) -> int:
+        return count_statistics(self.centres.shape[1], full=not self.shared)
+
+    def lift(self, x: Tensor) -> Tensor:
+        """Map `[mixtures or 1, features, samples]` to `[mixtures, statistics, samples]`."""
+        centred = x - self.centres[..., None]
+        if self.shared:
+            return statistics(self.axes[:, 0].mT @ centred, full=False)
+        return statistics(centred, full=True)
+
+    def express(self, coefficients: Tensor) -> Tensor:
+        """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `lift`."""
+        if self.shared:
+            return coefficients
+        size = self.centres.shape[1]
+        squares, linear, constant = coefficients.transpose(1, 2).split([size, size, 1], dim=-1)
+        scaled_axes = (self.axes[:, :, None] * squares[..., None, :]).flatten(2, 3)
+        form = (scaled_axes @ self.axes.mT).unflatten(2, (-1, size))
+        return torch.cat([pack(form), linear @ self.axes.mT, constant], dim=-1).transpose(1, 2)
+
+
+def count_statistics(features: int, *, full: bool) -> int:
+    return (features * (features + 1) // 2 if full else features) + features + 1
+
+
+def statistics(z: Tensor, *, full: bool) -> Tensor:
+    """Stack [z², z, 1] along the feature axis, with every product zᵢ·zⱼ (i ≤ j) if `full`."""
+    products = [z[:, i : i + 1] * z[:, i:] for i in range(z.shape[1])] if full else [z * z]
+    return torch.cat([*products, z, torch.ones_like(z[:, :1])], dim=1)
+
+
+def pack(form: Tensor) -> Tensor:
+    """The coefficients that give zᵀ·form·z from the products in `statistics`."""
+    size = form.shape[-1]
+    rows, columns = torch.triu_indices(size, size, device=form.device)
+    return form.flatten(-2)[..., rows * size + columns] * (1 + (rows != columns))
+
+
+def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    """log wₖ + log N(z | meanₖ, variancesₖ) as coefficients of [z², z, 1], on the last axis."""
+    linear = means / variances
+    spread = (linear * means + variances.log()).sum(-1) + means.shape[-1] * math.log(2 * math.pi)
+    constant = logits.log_softmax(-1) - spread / 2
+    return torch.cat([-0.5 / variances, linear, constant[..., None]], dim=-1)
+
+
+def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:
+    """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
+    terms = (coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3])
+    if terms.shape[2] == 1:
+        return terms[:, :, 0]
+    largest = terms.detach().amax(2, keepdim=True)
+    # Terms below e⁻³⁰ change nothing, and underflow is slow on many processors.
+    return terms.sub_(largest).clamp_(min=-30).exp_().sum(2).log() + largest[:, :, 0]
+
+
+def log_density(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
+    """`[mixtures, candidates, samples]` for `[samples, features]`, in tiles of bounded size."""
+    mixtures, candidates, components, _ = coefficients.shape
+    floats = max(frames.n_statistics, candidates * components)
+    height, width = tile_shape(len(x), floats, x.device)
+    pieces = [piece.T[None] for piece in x.split(width)]
+    rows = []
+    for tile in slices(mixtures, height):
+        expressed = frames[tile].express(coefficients[tile]).contiguous()
+        rows.append(torch.cat([evaluate(expressed, frames[tile].lift(p)) for p in pieces], dim=2))
+    return torch.cat(rows)
+
+
+class DiagonalMixture(nn.Module):
+    """One Gaussian mixture for each class, parametrised as in Table 2.
+
+    >>> mixture = DiagonalMixture(n_classes=3, n_components=2, n_features=5)
+    >>> mixture(torch.zeros(7, 5)).shape  # log p(x | class)
+    torch.Size([7, 3])
+
+    The buffers `centres` and `axes` hold each class's fixed rotation, at first the identity.
+    With `rotate_components`, every component has axes of its own.
+    """
+
+    centres: Tensor
+    axes: Tensor
+    variance_floor: Tensor
+
+    def __init__(
+        self,
+        n_classes: int,
+        n_components: int,
+        n_features: int,
+        *,
+        variance_floor: float = 0.01,
+        rotate_components: bool = False,
+    ) -> None:
+        super().__init__()
+        shape = n_classes, n_components, n_features
+        self.logits = nn.Parameter(torch.zeros(shape[:2]))
+        self.means = nn.Parameter(torch.randn(shape))
+        self.log_variances = nn.Parameter(torch.zeros(shape))
+        rotations = n_components if rotate_components else 1
+        self.register_buffer("centres", torch.zeros(n_classes, n_features))
+        self.register_buffer("axes", torch.eye(n_features).repeat(n_classes, rotations, 1, 1))
+        self.register_buffer("variance_floor", torch.tensor(float(variance_floor)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `[samples, features]` to log-densities `[samples, classes]`."""
+        variances = self.log_variances.exp() + self.variance_floor
+        coefficients = diagonal_coefficients(self.logits, self.means, variances)
+        return log_density(Frames(self.centres, self.axes), coefficients[:, None], x)[:, 0].T

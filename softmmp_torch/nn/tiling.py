@@ -1,0 +1,20 @@
+"""Cut a `[problems, samples]` job into tiles, so that a budget and not the data sets its memory."""
+
+import torch
+
+CPU_TILE = 2**19
+"""Floats in a tile: few enough that the steps after a product find its result in the cache."""
+ACCELERATOR_TILE = 2**27
+"""Floats in a tile: enough that kernel launches do not matter."""
+
+
+def tile_shape(samples: int, floats_per_sample: int, device: torch.device) -> tuple[int, int]:
+    """How many problems and how many samples go into one tile."""
+    budget = CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE
+    pieces = -(-samples // max(256, budget // floats_per_sample))
+    width = max(1, -(-samples // max(1, pieces)))
+    return max(1, budget // (floats_per_sample * width)), width
+
+
+def slices(total: int, step: int) -> list[slice]:
+    return [slice(first, first + step) for first in range(0, total, step)]

@@ -1,0 +1,83 @@
+"""What all optimizers share.
+
+An optimizer works on a batch of independent problems. It sees an objective that maps points
+`[problems, population, parameters]` to losses `[problems, population]`, and knows nothing else.
+Its settings are one frozen dataclass and its state another, made of tensors alone, so a checkpoint
+is just that state. No step reads a value back from the device.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Objective = Callable[[Tensor], Tensor]
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class State:
+    """The part of an optimizer's state that its callers read."""
+
+    x: Tensor
+    """`[problems, parameters]`: the current iterate; for the CMA family, the mean."""
+    free: Tensor
+    """`[problems, parameters]`: 1 where a parameter is searched, 0 where it is padding."""
+    stopped: Tensor
+    """`[problems]`: true once a problem has met the stop rule. It then stays where it is."""
+
+
+class Optimizer(Protocol):
+    """The interface that `minimize` and the classifiers drive."""
+
+    def init(self, x0: Tensor, free: Tensor) -> State:
+        """The state before the first step."""
+
+    def step(
+        self, objective: Objective, state: Any, generator: torch.Generator, iteration: int
+    ) -> State:
+        """The state after step number `iteration`, counted from 1. The old state is used up."""
+
+
+def gradient(objective: Objective, x: Tensor) -> Tensor:
+    """Each problem's gradient at `x`, or zero where it is not finite."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        losses = objective(x[:, None])
+        if not losses.requires_grad:
+            raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
+        (slope,) = torch.autograd.grad(losses.sum(), x)
+    return slope.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
+    """The tensors of nested dataclasses and dicts, by dotted name."""
+    if isinstance(state, Tensor):
+        return {prefix: state}
+    members = vars(state) if is_dataclass(state) else state or {}
+    parts = (flatten(member, f"{prefix}.{name}") for name, member in members.items())
+    return {key: tensor for part in parts for key, tensor in part.items()}
+
+
+def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str) -> S:
+    """Undo `flatten`, taking the structure and the device from `like`."""
+    template: Any = like
+    if isinstance(template, Tensor):
+        template = tensors[prefix].to(template.device, copy=True)
+    elif is_dataclass(template) and not isinstance(template, type):
+        names = [field.name for field in fields(template)]
+        parts = {
+            name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}") for name in names
+        }
+        template = replace(template, **parts)
+    return template
+
+
+def group(
+    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
+    """Copies of the tensors whose names start with `prefix`, by the rest of their names."""
+    names = (name for name in tensors if name.startswith(f"{prefix}."))
+    return {name.removeprefix(f"{prefix}."): tensors[name].to(device, copy=True) for name in names}

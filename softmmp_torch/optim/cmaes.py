@@ -1,0 +1,191 @@
+"""CMA-ES on a batch of problems: Eqs. 9 to 16 of Chen, Liu and Jia (2009).
+
+A generation has two halves. `select` draws and ranks the offspring; `adapt` learns the paths, C and
+σ from the step that the mean took. The hybrid puts a gradient step between the two.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.optim.base import Objective, State
+from softmmp_torch.optim.covariance import DiagonalCovariance, FullCovariance
+from softmmp_torch.optim.rates import Rates, default_population, learning_rates
+
+LARGEST_AUTO_FULL = 200
+"""Past this many parameters a full C needs thousands of generations before it has learned much."""
+COVARIANCE_BYTES = 8 * 2**30
+"""The most memory that full covariance matrices may take."""
+
+
+@dataclass(frozen=True)
+class EvolutionState(State):
+    sigma: Tensor
+    """`[problems, 1]`: the global step size."""
+    path_sigma: Tensor
+    path_c: Tensor
+    generation: Tensor
+    covariance: DiagonalCovariance | FullCovariance
+    rates: Rates
+
+
+@dataclass(frozen=True)
+class Offspring:
+    """One generation, best first."""
+
+    noise: Tensor
+    """z of Eq. 9, `[problems, offspring, parameters]`."""
+    steps: Tensor
+    """The mutations before their scaling by σ."""
+    losses: Tensor
+
+
+@dataclass(frozen=True)
+class CMAES:
+    """The covariance matrix adaptation evolution strategy.
+
+    Attributes:
+        sigma: The first step size, σ₀.
+        population: λ, the offspring of each problem in a generation. None takes Table 4's.
+        covariance: "full", "diagonal", or "auto" for a full matrix on small problems.
+        constants: "paper" for Table 4; "current" for today's rates and the active update.
+        decompose_every: Generations between eigendecompositions. None scales it to the problem.
+        tol: ε of Table 1. A problem stops when its offspring's losses lie within it.
+    """
+
+    sigma: float = 0.5
+    population: int | None = None
+    covariance: str = "auto"
+    constants: str = "current"
+    decompose_every: int | None = None
+    tol: float = 1e-12
+
+    def __post_init__(self) -> None:
+        check_number("sigma", self.sigma, above=0)
+        check_number("tol", self.tol, least=0)
+        check_choice("covariance", self.covariance, ("auto", "full", "diagonal"))
+        check_choice("constants", self.constants, ("current", "paper"))
+        check_number("population", self.population, whole=True, least=4, most=100_000, words=[None])
+        check_number(
+            "decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=[None]
+        )
+
+    def init(self, x0: Tensor, free: Tensor) -> EvolutionState:
+        size = x0.shape[1]
+        population = self.population or default_population(size)
+        paper, diagonal = self.constants == "paper", self._is_diagonal(x0)
+        # In few parameters C changes fast. In many, it changes by about 10% in this interval.
+        interval = self.decompose_every or min(100, max(1, 2 * size // population))
+        learned_from = 1 + (population // 2 if paper else population)
+        return EvolutionState(
+            x=x0,
+            free=free,
+            stopped=x0.new_zeros(len(x0), dtype=torch.bool),
+            sigma=x0.new_full((len(x0), 1), self.sigma),
+            path_sigma=torch.zeros_like(x0),
+            path_c=torch.zeros_like(x0),
+            generation=x0.new_zeros(()),
+            covariance=DiagonalCovariance.identity(x0)
+            if diagonal
+            else FullCovariance.identity(x0, interval, learned_from),
+            rates=learning_rates(free, population, paper=paper, diagonal=diagonal),
+        )
+
+    def step(
+        self,
+        objective: Objective,
+        state: EvolutionState,
+        generator: torch.Generator,
+        iteration: int,
+    ) -> EvolutionState:
+        offspring = self.select(objective, state, generator)
+        step, white_step = recombine(state, offspring)
+        mean = state.x + state.sigma * step  # Eq. 10
+        return self.adapt(state, offspring, mean, step, white_step, iteration)
+
+    @torch.no_grad()
+    def select(
+        self, objective: Objective, state: EvolutionState, generator: torch.Generator
+    ) -> Offspring:
+        """Draw the offspring (Eq. 9), evaluate them in one call and rank them, NaN last."""
+        x, free = state.x[:, None], state.free[:, None]
+        shape = len(x), len(state.rates.weights), x.shape[2]
+        noise = torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device).mul_(free)
+        steps = state.covariance.color(noise).mul_(free)
+        losses, order = objective(x.addcmul(state.sigma[:, None], steps)).sort(stable=True)
+        problems = torch.arange(len(x), device=x.device)[:, None]
+        return Offspring(noise[problems, order], steps[problems, order], losses)
+
+    def adapt(
+        self,
+        state: EvolutionState,
+        offspring: Offspring,
+        mean: Tensor,
+        step: Tensor,
+        white_step: Tensor,
+        iteration: int,
+    ) -> EvolutionState:
+        """Move to `mean` and learn from `step`, which is in units of σ, and C^(-1/2) times it."""
+        r = state.rates
+        generation = state.generation + 1
+        path_sigma = _extend(state.path_sigma, r.c_sigma, r.mu_eff, white_step)  # Eq. 15
+        length = path_sigma.norm(dim=1, keepdim=True) / r.chi
+        # H_σ, misprinted in the paper, stalls the path while σ is growing fast.
+        settled = (1 - (1 - r.c_sigma) ** (2 * generation)).sqrt()
+        h_sigma = length < settled * (1.5 + 1 / (r.size - 0.5))
+        path_c = _extend(state.path_c, r.c_c, r.mu_eff, h_sigma * step)  # Eq. 13
+
+        # Eq. 14. A negative weight is scaled by its step's length, to keep C positive.
+        lengths = torch.linalg.vector_norm(offspring.noise, dim=2).square().clamp(min=1e-12)
+        u = r.covariance_weights
+        weights = torch.cat([r.c_1, r.c_mu * torch.where(u < 0, u * r.size / lengths, u)], dim=1)
+        decay = r.c_1 + r.c_mu * u.sum(1, keepdim=True)
+        steps = torch.cat([path_c[:, None], offspring.steps], dim=1)
+
+        # Offspring that are all infinite or NaN have no order to follow.
+        moves = (~state.stopped & (offspring.losses[:, 0] < math.inf))[:, None]
+        state.covariance.learn(decay * moves, weights * moves, steps, iteration)
+        growth = (r.c_sigma / r.d_sigma * (length - 1)).clamp(max=1).exp()  # Eq. 16
+        return replace(
+            state,
+            x=torch.where(moves & mean.isfinite(), mean, state.x),
+            sigma=torch.where(moves, state.sigma * growth, state.sigma),
+            path_sigma=path_sigma,
+            path_c=path_c,
+            generation=generation,
+            stopped=state.stopped | has_converged(offspring.losses, self.tol),
+        )
+
+    def _is_diagonal(self, x0: Tensor) -> bool:
+        needed = FullCovariance.bytes_needed(x0)
+        if self.covariance == "auto":
+            return x0.shape[1] > LARGEST_AUTO_FULL or needed > COVARIANCE_BYTES
+        if self.covariance == "full":
+            check_full_covariance_fits(x0)
+        return self.covariance == "diagonal"
+
+
+def check_full_covariance_fits(x0: Tensor) -> None:
+    if (needed := FullCovariance.bytes_needed(x0)) > COVARIANCE_BYTES:
+        raise ValueError(
+            f"Full covariances for {len(x0):,} problems of {x0.shape[1]:,} parameters need "
+            f"{needed / 2**30:,.0f} GiB, over the limit of {COVARIANCE_BYTES // 2**30} GiB. "
+            "Use 'cmaes' or 'hybrid' with covariance='diagonal'."
+        )
+
+
+def recombine(state: EvolutionState, offspring: Offspring) -> tuple[Tensor, Tensor]:
+    """The parents' weighted mean step, and the same step whitened."""
+    return state.rates.weights @ offspring.steps, state.rates.weights @ offspring.noise
+
+
+def has_converged(losses: Tensor, tol: float) -> Tensor:
+    """Table 1's stop rule, for each problem."""
+    return losses.amax(1) - losses.amin(1) <= tol
+
+
+def _extend(path: Tensor, rate: Tensor, mu_eff: Tensor, step: Tensor) -> Tensor:
+    return (1 - rate) * path + (rate * (2 - rate) * mu_eff).sqrt() * step

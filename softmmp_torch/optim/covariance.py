@@ -1,0 +1,111 @@
+"""The two models of CMA-ES's covariance matrix C.
+
+Both turn standard normal noise into mutations (`color`) and back (`whiten`), and both learn by
+C ← (1 - decay)·C + Σ weight·step·stepᵀ, which is the form of Eq. 14. Vectors come in batches of
+`[problems, vectors, parameters]`. The models update their tensors in place, as these can be large.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SMALLEST_RATIO = 1e-14
+"""Eigenvalues are floored at this share of the largest, so rounding cannot make one negative."""
+
+
+@dataclass(frozen=True)
+class DiagonalCovariance:
+    """One variance for each parameter: linear in time and memory."""
+
+    variances: Tensor
+
+    @classmethod
+    def identity(cls, x0: Tensor) -> "DiagonalCovariance":
+        return cls(torch.ones_like(x0[:, None]))
+
+    def color(self, noise: Tensor) -> Tensor:
+        return noise * self.variances.sqrt()
+
+    def whiten(self, steps: Tensor) -> Tensor:
+        return steps * self.variances.rsqrt()
+
+    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor, iteration: int) -> None:
+        self.variances.add_(weights[:, None] @ steps.square() - decay[:, None] * self.variances)
+        self.variances.clamp_(min=SMALLEST_RATIO * self.variances.amax(2, keepdim=True))
+
+
+@dataclass(frozen=True)
+class FullCovariance:
+    """The whole matrix, decomposed lazily.
+
+    Between two decompositions nothing reads C, so the generations only queue their steps. The
+    queue is then folded in with one matrix product, which is faster than many thin ones and
+    large enough not to be rounded away.
+    """
+
+    matrix: Tensor
+    """C as of the last decomposition, in float64."""
+    basis: Tensor
+    """B: the eigenvectors, in columns."""
+    scales: Tensor
+    """D: the roots of the eigenvalues."""
+    root: Tensor
+    """B·D·Bᵀ. Unlike B·D, it keeps padding apart from the searched parameters."""
+    queued_decays: Tensor
+    queued_weights: Tensor
+    queued_steps: Tensor
+    """`[problems, generations, vectors, parameters]`."""
+
+    @classmethod
+    def identity(cls, x0: Tensor, generations: int, vectors: int) -> "FullCovariance":
+        problems, size = x0.shape
+        eye = torch.diag_embed(torch.ones_like(x0))
+        return cls(
+            matrix=eye.to(torch.float64, copy=True),
+            basis=eye.clone(),
+            scales=torch.ones_like(x0[:, None]),
+            root=eye,
+            queued_decays=x0.new_zeros(problems, generations, 1),
+            queued_weights=x0.new_zeros(problems, generations, vectors),
+            queued_steps=x0.new_zeros(problems, generations, vectors, size),
+        )
+
+    @staticmethod
+    def bytes_needed(x0: Tensor) -> int:
+        """Three matrices held, and about four in float64 while decomposing."""
+        return len(x0) * x0.shape[1] ** 2 * (40 + 2 * x0.element_size())
+
+    def color(self, noise: Tensor) -> Tensor:
+        return noise @ self.root
+
+    def whiten(self, steps: Tensor) -> Tensor:
+        return (steps @ self.basis / self.scales) @ self.basis.mT
+
+    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor, iteration: int) -> None:
+        _, generations, vectors = self.queued_weights.shape
+        slot = (iteration - 1) % generations
+        self.queued_decays[:, slot] = decay
+        self.queued_weights[:, slot] = weights[:, :vectors]
+        self.queued_steps[:, slot] = steps[:, :vectors]
+        if slot == generations - 1:
+            self._fold_queue()
+            self._decompose()
+
+    def _fold_queue(self) -> None:
+        kept = (1 - self.queued_decays.double()).clamp(min=1e-12).log().cumsum(1)
+        surviving = (kept[:, -1:] - kept).exp().to(self.root.dtype)
+        steps = self.queued_steps.flatten(1, 2)
+        weights = (self.queued_weights * surviving).flatten(1)
+        self.matrix.mul_(kept[:, -1:].exp()).add_((steps * weights[..., None]).mT @ steps)
+
+    def _decompose(self) -> None:
+        """Eq. 12. A problem whose C has overflowed starts again from I, and spares the others."""
+        healthy = self.matrix.sum((1, 2), keepdim=True).isfinite()
+        eye = torch.eye(self.matrix.shape[1], dtype=torch.float64, device=self.matrix.device)
+        torch.where(healthy, self.matrix, eye, out=self.matrix)
+        values, vectors = torch.linalg.eigh(self.matrix)
+        floor = SMALLEST_RATIO * values.abs().amax(1, keepdim=True)
+        self.basis.copy_(vectors)
+        self.scales.copy_(values.abs().clamp(min=floor).sqrt()[:, None])
+        torch.bmm(self.basis * self.scales, self.basis.mT, out=self.root)

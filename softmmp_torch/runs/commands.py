@@ -1,0 +1,72 @@
+"""What `evaluate`, `predict` and `compare` do with their parsed arguments. Each returns an exit status."""
+
+import json
+import logging
+import sys
+from argparse import Namespace
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO
+
+from softmmp_torch.checks import check_number
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query
+from softmmp_torch.files import replacing
+from softmmp_torch.learning.model_file import MODEL_NAME
+from softmmp_torch.loading import load
+from softmmp_torch.runs import comparison, evaluation, figures, terminal
+from softmmp_torch.runs.data import layout_of
+from softmmp_torch.runs.prediction import Predictor, write_mistakes
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(arguments: Namespace) -> int:
+    model = load(arguments.model).set_params(device=arguments.device)
+    samples = read_labelled(arguments.data, Query(label=arguments.label, layout=layout_of(model)))
+    result = evaluation.evaluate(model, samples)
+    if arguments.json:
+        print(json.dumps(result.report()))
+    else:
+        terminal.print_report(result.report())
+    if arguments.figures:
+        figures.save_all(figures.of_evaluation(result), arguments.figures)
+        write_mistakes(result, arguments.figures / "mistakes.csv")
+        log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
+    return 0
+
+
+def predict(arguments: Namespace) -> int:
+    check_number("--top-k", arguments.top_k, whole=True, least=1, words=[None])
+    check_number("--reject", arguments.reject, least=0, most=1)
+    check_number("--max-error", arguments.max_error, least=0, most=1, words=[None])
+    model = load(arguments.model).set_params(device=arguments.device)
+    model.check_settings()
+    threshold = arguments.reject
+    if arguments.max_error is not None:
+        threshold = model.reject_threshold(arguments.max_error)
+        log.info("Rejecting below a confidence of %.9g.", threshold)
+
+    output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
+    if out := arguments.out:
+        sources = [arguments.model, arguments.model / MODEL_NAME, *arguments.inputs]
+        if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
+            raise ValueError(f"--out would overwrite {out}, which this command reads.")
+        output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
+    with output as file:
+        predictor = Predictor(model, file, arguments.top_k or 0, threshold)
+        predictor.run(arguments.inputs)
+        if not predictor.written:
+            raise ValueError("Nothing was predicted.")
+    if predictor.failures:
+        log.error(
+            "Predicted %d samples; %d of the inputs could not be read in full.",
+            predictor.written,
+            predictor.failures,
+        )
+    return int(predictor.failures > 0)
+
+
+def compare(arguments: Namespace) -> int:
+    header, rows = comparison.compare(arguments.folders)
+    terminal.print_table(header, rows, left=header.index("runs"))
+    return 0

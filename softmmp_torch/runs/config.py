@@ -1,0 +1,91 @@
+"""A run's settings, as a plain dict: from them to a classifier, and to and from `config.yaml`."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.features.gradient import GradientFeatures
+from softmmp_torch.files import replacing
+from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.loading import CLASSIFIERS
+from softmmp_torch.optim.loop import OPTIMIZERS
+
+Config = dict[str, Any]
+CONFIG_NAME = "config.yaml"
+
+
+def build_classifier(config: Config) -> Classifier:
+    """The unfitted classifier that `config` describes, with its settings checked."""
+    check_number("checkpoint_seconds", config["checkpoint_seconds"], least=0)
+    check_number("seed", config["seed"], whole=True, least=0, most=2**32)
+    check_number("data.test_fraction", config["data"]["test_fraction"], least=0, most=0.5)
+    check_number("data.per_class", config["data"]["per_class"], whole=True, least=1, words=[None])
+    check_choice("features", config["features"]["name"], ("gradient", "raw"))
+    check_choice("model", config["model"]["name"], CLASSIFIERS)
+    check_choice("optimizer", config["optimizer"]["name"], OPTIMIZERS)
+
+    # An experiment's preset serves whichever optimizer is chosen; the user's own options go on top.
+    known = {field.name for field in fields(OPTIMIZERS[config["optimizer"]["name"]])}
+    options = {name: value for name, value in config.get("preset", {}).items() if name in known}
+    options |= {
+        name: value for name, value in _settings(config["optimizer"]).items() if value is not None
+    }
+    model = CLASSIFIERS[config["model"]["name"]](
+        optimizer=config["optimizer"]["name"],
+        optimizer_options=options or None,
+        device=config["device"],
+        random_state=config["seed"],
+    )
+    model.set_params(**_settings(config["model"]))
+    if config["max_iter"] is not None:
+        model.set_params(max_iter=config["max_iter"])
+    if config["features"]["name"] == "gradient":
+        model.set_params(features=GradientFeatures().set_params(**_settings(config["features"])))
+    model.check_settings()
+    return model
+
+
+def resolve(config: Config, model: Classifier) -> Config:
+    """`config` with every default filled in, so that it describes the run in any later release."""
+    resolved = {name: value for name, value in config.items() if name != "preset"}
+    resolved["max_iter"] = model.iterations()
+    if getattr(model, "network", None) != "madaline":  # Those have no optimizer.
+        resolved["optimizer"] = {"name": model.optimizer} | asdict(model.make_optimizer())  # type: ignore[call-overload]
+    return resolved
+
+
+def write_config(folder: Path, config: Config) -> None:
+    with replacing(folder / CONFIG_NAME, "w", encoding="utf-8") as file:
+        yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
+
+
+def read_config(folder: Path) -> Config:
+    """Read as plain YAML: nothing in it is interpolated or instantiated."""
+    path = folder / CONFIG_NAME
+    if not path.is_file():
+        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.")
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        config = None
+    if not isinstance(config, dict) or not {"data", "model", "optimizer", "seed"} <= config.keys():
+        raise ValueError(f"{path} is not the config of a softmmp run.")
+    return config
+
+
+def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
+    """The settings by the names that override them, such as `optimizer` and `optimizer.sigma`."""
+    flat = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            flat |= dotted(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}".removesuffix(".name")] = value
+    return flat
+
+
+def _settings(group: Config) -> Config:
+    return {name: value for name, value in group.items() if name != "name"}

@@ -1,0 +1,180 @@
+"""The pictures of a run and of an evaluation."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from softmmp_torch.features.gradient import are_images
+from softmmp_torch.runs.evaluation import Evaluation
+
+MOST_TICKS = 40
+MOST_NUMBERED = 26
+
+
+def save(figure: Figure, target: Path | IO[bytes]) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Glyph|Matplotlib currently"
+        )  # A label that the font cannot draw.
+        figure.savefig(target, format="png", dpi=110)
+
+
+def save_all(pictures: Mapping[str, Figure], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, figure in pictures.items():
+        save(figure, folder / f"{name}.png")
+
+
+def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
+    counts = evaluation.confusion
+    figure, axes = _matrix(
+        counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max())
+    )
+    _name_ticks(axes, evaluation.classes, evaluation.classes)
+    axes.set(xlabel="predicted", ylabel="true")
+    pictures = {"confusion": figure, "rejection": _rejection(evaluation)}
+    if len(evaluation.mistakes):
+        pictures["mistakes"] = _mistakes(evaluation)
+    return pictures
+
+
+def of_code(matrices: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Figure]:
+    """The code, its distances (Eq. 20) and its bits' joint error rates (Eq. 21)."""
+    if not matrices:
+        return {}
+    code, distances, errors = (
+        matrices[n].cpu().numpy() for n in ("code", "code_distances", "bit_error_correlations")
+    )
+    pictures = {}
+    pictures["code"], axes = _matrix(
+        code, "Code (dark is +1)", numbers=False, cmap="Greys", vmin=-1.2, vmax=1.4
+    )
+    _name_ticks(axes, classes, None)
+    axes.set(xlabel="bit", ylabel="class")
+    pictures["code_distances"], axes = _matrix(
+        distances, "Hamming distances between codewords", cmap="Blues"
+    )
+    _name_ticks(axes, classes, classes)
+    pictures["bit_error_correlations"], axes = _matrix(
+        errors, "Samples on which both bits err (%)", numbers=False, cmap="Oranges", vmin=0
+    )
+    axes.set(xlabel="bit", ylabel="bit")
+    axes.figure.colorbar(axes.images[0], ax=axes)
+    return pictures
+
+
+def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    column = {name: np.array([row[name] for row in history]) for name in history[0]}
+    left.plot(column["iteration"], column["objective/mean"], marker=".")
+    left.set(
+        xlabel="iteration",
+        title="Objective",
+        yscale="log" if column["objective/mean"].min() > 0 else "linear",
+    )
+    for name, label in ("error/train", "training"), ("error/val", "validation"):
+        if not np.isnan(column[name]).all():
+            right.plot(column["iteration"], 100 * column[name], marker=".", label=label)
+    right.axvline(kept, color="grey", linestyle=":", label="kept")
+    right.set(xlabel="iteration", title="Error (%)")
+    right.legend()
+    return figure
+
+
+def _rejection(evaluation: Evaluation) -> Figure:
+    _, rejected, errors = evaluation.rejection
+    figure = Figure(figsize=(5.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.step(100 * rejected, 100 * errors, where="post", clip_on=False)
+    axes.set(
+        xlabel="rejected (%)",
+        ylabel="error among the accepted (%)",
+        title="Error against rejection",
+    )
+    axes.set(xlim=(0, 100), ylim=(0, None))
+    axes.set_xscale("function", functions=(lambda v: np.sqrt(np.abs(v)), np.square))
+    axes.set_xticks([0, 1, 5, 10, 25, 50, 100])
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def _mistakes(evaluation: Evaluation) -> Figure:
+    """The most confident mistakes: as images where they are images, else as a list."""
+    worst, x = evaluation.mistakes[:24], evaluation.samples.x
+    captions = [
+        f"{_short(evaluation.truth[i])} → {_short(evaluation.predicted[i])} ({evaluation.confidence[i]:.2f})"
+        for i in worst
+    ]
+    if are_images(x):
+        rows = -(-len(worst) // 6)
+        figure = Figure(figsize=(9, 0.5 + 1.6 * rows), layout="constrained")
+        for place, (index, caption) in enumerate(zip(worst, captions, strict=True), start=1):
+            image = Image.fromarray(np.asarray(x[index], dtype=np.float32))
+            image.thumbnail((128, 128))
+            axes = figure.add_subplot(rows, 6, place, xticks=[], yticks=[])
+            axes.imshow(np.asarray(image), cmap="gray")
+            axes.set_title(caption, fontsize=9, parse_math=False)
+    else:
+        figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
+        lines = (
+            f"{Path(evaluation.samples.names[i]).name}   {c}"
+            for i, c in zip(worst, captions, strict=True)
+        )
+        figure.text(
+            0.04,
+            0.1 / figure.get_figheight(),
+            "\n".join(lines),
+            family="monospace",
+            parse_math=False,
+            linespacing=1.4,
+        )
+    figure.suptitle("Worst mistakes: true → predicted (confidence)")
+    return figure
+
+
+def _matrix(
+    values: np.ndarray, title: str, numbers: bool = True, **style: Any
+) -> tuple[Figure, Axes]:
+    side = float(np.clip(0.3 * len(values) + 2, 4.5, 9))
+    figure = Figure(figsize=(side + 0.5, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(values, aspect="auto", **style)
+    axes.set_title(title)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(MaxNLocator(integer=True))
+    if numbers and max(values.shape) <= MOST_NUMBERED:
+        for row, column in np.argwhere(values):
+            colour = "white" if image.norm(values[row, column]) > 0.6 else "black"
+            axes.text(
+                column,
+                row,
+                f"{values[row, column]:.0f}",
+                ha="center",
+                va="center",
+                color=colour,
+                fontsize=7,
+            )
+    return figure, axes
+
+
+def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) -> None:
+    if len(rows) <= MOST_TICKS:
+        axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
+        if columns is not None:
+            turn = 90 * (max(map(len, columns)) > 3)
+            axes.set_xticks(
+                range(len(columns)), map(_short, columns), parse_math=False, rotation=turn
+            )
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= 16 else label[:15] + "…"

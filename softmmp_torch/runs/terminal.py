@@ -1,0 +1,88 @@
+"""What the commands print. Users' text is never read as markup."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+MOST_CONFUSION_COLUMNS = 26
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> None:
+    """Print a table whole, however narrow the terminal. The first `left` columns align left."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, name in enumerate(header):
+        table.add_column(name, justify="left" if position < left else "right")
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.2f}%"
+
+
+def print_report(report: dict[str, Any]) -> None:
+    low, high = map(percent, report["error_interval"])
+    print(
+        f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples"
+    )
+    print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}\n")
+    print_table(
+        ["class", "samples", "errors", "recall", "precision"],
+        (
+            [c["label"], c["samples"], c["errors"], percent(c["recall"]), percent(c["precision"])]
+            for c in report["per_class"]
+        ),
+    )
+    print()
+    classes, confusion = report["classes"], report["confusion"]
+    if len(classes) <= MOST_CONFUSION_COLUMNS:
+        rows = (
+            [label, *(count or "·" for count in row)]
+            for label, row in zip(classes, confusion, strict=True)
+        )
+        print_table(["true \\ predicted", *classes], rows)
+    else:
+        pairs = [
+            (n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j
+        ]
+        commonest = sorted(pairs, key=lambda pair: -pair[0])[:15]
+        print_table(
+            ["true", "predicted", "samples"],
+            ([classes[i], classes[j], n] for n, i, j in commonest),
+            left=2,
+        )
+    print()
+    print_table(
+        ["--reject", "rejected", "error among the rest"],
+        (
+            [f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])]
+            for p in report["rejection"]
+        ),
+    )
+
+
+@contextmanager
+def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
+    """Send the package's log to `handler` for a while."""
+    logger = logging.getLogger("softmmp_torch")
+    logger.setLevel(logging.DEBUG)
+    handler.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+def log_file(path: Path, mode: str) -> logging.Handler:
+    handler = logging.FileHandler(path, mode, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    return handler

@@ -1,0 +1,154 @@
+"""One run: from a config to a folder with a model, its metrics and its pictures."""
+
+import json
+import logging
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from softmmp_torch.data.samples import Samples
+from softmmp_torch.devices import resolve_device
+from softmmp_torch.files import replacing
+from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.learning.model_file import MODEL_NAME
+from softmmp_torch.runs import figures
+from softmmp_torch.runs.config import (
+    Config,
+    build_classifier,
+    dotted,
+    read_config,
+    resolve,
+    write_config,
+)
+from softmmp_torch.runs.data import as_input, describe_source, fingerprint, load_splits
+from softmmp_torch.runs.evaluation import Evaluation, evaluate
+from softmmp_torch.runs.folders import CHECKPOINT_NAME, LOG_NAME, METRICS_NAME, claim
+from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.prediction import write_mistakes
+from softmmp_torch.runs.terminal import log_file, logging_to, percent
+
+log = logging.getLogger(__name__)
+
+
+def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> None:
+    existed = out is not None and out.exists()
+    title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
+    folder = claim(out, title)
+    handler = log_file(folder / LOG_NAME, "x")  # Of two runs that start together, only one gets it.
+    try:
+        _run_logged(config, folder, handler)
+    except (ValueError, OSError):
+        # Nothing was learned yet, so free the folder for the corrected command.
+        if not in_sweep and not (folder / CHECKPOINT_NAME).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            if existed:
+                folder.mkdir(exist_ok=True)
+        raise
+
+
+def resume_run(folder: Path) -> None:
+    config = read_config(folder)
+    if (folder / METRICS_NAME).exists():
+        print(f"The run in {folder} is already finished.")
+        return
+    for leftover in folder.glob(".*.partial"):
+        leftover.unlink()
+    _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
+
+
+def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
+    with logging_to(handler, logging.DEBUG):
+        try:
+            _run(config, folder)
+        except KeyboardInterrupt:
+            log.warning(
+                "Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder))
+            )
+            raise
+        except Exception as error:
+            log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
+            raise
+
+
+def _run(config: Config, folder: Path) -> None:
+    model = build_classifier(config)
+    config = resolve(config, model)
+    write_config(folder, config)
+    train, test = load_splits(config["data"])
+    model.source_ = describe_source(train, raw=config["features"]["name"] == "raw")
+
+    with Monitor(folder, model, fingerprint(train), config["checkpoint_seconds"]) as monitor:
+        model.fit(as_input(model, train), train.y, callback=monitor, resume=monitor.resume)
+        seconds = monitor.seconds
+        model.save(folder / MODEL_NAME)
+
+        tested = None if test is None else evaluate(model, test)
+        metrics = _metrics(model, train, tested, seconds)
+        pictures = figures.of_evaluation(tested or evaluate(model, train))
+        for name, figure in pictures.items():
+            monitor.board.log_figure(name, figure, model.n_iter_)
+        finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        monitor.board.log_result(dotted(config), finals, model.n_iter_)
+
+    pictures |= monitor.code_pictures
+    pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
+    figures.save_all(pictures, folder / "figures")
+    if tested:
+        write_mistakes(tested, folder / "mistakes.csv")
+    with replacing(
+        folder / METRICS_NAME, "w"
+    ) as file:  # Written last: it marks the run as finished.
+        json.dump(metrics, file, indent=2)
+    (folder / CHECKPOINT_NAME).unlink()
+    summary = _summary(config, metrics, folder)
+    log.debug("Finished.\n%s", summary)
+    print(summary, flush=True)
+
+
+def _metrics(
+    model: Classifier, train: Samples, tested: Evaluation | None, seconds: float
+) -> dict[str, Any]:
+    kept = next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
+    validation = model.validation_
+    before, after = validation.log_losses.tolist() if validation else (None, None)
+    return {
+        "train_error": kept["error/train"],
+        "val_error": validation.error if validation else None,
+        "test_error": tested.error if tested else None,
+        "objective": model.history_[-1]["objective/mean"],
+        "objective_start": model.history_[0]["objective/mean"],
+        "objective_kept": kept["objective/mean"],
+        "iterations": model.n_iter_,
+        "best_iteration": model.best_iteration_,
+        "fit_seconds": seconds,
+        "device": str(resolve_device(model.device)),
+        "val_log_loss_uncalibrated": before,
+        "val_log_loss": after,
+        "test_log_loss": tested.log_loss if tested else None,
+        "train_samples": len(train),
+        "val_samples": len(validation.wrong) if validation else 0,
+        "test_samples": len(tested.truth) if tested else 0,
+        "classes": len(model.classes_),
+        "multiply_adds": model.multiply_adds(),
+        "structure": model.structure_,
+    }
+
+
+def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
+    errors = (
+        f"{name} {percent(m[f'{key}_error'])}"
+        for name, key in (("training", "train"), ("validation", "val"), ("test", "test"))
+    )
+    return "\n".join(
+        [
+            f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
+            f"{m['train_samples']:,} training and {m['test_samples']:,} test samples",
+            f"  Error        {', '.join(errors)}",
+            f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} in {m['iterations']} iterations; "
+            f"kept iteration {m['best_iteration']}",
+            f"  Time         {m['fit_seconds']:.1f} s on {m['device']}",
+            f"  Run folder   {folder}",
+            f"  Curves       tensorboard --logdir {shlex.quote(str(folder.parent))}",
+        ]
+    )

@@ -1,0 +1,231 @@
+"""`SoftMMPClassifier`: the EM start and its discriminative training, as an estimator."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.devices import seeded
+from softmmp_torch.features.gradient import GradientFeatures
+from softmmp_torch.learning.estimator import Classifier, Network
+from softmmp_torch.learning.folds import Folds
+from softmmp_torch.nn.mixture import DiagonalMixture, Frames
+from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
+from softmmp_torch.softmmp.evaluator import Loss
+from softmmp_torch.softmmp.space import SearchSpace
+from softmmp_torch.softmmp.start import ClassSamples, Mixtures
+from softmmp_torch.softmmp.structure import Request, choose_structure
+from softmmp_torch.softmmp.trainer import SoftMMPTrainer, first_scale
+
+LARGEST_FULL = 64
+"""The most features for covariance="full", whose statistics grow with their square."""
+
+
+class SoftMMPNetwork(Network):
+    def __init__(self, classes: int, components: int, features: int, rotations: int) -> None:
+        super().__init__()
+        self.mixture = DiagonalMixture(
+            classes, components, features, rotate_components=rotations > 1
+        )
+        self.pseudo = PseudoProbability(classes)
+
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.pseudo.score(self.mixture(z))
+        return scores, pseudo_probability(scores.amax(1).double())
+
+    def multiply_adds(self) -> int:
+        classes, components, features = self.mixture.means.shape
+        if self.mixture.axes.shape[1] == 1:
+            return classes * (features * (features + 1) + components * (2 * features + 1))
+        products = features * (features + 1) // 2
+        return classes * (products + components * (products + features + 1))
+
+
+class SoftMMPClassifier(Classifier):
+    """A Gaussian mixture for each class, trained by Soft-MMP (Chen, Liu and Jia, 2009).
+
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = SoftMMPClassifier(max_iter=20, random_state=0).fit(X, y)
+    >>> model.predict([[5.0, 3.5, 1.4, 0.2]]).tolist()
+    [0]
+    >>> bool(model.confidence([[1.0, 9.0, 1.0, 9.0]]) < 0.01)  # like no iris at all
+    True
+
+    Args:
+        optimizer: "hybrid", "cmaes", "adam", "gd" or "cmaes_reference".
+        optimizer_options: Its settings, such as `{"sigma": 0.02}`, laid over `OPTIMIZER_DEFAULTS`.
+        max_iter: The most steps or generations. None takes `ITERATIONS`; 0 gives the EM start.
+        n_components: A count for all classes, "autoclass" for each class's most probable count, or
+            "auto" for whichever of these validates best.
+        covariance: "diagonal" in each class's own axes, "full", or "auto" to validate both.
+        variance_floor: τ, as a share of the mean variance within a class, or "auto" to validate it.
+        n_restarts: EM fits averaged into each mixture. "auto" is 4 with full covariances, else 1.
+        priors: "empirical" weighs the classes by their sizes at the start, "uniform" does not.
+        kappa: The first κ of Eq. 1, or "auto" to fit it to the data.
+        beta: The first β, likewise.
+        omega: ω of Eq. 6.
+        rival_weight: The weight of the term that compares a class with its best rival.
+        beta_penalty: Holds log β near its start, so that the classes' scores stay comparable.
+        start_penalty: Holds the mixtures near the EM start.
+        scaled_search: Whether the search's coordinates are scaled to have like effects.
+        data_selection: Whether a round skips the samples that are well past their targets.
+        check_every: Iterations between reviews, which validate and select anew.
+
+    The other arguments, and the fitted attributes, are described in `Classifier`.
+    """
+
+    KIND = "softmmp"
+    OPTIMIZER_DEFAULTS: ClassVar = {
+        "gd": {"lr": 1.0},
+        "adam": {"lr": 0.01},
+        "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
+        "hybrid": {"sigma": 0.002, "covariance": "diagonal", "lr": 0.01, "population": 12},
+        "cmaes_reference": {"sigma": 0.02},
+    }
+    ITERATIONS: ClassVar = {
+        "gd": 300,
+        "adam": 200,
+        "cmaes": 600,
+        "hybrid": 200,
+        "cmaes_reference": 100,
+    }
+
+    def __init__(
+        self,
+        optimizer: str = "hybrid",
+        *,
+        optimizer_options: Mapping[str, Any] | None = None,
+        max_iter: int | None = None,
+        n_components: int | str = "auto",
+        covariance: str = "auto",
+        variance_floor: float | str = "auto",
+        n_restarts: int | str = "auto",
+        priors: str = "empirical",
+        kappa: float | str = "auto",
+        beta: float | str = "auto",
+        omega: float = 0.01,
+        rival_weight: float = 1.0,
+        beta_penalty: float = 0.01,
+        start_penalty: float = 1e-5,
+        scaled_search: bool = True,
+        data_selection: bool = True,
+        check_every: int = 10,
+        patience: int | None = None,
+        keep: str = "best",
+        validation_fraction: float = 0.2,
+        scaling: str = "auto",
+        n_features: int | None = 100,
+        features: GradientFeatures | None = None,
+        n_distortions: int = 4,
+        device: str = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.optimizer = optimizer
+        self.optimizer_options = optimizer_options
+        self.max_iter = max_iter
+        self.n_components = n_components
+        self.covariance = covariance
+        self.variance_floor = variance_floor
+        self.n_restarts = n_restarts
+        self.priors = priors
+        self.kappa = kappa
+        self.beta = beta
+        self.omega = omega
+        self.rival_weight = rival_weight
+        self.beta_penalty = beta_penalty
+        self.start_penalty = start_penalty
+        self.scaled_search = scaled_search
+        self.data_selection = data_selection
+        self.check_every = check_every
+        self.patience = patience
+        self.keep = keep
+        self.validation_fraction = validation_fraction
+        self.scaling = scaling
+        self.n_features = n_features
+        self.features = features
+        self.n_distortions = n_distortions
+        self.device = device
+        self.random_state = random_state
+
+    def pseudo_proba(self, X: Any) -> np.ndarray:
+        """Eq. 1 for each class. The values lie in [0, 1] and need not sum to 1: all may be low."""
+        return pseudo_probability(self._forward(X)[0].double()).numpy()
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        check_number(
+            "n_components",
+            self.n_components,
+            whole=True,
+            least=1,
+            most=256,
+            words=("auto", "autoclass"),
+        )
+        check_number("n_restarts", self.n_restarts, whole=True, least=1, most=32, words=("auto",))
+        check_number("variance_floor", self.variance_floor, least=1e-4, most=1e4, words=("auto",))
+        check_number("kappa", self.kappa, above=0, words=("auto",))
+        check_number("beta", self.beta, above=0, words=("auto",))
+        check_number("omega", self.omega, least=0, most=1)
+        for name in "rival_weight", "beta_penalty", "start_penalty":
+            check_number(name, getattr(self, name), least=0)
+        check_choice("covariance", self.covariance, ("auto", "diagonal", "full"))
+        check_choice("priors", self.priors, ("empirical", "uniform"))
+        check_choice("scaled_search", self.scaled_search, (False, True))
+        check_choice("data_selection", self.data_selection, (False, True))
+
+    def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
+        if self.covariance == "full" and folds.x.shape[2] > LARGEST_FULL:
+            raise ValueError(f"covariance='full' needs n_features of at most {LARGEST_FULL}.")
+        generator = seeded(seed, "start", folds.x.device)
+        shares = folds.labels.bincount(folds.sample_weights) / folds.sample_weights.sum()
+        log_priors = (shares * folds.n_classes).log() * (self.priors == "empirical")
+
+        samples = ClassSamples(folds, generator)
+        request = Request(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
+        chosen = choose_structure(request, folds, samples, log_priors, generator)
+        fits = samples.fit(
+            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator
+        )
+
+        log_beta, pivot = first_scale(fits, chosen.floor, folds)
+        if not isinstance(self.beta, str):
+            log_beta = torch.full_like(log_beta, math.log(self.beta))
+        log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
+        if not isinstance(self.kappa, str):
+            log_kappa = torch.full_like(log_kappa, math.log(self.kappa))
+        start = {
+            **vars(fits.frames),
+            "logits": fits.logits,
+            "means": fits.means,
+            "variances": fits.variances,
+            "floor": torch.tensor(chosen.floor, dtype=torch.float64),
+            "counts": chosen.counts,
+            "log_kappa": log_kappa + log_beta.exp() * log_priors.repeat(folds.n_folds),
+            "log_beta": log_beta,
+            "pivot": pivot,
+        }
+        return {name: tensor.contiguous() for name, tensor in start.items()}
+
+    def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
+        frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])
+        fits = Mixtures(frames, start["logits"], start["means"], start["variances"])
+        self.structure_ = {
+            "n_components": start["counts"].tolist(),
+            "n_restarts": fits.means.shape[1] // int(start["counts"].max()),
+            "covariance": "diagonal" if frames.shared else "full",
+            "variance_floor": floor,
+        }
+        space = SearchSpace(
+            fits, floor, start["log_kappa"], start["log_beta"], start["pivot"], self.scaled_search
+        )
+        loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
+        return SoftMMPTrainer(folds, space, loss, self.make_optimizer(), self.data_selection)
+
+    def _empty_network(self, tensors: Mapping[str, Tensor]) -> SoftMMPNetwork:
+        classes, components, features = tensors["mixture.means"].shape
+        return SoftMMPNetwork(classes, components, features, tensors["mixture.axes"].shape[1])

@@ -1,0 +1,108 @@
+"""EM for a batch of Gaussian mixtures, each on its own padded and weighted samples.
+
+Samples are `[mixtures, features, samples]` with weights `[mixtures, samples]`, and responsibilities
+`[mixtures, restarts, components, samples]`. Either step is one product with the samples' statistics.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
+
+EMPTY = 1e-6
+"""A component with less than this share of its mixture's weight is dropped."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Maximum-likelihood parameters, each `[mixtures, restarts, components, ...]`."""
+
+    masses: Tensor
+    means: Tensor
+    covariances: Tensor
+    """Variances, or whole matrices. The floor is not yet added."""
+
+    @property
+    def logits(self) -> Tensor:
+        shares = self.masses / self.masses.sum(-1, keepdim=True)
+        return torch.where(shares > EMPTY, shares.log(), ABSENT)
+
+    def coefficients(self, floor: float) -> Tensor:
+        if self.covariances.ndim == self.means.ndim:
+            return diagonal_coefficients(self.logits, self.means, self.covariances + floor)
+        size = self.means.shape[-1]
+        ridge = floor * torch.eye(size).to(self.means)
+        root = torch.linalg.cholesky_ex((self.covariances + ridge).double()).L
+        precision = torch.cholesky_inverse(root).to(self.means)
+        linear = (precision @ self.means[..., None])[..., 0]
+        log_root = root.diagonal(dim1=-2, dim2=-1).log().sum(-1).to(self.means)
+        spread = (linear * self.means).sum(-1) + 2 * log_root + size * math.log(2 * math.pi)
+        return torch.cat([pack(-precision / 2), linear, (self.logits - spread / 2)[..., None]], -1)
+
+
+def fit_mixtures(
+    z: Tensor, responsibilities: Tensor, *, floor: float, full: bool, iterations: int
+) -> Estimate:
+    """Alternate M and E from the given weighted responsibilities, and end on an M-step."""
+    lifted = statistics(z, full=full)
+    weights = responsibilities.sum(2, keepdim=True)
+    estimate = maximize(lifted, responsibilities, z.shape[1], full=full)
+    for _ in range(iterations):
+        responsibilities = posterior(log_joint(estimate, lifted, floor)).mul_(weights)
+        estimate = maximize(lifted, responsibilities, z.shape[1], full=full)
+    return estimate
+
+
+def log_joint(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
+    """log wₖ + log N(z | k), shaped like the responsibilities."""
+    coefficients = estimate.coefficients(floor)
+    return (coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3])
+
+
+def posterior(joint: Tensor) -> Tensor:
+    """A softmax over the components, in place, with exact zeros in place of slow subnormals."""
+    odds = joint.sub_(joint.amax(2, keepdim=True)).clamp_(min=-30).exp_()
+    odds = torch.threshold_(odds, 1e-12, 0.0)
+    return odds.div_(odds.sum(2, keepdim=True))
+
+
+def maximize(lifted: Tensor, responsibilities: Tensor, size: int, *, full: bool) -> Estimate:
+    sums = (responsibilities.flatten(1, 2) @ lifted.mT).unflatten(1, responsibilities.shape[1:3])
+    masses = sums[..., -1]
+    squares, means = (sums[..., :-1] / masses[..., None].clamp(min=1e-20)).tensor_split([-size], -1)
+    if not full:
+        return Estimate(masses, means, (squares - means**2).clamp(min=0))
+    rows, columns = torch.triu_indices(size, size, device=lifted.device)
+    moments = squares.new_empty(*means.shape, size)
+    moments[..., rows, columns] = moments[..., columns, rows] = squares
+    # Rounding in the subtraction below must not outweigh the floor, however far out a component is.
+    moments.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-5)
+    return Estimate(masses, means, moments - means[..., None] * means[..., None, :])
+
+
+def seed_responsibilities(
+    z: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    restarts: int,
+    width: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """A few k-means steps from random samples, with `counts` of the `width` components in use."""
+    mixtures, size, samples = z.shape
+    draws = torch.rand(mixtures, restarts, samples, generator=generator, device=z.device)
+    chosen = (weights[:, None] / draws.clamp(min=1e-12)).topk(width).indices.flatten(1)
+    centres = z.gather(2, chosen[:, None].expand(-1, size, -1)).mT
+    unused = (torch.arange(width, device=z.device) >= counts[:, None]).repeat(1, restarts)
+    component = torch.arange(width, device=z.device)[:, None]
+    for _ in range(4):
+        handicap = (centres.square().sum(2) / -2).masked_fill(unused, ABSENT)
+        nearness = torch.baddbmm(handicap[..., None], centres, z).unflatten(1, (restarts, width))
+        members = (nearness.max(2, keepdim=True).indices == component) * weights[:, None, None]
+        masses = members.sum(3).flatten(1)
+        centres = members.flatten(1, 2) @ z.mT / masses[..., None].clamp(min=1e-20)
+        unused = unused | (masses == 0)
+    return members

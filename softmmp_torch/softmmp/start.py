@@ -1,0 +1,101 @@
+"""The EM start: each class's frames and maximum-likelihood mixture, in every fold.
+
+From here on a *problem* is one class in one fold, numbered fold after fold.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.learning.folds import Folds
+from softmmp_torch.nn.mixture import Frames, count_statistics
+from softmmp_torch.nn.tiling import slices
+from softmmp_torch.softmmp.autoclass import choose_counts
+from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
+
+EM_FLOOR = 0.1
+"""The floor that EM itself runs with. A much higher one would blur the components into one."""
+EM_ITERATIONS = 10
+BATCH_FLOATS = 2**25
+
+
+@dataclass(frozen=True)
+class Mixtures:
+    """Each tensor is `[problems, components, ...]`, in the coordinates of `frames`."""
+
+    frames: Frames
+    logits: Tensor
+    means: Tensor
+    variances: Tensor
+    """Before the floor is added."""
+
+
+class ClassSamples:
+    """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
+
+    def __init__(self, folds: Folds, generator: torch.Generator) -> None:
+        versions, samples, _ = folds.x.shape
+        self.x = folds.x.flatten(0, 1)
+        labels = folds.labels.repeat(versions)
+        order = torch.randperm(len(labels), generator=generator, device=labels.device)
+        order = order[labels[order].argsort(stable=True)]
+        sizes = labels.bincount()[:, None]
+        # One giant class must not pad all the others to its size: a random part of it will do.
+        length = min(int(sizes.max()), max(1024, 4 * len(labels) // folds.n_classes))
+        place = torch.arange(length, device=labels.device)
+        indices = order[sizes.cumsum(0) - sizes + place.minimum(sizes - 1)]
+        self.weights = (folds.weights[:, indices % samples] * (place < sizes)).flatten(0, 1)
+        self.weights /= self.weights.mean(1, keepdim=True)
+        self.indices = indices.repeat(folds.n_folds, 1)
+        self.n_classes = folds.n_classes
+
+        centres, axes = [], []
+        for batch in self._batches(range(len(self.indices)), self.x.shape[1]):
+            x, weights = self.x[self.indices[batch]], self.weights[batch, :, None]
+            centre = (x * weights).mean(1)
+            centred = x - centre[:, None]
+            centres.append(centre)
+            axes.append(torch.linalg.eigh((centred * weights).mT @ centred).eigenvectors)
+        self.frames = Frames(torch.cat(centres), torch.cat(axes)[:, None])
+
+    def fit(
+        self, folds: range, counts: Tensor, restarts: int, full: bool, generator: torch.Generator
+    ) -> Mixtures:
+        """Run EM with `counts` components for each class. The restarts are averaged into one mixture."""
+        width, size = int(counts.max()), self.x.shape[1]
+        counts = counts.repeat(len(self.indices) // self.n_classes)
+        problems = range(folds.start * self.n_classes, folds.stop * self.n_classes)
+        parts = []
+        for batch in self._batches(problems, count_statistics(size, full=full) + restarts * width):
+            z, axes = self._rotated(batch), self.frames.axes[batch]
+            start = seed_responsibilities(
+                z, self.weights[batch], counts[batch], restarts, width, generator
+            )
+            iterations = EM_ITERATIONS if width > 1 else 0
+            estimate = fit_mixtures(z, start, floor=EM_FLOOR, full=full, iterations=iterations)
+            means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)
+            if full:
+                variances, turns = torch.linalg.eigh(variances)
+                means, axes = (means[:, :, None] @ turns)[:, :, 0], axes @ turns
+            parts.append((axes, estimate.logits.flatten(1), means, variances.clamp(min=0)))
+        axes, logits, means, variances = map(torch.cat, zip(*parts, strict=True))
+        centres = self.frames.centres[problems.start : problems.stop]
+        return Mixtures(Frames(centres, axes), logits, means, variances)
+
+    def autoclass_counts(self, generator: torch.Generator) -> Tensor:
+        """Each class's component count by AutoClass's rule."""
+        batches = self._batches(range(self.n_classes), 4 * self.x.shape[1])
+        return torch.cat(
+            [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, generator) for b in batches]
+        )
+
+    def _rotated(self, batch: slice) -> Tensor:
+        frames = self.frames[batch]
+        return frames.axes[:, 0].mT @ (self.x[self.indices[batch]] - frames.centres[:, None]).mT
+
+    def _batches(self, problems: range, floats_per_sample: int) -> Iterator[slice]:
+        step = max(1, BATCH_FLOATS // (floats_per_sample * self.indices.shape[1]))
+        for part in slices(len(problems), step):
+            yield slice(problems[part].start, problems[part].stop)

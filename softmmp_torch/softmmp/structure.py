@@ -1,0 +1,131 @@
+"""Choose the mixtures' structure by how well their EM fits classify held-out samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.learning.calibration import brier_score
+from softmmp_torch.learning.folds import Folds
+from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
+from softmmp_torch.softmmp.start import ClassSamples, Mixtures
+
+COUNTS = 1, 2, 4, 8, 16
+FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0
+UNVALIDATED_FLOOR = 0.25
+SAMPLES_PER_COMPONENT = 8
+LARGEST_AUTO_FULL = 40
+"""With more features than this, full covariances cost much and were no better."""
+FULL_RESTARTS = 4
+LARGEST_AUTO_MODEL = 4_000_000
+"""Multiply-adds a sample, past which more components are not tried."""
+TOLERANCE = {False: 0.1, True: 0.02}
+"""For diagonal and for full covariances: fewer components win if their Brier score is within this
+share of the best. Training makes up more of the difference in a diagonal mixture."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    counts: Tensor
+    """`[classes]`: the components of each EM fit."""
+    restarts: int
+    full: bool
+    floor: float = UNVALIDATED_FLOOR
+
+    def cost(self, features: int) -> int:
+        """Multiply-adds a sample, less the rotations."""
+        components = len(self.counts) * int(self.counts.max()) * self.restarts
+        return components * count_statistics(features, full=self.full)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's wishes, as the classifier's parameters of the same names."""
+
+    n_components: int | str
+    covariance: str
+    variance_floor: float | str
+    n_restarts: int | str
+
+
+def choose_structure(
+    request: Request,
+    folds: Folds,
+    samples: ClassSamples,
+    log_priors: Tensor,
+    generator: torch.Generator,
+) -> Structure:
+    """Settle whatever `request` leaves to "auto"."""
+    fixed_floor = not isinstance(request.variance_floor, str)
+    floors = (float(request.variance_floor),) if fixed_floor else FLOORS
+    shapes = list(_shapes(request, folds, samples, generator))
+    if folds.n_folds == 1 or len(shapes) == len(floors) == 1:
+        return replace(shapes[0], floor=floors[0] if fixed_floor else UNVALIDATED_FLOOR)
+
+    trials = []
+    for shape in shapes:
+        fits = samples.fit(
+            range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, generator
+        )
+        score, floor = min(
+            zip(_held_out_brier(fits, floors, folds, log_priors), floors, strict=True),
+            key=_best_then_highest,
+        )
+        trials.append((score, replace(shape, floor=floor)))
+    best, winner = min(trials, key=lambda trial: trial[0])
+    good_enough = best * (1 + TOLERANCE[winner.full]) + 1e-6
+    finalists = [structure for score, structure in trials if score <= good_enough]
+    return min(finalists, key=lambda structure: structure.cost(folds.x.shape[2]))
+
+
+def _best_then_highest(trial: tuple[float, float]) -> tuple[float, float]:
+    """Well-separated classes score zero with many floors, of which the highest is the safest."""
+    score, floor = trial
+    return round(score, 6), -floor
+
+
+def _shapes(
+    request: Request, folds: Folds, samples: ClassSamples, generator: torch.Generator
+) -> Iterator[Structure]:
+    """The candidates, floors aside. The first is the one to take when nothing is held out."""
+    features, sizes = folds.x.shape[2], folds.labels.bincount()
+    if isinstance(request.n_components, str):
+        counts = [samples.autoclass_counts(generator)]
+        if request.n_components == "auto":
+            most = (sizes // SAMPLES_PER_COMPONENT).clamp(min=1)
+            counts += [most.clamp(max=count) for count in COUNTS if count < 2 * most.max()]
+    else:
+        counts = [sizes.clamp(max=request.n_components)]
+
+    kinds = [request.covariance == "full"]
+    if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
+        kinds.append(True)
+    for full in kinds:
+        for position, count in enumerate(counts):
+            restarts = request.n_restarts
+            if isinstance(restarts, str):
+                restarts = FULL_RESTARTS if full else 1
+            shape = (
+                Structure(count, restarts, full) if count.max() > 1 else Structure(count, 1, False)
+            )
+            if (full, position) == (kinds[0], 0) or shape.cost(features) <= LARGEST_AUTO_MODEL:
+                yield shape
+
+
+def _held_out_brier(
+    fits: Mixtures, floors: tuple[float, ...], folds: Folds, log_priors: Tensor
+) -> list[float]:
+    """One score for each floor. The floors are the candidates of one batched evaluation."""
+    variances = fits.variances[:, None] + fits.means.new_tensor(floors)[:, None, None]
+    coefficients = diagonal_coefficients(fits.logits[:, None], fits.means[:, None], variances)
+    scores, rows = [], []
+    for fold in range(1, folds.n_folds):
+        classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
+        rows.append((folds.held_out_by == fold).nonzero()[:, 0])
+        scores.append(
+            log_density(fits.frames[classes], coefficients[classes], folds.x[0, rows[-1]])
+        )
+    labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
+    by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
+    return [brier_score(densities + log_priors, labels, weights) for densities in by_floor]
