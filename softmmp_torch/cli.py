@@ -72,10 +72,12 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
         resume_run(arguments.resume)
         return 0
 
-    from softmmp_torch.runs.launch import launch, show
+    import yaml
+
+    from softmmp_torch.runs.launch import compose, launch
 
     if arguments.show:
-        print(show(arguments.overrides), end="")
+        print(yaml.safe_dump(compose(arguments.overrides), sort_keys=False), end="")
     else:
         launch(arguments.overrides, _files(arguments), arguments.out, arguments.multirun)
     return 0

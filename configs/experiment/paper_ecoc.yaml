@@ -16,6 +16,7 @@ model:
   hidden: 5
   code_objective: empirical
   regularization: 0.8
+  code_share: 0.75
   epoch_size: 2000
   keep: last
   validation_fraction: 0.0

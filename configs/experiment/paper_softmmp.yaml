@@ -26,10 +26,11 @@ model:
 # Whichever optimizer is chosen takes those of these settings that it has.
 preset:
   sigma: 0.5
-  population: null
+  population: auto
   covariance: full
   constants: paper
   decompose_every: 50
   shift: gd
   lr: 1.0
+  adaptive: false
   shift_in_paths: true

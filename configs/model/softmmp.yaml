@@ -13,8 +13,8 @@ beta_penalty: 0.01
 start_penalty: 1.0e-05
 scaled_search: true
 data_selection: true
-check_every: 10
-patience: null
+check_every: 20
+patience: 80
 keep: best             # or last
 validation_fraction: 0.2
 scaling: auto          # auto, columns or shared

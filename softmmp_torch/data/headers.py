@@ -54,18 +54,13 @@ def find_head(rows: list[Row], query: Query) -> Head:
             "no column holds numbers. Check the separator, and that there is more than a header"
         )
 
-    first = next(
-        i
-        for i, (_, cells) in enumerate(rows)
-        if i >= len(rows) // 2 + 1 or _is_data(cells, numeric) or i == len(rows) - 1
-    )
-    if _counts_columns(rows[first][1]):
+    whole = (i for i, (_, cells) in enumerate(rows) if len(cells) >= width and _is_data(cells, numeric))
+    first = next(whole, len(rows) // 2)
+    if query.layout is None and _counts_columns(rows[first][1]):
+        log.warning("Row %d just numbers the columns, so it is taken for the header.", rows[first][0])
         return _with_header(rows, first, width)
-    wide = [
-        i
-        for i in range(first)
-        if sum(cell != "" for cell in rows[i][1]) > max(1, width / 2) or width == 1
-    ]
+    above = [(i, cells) for i, (_, cells) in enumerate(rows[:first]) if not _is_data(cells, numeric)]
+    wide = [i for i, cells in above if sum(c != "" for c in cells) > max(1, width / 2) or width == 1]
     if len(wide) > 1 and len(rows[wide[-2]][1]) == width > 1:
         numbers = rows[wide[-2]][0], rows[wide[-1]][0]
         raise ValueError("rows {} and {} both look like headers. Keep one".format(*numbers))

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
-from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, make_code
+from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make_code
+from softmmp_torch.ecoc.neighbourhoods import class_means
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
 from softmmp_torch.features.gradient import GradientFeatures
@@ -17,6 +19,7 @@ from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 
+STARTS = "class_means", *DESIGNS
 MOST_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 LEAST_BATCHES = 20
@@ -47,8 +50,8 @@ class ECOCClassifier(Classifier):
     ((3, 6), [0])
 
     Args:
-        code: "learned", or a fixed code: "one_per_class", "random", "hadamard" or a matrix
-            `[classes, bits]` of -1 and +1, with rows in the order of the sorted labels.
+        code: "learned", or a fixed code: "class_means", "one_per_class", "random", "hadamard",
+            or a matrix `[classes, bits]` of -1 and +1, its rows in the order of the sorted labels.
         start_code: Where a learned code starts: any of the fixed codes.
         n_bits: The code's length. None takes the design's own; for "random", 8·⌈log₂ classes⌉.
         hidden: Hidden units for each bit.
@@ -73,9 +76,9 @@ class ECOCClassifier(Classifier):
     KIND = "ecoc"
     OPTIMIZER_DEFAULTS: ClassVar = {
         "gd": {"lr": 0.2},
-        "adam": {"lr": 0.01},
+        "adam": {"lr": 0.03},
         "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.01, "population": 6},
+        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.03, "population": 6},
         "cmaes_reference": {"sigma": 0.02},
     }
     ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
@@ -84,7 +87,7 @@ class ECOCClassifier(Classifier):
         self,
         code: Any = "learned",
         *,
-        start_code: Any = "random",
+        start_code: Any = "class_means",
         n_bits: int | None = None,
         hidden: int = 32,
         decoding: str = "euclidean",
@@ -146,7 +149,7 @@ class ECOCClassifier(Classifier):
 
     def check_settings(self) -> None:
         super().check_settings()
-        for name, words in ("code", ("learned", *DESIGNS)), ("start_code", DESIGNS):
+        for name, words in ("code", ("learned", *STARTS)), ("start_code", STARTS):
             if isinstance(value := getattr(self, name), str):
                 check_choice(name, value, words)
             else:
@@ -171,6 +174,8 @@ class ECOCClassifier(Classifier):
 
     def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
+        if isinstance(design, str) and design == "class_means":
+            return {"code": code_from_means(_whitened_means(folds), self.n_bits, seed)}
         if isinstance(design, str):
             return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
         code = check_code(design)
@@ -219,3 +224,12 @@ class ECOCClassifier(Classifier):
         _, hidden, features = tensors["head.weights"].shape
         hard = self.network == "madaline"
         return ECOCNetwork(ECOCHead(features, tensors["head.code"], hidden, self.decoding, hard))
+
+
+def _whitened_means(folds: Folds) -> Tensor:
+    """The class means, in coordinates in which the spread within a class is about round."""
+    x = folds.x[0]
+    means = class_means(x, folds.labels, folds.sample_weights, folds.n_classes)
+    residuals = x - means[folds.labels]
+    variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
+    return (means @ axes / (variances.relu() + 0.1).sqrt()).cpu()

@@ -1,4 +1,6 @@
-"""Codes that are designed without looking at the data."""
+"""The codes to start from or to keep fixed."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,7 +37,25 @@ def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int 
         return 2 * torch.eye(n_classes) - 1
     if design == "hadamard":
         return _hadamard(n_classes, n_bits or 2**fewest - 1, generator)
-    return _separated_random(n_classes, n_bits or 8 * fewest, generator)
+    bits = n_bits or 8 * fewest
+    return _best_separated(lambda: _random(n_classes, bits, generator), n_classes, bits)
+
+
+def code_from_means(means: Tensor, n_bits: int | None, seed: int) -> Tensor:
+    """A well-separated code whose bits are easy to learn, given the class means `[classes, features]`.
+
+    Each bit halves the classes along a random direction, so similar classes mostly share a side.
+    Where that brings two classes too close, the answer is the random design.
+    """
+    fallback = make_code("random", len(means), n_bits, seed)
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw() -> Tensor:
+        heights = means @ torch.randn(means.shape[1], fallback.shape[1], generator=generator)
+        return 2.0 * (heights.argsort(0).argsort(0) >= len(means) // 2) - 1
+
+    code = _best_separated(draw, *fallback.shape)
+    return code if 2 * _separation(code)[0] >= _separation(fallback)[0] else fallback
 
 
 def _hadamard(classes: int, bits: int, generator: torch.Generator) -> Tensor:
@@ -49,10 +69,9 @@ def _hadamard(classes: int, bits: int, generator: torch.Generator) -> Tensor:
     return matrix[:classes, columns[torch.arange(bits) % len(columns)]]
 
 
-def _separated_random(classes: int, bits: int, generator: torch.Generator) -> Tensor:
-    """The best separated of some random codes."""
-    tries = max(1, min(1000, 20_000_000 // (classes**2 * bits)))
-    return max((_random(classes, bits, generator) for _ in range(tries)), key=_separation)
+def _best_separated(draw: Callable[[], Tensor], classes: int, bits: int) -> Tensor:
+    tries = max(1, min(1000, classes**3, 20_000_000 // (classes**2 * bits)))
+    return max((draw() for _ in range(tries)), key=_separation)
 
 
 def _random(classes: int, bits: int, generator: torch.Generator) -> Tensor:

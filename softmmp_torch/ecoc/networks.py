@@ -91,6 +91,11 @@ class Madalines:
     hidden: int
     hard = True
 
+    @property
+    def _bias_input(self) -> float:
+        """Half a typical sample's length. Beside many features, a bias input of 1 would hardly learn."""
+        return math.sqrt(self.features) / 2
+
     def init(self, problems: int, generator: torch.Generator) -> State:
         size = self.hidden * (self.features + 1)
         x0 = (
@@ -102,14 +107,14 @@ class Madalines:
     def layers(self, x: Tensor) -> Layers:
         neurons = x.unflatten(1, (self.hidden, -1))
         votes = torch.full_like(neurons[..., 0], 1 / self.hidden)
-        return neurons[..., :-1], neurons[..., -1], votes, torch.zeros_like(votes[:, 0])
+        return neurons[..., :-1], neurons[..., -1] * self._bias_input, votes, torch.zeros_like(votes[:, 0])
 
     def learn(
         self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float
     ) -> State:
         """Show the batch's samples one by one."""
         neurons = state.x.unflatten(1, (self.hidden, -1)).clone()
-        inputs = functional.pad(batch.x, (0, 1), value=1.0)
+        inputs = functional.pad(batch.x, (0, 1), value=self._bias_input)
         signs = batch.targets.sign().T[..., None]
         rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(1)[
             :, None, None

@@ -148,11 +148,13 @@ class ECOCTrainer:
         )
         priors = neighbourhoods.class_means(posterior, labels, self.weights[0], classes)  # Eq. 9
 
-        # R sums over a class's rivals, so its weight shrinks with their count. The paper has 9.
-        weight = plan.regularization * 9 / (classes - 1)
+        # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
+        # scaled to weigh as much with any number of classes as with the paper's ten.
+        slopes = expectation_slope(priors) / classes
+        weight = plan.regularization * 45 / math.comb(classes, 2)
         order = torch.randperm(classes, generator=generator, device=generator.device)
         code = step_code(
-            state.code, expectation_slope(priors), owned[:, 1:], weight, plan.flip_threshold, order
+            state.code, slopes, owned[:, 1:], weight, plan.flip_threshold, order
         )
 
         moved = (code != state.code).any(1, keepdim=True)

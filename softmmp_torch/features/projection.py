@@ -33,7 +33,7 @@ class Projection:
 
     def __call__(self, x: Tensor) -> Tensor:
         scaled = _scale(x, self.middles.to(x.device), self.widths.to(x.device))
-        return scaled @ self.matrix.to(x.device) - self.shift.to(x.device)
+        return scaled @ self.matrix.to(x) - self.shift.to(x)
 
 
 def fit_projection(x: Tensor, labels: Tensor, n_features: int, shared_units: bool) -> Projection:
@@ -41,7 +41,7 @@ def fit_projection(x: Tensor, labels: Tensor, n_features: int, shared_units: boo
     middles, widths = _measure_columns(x)
     if shared_units and widths.isfinite().any():
         widths = torch.where(widths.isfinite(), widths.nan_to_num(posinf=0).max(), widths)
-    scaled = _scale(x, middles.to(x.device), widths.to(x.device))
+    scaled = _scale(x, middles.to(x.device), widths.to(x.device)).float()
     mean = scaled.mean(0)
     axes = _principal_axes(scaled.sub_(mean), n_features)
 
@@ -75,7 +75,7 @@ def _usual_range(column: np.ndarray) -> tuple[float, float]:
 
 
 def _scale(x: Tensor, middles: Tensor, widths: Tensor) -> Tensor:
-    scaled = torch.empty_like(x, dtype=torch.float32)
+    scaled = torch.empty_like(x)
     for rows in slices(len(x), max(1, BLOCK // x.shape[1])):
         scaled[rows] = (x[rows] - middles).div_(widths).clamp_(-REACH, REACH)
     return scaled

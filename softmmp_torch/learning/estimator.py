@@ -1,6 +1,7 @@
 """The scikit-learn estimator that both classifiers are."""
 
 import abc
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -124,7 +125,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
             )
         else:
             self.projection_ = Projection(**group(resume, "projection"))
-        x = torch.stack([self.projection_(version) for version in x])
+        x = torch.stack([self.projection_(version).float() for version in x])
         folds = make_folds(x, labels, weights, self.validation_fraction, seeded(seed, "folds"))
         start = (
             self._find_start(folds, seed) if resume is None else group(resume, "start", x.device)
@@ -262,10 +263,9 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         check_is_fitted(self)
         device = resolve_device(self.device)
         x = inputs.read_for_prediction(self, self.features_, X, device)
-        state = {name: tensor.to(device) for name, tensor in self.network_.state_dict().items()}
-        parts = [
-            torch.func.functional_call(self.network_, state, self.projection_(rows.to(device)))
-            for rows in x.split(16_384)
-        ]
+        network = self.network_
+        if (device.type, x.dtype) != ("cpu", torch.float32):
+            network = copy.deepcopy(network).to(device, x.dtype)
+        parts = [network(self.projection_(rows.to(device))) for rows in x.split(16_384)]
         scores, confidence = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
         return scores, confidence

@@ -13,7 +13,7 @@ from torch import Tensor
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.covariance import DiagonalCovariance, FullCovariance
-from softmmp_torch.optim.rates import Rates, default_population, learning_rates
+from softmmp_torch.optim.rates import Rates, learning_rates, population_size
 
 LARGEST_AUTO_FULL = 200
 """Past this many parameters a full C needs thousands of generations before it has learned much."""
@@ -49,18 +49,18 @@ class CMAES:
 
     Attributes:
         sigma: The first step size, σ₀.
-        population: λ, the offspring of each problem in a generation. None takes Table 4's.
+        population: λ, the offspring of each problem in a generation. "auto" takes Table 4's.
         covariance: "full", "diagonal", or "auto" for a full matrix on small problems.
         constants: "paper" for Table 4; "current" for today's rates and the active update.
-        decompose_every: Generations between eigendecompositions. None scales it to the problem.
+        decompose_every: Generations between eigendecompositions. "auto" scales it to the problem.
         tol: ε of Table 1. A problem stops when its offspring's losses lie within it.
     """
 
     sigma: float = 0.5
-    population: int | None = None
+    population: int | str = "auto"
     covariance: str = "auto"
     constants: str = "current"
-    decompose_every: int | None = None
+    decompose_every: int | str = "auto"
     tol: float = 1e-12
 
     def __post_init__(self) -> None:
@@ -68,17 +68,19 @@ class CMAES:
         check_number("tol", self.tol, least=0)
         check_choice("covariance", self.covariance, ("auto", "full", "diagonal"))
         check_choice("constants", self.constants, ("current", "paper"))
-        check_number("population", self.population, whole=True, least=4, most=100_000, words=[None])
+        check_number("population", self.population, whole=True, least=4, most=100_000, words=["auto"])
         check_number(
-            "decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=[None]
+            "decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=["auto"]
         )
 
     def init(self, x0: Tensor, free: Tensor) -> EvolutionState:
         size = x0.shape[1]
-        population = self.population or default_population(size)
+        population = population_size(self.population, size)
         paper, diagonal = self.constants == "paper", self._is_diagonal(x0)
         # In few parameters C changes fast. In many, it changes by about 10% in this interval.
-        interval = self.decompose_every or min(100, max(1, 2 * size // population))
+        interval = self.decompose_every
+        if isinstance(interval, str):
+            interval = min(100, max(1, 2 * size // population))
         learned_from = 1 + (population // 2 if paper else population)
         return EvolutionState(
             x=x0,

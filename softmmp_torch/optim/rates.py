@@ -32,9 +32,9 @@ class Rates:
     """E‖N(0, I)‖."""
 
 
-def default_population(size: int) -> int:
-    """Table 4's λ."""
-    return 4 + int(3 * math.log(size))
+def population_size(wanted: int | str, size: int) -> int:
+    """The number wanted, or for "auto" Table 4's λ."""
+    return 4 + int(3 * math.log(size)) if isinstance(wanted, str) else wanted
 
 
 def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool) -> Rates:

@@ -10,7 +10,7 @@ from torch import Tensor
 from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.cmaes import check_full_covariance_fits, has_converged
-from softmmp_torch.optim.rates import default_population
+from softmmp_torch.optim.rates import population_size
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class ReferenceCMAES:
     """
 
     sigma: float = 0.5
-    population: int | None = None
+    population: int | str = "auto"
     tol: float = 1e-12
 
     def __post_init__(self) -> None:
         check_number("sigma", self.sigma, above=0)
         check_number("tol", self.tol, least=0)
-        check_number("population", self.population, whole=True, least=4, most=100_000, words=[None])
+        check_number("population", self.population, whole=True, least=4, most=100_000, words=["auto"])
 
     def init(self, x0: Tensor, free: Tensor) -> ReferenceState:
         check_full_covariance_fits(x0)
@@ -55,7 +55,7 @@ class ReferenceCMAES:
         generator: torch.Generator,
         iteration: int,
     ) -> ReferenceState:
-        population = self.population or default_population(state.x.shape[1])
+        population = population_size(self.population, state.x.shape[1])
         seeds = torch.randint(2**31, (len(state.x),), generator=generator, device=generator.device)
         mean, searched = state.x.cpu().double().numpy().copy(), state.free.cpu().numpy() > 0
         sigma, path_sigma, path_c = (

@@ -48,8 +48,9 @@ def build_classifier(config: Config) -> Classifier:
     return model
 
 
-def resolve(config: Config, model: Classifier) -> Config:
+def resolve(config: Config) -> Config:
     """`config` with every default filled in, so that it describes the run in any later release."""
+    model = build_classifier(config)
     resolved = {name: value for name, value in config.items() if name != "preset"}
     resolved["max_iter"] = model.iterations()
     if getattr(model, "network", None) != "madaline":  # Those have no optimizer.

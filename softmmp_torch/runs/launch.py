@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from softmmp_torch.runs import folders
+
+CONFIGS = "softmmp_torch.configs"
 
 
 def launch(
@@ -28,27 +31,46 @@ def launch(
         elif files and override.startswith("data="):
             raise ValueError(f"--data and {override} both name the data. Give one of them.")
     overrides = [override for override in overrides if not override.startswith("data.root=")]
-    sweep = folders.claim(out, "sweep").absolute() if multirun else None
+    if multirun:
+        _sweep(overrides, data, out)
+    else:
+        _start(compose(overrides), data, out, in_sweep=False)
+
+
+def compose(overrides: Sequence[str]) -> dict[str, Any]:
+    """The settings that `overrides` give."""
+    with _explained(), hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+        return _plain(hydra.compose("train", list(overrides)))
+
+
+def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> None:
+    """Hand the jobs to Hydra's sweeper and launcher."""
+    folder = folders.claim(out, "sweep")
 
     def job(composed: DictConfig) -> None:
-        from softmmp_torch.runs.training import start_run
-
-        config: Any = OmegaConf.to_container(composed, resolve=True)
-        config["data"] |= data
-        config["data"]["root"] = str(Path(config["data"]["root"]).expanduser().absolute())
-        folder = sweep / _job_name(overrides) if sweep else out
-        start_run(config, folder, in_sweep=multirun)
+        _start(_plain(composed), data, folder / _job_name(overrides), in_sweep=True)
 
     # Hydra reads sys.argv, and passes errors on only when told to by its variable.
-    arguments = ["softmmp", *["--multirun"] * multirun, *overrides]
-    variables = {"HYDRA_FULL_ERROR": "1", "SOFTMMP_SWEEP_DIR": str(sweep or ".")}
-    with mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, variables):
-        try:
-            hydra.main("pkg://softmmp_torch.configs", "train", version_base="1.3")(job)()
-        except (HydraException, OmegaConfBaseException) as error:
-            if sweep and not any(sweep.iterdir()):
-                sweep.rmdir()
-            raise ValueError(_explain(error)) from None
+    variables = {"HYDRA_FULL_ERROR": "1", "SOFTMMP_SWEEP_DIR": str(folder)}
+    arguments = ["softmmp", "--multirun", *overrides]
+    try:
+        with _explained(), mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, variables):
+            hydra.main(f"pkg://{CONFIGS}", "train", version_base="1.3")(job)()
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _start(config: dict[str, Any], data: dict[str, Any], out: Path | None, in_sweep: bool) -> None:
+    from softmmp_torch.runs.training import start_run  # Only now: a mistyped override need not wait for torch.
+
+    config["data"] |= data
+    config["data"]["root"] = str(Path(config["data"]["root"]).expanduser().absolute())
+    start_run(config, out, in_sweep)
+
+
+def _plain(composed: DictConfig) -> Any:
+    return OmegaConf.to_container(composed, resolve=True)
 
 
 def _job_name(asked: Sequence[str]) -> str:
@@ -63,15 +85,16 @@ def _explain(error: Exception) -> str:
     text = str(error).partition("Config search path")[0].partition("See https")[0]
     if unknown := re.search(r"Could not override '(.+?)'", text):
         return f"There is no setting {unknown[1]!r} with this model and optimizer. `softmmp train --show OVERRIDES` lists the settings."
+    if "missing EQUAL" in text:
+        return f"{text.splitlines()[0]}: an override is NAME=VALUE, and a file goes after --data."
     if "Ambiguous value" in text:
         return f"{text.splitlines()[0]}. To sweep over the values, add -m."
     return re.sub(r"\s*\n\s*", " ", text.strip())
 
 
-def show(overrides: Sequence[str]) -> str:
-    """The composed settings, as YAML."""
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with hydra.initialize_config_module("softmmp_torch.configs", version_base="1.3"):
-            return OmegaConf.to_yaml(hydra.compose("train", list(overrides)))
+        yield
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(_explain(error)) from None

@@ -73,6 +73,7 @@ def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
     """Send the package's log to `handler` for a while."""
     logger = logging.getLogger("softmmp_torch")
     logger.setLevel(logging.DEBUG)
+    logger.propagate = False  # Hydra gives the root logger a handler of its own.
     handler.setLevel(level)
     logger.addHandler(handler)
     try:

@@ -72,8 +72,8 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
 
 
 def _run(config: Config, folder: Path) -> None:
+    config = resolve(config)
     model = build_classifier(config)
-    config = resolve(config, model)
     write_config(folder, config)
     train, test = load_splits(config["data"])
     model.source_ = describe_source(train, raw=config["features"]["name"] == "raw")

@@ -81,16 +81,16 @@ class SoftMMPClassifier(Classifier):
 
     KIND = "softmmp"
     OPTIMIZER_DEFAULTS: ClassVar = {
-        "gd": {"lr": 1.0},
-        "adam": {"lr": 0.01},
-        "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.002, "covariance": "diagonal", "lr": 0.01, "population": 12},
-        "cmaes_reference": {"sigma": 0.02},
+        "gd": {"lr": 30.0, "adaptive": True},
+        "adam": {"lr": 0.02},
+        "cmaes": {"sigma": 0.04, "covariance": "diagonal"},
+        "hybrid": {"sigma": 0.015, "covariance": "diagonal", "lr": 0.025, "population": 10},
+        "cmaes_reference": {"sigma": 0.04},
     }
     ITERATIONS: ClassVar = {
-        "gd": 300,
+        "gd": 200,
         "adam": 200,
-        "cmaes": 600,
+        "cmaes": 200,
         "hybrid": 200,
         "cmaes_reference": 100,
     }
@@ -114,8 +114,8 @@ class SoftMMPClassifier(Classifier):
         start_penalty: float = 1e-5,
         scaled_search: bool = True,
         data_selection: bool = True,
-        check_every: int = 10,
-        patience: int | None = None,
+        check_every: int = 20,
+        patience: int | None = 80,
         keep: str = "best",
         validation_fraction: float = 0.2,
         scaling: str = "auto",

@@ -14,7 +14,8 @@ from softmmp_torch.softmmp.start import Mixtures
 
 SCALARS = 4
 FIRST_TARGETS = 0.95, 0.05
-SCALAR_UNITS = 1.0, 1.0, 1.0, 1.0
+SCALAR_UNITS = 0.25, 0.25, 1.0, 1.0
+"""A step in log κ or log β moves every score at once, so these two take smaller ones."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Choose the mixtures' structure by how well their EM fits classify held-out samples."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,7 +58,7 @@ def choose_structure(
     """Settle whatever `request` leaves to "auto"."""
     fixed_floor = not isinstance(request.variance_floor, str)
     floors = (float(request.variance_floor),) if fixed_floor else FLOORS
-    shapes = list(_shapes(request, folds, samples, generator))
+    shapes = _shapes(request, folds, samples, generator)
     if folds.n_folds == 1 or len(shapes) == len(floors) == 1:
         return replace(shapes[0], floor=floors[0] if fixed_floor else UNVALIDATED_FLOOR)
 
@@ -87,30 +86,33 @@ def _best_then_highest(trial: tuple[float, float]) -> tuple[float, float]:
 
 def _shapes(
     request: Request, folds: Folds, samples: ClassSamples, generator: torch.Generator
-) -> Iterator[Structure]:
+) -> list[Structure]:
     """The candidates, floors aside. The first is the one to take when nothing is held out."""
     features, sizes = folds.x.shape[2], folds.labels.bincount()
+    validated = request.n_components == "auto"
     if isinstance(request.n_components, str):
-        counts = [samples.autoclass_counts(generator)]
-        if request.n_components == "auto":
-            most = (sizes // SAMPLES_PER_COMPONENT).clamp(min=1)
-            counts += [most.clamp(max=count) for count in COUNTS if count < 2 * most.max()]
+        first = samples.autoclass_counts(generator)
     else:
-        counts = [sizes.clamp(max=request.n_components)]
+        first = sizes.clamp(max=request.n_components)
+
+    def shape(counts: Tensor, full: bool) -> Structure:
+        restarts = request.n_restarts
+        if isinstance(restarts, str):
+            restarts = FULL_RESTARTS if full else 1
+        return Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
 
     kinds = [request.covariance == "full"]
     if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
         kinds.append(True)
+    shapes = {}
     for full in kinds:
-        for position, count in enumerate(counts):
-            restarts = request.n_restarts
-            if isinstance(restarts, str):
-                restarts = FULL_RESTARTS if full else 1
-            shape = (
-                Structure(count, restarts, full) if count.max() > 1 else Structure(count, 1, False)
-            )
-            if (full, position) == (kinds[0], 0) or shape.cost(features) <= LARGEST_AUTO_MODEL:
-                yield shape
+        # Training overfits many diagonal components, however well their EM fits validate.
+        most = (sizes // max(SAMPLES_PER_COMPONENT, 0 if full else features)).clamp(min=1)
+        ladder = [first.minimum(most), *(most.clamp(max=count) for count in COUNTS)]
+        for candidate in (shape(counts, full) for counts in (ladder if validated else [first])):
+            if not shapes or candidate.cost(features) <= LARGEST_AUTO_MODEL:
+                shapes[candidate.full, *candidate.counts.tolist()] = candidate
+    return list(shapes.values())
 
 
 def _held_out_brier(

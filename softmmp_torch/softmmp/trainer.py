@@ -18,8 +18,8 @@ from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 
-WORK = 250_000_000
-"""The multiply-adds for each offspring that data selection aims at."""
+WORK = 125_000_000
+"""The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
 LEAST_ROOM = 256
 LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
@@ -56,7 +56,9 @@ class SoftMMPTrainer:
         per_sample = len(self.space.origin) * self.space.frames.n_statistics
         self.room = len(self.x)
         if self.data_selection:
-            self.room = min(self.room, max(LEAST_ROOM, WORK // (per_sample * self.space.shape[0])))
+            affordable = WORK // (per_sample * self.space.shape[0])
+            quarter_class = min(len(self.x) // (4 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
+            self.room = min(self.room, max(LEAST_ROOM, affordable, quarter_class))
         if per_sample * self.room > LIFTED_FLOATS:
             advice = "Lower n_features" if self.data_selection else "Turn on data_selection"
             raise ValueError(

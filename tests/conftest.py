@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits, make_blobs
+
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.cli import main
+
+torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_elsewhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def blobs():
+    """Three classes of two overlapping clusters each."""
+    x, clusters = make_blobs(300, 4, centers=6, cluster_std=2.5, random_state=0)
+    return x, clusters % 3
+
+
+@pytest.fixture(scope="session")
+def digits():
+    data = load_digits()
+    return data.images, data.target
+
+
+@pytest.fixture(params=["softmmp", "ecoc"])
+def quick(request):
+    """Builds either classifier, with settings that fit in a moment."""
+
+    def build(**settings):
+        settings = {"random_state": 0, "validation_fraction": 0.5, "device": "cpu"} | settings
+        if request.param == "softmmp":
+            return SoftMMPClassifier(**{"max_iter": 6, "check_every": 3, "n_components": 2} | settings)
+        return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 64} | settings)
+
+    return build
+
+
+@pytest.fixture
+def softmmp(capsys):
+    """Runs the command in this process, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def table(blobs, tmp_path):
+    x, y = blobs
+    labels = np.array(["007", "NA", "é"])[y]
+    rows = (",".join([*(f"{v:.4f}" for v in row), label]) for row, label in zip(x, labels, strict=True))
+    path = tmp_path / "table.csv"
+    path.write_text("\n".join(["a,b,c,d,kind", *rows]) + "\n", encoding="utf-8")
+    return path

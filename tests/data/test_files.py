@@ -1,0 +1,159 @@
+import bz2
+import gzip
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import dump_svmlight_file
+
+from softmmp_torch import GradientFeatures
+from softmmp_torch.data import arrays
+from softmmp_torch.data.images import read_image
+from softmmp_torch.data.labels import match_labels
+from softmmp_torch.data.named import load_named
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query
+
+
+def read(name, **query):
+    return read_labelled(Path(name), Query(**query))
+
+
+def idx(array):
+    return struct.pack(f">3B B {array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
+
+
+@pytest.fixture
+def ink(digits):
+    return np.kron(np.pad(digits[0][7], ((3, 1), (1, 5))), np.ones((3, 3))) / 16
+
+
+def grey(values):
+    return Image.fromarray((255 * values).round().astype("u1"))
+
+
+def turned(ink):
+    image = grey(ink).transpose(Image.Transpose.ROTATE_90)
+    image.getexif()[0x0112] = 6
+    return image
+
+
+FORMS = {
+    "dark.png": lambda ink: grey(1 - ink),
+    "greyish.bmp": lambda ink: grey(0.7 - 0.5 * ink),
+    "blue.tiff": lambda ink: grey(np.dstack([1 - ink, 1 - ink, 1 - ink / 3])),
+    "deep.png": lambda ink: Image.fromarray((60_000 - 50_000 * ink).astype("u2")),
+    "deep.tif": lambda ink: Image.fromarray((60_000 * ink).astype("u2")),
+    "black_strokes.png": lambda ink: grey(np.dstack([0 * ink] * 3 + [ink])),
+    "white_strokes.png": lambda ink: grey(np.dstack([0 * ink + 1] * 3 + [ink])),
+    "cut_out.png": lambda ink: grey(np.pad(np.dstack([1 - ink, 0 * ink + 1]), ((1, 1), (1, 1), (0, 0)))),
+    "palette.png": lambda ink: grey(ink).convert("P"),
+    "turned.jpg": turned,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_an_image_gives_the_same_features(name, ink):
+    image = FORMS[name](ink)
+    image.save(name, **{"exif": image.getexif(), "quality": 100} if name.endswith("jpg") else {})
+    wanted, got = GradientFeatures().transform([ink, read_image(Path(name))])
+    assert np.linalg.norm(got - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+def test_a_folder_is_read_without_its_litter(ink):
+    for name in "007/a.PNG", "007/more/b.png", "é/c.png", "é/._c.png", ".git/d.png", "__MACOSX/e.png", "f.png":
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        grey(ink).save(Path("set", name))
+    Path("set/007/.DS_Store").touch()
+    Path("set/é/notes.txt").touch()
+    assert read("set").y.tolist() == ["007", "007", "é"]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npz(order, digits, monkeypatch):
+    monkeypatch.setattr(arrays, "BLOCK_VALUES", 1000)
+    np.savez_compressed("d.npz", x=np.asarray(digits[0][:50], order=order), y=digits[1][:50].astype("S"))
+    samples = read("d.npz")
+    assert np.array_equal(samples.x, digits[0][:50])
+    assert samples.y.tolist() == digits[1][:50].astype(str).tolist()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"data": np.eye(2)}, "no array 'x'. It has: data"),
+        ({"x": np.eye(2), "y": np.array([{}, {}])}, "pickled"),
+        ({"x": np.eye(2), "y": np.arange(3)}, "2 samples"),
+        ({"x": np.array([[1, 2], [np.nan, 3]]), "y": np.arange(2)}, r"x\[1, 0\] is nan"),
+        ({"x": np.ones(2), "y": np.arange(2)}, "Expected numbers"),
+    ],
+)
+def test_a_bad_npz_is_refused(contents, message):
+    np.savez("d.npz", **contents)
+    with pytest.raises(ValueError, match=message):
+        read("d.npz")
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.xlsx", "x.parquet", "x.gz", "x.bz2", "x.xls"])
+def test_a_file_that_is_not_what_its_name_says_is_refused(name):
+    Path(name).write_text("1,2,3\n")
+    with pytest.raises(ValueError, match=name):
+        read(name)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((2, 9, 9), "cut short"), ((2, 60_000, 60_000), "over the limit")])
+def test_an_idx_header_is_not_taken_on_trust(shape, message):
+    Path("images").write_bytes(struct.pack(">4B3I", 0, 0, 8, 3, *shape))
+    Path("labels").write_bytes(idx(np.arange(2)))
+    with pytest.raises(ValueError, match=message):
+        read("images", label="labels")
+
+
+@pytest.mark.parametrize("zero_based", [False, True])
+def test_libsvm_as_scikit_learn_writes_it(zero_based, blobs):
+    x, y = blobs[0].clip(0), blobs[1]
+    dump_svmlight_file(x, y, "d.txt", zero_based=zero_based, comment="made here")
+    samples = read("d.txt")
+    np.testing.assert_allclose(samples.x, x)
+    Path("new.txt").write_text(f"+1 {2 - zero_based}:5 99:1\n")
+    new = read("new.txt", layout=samples.layout)
+    assert (new.x.tolist(), new.y.tolist()) == ([[0, 5, 0, 0]], ["+1"])
+
+
+def test_named_sets_are_read_in_place(digits, tmp_path):
+    images, labels = digits[0][:20], digits[1][:20]
+    (raw := tmp_path / "FashionMNIST" / "raw").mkdir(parents=True)
+    for part in "train", "t10k":
+        (raw / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(images)))
+        (raw / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(labels)))
+    for name in "usps.bz2", "usps.t.bz2":
+        (tmp_path / name).write_bytes(bz2.compress(b"10 1:-1 256:0.5\n"))
+    before = sorted(tmp_path.rglob("*"))
+    train, test = load_named("fashion_mnist", tmp_path, download=False)
+    assert np.array_equal(train.x, images)
+    assert np.array_equal(test.y, labels)
+    train, _ = load_named("usps", tmp_path, download=False)
+    assert (train.x[0, 15, 15], train.y[0]) == (0.5, 9)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_missing_set_is_fetched_through_torchvision_or_explained(monkeypatch, tmp_path):
+    def offline(root, train, download):
+        raise RuntimeError("no route")
+
+    def online(root, train, download):
+        root.mkdir(exist_ok=True)
+        (root / ("usps.bz2" if train else "usps.t.bz2")).write_bytes(bz2.compress(b"1 256:1\n"))
+
+    monkeypatch.setattr("torchvision.datasets.USPS", offline)
+    with pytest.raises(ValueError, match=r"download failed \(no route\)"):
+        load_named("usps", tmp_path)
+    monkeypatch.setattr("torchvision.datasets.USPS", online)
+    assert load_named("usps", tmp_path)[1].x.shape == (1, 16, 16)
+
+
+def test_labels_match_by_value_unless_they_are_names():
+    assert match_labels(np.array([7.0, 1.0]), np.array(["+1", "7"])).tolist() == ["7", "+1"]
+    assert match_labels(np.array(["007", "1"]), np.array(["1", "7"])).tolist() == ["007", "1"]

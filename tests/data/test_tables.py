@@ -1,0 +1,131 @@
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from softmmp_torch.data import tables
+from softmmp_torch.data.reading import read_blocks, read_labelled
+from softmmp_torch.data.samples import Query
+
+CLEAN = "width,height,kind\n1.5,-2,007\n3,0.25,NA\n1.125,6e3,é\n7,8,007\n"
+X = [[1.5, -2], [3, 0.25], [1.125, 6000], [7, 8]]
+Y = ["007", "NA", "é", "007"]
+BODY = CLEAN.partition("\n")[2]
+UCI = Path(__file__).parents[3] / "shared" / "data" / "uci"
+
+
+def read(text, name="table.csv", **query):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_labelled(Path(name), Query(**query))
+
+
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": "\n".join('"' + line.replace(",", '","').replace(".", ",") + '"' for line in CLEAN.split()),
+    "aligned with spaces": CLEAN.replace(",", "   ").replace("\n", " \n  "),
+    "padded": CLEAN.replace(",", " ,  "),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title rows": "Flowers, 2024\nMeasured in May\n\n" + CLEAN,
+    "padded title": "Flowers,,\n,,\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "Excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "savetxt": "# " + CLEAN,
+    "row numbers": "".join(f"{n},{line}\n" for n, line in zip(["", *range(4)], CLEAN.split(), strict=True)),
+    "true minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+@pytest.mark.parametrize("label", ["kind", "-1"])
+def test_files_as_people_save_them_read_like_the_clean_one(form, label):
+    samples = read(SAME[form], label=label)
+    assert (samples.x.tolist(), samples.y.tolist(), samples.layout.names) == (X, Y, ["width", "height"])
+
+
+@pytest.mark.parametrize(
+    ("text", "query", "message"),
+    [
+        (CLEAN.replace("0.25", ""), {}, "row 3, column 'height': the cell is empty"),
+        (CLEAN.replace("0.25", "tall"), {}, "row 3, column 'height': 'tall' is not a finite number"),
+        (CLEAN.replace("0.25", "nan"), {}, "row 3, column 'height'"),
+        (BODY.replace("-2", "x"), {"label": "-1"}, "row 1, column 1: 'x'"),
+        (CLEAN.replace("NA", ""), {}, "row 3, column 'kind': the label is empty"),
+        (CLEAN + "1,2,a,4\n", {}, "row 6 has 4 cells"),
+        ("a;b\n1,234;x\n2;y\n", {}, "thousands or decimals"),
+        ("a;b\n1,5;x\n2.500;y\n", {}, "has a point"),
+        (CLEAN.replace("NA", '"NA'), {}, "quotation marks"),
+        (CLEAN.encode("cp1252"), {}, "not UTF-8"),
+        (CLEAN, {"label": "species"}, "no column 'species'. The columns are 'width'"),
+        (CLEAN.replace("height", "width"), {}, "share a name"),
+        (CLEAN.replace("kind\n", "kind\ncm,cm,name\n"), {}, "both look like headers"),
+        ("400,410,kind\n1,2,a\n3,4,a\n5,6,b\n7,8,b\n", {}, "may be a header"),
+        (CLEAN + "12,6,Total\n", {}, "no sample"),
+        ("", {}, "no samples"),
+        ("a,b\n", {}, "no column holds numbers"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(text, query, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **query)
+
+
+def test_the_label_is_found_by_name_by_being_text_or_by_coming_last():
+    assert read("Class,a\n1,2\n3,4\n").y.tolist() == ["1", "3"]
+    assert read("x,1,2\ny,3,4\nx,5,6\n").y.tolist() == ["x", "y", "x"]
+    assert read("1,2\n3,4\n").y.tolist() == ["2", "4"]
+    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.tolist() == [[1, 2], [3, 4]]
+    assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.tolist() == [[2], [4]]
+
+
+def test_a_header_of_column_numbers_is_no_sample():
+    assert read("0,1,2,3\n9,8,7,0\n6,5,4,1\n").x.tolist() == [[9, 8, 7], [6, 5, 4]]
+
+
+def test_parquet_and_xlsx():
+    frame = pd.DataFrame(X, columns=["width", "height"], index=[9, 4, 1, 0]).assign(kind=Y)
+    frame.to_parquet("table.parquet")
+    frame.to_excel("table.xlsx", index=False, startrow=2, startcol=1)
+    book = openpyxl.load_workbook("table.xlsx")
+    book.active["A1"], book.active["D4"], book.active["D4"].number_format = "Flowers", 7, "000"
+    book.save("table.xlsx")
+    for name in "table.parquet", "table.xlsx":
+        samples = read_labelled(Path(name), Query())
+        assert (samples.x.tolist(), samples.y.tolist()) == (X, Y)
+
+
+@pytest.mark.parametrize("text", ["note,height,width\nhi,2,1\n", "1,2\n", "1,2,007\n", "width,height\n1,2\n"])
+def test_later_files_match_by_name_or_else_by_position(text):
+    layout = read(CLEAN).layout
+    Path("new.csv").write_text(text)
+    (block,) = read_blocks(Path("new.csv"), Query(labelled=False, layout=layout))
+    assert block.x.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize(("text", "message"), [("width,kind\n1,a\n", "missing here: 'height'"), ("5,2,3,4,5\n", "needs 2")])
+def test_a_later_file_without_the_columns_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, layout=read(CLEAN).layout)
+
+
+def test_a_long_table_comes_in_blocks(monkeypatch):
+    monkeypatch.setattr(tables, "BLOCK_VALUES", 300)
+    Path("long.csv").write_text(CLEAN + BODY * 99)
+    blocks = list(read_blocks(Path("long.csv"), Query()))
+    assert [len(block) for block in blocks] == [100] * 4
+    assert blocks[-1].names[-1] == "long.csv:401"
+
+
+@pytest.mark.skipif(not UCI.is_dir(), reason="the UCI files are not beside the project")
+@pytest.mark.parametrize(
+    ("name", "shape", "classes"),
+    [("letter-recognition.data", (20000, 16), 26), ("pendigits.tra", (7494, 16), 10), ("optdigits.tes", (1797, 64), 10), ("sat.trn", (4435, 36), 6)],
+)
+def test_the_uci_files_load_as_they_are(name, shape, classes):
+    samples = read_labelled(UCI / name, Query())
+    assert (samples.x.shape, len(set(samples.y))) == (shape, classes)

@@ -1,0 +1,155 @@
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+from softmmp_torch import GradientFeatures
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "The folds, the starts and the batches are drawn over rows, so a repeated row and a row "
+        "of weight 2 give statistically equal but not identical fits."
+    )
+}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_scikit_learns_estimator_checks(quick):
+    check_estimator(quick(), expected_failed_checks=EXPECTED_FAILURES)
+
+
+def test_arrays_frames_and_tensors_give_one_model(quick, blobs):
+    x, y = blobs
+    wanted = quick().fit(x, y).predict_proba(x)
+    frame, tensor = pd.DataFrame(x, columns=list("abcd")), torch.tensor(x, requires_grad=True)
+    np.testing.assert_array_equal(quick().fit(frame, pd.Series(y)).predict_proba(frame), wanted)
+    np.testing.assert_array_equal(quick().fit(tensor, torch.tensor(y)).predict_proba(tensor), wanted)
+
+
+def test_grid_search_over_a_pipeline_and_pickle(quick, digits):
+    images, labels = digits[0][:300], digits[1][:300]
+    pipeline = make_pipeline(GradientFeatures(), quick(n_features=20))
+    search = GridSearchCV(pipeline, {"gradientfeatures__grid": [1, 5]}, cv=2).fit(images, labels)
+    assert search.best_params_ == {"gradientfeatures__grid": 5}
+    assert np.array_equal(pickle.loads(pickle.dumps(search)).predict(images), search.predict(images))
+
+
+def test_a_seed_fixes_the_model_and_the_global_state_is_untouched(quick, digits):
+    images, labels = digits[0][:100], digits[1][:100]
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first, again, other = (quick(random_state=s, n_features=10).fit(images, labels).predict_proba(images) for s in (1, 1, None))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert torch.equal(torch_state, torch.get_rng_state())
+    assert (numpy_state == np.random.get_state()[1]).all()
+
+
+def test_sample_weights_decide_between_conflicting_labels(quick):
+    x = np.tile(np.random.default_rng(0).normal(size=(100, 2)), (2, 1))
+    y = np.repeat([0, 1], 100)
+    for favoured in 0, 1:
+        model = quick().fit(x, y, sample_weight=np.where(y == favoured, 20, 1))
+        assert (model.predict(x) == favoured).mean() > 0.95
+
+
+def test_a_weight_of_zero_removes_the_sample(quick, blobs):
+    x, y = blobs
+    weighted = quick().fit(x, y, sample_weight=np.arange(len(y)) < 200)
+    np.testing.assert_array_equal(weighted.predict_proba(x), quick().fit(x[:200], y[:200]).predict_proba(x))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"n_features": 5}, {"scaling": "columns"}, {"n_distortions": 0}, {"validation_fraction": 0}, {"features": GradientFeatures(grid=3)}],
+    ids=str,
+)
+def test_each_shared_option_has_an_effect(option, quick, digits):
+    images, labels = digits[0][:100], digits[1][:100]
+    plain, changed = (quick(**{"n_features": 10} | o).fit(images, labels).predict_proba(images) for o in ({}, option))
+    assert not np.array_equal(plain, changed)
+
+
+def test_the_best_iterate_is_kept_and_patience_ends_the_fit(quick, blobs):
+    wild = {"optimizer": "adam", "optimizer_options": {"lr": 3.0}, "max_iter": 12, "check_every": 1}
+    best = quick(**wild, patience=3).fit(*blobs)
+    assert best.best_iteration_ == np.nanargmin([row["brier/val"] for row in best.history_])
+    assert best.n_iter_ == best.best_iteration_ + 3
+    assert quick(max_iter=12, keep="last").fit(*blobs).best_iteration_ == 12
+
+
+def test_held_out_samples_are_really_unseen(quick):
+    rng = np.random.default_rng(0)
+    images, labels = rng.random((120, 8, 8)), np.arange(120) % 2
+    model = quick(keep="last").fit(images, labels)
+    assert model.score(images, labels) > 0.85
+    assert model.validation_.error > 0.35
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [*((name, None) for name in ("gd", "adam", "cmaes", "hybrid", "cmaes_reference")), ("hybrid", {"covariance": "full", "decompose_every": 7})],
+)
+def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick, blobs):
+    settings = {"optimizer": optimizer, "optimizer_options": options, "max_iter": 4, "check_every": 1, "keep": "last"}
+    if quick().KIND == "ecoc":
+        settings |= {"n_bits": 3, "hidden": 2, "epoch_size": 128, "regularization": 3}
+    checkpoints = []
+    unbroken = quick(**settings).fit(*blobs, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()}))
+    for checkpoint in checkpoints[::2]:
+        resumed = quick(**settings).fit(*blobs, resume=checkpoint)
+        assert np.array_equal(resumed.predict_proba(blobs[0]), unbroken.predict_proba(blobs[0]))
+        assert resumed.history_ == unbroken.history_
+
+
+AWKWARD = {
+    "constant and duplicate columns": lambda x, y: (np.c_[x, x, np.full(len(x), 0.1)], y),
+    "more features than samples": lambda x, y: (x[:30] @ np.random.default_rng(0).normal(size=(4, 1500)), y[:30]),
+    "a class of one sample": lambda x, y: (x, np.r_[9, y[1:]]),
+    "one sample in every class": lambda x, y: (x[:3], np.arange(3)),
+    "1000 to 1": lambda x, y: (np.r_[np.tile(x[y == 0], (20, 1)), x[y == 1][:2] + 50], np.r_[np.zeros(2000), 1, 1]),
+    "huge units": lambda x, y: (x * 1e200, y),
+    "tiny units": lambda x, y: (x * 1e-200, y),
+    "mixed units and offsets": lambda x, y: (x * [1e9, 1e-9, 1, 1] + [0, 0, 1e9, 0], y),
+    "classes that are points": lambda x, y: (np.eye(3)[y], y),
+    "a column that gives the class away": lambda x, y: (np.c_[x * 1e-9, y], y),
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_awkward_data_fits_without_nan_or_warnings(case, quick, blobs):
+    x, y = AWKWARD[case](*blobs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = quick(**{"n_components": "auto"} if quick().KIND == "softmmp" else {}).fit(x, y)
+        proba, confidence = model.assess(np.r_[x, np.full_like(x[:1], 1e300)])
+    assert np.allclose(proba.sum(1), 1)
+    assert ((confidence >= 0) & (confidence <= 1)).all()
+    assert model.score(x, y) > 0.75
+
+
+@pytest.mark.parametrize("x", [np.ones((20, 3)), np.zeros((20, 8, 8))], ids=["constant", "blank images"])
+def test_data_without_information_gives_finite_answers(x, quick):
+    assert np.isfinite(quick().fit(x, np.arange(20) % 2).predict_proba(x)).all()
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        (np.eye(4), np.zeros(4), "only one class"),
+        (np.eye(4) * np.nan, np.arange(4) % 2, "NaN"),
+        (np.broadcast_to(0.0, (100_000, 50_000)), np.arange(100_000) % 2, "values, over the limit"),
+        (np.broadcast_to(0.0, (2, 200_000)), np.arange(2), "columns, over the limit"),
+        (np.zeros((5000, 1)), np.arange(5000), "classes"),
+        (np.broadcast_to(0.0, (2_000_000, 8, 8)), np.zeros(2_000_000), "distorted copies"),
+    ],
+    ids=range(6),
+)
+def test_impossible_data_is_refused_in_plain_words(x, y, message, quick):
+    with pytest.raises(ValueError, match=message):
+        quick().fit(x, y)

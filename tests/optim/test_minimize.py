@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+
+from softmmp_torch.optim import Stop, minimize
+
+METHODS = {
+    "gd": {"lr": 0.2},
+    "adam": {"lr": 0.05},
+    "cmaes": {},
+    "hybrid": {"shift": "gd", "lr": 0.1},
+    "cmaes_reference": {},
+}
+CENTRES = torch.tensor([[1.0, -2.0, 0.5, 3.0], [0.0, 1.0, 1.0, -1.0]], dtype=torch.float64)
+START = torch.zeros_like(CENTRES)
+
+
+def bowls(x):
+    return (x - CENTRES[:, None]).square().sum(2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_problem_reaches_its_own_minimum(method):
+    result = minimize(bowls, START, method, max_iter=400, **METHODS[method])
+    torch.testing.assert_close(result.x, CENTRES, atol=1e-3, rtol=0)
+    torch.testing.assert_close(result.fun, bowls(result.x[:, None])[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [*METHODS.items(), ("hybrid", {"shift_in_paths": True}), ("cmaes", {"covariance": "diagonal"})]
+)
+def test_padding_is_never_searched(method, options):
+    free = torch.tensor([[True] * 4, [True, False, True, False]])
+    result = minimize(bowls, START, method, max_iter=300, free=free, **options)
+    assert (result.x[~free] == 0).all()
+    torch.testing.assert_close(result.x[free], CENTRES[free], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["cmaes", "hybrid", "cmaes_reference"])
+def test_a_problem_stops_on_its_own_and_stays(method):
+    def one_is_nearly_flat(x):
+        return bowls(x) * torch.tensor([[1e-9], [1.0]])
+
+    seen = []
+    result = minimize(
+        one_is_nearly_flat, START, method, max_iter=20, tol=1e-6, callback=lambda _, state: seen.append(state.x[0])
+    )
+    assert result.reasons == (Stop.CONVERGED, Stop.UNFINISHED)
+    assert torch.equal(seen[1], seen[2])
+
+
+def test_the_search_ends_when_all_have_converged():
+    assert minimize(bowls, START, tol=1e-4, max_iter=1000).iterations < 100
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_one_problem_of_nan_spares_the_others(method):
+    result = minimize(lambda x: bowls(x) * torch.tensor([[torch.nan], [1.0]]), START, method, max_iter=300, **METHODS[method])
+    assert result.reasons[0] is Stop.NOT_FINITE
+    assert result.x.isfinite().all()
+    assert result.fun[1] < 1e-5
+
+
+@pytest.mark.parametrize("method", ["cmaes", "hybrid", "cmaes_reference"])
+def test_a_seed_fixes_the_result_and_the_global_state_is_untouched(method):
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first, again, other = (minimize(bowls, START, method, max_iter=10, seed=s).x for s in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert torch.equal(torch_state, torch.get_rng_state())
+    assert (numpy_state == np.random.get_state()[1]).all()
+
+
+def test_restarts_escape_local_minima_of_the_right_problem():
+    def rastrigin(x):
+        z = x - CENTRES[:, None, :2]
+        return (z**2 + 10 * (1 - torch.cos(2 * torch.pi * z))).sum(2)
+
+    once, often = (minimize(rastrigin, START[:, :2] + 4, sigma=3, max_iter=150, restarts=n) for n in (1, 100))
+    assert once.fun.max() > 0.5
+    torch.testing.assert_close(often.x, CENTRES[:, :2], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"sigma": 0.1},
+        {"population": 20},
+        {"covariance": "diagonal"},
+        {"constants": "paper"},
+        {"decompose_every": 5},
+        {"tol": 10.0},
+        {"shift": "gd"},
+        {"lr": 0.1},
+        {"shift_in_paths": True},
+    ],
+    ids=str,
+)
+def test_each_option_has_an_effect(option):
+    plain, changed = (minimize(bowls, START, "hybrid", max_iter=10, **o).x for o in ({}, option))
+    assert not torch.equal(plain, changed)
+
+
+def test_an_adaptive_step_survives_a_step_size_that_is_far_too_large():
+    constant, adaptive = (minimize(bowls, START, "gd", lr=50, adaptive=a, max_iter=50) for a in (False, True))
+    assert constant.fun.min() > 1
+    assert adaptive.fun.max() < 1e-9
+
+
+def test_adam_equals_torchs():
+    x = START.clone().requires_grad_()
+    reference = torch.optim.Adam([x], lr=0.01)
+    for _ in range(20):
+        reference.zero_grad()
+        bowls(x[:, None]).sum().backward()
+        reference.step()
+    torch.testing.assert_close(minimize(bowls, START, "adam", lr=0.01, max_iter=20).x, x.detach())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"method": "cma"}, "one of 'gd'"),
+        ({"method": "gd", "sigma": 1}, "option of gd"),
+        ({"sigma": 0}, "sigma must be a number, above 0"),
+        ({"x0": torch.zeros(4)}, r"\[problems, parameters\]"),
+        ({"fn": lambda x: x.sum()}, "fn must map"),
+        ({"fn": lambda x: bowls(x).detach(), "method": "hybrid"}, "no gradient"),
+        ({"x0": torch.zeros(2, 100_000), "covariance": "full"}, "GiB"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        minimize(**{"fn": bowls, "x0": START} | arguments)
+
+
+def test_a_huge_problem_takes_the_diagonal_model_by_itself():
+    result = minimize(lambda x: x.square().sum(2), torch.ones(1, 100_000), sigma=0.01, max_iter=5)
+    assert result.fun < 100_000

@@ -1,0 +1,94 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.metrics import confusion_matrix, log_loss
+
+from softmmp_torch import load
+from softmmp_torch.runs.prediction import as_text
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.fixture
+def frame(table):
+    return pd.read_csv(table, dtype={"kind": str}, keep_default_na=False)
+
+
+@pytest.fixture
+def model(quick, frame):
+    fitted = quick().fit(frame[list("abcd")], frame["kind"])
+    fitted.save("model")
+    return fitted
+
+
+def test_predictions_match_columns_by_name_and_keep_the_labels(model, frame, softmmp):
+    frame.assign(note="x")[["note", *"dcba"]].to_csv("new.csv", index=False)
+    assert softmmp("predict", "model", "new.csv", "--out", "out.csv", "--top-k", "2", "--reject", "0.6")[0] == 0
+    got = rows(Path("out.csv").read_text(encoding="utf-8"))
+    x = frame[list("abcd")]
+    wanted = np.where(model.confidence(x) >= 0.6, model.predict(x), "")
+    assert list(got[0])[:4] == ["input", "label", "confidence", "top1"]
+    assert [row["label"] for row in got] == wanted.tolist()
+    assert set(wanted) == {"", "007", "NA", "é"}
+    second = np.sort(model.predict_proba(x))[:, -2]
+    np.testing.assert_allclose([float(row["top2_probability"]) for row in got], second, rtol=1e-4)
+
+
+def test_max_error_rejects_by_the_validation_data(model, frame, table, softmmp):
+    got = rows(softmmp("predict", "model", table, "--max-error", "0.01")[1])
+    rejected = model.confidence(frame[list("abcd")]) < model.reject_threshold(0.01)
+    assert rejected.any()
+    assert [row["label"] == "" for row in got] == rejected.tolist()
+
+
+def test_the_evaluation_agrees_with_scikit_learn(model, frame, table, softmmp):
+    report = json.loads(softmmp("evaluate", "model", "--data", table, "--json", "--figures", "pictures")[1])
+    x, y = frame[list("abcd")], frame["kind"]
+    assert report["error"] == pytest.approx(1 - model.score(x, y))
+    assert report["error_interval"][0] < report["error"] < report["error_interval"][1]
+    assert report["confusion"] == confusion_matrix(y, model.predict(x), labels=report["classes"]).tolist()
+    assert report["log_loss"] == pytest.approx(log_loss(y, model.predict_proba(x)), rel=1e-3)
+    assert report["rejection"][-1]["error"] < report["rejection"][0]["error"] == report["error"]
+    assert len(rows(Path("pictures/mistakes.csv").read_text(encoding="utf-8"))) == report["errors"]
+    assert {path.name for path in Path("pictures").glob("*.png")} == {"confusion.png", "rejection.png", "mistakes.png"}
+    assert f"{report['errors']} of 300" in softmmp("evaluate", "model", "--data", table)[1]
+
+
+def test_a_failed_prediction_loses_no_file(model, table, softmmp):
+    Path("out.csv").write_text("earlier")
+    assert softmmp("predict", "model", "absent.csv", "--out", "out.csv")[0] == 1
+    assert Path("out.csv").read_text() == "earlier"
+    assert "would overwrite" in softmmp("predict", "model", table, "--out", table)[2]
+
+
+@pytest.mark.parametrize("features", ["gradient", "raw"])
+def test_from_an_image_folder_to_predictions(features, digits, softmmp):
+    names = {0: "=1+1", 1: r"$\frac$ [bold]", 2: "二"}
+    for number, (image, label) in enumerate(zip(digits[0][:200], digits[1][:200], strict=True)):
+        if label in names:
+            Path("set", names[label]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray((240 - 15 * image).astype("u1")).save(f"set/{names[label]}/{number}.png")
+    assert softmmp("train", "--data", "set", "--out", "run", "max_iter=2", f"features={features}")[0] == 0
+    assert load("run").classes_.tolist() == sorted(names.values())
+    assert names[1] in softmmp("evaluate", "run", "--data", "set")[1]
+
+    Path("set/=1+1/0.png").rename("=zero.png")
+    Path("broken.png").write_bytes(Path("=zero.png").read_bytes()[:60])
+    status, output, errors = softmmp("predict", "run", "broken.png", "=zero.png", "set/二")
+    assert status == 1
+    assert "broken.png" in errors
+    assert [rows(output)[0][key] for key in ("input", "label")] == ["'=zero.png", "'=1+1"]
+    assert [row["label"] for row in rows(output)[1:]].count("二") >= 19
+
+
+@pytest.mark.parametrize(("cell", "is_safe"), [("-1", True), ("+", True), ("007", True), ("-1+2", False), ("@a", False), (" =a", False)])
+def test_only_formulas_are_escaped(cell, is_safe):
+    assert as_text(cell) == (cell if is_safe else f"'{cell}")

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from torch import distributions
+
+from softmmp_torch import SoftMMPClassifier
+from softmmp_torch.learning.folds import make_folds
+from softmmp_torch.nn import tiling
+
+
+def trainer_for(blobs, **settings):
+    x, y = torch.tensor(blobs[0]).float() / 3, torch.tensor(blobs[1])
+    folds = make_folds(x[None], y, torch.rand(len(y)) + 0.5, 0.5, torch.Generator())
+    model = SoftMMPClassifier("adam", **{"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal"} | settings)
+    trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
+    state = trainer.init()
+    return trainer, state, trainer.review(state, torch.Generator())
+
+
+def one_at_a_time(trainer, review, x, problem, offspring):
+    fold, k = divmod(problem, 3)
+    m, at = trainer.space.decode(x), (problem, offspring)
+    frames, own, weights = trainer.space.frames, trainer.folds.labels == k, trainer.folds.weights[fold]
+    z = (trainer.x - frames.centres[problem]) @ frames.axes[problem]
+    normal = distributions.Normal(m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None])
+    log_p = (normal.log_prob(z).sum(2) + m.logits[at].log_softmax(0)[:, None]).logsumexp(0)
+    score = m.log_kappa[at] + m.log_beta[at].exp() * log_p
+    f = 1 - torch.exp(-score.exp())
+
+    def mean(values, mask):
+        return (values * weights)[mask].sum() / weights[mask].sum()
+
+    loss = mean((m.high[at] - f).relu() ** 2, own) + mean((f - m.low[at]).relu() ** 2, ~own)
+    lead = score - review.scores[fold][:, torch.arange(3) != k].amax(1)
+    rival = 3 * mean((1 - torch.where(own, lead, -lead)).relu() ** 2, weights > 0)
+    penalty = 0.01 * (m.log_beta[at] - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
+    return (0.01 * (1 - m.high[at] + m.low[at]) ** 2 + 0.99 * loss + rival + penalty)[0]
+
+
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+@pytest.mark.parametrize("tile", [2**19, 1])
+def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, tile, monkeypatch):
+    monkeypatch.setattr(tiling, "CPU_TILE", tile)
+    trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
+    x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
+    plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
+    batched = trainer.evaluator(x).flatten()
+    torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(*(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5)
+
+
+def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
+    x, y = blobs
+    apart = x + 12 * torch.eye(4)[y].numpy(), y
+    trainer, state, _ = trainer_for(apart)
+    for done in range(0, 200, 20):
+        state = trainer.advance(state, torch.Generator(), done, done + 20)
+        review = trainer.review(state, torch.Generator())
+    assert trainer.evaluator.lifted.shape[2] < len(y) / 2
+    assert trainer.evaluator(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
+
+
+def test_a_sample_of_too_many_is_unbiased(blobs):
+    trainer, state, review = trainer_for(blobs)
+    trainer.room, estimates = 30, []
+    for seed in range(100):
+        trainer.review(state, torch.Generator().manual_seed(seed))
+        estimates.append(trainer.evaluator(state.x[:, None])[:3].mean())
+    assert trainer.evaluator.lifted.shape[2] == 30
+    assert torch.stack(estimates).mean().item() == pytest.approx(review.objective, rel=0.03)
+
+
+def test_padding_is_neither_searched_nor_felt(blobs):
+    x, y = blobs
+    keep = (y != 0) | (torch.arange(len(y)) < 8).numpy()
+    trainer, state, _ = trainer_for((x[keep], y[keep]), n_components=6)
+    assert state.free[0].sum() < state.free[1].sum()
+    noise = torch.randn_like(state.x) * (1 - state.free)
+    before, after = (trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator()) for v in (state.x, noise))
+    torch.testing.assert_close(before.scores, after.scores)
