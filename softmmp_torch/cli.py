@@ -46,9 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (ValueError, OSError, MemoryError) as error:
         named = isinstance(error, OSError) and error.filename
-        message = (
-            f"{error.filename}: {error.strerror}." if named else str(error) or "Out of memory."
-        )  # type: ignore[union-attr]
+        message = f"{error.filename}: {error.strerror}." if named else str(error) or "Out of memory."  # type: ignore[union-attr]
         print(f"softmmp: error: {message}", file=sys.stderr)
         return 1
     finally:
@@ -119,18 +117,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("--test-data", type=Path, metavar="PATH", help="default: a fifth of --data")
     train.add_argument("--label", metavar="COLUMN", help=label)
     train.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="leave a column out; repeatable",
+        "--ignore", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable"
     )
     train.add_argument(
         "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
-    train.add_argument(
-        "-m", "--multirun", action="store_true", help="sweep over comma-separated values"
-    )
+    train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     train.add_argument("--resume", type=Path, metavar="DIR", help="go on with an interrupted run")
     train.add_argument("--show", action="store_true", help="print the settings instead of training")
 
@@ -143,9 +135,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     evaluate.add_argument("--data", type=Path, required=True, metavar="PATH", help=data)
     evaluate.add_argument("--label", metavar="COLUMN", help=label)
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    evaluate.add_argument(
-        "--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here"
-    )
+    evaluate.add_argument("--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here")
 
     predict.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help=f"an image, {data}")
     predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")

@@ -15,9 +15,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}.")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
-        raise ValueError(
-            f"device is {name!r}, but torch finds {gpus or 'no'} GPUs. Use device=cpu."
-        )
+        raise ValueError(f"device is {name!r}, but torch finds {gpus or 'no'} GPUs. Use device=cpu.")
     return device
 
 

@@ -47,13 +47,18 @@ def test_the_guard_catches_a_mix_up():
 @pytest.mark.parametrize("rotations", [1, 2])
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("gd", {}), ("adam", {}), ("cmaes", {"covariance": "diagonal"}), ("hybrid", {"decompose_every": 2, "shift_in_paths": True})],
+    [
+        ("gd", {}),
+        ("adam", {}),
+        ("cmaes", {"covariance": "diagonal"}),
+        ("hybrid", {"decompose_every": 2, "shift_in_paths": True}),
+    ],
 )
 def test_selection_and_generations_stay_on_the_device(method, options, rotations):
     with OneDevice():
         frames = Frames(meta(3, 4), meta(3, rotations, 4, 4))
         start = Mixtures(frames, meta(3, 2), meta(3, 2, 4), meta(3, 2, 4))
-        space, loss = SearchSpace(start, 0.1, meta(3), meta(3), meta(3), scaled=True), Loss(0.01, 1, 1, 1)
+        space, loss = (SearchSpace(start, 0.1, meta(3), meta(3), meta(3), scaled=True), Loss(0.01, 1, 1, 1))
         everything = Pairs(*(meta(3, 1, 50) for _ in range(4)))
         _, pairs = select(meta(3, 1, 50), everything, meta(3, 1, 1), meta(3, 1, 1), loss, 20, None)
         evaluator = Evaluator(space, loss, pairs, frames.lift(meta(3, 4, 20)))
@@ -88,7 +93,9 @@ def test_the_bits_networks_stay_on_the_device():
 @pytest.mark.parametrize("method", ["gd", "adam", "cmaes", "hybrid", "cmaes_reference"])
 def test_minimize_on_the_gpu(method):
     options = {"lr": 0.1} if method == "gd" else {}
-    result = minimize(lambda x: x.square().sum(2), torch.ones(3, 5, device="cuda"), method, max_iter=400, **options)
+    result = minimize(
+        lambda x: x.square().sum(2), torch.ones(3, 5, device="cuda"), method, max_iter=400, **options
+    )
     assert result.x.is_cuda
     assert result.fun.max() < 1e-3
 

@@ -37,9 +37,7 @@ def read_npz(path: Path, query: Query) -> Iterator[Samples]:
 
 def read_npy(path: Path, query: Query) -> Iterator[Samples]:
     if query.labelled:
-        raise ValueError(
-            f"{path} holds no labels. Save both arrays with numpy.savez(path, x=x, y=y)."
-        )
+        raise ValueError(f"{path} holds no labels. Save both arrays with numpy.savez(path, x=x, y=y).")
     with path.open("rb") as file:
         yield from _blocks(path, file, *_npy_header(path, file), None, query)
 
@@ -70,9 +68,7 @@ def _idx_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.
 
 
 def _npy_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    read_header = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, by_column, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError(
@@ -106,9 +102,7 @@ def _blocks(
             "Expected numbers as [samples, features] or [samples, height, width]."
         )
     if y is not None and y.shape not in ((shape[0],), (shape[0], 1)):
-        raise ValueError(
-            f"{path} has {shape[0]} samples, but its labels have the shape {list(y.shape)}."
-        )
+        raise ValueError(f"{path} has {shape[0]} samples, but its labels have the shape {list(y.shape)}.")
     if query.labelled:
         check_limit(f"values in {path}", math.prod(shape), MOST_VALUES)
     step = shape[0] if by_column else max(1, BLOCK_VALUES // math.prod(sides))
@@ -117,12 +111,8 @@ def _blocks(
         x = _read_whole(path, file, (len(rows), *sides), by_column, dtype)
         if not (finite := np.isfinite(x)).all():
             row, *place = np.argwhere(~finite)[0].tolist()
-            raise ValueError(
-                f"{path}: x{[first + row, *place]} is {x[row, *place]}, not a finite number."
-            )
-        yield Samples(
-            x, None if y is None else y.ravel()[first : first + step], numbered(path, rows)
-        )
+            raise ValueError(f"{path}: x{[first + row, *place]} is {x[row, *place]}, not a finite number.")
+        yield Samples(x, None if y is None else y.ravel()[first : first + step], numbered(path, rows))
 
 
 def _read_exactly(path: Path, file: IO[bytes], size: int) -> bytes:

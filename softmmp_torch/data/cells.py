@@ -19,9 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    reader = {".parquet": _parquet, ".xlsx": _workbook, ".xlsm": _workbook}.get(
-        path.suffix.lower(), _text
-    )
+    reader = {".parquet": _parquet, ".xlsx": _workbook, ".xlsm": _workbook}.get(path.suffix.lower(), _text)
     for number, values in reader(path):
         cells = ["" if v is None else v.strip() if isinstance(v, str) else v for v in values]
         while cells and cells[-1] == "":
@@ -47,9 +45,7 @@ def _text(path: Path) -> Iterator[tuple[int, Iterable[Any]]]:
 def _splits(lines: list[str], delimiter: str) -> bool:
     """Whether most rows have several cells."""
     try:
-        rows = [
-            cells for cells in _parse(lines, delimiter, strict=False) if any(map(str.strip, cells))
-        ]
+        rows = [cells for cells in _parse(lines, delimiter, strict=False) if any(map(str.strip, cells))]
     except csv.Error:
         return False
     return 2 * sum(len(cells) > 1 for cells in rows) > len(rows)
@@ -78,11 +74,7 @@ def _workbook(path: Path) -> Iterator[tuple[int, Iterable[Any]]]:
 
 def _as_shown(cell: Any) -> Any:
     """A spreadsheet stores the label 007 as the number 7 with the format 000."""
-    if (
-        isinstance(cell.value, int)
-        and len(cell.number_format) > 1
-        and set(cell.number_format) == {"0"}
-    ):
+    if isinstance(cell.value, int) and len(cell.number_format) > 1 and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
 
@@ -95,7 +87,5 @@ def _parquet(path: Path) -> Iterator[tuple[int, Iterable[Any]]]:
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
         yield 0, names
         batches = file.iter_batches(batch_size=1024, columns=names)
-        rows = (
-            zip(*(column.to_pylist() for column in batch.columns), strict=True) for batch in batches
-        )
+        rows = (zip(*(column.to_pylist() for column in batch.columns), strict=True) for batch in batches)
         yield from enumerate(itertools.chain.from_iterable(rows), start=1)

@@ -50,9 +50,7 @@ def find_head(rows: list[Row], query: Query) -> Head:
             return _with_header(rows, index, width)
     numeric = [p for p in range(width) if _is_numeric([c[p] for _, c in sample if p < len(c)])]
     if not numeric:
-        raise ValueError(
-            "no column holds numbers. Check the separator, and that there is more than a header"
-        )
+        raise ValueError("no column holds numbers. Check the separator, and that there is more than a header")
 
     whole = (i for i, (_, cells) in enumerate(rows) if len(cells) >= width and _is_data(cells, numeric))
     first = next(whole, len(rows) // 2)
@@ -79,11 +77,7 @@ def find_layout(head: Head, query: Query) -> Layout:
         for p in range(head.width)
         if not (head.names and head.names[p]) and not any(c != "" for c in head.column(p))
     }
-    if (
-        head.names
-        and head.names[0] in ("", "Unnamed: 0")
-        and len(set(head.column(0))) == len(head.body)
-    ):
+    if head.names and head.names[0] in ("", "Unnamed: 0") and len(set(head.column(0))) == len(head.body):
         unused.add(0)  # The row numbers that pandas and R write.
     columns = [p for p in range(head.width) if p not in unused]
     label = _find_column(head, query.label) if query.label else _guess_label(head, columns)
@@ -121,13 +115,8 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
                 "Columns match by name only if both this table and the training table have a header"
             )
     if query.labelled and label is None:
-        if (
-            not (others := [p for p in range(head.width) if p not in positions])
-            or trained.label_name
-        ):
-            raise ValueError(
-                f"there is no label column {trained.label_name or ''!r}. Name it with --label"
-            )
+        if not (others := [p for p in range(head.width) if p not in positions]) or trained.label_name:
+            raise ValueError(f"there is no label column {trained.label_name or ''!r}. Name it with --label")
         label = _guess_label(head, others)
     return Layout(positions, trained.names, head.width, label)
 
@@ -155,11 +144,7 @@ def _is_numeric(cells: list[Any]) -> bool:
 
 def _is_data(cells: list[Any], numeric: list[int]) -> bool:
     values = [cells[p] if p < len(cells) else "" for p in numeric]
-    if (
-        len(cells) > 1
-        and len(cells) > numeric[-1]
-        and all(str(v).lower() in MISSING for v in values)
-    ):
+    if len(cells) > 1 and len(cells) > numeric[-1] and all(str(v).lower() in MISSING for v in values):
         return True
     return 2 * sum(map(looks_numeric, values)) >= len(values)
 
@@ -207,6 +192,4 @@ def _refuse_twins(names: list[str], used: list[str]) -> None:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + (
-        f" and {len(names) - 12} more" if len(names) > 12 else ""
-    )
+    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

@@ -41,9 +41,7 @@ def read_image(path: Path) -> np.ndarray:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = (
-            "its contents are no known image format"
-            if unknown
-            else getattr(error, "strerror", None) or error
+            "its contents are no known image format" if unknown else getattr(error, "strerror", None) or error
         )
         raise ValueError(f"Cannot read the image {path}: {cause}.") from None
     return grey
@@ -54,9 +52,7 @@ def _to_grey(image: Image.Image) -> np.ndarray:
         return np.asarray(image, dtype=np.float32)
     if not image.has_transparency_data:
         return np.asarray(image.convert("L"), dtype=np.float32)
-    grey, alpha = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(
-        2, 0, 1
-    )
+    grey, alpha = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(2, 0, 1)
     opaque = grey[alpha >= alpha.max() / 2]
     paper = float(np.median(opaque))
     if opaque.size < grey.size / 2 or np.ptp(opaque) < 32:  # Bare strokes: any contrast will do.
@@ -81,9 +77,7 @@ def read_folder(folder: Path) -> Samples:
             f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."
         )
     files = ImageFiles([str(path) for path in paths])
-    return Samples(
-        files, np.array([path.relative_to(folder).parts[0] for path in paths]), files.paths
-    )
+    return Samples(files, np.array([path.relative_to(folder).parts[0] for path in paths]), files.paths)
 
 
 def _is_litter(name: str) -> bool:

@@ -16,8 +16,7 @@ def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
     for name in known.tolist():
         spellings.setdefault(_value(name), []).append(name)
     matched = [
-        same[0] if len(same := spellings.get(_value(name), [])) == 1 else name
-        for name in distinct.tolist()
+        same[0] if len(same := spellings.get(_value(name), [])) == 1 else name for name in distinct.tolist()
     ]
     if not set(matched) & set(known.tolist()):
         raise ValueError(

@@ -16,9 +16,7 @@ Row = tuple[int, str, dict[int, float]]
 
 
 def is_libsvm(start: bytes) -> bool:
-    return bool(
-        re.search(rb"(?m)^[^\s,;#]*[ \t]+(qid:\d+[ \t]+)?\d+:[-+.\deE]+([ \t]+\d+:|\s*$)", start)
-    )
+    return bool(re.search(rb"(?m)^[^\s,;#]*[ \t]+(qid:\d+[ \t]+)?\d+:[-+.\deE]+([ \t]+\d+:|\s*$)", start))
 
 
 def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
@@ -34,9 +32,7 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
             known = [index for index in values if index in column_of]
             row[[column_of[index] for index in known]] = [values[index] for index in known]
         lines, labels, _ = zip(*block, strict=True)
-        yield Samples(
-            x, np.array(labels) if query.labelled else None, numbered(path, lines), layout
-        )
+        yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
 
 
 def _measure(path: Path) -> Layout:

@@ -35,14 +35,9 @@ def _digits(root: Path, download: bool) -> tuple[Pair, Pair]:
     return (split[0], split[2]), (split[1], split[3])
 
 
-def _mnist_like(
-    dataset: str, train_size: int | None = None
-) -> Callable[[Path, bool], tuple[Pair, Pair]]:
+def _mnist_like(dataset: str, train_size: int | None = None) -> Callable[[Path, bool], tuple[Pair, Pair]]:
     def load(root: Path, download: bool) -> tuple[Pair, Pair]:
-        places = [
-            [f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")]
-            for part in ("train", "t10k")
-        ]
+        places = [[f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")] for part in ("train", "t10k")]
         train, test = _fetch(dataset, root, places, download, into=root)
         return (train[0][:train_size], train[1][:train_size]), test
 
@@ -56,9 +51,7 @@ def _usps(root: Path, download: bool) -> tuple[Pair, Pair]:
     return train, test
 
 
-def _fetch(
-    dataset: str, root: Path, places: list[list[str]], download: bool, into: Path
-) -> list[Pair]:
+def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, into: Path) -> list[Pair]:
     """Read each file from the first of its places under `root / dataset` that exists."""
 
     def find() -> list[Path]:

@@ -33,9 +33,7 @@ def read_labelled(path: Path, query: Query) -> Samples:
     for block in read_blocks(path, query):
         blocks.append(block)
         check_limit(f"values or more in {path}", values := values + block.x.size, MOST_VALUES)
-    x, y, names = (
-        np.concatenate([getattr(b, part) for b in blocks]) for part in ("x", "y", "names")
-    )
+    x, y, names = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("x", "y", "names"))
     samples = Samples(x, y, names, blocks[0].layout)
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_stray_rows(samples)
@@ -56,15 +54,7 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         raise ValueError(
             f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8' or as xlsx."
         ) from None
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        KeyError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (ValueError, OSError, EOFError, KeyError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
         if str(path) in str(error):
             raise
         raise ValueError(f"Cannot read {path}: {error}") from None

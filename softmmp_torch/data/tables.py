@@ -28,15 +28,11 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
         return
     try:
         head = find_head(preview, query)
-        layout = (
-            match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
-        )
+        layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
     except ValueError as error:
         raise ValueError(f"{path}: {error}.") from None
 
-    decimal_commas = any(
-        uses_decimal_commas(head.column(position)) for position in layout.positions
-    )
+    decimal_commas = any(uses_decimal_commas(head.column(position)) for position in layout.positions)
     rows = itertools.chain(head.body, rows)
     while block := list(itertools.islice(rows, max(1, BLOCK_VALUES // head.width))):
         for number, cells in block:
@@ -56,17 +52,8 @@ def refuse_stray_rows(samples: Samples) -> None:
             f"{samples.names[0]} is the only row labelled {first!r}, so it may be a header. "
             f"If it is, say --label {first}. If not, add a header."
         )
-    if last in alone and last.lower() in (
-        "total",
-        "totals",
-        "grand total",
-        "sum",
-        "mean",
-        "average",
-    ):
-        raise ValueError(
-            f"{samples.names[-1]} is labelled {last!r}, so it seems to be no sample. Remove it."
-        )
+    if last in alone and last.lower() in ("total", "totals", "grand total", "sum", "mean", "average"):
+        raise ValueError(f"{samples.names[-1]} is labelled {last!r}, so it seems to be no sample. Remove it.")
 
 
 def _square_up(place: str, cells: list[Any], head: Head) -> None:
@@ -75,9 +62,7 @@ def _square_up(place: str, cells: list[Any], head: Head) -> None:
     cells.extend([""] * (head.width - len(cells)))
 
 
-def _features(
-    path: Path, block: list[Row], head: Head, layout: Layout, decimal_commas: bool
-) -> np.ndarray:
+def _features(path: Path, block: list[Row], head: Head, layout: Layout, decimal_commas: bool) -> np.ndarray:
     cells = [[row[position] for position in layout.positions] for _, row in block]
     if not decimal_commas:
         with suppress(TypeError, ValueError):
@@ -96,7 +81,5 @@ def _labels(path: Path, block: list[Row], head: Head, layout: Layout) -> np.ndar
     assert position is not None
     for number, cells in block:
         if cells[position] == "" or cells[position] != cells[position]:  # Blank, or a float's NaN.
-            raise ValueError(
-                f"{path}, row {number}, {head.describe(position)}: the label is empty."
-            )
+            raise ValueError(f"{path}, row {number}, {head.describe(position)}: the label is empty.")
     return np.array([str(cells[position]) for _, cells in block])

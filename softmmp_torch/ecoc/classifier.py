@@ -76,9 +76,9 @@ class ECOCClassifier(Classifier):
     KIND = "ecoc"
     OPTIMIZER_DEFAULTS: ClassVar = {
         "gd": {"lr": 0.2},
-        "adam": {"lr": 0.03},
+        "adam": {"lr": 0.01},
         "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.03, "population": 6},
+        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.01, "population": 6},
         "cmaes_reference": {"sigma": 0.02},
     }
     ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
@@ -168,9 +168,7 @@ class ECOCClassifier(Classifier):
         if self.network == "madaline" and self.hidden % 2 == 0:
             raise ValueError("A Madaline's neurons vote, so hidden must be odd.")
         if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
-            raise ValueError(
-                "Madalines learn by their own rule. To choose an optimizer, use network='mlp'."
-            )
+            raise ValueError("Madalines learn by their own rule. To choose an optimizer, use network='mlp'.")
 
     def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
@@ -180,9 +178,7 @@ class ECOCClassifier(Classifier):
             return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
         code = check_code(design)
         if len(code) != folds.n_classes:
-            raise ValueError(
-                f"The code has {len(code)} rows, but the data has {folds.n_classes} classes."
-            )
+            raise ValueError(f"The code has {len(code)} rows, but the data has {folds.n_classes} classes.")
         if self.n_bits not in (None, code.shape[1]):
             raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {self.n_bits}.")
         return {"code": code}

@@ -24,8 +24,7 @@ def regulariser_slope(code: Tensor, word: Tensor) -> Tensor:
     distances = (code.shape[1] - code @ word) / 2
     # A flip moves one bit away from each row that agrees on it, and one bit towards the others.
     away, towards = (
-        torch.where(distances > 0, (((distances + move) / distances).sqrt() - 1) / 2, 0)
-        for move in (1, -1)
+        torch.where(distances > 0, (((distances + move) / distances).sqrt() - 1) / 2, 0) for move in (1, -1)
     )
     return ((away + towards).sum() + word * ((away - towards) @ code)) / 2
 

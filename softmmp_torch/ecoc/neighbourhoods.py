@@ -30,8 +30,7 @@ def owned_neighbours(code: Tensor, mean_outputs: Tensor) -> Tensor:
     # The one or two bits in which each close pair differs, found through sums of their indices.
     place = torch.arange(code.shape[1], device=code.device).double()
     sums, squares = (
-        ((power.sum() - (code * power) @ code.T.double()) / 2)[ours, theirs]
-        for power in (place, place**2)
+        ((power.sum() - (code * power) @ code.T.double()) / 2)[ours, theirs] for power in (place, place**2)
     )
     apart = distances[ours, theirs] == 2
     spread = (2 * squares - sums**2).clamp(min=0).sqrt()

@@ -3,7 +3,6 @@
 Both keep all their networks' parameters in one `[problems, parameters]` tensor.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +13,11 @@ from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
+
+LENGTH = 10.0
+"""The typical length that the samples are scaled to, so one step size suits any count of features."""
+BIAS_INPUT = LENGTH / 2
+"""A Madaline's constant input. Beside samples of that length, an input of 1 would hardly learn."""
 
 Layers = tuple[Tensor, Tensor, Tensor, Tensor]
 """The weights and biases of the hidden layer, then those of the output."""
@@ -43,7 +47,7 @@ class Perceptrons:
         size = self.hidden * (self.features + 2) + 1
         x0 = torch.zeros(problems, size, device=generator.device)
         weights, _, out_weights, _ = self.layers(x0)
-        weights.normal_(0, 1 / math.sqrt(self.features), generator=generator)
+        weights.normal_(0, 1 / LENGTH, generator=generator)
         out_weights.normal_(0, 1 / self.hidden, generator=generator)
         return self.optimizer.init(x0, torch.ones_like(x0))
 
@@ -58,22 +62,14 @@ class Perceptrons:
         losses = []
         for rows in slices(problems, max(1, 2**22 // (population * self.hidden * len(batch.x)))):
             networks = self.layers(x[rows].flatten(0, 1))
-            activations = parallel_networks(batch.x, *networks, hard=False).unflatten(
-                0, (-1, population)
-            )
-            losses.append(
-                bit_losses(activations, batch.targets[rows, None]) @ batch.weights[rows, :, None]
-            )
+            activations = parallel_networks(batch.x, *networks, hard=False).unflatten(0, (-1, population))
+            losses.append(bit_losses(activations, batch.targets[rows, None]) @ batch.weights[rows, :, None])
         return torch.cat(losses)[..., 0] / len(batch.x) + self.weight_decay * x.square().sum(2)
 
-    def learn(
-        self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float
-    ) -> State:
+    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """One optimizer step, of which the share `pace` is taken."""
         before = state.x
-        state = advance(
-            self.optimizer, lambda x: self.objective(x, batch), state, generator, step, step + 1
-        )
+        state = advance(self.optimizer, lambda x: self.objective(x, batch), state, generator, step, step + 1)
         # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
         return replace(state, x=before.lerp(state.x, pace), stopped=torch.zeros_like(state.stopped))
 
@@ -91,34 +87,22 @@ class Madalines:
     hidden: int
     hard = True
 
-    @property
-    def _bias_input(self) -> float:
-        """Half a typical sample's length. Beside many features, a bias input of 1 would hardly learn."""
-        return math.sqrt(self.features) / 2
-
     def init(self, problems: int, generator: torch.Generator) -> State:
         size = self.hidden * (self.features + 1)
-        x0 = (
-            torch.randn(problems, size, generator=generator, device=generator.device)
-            / self.features
-        )
+        x0 = torch.randn(problems, size, generator=generator, device=generator.device) / LENGTH**2
         return State(x0, torch.ones_like(x0), stopped=x0.new_zeros(problems, dtype=torch.bool))
 
     def layers(self, x: Tensor) -> Layers:
         neurons = x.unflatten(1, (self.hidden, -1))
         votes = torch.full_like(neurons[..., 0], 1 / self.hidden)
-        return neurons[..., :-1], neurons[..., -1] * self._bias_input, votes, torch.zeros_like(votes[:, 0])
+        return (neurons[..., :-1], neurons[..., -1] * BIAS_INPUT, votes, torch.zeros_like(votes[:, 0]))
 
-    def learn(
-        self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float
-    ) -> State:
+    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """Show the batch's samples one by one."""
         neurons = state.x.unflatten(1, (self.hidden, -1)).clone()
-        inputs = functional.pad(batch.x, (0, 1), value=self._bias_input)
+        inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT)
         signs = batch.targets.sign().T[..., None]
-        rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(1)[
-            :, None, None
-        ]
+        rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(1)[:, None, None]
         for x, sign, rate in zip(inputs, signs, rates, strict=True):
             sums = neurons @ x
             support = sums * sign
@@ -134,7 +118,6 @@ def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor
     _, width = tile_shape(len(x), layers[1].numel(), x.device)
     weights, biases, out_weights, out_biases = layers
     parts = [
-        parallel_networks(p, weights, biases, out_weights, out_biases, networks.hard)
-        for p in x.split(width)
+        parallel_networks(p, weights, biases, out_weights, out_biases, networks.hard) for p in x.split(width)
     ]
     return torch.cat(parts, dim=1)

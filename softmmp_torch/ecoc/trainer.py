@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softmmp_torch.ecoc import neighbourhoods
 from softmmp_torch.ecoc.code_step import expectation_slope, regulariser, step_code
-from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
+from softmmp_torch.ecoc.networks import LENGTH, Batch, Madalines, Perceptrons, activations
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.learning.rounds import Review
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
@@ -62,7 +62,7 @@ class ECOCTrainer:
     ) -> None:
         self.folds, self.networks, self.plan = folds, networks, plan
         self.bits = code.shape[1]
-        self.unit = folds.x[0].square().mean().sqrt().clamp(min=1e-12)
+        self.unit = folds.x[0].square().sum(1).mean().sqrt().clamp(min=1e-12) / LENGTH
         self.weights = folds.weights / folds.weights.mean(1, keepdim=True)
         priors = _on_codeword(code)
         self.first = ECOCState(
@@ -72,17 +72,13 @@ class ECOCTrainer:
     def init(self) -> ECOCState:
         return self.first
 
-    def advance(
-        self, state: ECOCState, generator: torch.Generator, done: int, until: int
-    ) -> ECOCState:
+    def advance(self, state: ECOCState, generator: torch.Generator, done: int, until: int) -> ECOCState:
         state = replace(state, flips=torch.zeros_like(state.flips))
         for epoch in range(done, until):
             targets = state.code[self.folds.labels]
             if 0 < epoch <= self.plan.code_epochs:
                 state, targets = self._learn_code(state, generator)
-            state = replace(
-                state, search=self._fit_networks(state.search, targets, generator, epoch)
-            )
+            state = replace(state, search=self._fit_networks(state.search, targets, generator, epoch))
         return state
 
     def review(self, state: ECOCState, generator: torch.Generator) -> Review:
@@ -143,9 +139,7 @@ class ECOCTrainer:
         outputs = to_outputs(self._activations(state.search.x[: self.bits]).T, self.networks.hard)
         mean_outputs = neighbourhoods.class_means(outputs, labels, self.weights[0], classes)
         owned = neighbourhoods.owned_neighbours(state.code, mean_outputs)
-        posterior, _ = self._expect(
-            outputs, state.code, neighbourhoods.restrict(state.priors, owned)
-        )
+        posterior, _ = self._expect(outputs, state.code, neighbourhoods.restrict(state.priors, owned))
         priors = neighbourhoods.class_means(posterior, labels, self.weights[0], classes)  # Eq. 9
 
         # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
@@ -153,37 +147,25 @@ class ECOCTrainer:
         slopes = expectation_slope(priors) / classes
         weight = plan.regularization * 45 / math.comb(classes, 2)
         order = torch.randperm(classes, generator=generator, device=generator.device)
-        code = step_code(
-            state.code, slopes, owned[:, 1:], weight, plan.flip_threshold, order
-        )
+        code = step_code(state.code, slopes, owned[:, 1:], weight, plan.flip_threshold, order)
 
         moved = (code != state.code).any(1, keepdim=True)
         targets = code[labels]
         if plan.code_objective == "em":
-            targets = torch.where(
-                moved[labels], targets, neighbourhoods.posterior_means(targets, posterior)
-            )
+            targets = torch.where(moved[labels], targets, neighbourhoods.posterior_means(targets, posterior))
         priors = torch.where(moved, _on_codeword(code), priors)
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
-    def _fit_networks(
-        self, search: State, targets: Tensor, generator: torch.Generator, epoch: int
-    ) -> State:
+    def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
         """One epoch of batches, each sample in a random one of its versions."""
         plan, (versions, samples, _) = self.plan, self.folds.x.shape
         passes = range(math.ceil(plan.epoch_size / samples))
         order = torch.cat(
             [torch.randperm(samples, generator=generator, device=targets.device) for _ in passes]
         )
-        version = torch.randint(
-            versions, (plan.epoch_size,), generator=generator, device=targets.device
-        )
+        version = torch.randint(versions, (plan.epoch_size,), generator=generator, device=targets.device)
         batches = list(
-            zip(
-                version.split(plan.batch_size),
-                order[: plan.epoch_size].split(plan.batch_size),
-                strict=True,
-            )
+            zip(version.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True)
         )
         for step, (versions_drawn, rows) in enumerate(batches, start=epoch * len(batches)):
             batch = Batch(

@@ -56,9 +56,7 @@ class GradientFeatures(TransformerMixin, BaseEstimator):
         """The features `[images, 8·grid²]`, in float32."""
         return self.expand(X, 0, torch.Generator(), resolve_device(self.device))[0].cpu().numpy()
 
-    def expand(
-        self, images: Any, copies: int, generator: torch.Generator, device: torch.device
-    ) -> Tensor:
+    def expand(self, images: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
         """`[1 + copies, images, features]`: of the images, then of randomly distorted copies."""
         check_number("grid", self.grid, whole=True, least=1, most=16)
         check_choice("deslant", self.deslant, (False, True))
@@ -123,7 +121,5 @@ def _as_tensor(pixels: Any, device: torch.device) -> Tensor:
         pixels = torch.from_numpy(np.array(pixels, dtype=np.float32))
     pixels = pixels.detach().float()
     if pixels.ndim < 2 or not pixels.numel() or not pixels.sum().isfinite():
-        raise ValueError(
-            "Each image must be a 2-D array of finite numbers, with at least one pixel."
-        )
+        raise ValueError("Each image must be a 2-D array of finite numbers, with at least one pixel.")
     return pixels.to(device)

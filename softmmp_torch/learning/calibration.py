@@ -44,13 +44,9 @@ def fit_calibration(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
     def loss(logs: np.ndarray) -> float:
         log_p = calibrated_log_proba(scores, torch.from_numpy(np.exp(logs)))
-        return (1 - doubt) * log_loss(log_p, labels, weights) + doubt * log_loss(
-            log_p, rivals, weights
-        )
+        return (1 - doubt) * log_loss(log_p, labels, weights) + doubt * log_loss(log_p, rivals, weights)
 
-    typical = np.log(
-        float((scores.amax(1) - scores.gather(1, rivals[:, None])[:, 0]).mean()) + 1e-12
-    )
+    typical = np.log(float((scores.amax(1) - scores.gather(1, rivals[:, None])[:, 0]).mean()) + 1e-12)
     bounds = [(typical - 12, typical + 6), (np.log(0.2), np.log(2.0))]
     result = minimize(loss, np.array([typical - 2, 0.0]), method="L-BFGS-B", bounds=bounds)
     return torch.from_numpy(np.exp(result.x))

@@ -111,25 +111,19 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         `resume` is a `Progress.checkpoint` from a fit with the same data, settings and seed.
         """
         self.check_settings()
-        vars(self).pop("network_", None)  # A failed fit must not leave half of an older one.
+        self.__dict__.pop("network_", None)  # A failed fit must not leave half of an older one.
         seed = inputs.draw_seed(self.random_state)
         x, labels, weights = self._read(X, y, sample_weight, seed)
 
         # The setup travels with every checkpoint: on other hardware, PCA and EM could end elsewhere.
         if resume is None:
-            shared_units = self.scaling == "shared" or (
-                self.scaling == "auto" and bool(self.features_)
-            )
-            self.projection_ = fit_projection(
-                x[0], labels, self.n_features or MOST_FEATURES, shared_units
-            )
+            shared_units = self.scaling == "shared" or (self.scaling == "auto" and bool(self.features_))
+            self.projection_ = fit_projection(x[0], labels, self.n_features or MOST_FEATURES, shared_units)
         else:
             self.projection_ = Projection(**group(resume, "projection"))
         x = torch.stack([self.projection_(version).float() for version in x])
         folds = make_folds(x, labels, weights, self.validation_fraction, seeded(seed, "folds"))
-        start = (
-            self._find_start(folds, seed) if resume is None else group(resume, "start", x.device)
-        )
+        start = self._find_start(folds, seed) if resume is None else group(resume, "start", x.device)
         setup = flatten(self.projection_, "projection") | flatten(start, "start")
 
         def report(progress: Progress) -> None:
@@ -137,16 +131,10 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
                 callback(replace(progress, checkpoint=progress.checkpoint | setup))
 
         trainer = self._make_trainer(folds, start, seed)
-        schedule = Schedule(
-            self.iterations(), self.check_every, self.patience, self.keep == "best", seed
-        )
-        kept, self.history_ = train(
-            trainer, folds, schedule, list(map(str, self.classes_)), report, resume
-        )
+        schedule = Schedule(self.iterations(), self.check_every, self.patience, self.keep == "best", seed)
+        kept, self.history_ = train(trainer, folds, schedule, list(map(str, self.classes_)), report, resume)
 
-        networks = [
-            self._make_network(trainer.network(kept.model, f)) for f in range(folds.n_folds)
-        ]
+        networks = [self._make_network(trainer.network(kept.model, f)) for f in range(folds.n_folds)]
         self.validation_ = validate(networks, folds) if folds.n_folds > 1 else None
         self.n_iter_ = int(self.history_[-1]["iteration"])
         self.best_iteration_ = int(kept.iteration)
@@ -180,9 +168,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         check_is_fitted(self)
         check_number("max_error", max_error, least=0, most=1)
         if self.validation_ is None:
-            raise ValueError(
-                "This model was trained without validation data to fit a threshold on."
-            )
+            raise ValueError("This model was trained without validation data to fit a threshold on.")
         return self.validation_.threshold(max_error)
 
     def multiply_adds(self) -> int:
@@ -209,9 +195,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
-        check_number(
-            "n_features", self.n_features, whole=True, least=1, most=MOST_FEATURES, words=[None]
-        )
+        check_number("n_features", self.n_features, whole=True, least=1, most=MOST_FEATURES, words=[None])
         check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
         if not isinstance(self.features, GradientFeatures | None):
             raise ValueError(f"features must be None or a GradientFeatures; got {self.features!r}.")
@@ -234,9 +218,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
     def _make_network(self, tensors: Mapping[str, Tensor]) -> Network:
         with torch.device("meta"):  # No memory is filled, and no global random number drawn.
             network = self._empty_network(tensors)
-        owned = {
-            name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
-        }
+        owned = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
         network.load_state_dict(owned, assign=True)
         return network.requires_grad_(False)
 

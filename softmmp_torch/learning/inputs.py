@@ -23,16 +23,14 @@ def draw_seed(random_state: Any) -> int:
     check_number("random_state", random_state, whole=True, least=0, words=[None])
     # Fresh entropy for None, rather than NumPy's global state.
     return int(
-        random_state
-        if isinstance(random_state, Integral)
-        else np.random.default_rng().integers(2**31)
+        random_state if isinstance(random_state, Integral) else np.random.default_rng().integers(2**31)
     )
 
 
 def read_table(estimator: Any, X: Any, y: Any) -> Tensor:
     """`[samples, columns]`, noting the columns' count and names on the estimator."""
     if len(shape := getattr(X, "shape", ())) == 2:
-        check_size(*shape, y)
+        check_size(shape[0], shape[1], y)
     x, _ = validate_data(estimator, _to_numpy(X), _to_numpy(y), dtype=[np.float64, np.float32])
     if max(float(x.max()), -float(x.min())) > LARGEST_VALUE:
         raise ValueError(f"X has values beyond ±{LARGEST_VALUE:g}. Rescale them.")
@@ -61,14 +59,10 @@ def read_for_prediction(
         return features.expand(X, 0, torch.Generator(), device)[0]
     if are_images(X):
         raise ValueError("This model was trained on rows of features, but was given images.")
-    return _to_tensor(
-        validate_data(estimator, _to_numpy(X), reset=False, dtype=[np.float64, np.float32])
-    )
+    return _to_tensor(validate_data(estimator, _to_numpy(X), reset=False, dtype=[np.float64, np.float32]))
 
 
-def read_labels(
-    y: Any, sample_weight: Any, samples: int
-) -> tuple[np.ndarray, Tensor, Tensor, Tensor]:
+def read_labels(y: Any, sample_weight: Any, samples: int) -> tuple[np.ndarray, Tensor, Tensor, Tensor]:
     """The classes; then the class numbers and weights of the samples that count; then their mask."""
     y = column_or_1d(_to_numpy(y))
     check_classification_targets(y)
@@ -84,9 +78,7 @@ def read_labels(
     used = weights > 0
     classes, labels = np.unique(y[used], return_inverse=True)
     if len(classes) < 2:
-        raise ValueError(
-            f"The data has only one class ({classes[0]}); training needs at least two."
-        )
+        raise ValueError(f"The data has only one class ({classes[0]}); training needs at least two.")
     relative = torch.from_numpy(weights[used] / weights.max()).float().clamp(min=1e-12)
     return classes, torch.from_numpy(labels), relative, torch.from_numpy(used)
 

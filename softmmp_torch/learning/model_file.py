@@ -24,19 +24,10 @@ from softmmp_torch.optim.base import flatten, group
 
 FORMAT_VERSION = 1
 MODEL_NAME = "model.safetensors"
-PLAIN_ATTRIBUTES = (
-    "n_features_in_",
-    "structure_",
-    "n_iter_",
-    "best_iteration_",
-    "history_",
-    "source_",
-)
+PLAIN_ATTRIBUTES = ("n_features_in_", "structure_", "n_iter_", "best_iteration_", "history_", "source_")
 
 
-def write_archive(
-    path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]
-) -> None:
+def write_archive(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write a model or a checkpoint, atomically and with every tensor on the CPU."""
     owned = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
     content = json.dumps(header, default=_to_plain)
@@ -95,9 +86,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any]) -> Any:
     header, tensors = read_archive(path, "model")
 
     try:
-        parameters = header["parameters"] | {
-            "features": _features(header["parameters"]["features"])
-        }
+        parameters = header["parameters"] | {"features": _features(header["parameters"]["features"])}
         model = classifiers[header["classifier"]](**parameters)
         vars(model).update({k: v for k, v in header["fitted"].items() if k in PLAIN_ATTRIBUTES})
         model.features_ = _features(header["features"])

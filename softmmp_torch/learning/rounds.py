@@ -136,14 +136,8 @@ def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, 
     }
     if folds.n_folds > 1:
         samples = folds.held_out
-        held_out = (
-            folds.out_of_fold(review.scores),
-            folds.labels[samples],
-            folds.sample_weights[samples],
-        )
+        held_out = (folds.out_of_fold(review.scores), folds.labels[samples], folds.sample_weights[samples])
         scalars |= {"error/val": error(*held_out), "brier/val": brier_score(*held_out)}
     for tag, values in review.per_class.items():
-        scalars |= {
-            f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)
-        }
+        scalars |= {f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)}
     return scalars | review.scalars

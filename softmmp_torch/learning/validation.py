@@ -48,12 +48,8 @@ def validate(networks: Sequence[nn.Module], folds: Folds) -> Validation:
     parts = []
     for fold in range(1, folds.n_folds):
         rows = folds.held_out_by == fold
-        parts.append(
-            (*networks[fold](folds.x[0, rows]), folds.labels[rows], folds.sample_weights[rows])
-        )
-    scores, confidence, labels, weights = (
-        torch.cat(part).cpu() for part in zip(*parts, strict=True)
-    )
+        parts.append((*networks[fold](folds.x[0, rows]), folds.labels[rows], folds.sample_weights[rows]))
+    scores, confidence, labels, weights = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
     calibration = fit_calibration(scores, labels, weights)
     before_and_after = scores.log_softmax(1), calibrated_log_proba(scores, calibration)
     log_losses = torch.tensor([log_loss(log_p, labels, weights) for log_p in before_and_after])

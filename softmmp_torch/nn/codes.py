@@ -22,13 +22,9 @@ def check_code(matrix: Any) -> Tensor:
         raise ValueError("A code must be a matrix [classes, bits] of -1 and +1 alone.")
     if len(twins := (hamming_distances(code) == 0).triu(1).nonzero()):
         first, second = twins[0].tolist()
-        raise ValueError(
-            f"Rows {first} and {second} of the code are equal: classes need distinct codewords."
-        )
+        raise ValueError(f"Rows {first} and {second} of the code are equal: classes need distinct codewords.")
     if len(constant := (code.sum(0).abs() == len(code)).nonzero()):
-        raise ValueError(
-            f"Column {int(constant[0])} of the code is constant, so it tells no classes apart."
-        )
+        raise ValueError(f"Column {int(constant[0])} of the code is constant, so it tells no classes apart.")
     return code
 
 

@@ -48,12 +48,7 @@ class ECOCHead(nn.Module):
     code: Tensor
 
     def __init__(
-        self,
-        in_features: int,
-        code: Any,
-        hidden: int = 32,
-        decoding: str = "euclidean",
-        hard: bool = False,
+        self, in_features: int, code: Any, hidden: int = 32, decoding: str = "euclidean", hard: bool = False
     ) -> None:
         super().__init__()
         check_choice("decoding", decoding, DECODINGS)
@@ -83,9 +78,7 @@ class ECOCHead(nn.Module):
         """The scores, and each sample's nearness to the winning codeword, in [0, 1], for rejection."""
         activations = self.activations(features)
         scores = decode(activations, self.code, self.decoding, self.hard)
-        return scores, nearness(
-            to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)]
-        )
+        return scores, nearness(to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)])
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The mean squared distance of an output from its bit of the class's codeword."""

@@ -57,9 +57,7 @@ class SoftMMPLoss(nn.Module):
     0.0001
     """
 
-    def __init__(
-        self, n_classes: int, omega: float = 0.01, high: float = 0.95, low: float = 0.05
-    ) -> None:
+    def __init__(self, n_classes: int, omega: float = 0.01, high: float = 0.95, low: float = 0.05) -> None:
         super().__init__()
         self.omega = omega
         self.high_logit = nn.Parameter(torch.full((n_classes,), high).logit())

@@ -35,9 +35,7 @@ class Optimizer(Protocol):
     def init(self, x0: Tensor, free: Tensor) -> State:
         """The state before the first step."""
 
-    def step(
-        self, objective: Objective, state: Any, generator: torch.Generator, iteration: int
-    ) -> State:
+    def step(self, objective: Objective, state: Any, generator: torch.Generator, iteration: int) -> State:
         """The state after step number `iteration`, counted from 1. The old state is used up."""
 
 
@@ -68,9 +66,7 @@ def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str) -> S:
         template = tensors[prefix].to(template.device, copy=True)
     elif is_dataclass(template) and not isinstance(template, type):
         names = [field.name for field in fields(template)]
-        parts = {
-            name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}") for name in names
-        }
+        parts = {name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}") for name in names}
         template = replace(template, **parts)
     return template
 

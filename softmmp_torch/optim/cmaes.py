@@ -69,9 +69,7 @@ class CMAES:
         check_choice("covariance", self.covariance, ("auto", "full", "diagonal"))
         check_choice("constants", self.constants, ("current", "paper"))
         check_number("population", self.population, whole=True, least=4, most=100_000, words=["auto"])
-        check_number(
-            "decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=["auto"]
-        )
+        check_number("decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=["auto"])
 
     def init(self, x0: Tensor, free: Tensor) -> EvolutionState:
         size = x0.shape[1]
@@ -97,11 +95,7 @@ class CMAES:
         )
 
     def step(
-        self,
-        objective: Objective,
-        state: EvolutionState,
-        generator: torch.Generator,
-        iteration: int,
+        self, objective: Objective, state: EvolutionState, generator: torch.Generator, iteration: int
     ) -> EvolutionState:
         offspring = self.select(objective, state, generator)
         step, white_step = recombine(state, offspring)
@@ -109,9 +103,7 @@ class CMAES:
         return self.adapt(state, offspring, mean, step, white_step, iteration)
 
     @torch.no_grad()
-    def select(
-        self, objective: Objective, state: EvolutionState, generator: torch.Generator
-    ) -> Offspring:
+    def select(self, objective: Objective, state: EvolutionState, generator: torch.Generator) -> Offspring:
         """Draw the offspring (Eq. 9), evaluate them in one call and rank them, NaN last."""
         x, free = state.x[:, None], state.free[:, None]
         shape = len(x), len(state.rates.weights), x.shape[2]

@@ -43,26 +43,16 @@ class ReferenceCMAES:
         zeros = torch.zeros(x0.shape, dtype=torch.float64)
         stopped = x0.new_zeros(len(x0), dtype=torch.bool)
         sigma = zeros[:, :1] + self.sigma
-        return ReferenceState(
-            x0, free, stopped, sigma, zeros, zeros.clone(), (zeros + 1).diag_embed()
-        )
+        return ReferenceState(x0, free, stopped, sigma, zeros, zeros.clone(), (zeros + 1).diag_embed())
 
     @torch.no_grad()
     def step(
-        self,
-        objective: Objective,
-        state: ReferenceState,
-        generator: torch.Generator,
-        iteration: int,
+        self, objective: Objective, state: ReferenceState, generator: torch.Generator, iteration: int
     ) -> ReferenceState:
         population = population_size(self.population, state.x.shape[1])
         seeds = torch.randint(2**31, (len(state.x),), generator=generator, device=generator.device)
         mean, searched = state.x.cpu().double().numpy().copy(), state.free.cpu().numpy() > 0
-        sigma, path_sigma, path_c = (
-            state.sigma.numpy(),
-            state.path_sigma.numpy(),
-            state.path_c.numpy(),
-        )
+        sigma, path_sigma, path_c = (state.sigma.numpy(), state.path_sigma.numpy(), state.path_c.numpy())
         matrix = state.matrix.numpy()
 
         strategies = {}

@@ -30,9 +30,7 @@ class Board:
 
     def log_figure(self, name: str, figure: Figure, step: int) -> None:
         figures.save(figure, png := io.BytesIO())
-        self.writer.add_image(
-            name, np.asarray(Image.open(png).convert("RGB")), step, dataformats="HWC"
-        )
+        self.writer.add_image(name, np.asarray(Image.open(png).convert("RGB")), step, dataformats="HWC")
 
     def log_result(self, settings: dict[str, Any], metrics: dict[str, float], step: int) -> None:
         """The run's row in the HParams tab."""

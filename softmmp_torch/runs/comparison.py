@@ -39,7 +39,7 @@ def compare(folders: Sequence[Path]) -> tuple[list[str], list[list[str]]]:
 
 
 def _read_runs(folders: Sequence[Path]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    found = {}
+    found: dict[Path, Path] = {}
     for folder in folders:
         if not (configs := sorted(folder.rglob(CONFIG_NAME))):
             raise ValueError(f"There is no run in {folder}.")
@@ -51,9 +51,7 @@ def _read_runs(folders: Sequence[Path]) -> list[tuple[dict[str, Any], dict[str, 
         except (FileNotFoundError, json.JSONDecodeError):
             log.warning("%s is not finished, and is left out.", run)
             continue
-        runs.append(
-            ({k: v for k, v in dotted(read_config(run)).items() if k not in IRRELEVANT}, metrics)
-        )
+        runs.append(({k: v for k, v in dotted(read_config(run)).items() if k not in IRRELEVANT}, metrics))
     if not runs:
         raise ValueError("None of these runs is finished.")
     return runs

@@ -30,9 +30,7 @@ def build_classifier(config: Config) -> Classifier:
     # An experiment's preset serves whichever optimizer is chosen; the user's own options go on top.
     known = {field.name for field in fields(OPTIMIZERS[config["optimizer"]["name"]])}
     options = {name: value for name, value in config.get("preset", {}).items() if name in known}
-    options |= {
-        name: value for name, value in _settings(config["optimizer"]).items() if value is not None
-    }
+    options |= {name: value for name, value in _settings(config["optimizer"]).items() if value is not None}
     model = CLASSIFIERS[config["model"]["name"]](
         optimizer=config["optimizer"]["name"],
         optimizer_options=options or None,
@@ -79,7 +77,7 @@ def read_config(folder: Path) -> Config:
 
 def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
     """The settings by the names that override them, such as `optimizer` and `optimizer.sigma`."""
-    flat = {}
+    flat: Config = {}
     for name, value in config.items():
         if isinstance(value, dict):
             flat |= dotted(value, f"{prefix}{name}.")

@@ -28,9 +28,7 @@ def load_splits(data: dict[str, Any]) -> tuple[Samples, Samples | None]:
     """The training and the test samples that the `data` group of a config names."""
     train, test = _read_splits(data)
     if most := data["per_class"]:
-        firsts = [
-            np.flatnonzero(train.y == label)[:most] for label in np.unique(np.asarray(train.y))
-        ]
+        firsts = [np.flatnonzero(train.y == label)[:most] for label in np.unique(np.asarray(train.y))]
         train = train[np.sort(np.concatenate(firsts))]
     return train, test
 
@@ -51,10 +49,7 @@ def _read_splits(data: dict[str, Any]) -> tuple[Samples, Samples | None]:
         return train, _check_alike(train, test)
     fraction = data["test_fraction"]
     # The same split for every seed, so that runs can be compared.
-    held = (
-        hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test")).numpy()
-        > 0
-    )
+    held = hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test")).numpy() > 0
     if not held.any():
         return train, None
     log.info(
@@ -104,9 +99,7 @@ def as_input(model: Classifier, samples: Samples) -> Any:
         images = list(samples.x)
         for name, image in zip(samples.names, images, strict=True):
             if list(image.shape) != pixels:
-                raise ValueError(
-                    f"{name} has the size {list(image.shape)}, but features=raw needs {pixels}."
-                )
+                raise ValueError(f"{name} has the size {list(image.shape)}, but features=raw needs {pixels}.")
         return np.reshape(images, (len(images), -1))
     if hasattr(model, "feature_names_in_") and not are_images(samples.x):
         import pandas as pd

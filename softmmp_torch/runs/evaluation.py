@@ -52,15 +52,9 @@ class Evaluation:
     def report(self) -> dict[str, Any]:
         """The figures of `softmmp evaluate --json`."""
         interval = binomtest(len(self.mistakes), len(self.truth)).proportion_ci(method="wilson")
-        right, true, claimed = (
-            self.confusion.diagonal(),
-            self.confusion.sum(1),
-            self.confusion.sum(0),
-        )
+        right, true, claimed = (self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0))
         thresholds, rejected, errors = self.rejection
-        points = np.unique(
-            np.searchsorted(rejected, np.add(REJECTED_SHARES, 1e-12), side="right") - 1
-        )
+        points = np.unique(np.searchsorted(rejected, np.add(REJECTED_SHARES, 1e-12), side="right") - 1)
         return {
             "error": self.error,
             "error_interval": [float(interval.low), float(interval.high)],
@@ -80,11 +74,7 @@ class Evaluation:
             ],
             "confusion": self.confusion.tolist(),
             "rejection": [
-                {
-                    "threshold": float(thresholds[i]),
-                    "rejected": float(rejected[i]),
-                    "error": float(errors[i]),
-                }
+                {"threshold": float(thresholds[i]), "rejected": float(rejected[i]), "error": float(errors[i])}
                 for i in points
             ],
         }
@@ -94,9 +84,7 @@ def evaluate(model: Classifier, samples: Samples) -> Evaluation:
     known = model.classes_.astype(str)
     truth = match_labels(np.asarray(samples.y), known)
     if unknown := sorted(set(truth.tolist()) - set(known.tolist())):
-        log.warning(
-            "These labels were not trained on, and count as errors: %s", ", ".join(unknown[:10])
-        )
+        log.warning("These labels were not trained on, and count as errors: %s", ", ".join(unknown[:10]))
     proba, confidence = model.assess(as_input(model, samples))
     of_truth = (proba * (truth[:, None] == known)).sum(1, dtype=np.float64)
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())

@@ -21,9 +21,7 @@ MOST_NUMBERED = 26
 
 def save(figure: Figure, target: Path | IO[bytes]) -> None:
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph|Matplotlib currently"
-        )  # A label that the font cannot draw.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # A label that the font cannot draw.
         figure.savefig(target, format="png", dpi=110)
 
 
@@ -35,9 +33,7 @@ def save_all(pictures: Mapping[str, Figure], folder: Path) -> None:
 
 def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
     counts = evaluation.confusion
-    figure, axes = _matrix(
-        counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max())
-    )
+    figure, axes = _matrix(counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
     _name_ticks(axes, evaluation.classes, evaluation.classes)
     axes.set(xlabel="predicted", ylabel="true")
     pictures = {"confusion": figure, "rejection": _rejection(evaluation)}
@@ -59,9 +55,7 @@ def of_code(matrices: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Fi
     )
     _name_ticks(axes, classes, None)
     axes.set(xlabel="bit", ylabel="class")
-    pictures["code_distances"], axes = _matrix(
-        distances, "Hamming distances between codewords", cmap="Blues"
-    )
+    pictures["code_distances"], axes = _matrix(distances, "Hamming distances between codewords", cmap="Blues")
     _name_ticks(axes, classes, classes)
     pictures["bit_error_correlations"], axes = _matrix(
         errors, "Samples on which both bits err (%)", numbers=False, cmap="Oranges", vmin=0
@@ -95,11 +89,7 @@ def _rejection(evaluation: Evaluation) -> Figure:
     figure = Figure(figsize=(5.5, 3.8), layout="constrained")
     axes = figure.subplots()
     axes.step(100 * rejected, 100 * errors, where="post", clip_on=False)
-    axes.set(
-        xlabel="rejected (%)",
-        ylabel="error among the accepted (%)",
-        title="Error against rejection",
-    )
+    axes.set(xlabel="rejected (%)", ylabel="error among the accepted (%)", title="Error against rejection")
     axes.set(xlim=(0, 100), ylim=(0, None))
     axes.set_xscale("function", functions=(lambda v: np.sqrt(np.abs(v)), np.square))
     axes.set_xticks([0, 1, 5, 10, 25, 50, 100])
@@ -126,8 +116,7 @@ def _mistakes(evaluation: Evaluation) -> Figure:
     else:
         figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
         lines = (
-            f"{Path(evaluation.samples.names[i]).name}   {c}"
-            for i, c in zip(worst, captions, strict=True)
+            f"{Path(evaluation.samples.names[i]).name}   {c}" for i, c in zip(worst, captions, strict=True)
         )
         figure.text(
             0.04,
@@ -141,9 +130,7 @@ def _mistakes(evaluation: Evaluation) -> Figure:
     return figure
 
 
-def _matrix(
-    values: np.ndarray, title: str, numbers: bool = True, **style: Any
-) -> tuple[Figure, Axes]:
+def _matrix(values: np.ndarray, title: str, numbers: bool = True, **style: Any) -> tuple[Figure, Axes]:
     side = float(np.clip(0.3 * len(values) + 2, 4.5, 9))
     figure = Figure(figsize=(side + 0.5, side), layout="constrained")
     axes = figure.subplots()
@@ -152,16 +139,11 @@ def _matrix(
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
     if numbers and max(values.shape) <= MOST_NUMBERED:
+        shades = np.asarray(image.norm(values))
         for row, column in np.argwhere(values):
-            colour = "white" if image.norm(values[row, column]) > 0.6 else "black"
+            colour = "white" if shades[row, column] > 0.6 else "black"
             axes.text(
-                column,
-                row,
-                f"{values[row, column]:.0f}",
-                ha="center",
-                va="center",
-                color=colour,
-                fontsize=7,
+                column, row, f"{values[row, column]:.0f}", ha="center", va="center", color=colour, fontsize=7
             )
     return figure, axes
 
@@ -171,9 +153,7 @@ def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) 
         axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
         if columns is not None:
             turn = 90 * (max(map(len, columns)) > 3)
-            axes.set_xticks(
-                range(len(columns)), map(_short, columns), parse_math=False, rotation=turn
-            )
+            axes.set_xticks(range(len(columns)), map(_short, columns), parse_math=False, rotation=turn)
 
 
 def _short(label: str) -> str:

@@ -20,9 +20,7 @@ from softmmp_torch.runs import folders
 CONFIGS = "softmmp_torch.configs"
 
 
-def launch(
-    overrides: Sequence[str], files: dict[str, Any], out: Path | None, multirun: bool
-) -> None:
+def launch(overrides: Sequence[str], files: dict[str, Any], out: Path | None, multirun: bool) -> None:
     """Train with `overrides`. `files` holds the path flags, which bypass Hydra's grammar."""
     data = dict(files)
     for override in overrides:
@@ -62,7 +60,9 @@ def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> 
 
 
 def _start(config: dict[str, Any], data: dict[str, Any], out: Path | None, in_sweep: bool) -> None:
-    from softmmp_torch.runs.training import start_run  # Only now: a mistyped override need not wait for torch.
+    from softmmp_torch.runs.training import (
+        start_run,
+    )  # Only now: a mistyped override need not wait for torch.
 
     config["data"] |= data
     config["data"]["root"] = str(Path(config["data"]["root"]).expanduser().absolute())
@@ -84,7 +84,7 @@ def _explain(error: Exception) -> str:
     """Hydra's message on one line, without its search path and its advice to add unknown keys."""
     text = str(error).partition("Config search path")[0].partition("See https")[0]
     if unknown := re.search(r"Could not override '(.+?)'", text):
-        return f"There is no setting {unknown[1]!r} with this model and optimizer. `softmmp train --show OVERRIDES` lists the settings."
+        return f"This model and optimizer have no setting {unknown[1]!r}. --show lists those they have."
     if "missing EQUAL" in text:
         return f"{text.splitlines()[0]}: an override is NAME=VALUE, and a file goes after --data."
     if "Ambiguous value" in text:

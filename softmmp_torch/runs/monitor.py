@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 class Monitor:
     """Picks up the folder's checkpoint, if it has one, and offers it as `resume`."""
 
-    def __init__(
-        self, folder: Path, model: Classifier, data_digest: str, checkpoint_seconds: float
-    ) -> None:
+    def __init__(self, folder: Path, model: Classifier, data_digest: str, checkpoint_seconds: float) -> None:
         self.path, self.model, self.interval = folder / CHECKPOINT_NAME, model, checkpoint_seconds
         self.identity = {"data": data_digest, "settings": _describe(model)}
         self.resume: dict[str, Tensor] | None = None
@@ -68,26 +66,21 @@ class Monitor:
 
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars
-        status = f"objective {scalars['objective/mean']:.4f}, validation error {percent(scalars.get('error/val'))}"
-        log.debug("Iteration %d: %s", progress.iteration, status)
-        self.bar.update(
-            self.task, description=status, completed=progress.iteration, total=progress.max_iter
+        status = (
+            f"objective {scalars['objective/mean']:.4f}, validation error {percent(scalars.get('error/val'))}"
         )
+        log.debug("Iteration %d: %s", progress.iteration, status)
+        self.bar.update(self.task, description=status, completed=progress.iteration, total=progress.max_iter)
         self.board.log(progress)
         if progress.iteration == 0 or progress.last:
-            self.code_pictures = figures.of_code(
-                progress.matrices, list(map(str, self.model.classes_))
-            )
+            self.code_pictures = figures.of_code(progress.matrices, list(map(str, self.model.classes_)))
             for name, figure in self.code_pictures.items():
                 self.board.log_figure(name, figure, progress.iteration)
 
         if time.perf_counter() - self.saved >= self.interval:
             self.board.writer.flush()  # The curves must reach at least as far as the checkpoint.
             write_archive(
-                self.path,
-                "checkpoint",
-                self.identity | {"seconds": self.seconds},
-                progress.checkpoint,
+                self.path, "checkpoint", self.identity | {"seconds": self.seconds}, progress.checkpoint
             )
             self.saved = time.perf_counter()
 
@@ -98,6 +91,4 @@ def _describe(model: Classifier) -> dict[str, str]:
         "optimizer_options": model.make_optimizer(),
         "max_iter": model.iterations(),
     }
-    return {
-        name: str(value) for name, value in settings.items() if name not in ("device", "features")
-    }
+    return {name: str(value) for name, value in settings.items() if name not in ("device", "features")}

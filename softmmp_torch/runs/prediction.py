@@ -31,9 +31,7 @@ class Predictor:
         self.labels = [as_text(str(label)) for label in model.classes_]
         self.written = self.failures = 0
         self.writer = csv.writer(file, lineterminator="\n")
-        ranks = (
-            f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability")
-        )
+        ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
         self.writer.writerow(["input", "label", "confidence", *ranks])
 
     def run(self, inputs: Sequence[Path]) -> None:
@@ -52,9 +50,7 @@ class Predictor:
             self._fail(f"{samples.names[0]}: {error}")
             return
         ranked = np.argsort(-proba, axis=1, kind="stable")[:, : max(1, self.top_k)]
-        for name, sure, best, p in zip(
-            samples.names, confidence.tolist(), ranked, proba, strict=True
-        ):
+        for name, sure, best, p in zip(samples.names, confidence.tolist(), ranked, proba, strict=True):
             ranks = (cell for k in best[: self.top_k] for cell in (self.labels[k], f"{p[k]:.6g}"))
             label = self.labels[best[0]] if sure >= self.threshold else ""
             self.writer.writerow([as_text(name), label, f"{sure:.9g}", *ranks])
@@ -81,9 +77,7 @@ class Predictor:
 
     def _read_images(self, paths: Iterable[Path]) -> Iterator[tuple[str, np.ndarray]]:
         if self.model.features_ is None and not getattr(self.model, "source_", {}).get("pixels"):
-            raise ValueError(
-                "This model was trained on rows of features, so it cannot read images."
-            )
+            raise ValueError("This model was trained on rows of features, so it cannot read images.")
         for given in paths:
             found = 0
             for path in find_images(given) if given.is_dir() else [given]:

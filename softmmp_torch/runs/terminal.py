@@ -29,9 +29,7 @@ def percent(share: float | None) -> str:
 
 def print_report(report: dict[str, Any]) -> None:
     low, high = map(percent, report["error_interval"])
-    print(
-        f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples"
-    )
+    print(f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples")
     print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}\n")
     print_table(
         ["class", "samples", "errors", "recall", "precision"],
@@ -44,27 +42,19 @@ def print_report(report: dict[str, Any]) -> None:
     classes, confusion = report["classes"], report["confusion"]
     if len(classes) <= MOST_CONFUSION_COLUMNS:
         rows = (
-            [label, *(count or "·" for count in row)]
-            for label, row in zip(classes, confusion, strict=True)
+            [label, *(count or "·" for count in row)] for label, row in zip(classes, confusion, strict=True)
         )
         print_table(["true \\ predicted", *classes], rows)
     else:
-        pairs = [
-            (n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j
-        ]
+        pairs = [(n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j]
         commonest = sorted(pairs, key=lambda pair: -pair[0])[:15]
         print_table(
-            ["true", "predicted", "samples"],
-            ([classes[i], classes[j], n] for n, i, j in commonest),
-            left=2,
+            ["true", "predicted", "samples"], ([classes[i], classes[j], n] for n, i, j in commonest), left=2
         )
     print()
     print_table(
         ["--reject", "rejected", "error among the rest"],
-        (
-            [f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])]
-            for p in report["rejection"]
-        ),
+        ([f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])] for p in report["rejection"]),
     )
 
 

@@ -13,14 +13,7 @@ from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.runs import figures
-from softmmp_torch.runs.config import (
-    Config,
-    build_classifier,
-    dotted,
-    read_config,
-    resolve,
-    write_config,
-)
+from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
 from softmmp_torch.runs.data import as_input, describe_source, fingerprint, load_splits
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
 from softmmp_torch.runs.folders import CHECKPOINT_NAME, LOG_NAME, METRICS_NAME, claim
@@ -62,9 +55,7 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
         try:
             _run(config, folder)
         except KeyboardInterrupt:
-            log.warning(
-                "Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder))
-            )
+            log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
         except Exception as error:
             log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
@@ -96,9 +87,7 @@ def _run(config: Config, folder: Path) -> None:
     figures.save_all(pictures, folder / "figures")
     if tested:
         write_mistakes(tested, folder / "mistakes.csv")
-    with replacing(
-        folder / METRICS_NAME, "w"
-    ) as file:  # Written last: it marks the run as finished.
+    with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
         json.dump(metrics, file, indent=2)
     (folder / CHECKPOINT_NAME).unlink()
     summary = _summary(config, metrics, folder)
@@ -106,9 +95,7 @@ def _run(config: Config, folder: Path) -> None:
     print(summary, flush=True)
 
 
-def _metrics(
-    model: Classifier, train: Samples, tested: Evaluation | None, seconds: float
-) -> dict[str, Any]:
+def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, seconds: float) -> dict[str, Any]:
     kept = next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
     validation = model.validation_
     before, after = validation.log_losses.tolist() if validation else (None, None)
@@ -145,8 +132,8 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
             f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
             f"{m['train_samples']:,} training and {m['test_samples']:,} test samples",
             f"  Error        {', '.join(errors)}",
-            f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} in {m['iterations']} iterations; "
-            f"kept iteration {m['best_iteration']}",
+            f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
+            f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}",
             f"  Time         {m['fit_seconds']:.1f} s on {m['device']}",
             f"  Run folder   {folder}",
             f"  Curves       tensorboard --logdir {shlex.quote(str(folder.parent))}",

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.nn.mixture import statistics
-from softmmp_torch.softmmp.em import (
-    fit_mixtures,
-    log_joint,
-    maximize,
-    posterior,
-    seed_responsibilities,
-)
+from softmmp_torch.softmmp.em import fit_mixtures, log_joint, maximize, posterior, seed_responsibilities
 
 COUNTS = 1, 2, 3, 4, 5, 6, 8, 12
 
@@ -45,21 +39,16 @@ def cheeseman_stutz(z: Tensor, weights: Tensor, responsibilities: Tensor, floor:
 
     # Dirichlet(1) on the mixture's weights.
     total = masses.sum(2)
-    assignments = (
-        math.lgamma(components) - (total + components).lgamma() + (masses + 1).lgamma().sum(2)
-    )
+    assignments = math.lgamma(components) - (total + components).lgamma() + (masses + 1).lgamma().sum(2)
 
     # Normal-gamma on each feature, worth one sample of the whole class's mean and variance.
     n = masses[..., None]
-    prior_variance = (z.square() @ weights[..., None])[..., 0] / weights.sum(
-        1, keepdim=True
-    ) + floor
+    prior_variance = (z.square() @ weights[..., None])[..., 0] / weights.sum(1, keepdim=True) + floor
     prior_scatter = prior_variance[:, None, None].double()
     scatter = prior_scatter + n * (estimate.covariances + floor) + n / (n + 1) * estimate.means**2
     features = (
         ((n + 1) / 2).lgamma()
         - math.lgamma(0.5)
-        + (prior_scatter.log() - (n + 1) * scatter.log() - (n + 1).log() - n * math.log(math.pi))
-        / 2
+        + (prior_scatter.log() - (n + 1) * scatter.log() - (n + 1).log() - n * math.log(math.pi)) / 2
     )
     return assignments + features.sum((2, 3)) + entropy

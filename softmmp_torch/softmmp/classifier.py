@@ -28,9 +28,7 @@ LARGEST_FULL = 64
 class SoftMMPNetwork(Network):
     def __init__(self, classes: int, components: int, features: int, rotations: int) -> None:
         super().__init__()
-        self.mixture = DiagonalMixture(
-            classes, components, features, rotate_components=rotations > 1
-        )
+        self.mixture = DiagonalMixture(classes, components, features, rotate_components=rotations > 1)
         self.pseudo = PseudoProbability(classes)
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,16 +82,10 @@ class SoftMMPClassifier(Classifier):
         "gd": {"lr": 30.0, "adaptive": True},
         "adam": {"lr": 0.02},
         "cmaes": {"sigma": 0.04, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.015, "covariance": "diagonal", "lr": 0.025, "population": 10},
+        "hybrid": {"sigma": 0.004, "covariance": "diagonal", "lr": 0.02, "population": 10},
         "cmaes_reference": {"sigma": 0.04},
     }
-    ITERATIONS: ClassVar = {
-        "gd": 200,
-        "adam": 200,
-        "cmaes": 200,
-        "hybrid": 200,
-        "cmaes_reference": 100,
-    }
+    ITERATIONS: ClassVar = {"gd": 200, "adam": 200, "cmaes": 200, "hybrid": 200, "cmaes_reference": 100}
 
     def __init__(
         self,
@@ -159,12 +151,7 @@ class SoftMMPClassifier(Classifier):
     def check_settings(self) -> None:
         super().check_settings()
         check_number(
-            "n_components",
-            self.n_components,
-            whole=True,
-            least=1,
-            most=256,
-            words=("auto", "autoclass"),
+            "n_components", self.n_components, whole=True, least=1, most=256, words=("auto", "autoclass")
         )
         check_number("n_restarts", self.n_restarts, whole=True, least=1, most=32, words=("auto",))
         check_number("variance_floor", self.variance_floor, least=1e-4, most=1e4, words=("auto",))
@@ -188,9 +175,7 @@ class SoftMMPClassifier(Classifier):
         samples = ClassSamples(folds, generator)
         request = Request(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
         chosen = choose_structure(request, folds, samples, log_priors, generator)
-        fits = samples.fit(
-            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator
-        )
+        fits = samples.fit(range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator)
 
         log_beta, pivot = first_scale(fits, chosen.floor, folds)
         if not isinstance(self.beta, str):

@@ -84,12 +84,7 @@ def maximize(lifted: Tensor, responsibilities: Tensor, size: int, *, full: bool)
 
 
 def seed_responsibilities(
-    z: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    restarts: int,
-    width: int,
-    generator: torch.Generator,
+    z: Tensor, weights: Tensor, counts: Tensor, restarts: int, width: int, generator: torch.Generator
 ) -> Tensor:
     """A few k-means steps from random samples, with `counts` of the `width` components in use."""
     mixtures, size, samples = z.shape

@@ -50,9 +50,7 @@ class Loss:
         if self.rival_weight:
             lead = pairs.sign * (scores - pairs.rivals)
             shortfall = (RIVAL_MARGIN - lead).relu_()
-            losses = losses.addcmul_(
-                shortfall.square(), pairs.rival_weights, value=self.rival_weight
-            )
+            losses = losses.addcmul_(shortfall.square(), pairs.rival_weights, value=self.rival_weight)
         return losses
 
     def of_model(self, space: SearchSpace, x: Tensor, candidates: Candidates) -> Tensor:
@@ -88,16 +86,12 @@ class Evaluator:
             candidates.low,
         )
         totals = []
-        for rows, *tile in zip(
-            slices(problems, height), *(c.split(height) for c in columns), strict=True
-        ):
+        for rows, *tile in zip(slices(problems, height), *(c.split(height) for c in columns), strict=True):
             diagonal, log_kappa, beta, high, low = tile
             expressed = self.space.frames[rows].express(diagonal).contiguous()
             parts = []
             for part in slices(samples, width):
-                scores = torch.addcmul(
-                    log_kappa, beta, evaluate(expressed, self.lifted[rows, :, part])
-                )
+                scores = torch.addcmul(log_kappa, beta, evaluate(expressed, self.lifted[rows, :, part]))
                 parts.append(self.loss.of_pairs(scores, self.pairs[rows, part], high, low).sum(2))
             totals.append(torch.stack(parts).sum(0))
         return torch.cat(totals) + self.loss.of_model(self.space, x, candidates)

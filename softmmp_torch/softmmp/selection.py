@@ -15,13 +15,7 @@ MARGIN = 0.15
 
 
 def select(
-    scores: Tensor,
-    pairs: Pairs,
-    high: Tensor,
-    low: Tensor,
-    loss: Loss,
-    room: int,
-    generator: torch.Generator,
+    scores: Tensor, pairs: Pairs, high: Tensor, low: Tensor, loss: Loss, room: int, generator: torch.Generator
 ) -> tuple[Tensor, Pairs]:
     """At most `room` sample indices for each problem, and their pairs, with weight 0 for padding."""
     importance = loss.of_pairs(scores - MARGIN * pairs.sign, pairs, high, low).sqrt_().nan_to_num_()

@@ -4,6 +4,7 @@ A vector is an offset from the EM start, so zero is the EM classifier and a pena
 pulls towards it. Its layout is [log κ, log β, h₁, h₂, logits, means, log-variances].
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +15,8 @@ from softmmp_torch.softmmp.start import Mixtures
 
 SCALARS = 4
 FIRST_TARGETS = 0.95, 0.05
-SCALAR_UNITS = 0.25, 0.25, 1.0, 1.0
-"""A step in log κ or log β moves every score at once, so these two take smaller ones."""
+MANY_FEATURES = 100
+"""With fewer features, each parameter has more say in the score, and takes smaller steps."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,7 @@ class SearchSpace:
     """
 
     def __init__(
-        self,
-        start: Mixtures,
-        floor: float,
-        log_kappa: Tensor,
-        log_beta: Tensor,
-        pivot: Tensor,
-        scaled: bool,
+        self, start: Mixtures, floor: float, log_kappa: Tensor, log_beta: Tensor, pivot: Tensor, scaled: bool
     ) -> None:
         self.frames, self.floor, self.shape = start.frames, floor, start.means.shape[1:]
         self.pivot = pivot[:, None, None] * scaled
@@ -61,8 +56,8 @@ class SearchSpace:
 
         self.units, self.free = torch.ones_like(self.origin), torch.ones_like(self.origin)
         if scaled:
-            self.units[:, :SCALARS] = level.new_tensor(SCALAR_UNITS)
-            self._split(self.units)[2].copy_((start.variances + floor).sqrt())
+            self.units[:, SCALARS:] = min(1, math.sqrt(self.shape[1] / MANY_FEATURES))
+            self._split(self.units)[2].mul_((start.variances + floor).sqrt())
         present = start.logits > ABSENT / 2
         _, free_logits, *free_features = self._split(self.free)
         free_logits.copy_(present)
@@ -79,26 +74,14 @@ class SearchSpace:
         log_beta, log_variances = log_beta.clamp(-30, 10), log_variances.clamp(max=30)
         log_kappa = level - log_beta.exp() * self.pivot
         return Candidates(
-            log_kappa,
-            log_beta,
-            high.sigmoid(),
-            low.sigmoid(),
-            logits,
-            means,
-            log_variances,
-            self.floor,
+            log_kappa, log_beta, high.sigmoid(), low.sigmoid(), logits, means, log_variances, self.floor
         )
 
     def drift(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """How far log β and the mixture are from the start, squared: both `[problems, population]`."""
-        return (x[..., 1] * self.units[:, 1:2]).square(), x[..., SCALARS:].square().sum(-1)
+        return x[..., 1].square(), x[..., SCALARS:].square().sum(-1)
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         size = self.shape.numel()
         scalars, logits, means, log_variances = x.split([SCALARS, self.shape[0], size, size], -1)
-        return (
-            scalars,
-            logits,
-            means.unflatten(-1, self.shape),
-            log_variances.unflatten(-1, self.shape),
-        )
+        return (scalars, logits, means.unflatten(-1, self.shape), log_variances.unflatten(-1, self.shape))

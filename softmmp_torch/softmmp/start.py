@@ -70,9 +70,7 @@ class ClassSamples:
         parts = []
         for batch in self._batches(problems, count_statistics(size, full=full) + restarts * width):
             z, axes = self._rotated(batch), self.frames.axes[batch]
-            start = seed_responsibilities(
-                z, self.weights[batch], counts[batch], restarts, width, generator
-            )
+            start = seed_responsibilities(z, self.weights[batch], counts[batch], restarts, width, generator)
             iterations = EM_ITERATIONS if width > 1 else 0
             estimate = fit_mixtures(z, start, floor=EM_FLOOR, full=full, iterations=iterations)
             means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)

@@ -19,9 +19,8 @@ LARGEST_AUTO_FULL = 40
 FULL_RESTARTS = 4
 LARGEST_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
-TOLERANCE = {False: 0.1, True: 0.02}
-"""For diagonal and for full covariances: fewer components win if their Brier score is within this
-share of the best. Training makes up more of the difference in a diagonal mixture."""
+TOLERANCE = 0.01
+"""A cheaper structure wins if its Brier score is within this share of the best."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,7 @@ class Request:
 
 
 def choose_structure(
-    request: Request,
-    folds: Folds,
-    samples: ClassSamples,
-    log_priors: Tensor,
-    generator: torch.Generator,
+    request: Request, folds: Folds, samples: ClassSamples, log_priors: Tensor, generator: torch.Generator
 ) -> Structure:
     """Settle whatever `request` leaves to "auto"."""
     fixed_floor = not isinstance(request.variance_floor, str)
@@ -64,16 +59,12 @@ def choose_structure(
 
     trials = []
     for shape in shapes:
-        fits = samples.fit(
-            range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, generator
-        )
+        fits = samples.fit(range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, generator)
         score, floor = min(
-            zip(_held_out_brier(fits, floors, folds, log_priors), floors, strict=True),
-            key=_best_then_highest,
+            zip(_held_out_brier(fits, floors, folds, log_priors), floors, strict=True), key=_best_then_highest
         )
         trials.append((score, replace(shape, floor=floor)))
-    best, winner = min(trials, key=lambda trial: trial[0])
-    good_enough = best * (1 + TOLERANCE[winner.full]) + 1e-6
+    good_enough = min(score for score, _ in trials) * (1 + TOLERANCE) + 1e-6
     finalists = [structure for score, structure in trials if score <= good_enough]
     return min(finalists, key=lambda structure: structure.cost(folds.x.shape[2]))
 
@@ -104,7 +95,7 @@ def _shapes(
     kinds = [request.covariance == "full"]
     if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
         kinds.append(True)
-    shapes = {}
+    shapes: dict[tuple[int, ...], Structure] = {}
     for full in kinds:
         # Training overfits many diagonal components, however well their EM fits validate.
         most = (sizes // max(SAMPLES_PER_COMPONENT, 0 if full else features)).clamp(min=1)
@@ -125,9 +116,7 @@ def _held_out_brier(
     for fold in range(1, folds.n_folds):
         classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
         rows.append((folds.held_out_by == fold).nonzero()[:, 0])
-        scores.append(
-            log_density(fits.frames[classes], coefficients[classes], folds.x[0, rows[-1]])
-        )
+        scores.append(log_density(fits.frames[classes], coefficients[classes], folds.x[0, rows[-1]]))
     labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
     by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
     return [brier_score(densities + log_priors, labels, weights) for densities in by_floor]

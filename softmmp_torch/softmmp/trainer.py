@@ -20,7 +20,7 @@ from softmmp_torch.softmmp.start import Mixtures
 
 WORK = 125_000_000
 """The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
-LEAST_ROOM = 256
+LEAST_ROOM = 512
 LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
 BLOCK_PAIRS = 2**20

@@ -22,7 +22,9 @@ def read(name, **query):
 
 
 def idx(array):
-    return struct.pack(f">3B B {array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
+    return (
+        struct.pack(f">3B B {array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
+    )
 
 
 @pytest.fixture
@@ -63,7 +65,15 @@ def test_every_form_of_an_image_gives_the_same_features(name, ink):
 
 
 def test_a_folder_is_read_without_its_litter(ink):
-    for name in "007/a.PNG", "007/more/b.png", "é/c.png", "é/._c.png", ".git/d.png", "__MACOSX/e.png", "f.png":
+    for name in (
+        "007/a.PNG",
+        "007/more/b.png",
+        "é/c.png",
+        "é/._c.png",
+        ".git/d.png",
+        "__MACOSX/e.png",
+        "f.png",
+    ):
         Path("set", name).parent.mkdir(parents=True, exist_ok=True)
         grey(ink).save(Path("set", name))
     Path("set/007/.DS_Store").touch()
@@ -103,7 +113,9 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(name):
         read(name)
 
 
-@pytest.mark.parametrize(("shape", "message"), [((2, 9, 9), "cut short"), ((2, 60_000, 60_000), "over the limit")])
+@pytest.mark.parametrize(
+    ("shape", "message"), [((2, 9, 9), "cut short"), ((2, 60_000, 60_000), "over the limit")]
+)
 def test_an_idx_header_is_not_taken_on_trust(shape, message):
     Path("images").write_bytes(struct.pack(">4B3I", 0, 0, 8, 3, *shape))
     Path("labels").write_bytes(idx(np.arange(2)))

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -26,7 +25,9 @@ SAME = {
     "tabs": CLEAN.replace(",", "\t"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
-    "quoted decimal commas": "\n".join('"' + line.replace(",", '","').replace(".", ",") + '"' for line in CLEAN.split()),
+    "quoted decimal commas": "\n".join(
+        '"' + line.replace(",", '","').replace(".", ",") + '"' for line in CLEAN.split()
+    ),
     "aligned with spaces": CLEAN.replace(",", "   ").replace("\n", " \n  "),
     "padded": CLEAN.replace(",", " ,  "),
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
@@ -107,7 +108,9 @@ def test_later_files_match_by_name_or_else_by_position(text):
     assert block.x.tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize(("text", "message"), [("width,kind\n1,a\n", "missing here: 'height'"), ("5,2,3,4,5\n", "needs 2")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("width,kind\n1,a\n", "missing here: 'height'"), ("5,2,3,4,5\n", "needs 2")]
+)
 def test_a_later_file_without_the_columns_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         read(text, layout=read(CLEAN).layout)
@@ -124,7 +127,12 @@ def test_a_long_table_comes_in_blocks(monkeypatch):
 @pytest.mark.skipif(not UCI.is_dir(), reason="the UCI files are not beside the project")
 @pytest.mark.parametrize(
     ("name", "shape", "classes"),
-    [("letter-recognition.data", (20000, 16), 26), ("pendigits.tra", (7494, 16), 10), ("optdigits.tes", (1797, 64), 10), ("sat.trn", (4435, 36), 6)],
+    [
+        ("letter-recognition.data", (20000, 16), 26),
+        ("pendigits.tra", (7494, 16), 10),
+        ("optdigits.tes", (1797, 64), 10),
+        ("sat.trn", (4435, 36), 6),
+    ],
 )
 def test_the_uci_files_load_as_they_are(name, shape, classes):
     samples = read_labelled(UCI / name, Query())

@@ -5,7 +5,14 @@ from sklearn.datasets import make_blobs
 from softmmp_torch import ECOCClassifier
 from softmmp_torch.nn.codes import check_code, pair_distances
 
-BASE = {"max_iter": 4, "hidden": 5, "n_bits": 6, "batch_size": 64, "validation_fraction": 0, "random_state": 0}
+BASE = {
+    "max_iter": 4,
+    "hidden": 5,
+    "n_bits": 6,
+    "batch_size": 64,
+    "validation_fraction": 0,
+    "random_state": 0,
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +58,9 @@ def test_each_option_has_an_effect(option, pixels):
 
 @pytest.mark.parametrize("settings", [{}, {"network": "madaline", "code_objective": "empirical"}])
 def test_a_one_per_class_start_grows_apart(settings, pixels):
-    settings = BASE | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 18, "epoch_size": 500} | settings
+    settings = (
+        BASE | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 18, "epoch_size": 500} | settings
+    )
     model = ECOCClassifier(**settings).fit(*pixels)
     assert pair_distances(check_code(model.code_)).min() >= 3
     assert model.score(*pixels) > 0.9

@@ -47,7 +47,9 @@ def test_designs_are_well_separated():
     assert pair_distances(make_code("random", 10, 10)).min() >= 4
 
 
-@pytest.mark.parametrize(("design", "bits", "message"), [("random", 3, "at least 4"), ("one_per_class", 12, "has 10 bits")])
+@pytest.mark.parametrize(
+    ("design", "bits", "message"), [("random", 3, "at least 4"), ("one_per_class", 12, "has 10 bits")]
+)
 def test_an_impossible_length_is_refused(design, bits, message):
     with pytest.raises(ValueError, match=message):
         make_code(design, 10, bits)
@@ -60,7 +62,9 @@ def test_equations_11_and_15_to_17_against_plain_loops():
     for k, j in itertools.product(range(6), range(5)):
         assert expectation_slope(priors)[k, j] == pytest.approx((priors[k, 1 + j] - priors[k, 0]) / 2)
         wanted = sum(
-            (math.dist(flipped(code[k], j), other) - math.dist(code[k], other)) / 2 / math.dist(code[k], other)
+            (math.dist(flipped(code[k], j), other) - math.dist(code[k], other))
+            / 2
+            / math.dist(code[k], other)
             for other in code[torch.arange(6) != k]
         )
         assert regulariser_slope(code, code[k])[j] == pytest.approx(wanted, abs=1e-6)
@@ -98,12 +102,14 @@ def test_a_class_sees_the_flips_made_before_its_turn():
 
 
 def test_the_e_step_is_equation_10():
-    word, priors, output = make_code("random", 4, 5)[0], torch.rand(6).softmax(0), torch.randn(5).tanh()
+    word, priors, output = (make_code("random", 4, 5)[0], torch.rand(6).softmax(0), torch.randn(5).tanh())
     normal = torch.distributions.Normal(torch.stack(neighbourhood(word)), math.sqrt(1.5))
     wanted = normal.log_prob(output).sum(1) + priors.log()
     joint = neighbourhoods.log_joint(output[None], word[None], priors[None], 1.5)
     torch.testing.assert_close(joint[0], wanted)
-    torch.testing.assert_close(neighbourhoods.posterior_means(word[None], joint.softmax(1))[0], wanted.softmax(0) @ normal.loc)
+    torch.testing.assert_close(
+        neighbourhoods.posterior_means(word[None], joint.softmax(1))[0], wanted.softmax(0) @ normal.loc
+    )
 
 
 def test_both_halves_of_an_m_step_raise_e(blobs):
@@ -113,7 +119,9 @@ def test_both_halves_of_an_m_step_raise_e(blobs):
     state = networks.init(6, generator)
 
     def joint():
-        return neighbourhoods.log_joint(activations(networks, state.x, x).T.tanh(), codewords, priors[labels], 1.5)
+        return neighbourhoods.log_joint(
+            activations(networks, state.x, x).T.tanh(), codewords, priors[labels], 1.5
+        )
 
     posterior = joint().softmax(1)
     values = [neighbourhoods.expectation(joint(), posterior).sum()]

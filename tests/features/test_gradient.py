@@ -27,11 +27,15 @@ def test_directions_equal_a_pixel_by_pixel_reference():
         gradient = [gx[row, column], gy[row, column]]
         first = math.floor(math.atan2(gradient[1], gradient[0]) / (math.pi / 4))
         angles = np.array([first, first + 1]) * math.pi / 4
-        strengths[[first % 8, (first + 1) % 8], row, column] = np.linalg.solve([np.cos(angles), np.sin(angles)], gradient)
+        strengths[[first % 8, (first + 1) % 8], row, column] = np.linalg.solve(
+            [np.cos(angles), np.sin(angles)], gradient
+        )
     sigma = math.sqrt(2) * 6.4 / math.pi
     y, x = np.mgrid[:32, :32] + 0.5
     wanted = [
-        (strengths[d] * np.exp(-((y - 6.4 * (r + 0.5)) ** 2 + (x - 6.4 * (c + 0.5)) ** 2) / (2 * sigma**2))).sum()
+        (
+            strengths[d] * np.exp(-((y - 6.4 * (r + 0.5)) ** 2 + (x - 6.4 * (c + 0.5)) ** 2) / (2 * sigma**2))
+        ).sum()
         for d, r, c in np.ndindex(8, 5, 5)
     ]
     got = direction_features(torch.tensor(plane)[None], 5)[0]
@@ -51,7 +55,12 @@ def test_normalisation_centres_scales_and_removes_the_slant():
 def test_polarity_units_and_margins_do_not_matter(digits):
     images = np.pad(digits[0][:30], ((0, 0), (1, 1), (1, 1)))
     clean = extract(images)
-    for variant in 200 - 9 * images, images * 4000, images * 1e-20, np.pad(images, ((0, 0), (90, 3), (7, 40))):
+    for variant in (
+        200 - 9 * images,
+        images * 4000,
+        images * 1e-20,
+        np.pad(images, ((0, 0), (90, 3), (7, 40))),
+    ):
         assert difference(clean, extract(variant)).max() < 0.01
 
 
@@ -84,12 +93,15 @@ def test_it_works_in_a_pipeline_on_flat_rows_and_pickles(digits):
     rows = images.reshape(-1, 64)
     pipeline = make_pipeline(GradientFeatures(image_shape=(8, 8)), SVC()).fit(rows[:500], labels[:500])
     assert pickle.loads(pickle.dumps(pipeline)).score(rows[500:], labels[500:]) > 0.93
-    np.testing.assert_array_equal(pipeline[0].transform(rows[:5]), GradientFeatures().transform(torch.tensor(images[:5])))
+    np.testing.assert_array_equal(
+        pipeline[0].transform(rows[:5]), GradientFeatures().transform(torch.tensor(images[:5]))
+    )
 
 
 @pytest.mark.parametrize("option", [{"grid": 4}, {"deslant": False}, {"distortion": 0.2}], ids=str)
 def test_each_option_has_an_effect(option, digits):
     plain, changed = (
-        GradientFeatures(**o).expand(digits[0][:3], 1, torch.Generator(), torch.device("cpu")) for o in ({}, option)
+        GradientFeatures(**o).expand(digits[0][:3], 1, torch.Generator(), torch.device("cpu"))
+        for o in ({}, option)
     )
     assert not torch.equal(plain[1], changed[1])

@@ -11,7 +11,9 @@ LABELS = torch.arange(200) % 2
 
 @pytest.mark.parametrize("columns", [10, 1100])
 def test_it_is_pca_of_range_scaled_columns_with_unit_class_variance(columns):
-    x = (torch.randn(200, 3) * torch.tensor([9, 3, 1])) @ torch.randn(3, columns) + 0.01 * torch.randn(200, columns)
+    x = (torch.randn(200, 3) * torch.tensor([9, 3, 1])) @ torch.randn(3, columns) + 0.01 * torch.randn(
+        200, columns
+    )
     z = fit_projection(x, LABELS, 3, shared_units=False)(x).numpy()
     reference = PCA(3).fit_transform(minmax_scale(x.double()))
     np.testing.assert_allclose(np.abs(z) / z.std(), np.abs(reference) / reference.std(), atol=2e-3)

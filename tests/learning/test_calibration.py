@@ -4,7 +4,12 @@ import torch
 from sklearn.datasets import make_blobs
 from sklearn.metrics import brier_score_loss, log_loss
 
-from softmmp_torch.learning.calibration import brier_score, calibrated_log_proba, fit_calibration, rejection_curve
+from softmmp_torch.learning.calibration import (
+    brier_score,
+    calibrated_log_proba,
+    fit_calibration,
+    rejection_curve,
+)
 from softmmp_torch.learning.folds import make_folds
 
 
@@ -46,7 +51,9 @@ def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
     assert model.reject_threshold(0.5) == 0
 
 
-@pytest.mark.parametrize(("samples", "fraction", "held_out"), [(100, 0.2, 99), (20_001, 0.2, 4000), (1001, 0.3, 900)])
+@pytest.mark.parametrize(
+    ("samples", "fraction", "held_out"), [(100, 0.2, 99), (20_001, 0.2, 4000), (1001, 0.3, 900)]
+)
 def test_folds_are_stratified_and_never_empty_a_class(samples, fraction, held_out):
     labels = torch.cat([torch.arange(samples - 1) % 2, torch.tensor([2])])
     folds = make_folds(torch.zeros(1, samples, 1), labels, torch.ones(samples), fraction, torch.Generator())

@@ -43,7 +43,9 @@ def test_grid_search_over_a_pipeline_and_pickle(quick, digits):
 def test_a_seed_fixes_the_model_and_the_global_state_is_untouched(quick, digits):
     images, labels = digits[0][:100], digits[1][:100]
     torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
-    first, again, other = (quick(random_state=s, n_features=10).fit(images, labels).predict_proba(images) for s in (1, 1, None))
+    first, again, other = (
+        quick(random_state=s, n_features=10).fit(images, labels).predict_proba(images) for s in (1, 1, None)
+    )
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
     assert torch.equal(torch_state, torch.get_rng_state())
@@ -66,12 +68,20 @@ def test_a_weight_of_zero_removes_the_sample(quick, blobs):
 
 @pytest.mark.parametrize(
     "option",
-    [{"n_features": 5}, {"scaling": "columns"}, {"n_distortions": 0}, {"validation_fraction": 0}, {"features": GradientFeatures(grid=3)}],
+    [
+        {"n_features": 5},
+        {"scaling": "columns"},
+        {"n_distortions": 0},
+        {"validation_fraction": 0},
+        {"features": GradientFeatures(grid=3)},
+    ],
     ids=str,
 )
 def test_each_shared_option_has_an_effect(option, quick, digits):
     images, labels = digits[0][:100], digits[1][:100]
-    plain, changed = (quick(**{"n_features": 10} | o).fit(images, labels).predict_proba(images) for o in ({}, option))
+    plain, changed = (
+        quick(**{"n_features": 10} | o).fit(images, labels).predict_proba(images) for o in ({}, option)
+    )
     assert not np.array_equal(plain, changed)
 
 
@@ -93,14 +103,25 @@ def test_held_out_samples_are_really_unseen(quick):
 
 @pytest.mark.parametrize(
     ("optimizer", "options"),
-    [*((name, None) for name in ("gd", "adam", "cmaes", "hybrid", "cmaes_reference")), ("hybrid", {"covariance": "full", "decompose_every": 7})],
+    [
+        *((name, None) for name in ("gd", "adam", "cmaes", "hybrid", "cmaes_reference")),
+        ("hybrid", {"covariance": "full", "decompose_every": 7}),
+    ],
 )
 def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick, blobs):
-    settings = {"optimizer": optimizer, "optimizer_options": options, "max_iter": 4, "check_every": 1, "keep": "last"}
+    settings = {
+        "optimizer": optimizer,
+        "optimizer_options": options,
+        "max_iter": 4,
+        "check_every": 1,
+        "keep": "last",
+    }
     if quick().KIND == "ecoc":
         settings |= {"n_bits": 3, "hidden": 2, "epoch_size": 128, "regularization": 3}
     checkpoints = []
-    unbroken = quick(**settings).fit(*blobs, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()}))
+    unbroken = quick(**settings).fit(
+        *blobs, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()})
+    )
     for checkpoint in checkpoints[::2]:
         resumed = quick(**settings).fit(*blobs, resume=checkpoint)
         assert np.array_equal(resumed.predict_proba(blobs[0]), unbroken.predict_proba(blobs[0]))
@@ -109,10 +130,16 @@ def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick
 
 AWKWARD = {
     "constant and duplicate columns": lambda x, y: (np.c_[x, x, np.full(len(x), 0.1)], y),
-    "more features than samples": lambda x, y: (x[:30] @ np.random.default_rng(0).normal(size=(4, 1500)), y[:30]),
+    "more features than samples": lambda x, y: (
+        x[:30] @ np.random.default_rng(0).normal(size=(4, 1500)),
+        y[:30],
+    ),
     "a class of one sample": lambda x, y: (x, np.r_[9, y[1:]]),
     "one sample in every class": lambda x, y: (x[:3], np.arange(3)),
-    "1000 to 1": lambda x, y: (np.r_[np.tile(x[y == 0], (20, 1)), x[y == 1][:2] + 50], np.r_[np.zeros(2000), 1, 1]),
+    "1000 to 1": lambda x, y: (
+        np.r_[np.tile(x[y == 0], (20, 1)), x[y == 1][:2] + 50],
+        np.r_[np.zeros(2000), 1, 1],
+    ),
     "huge units": lambda x, y: (x * 1e200, y),
     "tiny units": lambda x, y: (x * 1e-200, y),
     "mixed units and offsets": lambda x, y: (x * [1e9, 1e-9, 1, 1] + [0, 0, 1e9, 0], y),

@@ -18,7 +18,9 @@ def test_each_bit_is_its_own_network():
         head.out_biases.normal_()
     for j in range(7):
         hidden = functional.linear(x, head.weights[j], head.biases[j]).relu()
-        torch.testing.assert_close(head.outputs(x)[:, j], (hidden @ head.out_weights[j] + head.out_biases[j]).tanh())
+        torch.testing.assert_close(
+            head.outputs(x)[:, j], (hidden @ head.out_weights[j] + head.out_biases[j]).tanh()
+        )
     assert "code" in dict(head.named_buffers())
 
 

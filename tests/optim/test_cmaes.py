@@ -85,7 +85,11 @@ def test_the_queued_update_equals_one_update_a_generation():
     model = FullCovariance.identity(torch.zeros(2, 5).double(), generations=4, vectors=3)
     plain = torch.eye(5).double().repeat(2, 1, 1)
     for generation in range(1, 9):
-        decay, weights, steps = torch.rand(2, 1).double() / 4, torch.rand(2, 3).double(), torch.randn(2, 3, 5).double()
+        decay, weights, steps = (
+            torch.rand(2, 1).double() / 4,
+            torch.rand(2, 3).double(),
+            torch.randn(2, 3, 5).double(),
+        )
         model.learn(decay, weights, steps, generation)
         plain = (1 - decay[..., None]) * plain + torch.einsum("pv,pvi,pvj->pij", weights, steps, steps)
     torch.testing.assert_close(model.root @ model.root, plain)
@@ -100,7 +104,12 @@ def test_an_update_below_float32s_resolution_is_not_lost():
 
 def test_a_negative_eigenvalue_or_an_overflow_gives_no_nan_and_spares_the_others():
     model = FullCovariance.identity(torch.zeros(3, 2), generations=1, vectors=1)
-    model.learn(torch.zeros(3, 1), torch.tensor([[-2.0], [torch.inf], [3.0]]), torch.tensor([1.0, 0]).expand(3, 1, 2), 1)
+    model.learn(
+        torch.zeros(3, 1),
+        torch.tensor([[-2.0], [torch.inf], [3.0]]),
+        torch.tensor([1.0, 0]).expand(3, 1, 2),
+        1,
+    )
     assert model.root.isfinite().all()
     assert (model.scales > 0).all()
     torch.testing.assert_close(model.root[2], torch.tensor([2.0, 1.0]).diag())
@@ -113,6 +122,13 @@ def test_the_hybrid_needs_fewer_generations_than_cmaes():
 def test_a_long_shift_in_the_paths_does_not_make_sigma_run_away():
     sigmas = []
     options = {"shift": "gd", "lr": 0.1, "shift_in_paths": True, "constants": "paper", "sigma": 1e-6}
-    result = minimize(sphere, torch.full((1, 50), 100.0).double(), "hybrid", max_iter=300, callback=lambda _, s: sigmas.append(s.sigma), **options)
+    result = minimize(
+        sphere,
+        torch.full((1, 50), 100.0).double(),
+        "hybrid",
+        max_iter=300,
+        callback=lambda _, s: sigmas.append(s.sigma),
+        **options,
+    )
     assert max(sigmas) < 100  # The distance to the minimum.
     assert result.fun < 1e-3

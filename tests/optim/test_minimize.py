@@ -27,7 +27,8 @@ def test_each_problem_reaches_its_own_minimum(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "options"), [*METHODS.items(), ("hybrid", {"shift_in_paths": True}), ("cmaes", {"covariance": "diagonal"})]
+    ("method", "options"),
+    [*METHODS.items(), ("hybrid", {"shift_in_paths": True}), ("cmaes", {"covariance": "diagonal"})],
 )
 def test_padding_is_never_searched(method, options):
     free = torch.tensor([[True] * 4, [True, False, True, False]])
@@ -43,7 +44,12 @@ def test_a_problem_stops_on_its_own_and_stays(method):
 
     seen = []
     result = minimize(
-        one_is_nearly_flat, START, method, max_iter=20, tol=1e-6, callback=lambda _, state: seen.append(state.x[0])
+        one_is_nearly_flat,
+        START,
+        method,
+        max_iter=20,
+        tol=1e-6,
+        callback=lambda _, state: seen.append(state.x[0]),
     )
     assert result.reasons == (Stop.CONVERGED, Stop.UNFINISHED)
     assert torch.equal(seen[1], seen[2])
@@ -55,7 +61,13 @@ def test_the_search_ends_when_all_have_converged():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_one_problem_of_nan_spares_the_others(method):
-    result = minimize(lambda x: bowls(x) * torch.tensor([[torch.nan], [1.0]]), START, method, max_iter=300, **METHODS[method])
+    result = minimize(
+        lambda x: bowls(x) * torch.tensor([[torch.nan], [1.0]]),
+        START,
+        method,
+        max_iter=300,
+        **METHODS[method],
+    )
     assert result.reasons[0] is Stop.NOT_FINITE
     assert result.x.isfinite().all()
     assert result.fun[1] < 1e-5

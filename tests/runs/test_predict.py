@@ -31,7 +31,9 @@ def model(quick, frame):
 
 def test_predictions_match_columns_by_name_and_keep_the_labels(model, frame, softmmp):
     frame.assign(note="x")[["note", *"dcba"]].to_csv("new.csv", index=False)
-    assert softmmp("predict", "model", "new.csv", "--out", "out.csv", "--top-k", "2", "--reject", "0.6")[0] == 0
+    assert (
+        softmmp("predict", "model", "new.csv", "--out", "out.csv", "--top-k", "2", "--reject", "0.6")[0] == 0
+    )
     got = rows(Path("out.csv").read_text(encoding="utf-8"))
     x = frame[list("abcd")]
     wanted = np.where(model.confidence(x) >= 0.6, model.predict(x), "")
@@ -58,7 +60,11 @@ def test_the_evaluation_agrees_with_scikit_learn(model, frame, table, softmmp):
     assert report["log_loss"] == pytest.approx(log_loss(y, model.predict_proba(x)), rel=1e-3)
     assert report["rejection"][-1]["error"] < report["rejection"][0]["error"] == report["error"]
     assert len(rows(Path("pictures/mistakes.csv").read_text(encoding="utf-8"))) == report["errors"]
-    assert {path.name for path in Path("pictures").glob("*.png")} == {"confusion.png", "rejection.png", "mistakes.png"}
+    assert {path.name for path in Path("pictures").glob("*.png")} == {
+        "confusion.png",
+        "rejection.png",
+        "mistakes.png",
+    }
     assert f"{report['errors']} of 300" in softmmp("evaluate", "model", "--data", table)[1]
 
 
@@ -89,6 +95,9 @@ def test_from_an_image_folder_to_predictions(features, digits, softmmp):
     assert [row["label"] for row in rows(output)[1:]].count("二") >= 19
 
 
-@pytest.mark.parametrize(("cell", "is_safe"), [("-1", True), ("+", True), ("007", True), ("-1+2", False), ("@a", False), (" =a", False)])
+@pytest.mark.parametrize(
+    ("cell", "is_safe"),
+    [("-1", True), ("+", True), ("007", True), ("-1+2", False), ("@a", False), (" =a", False)],
+)
 def test_only_formulas_are_escaped(cell, is_safe):
     assert as_text(cell) == (cell if is_safe else f"'{cell}")

@@ -29,26 +29,44 @@ def events(folder):
 
 @pytest.mark.parametrize("choice", sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml")))
 def test_every_config_builds_a_classifier(choice):
-    assert build_classifier(compose([choice])).KIND == ("ecoc" if "ecoc" in choice else "softmmp")
+    assert ("ecoc" if "ecoc" in choice else "softmmp") == build_classifier(compose([choice])).KIND
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
 def test_the_yaml_and_the_python_defaults_are_equal(kind):
     config = compose([f"model={kind}"])
-    from_yaml, from_python = build_classifier(config).get_params(), CLASSIFIERS[kind](features=GradientFeatures(), random_state=0).get_params()
+    from_yaml, from_python = (
+        build_classifier(config).get_params(),
+        CLASSIFIERS[kind](features=GradientFeatures(), random_state=0).get_params(),
+    )
     assert from_yaml | {"features": None} == from_python | {"features": None}
     elsewhere = {"optimizer", "optimizer_options", "max_iter", "features", "device", "random_state"}
     assert CLASSIFIERS[kind]().get_params().keys() - elsewhere == config["model"].keys() - {"name"}
 
 
 def test_a_sweep_gives_runs_that_overlay_and_compare(softmmp, table):
-    status, _, _ = softmmp("train", *QUICK, "--data", table, "-m", "optimizer=gd,hybrid", "--out", "s=[1], é", "seed=0,1")
+    status, _, _ = softmmp(
+        "train", *QUICK, "--data", table, "-m", "optimizer=gd,hybrid", "--out", "s=[1], é", "seed=0,1"
+    )
     assert status == 0
     runs = sorted(path.parent for path in Path("s=[1], é").glob("*/metrics.json"))
     assert [run.name for run in runs[1:3]] == ["1_optimizer=gd_seed=1", "2_optimizer=hybrid_seed=0"]
     tags = set(events(runs[3]).Tags()["tensors"])
-    assert tags >= {"objective/mean", "objective_per_class/007", "error/train", "error/val", "sigma", "soft_target/high"}
-    assert tags >= {"selected_share", "confusion", "mistakes", "final/test_error", "_hparams_/session_start_info"}
+    assert tags >= {
+        "objective/mean",
+        "objective_per_class/007",
+        "error/train",
+        "error/val",
+        "sigma",
+        "soft_target/high",
+    }
+    assert tags >= {
+        "selected_share",
+        "confusion",
+        "mistakes",
+        "final/test_error",
+        "_hparams_/session_start_info",
+    }
 
     header, _, *rows = softmmp("compare", "s=[1], é")[1].splitlines()
     errors = [100 * json.loads((run / "metrics.json").read_text())["test_error"] for run in runs[:2]]
@@ -64,11 +82,26 @@ def test_an_ecoc_run_has_its_own_curves_and_pictures(softmmp, table):
     assert str(run) in output
     pictures = {"code", "code_distances", "bit_error_correlations"}
     assert {path.stem for path in (run / "figures").iterdir()} > pictures
-    assert set(events(run).Tags()["tensors"]) > pictures | {"code/E", "code/R", "code/flips", "code/least_distance"}
-    assert yaml.safe_load((run / "config.yaml").read_text())["optimizer"] == {"name": "adam", "lr": load(run).make_optimizer().lr}
+    assert set(events(run).Tags()["tensors"]) > pictures | {
+        "code/E",
+        "code/R",
+        "code/flips",
+        "code/least_distance",
+    }
+    assert yaml.safe_load((run / "config.yaml").read_text())["optimizer"] == {
+        "name": "adam",
+        "lr": load(run).make_optimizer().lr,
+    }
 
 
-@pytest.mark.parametrize("overrides", [["experiment=paper_softmmp", "max_iter=60"], ["experiment=paper_softmmp", "optimizer=gd", "max_iter=9"], ["experiment=paper_ecoc", "model.n_bits=3", "max_iter=2"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["experiment=paper_softmmp", "max_iter=60"],
+        ["experiment=paper_softmmp", "optimizer=gd", "max_iter=9"],
+        ["experiment=paper_ecoc", "model.n_bits=3", "max_iter=2"],
+    ],
+)
 def test_the_papers_settings_end_finite(overrides, softmmp, table):
     assert softmmp("train", "--data", table, "--out", "run", *overrides)[0] == 0
     metrics = json.loads(Path("run/metrics.json").read_text(), parse_constant=pytest.fail)
@@ -80,7 +113,10 @@ def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
     x, y = blobs
     np.savez("d.npz", x=x, y=y)
     softmmp("train", "--data", "d.npz", "--test-data", "d.npz", "--out", "run", "max_iter=3", "seed=5")
-    assert np.array_equal(load("run").predict_proba(x), CLASSIFIERS["softmmp"](max_iter=3, random_state=5).fit(x, y).predict_proba(x))
+    assert np.array_equal(
+        load("run").predict_proba(x),
+        CLASSIFIERS["softmmp"](max_iter=3, random_state=5).fit(x, y).predict_proba(x),
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,11 +159,21 @@ def test_no_run_is_overwritten(softmmp, table, monkeypatch):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, table):
-    arguments = "--data", str(table), "max_iter=150", "model.check_every=1", "model.n_components=2", "model.keep=last", "checkpoint_seconds=0.2"
+    arguments = (
+        "--data",
+        str(table),
+        "max_iter=150",
+        "model.check_every=1",
+        "model.n_components=2",
+        "model.keep=last",
+        "checkpoint_seconds=0.2",
+    )
     softmmp("train", *arguments, "--out", "whole")
     log, command = Path("broken/train.log"), ["train", *arguments, "--out", "broken"]
     for stop, iteration in (signal.SIGINT, 15), (signal.SIGTERM, 40), (signal.SIGKILL, 70):
-        process = subprocess.Popen([sys.executable, "-m", "softmmp_torch", *command], stderr=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            [sys.executable, "-m", "softmmp_torch", *command], stderr=subprocess.PIPE, text=True
+        )
         while process.poll() is None and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
             time.sleep(0.005)
         process.send_signal(stop)

@@ -5,7 +5,14 @@ from sklearn.datasets import make_moons
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
 
-BASE = {"max_iter": 4, "n_components": 2, "covariance": "diagonal", "variance_floor": 0.2, "keep": "last", "random_state": 0}
+BASE = {
+    "max_iter": 4,
+    "n_components": 2,
+    "covariance": "diagonal",
+    "variance_floor": 0.2,
+    "keep": "last",
+    "random_state": 0,
+}
 
 
 @pytest.mark.parametrize("optimizer", ["gd", "adam", "cmaes", "hybrid", "cmaes_reference"])
@@ -63,10 +70,14 @@ def test_the_structure_adapts_to_the_data():
 def test_digits_are_learned_and_an_unseen_one_is_doubted(digits):
     images, labels = digits
     train = (np.arange(len(labels)) % 2 == 0) & (labels != 4)
-    model = SoftMMPClassifier(max_iter=20, n_components=1, n_distortions=1, validation_fraction=0.5, random_state=0)
+    model = SoftMMPClassifier(
+        max_iter=20, n_components=1, n_distortions=1, validation_fraction=0.5, random_state=0
+    )
     model.fit(images[train], labels[train])
     seen = ~train & (labels != 4)
     assert model.score(images[seen], labels[seen]) > 0.98
-    assert np.median(model.confidence(images[labels == 4])) < np.quantile(model.confidence(images[seen]), 0.05)
+    assert np.median(model.confidence(images[labels == 4])) < np.quantile(
+        model.confidence(images[seen]), 0.05
+    )
     features = GradientFeatures().transform(images[:50])
     np.testing.assert_array_equal(model.pseudo_proba(features).max(1), model.confidence(images[:50]))

@@ -44,7 +44,9 @@ def test_a_weight_counts_like_a_repeated_sample():
     responsibilities = z[:, None].softmax(2)
     options = {"floor": 0.1, "full": False, "iterations": 3}
     weighted = fit_mixtures(z, responsibilities * counts, **options)
-    repeated = fit_mixtures(z.repeat_interleave(counts, 2), responsibilities.repeat_interleave(counts, 3), **options)
+    repeated = fit_mixtures(
+        z.repeat_interleave(counts, 2), responsibilities.repeat_interleave(counts, 3), **options
+    )
     torch.testing.assert_close(weighted.means, repeated.means, atol=1e-4, rtol=1e-4)
 
 
@@ -68,6 +70,8 @@ def test_the_evidence_of_one_component_is_the_chain_of_its_predictive_densities(
     for value in x:
         wanted += stats.t.logpdf(value, 2 * shape, mean, np.sqrt(scale * (strength + 1) / (shape * strength)))
         scale += strength * (value - mean) ** 2 / (2 * (strength + 1))
-        mean, strength, shape = (strength * mean + value) / (strength + 1), strength + 1, shape + 0.5
+        mean, strength, shape = ((strength * mean + value) / (strength + 1), strength + 1, shape + 0.5)
     ones = torch.ones(1, 12).double()
-    assert cheeseman_stutz(torch.tensor(x)[None, None], ones, ones[None, None], 0.0).item() == pytest.approx(wanted)
+    assert cheeseman_stutz(torch.tensor(x)[None, None], ones, ones[None, None], 0.0).item() == pytest.approx(
+        wanted
+    )

@@ -10,7 +10,9 @@ from softmmp_torch.nn import tiling
 def trainer_for(blobs, **settings):
     x, y = torch.tensor(blobs[0]).float() / 3, torch.tensor(blobs[1])
     folds = make_folds(x[None], y, torch.rand(len(y)) + 0.5, 0.5, torch.Generator())
-    model = SoftMMPClassifier("adam", **{"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal"} | settings)
+    model = SoftMMPClassifier(
+        "adam", **{"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal"} | settings
+    )
     trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
     state = trainer.init()
     return trainer, state, trainer.review(state, torch.Generator())
@@ -19,7 +21,7 @@ def trainer_for(blobs, **settings):
 def one_at_a_time(trainer, review, x, problem, offspring):
     fold, k = divmod(problem, 3)
     m, at = trainer.space.decode(x), (problem, offspring)
-    frames, own, weights = trainer.space.frames, trainer.folds.labels == k, trainer.folds.weights[fold]
+    frames, own, weights = (trainer.space.frames, trainer.folds.labels == k, trainer.folds.weights[fold])
     z = (trainer.x - frames.centres[problem]) @ frames.axes[problem]
     normal = distributions.Normal(m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None])
     log_p = (normal.log_prob(z).sum(2) + m.logits[at].log_softmax(0)[:, None]).logsumexp(0)
@@ -32,7 +34,9 @@ def one_at_a_time(trainer, review, x, problem, offspring):
     loss = mean((m.high[at] - f).relu() ** 2, own) + mean((f - m.low[at]).relu() ** 2, ~own)
     lead = score - review.scores[fold][:, torch.arange(3) != k].amax(1)
     rival = 3 * mean((1 - torch.where(own, lead, -lead)).relu() ** 2, weights > 0)
-    penalty = 0.01 * (m.log_beta[at] - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
+    penalty = (
+        0.01 * (m.log_beta[at] - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
+    )
     return (0.01 * (1 - m.high[at] + m.low[at]) ** 2 + 0.99 * loss + rival + penalty)[0]
 
 
@@ -45,7 +49,9 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
     batched = trainer.evaluator(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(*(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5
+    )
 
 
 def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
@@ -75,5 +81,7 @@ def test_padding_is_neither_searched_nor_felt(blobs):
     trainer, state, _ = trainer_for((x[keep], y[keep]), n_components=6)
     assert state.free[0].sum() < state.free[1].sum()
     noise = torch.randn_like(state.x) * (1 - state.free)
-    before, after = (trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator()) for v in (state.x, noise))
+    before, after = (
+        trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator()) for v in (state.x, noise)
+    )
     torch.testing.assert_close(before.scores, after.scores)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+DATA_ROOT ?= ~/.cache/softmmp
+BIN = $(VENV)/bin
+
+.PHONY: train test lint install bench accuracy optimizers paper paper-ecoc
+
+train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
+	$(BIN)/softmmp train $(ARGS)
+
+test: install
+	$(BIN)/pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+bench: install
+	$(BIN)/python scripts/bench_speed.py
+
+accuracy: install
+	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
+
+optimizers: install
+	$(BIN)/python scripts/bench_optimizers.py --data-root $(DATA_ROOT)
+
+paper: install
+	$(BIN)/python scripts/reproduce_softmmp.py --data-root $(DATA_ROOT)
+
+paper-ecoc: install
+	$(BIN)/python scripts/reproduce_ecoc.py --data-root $(DATA_ROOT)

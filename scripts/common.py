@@ -1,0 +1,103 @@
+"""What the benchmarks share: their data, their way of running many fits, and their tables."""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, delayed, parallel_config
+
+from softmmp_torch import GradientFeatures
+from softmmp_torch.data.named import load_named
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query
+
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+UCI = {
+    "letter": ["letter-recognition.data"],
+    "pendigits": ["pendigits.tra", "pendigits.tes"],
+    "optdigits": ["optdigits.tra", "optdigits.tes"],
+    "satimage": ["sat.trn", "sat.tst"],
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Training samples as a user would give them, and test samples as features."""
+
+    x: np.ndarray
+    y: np.ndarray
+    test_x: np.ndarray
+    test_y: np.ndarray
+
+    @property
+    def has_images(self) -> bool:
+        return self.x.ndim == 3
+
+    def mistakes(self, model: Any) -> np.ndarray:
+        return model.predict(self.test_x) != self.test_y
+
+    def error(self, model: Any) -> float:
+        """In percent."""
+        return 100 * float(self.mistakes(model).mean())
+
+
+@functools.cache
+def load(name: str, root: Path) -> Split:
+    """A named or a UCI set. "mnist4k-val" is mnist4k with further training images for its test set."""
+    if name in UCI:
+        parts = [read_labelled(root / "uci" / file, Query()) for file in UCI[name]]
+        train, test = parts if len(parts) == 2 else (parts[0][:16_000], parts[0][16_000:])
+        return Split(train.x, train.y, test.x, test.y)
+    train, test = load_named("mnist" if name == "mnist4k-val" else name, root)
+    if name == "mnist4k-val":
+        train, test = train[:4000], train[4000:24_000]
+    return Split(train.x, train.y, GradientFeatures().transform(test.x), test.y)
+
+
+def run_parts(description: str | None, parts: Sequence[Callable[[Path], None]]) -> None:
+    """The command line of a benchmark: a data folder, and which of its parts to run."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)} (default: all)")
+    parser.add_argument(
+        "--data-root",
+        type=Path,
+        default=Path("~/.cache/softmmp"),
+        help="as data.root; UCI files go in its uci/",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - by_name.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    for name in arguments.parts or by_name:
+        by_name[name](arguments.data_root.expanduser().resolve())
+
+
+def on_each_core(function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> dict[Any, Any]:
+    """`function(*job)` by job. Each job gets one core, so its times are one core's."""
+    jobs = list(jobs)
+    with parallel_config("loky", inner_max_num_threads=1):
+        results = Parallel(n_jobs=-1, batch_size=1)(delayed(function)(*job) for job in jobs)
+    return dict(zip(jobs, results, strict=True))
+
+
+def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    """Processor seconds."""
+    started = time.process_time()
+    work(*arguments, **options)
+    return time.process_time() - started
+
+
+def spread(values: Iterable[float], digits: int = 2) -> str:
+    values = list(values)
+    deviation = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.{digits}f}{deviation}"
+
+
+def print_table(title: str, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+    lines = (f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+    print(f"\n{title}\n", *lines, sep="\n", flush=True)

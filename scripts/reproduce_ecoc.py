@@ -1,0 +1,172 @@
+"""The example of Utschick and Nossek, and learned codes beside fixed ones and scikit-learn's."""
+
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import FIGURES, Split, load, on_each_core, print_table, run_parts, spread, timed
+from matplotlib.figure import Figure
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.multiclass import OutputCodeClassifier
+from sklearn.neural_network import MLPClassifier
+
+from softmmp_torch import ECOCClassifier, GradientFeatures
+from softmmp_torch.nn.codes import check_code, pair_distances
+from softmmp_torch.runs.config import build_classifier
+from softmmp_torch.runs.launch import compose
+
+LAMBDAS = 0.0, 0.1, 0.2, 0.4, 0.8, 1.6
+
+
+@functools.cache
+def features(name: str, root: Path, per_class: int | None = None) -> Split:
+    """The data with its images already turned into features, for the fits that use no copies."""
+    data = load(name, root)
+    rows = np.sort(
+        np.concatenate([np.flatnonzero(data.y == label)[:per_class] for label in np.unique(data.y)])
+    )
+    x = GradientFeatures().transform(data.x[rows]) if data.has_images else data.x[rows]
+    return Split(x, data.y[rows], data.test_x, data.test_y)
+
+
+def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
+    config = compose(
+        [
+            "experiment=paper_ecoc",
+            f"seed={seed}",
+            "device=cpu",
+            "model.scaling=shared",
+            "model.check_every=18",
+        ]
+    )
+    change = {"code": "one_per_class"} if weight is None else {"regularization": weight}
+    data = features("mnist", root, config["data"]["per_class"])
+    model = build_classifier(config).set_params(**change).fit(data.x, data.y)
+    distances = pair_distances(check_code(model.code_))
+    return [data.error(model), float(distances.min()), float(distances.mean())]
+
+
+def paper(root: Path) -> None:
+    weights = None, *LAMBDAS
+    results = on_each_core(paper_run, [(root, weight, seed) for weight in weights for seed in range(10)])
+    runs = {weight: np.array([results[root, weight, seed] for seed in range(10)]) for weight in weights}
+    rows = [
+        ["one per class" if w is None else f"learned, λ = {w:g}", *map(spread, runs[w].T)] for w in weights
+    ]
+    print_table(
+        "The paper's setting, 10 seeds", ["Code", "Test error (%)", "Least distance", "Mean distance"], rows
+    )
+
+    means, deviations = np.array([(runs[w][:, 0].mean(), runs[w][:, 0].std(ddof=1)) for w in weights]).T
+    axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
+    axes.axhspan(means[0] - deviations[0], means[0] + deviations[0], color="grey", alpha=0.2)
+    axes.axhline(means[0], color="grey", label="one per class")
+    axes.errorbar(LAMBDAS, means[1:], deviations[1:], marker="o", capsize=3, label="learned")
+    axes.set(xlabel="λ", ylabel="test error (%)")
+    axes.legend()
+    axes.figure.savefig(FIGURES / "regularization.png", dpi=90)
+
+
+def code_run(root: Path, name: str, code: str, seed: int) -> list[float]:
+    data = features(name, root)
+    settings: dict[str, Any] = {
+        "n_bits": len(set(data.y)),
+        "hidden": 5,
+        "validation_fraction": 0,
+        "check_every": 30,
+    }
+    scaling = "shared" if load(name, root).has_images else "columns"
+    model = ECOCClassifier(code, **settings, scaling=scaling, random_state=seed, device="cpu").fit(
+        data.x, data.y
+    )
+    errors = []
+    for model.network_.head.decoding in ("euclidean", "hamming"):  # The training does not depend on it.
+        errors.append(data.error(model))
+    return errors
+
+
+def codes(root: Path) -> None:
+    names, designs = (
+        ("mnist4k", "usps", "pendigits", "letter"),
+        ("learned", "random", "class_means", "one_per_class"),
+    )
+    results = on_each_core(
+        code_run, [(root, n, code, seed) for n in names for code in designs for seed in range(5)]
+    )
+    rows = [
+        [
+            name,
+            decoder,
+            *(spread(results[root, name, code, seed][column] for seed in range(5)) for code in designs),
+        ]
+        for name in names
+        for column, decoder in enumerate(("euclidean", "hamming"))
+    ]
+    print_table(
+        "Test error (%), a bit for each class, 5 hidden units a bit, 5 seeds",
+        ["Data", "Decoder", *designs],
+        rows,
+    )
+
+
+def default_run(root: Path, name: str, seed: int) -> tuple[float, float]:
+    data, model = load(name, root), ECOCClassifier(random_state=seed, device="cpu")
+    return timed(model.fit, data.x, data.y), data.error(model)
+
+
+def defaults(root: Path) -> None:
+    names, seeds = ("mnist", "usps"), range(2)
+    results = on_each_core(default_run, [(root, name, seed) for name in names for seed in seeds])
+    rows = [
+        [n, spread(results[root, n, s][1] for s in seeds), spread((results[root, n, s][0] for s in seeds), 0)]
+        for n in names
+    ]
+    print_table("Default settings, 2 seeds", ["Data", "Test error (%)", "Fit (s)"], rows)
+
+
+def race_run(root: Path, seed: int) -> list[float]:
+    given = features("usps", root)
+    pca = PCA(100).fit(given.x)
+    data = Split(pca.transform(given.x), given.y, pca.transform(given.test_x), given.test_y)
+    ours = ECOCClassifier(
+        n_bits=30,
+        hidden=32,
+        max_iter=30,
+        validation_fraction=0,
+        check_every=30,
+        scaling="shared",
+        random_state=seed,
+        device="cpu",
+    )
+    network = MLPClassifier(
+        32,
+        max_iter=30,
+        n_iter_no_change=30,
+        batch_size=ours.batch_size,
+        learning_rate_init=0.01,
+        random_state=seed,
+    )
+    theirs = OutputCodeClassifier(network, code_size=3, random_state=seed)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return [
+            value
+            for model in (ours, theirs)
+            for value in (timed(model.fit, data.x, data.y), data.error(model))
+        ]
+
+
+def race(root: Path) -> None:
+    columns = list(
+        map(spread, zip(*on_each_core(race_run, [(root, seed) for seed in range(4)]).values(), strict=True))
+    )
+    rows = [["ECOCClassifier", *columns[:2]], ["OutputCodeClassifier(MLPClassifier)", *columns[2:]]]
+    print_table(
+        "usps, 30 bits of 32 hidden units, 30 epochs, 4 seeds", ["", "Fit (s)", "Test error (%)"], rows
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [paper, codes, defaults, race])
