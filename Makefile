@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench accuracy optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -24,7 +24,13 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 bench: install
-	$(BIN)/python scripts/bench_speed.py
+	$(BIN)/python scripts/bench_speed.py --data-root $(DATA_ROOT)
+	$(BIN)/python scripts/bench_evaluations.py
+	$(BIN)/python scripts/bench_scale.py
+
+gpu: install
+	$(BIN)/pytest tests/test_devices.py
+	$(BIN)/python scripts/bench_gpu.py
 
 accuracy: install
 	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)

@@ -1,126 +1,141 @@
-"""The reference generation beside the peer stack: pycma, with one offspring evaluated at a time.
+"""Speed on the CPU, each figure beside its peer in the same run. Only `prediction` needs a data set."""
 
-The reference is 10 classes × 23 offspring, 3 components in 100 features (607 parameters a class),
-4,000 generated samples, float32, and the paper's objective.
-"""
-
-import argparse
-import statistics
+import resource
 import time
-from collections.abc import Callable
-from typing import Any
+import warnings
+from pathlib import Path
 
 import cma
 import numpy as np
 import torch
-from common import print_table
-from torch import Tensor, distributions
+from common import FIGURES, load, print_table, run_parts
+from matplotlib.figure import Figure
+from peer_stack import peer_time
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
+from workloads import (
+    OFFSPRING,
+    REFERENCE,
+    clusters,
+    fitness_times,
+    generation_time,
+    make_trainer,
+    milliseconds,
+)
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
-from softmmp_torch.devices import resolve_device
-from softmmp_torch.learning.folds import make_folds
-from softmmp_torch.softmmp.trainer import SoftMMPTrainer
-
-CLASSES, OFFSPRING, COMPONENTS, FEATURES, SAMPLES = 10, 23, 3, 100, 4000
-PAPER_LOSS: dict[str, Any] = {"rival_weight": 0, "beta_penalty": 0, "start_penalty": 0}
+from softmmp_torch.optim import minimize
+from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
 
-def milliseconds(work: Callable[[], Any], repeats: int, device: torch.device) -> float:
-    """The median, after one warm-up."""
-    times = []
-    for _ in range(1 + repeats):
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return 1000 * statistics.median(times[1:])
-
-
-def make_trainer(device: torch.device, **settings: Any) -> SoftMMPTrainer:
-    generator = torch.Generator().manual_seed(0)
-    clusters = torch.arange(SAMPLES) % (CLASSES * COMPONENTS)
-    centres = 0.5 * torch.randn(CLASSES * COMPONENTS, FEATURES, generator=generator)
-    x = (centres[clusters] + torch.randn(SAMPLES, FEATURES, generator=generator)).to(device)
-    folds = make_folds(x[None], (clusters % CLASSES).to(device), x.new_ones(SAMPLES), 0, generator)
-    model = SoftMMPClassifier(n_components=COMPONENTS, **PAPER_LOSS, **settings)
-    return model._make_trainer(folds, model._find_start(folds, seed=0), seed=0)
-
-
-def generation_time(trainer: SoftMMPTrainer, rounds: int, length: int) -> float:
-    """The mean over a run of `rounds` reviews, each followed by `length` generations."""
-    generator = torch.Generator(trainer.x.device).manual_seed(0)
-
-    def run() -> None:
-        state = trainer.init()
-        for done in range(0, rounds * length, length):
-            trainer.review(state, generator)
-            state = trainer.advance(state, generator, done, done + length)
-
-    return milliseconds(run, 3, trainer.x.device) / (rounds * length)
-
-
-def plain_fitness(theta: Tensor, z: Tensor, own: Tensor, floor: float) -> float:
-    """Eq. 6 for one offspring, as a user would write it."""
-    scalars, logits, means, log_variances = theta.split([4, COMPONENTS, *[COMPONENTS * FEATURES] * 2])
-    normal = distributions.Normal(
-        means.view(COMPONENTS, -1), (log_variances.exp() + floor).sqrt().view(COMPONENTS, -1)
+def prediction(root: Path) -> None:
+    data, started = load("mnist", root), time.perf_counter()
+    ours = SoftMMPClassifier(random_state=0, device="cpu").fit(data.x, data.y)
+    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    svc = make_pipeline(PCA(100), SVC(C=10)).fit(GradientFeatures().transform(data.x), data.y)
+    adds = (
+        ours.multiply_adds(),
+        svc[0].components_.size + svc[1].support_vectors_.size + svc[1].dual_coef_.size,
     )
-    mixture = distributions.MixtureSameFamily(
-        distributions.Categorical(logits=logits), distributions.Independent(normal, 1)
+    times = [milliseconds(lambda model=model: model.predict(data.test_x)) for model in (ours, svc)]
+    rows = [
+        [name, f"{ms:.0f}", f"{times[1] / ms:.1f}×", f"{count:,}"]
+        for name, ms, count in zip(("Soft-MMP", "SVC"), times, adds, strict=True)
+    ]
+    print_table(
+        "10,000 MNIST samples, from features", ["Model", "ms", "Speed", "Multiply-adds a sample"], rows
     )
-    f = 1 - torch.exp(-torch.exp(scalars[0] + scalars[1].exp() * mixture.log_prob(z)))
-    high, low = scalars[2:].sigmoid()
-    loss = (high - f[own]).relu().square().mean() + (f[~own] - low).relu().square().mean()
-    return float(0.01 * (1 - high + low) ** 2 + 0.99 * loss)
+    print(f"\nThe default fit took {seconds:.0f} s and {peak:.1f} GB.")
 
 
-def peer_time(trainer: SoftMMPTrainer, generations: int) -> float:
-    space, device = trainer.space, trainer.x.device
-    rotated = (trainer.x - space.frames.centres[:, None]) @ space.frames.axes[:, 0]
-    options = {"popsize": OFFSPRING, "seed": 1, "verbose": -9}
-    strategies = [cma.CMAEvolutionStrategy(start.tolist(), 0.02, options) for start in space.origin]
-
-    def run() -> None:
-        for _ in range(generations):
-            for k, strategy in enumerate(strategies):
-                offspring, own = strategy.ask(), trainer.folds.labels == k
-                thetas = torch.from_numpy(np.array(offspring)).to(trainer.x)
-                strategy.tell(offspring, [plain_fitness(t, rotated[k], own, space.floor) for t in thetas])
-
-    return milliseconds(run, 3, device) / generations
+def features(root: Path) -> None:
+    images, transformer = torch.rand(20_000, 28, 28), GradientFeatures(device="cpu")
+    rate = 1000 * len(images) / milliseconds(lambda: transformer.transform(images), 5)
+    print(f"\ne-grg: {rate:,.0f} images of 28 × 28 a second")
 
 
-def main(device: torch.device) -> None:
-    full = {"covariance": "full", "decompose_every": 50, "population": OFFSPRING}
-    reference = make_trainer(device, optimizer="cmaes", optimizer_options=full, data_selection=False)
+def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:
+    x, labels = clusters(samples)
+    by_class = torch.stack([x[labels == k] for k in range(10)])
+
+    def ours() -> None:
+        z, weights = by_class.mT.contiguous(), torch.ones(by_class.shape[:2])
+        counts = torch.full((10,), components)
+        start = seed_responsibilities(z, weights, counts, 1, components, torch.Generator())
+        fit_mixtures(z, start, floor=0.1, full=False, iterations=iterations)
+
+    def theirs() -> None:
+        settings = {"max_iter": iterations, "tol": 0, "reg_covar": 0.1, "init_params": "random_from_data"}
+        for own in by_class.numpy():
+            GaussianMixture(components, covariance_type="diag", **settings).fit(own)
+
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        batched, one_by_one = milliseconds(ours, 5), milliseconds(theirs, 5)
+    return [
+        f"{samples:,}",
+        str(components),
+        f"{batched:.0f}",
+        f"{one_by_one:.0f}",
+        f"{one_by_one / batched:.1f}×",
+    ]
+
+
+def em(root: Path) -> None:
+    header = ["Samples", "Components", "Batched (ms)", "GaussianMixture (ms)", "Speed"]
+    print_table("20 EM iterations, 10 classes, 100 features", header, [em_row(4000, 3), em_row(60_000, 8)])
+
+
+def minimize_row(size: int, generations: int) -> list[str]:
+    def ours() -> None:
+        x0 = torch.ones(10, size, dtype=torch.float64)
+        minimize(lambda x: x.square().sum(2), x0, max_iter=generations, covariance="full", tol=0)
+
+    def theirs() -> None:
+        for seed in range(1, 11):
+            strategy = cma.CMAEvolutionStrategy(np.ones(size), 0.5, {"seed": seed, "verbose": -9})
+            for _ in range(generations):
+                points = strategy.ask()
+                strategy.tell(points, np.square(points).sum(1).tolist())
+
+    batched, pycma = milliseconds(ours) / generations, milliseconds(theirs, 1) / generations
+    return [f"{size:,}", f"{batched:.1f}", f"{pycma:.1f}", f"{pycma / batched:.1f}×"]
+
+
+def optimizer(root: Path) -> None:
+    header = ["Parameters", "minimize (ms)", "pycma (ms)", "Speed"]
+    rows = [minimize_row(100, 220), minimize_row(1000, 83)]  # Whole intervals between decompositions.
+    print_table("A generation of 10 problems, full covariance, float64", header, rows)
+
+
+def generation(root: Path) -> None:
+    eager, compiled = (make_trainer(*clusters(), **REFERENCE, compile=flag) for flag in (False, True))
+    fitness = fitness_times(eager, compiled, OFFSPRING)
+    rows = [
+        [name, f"{ms:.1f}", f"{ms / fitness['Bare matrix product']:.2f}×"] for name, ms in fitness.items()
+    ]
+    print_table("The reference generation's fitness", ["Work", "ms", "Times the product"], rows)
+
     times = {
-        "Reference generation, full C decomposed every 50": generation_time(reference, 1, 50),
-        "Default hybrid with data selection, over 200 generations": generation_time(
-            make_trainer(device), 10, 20
+        "Reference generation": generation_time(eager, 1, 50),
+        "Reference generation, compiled": generation_time(compiled, 1, 50),
+        "Default hybrid with data selection": generation_time(
+            make_trainer(*clusters(), rival_weight=1), 10, 20
         ),
     }
-    points = 0.02 * torch.randn(CLASSES, OFFSPRING, reference.space.origin.shape[1], device=device)
-    rows = torch.randn(CLASSES, OFFSPRING * COMPONENTS, 2 * FEATURES + 1, device=device)
-    product = rows @ reference.evaluator.lifted
-    times["Population fitness alone"] = milliseconds(lambda: reference.evaluator(points), 30, device)
-    times["Its bare matrix product"] = milliseconds(
-        lambda: torch.bmm(rows, reference.evaluator.lifted, out=product), 30, device
-    )
-    peer = peer_time(reference, 4)
-    table = [[name, f"{ms:.1f}", f"{peer / ms:.1f}×"] for name, ms in ({"Peer stack": peer} | times).items()]
-    print_table(
-        f"On {device}, with {torch.get_num_threads()} threads",
-        ["Work", "ms", "Against the peer stack"],
-        table,
-    )
+    times = {"Peer stack": peer_time(eager)} | times
+    rows = [[name, f"{ms:.1f}", f"{times['Peer stack'] / ms:.0f}×"] for name, ms in times.items()]
+    print_table(f"A generation, {torch.get_num_threads()} threads", ["Work", "ms", "Speed"], rows)
 
-    images, features = (torch.rand(20_000, 28, 28, device=device), GradientFeatures(device=str(device)))
-    rate = 1000 * len(images) / milliseconds(lambda: features.transform(images), 3, device)
-    print(f"\ne-grg: {rate:,.0f} images a second")
+    axes = Figure(figsize=(7, 2.2), layout="constrained").subplots()
+    bars = axes.barh(list(times), list(times.values()), color=["grey", *["tab:blue"] * 3])
+    axes.bar_label(bars, [f"{ms} ms" for _, ms, _ in rows], padding=3)
+    axes.set(xlabel="milliseconds a generation", xlim=(0, 1.2 * times["Peer stack"]))
+    axes.invert_yaxis()
+    axes.figure.savefig(FIGURES / "generation.png", dpi=90)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto", type=resolve_device)
-    main(parser.parse_args().device)
+    run_parts(__doc__, [prediction, features, em, optimizer, generation])

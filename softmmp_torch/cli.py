@@ -4,6 +4,7 @@ Heavy imports wait until the arguments are parsed, so that `--help` answers at o
 """
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from softmmp_torch.runs.terminal import logging_to
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Predictions are UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
         with logging_to(logging.StreamHandler(), logging.INFO):
@@ -62,13 +65,25 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
         from softmmp_torch.runs import commands
 
         return getattr(commands, command)(arguments)
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        _train(arguments)
+    elif arguments.multirun:
+        raise ValueError("torchrun shares out one run. For a sweep, choose a Hydra launcher instead.")
+    else:
+        from softmmp_torch.runs.team import lead_or_assist
+
+        lead_or_assist(lambda: _train(arguments))
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> None:
     if arguments.resume:
         if any(value for name, value in vars(arguments).items() if name != "resume"):
             raise ValueError("--resume takes the run's own settings, and no others.")
         from softmmp_torch.runs.training import resume_run
 
         resume_run(arguments.resume)
-        return 0
+        return
 
     import yaml
 
@@ -78,7 +93,6 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
         print(yaml.safe_dump(compose(arguments.overrides), sort_keys=False), end="")
     else:
         launch(arguments.overrides, _files(arguments), arguments.out, arguments.multirun)
-    return 0
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -91,9 +105,16 @@ def _files(arguments: argparse.Namespace) -> dict[str, Any]:
         "name": arguments.data.absolute().name,
         "path": str(arguments.data.absolute()),
         "test_path": arguments.test_data and str(arguments.test_data.absolute()),
-        "label": arguments.label,
+        "label": _label(arguments.data, arguments.label),
         "ignore": arguments.ignore,
     }
+
+
+def _label(data: Path, label: str | None) -> str | None:
+    """An IDX file's labels are a second file, which a run must also find from another folder."""
+    from softmmp_torch.data.reading import holds_idx
+
+    return str(Path(label).absolute()) if label and holds_idx(data) else label
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

@@ -9,16 +9,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from softmmp_torch import GradientFeatures, load
+from softmmp_torch import GradientFeatures, SoftMMPClassifier, load
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons
 from softmmp_torch.features.directions import direction_features
 from softmmp_torch.features.ink import extract_ink
 from softmmp_torch.features.normalization import moment_transform, random_warp, resample
+from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.nn.mixture import Frames
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.loop import advance, make_optimizer
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
-from softmmp_torch.softmmp.evaluator import Evaluator, Loss, Pairs
+from softmmp_torch.softmmp.evaluator import Evaluator
+from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
@@ -87,6 +89,38 @@ def test_the_bits_networks_stay_on_the_device():
         with OneDevice():
             state = optimizer.init(meta(6, size), meta(6, size))
             assert networks.learn(state, Batch(meta(2, 4), meta(6, 2), meta(6, 2)), None, 0, 1.0).x.is_meta
+
+
+def test_a_round_makes_its_tensors_where_the_data_is(quick, blobs):
+    """Under this default, a tensor made without naming a device is a meta one, and spoils the round."""
+    x, y = torch.tensor(blobs[0]).float(), torch.tensor(blobs[1])
+    folds, model = make_folds(x[None], y, torch.ones(len(y)), 0.5, torch.Generator()), quick()
+    trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
+    with torch.device("meta"), OneDevice():
+        state = trainer.init()
+        trainer.review(state, torch.Generator())
+        state = trainer.advance(state, torch.Generator(), 0, 3)  # With ECOC's E-step and code step.
+        assert trainer.review(state, torch.Generator()).scores.isfinite().all()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "options", [{"cuda_graph": True}, {"compile": True}, {"cuda_graph": True, "compile": True}], ids=str
+)
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_the_fast_paths_on_the_gpu_train_like_the_plain_one(options, covariance, blobs):
+    search = {"covariance": covariance, "decompose_every": 4}
+    settings = {
+        "optimizer_options": search,
+        "n_components": 2,
+        "max_iter": 12,
+        "check_every": 6,
+        "keep": "last",
+    }
+    plain, fast = (
+        SoftMMPClassifier(**settings, **o, device="cuda", random_state=0).fit(*blobs) for o in ({}, options)
+    )
+    np.testing.assert_allclose(fast.pseudo_proba(blobs[0]), plain.pseudo_proba(blobs[0]), atol=5e-3)
 
 
 @needs_gpu

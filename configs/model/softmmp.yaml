@@ -13,6 +13,8 @@ beta_penalty: 0.01
 start_penalty: 1.0e-05
 scaled_search: true
 data_selection: true
+compile: false
+cuda_graph: false
 check_every: 20
 patience: 80
 keep: best             # or last

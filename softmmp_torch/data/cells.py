@@ -2,11 +2,11 @@
 
 import csv
 import itertools
-import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from softmmp_torch.data.numbers import looks_numeric
 from softmmp_torch.data.streams import open_text
 
 Row = tuple[int, list[Any]]
@@ -14,8 +14,6 @@ Row = tuple[int, list[Any]]
 
 DELIMITERS = "\t", ";", ",", "|", " "
 """In order of preference: a file with semicolons may well have commas in its numbers."""
-
-log = logging.getLogger(__name__)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -62,14 +60,23 @@ def _workbook(path: Path) -> Iterator[tuple[int, Iterable[Any]]]:
 
     book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     try:
-        sheet, *others = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
+        sheet, *others = list(filter(_has_numbers, sheets)) or sheets[:1]
         if others:
-            log.warning("%s has several sheets. Reading the first, %r.", path, sheet.title)
-        sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
+            titles = ", ".join(repr(each.title) for each in (sheet, *others))
+            raise ValueError(f"{path} has numbers on several sheets: {titles}. Hide or delete all but one.")
         for number, cells in enumerate(sheet.iter_rows(), start=1):
             yield number, map(_as_shown, cells)
     finally:
         book.close()
+
+
+def _has_numbers(sheet: Any) -> bool:
+    """Whether several of the first rows have any, unlike those of a cover or a page of notes."""
+    rows = sheet.iter_rows(max_row=200, values_only=True)
+    return sum(any(map(looks_numeric, row)) for row in rows) > 1
 
 
 def _as_shown(cell: Any) -> Any:

@@ -97,7 +97,10 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
     label = _find_column(head, query.label) if query.label else None
     if head.names and trained.names:
         if missing := [name for name in trained.names if name not in head.names]:
-            raise ValueError(f"the model needs columns that are missing here: {_listed(missing)}")
+            raise ValueError(
+                f"the model needs columns that are missing here: {_listed(missing)}. "
+                f"The columns are {_listed(head.names)}"
+            )
         _refuse_twins(head.names, trained.names)
         place = {name: position for position, name in enumerate(head.names)}
         positions = [place[name] for name in trained.names]
@@ -182,6 +185,11 @@ def _guess_label(head: Head, columns: Sequence[int]) -> int:
     text = [p for p in text if len(set(head.column(p)) - {""}) < len(head.body)]
     if len(named) > 1:
         raise ValueError("several columns are named like a label. Choose one with --label")
+    if not named and len(text) > 1:
+        raise ValueError(
+            f"{' and '.join(map(head.describe, text[:3]))} hold text. "
+            "Name the label with --label, and leave the others out with --ignore"
+        )
     return named[0] if named else text[0] if len(text) == 1 else columns[-1]
 
 

@@ -1,6 +1,8 @@
 """Labels as text: matching them across files, and ordering them for people."""
 
 import re
+import unicodedata
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,15 @@ def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
             f"The data's labels ({', '.join(matched[:5])}) are not the model's ({', '.join(known[:5])})."
         )
     return np.array(matched)[which]
+
+
+def look_alikes(labels: list[str]) -> list[str]:
+    """The labels that another equals but for capitals, the encoding of accents or a number's form."""
+    normal = (unicodedata.normalize("NFKC", label) for label in labels)
+    # Single letters are often meant to differ by their case alone.
+    keys = [_value(label.casefold() if len(label) > 1 else label) for label in normal]
+    counts = Counter(keys)
+    return [label for label, key in zip(labels, keys, strict=True) if counts[key] > 1]
 
 
 def _value(label: str) -> Any:

@@ -41,6 +41,4 @@ def complaint(cell: Any, decimal_commas: bool) -> str:
             return f"{cell!r} has a point, but other cells have decimal commas. Save it with one mark only"
         if "," in cell:
             return f"the comma in {cell!r} may mark thousands or decimals. Save it without commas"
-    return (
-        f"{str(cell)[:40]!r} is not a finite number. If the column is no feature, train with --ignore COLUMN"
-    )
+    return f"{str(cell)[:40]!r} is not a finite number. A column that is no feature needs --label or --ignore"

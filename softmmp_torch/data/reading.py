@@ -62,6 +62,10 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         raise ValueError(f"{path} holds no samples.")
 
 
+def holds_idx(path: Path) -> bool:
+    return path.is_file() and _choose_reader(path) is read_idx
+
+
 def _choose_reader(path: Path) -> Reader:
     suffix = path.suffix.lower()
     if suffix in BY_SUFFIX:

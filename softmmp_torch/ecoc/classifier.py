@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make_code
@@ -173,7 +174,7 @@ class ECOCClassifier(Classifier):
     def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
         if isinstance(design, str) and design == "class_means":
-            return {"code": code_from_means(_whitened_means(folds), self.n_bits, seed)}
+            return {"code": code_from_means(ranks.agreed(_whitened_means(folds)), self.n_bits, seed)}
         if isinstance(design, str):
             return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
         code = check_code(design)
@@ -191,6 +192,8 @@ class ECOCClassifier(Classifier):
                 f"The networks would have {weights:,} weights, over the limit of {MOST_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
+        if self.network == "madaline" and ranks.count() > 1:
+            raise ValueError("Madalines learn one sample at a time, so processes cannot share their work.")
         self.structure_ = {"n_bits": code.shape[1]}
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmmp_torch import ranks
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.optim.base import Optimizer, State
@@ -58,13 +59,22 @@ class Perceptrons:
 
     def objective(self, x: Tensor, batch: Batch) -> Tensor:
         """The M-step's losses, `[problems, population]`, for `[problems, population, parameters]`."""
+        inputs, targets, weights = (
+            ranks.share(batch.x.T).T,
+            ranks.share(batch.targets),
+            ranks.share(batch.weights),
+        )
         problems, population, _ = x.shape
-        losses = []
-        for rows in slices(problems, max(1, 2**22 // (population * self.hidden * len(batch.x)))):
-            networks = self.layers(x[rows].flatten(0, 1))
-            activations = parallel_networks(batch.x, *networks, hard=False).unflatten(0, (-1, population))
-            losses.append(bit_losses(activations, batch.targets[rows, None]) @ batch.weights[rows, :, None])
-        return torch.cat(losses)[..., 0] / len(batch.x) + self.weight_decay * x.square().sum(2)
+
+        def data_term(x: Tensor) -> Tensor:
+            losses = []
+            for rows in slices(problems, max(1, 2**22 // (population * self.hidden * len(batch.x)))):
+                networks = self.layers(x[rows].flatten(0, 1))
+                activations = parallel_networks(inputs, *networks, hard=False).unflatten(0, (-1, population))
+                losses.append(bit_losses(activations, targets[rows, None]) @ weights[rows, :, None])
+            return torch.cat(losses)[..., 0]
+
+        return ranks.summed(data_term, x) / len(batch.x) + self.weight_decay * x.square().sum(2)
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """One optimizer step, of which the share `pace` is taken."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.ecoc import neighbourhoods
 from softmmp_torch.ecoc.code_step import expectation_slope, regulariser, step_code
 from softmmp_torch.ecoc.networks import LENGTH, Batch, Madalines, Perceptrons, activations
@@ -121,7 +122,9 @@ class ECOCTrainer:
         }
 
     def _activations(self, parameters: Tensor) -> Tensor:
-        return activations(self.networks, parameters, self.folds.x[0] / self.unit)
+        return ranks.map_samples(
+            lambda x: activations(self.networks, parameters, x / self.unit), self.folds.x[0]
+        )
 
     def _expect(self, outputs: Tensor, code: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
         """The E-step: each sample's posterior over its class's neighbourhood, and its share of E."""

@@ -9,11 +9,14 @@ from torch.nn import functional
 
 def direction_features(planes: Tensor, grid: int) -> Tensor:
     """Map `[images, side, side]` to `[images, 8 * grid * grid]`, ordered direction, row, column."""
-    blur = _gaussian_sampler(planes.shape[-1], grid).to(planes)
-    strengths = _split_by_direction(*_sobel(planes))
-    sampled = blur.T @ (strengths @ blur)  # [directions, images, grid, grid]
-    sampled[1::2] *= math.sqrt(2)
-    return sampled.transpose(0, 1).flatten(1).sqrt_()
+    side = planes.shape[-1]
+    blur = _gaussian_sampler(side, grid).to(planes).T
+    sampled = _split_by_direction(*_sobel(planes))
+    for _ in "columns", "rows":  # Each product samples the last axis and moves it to the front.
+        sampled = blur @ sampled.view(-1, side).T
+    sampled = sampled.view(grid * grid, 8, len(planes))
+    sampled[:, 1::2] *= math.sqrt(2)
+    return sampled.permute(2, 1, 0).flatten(1).sqrt_()
 
 
 def _sobel(planes: Tensor) -> tuple[Tensor, Tensor]:

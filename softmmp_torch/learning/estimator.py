@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import resolve_device, seeded
 from softmmp_torch.features.gradient import GradientFeatures, are_images
@@ -112,13 +113,14 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         """
         self.check_settings()
         self.__dict__.pop("network_", None)  # A failed fit must not leave half of an older one.
-        seed = inputs.draw_seed(self.random_state)
+        seed = ranks.agreed(inputs.draw_seed(self.random_state))
         x, labels, weights = self._read(X, y, sample_weight, seed)
 
         # The setup travels with every checkpoint: on other hardware, PCA and EM could end elsewhere.
         if resume is None:
             shared_units = self.scaling == "shared" or (self.scaling == "auto" and bool(self.features_))
-            self.projection_ = fit_projection(x[0], labels, self.n_features or MOST_FEATURES, shared_units)
+            projection = fit_projection(x[0], labels, self.n_features or MOST_FEATURES, shared_units)
+            self.projection_ = ranks.agreed(projection)
         else:
             self.projection_ = Projection(**group(resume, "projection"))
         x = torch.stack([self.projection_(version).float() for version in x])
@@ -216,7 +218,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         """A network with the shapes of this state dict."""
 
     def _make_network(self, tensors: Mapping[str, Tensor]) -> Network:
-        with torch.device("meta"):  # No memory is filled, and no global random number drawn.
+        with torch.random.fork_rng(devices=[]):  # The global generator is left as it was.
             network = self._empty_network(tensors)
         owned = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
         network.load_state_dict(owned, assign=True)

@@ -29,8 +29,8 @@ def draw_seed(random_state: Any) -> int:
 
 def read_table(estimator: Any, X: Any, y: Any) -> Tensor:
     """`[samples, columns]`, noting the columns' count and names on the estimator."""
-    if len(shape := getattr(X, "shape", ())) == 2:
-        check_size(shape[0], shape[1], y)
+    if getattr(X, "ndim", None) == 2:
+        check_size(X.shape[0], X.shape[1], y)
     x, _ = validate_data(estimator, _to_numpy(X), _to_numpy(y), dtype=[np.float64, np.float32])
     if max(float(x.max()), -float(x.min())) > LARGEST_VALUE:
         raise ValueError(f"X has values beyond ±{LARGEST_VALUE:g}. Rescale them.")

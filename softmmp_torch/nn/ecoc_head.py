@@ -53,8 +53,7 @@ class ECOCHead(nn.Module):
         super().__init__()
         check_choice("decoding", decoding, DECODINGS)
         self.decoding, self.hard = decoding, hard
-        with torch.device("cpu"):
-            code = check_code(code)
+        code = check_code(code)
         bits = code.shape[1]
         self.weights = nn.Parameter(torch.randn(bits, hidden, in_features) / math.sqrt(in_features))
         self.biases = nn.Parameter(torch.zeros(bits, hidden))

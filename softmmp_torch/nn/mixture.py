@@ -43,10 +43,20 @@ class Frames:
 
     def lift(self, x: Tensor) -> Tensor:
         """Map `[mixtures or 1, features, samples]` to `[mixtures, statistics, samples]`."""
-        centred = x - self.centres[..., None]
-        if self.shared:
-            return statistics(self.axes[:, 0].mT @ centred, full=False)
-        return statistics(centred, full=True)
+        return statistics(self._turn(x) if self.shared else x - self.centres[..., None], full=not self.shared)
+
+    def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
+        """`evaluate(expressed, self.lift(x))`, for samples that are not needed again."""
+        if not self.shared:
+            return evaluate(expressed, self.lift(x))
+        z = self._turn(x)
+        squares, linear, constant = expressed.flatten(1, 2).split(z.shape[1], dim=2)
+        terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
+        return _mix(terms.unflatten(1, expressed.shape[1:3]))
+
+    def _turn(self, x: Tensor) -> Tensor:
+        turns = self.axes[:, 0].mT
+        return (turns @ x).sub_(turns @ self.centres[..., None])
 
     def express(self, coefficients: Tensor) -> Tensor:
         """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `lift`."""
@@ -86,7 +96,10 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
 
 def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:
     """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
-    terms = (coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3])
+    return _mix((coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3]))
+
+
+def _mix(terms: Tensor) -> Tensor:
     if terms.shape[2] == 1:
         return terms[:, :, 0]
     largest = terms.detach().amax(2, keepdim=True)
@@ -103,7 +116,7 @@ def log_density(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
     rows = []
     for tile in slices(mixtures, height):
         expressed = frames[tile].express(coefficients[tile]).contiguous()
-        rows.append(torch.cat([evaluate(expressed, frames[tile].lift(p)) for p in pieces], dim=2))
+        rows.append(torch.cat([frames[tile].evaluate(expressed, p) for p in pieces], dim=2))
     return torch.cat(rows)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-CPU_TILE = 2**19
+CPU_TILE = 2**22
 """Floats in a tile: few enough that the steps after a product find its result in the cache."""
 ACCELERATOR_TILE = 2**27
 """Floats in a tile: enough that kernel launches do not matter."""
@@ -13,7 +13,8 @@ def tile_shape(samples: int, floats_per_sample: int, device: torch.device) -> tu
     budget = CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE
     pieces = -(-samples // max(256, budget // floats_per_sample))
     width = max(1, -(-samples // max(1, pieces)))
-    return max(1, budget // (floats_per_sample * width)), width
+    height = max(1, budget // (floats_per_sample * width))
+    return max(1, height - height % 2), width  # Threads share a tile by problems, so best evenly.
 
 
 def slices(total: int, step: int) -> list[slice]:

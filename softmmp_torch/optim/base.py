@@ -3,7 +3,7 @@
 An optimizer works on a batch of independent problems. It sees an objective that maps points
 `[problems, population, parameters]` to losses `[problems, population]`, and knows nothing else.
 Its settings are one frozen dataclass and its state another, made of tensors alone, so a checkpoint
-is just that state. No step reads a value back from the device.
+is just that state. No routine step reads a value back from the device.
 """
 
 from collections.abc import Callable, Mapping
@@ -27,6 +27,10 @@ class State:
     """`[problems, parameters]`: 1 where a parameter is searched, 0 where it is padding."""
     stopped: Tensor
     """`[problems]`: true once a problem has met the stop rule. It then stays where it is."""
+
+    def is_routine(self, iteration: int) -> bool:
+        """Whether step number `iteration` runs the same operations as most others, so can be replayed."""
+        return True
 
 
 class Optimizer(Protocol):

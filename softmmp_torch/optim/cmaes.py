@@ -31,6 +31,9 @@ class EvolutionState(State):
     covariance: DiagonalCovariance | FullCovariance
     rates: Rates
 
+    def is_routine(self, iteration: int) -> bool:
+        return not self.covariance.is_due(iteration)
+
 
 @dataclass(frozen=True)
 class Offspring:
@@ -141,7 +144,9 @@ class CMAES:
 
         # Offspring that are all infinite or NaN have no order to follow.
         moves = (~state.stopped & (offspring.losses[:, 0] < math.inf))[:, None]
-        state.covariance.learn(decay * moves, weights * moves, steps, iteration)
+        state.covariance.learn(decay * moves, weights * moves, steps)
+        if state.covariance.is_due(iteration):
+            state.covariance.renew()
         growth = (r.c_sigma / r.d_sigma * (length - 1)).clamp(max=1).exp()  # Eq. 16
         return replace(
             state,

@@ -30,9 +30,15 @@ class DiagonalCovariance:
     def whiten(self, steps: Tensor) -> Tensor:
         return steps * self.variances.rsqrt()
 
-    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor, iteration: int) -> None:
+    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
         self.variances.add_(weights[:, None] @ steps.square() - decay[:, None] * self.variances)
         self.variances.clamp_(min=SMALLEST_RATIO * self.variances.amax(2, keepdim=True))
+
+    def is_due(self, iteration: int) -> bool:
+        return False
+
+    def renew(self) -> None:
+        """There is nothing to decompose."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class FullCovariance:
     queued_weights: Tensor
     queued_steps: Tensor
     """`[problems, generations, vectors, parameters]`."""
+    slot: Tensor
+    """The next place in the queue. A Python number would be frozen into a CUDA graph."""
 
     @classmethod
     def identity(cls, x0: Tensor, generations: int, vectors: int) -> "FullCovariance":
@@ -69,6 +77,7 @@ class FullCovariance:
             queued_decays=x0.new_zeros(problems, generations, 1),
             queued_weights=x0.new_zeros(problems, generations, vectors),
             queued_steps=x0.new_zeros(problems, generations, vectors, size),
+            slot=x0.new_zeros(1, dtype=torch.long),
         )
 
     @staticmethod
@@ -82,15 +91,20 @@ class FullCovariance:
     def whiten(self, steps: Tensor) -> Tensor:
         return (steps @ self.basis / self.scales) @ self.basis.mT
 
-    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor, iteration: int) -> None:
+    def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
         _, generations, vectors = self.queued_weights.shape
-        slot = (iteration - 1) % generations
-        self.queued_decays[:, slot] = decay
-        self.queued_weights[:, slot] = weights[:, :vectors]
-        self.queued_steps[:, slot] = steps[:, :vectors]
-        if slot == generations - 1:
-            self._fold_queue()
-            self._decompose()
+        self.queued_decays.index_copy_(1, self.slot, decay[:, None])
+        self.queued_weights.index_copy_(1, self.slot, weights[:, None, :vectors])
+        self.queued_steps.index_copy_(1, self.slot, steps[:, None, :vectors])
+        self.slot.add_(1).remainder_(generations)
+
+    def is_due(self, iteration: int) -> bool:
+        """Whether this generation fills the queue, and must end with `renew`."""
+        return iteration % self.queued_weights.shape[1] == 0
+
+    def renew(self) -> None:
+        self._fold_queue()
+        self._decompose()
 
     def _fold_queue(self) -> None:
         kept = (1 - self.queued_decays.double()).clamp(min=1e-12).log().cumsum(1)

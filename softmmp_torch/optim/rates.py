@@ -41,7 +41,7 @@ def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool
     """Table 4's constants if `paper`, else those of Hansen's tutorial (2016), with active weights."""
     s = free.sum(1, keepdim=True, dtype=torch.float64).clamp(min=1)
     mu = population // 2
-    ranks = torch.arange(1, population + 1).to(s)
+    ranks = torch.arange(1, population + 1, dtype=s.dtype, device=s.device)
     raw = math.log(mu + 1 if paper else (population + 1) / 2) - ranks.log()
     weights = torch.where(ranks <= mu, raw, 0) / raw[:mu].sum()
     mu_eff = 1 / weights.square().sum()

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 
 from softmmp_torch.data.images import ImageFiles
-from softmmp_torch.data.labels import match_labels
+from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.named import load_named
-from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.reading import holds_idx, read_labelled
 from softmmp_torch.data.samples import Layout, Query, Samples
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.gradient import are_images
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import hold_out
 from softmmp_torch.limits import MOST_CLASSES, check_limit
+from softmmp_torch.runs.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +41,15 @@ def _read_splits(data: dict[str, Any]) -> tuple[Samples, Samples | None]:
     classes, labels, sizes = np.unique(np.asarray(train.y), return_inverse=True, return_counts=True)
     check_limit("classes (does --label name the right column?)", len(classes), MOST_CLASSES)
     if len(lonely := classes[sizes == 1]):
-        log.warning("These classes have one sample each: %s", ", ".join(map(str, lonely[:10])))
+        log.warning("These classes have one sample each: %s", ", ".join(map(printable, lonely[:10])))
+    if alike := look_alikes(classes.astype(str).tolist()):
+        log.warning(
+            "These labels look alike, but count as different classes: %s", ", ".join(map(ascii, alike[:10]))
+        )
 
     if data["test_path"]:
         # For IDX data, --label is the training labels' file, which the test data must not get.
-        label = None if data["label"] and Path(data["label"]).is_file() else data["label"]
+        label = None if holds_idx(Path(data["path"])) else data["label"]
         test = read_labelled(Path(data["test_path"]), Query(label=label, layout=train.layout))
         return train, _check_alike(train, test)
     fraction = data["test_fraction"]

@@ -60,9 +60,8 @@ def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> 
 
 
 def _start(config: dict[str, Any], data: dict[str, Any], out: Path | None, in_sweep: bool) -> None:
-    from softmmp_torch.runs.training import (
-        start_run,
-    )  # Only now: a mistyped override need not wait for torch.
+    # Imported only now, so that a mistyped override need not wait for torch.
+    from softmmp_torch.runs.training import start_run
 
     config["data"] |= data
     config["data"]["root"] = str(Path(config["data"]["root"]).expanduser().absolute())

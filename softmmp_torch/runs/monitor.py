@@ -91,4 +91,5 @@ def _describe(model: Classifier) -> dict[str, str]:
         "optimizer_options": model.make_optimizer(),
         "max_iter": model.iterations(),
     }
-    return {name: str(value) for name, value in settings.items() if name not in ("device", "features")}
+    free = "device", "compile", "cuda_graph", "features"
+    return {name: str(value) for name, value in settings.items() if name not in free}

@@ -1,6 +1,7 @@
 """What the commands print. Users' text is never read as markup."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +18,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int 
     """Print a table whole, however narrow the terminal. The first `left` columns align left."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, name in enumerate(header):
-        table.add_column(name, justify="left" if position < left else "right")
+        table.add_column(printable(name), justify="left" if position < left else "right")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+def printable(value: Any) -> str:
+    """With control characters spelled out, so that a label cannot steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 
 def percent(share: float | None) -> str:

@@ -7,12 +7,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from softmmp_torch import ranks
 from softmmp_torch.data.samples import Samples
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.model_file import MODEL_NAME
-from softmmp_torch.runs import figures
+from softmmp_torch.runs import figures, team
 from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
 from softmmp_torch.runs.data import as_input, describe_source, fingerprint, load_splits
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
@@ -57,6 +58,9 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
         except KeyboardInterrupt:
             log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
+        except ranks.LostContact:
+            log.warning("To go on: softmmp train --resume %s", shlex.quote(str(folder)))
+            raise
         except Exception as error:
             log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
             raise
@@ -69,7 +73,9 @@ def _run(config: Config, folder: Path) -> None:
     train, test = load_splits(config["data"])
     model.source_ = describe_source(train, raw=config["features"]["name"] == "raw")
 
-    with Monitor(folder, model, fingerprint(train), config["checkpoint_seconds"]) as monitor:
+    digest = fingerprint(train)
+    with Monitor(folder, model, digest, config["checkpoint_seconds"]) as monitor:
+        team.hand_out(team.Job(config, digest, monitor.resume))
         model.fit(as_input(model, train), train.y, callback=monitor, resume=monitor.resume)
         seconds = monitor.seconds
         model.save(folder / MODEL_NAME)

@@ -6,18 +6,25 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.nn.mixture import statistics
-from softmmp_torch.softmmp.em import fit_mixtures, log_joint, maximize, posterior, seed_responsibilities
+from softmmp_torch.softmmp.em import (
+    fit_mixtures,
+    log_joint,
+    maximize,
+    posterior,
+    seed_responsibilities,
+    tally,
+)
 
 COUNTS = 1, 2, 3, 4, 5, 6, 8, 12
 
 
-def choose_counts(z: Tensor, weights: Tensor, floor: float, generator: torch.Generator) -> Tensor:
-    """The most probable component count of each mixture, for centred samples."""
+def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator: torch.Generator) -> Tensor:
+    """The most probable component count of each mixture, up to `most`, for centred samples."""
     sizes = (weights > 0).sum(1)
     weights = weights * (sizes / weights.sum(1))[:, None]
     evidence = []
     for count in COUNTS:
-        if count > z.shape[2]:
+        if count > min(most, z.shape[2]):
             break
         start = seed_responsibilities(z, weights, sizes.clamp(max=count), 2, count, generator)
         estimate = fit_mixtures(z, start, floor=floor, full=False, iterations=10)
@@ -34,7 +41,7 @@ def cheeseman_stutz(z: Tensor, weights: Tensor, responsibilities: Tensor, floor:
     """
     weighted = responsibilities * weights[:, None, None]
     entropy = -torch.xlogy(weighted, responsibilities).sum((2, 3))
-    estimate = maximize(statistics(z, full=False), weighted, z.shape[1], full=False)
+    estimate = maximize(tally(statistics(z, full=False), weighted), z.shape[1], full=False)
     masses, components = estimate.masses.double(), responsibilities.shape[2]
 
     # Dirichlet(1) on the mixture's weights.

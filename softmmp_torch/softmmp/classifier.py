@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.gradient import GradientFeatures
@@ -15,7 +16,7 @@ from softmmp_torch.learning.estimator import Classifier, Network
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
-from softmmp_torch.softmmp.evaluator import Loss
+from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 from softmmp_torch.softmmp.structure import Request, choose_structure
@@ -72,6 +73,8 @@ class SoftMMPClassifier(Classifier):
         start_penalty: Holds the mixtures near the EM start.
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
+        compile: Whether `torch.compile` fuses the fitness. Compiling takes a while, so it suits long runs.
+        cuda_graph: Whether generations are replayed as a CUDA graph. Not yet run on a real card.
         check_every: Iterations between reviews, which validate and select anew.
 
     The other arguments, and the fitted attributes, are described in `Classifier`.
@@ -106,6 +109,8 @@ class SoftMMPClassifier(Classifier):
         start_penalty: float = 1e-5,
         scaled_search: bool = True,
         data_selection: bool = True,
+        compile: bool = False,
+        cuda_graph: bool = False,
         check_every: int = 20,
         patience: int | None = 80,
         keep: str = "best",
@@ -133,6 +138,8 @@ class SoftMMPClassifier(Classifier):
         self.start_penalty = start_penalty
         self.scaled_search = scaled_search
         self.data_selection = data_selection
+        self.compile = compile
+        self.cuda_graph = cuda_graph
         self.check_every = check_every
         self.patience = patience
         self.keep = keep
@@ -162,8 +169,8 @@ class SoftMMPClassifier(Classifier):
             check_number(name, getattr(self, name), least=0)
         check_choice("covariance", self.covariance, ("auto", "diagonal", "full"))
         check_choice("priors", self.priors, ("empirical", "uniform"))
-        check_choice("scaled_search", self.scaled_search, (False, True))
-        check_choice("data_selection", self.data_selection, (False, True))
+        for name in "scaled_search", "data_selection", "compile", "cuda_graph":
+            check_choice(name, getattr(self, name), (False, True))
 
     def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         if self.covariance == "full" and folds.x.shape[2] > LARGEST_FULL:
@@ -209,7 +216,14 @@ class SoftMMPClassifier(Classifier):
             fits, floor, start["log_kappa"], start["log_beta"], start["pivot"], self.scaled_search
         )
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
-        return SoftMMPTrainer(folds, space, loss, self.make_optimizer(), self.data_selection)
+        if self.cuda_graph and (
+            not folds.x.is_cuda or ranks.count() > 1 or self.optimizer == "cmaes_reference"
+        ):
+            raise ValueError("cuda_graph needs one process on a GPU, and any optimizer but cmaes_reference.")
+        optimizer = self.make_optimizer()
+        return SoftMMPTrainer(
+            folds, space, loss, optimizer, self.data_selection, self.compile, self.cuda_graph
+        )
 
     def _empty_network(self, tensors: Mapping[str, Tensor]) -> SoftMMPNetwork:
         classes, components, features = tensors["mixture.means"].shape

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 
 EMPTY = 1e-6
@@ -47,12 +48,12 @@ def fit_mixtures(
     z: Tensor, responsibilities: Tensor, *, floor: float, full: bool, iterations: int
 ) -> Estimate:
     """Alternate M and E from the given weighted responsibilities, and end on an M-step."""
-    lifted = statistics(z, full=full)
+    lifted, responsibilities = statistics(ranks.share(z), full=full), ranks.share(responsibilities)
     weights = responsibilities.sum(2, keepdim=True)
-    estimate = maximize(lifted, responsibilities, z.shape[1], full=full)
+    estimate = maximize(ranks.total(tally(lifted, responsibilities)), z.shape[1], full=full)
     for _ in range(iterations):
         responsibilities = posterior(log_joint(estimate, lifted, floor)).mul_(weights)
-        estimate = maximize(lifted, responsibilities, z.shape[1], full=full)
+        estimate = maximize(ranks.total(tally(lifted, responsibilities)), z.shape[1], full=full)
     return estimate
 
 
@@ -69,13 +70,17 @@ def posterior(joint: Tensor) -> Tensor:
     return odds.div_(odds.sum(2, keepdim=True))
 
 
-def maximize(lifted: Tensor, responsibilities: Tensor, size: int, *, full: bool) -> Estimate:
-    sums = (responsibilities.flatten(1, 2) @ lifted.mT).unflatten(1, responsibilities.shape[1:3])
+def tally(lifted: Tensor, responsibilities: Tensor) -> Tensor:
+    """The sum of each component's statistics: all that the M-step needs of the samples."""
+    return (responsibilities.flatten(1, 2) @ lifted.mT).unflatten(1, responsibilities.shape[1:3])
+
+
+def maximize(sums: Tensor, size: int, *, full: bool) -> Estimate:
     masses = sums[..., -1]
     squares, means = (sums[..., :-1] / masses[..., None].clamp(min=1e-20)).tensor_split([-size], -1)
     if not full:
         return Estimate(masses, means, (squares - means**2).clamp(min=0))
-    rows, columns = torch.triu_indices(size, size, device=lifted.device)
+    rows, columns = torch.triu_indices(size, size, device=sums.device)
     moments = squares.new_empty(*means.shape, size)
     moments[..., rows, columns] = moments[..., columns, rows] = squares
     # Rounding in the subtraction below must not outweigh the floor, however far out a component is.

@@ -8,7 +8,7 @@ and Thorup, 2007): the worst for certain, and a reweighted share of the mild one
 import torch
 from torch import Tensor
 
-from softmmp_torch.softmmp.evaluator import Loss, Pairs
+from softmmp_torch.softmmp.loss import Loss, Pairs
 
 MARGIN = 0.15
 """A sample stays selected if moving its score this far the wrong way would give it a loss."""

@@ -5,7 +5,8 @@ pulls towards it. Its layout is [log κ, log β, h₁, h₂, logits, means, log-
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,10 @@ class Candidates:
     means: Tensor
     log_variances: Tensor
     floor: float
+
+    def __getitem__(self, problems: slice) -> "Candidates":
+        parts: dict[str, Any] = {name: v[problems] for name, v in vars(self).items() if name != "floor"}
+        return replace(self, **parts)
 
     def coefficients(self) -> Tensor:
         return diagonal_coefficients(self.logits, self.means, self.log_variances.exp() + self.floor)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
@@ -58,7 +59,7 @@ class ClassSamples:
             centred = x - centre[:, None]
             centres.append(centre)
             axes.append(torch.linalg.eigh((centred * weights).mT @ centred).eigenvectors)
-        self.frames = Frames(torch.cat(centres), torch.cat(axes)[:, None])
+        self.frames = Frames(torch.cat(centres), ranks.agreed(torch.cat(axes))[:, None])
 
     def fit(
         self, folds: range, counts: Tensor, restarts: int, full: bool, generator: torch.Generator
@@ -82,11 +83,11 @@ class ClassSamples:
         centres = self.frames.centres[problems.start : problems.stop]
         return Mixtures(Frames(centres, axes), logits, means, variances)
 
-    def autoclass_counts(self, generator: torch.Generator) -> Tensor:
-        """Each class's component count by AutoClass's rule."""
+    def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
+        """Each class's component count by AutoClass's rule, up to `most`."""
         batches = self._batches(range(self.n_classes), 4 * self.x.shape[1])
         return torch.cat(
-            [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, generator) for b in batches]
+            [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, most, generator) for b in batches]
         )
 
     def _rotated(self, batch: slice) -> Tensor:

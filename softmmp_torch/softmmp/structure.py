@@ -1,10 +1,12 @@
 """Choose the mixtures' structure by how well their EM fits classify held-out samples."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.learning.calibration import brier_score
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
@@ -81,8 +83,18 @@ def _shapes(
     """The candidates, floors aside. The first is the one to take when nothing is held out."""
     features, sizes = folds.x.shape[2], folds.labels.bincount()
     validated = request.n_components == "auto"
+    kinds = [request.covariance == "full"]
+    if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
+        kinds.append(True)
+
+    def affordable(full: bool) -> Tensor:
+        """Training overfits many diagonal components, however well their EM fits validate."""
+        return (sizes // max(SAMPLES_PER_COMPONENT, 0 if full else features)).clamp(min=1)
+
     if isinstance(request.n_components, str):
-        first = samples.autoclass_counts(generator)
+        first = samples.autoclass_counts(
+            int((affordable(kinds[-1]) if validated else sizes).max()), generator
+        )
     else:
         first = sizes.clamp(max=request.n_components)
 
@@ -92,13 +104,9 @@ def _shapes(
             restarts = FULL_RESTARTS if full else 1
         return Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
 
-    kinds = [request.covariance == "full"]
-    if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
-        kinds.append(True)
     shapes: dict[tuple[int, ...], Structure] = {}
     for full in kinds:
-        # Training overfits many diagonal components, however well their EM fits validate.
-        most = (sizes // max(SAMPLES_PER_COMPONENT, 0 if full else features)).clamp(min=1)
+        most = affordable(full)
         ladder = [first.minimum(most), *(most.clamp(max=count) for count in COUNTS)]
         for candidate in (shape(counts, full) for counts in (ladder if validated else [first])):
             if not shapes or candidate.cost(features) <= LARGEST_AUTO_MODEL:
@@ -116,7 +124,8 @@ def _held_out_brier(
     for fold in range(1, folds.n_folds):
         classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
         rows.append((folds.held_out_by == fold).nonzero()[:, 0])
-        scores.append(log_density(fits.frames[classes], coefficients[classes], folds.x[0, rows[-1]]))
+        densities = partial(log_density, fits.frames[classes], coefficients[classes])
+        scores.append(ranks.map_samples(densities, folds.x[0, rows[-1]]))
     labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
     by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
     return [brier_score(densities + log_priors, labels, weights) for densities in by_floor]

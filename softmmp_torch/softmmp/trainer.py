@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from softmmp_torch import ranks
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.learning.rounds import Review
 from softmmp_torch.nn.mixture import diagonal_coefficients, log_density
-from softmmp_torch.nn.soft_mmp import balanced_weights
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
-from softmmp_torch.softmmp.evaluator import Evaluator, Loss, Pairs
+from softmmp_torch.optim.replay import replay
+from softmmp_torch.softmmp.evaluator import Evaluator
+from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
+from softmmp_torch.softmmp.shortlists import Everything, Shortlists, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 
@@ -50,11 +53,13 @@ class SoftMMPTrainer:
     loss: Loss
     optimizer: Optimizer
     data_selection: bool
+    compile: bool = False
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
-        self.x = self.folds.x.flatten(0, 1)
+        self.x, self.labels = self.folds.x.flatten(0, 1), self.folds.labels.repeat(len(self.folds.x))
+        self.room = length = shortlist_length(self.labels) if self.data_selection else len(self.x)
         per_sample = len(self.space.origin) * self.space.frames.n_statistics
-        self.room = len(self.x)
         if self.data_selection:
             affordable = WORK // (per_sample * self.space.shape[0])
             quarter_class = min(len(self.x) // (4 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
@@ -65,6 +70,10 @@ class SoftMMPTrainer:
                 f"The evaluator would need {per_sample * self.room / 2**28:.1f} GiB, "
                 f"over the limit of {LIFTED_FLOATS // 2**28} GiB. {advice}."
             )
+        self.watched: Everything | Shortlists = Everything(self.space.frames, self.x)
+        if length < len(self.x):
+            start = self.space.decode(torch.zeros_like(self.space.origin)[:, None])
+            self.watched = Shortlists(self.space.frames, self.x, self.labels, start, length)
 
     def init(self) -> State:
         return self.optimizer.init(torch.zeros_like(self.space.origin), self.space.free)
@@ -72,18 +81,16 @@ class SoftMMPTrainer:
     def review(self, state: State, generator: torch.Generator) -> Review:
         folds, x = self.folds, state.x[:, None]
         model = self.space.decode(x)
-        densities = log_density(self.space.frames, model.coefficients(), self.x)
-        scores = densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
+        scores = self.watched.scores(model)
 
         objectives, chosen, selected = [], [], []
-        for rows, pairs in self._all_pairs(scores):
-            tile = scores[rows], pairs, model.high[rows], model.low[rows]
+        for rows, samples, pairs in self._all_pairs(scores):
+            tile = scores[rows].gather(2, samples), pairs, model.high[rows], model.low[rows]
             objectives.append(self.loss.of_pairs(*tile).sum((1, 2)))
             if self.data_selection:
-                indices, pairs = select(*tile, self.loss, self.room, generator)
-            else:
-                indices = torch.arange(len(self.x), device=x.device).expand(len(pairs.sign), -1)
-            chosen.append(indices)
+                places, pairs = select(*tile, self.loss, self.room, generator)
+                samples = samples.gather(2, places[:, None])
+            chosen.append(samples[:, 0])
             selected.append(vars(pairs).values())
         pairs = Pairs(*map(torch.cat, zip(*selected, strict=True)))
         self.evaluator = self._prepare(torch.cat(chosen), pairs)
@@ -93,7 +100,9 @@ class SoftMMPTrainer:
         return self._report(state, model, by_fold, objective[: folds.n_classes])
 
     def advance(self, state: State, generator: torch.Generator, done: int, until: int) -> State:
-        return advance(self.optimizer, self.evaluator, state, generator, done, until)
+        return (replay if self.cuda_graph else advance)(
+            self.optimizer, self.evaluator, state, generator, done, until
+        )
 
     def model(self, state: State) -> Tensor:
         return state.x
@@ -112,37 +121,40 @@ class SoftMMPTrainer:
             "pseudo.log_beta": decoded.log_beta[classes, 0, 0],
         }
 
-    def _all_pairs(self, scores: Tensor) -> Iterator[tuple[slice, Pairs]]:
-        """Every problem's pairs with every sample, a few problems at a time."""
-        n_classes, versions = self.folds.n_classes, len(self.folds.x)
-        labels = self.folds.labels.repeat(versions)
-        for fold, weights in enumerate(self.folds.weights.repeat(1, versions)):
+    def _all_pairs(self, scores: Tensor) -> Iterator[tuple[slice, Tensor, Pairs]]:
+        """A few problems at a time: the indices of the samples that they watch, and their pairs."""
+        n_classes, labels = self.folds.n_classes, self.labels
+        for fold, weights in enumerate(self.folds.weights.repeat(1, len(self.folds.x))):
             problems = range(fold * n_classes, (fold + 1) * n_classes)
-            (first, second), (winner, _) = scores[problems.start : problems.stop, 0].topk(2, dim=0)
+            first, second, winner = top_two(scores[problems.start : problems.stop, 0])
+            sizes = labels.bincount(weights.double())[:, None, None]
+            m, n = (size.float().clamp(min=1e-30) for size in (sizes, sizes.sum() - sizes))
             rival_weights = weights * (n_classes / weights.sum())
-            for block in slices(n_classes, max(1, BLOCK_PAIRS // len(labels))):
+            for block in slices(n_classes, max(1, BLOCK_PAIRS // self.watched.length)):
                 classes = torch.arange(n_classes, device=labels.device)[block, None, None]
-                own = labels == classes
+                samples = self.watched.samples(block)
+                own = labels[samples] == classes
                 pairs = Pairs(
                     sign=2.0 * own - 1,
-                    weights=balanced_weights(own, weights),
-                    rivals=torch.where(winner == classes, second, first),
-                    rival_weights=rival_weights.expand_as(own),
+                    weights=weights[samples] / torch.where(own, m[block], n[block]),
+                    rivals=torch.where(winner[samples] == classes, second[samples], first[samples]),
+                    rival_weights=rival_weights[samples].expand_as(own),
                 )
-                yield slice(problems[block].start, problems[block].stop), pairs
+                yield slice(problems[block].start, problems[block].stop), samples.expand_as(own), pairs
 
     def _prepare(self, chosen: Tensor, pairs: Pairs) -> Evaluator:
-        """Lift the chosen samples, leaving out the padding that all problems end with."""
+        """Lift this process's share of the chosen samples, less the padding that all problems end with."""
         used = 1 + int((pairs.weights > 0).any(0)[0].cumsum(0).argmax())
+        chosen, *columns = (ranks.share(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values()))
         frames = self.space.frames
-        lifted = self.x.new_empty(len(chosen), frames.n_statistics, used)
-        for rows in slices(len(chosen), max(1, BLOCK_PAIRS // lifted[0].numel())):
-            lifted[rows] = frames[rows].lift(self.x[chosen[rows, :used]].mT.contiguous())
-        return Evaluator(self.space, self.loss, pairs[slice(None), slice(used)], lifted)
+        lifted = self.x.new_empty(len(chosen), frames.n_statistics, chosen.shape[1])
+        for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (frames.n_statistics * used))):
+            lifted[rows] = frames[rows].lift(self.x[chosen[rows]].mT)
+        return Evaluator(self.space, self.loss, Pairs(*columns), lifted, self.compile)
 
     def _report(self, state: State, model: Candidates, scores: Tensor, objective: Tensor) -> Review:
         classes = slice(self.folds.n_classes)
-        selected = (self.evaluator.pairs.weights[classes] > 0).sum() / self.folds.n_classes
+        selected = ranks.total((self.evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
         scalars = {
             "soft_target/high": float(model.high[classes].mean()),
             "soft_target/low": float(model.low[classes].mean()),

@@ -11,7 +11,7 @@ from sklearn.datasets import dump_svmlight_file
 from softmmp_torch import GradientFeatures
 from softmmp_torch.data import arrays
 from softmmp_torch.data.images import read_image
-from softmmp_torch.data.labels import match_labels
+from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
@@ -169,3 +169,8 @@ def test_a_missing_set_is_fetched_through_torchvision_or_explained(monkeypatch, 
 def test_labels_match_by_value_unless_they_are_names():
     assert match_labels(np.array([7.0, 1.0]), np.array(["+1", "7"])).tolist() == ["7", "+1"]
     assert match_labels(np.array(["007", "1"]), np.array(["1", "7"])).tolist() == ["007", "1"]
+
+
+def test_labels_that_were_probably_meant_as_one_are_found():
+    alike = ["Rose", "rose", "caf\u00e9", "cafe\u0301", "7", "7.0"]
+    assert look_alikes([*alike, "007", "a", "A", "tulip"]) == alike

@@ -67,6 +67,7 @@ def test_files_as_people_save_them_read_like_the_clean_one(form, label):
         (CLEAN.replace("kind\n", "kind\ncm,cm,name\n"), {}, "both look like headers"),
         ("400,410,kind\n1,2,a\n3,4,a\n5,6,b\n7,8,b\n", {}, "may be a header"),
         (CLEAN + "12,6,Total\n", {}, "no sample"),
+        (CLEAN.replace("\n", ",note\n"), {}, "'kind' and column 'note' hold text. Name the label"),
         ("", {}, "no samples"),
         ("a,b\n", {}, "no column holds numbers"),
     ],
@@ -98,6 +99,17 @@ def test_parquet_and_xlsx():
     for name in "table.parquet", "table.xlsx":
         samples = read_labelled(Path(name), Query())
         assert (samples.x.tolist(), samples.y.tolist()) == (X, Y)
+
+
+def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
+    frame = pd.DataFrame(X, columns=["width", "height"]).assign(kind=Y)
+    for name, first in ("cover.xlsx", pd.DataFrame({"Flowers": ["measured in", 2024]})), ("two.xlsx", frame):
+        with pd.ExcelWriter(name) as book:
+            first.to_excel(book, sheet_name="First", index=False)
+            frame.to_excel(book, sheet_name="Data", index=False)
+    assert read_labelled(Path("cover.xlsx"), Query()).x.tolist() == X
+    with pytest.raises(ValueError, match="several sheets: 'First', 'Data'"):
+        read_labelled(Path("two.xlsx"), Query())
 
 
 @pytest.mark.parametrize("text", ["note,height,width\nhi,2,1\n", "1,2\n", "1,2,007\n", "width,height\n1,2\n"])

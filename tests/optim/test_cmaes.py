@@ -90,7 +90,9 @@ def test_the_queued_update_equals_one_update_a_generation():
             torch.rand(2, 3).double(),
             torch.randn(2, 3, 5).double(),
         )
-        model.learn(decay, weights, steps, generation)
+        model.learn(decay, weights, steps)
+        if model.is_due(generation):
+            model.renew()
         plain = (1 - decay[..., None]) * plain + torch.einsum("pv,pvi,pvj->pij", weights, steps, steps)
     torch.testing.assert_close(model.root @ model.root, plain)
     torch.testing.assert_close(model.whiten(model.color(steps)), steps)
@@ -98,7 +100,8 @@ def test_the_queued_update_equals_one_update_a_generation():
 
 def test_an_update_below_float32s_resolution_is_not_lost():
     model = FullCovariance.identity(torch.zeros(1, 2), generations=1, vectors=1)
-    model.learn(torch.zeros(1, 1), torch.full((1, 1), 1e-9), torch.ones(1, 1, 2), 1)
+    model.learn(torch.zeros(1, 1), torch.full((1, 1), 1e-9), torch.ones(1, 1, 2))
+    model.renew()
     assert model.matrix[0, 0, 0] - 1 == pytest.approx(1e-9, rel=1e-3)
 
 
@@ -108,8 +111,8 @@ def test_a_negative_eigenvalue_or_an_overflow_gives_no_nan_and_spares_the_others
         torch.zeros(3, 1),
         torch.tensor([[-2.0], [torch.inf], [3.0]]),
         torch.tensor([1.0, 0]).expand(3, 1, 2),
-        1,
     )
+    model.renew()
     assert model.root.isfinite().all()
     assert (model.scales > 0).all()
     torch.testing.assert_close(model.root[2], torch.tensor([2.0, 1.0]).diag())

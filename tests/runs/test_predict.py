@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -101,3 +102,15 @@ def test_from_an_image_folder_to_predictions(features, digits, softmmp):
 )
 def test_only_formulas_are_escaped(cell, is_safe):
     assert as_text(cell) == (cell if is_safe else f"'{cell}")
+
+
+def test_labels_survive_an_ascii_locale_and_cannot_steer_the_terminal(table, softmmp, monkeypatch):
+    table.write_text(table.read_text("utf-8").replace("NA", "\x1b[2J"), "utf-8")
+    softmmp("train", "--data", table, "--out", "run", "max_iter=0")
+    report = softmmp("evaluate", "run", "--data", table)[1]
+    assert "\x1b" not in report
+    assert r"\x1b[2J" in report
+    monkeypatch.setattr(sys, "stdout", ascii_only := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    softmmp("predict", "run", table)
+    ascii_only.flush()
+    assert ",é,".encode() in ascii_only.buffer.getvalue()

@@ -1,5 +1,6 @@
 import json
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -130,6 +131,7 @@ def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
         (["max_iter=many"], "max_iter must be"),
         (["table.csv"], "NAME=VALUE"),
         (["device=cuda:63"], "GPUs"),
+        (["model.compile=yes"], "compile must be"),
         (["data=mnist", "data.root=no,where=${x}", "data.download=false"], "no,where=${x}"),
         (["--data", "absent.csv"], "absent.csv"),
         (["--label", "kind"], "go with --data"),
@@ -205,3 +207,13 @@ def test_help_does_not_import_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--resume" in result.stdout
     assert " torch" not in result.stderr
+
+
+def test_an_idx_run_finds_its_label_file_from_another_folder(softmmp, blobs, monkeypatch):
+    x, y = blobs
+    Path("x.idx").write_bytes(struct.pack(">4B2I", 0, 0, 13, 2, *x.shape) + x.astype(">f4").tobytes())
+    Path("y.idx").write_bytes(struct.pack(">4BI", 0, 0, 8, 1, len(y)) + y.astype("u1").tobytes())
+    softmmp("train", "--data", "x.idx", "--label", "y.idx", "--out", "run", "max_iter=0")
+    monkeypatch.chdir("run")
+    Path("metrics.json").unlink()
+    assert softmmp("train", "--resume", ".")[0] == 0

@@ -53,7 +53,7 @@ def test_each_option_has_an_effect(option, blobs):
 def test_step_zero_is_the_em_classifier(blobs):
     x, y = blobs
     model = SoftMMPClassifier(**BASE | {"max_iter": 0, "priors": "uniform"}).fit(x, y)
-    densities = model.network_.mixture(model.projection_(torch.tensor(x)))
+    densities = model.network_.mixture(model.projection_(torch.tensor(x).float()))
     assert np.array_equal(model.predict(x), densities.argmax(1))
 
 

@@ -6,7 +6,7 @@ from sklearn.mixture import GaussianMixture
 
 from softmmp_torch.nn.mixture import ABSENT, statistics
 from softmmp_torch.softmmp.autoclass import cheeseman_stutz, choose_counts
-from softmmp_torch.softmmp.em import fit_mixtures, maximize, seed_responsibilities
+from softmmp_torch.softmmp.em import fit_mixtures, maximize, seed_responsibilities, tally
 
 
 def clusters(count, samples=240):
@@ -19,7 +19,7 @@ def clusters(count, samples=240):
 def test_em_follows_scikit_learn_step_for_step(full):
     z = torch.stack([clusters(2), clusters(3)]).double() / 4
     responsibilities = (3 * z[:, None]).softmax(2)
-    first = maximize(statistics(z, full=full), responsibilities, 3, full=full)
+    first = maximize(tally(statistics(z, full=full), responsibilities), 3, full=full)
     ours = fit_mixtures(z, responsibilities, floor=0.1, full=full, iterations=5)
     floor = 0.1 * (torch.eye(3) if full else 1)
     for m in range(2):
@@ -61,7 +61,7 @@ def test_empty_and_collapsed_components_are_dropped_without_nan(full):
 
 def test_autoclass_finds_each_mixtures_own_count():
     z = torch.stack([clusters(1), clusters(3), clusters(2)])
-    assert choose_counts(z, torch.ones(3, 240), 0.1, torch.Generator()).tolist() == [1, 3, 2]
+    assert choose_counts(z, torch.ones(3, 240), 0.1, 12, torch.Generator()).tolist() == [1, 3, 2]
 
 
 def test_the_evidence_of_one_component_is_the_chain_of_its_predictive_densities():

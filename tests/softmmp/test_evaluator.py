@@ -1,10 +1,12 @@
 import pytest
 import torch
 from torch import distributions
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.nn import tiling
+from softmmp_torch.softmmp import kernels
 
 
 def trainer_for(blobs, **settings):
@@ -49,9 +51,50 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
     batched = trainer.evaluator(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(trainer.evaluator(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(
         *(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("settings", [{}, {"n_components": 1}, {"rival_weight": 0}], ids=str)
+@pytest.mark.parametrize("sigma", [0.01, 1, 30])
+def test_the_kernel_without_a_gradient_equals_the_plain_one_far_and_near(blobs, settings, sigma):
+    trainer, state, _ = trainer_for(blobs, **settings)
+    x = sigma * torch.randn(9, 5, state.x.shape[1])
+    fast, plain = trainer.evaluator(x), trainer.evaluator(x.requires_grad_())
+    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6)
+
+
+def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):  # The real one needs a C++ compiler; the speed benchmark checks its result.
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda kernel: compile(kernel, backend=backend, fullgraph=True))
+    monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
+    trainer, state, _ = trainer_for(blobs, compile=True)
+    x = 0.3 * torch.randn(9, 5, state.x.shape[1])
+    torch.testing.assert_close(trainer.evaluator(x), trainer.evaluator(x.clone().requires_grad_()))
+    assert len(graphs) == 1
+
+
+def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monkeypatch):
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
+    trainer, state, _ = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
+    with Sizes():
+        trainer.evaluator(torch.zeros(9, 100, state.x.shape[1]))
+    assert 2**16 < max(sizes) <= 2**17  # All pairs at once would be 5.4 million.
 
 
 def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):

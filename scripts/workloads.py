@@ -1,0 +1,95 @@
+"""Generated work for the speed benchmarks, and their stopwatch.
+
+The reference generation is 10 classes × 23 offspring, 3 components in 100 features (607 parameters
+a class), 4,000 samples, float32, and the paper's objective.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmmp_torch import SoftMMPClassifier
+from softmmp_torch.learning.folds import make_folds
+from softmmp_torch.softmmp.trainer import SoftMMPTrainer
+
+OFFSPRING = 23
+REFERENCE: dict[str, Any] = {
+    "optimizer": "cmaes",
+    "optimizer_options": {"covariance": "full", "decompose_every": 50, "population": OFFSPRING},
+    "data_selection": False,
+}
+PAPER_LOSS: dict[str, Any] = {"rival_weight": 0, "beta_penalty": 0, "start_penalty": 0}
+
+
+def side_by_side(works: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
+    """Median milliseconds after one warm-up. The works take turns, so a busy spell slows all alike."""
+    times: dict[Any, list[float]] = {name: [] for name in works}
+    for _ in range(1 + repeats):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - started)
+    return {name: 1000 * statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def milliseconds(work: Callable[[], Any], repeats: int = 3) -> float:
+    return side_by_side({"only": work}, repeats)["only"]
+
+
+def clusters(
+    samples: int = 4000, classes: int = 10, features: int = 100, each: int = 3, spread: float = 0.5
+) -> tuple[Tensor, Tensor]:
+    """Samples and labels: `each` round clusters for each class."""
+    generator = torch.Generator().manual_seed(0)
+    cluster = torch.arange(samples) % (classes * each)
+    centres = spread * torch.randn(classes * each, features, generator=generator)
+    return centres[cluster] + torch.randn(samples, features, generator=generator), cluster % classes
+
+
+def make_trainer(x: Tensor, labels: Tensor, device: str = "cpu", **settings: Any) -> SoftMMPTrainer:
+    """A trainer at its EM start, with its evaluator ready."""
+    x, labels = x.to(device), labels.to(device)
+    folds = make_folds(x[None], labels, x.new_ones(len(x)), 0, torch.Generator())
+    model = SoftMMPClassifier(**{"n_components": 3} | PAPER_LOSS | settings)
+    trainer = model._make_trainer(folds, model._find_start(folds, seed=0), seed=0)
+    trainer.review(trainer.init(), torch.Generator(device))
+    return trainer
+
+
+def generation_time(trainer: SoftMMPTrainer, rounds: int, length: int, repeats: int = 3) -> float:
+    """The mean over a run of `rounds` reviews, each followed by `length` generations."""
+    generator = torch.Generator(trainer.x.device).manual_seed(0)
+
+    def run() -> None:
+        state = trainer.init()
+        for done in range(0, rounds * length, length):
+            trainer.review(state, generator)
+            state = trainer.advance(state, generator, done, done + length)
+
+    return milliseconds(run, repeats) / (rounds * length)
+
+
+def offspring(trainer: SoftMMPTrainer, population: int) -> Tensor:
+    problems, size = trainer.space.origin.shape
+    noise = torch.randn(problems, population, size, generator=torch.Generator().manual_seed(0))
+    return 0.02 * noise.to(trainer.x)
+
+
+def fitness_times(eager: SoftMMPTrainer, compiled: SoftMMPTrainer, population: int) -> dict[str, float]:
+    """Of the population's fitness, and of the matrix product inside it, which writes to ready memory."""
+    x, lifted = offspring(eager, population), eager.evaluator.lifted
+    torch.testing.assert_close(compiled.evaluator(x), eager.evaluator(x), rtol=1e-3, atol=1e-6)
+    rows = eager.space.decode(x).coefficients().flatten(1, 2)
+    product = rows @ lifted
+    works = {
+        "Bare matrix product": lambda: torch.bmm(rows, lifted, out=product),
+        "Population fitness": lambda: eager.evaluator(x),
+        "Population fitness, compiled": lambda: compiled.evaluator(x),
+    }
+    return side_by_side(works, 100)

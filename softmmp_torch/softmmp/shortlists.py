@@ -1,0 +1,82 @@
+"""Which (class, sample) pairs a review looks at.
+
+With few classes it is all of them. But that work grows with the square of the class count, and
+nearly all of it goes into samples that a class could never be mistaken for. So with many classes,
+each watches a fixed shortlist: its own samples, and those for which it starts as a near rival.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from softmmp_torch import ranks
+from softmmp_torch.nn.mixture import Frames, log_density
+from softmmp_torch.nn.tiling import slices, tile_shape
+from softmmp_torch.softmmp.space import Candidates
+
+NEAR_RIVALS = 32
+"""A shortlist is as long as this many average classes."""
+UNWATCHED = -1e6
+"""Stands in for the score of a pair that is on no shortlist."""
+
+
+def shortlist_length(labels: Tensor) -> int:
+    """All the samples, unless a shortlist would save at least half the work."""
+    sizes = labels.bincount()
+    length = max(NEAR_RIVALS * len(labels) // len(sizes), 2 * int(sizes.max()))
+    return length if 2 * length <= len(labels) else len(labels)
+
+
+def top_two(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For `[classes, samples]`: each sample's best score, its second best, and the winning class."""
+    first, winner = scores.max(0)
+    return first, scores.scatter(0, winner[None], -torch.inf).amax(0), winner
+
+
+class Everything:
+    def __init__(self, frames: Frames, x: Tensor) -> None:
+        self.frames, self.x, self.length = frames, x, len(x)
+
+    def samples(self, classes: slice) -> Tensor:
+        """`[1, 1, samples]`: the same for every class."""
+        return torch.arange(self.length, device=self.x.device)[None, None]
+
+    def scores(self, model: Candidates) -> Tensor:
+        """`[problems, 1, samples]`."""
+        densities = ranks.map_samples(partial(log_density, self.frames, model.coefficients()), self.x)
+        return densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
+
+
+class Shortlists:
+    """Drawn up from the first fold's models in `start`, and shared by all folds."""
+
+    def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
+        self.frames, self.x, self.length = frames, x, length
+        classes = slice(int(labels.max()) + 1)
+        scores = Everything(frames[classes], x).scores(start[classes])[:, 0]
+        # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
+        first, second, _ = top_two(scores.scatter_(0, labels[None], -torch.inf))
+        nearness = scores.sub_((first + second) / 2).scatter_(0, labels[None], torch.inf)
+        self.lists = nearness.topk(length).indices
+
+    def samples(self, classes: slice) -> Tensor:
+        """`[classes, 1, length]`."""
+        return self.lists[classes, None]
+
+    def scores(self, model: Candidates) -> Tensor:
+        """`[problems, 1, samples]`, computed on the shortlists alone."""
+        lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
+        densities = ranks.map_samples(lambda part: self._densities(model.coefficients(), part.T), lists.T)
+        scores = densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
+        return scores.new_full((len(lists), 1, len(self.x)), UNWATCHED).scatter_(2, lists[:, None], scores)
+
+    def _densities(self, coefficients: Tensor, lists: Tensor) -> Tensor:
+        height, width = tile_shape(self.length, self.frames.n_statistics, self.x.device)
+        rows = []
+        for tile in slices(len(lists), height):
+            frames = self.frames[tile]
+            expressed = frames.express(coefficients[tile])
+            parts = lists[tile].split(width, dim=1)
+            rows.append(torch.cat([frames.evaluate(expressed, self.x[part].mT) for part in parts], dim=2))
+        return torch.cat(rows)
