@@ -59,6 +59,17 @@ def load(name: str, root: Path) -> Split:
     return Split(train.x, train.y, GradientFeatures().transform(test.x), test.y)
 
 
+@functools.cache
+def load_features(name: str, root: Path, per_class: int | None = None) -> Split:
+    """The data with its images already turned into features, for the fits that use no copies."""
+    data = load(name, root)
+    rows = np.sort(
+        np.concatenate([np.flatnonzero(data.y == label)[:per_class] for label in np.unique(data.y)])
+    )
+    x = GradientFeatures().transform(data.x[rows]) if data.has_images else data.x[rows]
+    return Split(x, data.y[rows], data.test_x, data.test_y)
+
+
 def run_parts(description: str | None, parts: Sequence[Callable[[Path], None]]) -> None:
     """The command line of a benchmark: a data folder, and which of its parts to run."""
     by_name = {part.__name__: part for part in parts}

@@ -1,35 +1,24 @@
 """The example of Utschick and Nossek, and learned codes beside fixed ones and scikit-learn's."""
 
-import functools
+import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import FIGURES, Split, load, on_each_core, print_table, run_parts, spread, timed
+from common import FIGURES, Split, load, load_features, on_each_core, print_table, run_parts, spread, timed
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.multiclass import OutputCodeClassifier
 from sklearn.neural_network import MLPClassifier
 
-from softmmp_torch import ECOCClassifier, GradientFeatures
+from softmmp_torch import ECOCClassifier
 from softmmp_torch.nn.codes import check_code, pair_distances
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
 LAMBDAS = 0.0, 0.1, 0.2, 0.4, 0.8, 1.6
-
-
-@functools.cache
-def features(name: str, root: Path, per_class: int | None = None) -> Split:
-    """The data with its images already turned into features, for the fits that use no copies."""
-    data = load(name, root)
-    rows = np.sort(
-        np.concatenate([np.flatnonzero(data.y == label)[:per_class] for label in np.unique(data.y)])
-    )
-    x = GradientFeatures().transform(data.x[rows]) if data.has_images else data.x[rows]
-    return Split(x, data.y[rows], data.test_x, data.test_y)
 
 
 def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
@@ -43,7 +32,7 @@ def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
         ]
     )
     change = {"code": "one_per_class"} if weight is None else {"regularization": weight}
-    data = features("mnist", root, config["data"]["per_class"])
+    data = load_features("mnist", root, config["data"]["per_class"])
     model = build_classifier(config).set_params(**change).fit(data.x, data.y)
     distances = pair_distances(check_code(model.code_))
     return [data.error(model), float(distances.min()), float(distances.mean())]
@@ -71,7 +60,7 @@ def paper(root: Path) -> None:
 
 
 def code_run(root: Path, name: str, code: str, seed: int) -> list[float]:
-    data = features(name, root)
+    data = load_features(name, root)
     settings: dict[str, Any] = {
         "n_bits": len(set(data.y)),
         "hidden": 5,
@@ -127,8 +116,8 @@ def defaults(root: Path) -> None:
     print_table("Default settings, 2 seeds", ["Data", "Test error (%)", "Fit (s)"], rows)
 
 
-def race_run(root: Path, seed: int) -> list[float]:
-    given = features("usps", root)
+def race_run(root: Path, seed: int) -> list[list[float]]:
+    given = load_features("usps", root)
     pca = PCA(100).fit(given.x)
     data = Split(pca.transform(given.x), given.y, pca.transform(given.test_x), given.test_y)
     ours = ECOCClassifier(
@@ -149,22 +138,23 @@ def race_run(root: Path, seed: int) -> list[float]:
         learning_rate_init=0.01,
         random_state=seed,
     )
-    theirs = OutputCodeClassifier(network, code_size=3, random_state=seed)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return [
-            value
-            for model in (ours, theirs)
-            for value in (timed(model.fit, data.x, data.y), data.error(model))
-        ]
+    theirs = (OutputCodeClassifier(network, code_size=3, random_state=seed, n_jobs=n) for n in (None, -1))
+    results = []
+    for model in ours, *theirs:
+        started = time.perf_counter()
+        model.fit(data.x, data.y)
+        results.append([time.perf_counter() - started, data.error(model)])
+    return results
 
 
 def race(root: Path) -> None:
-    columns = list(
-        map(spread, zip(*on_each_core(race_run, [(root, seed) for seed in range(4)]).values(), strict=True))
-    )
-    rows = [["ECOCClassifier", *columns[:2]], ["OutputCodeClassifier(MLPClassifier)", *columns[2:]]]
+    """By the clock, with all cores open to each model."""
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        runs = np.array([race_run(root, seed) for seed in range(3)])  # [seeds, models, figures]
+    names = "ECOCClassifier", "OutputCodeClassifier(MLPClassifier)", "The same with n_jobs=-1"
+    rows = [[name, *map(spread, runs[:, model].T)] for model, name in enumerate(names)]
     print_table(
-        "usps, 30 bits of 32 hidden units, 30 epochs, 4 seeds", ["", "Fit (s)", "Test error (%)"], rows
+        "usps, 30 bits of 32 hidden units, 30 epochs, 3 seeds", ["", "Fit (s)", "Test error (%)"], rows
     )
 
 

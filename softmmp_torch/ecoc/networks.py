@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import ranks
+from softmmp_torch.ecoc.fast_gradient import TrainedNetworks
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.optim.base import Optimizer, State
@@ -70,7 +71,7 @@ class Perceptrons:
             losses = []
             for rows in slices(problems, max(1, 2**22 // (population * self.hidden * len(batch.x)))):
                 networks = self.layers(x[rows].flatten(0, 1))
-                activations = parallel_networks(inputs, *networks, hard=False).unflatten(0, (-1, population))
+                activations = TrainedNetworks.apply(inputs, *networks).unflatten(0, (-1, population))
                 losses.append(bit_losses(activations, targets[rows, None]) @ weights[rows, :, None])
             return torch.cat(losses)[..., 0]
 

@@ -28,7 +28,7 @@ def test_calibration_recovers_the_true_temperature(truth):
 
 def test_the_brier_score_is_that_of_the_best_temperature(truth):
     logits, labels, weights = truth
-    wanted = brier_score_loss(labels, logits.softmax(1))
+    wanted = brier_score_loss(labels, logits.double().softmax(1))
     assert brier_score(77 * logits, labels, weights) == pytest.approx(wanted, rel=0.005)
 
 
