@@ -17,7 +17,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
@@ -57,39 +57,43 @@ def ours(data: Split, seed: int) -> Row:
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "start": data.error(clone(model).set_params(max_iter=0).fit(data.x, data.y, resume=first)),
         "multiply-adds": model.multiply_adds(),
-        "uncalibrated": log_loss(data.test_y, scores.softmax(1)),
-        "log-loss": log_loss(data.test_y, model.predict_proba(data.test_x)),
+        "uncalibrated": log_loss(data.test_y, scores.double().softmax(1)),
+        "log-loss": log_loss(data.test_y, model.predict_proba(data.test_x.astype(float))),
         "structure": model.structure_ | {"kept": model.best_iteration_},
     }
 
 
-def peer_inputs(data: Split) -> tuple[Split, np.ndarray]:
-    """Standardised columns, or e-grg with PCA. Also the distorted copies, if there are any."""
+def peer_inputs(data: Split, scaler: Any) -> tuple[Split, np.ndarray]:
+    """The columns or the e-grg features through `scaler`. Also the distorted copies, if there are any."""
     versions = data.x[None]
     if data.has_images:
         versions = GradientFeatures().expand(data.x, 4, torch.Generator(), torch.device("cpu")).numpy()
-    transform = (PCA(100) if data.has_images else StandardScaler()).fit(versions[0]).transform
+    transform = scaler.fit(versions[0]).transform
     versions = np.stack([transform(version) for version in versions])
     return Split(versions[0], data.y, transform(data.test_x), data.test_y), versions[1:]
 
 
-def tuned_svc(data: Split) -> SVC:
+def search_svc(data: Split) -> GridSearchCV:
     rows = np.random.default_rng(0).permutation(len(data.y))[:SEARCH_SAMPLES]
     grid = {"C": [1, 10, 100], "gamma": np.array([0.5, 1, 2, 4]) / data.x.var(0).sum()}
-    search = GridSearchCV(SVC(cache_size=1000), grid, cv=3, refit=False).fit(data.x[rows], data.y[rows])
-    return SVC(cache_size=1000, **search.best_params_)
+    return GridSearchCV(SVC(cache_size=1000), grid, cv=3, refit=False).fit(data.x[rows], data.y[rows])
 
 
 def peers(given: Split) -> dict[str, Row]:
-    data, copies = peer_inputs(given)
-    svc = tuned_svc(data)
+    """A table is scaled by deviation or by range, whichever the SVC's search prefers."""
+    scalers = [PCA(100)] if given.has_images else [StandardScaler(), MinMaxScaler((-1, 1))]
+    trials = [(search_svc(data), data, copies) for data, copies in (peer_inputs(given, s) for s in scalers)]
+    search, data, copies = max(trials, key=lambda trial: trial[0].best_score_)
+    svc = SVC(cache_size=1000, **search.best_params_)
     models = {
         "SVC": svc,
         "MLP": MLPClassifier(256, early_stopping=True, random_state=0),
         "boosting": HistGradientBoostingClassifier(l2_regularization=1, random_state=0),
     }
     rows = {name: measure(model, data, timed(model.fit, data.x, data.y)) for name, model in models.items()}
-    calibrated = CalibratedClassifierCV(svc, cv=3, ensemble=False).fit(data.x, data.y)
+    # The decision values of a multi-class SVC are mostly votes, and calibrate far worse than these.
+    calibrated = CalibratedClassifierCV(OneVsRestClassifier(svc), method="temperature", cv=3, ensemble=False)
+    calibrated.fit(data.x, data.y)
     rows["SVC"]["log-loss"] = log_loss(data.test_y, calibrated.predict_proba(data.test_x))
     rows["SVC"]["multiply-adds"] = (
         svc.support_vectors_.size + svc.dual_coef_.size + given.has_images * 200 * 100
@@ -169,7 +173,7 @@ def auroc(root: Path, unseen: tuple[int, int]) -> tuple[float, float]:
         ~np.isin(whole.test_y, unseen),
     )
     confidence = SoftMMPClassifier(random_state=0, device="cpu").fit(data.x, data.y).confidence(data.test_x)
-    data, _ = peer_inputs(data)
+    data, _ = peer_inputs(data, PCA(100))
     margins = OneVsRestClassifier(SVC(C=10)).fit(data.x, data.y).decision_function(data.test_x)
     return roc_auc_score(known, confidence), roc_auc_score(known, margins.max(1))
 

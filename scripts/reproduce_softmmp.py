@@ -50,6 +50,7 @@ DEPARTURES = {
         "model.beta_penalty=0",
         "model.start_penalty=0",
     ),
+    "No damping": ("model.damping=0",),
     "No distorted copies": ("model.n_distortions=0",),
     "κ = 10 and β = 0.01": ("model.kappa=10", "model.beta=0.01"),
     "Table 2's unscaled coordinates": ("model.scaled_search=false",),

@@ -18,6 +18,7 @@ model:
   rival_weight: 0.0
   beta_penalty: 0.0
   start_penalty: 0.0
+  damping: 0.0
   scaled_search: false
   keep: last
   validation_fraction: 0.0

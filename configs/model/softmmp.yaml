@@ -11,6 +11,7 @@ omega: 0.01
 rival_weight: 1.0
 beta_penalty: 0.01
 start_penalty: 1.0e-05
+damping: 0.5
 scaled_search: true
 data_selection: true
 compile: false

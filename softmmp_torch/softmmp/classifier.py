@@ -71,6 +71,8 @@ class SoftMMPClassifier(Classifier):
         rival_weight: The weight of the term that compares a class with its best rival.
         beta_penalty: Holds log β near its start, so that the classes' scores stay comparable.
         start_penalty: Holds the mixtures near the EM start.
+        damping: The share of each round's move that is taken back. Two rivals mend the same
+            mistake in a round, each unaware of the other, and would overshoot.
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
         compile: Whether `torch.compile` fuses the fitness. Compiling takes a while, so it suits long runs.
@@ -107,6 +109,7 @@ class SoftMMPClassifier(Classifier):
         rival_weight: float = 1.0,
         beta_penalty: float = 0.01,
         start_penalty: float = 1e-5,
+        damping: float = 0.5,
         scaled_search: bool = True,
         data_selection: bool = True,
         compile: bool = False,
@@ -136,6 +139,7 @@ class SoftMMPClassifier(Classifier):
         self.rival_weight = rival_weight
         self.beta_penalty = beta_penalty
         self.start_penalty = start_penalty
+        self.damping = damping
         self.scaled_search = scaled_search
         self.data_selection = data_selection
         self.compile = compile
@@ -164,6 +168,7 @@ class SoftMMPClassifier(Classifier):
         check_number("variance_floor", self.variance_floor, least=1e-4, most=1e4, words=("auto",))
         check_number("kappa", self.kappa, above=0, words=("auto",))
         check_number("beta", self.beta, above=0, words=("auto",))
+        check_number("damping", self.damping, least=0, most=0.99)
         check_number("omega", self.omega, least=0, most=1)
         for name in "rival_weight", "beta_penalty", "start_penalty":
             check_number(name, getattr(self, name), least=0)
@@ -222,7 +227,7 @@ class SoftMMPClassifier(Classifier):
             raise ValueError("cuda_graph needs one process on a GPU, and any optimizer but cmaes_reference.")
         optimizer = self.make_optimizer()
         return SoftMMPTrainer(
-            folds, space, loss, optimizer, self.data_selection, self.compile, self.cuda_graph
+            folds, space, loss, optimizer, self.data_selection, self.damping, self.compile, self.cuda_graph
         )
 
     def _empty_network(self, tensors: Mapping[str, Tensor]) -> SoftMMPNetwork:

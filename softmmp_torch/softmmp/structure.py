@@ -23,6 +23,8 @@ LARGEST_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
 TOLERANCE = 0.01
 """A cheaper structure wins if its Brier score is within this share of the best."""
+FLOOR_TOLERANCE = 0.02
+"""Likewise for a higher floor: it serves EM alone about as well, and leaves training less to overfit."""
 
 
 @dataclass(frozen=True)
@@ -62,19 +64,13 @@ def choose_structure(
     trials = []
     for shape in shapes:
         fits = samples.fit(range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, generator)
-        score, floor = min(
-            zip(_held_out_brier(fits, floors, folds, log_priors), floors, strict=True), key=_best_then_highest
-        )
-        trials.append((score, replace(shape, floor=floor)))
+        scores = _held_out_brier(fits, floors, folds, log_priors)
+        bar = min(scores) * (1 + FLOOR_TOLERANCE) + 1e-6
+        floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
+        trials.append((min(scores), replace(shape, floor=floor)))
     good_enough = min(score for score, _ in trials) * (1 + TOLERANCE) + 1e-6
     finalists = [structure for score, structure in trials if score <= good_enough]
     return min(finalists, key=lambda structure: structure.cost(folds.x.shape[2]))
-
-
-def _best_then_highest(trial: tuple[float, float]) -> tuple[float, float]:
-    """Well-separated classes score zero with many floors, of which the highest is the safest."""
-    score, floor = trial
-    return round(score, 6), -floor
 
 
 def _shapes(

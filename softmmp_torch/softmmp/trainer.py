@@ -1,7 +1,7 @@
 """Soft-MMP's rounds: score all the data, select from it, and let the optimizer work on that."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -53,8 +53,9 @@ class SoftMMPTrainer:
     loss: Loss
     optimizer: Optimizer
     data_selection: bool
-    compile: bool = False
-    cuda_graph: bool = False
+    damping: float
+    compile: bool
+    cuda_graph: bool
 
     def __post_init__(self) -> None:
         self.x, self.labels = self.folds.x.flatten(0, 1), self.folds.labels.repeat(len(self.folds.x))
@@ -100,9 +101,9 @@ class SoftMMPTrainer:
         return self._report(state, model, by_fold, objective[: folds.n_classes])
 
     def advance(self, state: State, generator: torch.Generator, done: int, until: int) -> State:
-        return (replay if self.cuda_graph else advance)(
-            self.optimizer, self.evaluator, state, generator, done, until
-        )
+        steps = replay if self.cuda_graph else advance
+        moved = steps(self.optimizer, self.evaluator, state, generator, done, until)
+        return replace(moved, x=moved.x.lerp(state.x, self.damping))
 
     def model(self, state: State) -> Tensor:
         return state.x

@@ -39,6 +39,7 @@ def test_every_optimizer_lowers_the_objective(optimizer, blobs):
         {"rival_weight": 0},
         {"beta_penalty": 10},
         {"start_penalty": 1},
+        {"damping": 0},
         {"scaled_search": False},
         {"check_every": 1},
     ],
