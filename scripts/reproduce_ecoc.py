@@ -1,5 +1,6 @@
 """The example of Utschick and Nossek, and learned codes beside fixed ones and scikit-learn's."""
 
+import itertools
 import time
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
 LAMBDAS = 0.0, 0.1, 0.2, 0.4, 0.8, 1.6
+DECODERS = "euclidean", "hamming"
 
 
 def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
@@ -59,46 +61,36 @@ def paper(root: Path) -> None:
     axes.figure.savefig(FIGURES / "regularization.png", dpi=90)
 
 
-def code_run(root: Path, name: str, code: str, seed: int) -> list[float]:
+def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> list[float]:
     data = load_features(name, root)
-    settings: dict[str, Any] = {
-        "n_bits": len(set(data.y)),
-        "hidden": 5,
-        "validation_fraction": 0,
-        "check_every": 30,
-    }
+    settings: dict[str, Any] = {"validation_fraction": 0, "check_every": 30, "device": "cpu"}
+    if small:
+        settings |= {"n_bits": len(set(data.y)), "hidden": 5}
     scaling = "shared" if load(name, root).has_images else "columns"
-    model = ECOCClassifier(code, **settings, scaling=scaling, random_state=seed, device="cpu").fit(
-        data.x, data.y
-    )
+    model = ECOCClassifier(code, **settings, scaling=scaling, random_state=seed).fit(data.x, data.y)
     errors = []
-    for model.network_.head.decoding in ("euclidean", "hamming"):  # The training does not depend on it.
+    for model.network_.head.decoding in DECODERS:  # The training does not depend on it.
         errors.append(data.error(model))
     return errors
 
 
-def codes(root: Path) -> None:
-    names, designs = (
-        ("mnist4k", "usps", "pendigits", "letter"),
-        ("learned", "random", "class_means", "one_per_class"),
-    )
-    results = on_each_core(
-        code_run, [(root, n, code, seed) for n in names for code in designs for seed in range(5)]
-    )
-    rows = [
-        [
-            name,
-            decoder,
-            *(spread(results[root, name, code, seed][column] for seed in range(5)) for code in designs),
-        ]
-        for name in names
-        for column, decoder in enumerate(("euclidean", "hamming"))
-    ]
-    print_table(
-        "Test error (%), a bit for each class, 5 hidden units a bit, 5 seeds",
-        ["Data", "Decoder", *designs],
-        rows,
-    )
+def compare_codes(root: Path, small: bool, title: str) -> None:
+    names, seeds = ("mnist4k", "usps", "pendigits", "letter"), range(5 if small else 3)
+    designs = "learned", "random", "class_means", "one_per_class"
+    results = on_each_core(code_run, itertools.product([root], names, designs, [small], seeds))
+    rows = []
+    for name, (column, decoder) in itertools.product(names, enumerate(DECODERS)):
+        errors = ([results[root, name, code, small, seed][column] for seed in seeds] for code in designs)
+        rows.append([name, decoder, *map(spread, errors)])
+    print_table(f"Test error (%), {title}, {len(seeds)} seeds", ["Data", "Decoder", *designs], rows)
+
+
+def small_codes(root: Path) -> None:
+    compare_codes(root, True, "a bit for each class, 5 hidden units a bit")
+
+
+def default_codes(root: Path) -> None:
+    compare_codes(root, False, "each design's default length, 32 hidden units a bit")
 
 
 def default_run(root: Path, name: str, seed: int) -> tuple[float, float]:
@@ -159,4 +151,4 @@ def race(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [paper, codes, defaults, race])
+    run_parts(__doc__, [paper, small_codes, default_codes, defaults, race])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> 
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
+    print(f"The sweep is done. To see its runs side by side: softmmp compare {shlex.quote(str(folder))}")
 
 
 def _start(config: dict[str, Any], data: dict[str, Any], out: Path | None, in_sweep: bool) -> None:
