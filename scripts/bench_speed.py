@@ -1,4 +1,4 @@
-"""Speed on the CPU, each figure beside its peer in the same run. Only `prediction` needs a data set."""
+"""Speed on the CPU, each figure beside its peer in the same run. Two of the parts read MNIST."""
 
 import resource
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 import cma
 import numpy as np
 import torch
-from common import FIGURES, load, print_table, run_parts
+from common import FIGURES, load, load_features, print_table, run_parts
 from matplotlib.figure import Figure
 from peer_stack import peer_time
 from sklearn.decomposition import PCA
@@ -18,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from workloads import (
     OFFSPRING,
+    PAPER_LOSS,
     REFERENCE,
     clusters,
     fitness_times,
@@ -27,6 +28,7 @@ from workloads import (
 )
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
+from softmmp_torch.features.projection import fit_projection
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
@@ -73,7 +75,7 @@ def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:
             GaussianMixture(components, covariance_type="diag", **settings).fit(own)
 
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        batched, one_by_one = milliseconds(ours, 5), milliseconds(theirs, 5)
+        batched, one_by_one = milliseconds(ours, 15), milliseconds(theirs, 15)
     return [
         f"{samples:,}",
         str(components),
@@ -111,18 +113,23 @@ def optimizer(root: Path) -> None:
 
 
 def generation(root: Path) -> None:
-    eager, compiled = (make_trainer(*clusters(), **REFERENCE, compile=flag) for flag in (False, True))
+    """On mnist4k: generated clusters are so easy that data selection would drop nearly all of them."""
+    data = load_features("mnist4k", root)
+    x, labels = torch.from_numpy(data.x), torch.from_numpy(data.y.astype(int))
+    x = fit_projection(x, labels, 100, shared_units=True)(x)
+    eager, compiled = (make_trainer(x, labels, **REFERENCE, compile=flag) for flag in (False, True))
     fitness = fitness_times(eager, compiled, OFFSPRING)
     rows = [
         [name, f"{ms:.1f}", f"{ms / fitness['Bare matrix product']:.2f}×"] for name, ms in fitness.items()
     ]
     print_table("The reference generation's fitness", ["Work", "ms", "Times the product"], rows)
 
+    default_loss = {name: getattr(SoftMMPClassifier(), name) for name in PAPER_LOSS}
     times = {
         "Reference generation": generation_time(eager, 1, 50),
         "Reference generation, compiled": generation_time(compiled, 1, 50),
         "Default hybrid with data selection": generation_time(
-            make_trainer(*clusters(), rival_weight=1), 10, 20
+            make_trainer(x, labels, **default_loss), 10, 20
         ),
     }
     times = {"Peer stack": peer_time(eager)} | times

@@ -34,17 +34,15 @@ def _split_by_direction(gx: Tensor, gy: Tensor) -> Tensor:
     With a the larger of |gx| and |gy| and b the smaller, the axis gets a - b and the diagonal b
     (its factor of √2 is cheaper after sampling). Each expression below is negative outside its own
     direction's quadrant, so one `relu` does the work of all the case distinctions.
+
+    It overwrites its inputs: with temporaries, malloc returns each batch's memory to the system,
+    and the page faults halve the features' speed.
     """
-    minus_gx, minus_gy, size_x, size_y = -gx, -gy, gx.abs(), gy.abs()
     out = gx.new_empty(8, *gx.shape)
-    torch.sub(gx, size_y, out=out[0])
-    torch.minimum(gx, gy, out=out[1])
-    torch.sub(gy, size_x, out=out[2])
-    torch.minimum(minus_gx, gy, out=out[3])
-    torch.sub(minus_gx, size_y, out=out[4])
-    torch.minimum(minus_gx, minus_gy, out=out[5])
-    torch.sub(minus_gy, size_x, out=out[6])
-    torch.minimum(gx, minus_gy, out=out[7])
+    for axis, diagonal in out.unflatten(0, (4, 2)):
+        torch.sub(gx, torch.abs(gy, out=axis), out=axis)
+        torch.minimum(gx, gy, out=diagonal)
+        gx, gy = gy, gx.neg_()  # A quarter turn brings the next two directions here.
     return out.relu_()
 
 
