@@ -1,5 +1,6 @@
 # @package _global_
 # The setting of Chen, Liu and Jia (2009), with mnist4k standing in for CENPARMI.
+# Its sigma erases the EM start. For a useful model, add optimizer.sigma=0.0005 optimizer.lr=0.1.
 defaults:
   - override /data: mnist4k
   - override /model: softmmp

@@ -24,6 +24,9 @@ from softmmp_torch.runs.terminal import log_file, logging_to, percent
 
 log = logging.getLogger(__name__)
 
+RUINOUS_RISE = 0.1
+"""In the training error. Only a run that keeps its last iterate is likely to end so."""
+
 
 def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> None:
     existed = out is not None and out.exists()
@@ -99,6 +102,8 @@ def _run(config: Config, folder: Path) -> None:
     summary = _summary(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
     print(summary, flush=True)
+    if metrics["train_error"] > (first := model.history_[0]["error/train"]) + RUINOUS_RISE:
+        log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
 
 
 def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, seconds: float) -> dict[str, Any]:

@@ -110,6 +110,13 @@ def test_the_papers_settings_end_finite(overrides, softmmp, table):
     assert metrics["test_samples"] == 60
 
 
+@pytest.mark.parametrize(("sigma", "warned"), [(0.01, False), (30, True)])
+def test_a_run_that_ruins_its_start_says_so(sigma, warned, softmmp, table):
+    settings = "optimizer=cmaes", f"optimizer.sigma={sigma}", "model.keep=last"
+    _, _, errors = softmmp("train", "--data", table, "--out", "run", *QUICK, *settings)
+    assert ("steps may be too large" in errors) == warned
+
+
 def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
     x, y = blobs
     np.savez("d.npz", x=x, y=y)
