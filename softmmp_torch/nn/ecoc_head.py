@@ -24,8 +24,12 @@ def parallel_networks(
 
 
 def bit_losses(activations: Tensor, targets: Tensor) -> Tensor:
-    """‖d - t‖² for each bit: minimising it is the M-step of Eq. 7."""
-    return (activations.tanh() - targets).square()
+    """The cross-entropy of each output d = tanh(activation) and its target t in [-1, 1].
+
+    It is least at d = t, like Eq. 7's squared error. But that goes flat where an output is sure and
+    wrong, so a rare class would never be learned. This one's slope is d - t everywhere.
+    """
+    return activations.logaddexp(-activations) - targets * activations
 
 
 class ECOCHead(nn.Module):
@@ -80,5 +84,5 @@ class ECOCHead(nn.Module):
         return scores, nearness(to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)])
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The mean squared distance of an output from its bit of the class's codeword."""
+        """The mean cross-entropy of an output and its bit of the class's codeword."""
         return bit_losses(self.activations(features), self.code[labels]).mean()

@@ -66,6 +66,12 @@ def test_a_one_per_class_start_grows_apart(settings, pixels):
     assert model.score(*pixels) > 0.9
 
 
+def test_a_class_of_one_sample_in_a_hundred_is_learned():
+    x, y = make_blobs([2000, 20], centers=[[0, 0, 0], [3, 3, 3]], random_state=0)
+    model = ECOCClassifier(validation_fraction=0, random_state=0).fit(x, y)
+    assert model.predict([[0, 0, 0], [3, 3, 3]]).tolist() == [0, 1]
+
+
 def test_the_users_own_code_is_kept_or_refused(blobs):
     code = [[1, 1], [1, -1], [-1, 1]]
     assert ECOCClassifier(code, **BASE | {"n_bits": None}).fit(*blobs).code_.tolist() == code
