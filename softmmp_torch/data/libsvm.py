@@ -21,6 +21,8 @@ def is_libsvm(start: bytes) -> bool:
 
 def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
     layout = query.layout or _measure(path)
+    if not layout.from_libsvm:
+        layout = _match(path, len(layout.positions))
     column_of = {index: column for column, index in enumerate(layout.positions)}
     rows = _rows(path)
     while block := list(itertools.islice(rows, max(1, BLOCK_VALUES // len(column_of)))):
@@ -35,14 +37,27 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
         yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
 
 
-def _measure(path: Path) -> Layout:
+def _measure(path: Path, in_memory: bool = True) -> Layout:
     """Indices count from 1, unless the file uses 0."""
     first, last, samples = 1, 1, 0
     for _, _, values in _rows(path):
         first, last, samples = min(first, *values, 1), max(last, *values, 1), samples + 1
         check_limit(f"columns in {path}", last, MOST_COLUMNS)
-        check_limit(f"values in {path}", last * samples, MOST_VALUES)
-    return Layout(list(range(first, last + 1)))
+        check_limit(f"values in {path}", last * samples * in_memory, MOST_VALUES)
+    return Layout(list(range(first, last + 1)), from_libsvm=True)
+
+
+def _match(path: Path, features: int) -> Layout:
+    """For a model that was not trained on LIBSVM, and so cannot know where the indices start."""
+    seen = _measure(path, in_memory=False).positions
+    if len(seen) > features:
+        raise ValueError(f"{path} has {len(seen)} features, but the model needs {features}.")
+    if seen[0] == 1 and seen[-1] < features:
+        raise ValueError(
+            f"{path} uses neither index 0 nor {features}, so its features could count from 0 or from 1. "
+            f"To say which, add 0:0 or {features}:0 to a line."
+        )
+    return Layout(list(range(seen[0], seen[0] + features)), from_libsvm=True)
 
 
 def _rows(path: Path) -> Iterator[Row]:

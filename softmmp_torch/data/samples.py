@@ -21,6 +21,7 @@ class Layout:
     """The table's columns, the label and the ignored ones included."""
     label_position: int | None = None
     label_name: str | None = None
+    from_libsvm: bool = False
 
 
 @dataclass(frozen=True)

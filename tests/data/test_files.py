@@ -14,7 +14,7 @@ from softmmp_torch.data.images import read_image
 from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Query
+from softmmp_torch.data.samples import Layout, Query
 
 
 def read(name, **query):
@@ -132,6 +132,20 @@ def test_libsvm_as_scikit_learn_writes_it(zero_based, blobs):
     Path("new.txt").write_text(f"+1 {2 - zero_based}:5 99:1\n")
     new = read("new.txt", layout=samples.layout)
     assert (new.x.tolist(), new.y.tolist()) == ([[0, 5, 0, 0]], ["+1"])
+
+
+@pytest.mark.parametrize("zero_based", [True, False])
+def test_libsvm_for_a_model_trained_on_a_table(zero_based, blobs):
+    x, y = blobs
+    dump_svmlight_file(x, y, "d.txt", zero_based=zero_based)
+    np.testing.assert_allclose(read("d.txt", layout=Layout([0, 2, 3, 4], width=5)).x, x)
+
+
+@pytest.mark.parametrize(("line", "message"), [("a 1:5 3:1", "add 0:0 or 4:0"), ("a 0:5 4:1", "5 features")])
+def test_libsvm_that_may_not_fit_a_tables_model_is_refused(line, message):
+    Path("d.txt").write_text(line)
+    with pytest.raises(ValueError, match=message):
+        read("d.txt", layout=Layout([0, 1, 2, 3]))
 
 
 def test_named_sets_are_read_in_place(digits, tmp_path):
