@@ -38,7 +38,7 @@ class Projection:
 
 def fit_projection(x: Tensor, labels: Tensor, n_features: int, shared_units: bool) -> Projection:
     """Fit on `[samples, columns]`, keeping at most `n_features` principal axes."""
-    middles, widths = _measure_columns(x)
+    middles, widths = _measure_columns(x.cpu().numpy(), labels.cpu().numpy())
     if shared_units and widths.isfinite().any():
         widths = torch.where(widths.isfinite(), widths.nan_to_num(posinf=0).max(), widths)
     scaled = _scale(x, middles.to(x.device), widths.to(x.device)).float()
@@ -53,19 +53,18 @@ def fit_projection(x: Tensor, labels: Tensor, n_features: int, shared_units: boo
     return Projection(middles, widths, matrix.cpu().contiguous(), (mean @ matrix).cpu())
 
 
-def _measure_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+def _measure_columns(x: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
     """Each column's middle and width: its range, less far outliers. A constant is infinitely wide."""
-    sample = x[:: max(1, len(x) // 10_000)].cpu().double().numpy()
-    low, high = torch.tensor([_usual_range(column) for column in sample.T], dtype=torch.float64).T
-    rarely_varying = low == high  # In the sample, that is.
-    low = torch.where(rarely_varying, x.amin(0).cpu(), low)
-    high = torch.where(rarely_varying, x.amax(0).cpu(), high)
+    ends = np.array([_usual_range(column) for column in x.T]).T
+    # A rare class far from the others is no outlier.
+    medians = [np.median(x[labels == k], axis=0) for k in np.flatnonzero(np.bincount(labels) > 1)]
+    low, high = torch.from_numpy(np.vstack([ends, *medians])).double().aminmax(dim=0)
     middles, widths = (low + high) / 2, high - low
-    return middles.contiguous(), torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
+    return middles, torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
 
 
 def _usual_range(column: np.ndarray) -> tuple[float, float]:
-    values = np.unique(column)
+    values = np.unique(column).astype(float)
     trim = 1 + len(values) // 100
     if len(values) > 3:
         low, high = values[trim], values[-1 - trim]

@@ -35,8 +35,8 @@ def first_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Te
     The pivot lies midway between the median own-class and the median best-rival log-density, and the
     score differs by 2 between those. A fold's classes share both, so step 0 is the EM classifier.
     """
-    stride = max(1, len(folds.labels) // 5000)
-    x, labels = folds.x[-1, ::stride], folds.labels[::stride]
+    some = torch.randperm(len(folds.labels), generator=torch.Generator().manual_seed(0))[:10_000]
+    x, labels = folds.x[-1, some], folds.labels[some]
     coefficients = diagonal_coefficients(start.logits, start.means, start.variances + floor)
     densities = log_density(start.frames, coefficients[:, None], x).view(folds.n_folds, -1, len(x))
     index = labels.expand(folds.n_folds, 1, -1)

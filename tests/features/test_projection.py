@@ -32,3 +32,14 @@ def test_a_mostly_zero_column_keeps_its_range():
     x = torch.rand(200, 2) * 1e-3
     x[:12, 0] = torch.linspace(0.2, 1, 12)
     assert fit_projection(x, LABELS, 2, shared_units=False).widths[0] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [torch.arange(40_000) % 4, torch.tensor([0] * 3000 + [1] * 10 + [2] * 10)],
+    ids=["rows in a cycle", "rare classes"],
+)
+def test_far_classes_are_not_clipped_together(labels):
+    x = torch.randn(len(labels), 1) + 100 * labels[:, None]
+    z = fit_projection(x, labels, 1, shared_units=False)(x)
+    assert torch.corrcoef(torch.cat([x, z], 1).T)[0, 1].abs() > 0.9999
