@@ -101,6 +101,8 @@ def minimize(
     optimizer = make_optimizer(method, **options)
     check_number("max_iter", max_iter, whole=True, least=0)
     check_number("restarts", restarts, whole=True, least=1)
+    if restarts > 1 and method in ("gd", "adam"):
+        raise ValueError(f"{method} is not random, so its restarts would be alike. Give x0 several starts.")
     check_number("check_every", check_every, whole=True, least=1)
     x0 = torch.as_tensor(x0).detach()
     if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():

@@ -51,7 +51,8 @@ def capture(work: Callable[[], None], generator: torch.Generator) -> Callable[[]
         main.wait_stream(side)
 
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(generator)
+        if hasattr(graph, "register_generator_state"):  # Later releases of torch need no telling.
+            graph.register_generator_state(generator)
         with torch.cuda.graph(graph, stream=side):
             work()  # Recorded, not run.
     return graph.replay

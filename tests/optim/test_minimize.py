@@ -83,6 +83,11 @@ def test_a_seed_fixes_the_result_and_the_global_state_is_untouched(method):
     assert (numpy_state == np.random.get_state()[1]).all()
 
 
+def test_restarts_of_a_gradient_method_are_refused():
+    with pytest.raises(ValueError, match="restarts would be alike"):
+        minimize(torch.square, START, "adam", restarts=2)
+
+
 def test_restarts_escape_local_minima_of_the_right_problem():
     def rastrigin(x):
         z = x - CENTRES[:, None, :2]
