@@ -1,6 +1,8 @@
-"""Devices and random generators."""
+"""Devices, precision and random generators."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,6 +19,17 @@ def resolve_device(name: str | torch.device) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
         raise ValueError(f"device is {name!r}, but torch finds {gpus or 'no'} GPUs. Use device=cpu.")
     return device
+
+
+@contextmanager
+def single_precision() -> Iterator[None]:
+    """Make new tensors float32, whatever the calling program has made torch's default."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:

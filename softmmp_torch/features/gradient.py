@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.devices import resolve_device
+from softmmp_torch.devices import resolve_device, single_precision
 from softmmp_torch.features.directions import direction_features
 from softmmp_torch.features.ink import LARGEST_SIDE, extract_ink, shrink
 from softmmp_torch.features.normalization import moment_transform, random_warp, resample
@@ -56,6 +56,7 @@ class GradientFeatures(TransformerMixin, BaseEstimator):
         """The features `[images, 8·grid²]`, in float32."""
         return self.expand(X, 0, torch.Generator(), resolve_device(self.device))[0].cpu().numpy()
 
+    @single_precision()
     def expand(self, images: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
         """`[1 + copies, images, features]`: of the images, then of randomly distorted copies."""
         check_number("grid", self.grid, whole=True, least=1, most=16)

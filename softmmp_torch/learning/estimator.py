@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.devices import resolve_device, seeded
+from softmmp_torch.devices import resolve_device, seeded, single_precision
 from softmmp_torch.features.gradient import GradientFeatures, are_images
 from softmmp_torch.features.projection import Projection, fit_projection
 from softmmp_torch.learning import inputs
@@ -98,6 +98,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
     projection_: Projection
     validation_: Validation | None
 
+    @single_precision()
     def fit(
         self,
         X: Any,
@@ -109,11 +110,12 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
     ) -> Self:
         """Train, calling `callback` after each round.
 
-        `resume` is a `Progress.checkpoint` from a fit with the same data, settings and seed.
+        `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
         """
         self.check_settings()
-        self.__dict__.pop("network_", None)  # A failed fit must not leave half of an older one.
-        seed = ranks.agreed(inputs.draw_seed(self.random_state))
+        for name in "network_", "source_":  # Nothing of an older fit may stay, even if this one fails.
+            self.__dict__.pop(name, None)
+        seed = ranks.agreed(inputs.draw_seed(self.random_state)) if resume is None else int(resume["seed"])
         x, labels, weights = self._read(X, y, sample_weight, seed)
 
         # The setup travels with every checkpoint: on other hardware, PCA and EM could end elsewhere.
@@ -127,6 +129,7 @@ class Classifier(ClassifierMixin, BaseEstimator, abc.ABC):
         folds = make_folds(x, labels, weights, self.validation_fraction, seeded(seed, "folds"))
         start = self._find_start(folds, seed) if resume is None else group(resume, "start", x.device)
         setup = flatten(self.projection_, "projection") | flatten(start, "start")
+        setup["seed"] = torch.tensor(seed)
 
         def report(progress: Progress) -> None:
             if callback:

@@ -20,7 +20,7 @@ LARGEST_VALUE = 1e300
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
         return int(check_random_state(random_state).randint(2**31))
-    check_number("random_state", random_state, whole=True, least=0, words=[None])
+    check_number("random_state", random_state, whole=True, least=0, most=2**32 - 1, words=[None])
     # Fresh entropy for None, rather than NumPy's global state.
     return int(
         random_state if isinstance(random_state, Integral) else np.random.default_rng().integers(2**31)

@@ -79,13 +79,11 @@ def _check_alike(train: Samples, test: Samples) -> Samples:
     return replace(test, y=match_labels(np.asarray(test.y), known))
 
 
-def describe_source(train: Samples, raw: bool) -> dict[str, Any]:
-    """What a model must remember of its training file, to read later files the same way."""
-    flattened = raw and are_images(train.x)
-    return {
-        "layout": asdict(train.layout) if train.layout else None,
-        "pixels": list(train.x[0].shape) if flattened else None,
-    }
+def fit_on(model: Classifier, train: Samples, raw: bool, **options: Any) -> None:
+    """Fit, and have the model remember its training file, to read later files the same way."""
+    pixels = list(train.x[0].shape) if raw and are_images(train.x) else None
+    model.fit(_flattened(train, pixels) if pixels else train.x, train.y, **options)
+    model.source_ = {"layout": asdict(train.layout) if train.layout else None, "pixels": pixels}
 
 
 def layout_of(model: Classifier) -> Layout:
@@ -101,17 +99,21 @@ def layout_of(model: Classifier) -> Layout:
 def as_input(model: Classifier, samples: Samples) -> Any:
     """`samples.x` in the form that `model` takes."""
     if (pixels := getattr(model, "source_", {}).get("pixels")) and are_images(samples.x):
-        images = list(samples.x)
-        for name, image in zip(samples.names, images, strict=True):
-            if list(image.shape) != pixels:
-                raise ValueError(f"{name} has the size {list(image.shape)}, but features=raw needs {pixels}.")
-        return np.reshape(images, (len(images), -1))
+        return _flattened(samples, pixels)
     if hasattr(model, "feature_names_in_") and not are_images(samples.x):
         import pandas as pd
 
         if samples.x.shape[1] == len(model.feature_names_in_):
             return pd.DataFrame(samples.x, columns=model.feature_names_in_)
     return samples.x
+
+
+def _flattened(samples: Samples, pixels: list[int]) -> np.ndarray:
+    images = list(samples.x)
+    for name, image in zip(samples.names, images, strict=True):
+        if list(image.shape) != pixels:
+            raise ValueError(f"{name} has the size {list(image.shape)}, but features=raw needs {pixels}.")
+    return np.reshape(images, (len(images), -1))
 
 
 def fingerprint(samples: Samples) -> str:

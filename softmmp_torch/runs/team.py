@@ -14,7 +14,7 @@ from torch import Tensor
 from softmmp_torch import ranks
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.runs.config import Config, build_classifier
-from softmmp_torch.runs.data import as_input, describe_source, fingerprint, load_splits
+from softmmp_torch.runs.data import fingerprint, fit_on, load_splits
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ def _assist(job: Job) -> None:
     train, _ = load_splits(job.config["data"])
     if fingerprint(train) != job.data_digest:
         raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
-    model.source_ = describe_source(train, raw=job.config["features"]["name"] == "raw")
-    model.fit(as_input(model, train), train.y, resume=job.resume)
+    fit_on(model, train, job.config["features"]["name"] == "raw", resume=job.resume)
 
 
 def _check_device(name: str) -> None:

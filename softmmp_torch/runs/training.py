@@ -15,7 +15,7 @@ from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.runs import figures, team
 from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
-from softmmp_torch.runs.data import as_input, describe_source, fingerprint, load_splits
+from softmmp_torch.runs.data import fingerprint, fit_on, load_splits
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
 from softmmp_torch.runs.folders import CHECKPOINT_NAME, LOG_NAME, METRICS_NAME, claim
 from softmmp_torch.runs.monitor import Monitor
@@ -74,12 +74,11 @@ def _run(config: Config, folder: Path) -> None:
     model = build_classifier(config)
     write_config(folder, config)
     train, test = load_splits(config["data"])
-    model.source_ = describe_source(train, raw=config["features"]["name"] == "raw")
 
     digest = fingerprint(train)
     with Monitor(folder, model, digest, config["checkpoint_seconds"]) as monitor:
         team.hand_out(team.Job(config, digest, monitor.resume))
-        model.fit(as_input(model, train), train.y, callback=monitor, resume=monitor.resume)
+        fit_on(model, train, config["features"]["name"] == "raw", callback=monitor, resume=monitor.resume)
         seconds = monitor.seconds
         model.save(folder / MODEL_NAME)
 

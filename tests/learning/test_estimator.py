@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
@@ -50,6 +51,18 @@ def test_a_seed_fixes_the_model_and_the_global_state_is_untouched(quick, digits)
     assert not np.array_equal(first, other)
     assert torch.equal(torch_state, torch.get_rng_state())
     assert (numpy_state == np.random.get_state()[1]).all()
+
+
+def test_torchs_default_precision_has_no_say(quick, digits):
+    images, labels = digits[0][:100], digits[1][:100]
+    wanted = quick(n_features=10).fit(images, labels).predict_proba(images)
+    torch.set_default_dtype(torch.float64)
+    try:
+        got = quick(n_features=10).fit(images, labels).predict_proba(images)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def test_sample_weights_decide_between_conflicting_labels(quick):
@@ -123,7 +136,7 @@ def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick
         *blobs, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()})
     )
     for checkpoint in checkpoints[::2]:
-        resumed = quick(**settings).fit(*blobs, resume=checkpoint)
+        resumed = quick(**settings, random_state=None).fit(*blobs, resume=checkpoint)
         assert np.array_equal(resumed.predict_proba(blobs[0]), unbroken.predict_proba(blobs[0]))
         assert resumed.history_ == unbroken.history_
 
@@ -157,7 +170,7 @@ def test_awkward_data_fits_without_nan_or_warnings(case, quick, blobs):
         proba, confidence = model.assess(np.r_[x, np.full_like(x[:1], 1e300)])
     assert np.allclose(proba.sum(1), 1)
     assert ((confidence >= 0) & (confidence <= 1)).all()
-    assert model.score(x, y) > 0.75
+    assert balanced_accuracy_score(y, model.predict(x)) > 0.7
 
 
 @pytest.mark.parametrize("x", [np.ones((20, 3)), np.zeros((20, 8, 8))], ids=["constant", "blank images"])

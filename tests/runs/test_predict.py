@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -43,6 +44,26 @@ def test_predictions_match_columns_by_name_and_keep_the_labels(model, frame, sof
     assert set(wanted) == {"", "007", "NA", "é"}
     second = np.sort(model.predict_proba(x))[:, -2]
     np.testing.assert_allclose([float(row["top2_probability"]) for row in got], second, rtol=1e-4)
+
+
+def test_a_refitted_model_forgets_its_first_training_file(frame, table, softmmp):
+    softmmp("train", "--data", table, "--out", "run", "max_iter=0")
+    x = frame[list("dcba")]
+    refitted = load("run").fit(x, frame["kind"])
+    refitted.save("model")
+    assert [row["label"] for row in rows(softmmp("predict", "model", table)[1])] == list(refitted.predict(x))
+
+
+def test_out_may_be_a_link_or_a_pipe(model, table, softmmp):
+    wanted = rows(softmmp("predict", "model", table)[1])
+    Path("link").symlink_to("target.csv")
+    softmmp("predict", "model", table, "--out", "link")
+    assert rows(Path("target.csv").read_text("utf-8")) == wanted
+
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8") as pipe:
+        softmmp("predict", "model", table, "--out", "pipe")
+        assert rows(pipe.read()) == wanted
 
 
 def test_max_error_rejects_by_the_validation_data(model, frame, table, softmmp):
