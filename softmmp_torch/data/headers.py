@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from softmmp_torch.data.cells import Row
+from softmmp_torch.data.labels import listed
 from softmmp_torch.data.numbers import looks_numeric
 from softmmp_torch.data.samples import Layout, Query
 
@@ -98,8 +99,8 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
     if head.names and trained.names:
         if missing := [name for name in trained.names if name not in head.names]:
             raise ValueError(
-                f"the model needs columns that are missing here: {_listed(missing)}. "
-                f"The columns are {_listed(head.names)}"
+                f"the model needs columns that are missing here: {listed(missing)}. "
+                f"The columns are {listed(head.names)}"
             )
         _refuse_twins(head.names, trained.names)
         place = {name: position for position, name in enumerate(head.names)}
@@ -108,6 +109,9 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
             label = place.get(trained.label_name or "")
     elif head.width == trained.width and label in (None, trained.label_position):
         positions, label = trained.positions, trained.label_position
+    elif not (query.labelled or trained.names) and head.width + 1 == trained.width:
+        assert trained.label_position is not None
+        positions = [p - (p > trained.label_position) for p in trained.positions]
     else:
         if label is None and query.labelled:
             label = _guess_label(head, range(head.width))
@@ -117,6 +121,8 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
                 f"there are {len(positions)} feature columns, but the model needs {len(trained.positions)}. "
                 "Columns match by name only if both this table and the training table have a header"
             )
+        if trained.width and trained.width > len(positions) + 1:
+            log.warning("The columns are taken, in order, for the features alone, with none to ignore.")
     if query.labelled and label is None:
         if not (others := [p for p in range(head.width) if p not in positions]) or trained.label_name:
             raise ValueError(f"there is no label column {trained.label_name or ''!r}. Name it with --label")
@@ -171,7 +177,7 @@ def _find_column(head: Head, wanted: str) -> int:
     if _is_position(wanted) and -head.width <= int(wanted) < head.width:
         return int(wanted) % head.width
     known = (
-        f"The columns are {_listed(names)}"
+        f"The columns are {listed(names)}"
         if names
         else f"There is no header, so give a position below {head.width}"
     )
@@ -196,8 +202,4 @@ def _guess_label(head: Head, columns: Sequence[int]) -> int:
 def _refuse_twins(names: list[str], used: list[str]) -> None:
     counts = Counter(names)
     if twins := sorted({name for name in used if counts[name] > 1}):
-        raise ValueError(f"several columns share a name: {_listed(twins)}. Rename them")
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+        raise ValueError(f"several columns share a name: {listed(twins)}. Rename them")

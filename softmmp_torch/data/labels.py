@@ -22,7 +22,7 @@ def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
     ]
     if not set(matched) & set(known.tolist()):
         raise ValueError(
-            f"The data's labels ({', '.join(matched[:5])}) are not the model's ({', '.join(known[:5])})."
+            f"The data's labels ({listed(matched)}) are not the model's ({listed(known.tolist())})."
         )
     return np.array(matched)[which]
 
@@ -34,6 +34,11 @@ def look_alikes(labels: list[str]) -> list[str]:
     keys = [_value(label.casefold() if len(label) > 1 else label) for label in normal]
     counts = Counter(keys)
     return [label for label, key in zip(labels, keys, strict=True) if counts[key] > 1]
+
+
+def listed(names: list[str]) -> str:
+    """Names for a message: quoted, and with a count of those that do not fit."""
+    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
 
 def _value(label: str) -> Any:

@@ -47,6 +47,8 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         reader = _choose_reader(path)
         if query.ignore and reader is not read_table:
             raise ValueError(f"{path} is not a table, so it has no columns to ignore.")
+        if query.images_only and reader in (read_table, read_libsvm):
+            raise ValueError(f"{path} holds rows of numbers, but the model was trained on images.")
         for block in reader(path, query):
             empty = False
             yield block

@@ -32,6 +32,7 @@ class Query:
     ignore: Sequence[str] = ()
     layout: Layout | None = None
     """None for training data, whose layout is still to be found."""
+    images_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,11 @@ class GradientFeatures(TransformerMixin, BaseEstimator):
 
     def _as_images(self, images: Any) -> Any:
         if are_images(images):
+            if len(shape := list(getattr(images, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
+                raise ValueError(
+                    f"The shape {shape} looks like one image's [height, width, channels]. "
+                    "Give grey images as [images, height, width]."
+                )
             return images
         rows = images if isinstance(images, Tensor) else np.asarray(images)
         if self.image_shape and rows.shape[1:] == (np.prod(self.image_shape),):

@@ -55,10 +55,18 @@ def read_images(
 def read_for_prediction(
     estimator: Any, features: GradientFeatures | None, X: Any, device: torch.device
 ) -> Tensor:
+    layout = getattr(estimator, "source_", {}).get("layout") or {}
+    if layout.get("names") and any(isinstance(name, str) for name in getattr(X, "columns", ())):
+        X = _named_columns(X, layout["names"])
     if features and (features.image_shape or are_images(X)):
         return features.expand(X, 0, torch.Generator(), device)[0]
     if are_images(X):
         raise ValueError("This model was trained on rows of features, but was given images.")
+    if features and np.shape(X)[1:] != (estimator.n_features_in_,):
+        raise ValueError(
+            "This model was trained on images, and takes them as [images, height, width], "
+            f"but was given the shape {list(np.shape(X))}."
+        )
     return _to_tensor(validate_data(estimator, _to_numpy(X), reset=False, dtype=[np.float64, np.float32]))
 
 
@@ -91,6 +99,14 @@ def check_size(samples: int, columns: int, y: Any, versions: int = 1) -> None:
     check_limit("classes (are these the labels?)", classes, MOST_CLASSES)
     check_limit(f"values{copies}", versions * samples * columns, MOST_VALUES)
     check_limit(f"pairs of a sample and a class{copies}", versions * samples * classes, MOST_PAIRS)
+
+
+def _named_columns(frame: Any, names: list[str]) -> np.ndarray:
+    """A DataFrame's values in the order of the table that `softmmp train` read."""
+    spellings = {str(column).strip(): column for column in frame.columns}
+    if missing := [name for name in names if name not in spellings]:
+        raise ValueError(f"X lacks {len(missing)} of the model's columns, such as {missing[0]!r}.")
+    return np.asarray(frame[[spellings[name] for name in names]])
 
 
 def _to_numpy(values: Any) -> Any:

@@ -82,6 +82,11 @@ def save_model(model: Any, path: str | PathLike[str]) -> None:
 def load_model(path: Path, classifiers: Mapping[str, Any]) -> Any:
     """Read a model file, or the one in a run folder, as one of `classifiers`."""
     if path.is_dir():
+        if not (path / MODEL_NAME).exists():
+            raise FileNotFoundError(
+                f"{path} has no {MODEL_NAME}. Name one run's folder; `softmmp train --resume` finishes "
+                "a run that was interrupted."
+            )
         path /= MODEL_NAME
     header, tensors = read_archive(path, "model")
 

@@ -30,7 +30,10 @@ class Validation:
         return float((self.weights * self.wrong).double().sum() / self.weights.double().sum())
 
     def threshold(self, max_error: float) -> float:
-        """The threshold that rejects least, with at most `max_error` errors among the rest."""
+        """The threshold that rejects least, with at most `max_error` errors among the rest.
+
+        It is never below the least confidence seen, where nothing is known about the error.
+        """
         thresholds, _, errors = rejection_curve(
             self.confidence.numpy(), self.wrong.numpy(), self.weights.numpy()
         )
@@ -39,8 +42,7 @@ class Validation:
                 f"No threshold brings the validation error down to {max_error:g}; "
                 f"the least within reach is {errors.min():.3g}."
             )
-        first = int((errors <= max_error).argmax())
-        return float(thresholds[first]) if first else 0.0
+        return float(thresholds[(errors <= max_error).argmax()])
 
 
 def validate(networks: Sequence[nn.Module], folds: Folds) -> Validation:

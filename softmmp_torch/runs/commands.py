@@ -8,30 +8,32 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import IO
 
 from softmmp_torch.checks import check_number
+from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Query
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.loading import load
 from softmmp_torch.runs import comparison, evaluation, figures, terminal
-from softmmp_torch.runs.data import layout_of
+from softmmp_torch.runs.data import query_for
 from softmmp_torch.runs.prediction import Predictor, write_mistakes
+
+OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> int:
     model = load(arguments.model).set_params(device=arguments.device)
-    samples = read_labelled(arguments.data, Query(label=arguments.label, layout=layout_of(model)))
+    samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
     result = evaluation.evaluate(model, samples)
+    if arguments.figures:  # First, because a reader such as `head` may end the command.
+        figures.save_all(figures.of_evaluation(result), arguments.figures)
+        write_mistakes(result, arguments.figures / "mistakes.csv")
+        log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
     if arguments.json:
         print(json.dumps(result.report()))
     else:
         terminal.print_report(result.report())
-    if arguments.figures:
-        figures.save_all(figures.of_evaluation(result), arguments.figures)
-        write_mistakes(result, arguments.figures / "mistakes.csv")
-        log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
     return 0
 
 
@@ -44,13 +46,19 @@ def predict(arguments: Namespace) -> int:
     threshold = arguments.reject
     if arguments.max_error is not None:
         threshold = model.reject_threshold(arguments.max_error)
-        log.info("Rejecting below a confidence of %.9g.", threshold)
+        assert model.validation_ is not None
+        seen = len(model.validation_.wrong)
+        log.info("Rejecting below a confidence of %.9g, judged from %d held-out samples.", threshold, seen)
+        if seen * arguments.max_error < 1:
+            log.warning("That is too few to measure an error rate of %g.", arguments.max_error)
 
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
         sources = [arguments.model, arguments.model / MODEL_NAME, *arguments.inputs]
         if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
             raise ValueError(f"--out would overwrite {out}, which this command reads.")
+        if out.suffix.lower() in {*OTHER_FORMATS, *SUFFIXES}:
+            raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
         output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
     with output as file:
         predictor = Predictor(model, file, arguments.top_k or 0, threshold)

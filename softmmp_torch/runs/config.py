@@ -65,7 +65,8 @@ def read_config(folder: Path) -> Config:
     """Read as plain YAML: nothing in it is interpolated or instantiated."""
     path = folder / CONFIG_NAME
     if not path.is_file():
-        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.")
+        hint = " Name one of the runs in it." if any(folder.glob(f"*/{CONFIG_NAME}")) else ""
+        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.{hint}")
     try:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from softmmp_torch.data.images import ImageFiles
-from softmmp_torch.data.labels import look_alikes, match_labels
+from softmmp_torch.data.labels import listed, look_alikes, match_labels
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx, read_labelled
 from softmmp_torch.data.samples import Layout, Query, Samples
@@ -20,7 +20,6 @@ from softmmp_torch.features.gradient import are_images
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import hold_out
 from softmmp_torch.limits import MOST_CLASSES, check_limit
-from softmmp_torch.runs.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +39,14 @@ def _read_splits(data: dict[str, Any]) -> tuple[Samples, Samples | None]:
     train = read_labelled(Path(data["path"]), Query(label=data["label"], ignore=data["ignore"]))
     classes, labels, sizes = np.unique(np.asarray(train.y), return_inverse=True, return_counts=True)
     check_limit("classes (does --label name the right column?)", len(classes), MOST_CLASSES)
+    guessed = train.layout and train.layout.width and data["label"] is None
+    if guessed and len(classes) > max(10, len(train) / 2):
+        raise ValueError(
+            f"The column taken for the label has {len(classes)} values in {len(train)} rows, so it is "
+            "probably a feature. Name the label with --label."
+        )
     if len(lonely := classes[sizes == 1]):
-        log.warning("These classes have one sample each: %s", ", ".join(map(printable, lonely[:10])))
+        log.warning("These classes have one sample each: %s", listed(lonely.tolist()))
     if alike := look_alikes(classes.astype(str).tolist()):
         log.warning(
             "These labels look alike, but count as different classes: %s", ", ".join(map(ascii, alike[:10]))
@@ -86,14 +91,17 @@ def fit_on(model: Classifier, train: Samples, raw: bool, **options: Any) -> None
     model.source_ = {"layout": asdict(train.layout) if train.layout else None, "pixels": pixels}
 
 
-def layout_of(model: Classifier) -> Layout:
-    """Where the model expects its columns, also if it was trained from Python."""
+def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:
+    """How to read a file for this model, also if it was trained from Python."""
     if layout := getattr(model, "source_", {}).get("layout"):
-        return Layout(**layout)
+        return Query(labelled, label, layout=Layout(**layout))
     shape = model.features_ and model.features_.image_shape
+    if model.features_ and not shape:
+        return Query(labelled, label, images_only=True)
     names = getattr(model, "feature_names_in_", None)
     columns = int(np.prod(shape)) if shape else model.n_features_in_
-    return Layout(list(range(columns)), None if names is None else names.tolist())
+    layout = Layout(list(range(columns)), None if names is None else names.tolist())
+    return Query(labelled, label, layout=layout)
 
 
 def as_input(model: Classifier, samples: Samples) -> Any:

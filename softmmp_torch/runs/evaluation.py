@@ -9,12 +9,11 @@ import numpy as np
 from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
-from softmmp_torch.data.labels import match_labels, natural_order
+from softmmp_torch.data.labels import listed, match_labels, natural_order
 from softmmp_torch.data.samples import Samples
 from softmmp_torch.learning.calibration import rejection_curve
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.data import as_input
-from softmmp_torch.runs.terminal import printable
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
 
@@ -85,9 +84,7 @@ def evaluate(model: Classifier, samples: Samples) -> Evaluation:
     known = model.classes_.astype(str)
     truth = match_labels(np.asarray(samples.y), known)
     if unknown := sorted(set(truth.tolist()) - set(known.tolist())):
-        log.warning(
-            "These labels were not trained on, and count as errors: %s", printable(", ".join(unknown[:10]))
-        )
+        log.warning("These labels were not trained on, and count as errors: %s", listed(unknown))
     proba, confidence = model.assess(as_input(model, samples))
     of_truth = (proba * (truth[:, None] == known)).sum(1, dtype=np.float64)
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())

@@ -1,6 +1,5 @@
 """The pictures of a run and of an evaluation."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -9,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
@@ -20,9 +20,7 @@ MOST_NUMBERED = 26
 
 
 def save(figure: Figure, target: Path | IO[bytes]) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # A label that the font cannot draw.
-        figure.savefig(target, format="png", dpi=110)
+    figure.savefig(target, format="png", dpi=110)
 
 
 def save_all(pictures: Mapping[str, Figure], folder: Path) -> None:
@@ -36,10 +34,7 @@ def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
     figure, axes = _matrix(counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
     _name_ticks(axes, evaluation.classes, evaluation.classes)
     axes.set(xlabel="predicted", ylabel="true")
-    pictures = {"confusion": figure, "rejection": _rejection(evaluation)}
-    if len(evaluation.mistakes):
-        pictures["mistakes"] = _mistakes(evaluation)
-    return pictures
+    return {"confusion": figure, "rejection": _rejection(evaluation), "mistakes": _mistakes(evaluation)}
 
 
 def of_code(matrices: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Figure]:
@@ -116,17 +111,17 @@ def _mistakes(evaluation: Evaluation) -> Figure:
     else:
         figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
         lines = (
-            f"{Path(evaluation.samples.names[i]).name}   {c}" for i, c in zip(worst, captions, strict=True)
+            f"{_legible(Path(evaluation.samples.names[i]).name)}   {c}"
+            for i, c in zip(worst, captions, strict=True)
         )
         figure.text(
             0.04,
             0.1 / figure.get_figheight(),
             "\n".join(lines),
-            family="monospace",
             parse_math=False,
             linespacing=1.4,
         )
-    figure.suptitle("Worst mistakes: true → predicted (confidence)")
+    figure.suptitle("Worst mistakes: true → predicted (confidence)" if len(worst) else "No mistakes")
     return figure
 
 
@@ -152,9 +147,16 @@ def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) 
     if len(rows) <= MOST_TICKS:
         axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
         if columns is not None:
-            turn = 90 * (max(map(len, columns)) > 3)
+            turn = 90 * (max(len(_short(name)) for name in columns) > 3)
             axes.set_xticks(range(len(columns)), map(_short, columns), parse_math=False, rotation=turn)
 
 
 def _short(label: str) -> str:
+    label = _legible(label)
     return label if len(label) <= 16 else label[:15] + "…"
+
+
+def _legible(text: str) -> str:
+    """With a code point for each character that the font would draw as an empty box."""
+    font = get_font(findfont(FontProperties()))
+    return "".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X}" for c in text)

@@ -1,5 +1,6 @@
 """Hydra's part: compose the overrides into one config or a sweep of them, and start each run."""
 
+import logging
 import os
 import re
 import shlex
@@ -19,6 +20,8 @@ from omegaconf.errors import OmegaConfBaseException
 from softmmp_torch.runs import folders
 
 CONFIGS = "softmmp_torch.configs"
+
+log = logging.getLogger(__name__)
 
 
 def launch(overrides: Sequence[str], files: dict[str, Any], out: Path | None, multirun: bool) -> None:
@@ -55,6 +58,9 @@ def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> 
     try:
         with _explained(), mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, variables):
             hydra.main(f"pkg://{CONFIGS}", "train", version_base="1.3")(job)()
+    except KeyboardInterrupt:
+        log.warning("--resume finishes one run. Runs that the sweep had not begun need a new sweep.")
+        raise
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()

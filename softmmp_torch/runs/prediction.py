@@ -12,10 +12,10 @@ import numpy as np
 
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
-from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
+from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.runs.data import as_input, layout_of
+from softmmp_torch.runs.data import as_input, query_for
 from softmmp_torch.runs.evaluation import Evaluation
 
 SCORES_IN_A_BLOCK = 2**22
@@ -59,7 +59,7 @@ class Predictor:
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         for path in paths:
             try:
-                yield from read_blocks(path, Query(labelled=False, layout=layout_of(self.model)))
+                yield from read_blocks(path, query_for(self.model, labelled=False))
             except (ValueError, OSError) as error:
                 self._fail(error)
 

@@ -48,7 +48,7 @@ def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
     accepted = model.confidence(x) >= model.reject_threshold(0.06)
     assert 1 - model.score(x, y) > 0.09
     assert 1 - model.score(x[accepted], y[accepted]) == pytest.approx(0.06, abs=0.025)
-    assert model.reject_threshold(0.5) == 0
+    assert model.reject_threshold(0.5) == model.validation_.confidence.min() > 0
 
 
 @pytest.mark.parametrize(

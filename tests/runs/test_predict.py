@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, log_loss
 
 from softmmp_torch import load
+from softmmp_torch.runs.figures import _legible
 from softmmp_torch.runs.prediction import as_text
 
 
@@ -95,6 +97,9 @@ def test_a_failed_prediction_loses_no_file(model, table, softmmp):
     assert softmmp("predict", "model", "absent.csv", "--out", "out.csv")[0] == 1
     assert Path("out.csv").read_text() == "earlier"
     assert "would overwrite" in softmmp("predict", "model", table, "--out", table)[2]
+    for name in "other.safetensors", "out.xlsx", "scan.JPG":
+        assert "are CSV" in softmmp("predict", "model", table, "--out", name)[2]
+    assert "--resume" in softmmp("predict", ".", table)[2]
 
 
 @pytest.mark.parametrize("features", ["gradient", "raw"])
@@ -135,3 +140,56 @@ def test_labels_survive_an_ascii_locale_and_cannot_steer_the_terminal(table, sof
     softmmp("predict", "run", table)
     ascii_only.flush()
     assert ",é,".encode() in ascii_only.buffer.getvalue()
+
+
+def test_a_model_from_the_command_line_matches_a_frames_columns_by_name(frame, table, softmmp):
+    softmmp("train", "--data", table, "--out", "run", "max_iter=0")
+    model = load("run")
+    wanted = model.predict_proba(frame[list("abcd")].to_numpy())
+    for x in frame[["kind", *"dcba"]], pd.DataFrame(frame[list("abcd")].to_numpy()):
+        np.testing.assert_allclose(model.predict_proba(x), wanted)
+    with pytest.raises(ValueError, match="such as 'c'"):
+        model.predict(frame.rename(columns={"c": "e"}))
+
+
+def test_a_headerless_table_may_leave_out_its_label_or_all_but_its_features(frame, softmmp):
+    def saved(*columns):
+        frame.assign(id=range(300))[list(columns)].to_csv("part.csv", header=False, index=False)
+        return "part.csv"
+
+    data = saved("id", *"ab", "kind", *"cd")
+    softmmp("train", "--data", data, "--ignore", "0", "--out", "run", "max_iter=0")
+    wanted = softmmp("predict", "run", data)
+    assert softmmp("predict", "run", saved("id", *"abcd")) == wanted
+    _, output, warning = softmmp("predict", "run", saved(*"abcd"))
+    assert output == wanted[1]
+    assert "the features alone" in warning
+
+
+def test_an_image_model_says_that_it_needs_images(quick, digits, table, softmmp):
+    model = quick(n_distortions=0).fit(digits[0][:100], digits[1][:100] % 2)
+    model.save("model")
+    np.save("flat.npy", digits[0][:3].reshape(3, -1))
+    for arguments in ("predict", table), ("predict", "flat.npy"), ("evaluate", "--data", table):
+        assert "trained on images" in softmmp(arguments[0], "model", *arguments[1:])[2]
+    with pytest.raises(ValueError, match="channels"):
+        model.predict(np.ones((44, 40, 3)))
+
+
+def test_a_rate_below_what_validation_can_measure_is_warned_of(table, softmmp):
+    softmmp("train", "--data", table, "--out", "run", "max_iter=0")
+    assert "too few" in softmmp("predict", "run", table, "--max-error", "0.001")[2]
+    assert "too few" not in softmmp("predict", "run", table, "--max-error", "0.2")[2]
+
+
+def test_a_clean_sheet_replaces_the_picture_of_earlier_mistakes(model, frame, table, softmmp):
+    softmmp("evaluate", "model", "--data", table, "--figures", "pictures")
+    earlier = Path("pictures/mistakes.png").read_bytes()
+    frame.assign(kind=model.predict(frame[list("abcd")])).to_csv("easy.csv", index=False)
+    softmmp("evaluate", "model", "--data", "easy.csv", "--figures", "pictures")
+    assert Path("pictures/mistakes.png").read_bytes() != earlier
+
+
+def test_pictures_spell_out_what_the_font_cannot_draw():
+    with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
+        assert _legible("é八") == "éU+516B"

@@ -224,3 +224,9 @@ def test_an_idx_run_finds_its_label_file_from_another_folder(softmmp, blobs, mon
     monkeypatch.chdir("run")
     Path("metrics.json").unlink()
     assert softmmp("train", "--resume", ".")[0] == 0
+
+
+def test_a_feature_is_not_taken_for_the_label(softmmp):
+    Path("first.csv").write_text("grape,acid\n" + "".join(f"{i % 2},{i}.5\n" for i in range(30)))
+    assert "30 values in 30 rows" in softmmp("train", "--data", "first.csv")[2]
+    assert softmmp("train", "--data", "first.csv", "--label", "grape", "max_iter=0")[0] == 0
