@@ -43,7 +43,8 @@ def _measure(path: Path, in_memory: bool = True) -> Layout:
     for _, _, values in _rows(path):
         first, last, samples = min(first, *values, 1), max(last, *values, 1), samples + 1
         check_limit(f"columns in {path}", last, MOST_COLUMNS)
-        check_limit(f"values in {path}", last * samples * in_memory, MOST_VALUES)
+        if in_memory:
+            check_limit(f"values in {path}", last * samples, MOST_VALUES)
     return Layout(list(range(first, last + 1)), from_libsvm=True)
 
 

@@ -147,8 +147,9 @@ def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) 
     if len(rows) <= MOST_TICKS:
         axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
         if columns is not None:
-            turn = 90 * (max(len(_short(name)) for name in columns) > 3)
-            axes.set_xticks(range(len(columns)), map(_short, columns), parse_math=False, rotation=turn)
+            names = [_short(name) for name in columns]
+            turn = 90 * (max(map(len, names)) > 3)
+            axes.set_xticks(range(len(names)), names, parse_math=False, rotation=turn)
 
 
 def _short(label: str) -> str:
