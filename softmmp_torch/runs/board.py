@@ -1,6 +1,7 @@
 """A run's TensorBoard events. All runs use the same tags, so that they overlay."""
 
 import io
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ MOST_CLASS_CURVES = 64
 
 class Board:
     def __init__(self, folder: Path, first_step: int) -> None:
+        # TensorBoard reads files in the order of their names, which tell the time only to the second.
+        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)
         # Whatever a killed run logged from `first_step` on is about to be logged again.
         self.writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
 

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from softmmp_torch import GradientFeatures, load
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
+from softmmp_torch.runs.board import Board
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
@@ -230,3 +231,12 @@ def test_a_feature_is_not_taken_for_the_label(softmmp):
     Path("first.csv").write_text("grape,acid\n" + "".join(f"{i % 2},{i}.5\n" for i in range(30)))
     assert "30 values in 30 rows" in softmmp("train", "--data", "first.csv")[2]
     assert softmmp("train", "--data", "first.csv", "--label", "grape", "max_iter=0")[0] == 0
+
+
+def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
+    for process, steps in (9, range(5)), (1, range(3, 8)):
+        monkeypatch.setattr("os.getpid", lambda process=process: process)
+        with Board(Path("run"), steps[0]).writer as writer:
+            for step in steps:
+                writer.add_scalar("curve", 1, step)
+    assert [event.step for event in events("run").Tensors("curve")] == list(range(8))
