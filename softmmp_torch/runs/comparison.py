@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from softmmp_torch.runs.config import CONFIG_NAME, dotted, read_config
-from softmmp_torch.runs.folders import METRICS_NAME
+from softmmp_torch.runs.config import dotted, read_config
+from softmmp_torch.runs.folders import CONFIG_NAME, METRICS_NAME
 
 FIGURES = {
     "train error (%)": ("train_error", 100, ".2f"),

@@ -12,9 +12,9 @@ from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.loop import OPTIMIZERS
+from softmmp_torch.runs.folders import CONFIG_NAME
 
 Config = dict[str, Any]
-CONFIG_NAME = "config.yaml"
 
 
 def build_classifier(config: Config) -> Classifier:

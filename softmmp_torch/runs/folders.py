@@ -2,8 +2,14 @@
 
 import itertools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
+
+CONFIG_NAME = "config.yaml"
+LOCK_NAME = ".lock"
 LOG_NAME = "train.log"
 METRICS_NAME = "metrics.json"
 CHECKPOINT_NAME = "checkpoint.safetensors"
@@ -29,3 +35,24 @@ def claim(out: Path | None, title: str) -> Path:
         else:
             break
     return folder
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system drops the lock when a process dies, so it is never stale."""
+    try:
+        lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"The run in {folder} is still going. Stop it before you resume it.") from None
+    with lock:
+        yield
+
+
+def free_if_unused(folder: Path, keep_folder: bool) -> None:
+    """Make way for a corrected command, if the folder holds nothing but the failed one's settings."""
+    files = list(folder.iterdir())
+    if all(file.name in (CONFIG_NAME, LOCK_NAME, LOG_NAME) for file in files):
+        for file in files:
+            file.unlink()
+        if not keep_folder:
+            folder.rmdir()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -27,7 +28,7 @@ class Monitor:
         self.path, self.model, self.interval = folder / CHECKPOINT_NAME, model, checkpoint_seconds
         self.identity = {"data": data_digest, "settings": _describe(model)}
         self.resume: dict[str, Tensor] | None = None
-        self.started, self.saved, first_step = time.perf_counter(), -float("inf"), 0
+        self.started, self.saved, self.first_step = time.perf_counter(), -float("inf"), 0
         if self.path.exists():
             header, self.resume = read_archive(self.path, "checkpoint")
             for part, value in self.identity.items():
@@ -36,9 +37,8 @@ class Monitor:
                         f"The {part} changed after {self.path} was written, so the run cannot go on."
                     )
             self.started -= header["seconds"]
-            first_step = int(self.resume["iteration"])
-            log.info("Resuming at iteration %d.", first_step)
-        self.board = Board(folder, first_step)
+            self.first_step = int(self.resume["iteration"])
+            log.info("Resuming at iteration %d.", self.first_step)
         console = Console(stderr=True)
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -57,7 +57,13 @@ class Monitor:
 
     def __exit__(self, *exception: object) -> None:
         self.bar.stop()
-        self.board.writer.close()
+        if "board" in vars(self):
+            self.board.writer.close()
+
+    @cached_property
+    def board(self) -> Board:
+        """Opened by the first round, so that a fit which is refused leaves no curves."""
+        return Board(self.path.parent, self.first_step)
 
     @property
     def seconds(self) -> float:

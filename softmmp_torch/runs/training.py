@@ -3,7 +3,6 @@
 import json
 import logging
 import shlex
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,14 @@ from softmmp_torch.runs import figures, team
 from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
 from softmmp_torch.runs.data import fingerprint, fit_on, load_splits
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
-from softmmp_torch.runs.folders import CHECKPOINT_NAME, LOG_NAME, METRICS_NAME, claim
+from softmmp_torch.runs.folders import (
+    CHECKPOINT_NAME,
+    LOG_NAME,
+    METRICS_NAME,
+    alone_in,
+    claim,
+    free_if_unused,
+)
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.runs.prediction import write_mistakes
 from softmmp_torch.runs.terminal import log_file, logging_to, percent
@@ -34,24 +40,23 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> None:
     folder = claim(out, title)
     handler = log_file(folder / LOG_NAME, "x")  # Of two runs that start together, only one gets it.
     try:
-        _run_logged(config, folder, handler)
+        with alone_in(folder):
+            _run_logged(config, folder, handler)
     except (ValueError, OSError):
-        # Nothing was learned yet, so free the folder for the corrected command.
-        if not in_sweep and not (folder / CHECKPOINT_NAME).exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            if existed:
-                folder.mkdir(exist_ok=True)
+        if not in_sweep:
+            free_if_unused(folder, keep_folder=existed)
         raise
 
 
 def resume_run(folder: Path) -> None:
     config = read_config(folder)
-    if (folder / METRICS_NAME).exists():
-        print(f"The run in {folder} is already finished.")
-        return
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
+    with alone_in(folder):
+        if (folder / METRICS_NAME).exists():
+            print(f"The run in {folder} is already finished.")
+            return
+        for leftover in folder.glob(".*.partial"):
+            leftover.unlink()
+        _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
 
 
 def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:

@@ -1,3 +1,4 @@
+import errno
 import json
 import signal
 import struct
@@ -13,11 +14,12 @@ import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from softmmp_torch import GradientFeatures, load
+from softmmp_torch.cli import main
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
 from softmmp_torch.runs.board import Board
 from softmmp_torch.runs.config import build_classifier
-from softmmp_torch.runs.launch import compose
+from softmmp_torch.runs.launch import compose, launch
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5"
@@ -186,6 +188,9 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
         )
         while process.poll() is None and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
             time.sleep(0.005)
+        process.send_signal(signal.SIGSTOP)
+        assert "still going" in softmmp("train", "--resume", "broken")[2]
+        process.send_signal(signal.SIGCONT)
         process.send_signal(stop)
         errors = process.communicate()[1]
         assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
@@ -240,3 +245,25 @@ def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
             for step in steps:
                 writer.add_scalar("curve", 1, step)
     assert [event.step for event in events("run").Tensors("curve")] == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        ("builtins.print", "metrics.json"),
+        ("softmmp_torch.runs.monitor.write_archive", "config.yaml"),
+        ("softmmp_torch.runs.figures.save_all", "model.safetensors"),
+    ],
+)
+def test_no_failure_removes_work(step, kept, table, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(step, full)
+        launch(
+            QUICK, {"path": str(table), "test_path": None, "label": None, "ignore": []}, Path("run"), False
+        )
+    assert Path("run", kept).exists()
+    assert main(["train", "--resume", "run"]) == 0
+    assert load("run").n_iter_ == 4
