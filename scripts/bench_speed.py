@@ -16,6 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
+from softmmp_torch.features.projection import fit_projection
 from workloads import (
     OFFSPRING,
     PAPER_LOSS,
@@ -28,7 +29,6 @@ from workloads import (
 )
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
-from softmmp_torch.features.projection import fit_projection
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 

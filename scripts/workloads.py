@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.learning.folds import make_folds
+from softmmp_torch.softmmp.evaluator import Evaluator
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 
 OFFSPRING = 23
@@ -53,13 +53,13 @@ def clusters(
 
 
 def make_trainer(x: Tensor, labels: Tensor, device: str = "cpu", **settings: Any) -> SoftMMPTrainer:
-    """A trainer at its EM start, with its evaluator ready."""
-    x, labels = x.to(device), labels.to(device)
-    folds = make_folds(x[None], labels, x.new_ones(len(x)), 0, torch.Generator())
-    model = SoftMMPClassifier(**{"n_components": 3} | PAPER_LOSS | settings)
-    trainer = model._make_trainer(folds, model._find_start(folds, seed=0), seed=0)
-    trainer.review(trainer.init(), torch.Generator(device))
-    return trainer
+    """A trainer at its EM start, without validation folds."""
+    usual = {"n_components": 3, "validation_fraction": 0, "scaling": "shared", "random_state": 0}
+    return SoftMMPClassifier(device=device, **usual | PAPER_LOSS | settings).make_trainer(x, labels)
+
+
+def evaluator_of(trainer: SoftMMPTrainer) -> Evaluator:
+    return trainer.review(trainer.init(), torch.Generator(trainer.x.device)).lesson
 
 
 def generation_time(trainer: SoftMMPTrainer, rounds: int, length: int, repeats: int = 3) -> float:
@@ -69,8 +69,7 @@ def generation_time(trainer: SoftMMPTrainer, rounds: int, length: int, repeats: 
     def run() -> None:
         state = trainer.init()
         for done in range(0, rounds * length, length):
-            trainer.review(state, generator)
-            state = trainer.advance(state, generator, done, done + length)
+            state = trainer.advance(state, trainer.review(state, generator), generator, done, done + length)
 
     return milliseconds(run, repeats) / (rounds * length)
 

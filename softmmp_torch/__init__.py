@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from softmmp_torch.ecoc.classifier import ECOCClassifier
     from softmmp_torch.features.gradient import GradientFeatures
+    from softmmp_torch.features.pixels import RawPixels
+    from softmmp_torch.features.table import TableEncoder
     from softmmp_torch.loading import load
     from softmmp_torch.softmmp.classifier import SoftMMPClassifier
 
-__all__ = ["ECOCClassifier", "GradientFeatures", "SoftMMPClassifier", "load"]
+__all__ = ["ECOCClassifier", "GradientFeatures", "RawPixels", "SoftMMPClassifier", "TableEncoder", "load"]
 
 _HOMES = {
     "ECOCClassifier": "ecoc.classifier",
     "GradientFeatures": "features.gradient",
     "SoftMMPClassifier": "softmmp.classifier",
+    "RawPixels": "features.pixels",
+    "TableEncoder": "features.table",
     "load": "loading",
 }
 

@@ -1,7 +1,8 @@
-"""Checks of settings, with messages that name the setting and what it allows."""
+"""Checks of settings, with messages that name the setting and what it allows, and warnings about data."""
 
 import math
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,3 +32,16 @@ def check_number(
     limits = " and ".join(f"{word} {at:g}" for word, at in bounds.items() if math.isfinite(at))
     others = "".join(f"{word!r} or " for word in words)
     raise ValueError(f"{name} must be {others}a {'whole ' * whole}number, {limits}; got {value!r}.")
+
+
+class DataWarning(UserWarning):
+    """Something about the data that does not stop the work, but may spoil its result."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def listed(names: Sequence[Any]) -> str:
+    """Names for a message: quoted, and with a count of those that do not fit."""
+    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

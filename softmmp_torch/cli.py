@@ -24,6 +24,11 @@ examples:
   softmmp train --data flowers.csv --label species
   softmmp train -m optimizer=gd,cmaes,hybrid
 """
+COLUMN_FLAGS = {
+    "ignore": "leave a column out",
+    "categorical": "take a column for categories",
+    "numeric": "take a column for numbers",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,13 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Intermixed, so that flags may stand between overrides or inputs.
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
 
-    from softmmp_torch.runs.terminal import logging_to
+    from softmmp_torch.runs.terminal import logging_to, warnings_logged
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Predictions are UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with logging_to(logging.StreamHandler(), logging.INFO):
+        with logging_to(logging.StreamHandler(), logging.INFO), warnings_logged():
             return _dispatch(argv[0], arguments)
     except KeyboardInterrupt as interruption:
         return 128 + (interruption.args or [signal.SIGINT])[0]
@@ -98,15 +103,16 @@ def _train(arguments: argparse.Namespace) -> None:
 def _files(arguments: argparse.Namespace) -> dict[str, Any]:
     """The path flags, as they go into the `data` group of the config."""
     if arguments.data is None:
-        if arguments.test_data or arguments.label or arguments.ignore:
-            raise ValueError("--test-data, --label and --ignore go with --data.")
+        if any(getattr(arguments, flag) for flag in ("test_data", "label", "groups", *COLUMN_FLAGS)):
+            raise ValueError("--test-data and the flags that name columns go with --data.")
         return {}
     return {
         "name": arguments.data.absolute().name,
         "path": str(arguments.data.absolute()),
         "test_path": arguments.test_data and str(arguments.test_data.absolute()),
         "label": _label(arguments.data, arguments.label),
-        "ignore": arguments.ignore,
+        "groups": arguments.groups,
+        **{flag: getattr(arguments, flag) for flag in COLUMN_FLAGS},
     }
 
 
@@ -129,7 +135,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             name, help=purpose, description=purpose, epilog=epilog, formatter_class=style
         )
 
-    data = "an image folder, a table (CSV, TSV, xlsx, Parquet), or an npz, IDX or LIBSVM file"
+    data = "an image folder, a table (CSV, TSV, xlsx, Parquet, ARFF), or an npz, IDX or LIBSVM file"
     label = "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
 
     train = command("train", "train a model and write a run folder", OVERRIDES)
@@ -138,8 +144,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("--test-data", type=Path, metavar="PATH", help="default: a fifth of --data")
     train.add_argument("--label", metavar="COLUMN", help=label)
     train.add_argument(
-        "--ignore", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable"
+        "--groups", metavar="COLUMN", help="names a writer, patient or source, to hold out whole"
     )
+    for flag, purpose in COLUMN_FLAGS.items():
+        train.add_argument(
+            f"--{flag}", action="append", default=[], metavar="COLUMN", help=f"{purpose}; repeatable"
+        )
     train.add_argument(
         "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
@@ -163,20 +173,23 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "--top-k", type=int, metavar="N", help="add the N likeliest labels and their probabilities"
     )
-    rejection = predict.add_mutually_exclusive_group()
-    rejection.add_argument(
-        "--reject",
-        type=float,
-        default=0.0,
-        metavar="THRESHOLD",
-        help="leave the label empty below this confidence",
-    )
-    rejection.add_argument(
-        "--max-error",
-        type=float,
-        metavar="RATE",
-        help="reject just enough for this validation error, such as 0.001",
-    )
+    for user in evaluate, predict:
+        rejection = user.add_mutually_exclusive_group()
+        rejection.add_argument(
+            "--reject", type=float, metavar="THRESHOLD", help="give no label below this confidence"
+        )
+        rejection.add_argument(
+            "--max-error",
+            type=float,
+            metavar="RATE",
+            help="reject just enough for this error rate, such as 0.01",
+        )
+        user.add_argument(
+            "--certainty",
+            type=float,
+            metavar="P",
+            help="make --max-error a bound that holds with this probability",
+        )
 
     compare = command("compare", "put runs side by side")
     compare.add_argument(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -22,14 +22,22 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 @contextmanager
-def single_precision() -> Iterator[None]:
-    """Make new tensors float32, whatever the calling program has made torch's default."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
+def undisturbed() -> Iterator[None]:
+    """Set aside what the calling program has told torch: its default type and device, TF32, autocast
+    and inference mode. Any of them would change a fit, or break it."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        for backend in torch.backends.cuda.matmul, torch.backends.mkldnn.matmul:  # type: ignore[attr-defined]
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
         yield
-    finally:
-        torch.set_default_dtype(default)
 
 
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:

@@ -8,10 +8,10 @@ its `share` and the results are added up, so all ranks go on from the same numbe
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 T = TypeVar("T")
 _rank, _ranks = 0, 1
@@ -83,10 +83,17 @@ def agreed(value: T) -> T:
     """Rank 0's `value`: for what only it knows, or what rounding could turn, such as an eigenvector."""
     if _ranks == 1:
         return value
-    parcel: list[Any] = [value.cpu() if isinstance(value, Tensor) else value]
+    if isinstance(value, nn.Module):
+        device = next(value.buffers()).device
+        return cast(T, _broadcast(value.cpu()).to(device))
+    return _broadcast(value.cpu()).to(value.device) if isinstance(value, Tensor) else _broadcast(value)
+
+
+def _broadcast(value: Any) -> Any:
+    parcel = [value]
     with _connected():
         distributed.broadcast_object_list(parcel)
-    return parcel[0].to(value.device) if isinstance(value, Tensor) else parcel[0]
+    return parcel[0]
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons
 from softmmp_torch.features.directions import direction_features
 from softmmp_torch.features.ink import extract_ink
 from softmmp_torch.features.normalization import moment_transform, random_warp, resample
-from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.nn.mixture import Frames
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.loop import advance, make_optimizer
@@ -88,18 +87,16 @@ def test_the_bits_networks_stay_on_the_device():
     for networks, size in (Perceptrons(4, 3, 0.1, optimizer), 19), (Madalines(4, 3), 15):
         with OneDevice():
             state = optimizer.init(meta(6, size), meta(6, size))
-            assert networks.learn(state, Batch(meta(2, 4), meta(6, 2), meta(6, 2)), None, 0, 1.0).x.is_meta
+            assert networks.learn(state, Batch(meta(1, 2, 4), meta(6, 2), meta(6, 2)), None, 0, 1.0).x.is_meta
 
 
 def test_a_round_makes_its_tensors_where_the_data_is(quick, blobs):
     """Under this default, a tensor made without naming a device is a meta one, and spoils the round."""
-    x, y = torch.tensor(blobs[0]).float(), torch.tensor(blobs[1])
-    folds, model = make_folds(x[None], y, torch.ones(len(y)), 0.5, torch.Generator()), quick()
-    trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
+    trainer = quick().make_trainer(*blobs)
     with torch.device("meta"), OneDevice():
         state = trainer.init()
-        trainer.review(state, torch.Generator())
-        state = trainer.advance(state, torch.Generator(), 0, 3)  # With ECOC's E-step and code step.
+        review = trainer.review(state, torch.Generator())
+        state = trainer.advance(state, review, torch.Generator(), 0, 3)  # With ECOC's E-step and code step.
         assert trainer.review(state, torch.Generator()).scores.isfinite().all()
 
 

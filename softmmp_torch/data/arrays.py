@@ -5,6 +5,7 @@ import re
 import struct
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -23,16 +24,20 @@ def read_npz(path: Path, query: Query) -> Iterator[Samples]:
     with zipfile.ZipFile(path) as archive:
         held = [name.removesuffix(".npy") for name in archive.namelist()]
         members = {name.lower(): f"{name}.npy" for name in held}
-        label = (query.label or "y").lower()
-        for needed in ["x", label][: 1 + query.labelled]:
-            if needed not in members:
-                raise ValueError(f"{path} has no array {needed!r}. It has: {', '.join(held)}.")
-        y = None
-        if query.labelled:
-            with archive.open(members[label]) as file:
-                y = _read_whole(path, file, *_npy_header(path, file))
-        with archive.open(members["x"]) as file:
-            yield from _blocks(path, file, *_npy_header(path, file), y, query)
+
+        def whole(name: str) -> np.ndarray:
+            with archive.open(member(name)) as file:
+                return _read_whole(path, file, *_npy_header(path, file))
+
+        def member(name: str) -> str:
+            if name.lower() not in members:
+                raise ValueError(f"{path} has no array {name!r}. It has: {', '.join(held)}.")
+            return members[name.lower()]
+
+        with archive.open(member("x")) as file:
+            y = whole(query.label or "y") if query.labelled else None
+            groups = whole(query.groups) if query.groups else None
+            yield from _blocks(path, file, *_npy_header(path, file), y, query, groups)
 
 
 def read_npy(path: Path, query: Query) -> Iterator[Samples]:
@@ -53,7 +58,10 @@ def read_idx(path: Path, query: Query) -> Iterator[Samples]:
         with open_bytes(labels) as file:
             y = _read_whole(labels, file, *_idx_header(labels, file))
     with open_bytes(path) as file:
-        yield from _blocks(path, file, *_idx_header(path, file), y, query)
+        for block in _blocks(path, file, *_idx_header(path, file), y, query):
+            # EMNIST alone stores its images column by column, and only its name tells.
+            turned = "emnist" in path.name.lower() and block.x.ndim == 3 and query.version > 1
+            yield replace(block, x=block.x.transpose(0, 2, 1)) if turned else block
 
 
 def is_idx(start: bytes) -> bool:
@@ -94,6 +102,7 @@ def _blocks(
     dtype: np.dtype,
     y: np.ndarray | None,
     query: Query,
+    groups: np.ndarray | None = None,
 ) -> Iterator[Samples]:
     sides = tuple(side for side in shape[1:] if side > 1) if len(shape) == 4 else shape[1:]
     if len(sides) not in (1, 2) or not all(shape) or dtype.kind not in "biuf":
@@ -101,18 +110,24 @@ def _blocks(
             f"{path} holds {dtype} in the shape {list(shape)}. "
             "Expected numbers as [samples, features] or [samples, height, width]."
         )
-    if y is not None and y.shape not in ((shape[0],), (shape[0], 1)):
-        raise ValueError(f"{path} has {shape[0]} samples, but its labels have the shape {list(y.shape)}.")
+    for name, part in ("labels", y), ("groups", groups):
+        if part is not None and part.shape not in ((shape[0],), (shape[0], 1)):
+            raise ValueError(
+                f"{path} has {shape[0]} samples, but its {name} have the shape {list(part.shape)}."
+            )
     if query.labelled:
         check_limit(f"values in {path}", math.prod(shape), MOST_VALUES)
     step = shape[0] if by_column else max(1, BLOCK_VALUES // math.prod(sides))
     for first in range(0, shape[0], step):
         rows = range(shape[0])[first : first + step]
         x = _read_whole(path, file, (len(rows), *sides), by_column, dtype)
-        if not (finite := np.isfinite(x)).all():
+        if len(sides) == 2 and not (finite := np.isfinite(x)).all():
             row, *place = np.argwhere(~finite)[0].tolist()
             raise ValueError(f"{path}: x{[first + row, *place]} is {x[row, *place]}, not a finite number.")
-        yield Samples(x, None if y is None else y.ravel()[first : first + step], numbered(path, rows))
+        labels, members = (
+            None if part is None else part.ravel()[first : first + step] for part in (y, groups)
+        )
+        yield Samples(x, labels, numbered(path, rows), groups=members)
 
 
 def _read_exactly(path: Path, file: IO[bytes], size: int) -> bytes:

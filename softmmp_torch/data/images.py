@@ -1,18 +1,43 @@
 """Image files and folders of them."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from softmmp_torch.data.samples import Samples
+from softmmp_torch.checks import listed
+from softmmp_torch.data.samples import Query, Samples
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"}
-FORMATS = "PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM"
+FORMATS = [
+    name
+    for name in ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF", "JPEG2000")
+    if name in Image.registered_extensions().values()
+]
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+SUFFIXES_OF_VERSION_1 = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"}
 MOST_PIXELS = 64_000_000
+SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
+TURNS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        start=2,
+    )
+)
+"""What sets an image upright, by its EXIF orientation."""
+
+log = logging.getLogger(__name__)
 
 
 class ImageFiles(Sequence[np.ndarray]):
@@ -32,19 +57,29 @@ class ImageFiles(Sequence[np.ndarray]):
 def read_image(path: Path) -> np.ndarray:
     """One image as upright grey levels `[height, width]`."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-            grey = _to_grey(ImageOps.exif_transpose(image))
-        if not np.isfinite(grey).all():
+            pixels = _to_grey(_upright(image))
+        if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = (
             "its contents are no known image format" if unknown else getattr(error, "strerror", None) or error
         )
         raise ValueError(f"Cannot read the image {path}: {cause}.") from None
-    return grey
+    return pixels
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike `exif_transpose`, this does not write the tags back, which fails on a mistyped one."""
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if not isinstance(orientation, int):
+        raise ValueError(f"its EXIF orientation is {orientation!r}, and not a number")
+    return image.transpose(Image.Transpose[TURNS[orientation]]) if orientation in TURNS else image
 
 
 def _to_grey(image: Image.Image) -> np.ndarray:
@@ -60,28 +95,49 @@ def _to_grey(image: Image.Image) -> np.ndarray:
     return paper + (grey - paper) * alpha / 255
 
 
-def find_images(folder: Path) -> Iterator[Path]:
+def find_images(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
     """The image files at any depth, in a fixed order, without the litter of file managers."""
+    paths = []
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
         folders[:] = sorted(name for name in folders if not _is_litter(name))
-        for name in sorted(files):
-            if Path(name).suffix.lower() in SUFFIXES and not _is_litter(name):
-                yield Path(parent, name)
+        paths += [Path(parent, name) for name in sorted(files) if not _is_litter(name)]
+    _tell_passed_over(
+        [path for path in paths if path.suffix.lower() not in suffixes], "as they are no images"
+    )
+    return [path for path in paths if path.suffix.lower() in suffixes]
 
 
-def read_folder(folder: Path) -> Samples:
-    """A folder with one sub-folder for each class. Images beside the sub-folders have no label."""
-    paths = [path for path in find_images(folder) if path.parent != folder]
-    if not paths:
+def read_folder(folder: Path, query: Query) -> Samples:
+    """A folder with one sub-folder for each class."""
+    resumed = query.version == 1 and not query.images_only
+    found = find_images(folder, SUFFIXES_OF_VERSION_1 if resumed else SUFFIXES)
+    if not (paths := [path for path in found if path.parent != folder]):
         raise ValueError(
             f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."
         )
+    _tell_passed_over(
+        [path for path in found if path.parent == folder], "as they are in no class's sub-folder"
+    )
+    labels = [path.relative_to(folder).parts[0] for path in paths]
+    if len(splits := sorted({label for label in labels if label.lower() in SPLITS})) > 1:
+        log.warning(
+            "The classes in %s include %s, which look like splits. Give them to --data and --test-data.",
+            folder,
+            listed(splits),
+        )
     files = ImageFiles([str(path) for path in paths])
-    return Samples(files, np.array([path.relative_to(folder).parts[0] for path in paths]), files.paths)
+    return Samples(files, np.array(labels), files.paths)
+
+
+def _tell_passed_over(paths: list[Path], reason: str) -> None:
+    if paths:
+        log.warning(
+            "Passed over %d file%s, such as %s, %s.", len(paths), "s" * (len(paths) > 1), paths[0], reason
+        )
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 def _raise(error: OSError) -> None:

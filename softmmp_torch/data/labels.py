@@ -1,47 +1,67 @@
 """Labels as text: matching them across files, and ordering them for people."""
 
+import logging
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from softmmp_torch.checks import listed
 from softmmp_torch.limits import MOST_CLASSES, check_limit
+
+log = logging.getLogger(__name__)
 
 
 def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`labels` as text. One that the model lacks takes the spelling of the one class of equal value."""
+    """`labels` as text. One that the model lacks takes the spelling of the one class that it must mean."""
     distinct, which = np.unique(labels.astype(str), return_inverse=True)
     check_limit("labels (does --label name the right column?)", len(distinct), MOST_CLASSES)
+    classes = known.astype(str).tolist()
+    matched = _respelled(distinct.tolist(), classes, label_value)
+    loosely = _respelled(
+        matched, classes, lambda label: label.rstrip(". ").casefold() if len(label) > 1 else label
+    )
+    if changed := [f"{old!r} as {new!r}" for old, new in zip(matched, loosely, strict=True) if old != new]:
+        log.warning("Some labels match no training label as written. Reading %s.", ", ".join(changed[:12]))
+    if not set(loosely) & set(classes):
+        raise ValueError(f"The data's labels ({listed(loosely)}) are not the model's ({listed(classes)}).")
+    return np.array(loosely)[which]
+
+
+def _respelled(labels: list[str], classes: list[str], key: Callable[[str], Any]) -> list[str]:
     spellings: dict[Any, list[str]] = {}
-    for name in known.tolist():
-        spellings.setdefault(_value(name), []).append(name)
-    matched = [
-        same[0] if len(same := spellings.get(_value(name), [])) == 1 else name for name in distinct.tolist()
-    ]
-    if not set(matched) & set(known.tolist()):
-        raise ValueError(
-            f"The data's labels ({listed(matched)}) are not the model's ({listed(known.tolist())})."
-        )
-    return np.array(matched)[which]
+    for name in classes:
+        spellings.setdefault(key(name), []).append(name)
+    return [same[0] if len(same := spellings.get(key(name), [])) == 1 else name for name in labels]
+
+
+def typed(labels: np.ndarray) -> np.ndarray:
+    """Text as whole numbers or booleans, if that is exactly how all of it is written: 007 stays text."""
+    distinct, which = np.unique(labels, return_inverse=True)
+    texts = distinct.tolist()
+    readers: list[Callable[[str], Any]] = [int, float, {"True": True, "False": False}.__getitem__]
+    for read in readers:
+        with suppress(ValueError, KeyError):
+            values = [read(text) for text in texts]
+            if list(map(str, values)) == texts and all(abs(v) < 2**53 and v % 1 == 0 for v in values):
+                return np.array(values)[which]
+    return labels
 
 
 def look_alikes(labels: list[str]) -> list[str]:
     """The labels that another equals but for capitals, the encoding of accents or a number's form."""
     normal = (unicodedata.normalize("NFKC", label) for label in labels)
     # Single letters are often meant to differ by their case alone.
-    keys = [_value(label.casefold() if len(label) > 1 else label) for label in normal]
+    keys = [label_value(label.casefold() if len(label) > 1 else label) for label in normal]
     counts = Counter(keys)
     return [label for label, key in zip(labels, keys, strict=True) if counts[key] > 1]
 
 
-def listed(names: list[str]) -> str:
-    """Names for a message: quoted, and with a count of those that do not fit."""
-    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
-
-
-def _value(label: str) -> Any:
+def label_value(label: str) -> Any:
     """7 for "7", "+7" and "7.0", which tools write for the same number. "007" is a name."""
     whole = re.fullmatch(r"([-+]?(?:0|[1-9]\d{0,18}))(\.0*)?", label)
     return int(whole[1]) if whole else label

@@ -1,4 +1,4 @@
-"""LIBSVM's sparse text format: a label, then index:value pairs. Labels stay as they are written."""
+"""LIBSVM's sparse text format: a label, then index:value pairs."""
 
 import itertools
 import math
@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from softmmp_torch.data.samples import BLOCK_VALUES, Layout, Query, Samples, numbered
+from softmmp_torch.data.labels import label_value
+from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
+from softmmp_torch.features.columns import Layout
 from softmmp_torch.limits import MOST_COLUMNS, MOST_VALUES, check_limit
 
 Row = tuple[int, str, dict[int, float]]
@@ -34,6 +36,8 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
             known = [index for index in values if index in column_of]
             row[[column_of[index] for index in known]] = [values[index] for index in known]
         lines, labels, _ = zip(*block, strict=True)
+        if query.version > 1:  # LIBSVM's labels are numbers, so +1, 1 and 1.0 are one class.
+            labels = tuple(str(label_value(label)) for label in labels)
         yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
 
 

@@ -1,18 +1,22 @@
 """One way in for all kinds of file."""
 
+import csv
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from softmmp_torch.data.arff import is_arff
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.images import SUFFIXES, read_folder
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.streams import open_bytes
-from softmmp_torch.data.tables import read_table, refuse_stray_rows
+from softmmp_torch.data.tables import read_table, refuse_header_as_sample
 from softmmp_torch.limits import MOST_VALUES, check_limit
 
 Reader = Callable[[Path, Query], Iterator[Samples]]
@@ -24,20 +28,35 @@ BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromk
 def read_labelled(path: Path, query: Query) -> Samples:
     """All the samples of a file or an image folder."""
     if path.is_dir():
-        if query.label or query.ignore:
+        if query.label or query.ignore or query.groups:
             raise ValueError(
                 f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
             )
-        return read_folder(path)
+        return read_folder(path, query)
     blocks, values = [], 0
     for block in read_blocks(path, query):
+        if block.faults:
+            raise ValueError(block.faults[0])
         blocks.append(block)
         check_limit(f"values or more in {path}", values := values + block.x.size, MOST_VALUES)
-    x, y, names = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("x", "y", "names"))
-    samples = Samples(x, y, names, blocks[0].layout)
+    x, y, names, groups = (
+        _joined([getattr(b, part) for b in blocks]) for part in ("x", "y", "names", "groups")
+    )
+    if not len(names):
+        raise ValueError(f"{path} holds no labelled samples.")
+    samples = Samples(x, y, names, blocks[0].layout, groups)
     if query.layout is None and samples.layout and samples.layout.width:
-        refuse_stray_rows(samples)
+        refuse_header_as_sample(samples)
     return samples
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    if not isinstance(parts[0], pd.DataFrame):
+        return np.concatenate(parts)
+    declared = parts[0].select_dtypes("category").columns  # Blocks with other values would lose the type.
+    return pd.concat(parts).astype(dict.fromkeys(declared, "category")) if len(declared) else pd.concat(parts)
 
 
 def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
@@ -47,8 +66,10 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         reader = _choose_reader(path)
         if query.ignore and reader is not read_table:
             raise ValueError(f"{path} is not a table, so it has no columns to ignore.")
+        if query.groups and reader not in (read_table, read_npz):
+            raise ValueError(f"{path} is neither a table nor an npz file, so it has no groups to name.")
         if query.images_only and reader in (read_table, read_libsvm):
-            raise ValueError(f"{path} holds rows of numbers, but the model was trained on images.")
+            raise ValueError(f"{path} holds a table, but the model was trained on images.")
         for block in reader(path, query):
             empty = False
             yield block
@@ -56,7 +77,16 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         raise ValueError(
             f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8' or as xlsx."
         ) from None
-    except (ValueError, OSError, EOFError, KeyError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        KeyError,
+        SyntaxError,
+        zipfile.BadZipFile,
+        zlib.error,
+        csv.Error,
+    ) as error:
         if str(path) in str(error):
             raise
         raise ValueError(f"Cannot read {path}: {error}") from None
@@ -72,6 +102,8 @@ def _choose_reader(path: Path) -> Reader:
     suffix = path.suffix.lower()
     if suffix in BY_SUFFIX:
         return BY_SUFFIX[suffix]
+    if is_arff(path):
+        return read_table
     if suffix in SUFFIXES:
         raise ValueError(f"{path} is one image. Give a folder with a sub-folder for each class.")
     if suffix in (".xls", ".ods", ".numbers"):

@@ -5,23 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-BLOCK_VALUES = 2**19
+from softmmp_torch.features.columns import Layout
+
+BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a training file kept its features. A model remembers it, to read later files alike."""
-
-    positions: list[int]
-    """Each feature's column, or its index in a LIBSVM file."""
-    names: list[str] | None = None
-    width: int | None = None
-    """The table's columns, the label and the ignored ones included."""
-    label_position: int | None = None
-    label_name: str | None = None
-    from_libsvm: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,23 +22,31 @@ class Query:
     layout: Layout | None = None
     """None for training data, whose layout is still to be found."""
     images_only: bool = False
+    groups: str | None = None
+    """The column, or the array, that names each sample's group."""
+    version: int = 2
+    """A model or a run of format version 1 must go on seeing its files as it was trained on them."""
 
 
 @dataclass(frozen=True)
 class Samples:
     x: Any
-    """Rows of features, a stack of images, or `ImageFiles`."""
+    """A DataFrame whose index is the file's row numbers, an array, or `ImageFiles`."""
     y: np.ndarray | None
     names: np.ndarray
     """Where each sample came from, in words that let a user find it."""
     layout: Layout | None = None
+    groups: np.ndarray | None = None
+    faults: Sequence[str] = ()
+    """What is wrong with the rows that could not be read, and are not here."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, rows: Any) -> "Samples":
-        y = None if self.y is None else self.y[rows]
-        return replace(self, x=self.x[rows], y=y, names=self.names[rows])
+        y, groups = (None if part is None else part[rows] for part in (self.y, self.groups))
+        x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
+        return replace(self, x=x, y=y, names=self.names[rows], groups=groups)
 
 
 def numbered(prefix: object, numbers: Any) -> np.ndarray:

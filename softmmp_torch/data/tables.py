@@ -1,85 +1,124 @@
-"""Tables of features and labels: delimited text, Parquet and xlsx."""
+"""Tables of features and labels, in any format: from a grid of cells to blocks of samples."""
 
-import itertools
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from softmmp_torch.data.cells import Row, read_rows
-from softmmp_torch.data.headers import Head, find_head, find_layout, match_layout
-from softmmp_torch.data.numbers import complaint, looks_numeric, parse, uses_decimal_commas
-from softmmp_torch.data.samples import BLOCK_VALUES, Layout, Query, Samples, numbered
-from softmmp_torch.limits import MOST_COLUMNS, check_limit
+from softmmp_torch.checks import listed
+from softmmp_torch.data.arff import Arff, is_arff
+from softmmp_torch.data.delimited import Delimited
+from softmmp_torch.data.grid import Block, Grid
+from softmmp_torch.data.headers import find_head, looks_numeric
+from softmmp_torch.data.layouts import find_column, find_layout, match_layout
+from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
+from softmmp_torch.data.streams import open_text
+from softmmp_torch.data.totals import Totals
+from softmmp_torch.data.typed import Parquet, Workbook
+from softmmp_torch.features.columns import Layout
+from softmmp_torch.limits import MOST_COLUMNS, MOST_VALUES, check_limit
 
-PREVIEW = 200
-"""The header, the label and the decimal mark are judged from this many rows."""
+log = logging.getLogger(__name__)
 
 
 def read_table(path: Path, query: Query) -> Iterator[Samples]:
-    rows = read_rows(path)
-    preview = []
-    for row in itertools.islice(rows, PREVIEW):
-        check_limit(f"columns in {path}", len(row[1]), MOST_COLUMNS)
-        preview.append(row)
-    if not preview:
-        return
-    try:
-        head = find_head(preview, query)
-        layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}.") from None
+    with ExitStack() as stack:
+        grid = _open(path, query, stack)
+        if not grid.preview:
+            return
+        check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MOST_COLUMNS)
+        try:
+            head = replace(find_head(grid.preview, query), label_is_last=isinstance(grid, Arff))
+            if not head.body:
+                return
+            layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
+            groups = find_column(head, query.groups) if query.groups else None
+        except ValueError as error:
+            raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
+        if query.labelled:
+            columns = len(layout.positions)
+            check_limit(
+                f"values or more in {path}",
+                columns * grid.count_rows(MOST_VALUES // columns + 1),
+                MOST_VALUES,
+            )
 
-    decimal_commas = any(uses_decimal_commas(head.column(position)) for position in layout.positions)
-    rows = itertools.chain(head.body, rows)
-    while block := list(itertools.islice(rows, max(1, BLOCK_VALUES // head.width))):
-        for number, cells in block:
-            _square_up(f"{path}, row {number}", cells, head)
-        x = _features(path, block, head, layout, decimal_commas)
-        y = _labels(path, block, head, layout) if query.labelled else None
-        yield Samples(x, y, numbered(path, (number for number, _ in block)), layout)
+        verbatim = {position for position in (layout.label_position, groups) if position is not None}
+        blocks = grid.blocks(
+            head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width), verbatim, layout.positions
+        )
+        for block in _without_totals(path, blocks, layout, query):
+            yield _samples(path, block, layout, groups, query)
 
 
-def refuse_stray_rows(samples: Samples) -> None:
-    """Catch a header of numbers, or a row of totals, that would pass for a class of one sample."""
+def refuse_header_as_sample(samples: Samples) -> None:
+    """Catch a header of numbers, which would pass for a class of one sample."""
     assert samples.y is not None and samples.layout is not None
     labels, counts = np.unique(samples.y, return_counts=True)
-    alone, first, last = labels[counts == 1].tolist(), str(samples.y[0]), str(samples.y[-1])
-    if samples.layout.names is None and alone == [first] and not looks_numeric(first):
+    first = str(samples.y[0])
+    if samples.layout.names is None and labels[counts == 1].tolist() == [first] and not looks_numeric(first):
         raise ValueError(
             f"{samples.names[0]} is the only row labelled {first!r}, so it may be a header. "
             f"If it is, say --label {first}. If not, add a header."
         )
-    if last in alone and last.lower() in ("total", "totals", "grand total", "sum", "mean", "average"):
-        raise ValueError(f"{samples.names[-1]} is labelled {last!r}, so it seems to be no sample. Remove it.")
 
 
-def _square_up(place: str, cells: list[Any], head: Head) -> None:
-    if len(cells) > head.width:
-        raise ValueError(f"{place} has {len(cells)} cells, but the table has {head.width} columns.")
-    cells.extend([""] * (head.width - len(cells)))
+def _open(path: Path, query: Query, stack: ExitStack) -> Grid:
+    if path.suffix.lower() == ".parquet":
+        return Parquet(path, query)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        return Workbook(path)
+    lines = enumerate(stack.enter_context(open_text(path)), start=1)
+    return Arff(path, lines) if is_arff(path) else Delimited(path, lines)
 
 
-def _features(path: Path, block: list[Row], head: Head, layout: Layout, decimal_commas: bool) -> np.ndarray:
-    cells = [[row[position] for position in layout.positions] for _, row in block]
-    if not decimal_commas:
-        with suppress(TypeError, ValueError):
-            if (x := np.array(cells, dtype=np.float64)).ndim == 2 and np.isfinite(x).all():
-                return x
-    x = np.array([[parse(cell, decimal_commas) for cell in row] for row in cells], dtype=np.float64)
-    if len(refused := np.argwhere(np.isnan(x))):
-        row, column = refused[0]
-        place = f"{path}, row {block[row][0]}, {head.describe(layout.positions[column])}"
-        raise ValueError(f"{place}: {complaint(cells[row][column], decimal_commas)}.")
-    return x
+def _without_totals(path: Path, blocks: Iterator[Block], layout: Layout, query: Query) -> Iterator[Block]:
+    totals, last = Totals(layout.positions), next(blocks, None)
+    if last is None:
+        return
+    for block in blocks:
+        if len(block.cells):
+            totals.add(last.cells)
+            yield last
+            last = block
+        else:
+            yield block
+    totals.add(last.cells.iloc[:-1])
+    if len(last.cells) and totals.are_in(last.cells.iloc[-1:]):
+        place = f"{path}, row {last.cells.index[-1]}"
+        if query.labelled and query.version > 1 and pd.notna(last.cells.iloc[-1][layout.label_position]):
+            raise ValueError(f"{place} seems to hold totals, and to be no sample. Remove it.")
+        if not query.labelled or query.version > 1:
+            log.warning("%s seems to hold totals, and is passed over.", place)
+            last = replace(last, cells=last.cells.iloc[:-1])
+    yield last
 
 
-def _labels(path: Path, block: list[Row], head: Head, layout: Layout) -> np.ndarray:
-    position = layout.label_position
-    assert position is not None
-    for number, cells in block:
-        if cells[position] == "" or cells[position] != cells[position]:  # Blank, or a float's NaN.
-            raise ValueError(f"{path}, row {number}, {head.describe(position)}: the label is empty.")
-    return np.array([str(cells[position]) for _, cells in block])
+def _samples(path: Path, block: Block, layout: Layout, groups: int | None, query: Query) -> Samples:
+    cells, y = block.cells, None
+    if query.labelled:
+        labels = _as_written(cells[layout.label_position])
+        if (unlabelled := labels == "").any():
+            log.warning(
+                "%s: these rows have no label, and are left out: %s.",
+                path,
+                listed(cells.index[unlabelled].tolist()),
+            )
+            cells = cells[~unlabelled]
+        y = labels[~unlabelled]
+    x = cells[layout.positions].set_axis(layout.names or layout.positions, axis=1)
+    members = None if groups is None else _as_written(cells[groups])
+    if members is not None and (members == "").any():
+        raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
+    faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
+    return Samples(x, y, numbered(path, cells.index.tolist()), layout, members, faults)
+
+
+def _as_written(column: pd.Series) -> np.ndarray:
+    texts = np.array([str(cell).strip() for cell in column.tolist()], dtype=str)
+    texts[column.isna().to_numpy()] = ""
+    return texts

@@ -14,11 +14,12 @@ from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make
 from softmmp_torch.ecoc.neighbourhoods import class_means
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
-from softmmp_torch.features.gradient import GradientFeatures
-from softmmp_torch.learning.estimator import Classifier, Network
+from softmmp_torch.learning.chain import Network
+from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
+from softmmp_torch.nn.tiling import in_tiles
 
 STARTS = "class_means", *DESIGNS
 MOST_WEIGHTS = 20_000_000
@@ -32,10 +33,14 @@ class ECOCNetwork(Network):
         super().__init__()
         self.head = head
 
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        rows = max(64, 2**21 // self.head.biases.numel())
-        scores, confidence = zip(*(self.head.assess(part) for part in z.split(rows)), strict=True)
-        return torch.cat(scores), torch.cat(confidence)
+    def forward(self, z: Tensor) -> Tensor:
+        return in_tiles(self.head, z, self.head.biases.numel())
+
+    def resemblance(self, z: Tensor) -> Tensor:
+        return in_tiles(lambda part: self.head.assess(part)[1], z, self.head.biases.numel())
+
+    def settings(self) -> dict[str, Any]:
+        return {"decoding": self.head.decoding, "hard": self.head.hard}
 
     def multiply_adds(self) -> int:
         return self.head.weights.numel() + self.head.out_weights.numel() + self.head.code.numel()
@@ -110,7 +115,7 @@ class ECOCClassifier(Classifier):
         validation_fraction: float = 0.2,
         scaling: str = "auto",
         n_features: int | None = 100,
-        features: GradientFeatures | None = None,
+        features: Any = None,
         n_distortions: int = 4,
         device: str = "auto",
         random_state: Any = None,
@@ -186,7 +191,7 @@ class ECOCClassifier(Classifier):
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
         code = start["code"]
-        _, samples, features = folds.x.shape
+        samples, features = folds.x.shape[2:]
         if (weights := code.shape[1] * self.hidden * features) > MOST_WEIGHTS:
             raise ValueError(
                 f"The networks would have {weights:,} weights, over the limit of {MOST_WEIGHTS:,}. "
@@ -219,15 +224,16 @@ class ECOCClassifier(Classifier):
     def _learns_code(self) -> bool:
         return isinstance(self.code, str) and self.code == "learned"
 
-    def _empty_network(self, tensors: Mapping[str, Tensor]) -> ECOCNetwork:
+    def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> ECOCNetwork:
         _, hidden, features = tensors["head.weights"].shape
-        hard = self.network == "madaline"
-        return ECOCNetwork(ECOCHead(features, tensors["head.code"], hidden, self.decoding, hard))
+        return ECOCNetwork(
+            ECOCHead(features, tensors["head.code"], hidden, settings["decoding"], settings["hard"])
+        )
 
 
 def _whitened_means(folds: Folds) -> Tensor:
     """The class means, in coordinates in which the spread within a class is about round."""
-    x = folds.x[0]
+    x = folds.x[0, 0]
     means = class_means(x, folds.labels, folds.sample_weights, folds.n_classes)
     residuals = x - means[folds.labels]
     variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))

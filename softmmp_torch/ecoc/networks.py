@@ -28,7 +28,7 @@ Layers = tuple[Tensor, Tensor, Tensor, Tensor]
 @dataclass(frozen=True)
 class Batch:
     x: Tensor
-    """`[samples, features]`."""
+    """`[folds, samples, features]`."""
     targets: Tensor
     """`[problems, samples]`."""
     weights: Tensor
@@ -60,22 +60,21 @@ class Perceptrons:
 
     def objective(self, x: Tensor, batch: Batch) -> Tensor:
         """The M-step's losses, `[problems, population]`, for `[problems, population, parameters]`."""
-        inputs, targets, weights = (
-            ranks.share(batch.x.T).T,
-            ranks.share(batch.targets),
-            ranks.share(batch.weights),
+        inputs, samples = ranks.share(batch.x.mT).mT, batch.x.shape[1]
+        targets, weights = (
+            ranks.share(each).unflatten(0, (len(inputs), -1)) for each in (batch.targets, batch.weights)
         )
-        problems, population, _ = x.shape
+        folds, bits, population = len(inputs), targets.shape[1], x.shape[1]
 
         def data_term(x: Tensor) -> Tensor:
             losses = []
-            for rows in slices(problems, max(1, 2**22 // (population * self.hidden * len(batch.x)))):
-                networks = self.layers(x[rows].flatten(0, 1))
-                activations = TrainedNetworks.apply(inputs, *networks).unflatten(0, (-1, population))
-                losses.append(bit_losses(activations, targets[rows, None]) @ weights[rows, :, None])
-            return torch.cat(losses)[..., 0]
+            for rows in slices(bits, max(1, 2**22 // (folds * population * self.hidden * samples))):
+                networks = self.layers(x.unflatten(0, (folds, bits))[:, rows].flatten(0, 2))
+                activations = TrainedNetworks.apply(inputs, *networks).unflatten(0, (folds, -1, population))
+                losses.append(bit_losses(activations, targets[:, rows, None]) @ weights[:, rows, :, None])
+            return torch.cat(losses, dim=1).flatten(0, 1)[..., 0]
 
-        return ranks.summed(data_term, x) / len(batch.x) + self.weight_decay * x.square().sum(2)
+        return ranks.summed(data_term, x) / samples + self.weight_decay * x.square().sum(2)
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """One optimizer step, of which the share `pace` is taken."""
@@ -111,14 +110,15 @@ class Madalines:
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """Show the batch's samples one by one."""
         neurons = state.x.unflatten(1, (self.hidden, -1)).clone()
-        inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT)
+        inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT).transpose(0, 1)
+        inputs = inputs.repeat_interleave(len(neurons) // len(batch.x), dim=1)[:, :, None]
         signs = batch.targets.sign().T[..., None]
-        rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(1)[:, None, None]
+        rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(3)
         for x, sign, rate in zip(inputs, signs, rates, strict=True):
-            sums = neurons @ x
+            sums = (neurons * x).sum(2)
             support = sums * sign
             # The vote is right when the better half of the neurons, the middle one included, is.
-            turned = (support <= 0) & (support >= support.median(1, keepdim=True).values)
+            turned = (support <= 0) & (support >= support.sort(1).values[:, self.hidden // 2, None])
             neurons.addcmul_(((sign - sums) * turned * rate)[..., None], x)
         return replace(state, x=neurons.flatten(1))
 

@@ -6,6 +6,8 @@ which is learned from fold 0.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +65,7 @@ class ECOCTrainer:
     ) -> None:
         self.folds, self.networks, self.plan = folds, networks, plan
         self.bits = code.shape[1]
-        self.unit = folds.x[0].square().sum(1).mean().sqrt().clamp(min=1e-12) / LENGTH
+        self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / LENGTH
         self.weights = folds.weights / folds.weights.mean(1, keepdim=True)
         priors = _on_codeword(code)
         self.first = ECOCState(
@@ -73,7 +75,9 @@ class ECOCTrainer:
     def init(self) -> ECOCState:
         return self.first
 
-    def advance(self, state: ECOCState, generator: torch.Generator, done: int, until: int) -> ECOCState:
+    def advance(
+        self, state: ECOCState, review: Review, generator: torch.Generator, done: int, until: int
+    ) -> ECOCState:
         state = replace(state, flips=torch.zeros_like(state.flips))
         for epoch in range(done, until):
             targets = state.code[self.folds.labels]
@@ -109,7 +113,7 @@ class ECOCTrainer:
     def model(self, state: ECOCState) -> Model:
         return Model(state.search.x, state.code)
 
-    def network(self, model: Model, fold: int) -> dict[str, Tensor]:
+    def network(self, model: Model, fold: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights, biases, out_weights, out_biases = self.networks.layers(
             model.parameters.split(self.bits)[fold]
         )
@@ -119,12 +123,12 @@ class ECOCTrainer:
             "head.out_weights": out_weights,
             "head.out_biases": out_biases,
             "head.code": model.code,
-        }
+        }, {"decoding": self.plan.decoding, "hard": self.networks.hard}
 
     def _activations(self, parameters: Tensor) -> Tensor:
-        return ranks.map_samples(
-            lambda x: activations(self.networks, parameters, x / self.unit), self.folds.x[0]
-        )
+        """`[problems, samples]`, for the first folds' networks or for all."""
+        folds = zip(parameters.split(self.bits), self.folds.x[:, 0] / self.unit, strict=False)
+        return torch.cat([ranks.map_samples(partial(activations, self.networks, own), x) for own, x in folds])
 
     def _expect(self, outputs: Tensor, code: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
         """The E-step: each sample's posterior over its class's neighbourhood, and its share of E."""
@@ -161,7 +165,7 @@ class ECOCTrainer:
 
     def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
         """One epoch of batches, each sample in a random one of its versions."""
-        plan, (versions, samples, _) = self.plan, self.folds.x.shape
+        plan, (_, versions, samples, _) = self.plan, self.folds.x.shape
         passes = range(math.ceil(plan.epoch_size / samples))
         order = torch.cat(
             [torch.randperm(samples, generator=generator, device=targets.device) for _ in passes]
@@ -172,7 +176,7 @@ class ECOCTrainer:
         )
         for step, (versions_drawn, rows) in enumerate(batches, start=epoch * len(batches)):
             batch = Batch(
-                x=self.folds.x[versions_drawn, rows] / self.unit,
+                x=self.folds.x[:, versions_drawn, rows] / self.unit,
                 targets=targets[rows].T.repeat(self.folds.n_folds, 1),
                 weights=self.weights[:, rows].repeat_interleave(self.bits, dim=0),
             )

@@ -1,1 +1,1 @@
-"""From images or columns to the vectors that the classifiers see."""
+"""Encoders: from tables and images, as users have them, to features."""

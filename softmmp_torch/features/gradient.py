@@ -1,24 +1,24 @@
 """`GradientFeatures`: images in, e-grg features out."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import Tags
+from sklearn.utils import Tags, check_array
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.devices import resolve_device, single_precision
+from softmmp_torch.devices import undisturbed
 from softmmp_torch.features.directions import direction_features
+from softmmp_torch.features.encoder import Encoder, as_numpy, as_tensor
 from softmmp_torch.features.ink import LARGEST_SIDE, extract_ink, shrink
 from softmmp_torch.features.normalization import moment_transform, random_warp, resample
 from softmmp_torch.nn.tiling import slices
 
 
-class GradientFeatures(TransformerMixin, BaseEstimator):
+class GradientFeatures(Encoder):
     """Eight-direction gradient features of moment-normalised grey images.
 
     >>> GradientFeatures().fit_transform(np.eye(12)[None]).shape
@@ -35,6 +35,9 @@ class GradientFeatures(TransformerMixin, BaseEstimator):
         device: "auto", "cpu" or "cuda[:N]".
     """
 
+    KIND = "gradient"
+    distorts = True
+
     def __init__(
         self,
         grid: int = 5,
@@ -49,20 +52,31 @@ class GradientFeatures(TransformerMixin, BaseEstimator):
         self.image_shape = image_shape
         self.device = device
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        return self
+    @property
+    def shared_units(self) -> bool:
+        return True
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The features `[images, 8·grid²]`, in float32."""
-        return self.expand(X, 0, torch.Generator(), resolve_device(self.device))[0].cpu().numpy()
+    def encode(self, X: Any, device: torch.device) -> Tensor:
+        """A model of images also takes their ready features."""
+        if self.image_shape or are_images(X):
+            return super().encode(X, device)
+        if np.shape(X)[1:] != (8 * self.grid**2,):
+            raise ValueError(
+                "This model was trained on images, and takes them as [images, height, width], "
+                f"but was given the shape {list(np.shape(X))}."
+            )
+        return as_tensor(check_array(as_numpy(X))).to(device)
 
-    @single_precision()
+    def values_needed(self, X: Any, copies: int) -> int:
+        return (1 + copies) * len(X) * 8 * self.grid**2
+
+    @undisturbed()
     def expand(self, images: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
         """`[1 + copies, images, features]`: of the images, then of randomly distorted copies."""
         check_number("grid", self.grid, whole=True, least=1, most=16)
         check_choice("deslant", self.deslant, (False, True))
         check_number("distortion", self.distortion, least=0, most=1)
-        images = self._as_images(images)
+        images = self._as_images(self._aligned(images))
         features = torch.empty(1 + copies, len(images), 8 * self.grid**2, device=device)
         for rows, ink in _ink_batches(images, device):
             transform = moment_transform(ink, self.deslant)

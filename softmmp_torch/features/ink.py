@@ -13,8 +13,8 @@ def extract_ink(images: Tensor) -> Tensor:
     edges = images[:, 0], images[:, -1], images[:, :, 0], images[:, 1:, -1]
     border = torch.cat(edges, dim=1)  # An odd count, so inverting the image inverts the median.
     darkest, lightest = images.flatten(1).amin(1), images.flatten(1).amax(1)
-    paper = border.median(1).values
-    grain = (border - paper[:, None]).abs().median(1).values
+    paper = _medians(border)
+    grain = _medians((border - paper[:, None]).abs())
 
     dark_ink = paper > (darkest + lightest) / 2
     contrast = torch.where(dark_ink, paper - darkest, lightest - paper)
@@ -23,6 +23,11 @@ def extract_ink(images: Tensor) -> Tensor:
     sign = torch.where(dark_ink, -1.0, 1.0)
     gain = torch.where(contrast > 0, sign / (contrast - cut), 0.0)
     return (images - (paper + sign * cut)[:, None, None]).mul_(gain[:, None, None]).relu_()
+
+
+def _medians(rows: Tensor) -> Tensor:
+    """`median` also returns indices, for which a GPU has no deterministic kernel."""
+    return rows.topk((rows.shape[1] + 1) // 2, largest=False, sorted=False).values.amax(1)
 
 
 def shrink(ink: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""What both classifiers share: validation folds, the training rounds, calibration and the model file."""
+"""What both classifiers share: the chain, validation folds, the training rounds and the model file."""

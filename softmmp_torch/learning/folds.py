@@ -6,8 +6,10 @@ settings, the stopping point, the calibration) is carried over to fold 0.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,53 +19,94 @@ ENOUGH_HELD_OUT = 2000
 
 @dataclass(frozen=True)
 class Folds:
-    x: Tensor
-    """`[versions, samples, features]`: the samples, then their distorted copies."""
     labels: Tensor
     """`[samples]`, from 0 to `n_classes` - 1."""
     sample_weights: Tensor
     held_out_by: Tensor
     """`[samples]`: the fold that holds a sample out, or -1."""
-    n_classes: int
-    n_folds: int
+    x: Tensor = field(default_factory=Tensor)
+    """`[folds, versions, samples, features]`: through each fold's map, the samples and then their copies."""
 
-    @property
+    @cached_property
+    def n_classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    @cached_property
+    def n_folds(self) -> int:
+        return 1 + max(0, int(self.held_out_by.max()))
+
+    @cached_property
     def weights(self) -> Tensor:
         """`[folds, samples]`: the sample weights, with 0 where a fold holds a sample out."""
         folds = torch.arange(self.n_folds, device=self.labels.device)
         return self.sample_weights * (self.held_out_by != folds[:, None])
 
-    @property
+    @cached_property
+    def class_weights(self) -> Tensor:
+        """`[folds, classes]`: the sums of `weights`, in float64."""
+        sums = self.weights.new_zeros(self.n_folds, self.n_classes, dtype=torch.float64)
+        return sums.index_add_(1, self.labels, self.weights.double())
+
+    @cached_property
     def held_out(self) -> Tensor:
-        """The indices of the samples that some fold holds out."""
-        return (self.held_out_by > 0).nonzero()[:, 0]
+        """The indices of the samples that some fold holds out, fold after fold."""
+        order = self.held_out_by.argsort(stable=True)
+        return order[self.held_out_by[order] > 0]
 
     def out_of_fold(self, values: Tensor) -> Tensor:
         """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw it."""
-        samples = self.held_out
-        return values[self.held_out_by[samples], samples]
+        return values[self.held_out_by[self.held_out], self.held_out]
 
 
-def make_folds(
-    x: Tensor, labels: Tensor, sample_weights: Tensor, fraction: float, generator: torch.Generator
-) -> Folds:
-    """Hold out `fraction` of every class, in as many disjoint folds as scarce data calls for."""
+def deal_folds(
+    labels: Tensor, fraction: float, generator: torch.Generator, units: Tensor | None = None
+) -> Tensor:
+    """`held_out_by`, with as many disjoint folds as scarce data calls for."""
     wanted = 0
     if fraction > 0:
         wanted = min(int(1 / fraction), math.ceil(ENOUGH_HELD_OUT / (fraction * len(labels))))
-    held_out_by = hold_out(labels, fraction, wanted, generator)
-    n_folds = 1 + max(0, int(held_out_by.max()))
-    return Folds(x, labels, sample_weights, held_out_by, int(labels.max()) + 1, n_folds)
+    return hold_out(labels, fraction, wanted, generator, units)
 
 
-def hold_out(labels: Tensor, fraction: float, parts: int, generator: torch.Generator) -> Tensor:
-    """Each sample's part, from 1 to `parts`, or -1. A part has `fraction` of each class, at most ½."""
+def hold_out(
+    labels: Tensor, fraction: float, parts: int, generator: torch.Generator, units: Tensor | None = None
+) -> Tensor:
+    """Each sample's part, from 1 to `parts`, or -1. A part has `fraction` of each class, at most ½.
+
+    Samples with the same number in `units` stay together.
+    """
+    if not parts:
+        return torch.full_like(labels, -1)
+    if units is not None and int(units.max()) + 1 < len(units):
+        part = _deal_units(labels.cpu().numpy(), units.cpu().numpy(), fraction, parts, generator)
+        return torch.from_numpy(part).to(labels.device)
     order = torch.randperm(len(labels), generator=generator).to(labels.device)
     order = order[labels[order].argsort(stable=True)]
     order = order[labels.bincount()[labels[order]] > 1]  # A class of one sample has none to spare.
-    part = torch.full_like(labels, -1)
-    if parts:
-        # Deal the samples out like cards, class after class, to 1 / fraction places.
-        place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
-        part[order] = torch.where(place < parts, place + 1, -1)
-    return part
+    # Deal the samples out like cards, class after class, to 1 / fraction places.
+    place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
+    return torch.full_like(labels, -1).index_put_((order,), torch.where(place < parts, place + 1, -1))
+
+
+def _deal_units(
+    labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, generator: torch.Generator
+) -> np.ndarray:
+    """The largest units first, each to the place that most lacks its classes."""
+    shares = np.full(math.ceil(1 / fraction - 1e-9), fraction)
+    shares[-1] = 1 - fraction * (len(shares) - 1)
+    sizes, totals = np.bincount(units), np.bincount(labels)
+    members = np.split(labels[units.argsort(kind="stable")], sizes.cumsum()[:-1])
+    order = torch.randperm(len(sizes), generator=generator).numpy()
+    dealt, places = np.zeros((len(shares), len(totals))), np.empty_like(sizes)
+    filled = np.zeros(len(shares))
+    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
+        classes = members[unit]
+        load = (dealt[:, classes] / totals[classes]).mean(1) + filled / len(labels) + 1e-12
+        places[unit] = place = (load / shares).argmin()
+        np.add.at(dealt[place], classes, 1)
+        filled[place] += len(classes)
+    part = np.where(places < parts, places + 1, -1)[units]
+    # A fold must keep some of every class to learn it from.
+    for place, label in np.argwhere(dealt == totals).tolist():
+        part[np.isin(units, units[labels == label]) & (part == place + 1)] = -1
+    return np.where(part > 0, np.searchsorted(np.unique(part[part > 0]), part) + 1, -1)

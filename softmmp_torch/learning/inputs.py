@@ -1,20 +1,35 @@
-"""Turn what users pass to `fit` and `predict` into checked tensors, within stated limits."""
+"""Turn what users pass to `fit` into checked tensors, within stated limits."""
 
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from softmmp_torch.checks import check_number
-from softmmp_torch.features.gradient import GradientFeatures, are_images
+from softmmp_torch.checks import check_number, listed, warn
+from softmmp_torch.features.encoder import Encoder, as_numpy
+from softmmp_torch.learning import leaks
 from softmmp_torch.limits import MOST_CLASSES, MOST_COLUMNS, MOST_PAIRS, MOST_VALUES, check_limit
 
-LARGEST_VALUE = 1e300
+
+@dataclass(frozen=True)
+class Examples:
+    """The samples that count: those of a weight above zero."""
+
+    features: Tensor
+    """`[versions, samples, columns]`: the samples, then their distorted copies."""
+    classes: np.ndarray
+    labels: Tensor
+    weights: Tensor
+    duplicates: Tensor
+    """A number that equal samples share."""
+    units: Tensor
+    """A number shared by samples that stay on one side of every split: duplicates, and a group's."""
 
 
 def draw_seed(random_state: Any) -> int:
@@ -27,93 +42,74 @@ def draw_seed(random_state: Any) -> int:
     )
 
 
-def read_table(estimator: Any, X: Any, y: Any) -> Tensor:
-    """`[samples, columns]`, noting the columns' count and names on the estimator."""
-    if getattr(X, "ndim", None) == 2:
-        check_size(X.shape[0], X.shape[1], y)
-    x, _ = validate_data(estimator, _to_numpy(X), _to_numpy(y), dtype=[np.float64, np.float32])
-    if max(float(x.max()), -float(x.min())) > LARGEST_VALUE:
-        raise ValueError(f"X has values beyond ±{LARGEST_VALUE:g}. Rescale them.")
-    return _to_tensor(x)
-
-
-def read_images(
-    estimator: Any,
-    features: GradientFeatures,
+def read_examples(
+    encoder: Encoder,
     X: Any,
     y: Any,
+    sample_weight: Any,
+    groups: Any,
+    copies: int,
     generator: torch.Generator,
     device: torch.device,
-) -> Tensor:
-    """`[versions, samples, features]`: of the images, then of their distorted copies."""
-    check_size(len(X), 8 * features.grid**2, y, 1 + estimator.n_distortions)
-    x = features.expand(X, estimator.n_distortions, generator, device)
-    validate_data(estimator, x[0].cpu().numpy(), _to_numpy(y))
-    return x
+) -> Examples:
+    """Fit `encoder`, and put the samples through it."""
+    y = _read_labels(y)
+    if len(shape := list(getattr(X, "shape", ()))) == 2:
+        check_limit("columns", shape[1], MOST_COLUMNS)
+        check_limit("values", shape[0] * shape[1], MOST_VALUES)
+    encoder.fit(X)
+    with_copies = " with the distorted copies" * (encoder.distorts and copies > 0)
+    check_limit(f"values{with_copies}", encoder.values_needed(X, copies), MOST_VALUES)
+    pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
+    check_limit(f"pairs of a sample and a class{with_copies}", pairs, MOST_PAIRS)
 
-
-def read_for_prediction(
-    estimator: Any, features: GradientFeatures | None, X: Any, device: torch.device
-) -> Tensor:
-    layout = getattr(estimator, "source_", {}).get("layout") or {}
-    if layout.get("names") and any(isinstance(name, str) for name in getattr(X, "columns", ())):
-        X = _named_columns(X, layout["names"])
-    if features and (features.image_shape or are_images(X)):
-        return features.expand(X, 0, torch.Generator(), device)[0]
-    if are_images(X):
-        raise ValueError("This model was trained on rows of features, but was given images.")
-    if features and np.shape(X)[1:] != (estimator.n_features_in_,):
-        raise ValueError(
-            "This model was trained on images, and takes them as [images, height, width], "
-            f"but was given the shape {list(np.shape(X))}."
-        )
-    return _to_tensor(validate_data(estimator, _to_numpy(X), reset=False, dtype=[np.float64, np.float32]))
-
-
-def read_labels(y: Any, sample_weight: Any, samples: int) -> tuple[np.ndarray, Tensor, Tensor, Tensor]:
-    """The classes; then the class numbers and weights of the samples that count; then their mask."""
-    y = column_or_1d(_to_numpy(y))
-    check_classification_targets(y)
-    weights = np.ones(samples)
-    if sample_weight is not None:
-        weights = check_array(
-            _to_numpy(sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-        )
-        if weights.shape != (samples,) or weights.min() < 0:
-            raise ValueError(f"sample_weight must be {samples} numbers, none of them negative.")
-        if not weights.any():
-            raise ValueError("Every sample_weight is zero: at least one weight must be above zero.")
-    used = weights > 0
-    classes, labels = np.unique(y[used], return_inverse=True)
+    features = encoder.expand(X, copies, generator, device)
+    if features.shape[1] != len(y):
+        raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
+    weights = _read_weights(sample_weight, len(y))
+    if not (used := weights > 0).all():
+        features, y, weights = features[:, torch.from_numpy(used).to(device)], y[used], weights[used]
+        groups = None if groups is None else np.asarray(as_numpy(groups))[used]
+    classes, numbers = np.unique(y, return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"The data has only one class ({classes[0]}); training needs at least two.")
-    relative = torch.from_numpy(weights[used] / weights.max()).float().clamp(min=1e-12)
-    return classes, torch.from_numpy(labels), relative, torch.from_numpy(used)
+
+    duplicates = leaks.find_duplicates(features[0].cpu().numpy())
+    units = leaks.join_units(duplicates, as_numpy(groups))
+    relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
+    labels, *rest = (torch.from_numpy(each).to(device) for each in (numbers, relative, duplicates, units))
+    sources = encoder.sources() if isinstance(X, pd.DataFrame) else None
+    if sources and (telling := leaks.giveaways(features[0], labels, sources)):
+        warn(
+            f"The label is given away by each of these columns alone: {listed(telling)}. "
+            "Leave out any that will not be known when you predict."
+        )
+    return Examples(features, classes, labels, *rest)
 
 
-def check_size(samples: int, columns: int, y: Any, versions: int = 1) -> None:
-    """Refuse data past the limits before anything is allocated for it."""
-    classes = len(set(np.ravel(_to_numpy(y)).tolist()))
-    copies = " with the distorted copies" * (versions > 1)
-    check_limit("columns", columns, MOST_COLUMNS)
-    check_limit("classes (are these the labels?)", classes, MOST_CLASSES)
-    check_limit(f"values{copies}", versions * samples * columns, MOST_VALUES)
-    check_limit(f"pairs of a sample and a class{copies}", versions * samples * classes, MOST_PAIRS)
+def _read_labels(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("fit requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.Series) and not y.hasnans:
+        y = y.to_numpy()  # scikit-learn would turn nullable integers and booleans into floats.
+    labels = column_or_1d(as_numpy(y), warn=True)
+    if (gaps := pd.isna(labels)).any():
+        raise ValueError(f"y has {gaps.sum():,} gaps (NaN). Leave out the samples without a label.")
+    if labels.dtype == object and not isinstance(labels[0], str):
+        labels = pd.Series(labels).infer_objects().to_numpy()
+    check_limit("classes (are these the labels?)", len(pd.unique(labels)), MOST_CLASSES)
+    check_classification_targets(labels)
+    return labels
 
 
-def _named_columns(frame: Any, names: list[str]) -> np.ndarray:
-    """A DataFrame's values in the order of the table that `softmmp train` read."""
-    spellings = {str(column).strip(): column for column in frame.columns}
-    if missing := [name for name in names if name not in spellings]:
-        raise ValueError(f"X lacks {len(missing)} of the model's columns, such as {missing[0]!r}.")
-    return np.asarray(frame[[spellings[name] for name in names]])
-
-
-def _to_numpy(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
-def _to_tensor(x: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.require(x, requirements=["C", "W"]))
+def _read_weights(sample_weight: Any, samples: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(samples)
+    weights = check_array(
+        as_numpy(sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (samples,) or weights.min() < 0:
+        raise ValueError(f"sample_weight must be {samples} numbers, none of them negative.")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero: at least one weight must be above zero.")
+    return weights

@@ -14,7 +14,7 @@ from torch import Tensor
 from softmmp_torch.devices import seeded
 from softmmp_torch.learning.calibration import brier_score
 from softmmp_torch.learning.folds import Folds
-from softmmp_torch.optim.base import flatten, group, unflatten
+from softmmp_torch.states import flatten, group, unflatten
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Review:
     """`[folds, samples, classes]`: the highest wins."""
     objective: float
     stopped: bool
+    lesson: Any = None
+    """What the trainer has prepared for the next round."""
     scalars: dict[str, float] = field(default_factory=dict)
     per_class: dict[str, Tensor] = field(default_factory=dict)
     matrices: dict[str, Tensor] = field(default_factory=dict)
@@ -54,14 +56,14 @@ class Trainer(Protocol):
     def review(self, state: Any, generator: torch.Generator) -> Review:
         """Look at all the data, and prepare the next round."""
 
-    def advance(self, state: Any, generator: torch.Generator, done: int, until: int) -> Any:
-        """Take the iterations after number `done`, up to number `until`."""
+    def advance(self, state: Any, review: Review, generator: torch.Generator, done: int, until: int) -> Any:
+        """Take the iterations after number `done`, up to number `until`, on what `review` prepared."""
 
     def model(self, state: Any) -> Any:
         """The small part of the state that predicts: a tensor or a dataclass of tensors."""
 
-    def network(self, model: Any, fold: int) -> dict[str, Tensor]:
-        """The state dict of one fold's network."""
+    def network(self, model: Any, fold: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The state dict and the settings of one fold's network."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def train(
         if last:
             return kept, [dict(zip(SUMMARY, row, strict=True)) for row in history.tolist()]
         until = min(done + schedule.check_every, schedule.max_iter)
-        state, done = trainer.advance(state, generator, done, until), until
+        state, done = trainer.advance(state, review, generator, done, until), until
 
 
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"

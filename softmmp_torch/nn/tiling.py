@@ -1,6 +1,9 @@
 """Cut a `[problems, samples]` job into tiles, so that a budget and not the data sets its memory."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 CPU_TILE = 2**22
 """Floats in a tile: few enough that the steps after a product find its result in the cache."""
@@ -19,3 +22,11 @@ def tile_shape(samples: int, floats_per_sample: int, device: torch.device) -> tu
 
 def slices(total: int, step: int) -> list[slice]:
     return [slice(first, first + step) for first in range(0, total, step)]
+
+
+def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, floats_per_sample: int) -> Tensor:
+    """`function(x)`, where that works sample by sample. A traced graph takes any count of them whole."""
+    if torch.compiler.is_compiling():
+        return function(x)
+    _, width = tile_shape(len(x), floats_per_sample, x.device)
+    return torch.cat([function(part) for part in x.split(width)])

@@ -6,15 +6,14 @@ Its settings are one frozen dataclass and its state another, made of tensors alo
 is just that state. No routine step reads a value back from the device.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 Objective = Callable[[Tensor], Tensor]
-S = TypeVar("S")
 
 
 @dataclass(frozen=True)
@@ -52,32 +51,3 @@ def gradient(objective: Objective, x: Tensor) -> Tensor:
             raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
         (slope,) = torch.autograd.grad(losses.sum(), x)
     return slope.nan_to_num_(0.0, 0.0, 0.0)
-
-
-def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
-    """The tensors of nested dataclasses and dicts, by dotted name."""
-    if isinstance(state, Tensor):
-        return {prefix: state}
-    members = vars(state) if is_dataclass(state) else state or {}
-    parts = (flatten(member, f"{prefix}.{name}") for name, member in members.items())
-    return {key: tensor for part in parts for key, tensor in part.items()}
-
-
-def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str) -> S:
-    """Undo `flatten`, taking the structure and the device from `like`."""
-    template: Any = like
-    if isinstance(template, Tensor):
-        template = tensors[prefix].to(template.device, copy=True)
-    elif is_dataclass(template) and not isinstance(template, type):
-        names = [field.name for field in fields(template)]
-        parts = {name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}") for name in names}
-        template = replace(template, **parts)
-    return template
-
-
-def group(
-    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu"
-) -> dict[str, Tensor]:
-    """Copies of the tensors whose names start with `prefix`, by the rest of their names."""
-    names = (name for name in tensors if name.startswith(f"{prefix}."))
-    return {name.removeprefix(f"{prefix}."): tensors[name].to(device, copy=True) for name in names}

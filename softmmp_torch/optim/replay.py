@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from softmmp_torch.optim.base import Objective, Optimizer, State, flatten, unflatten
+from softmmp_torch.optim.base import Objective, Optimizer, State
+from softmmp_torch.states import flatten, unflatten
 
 
 def replay(

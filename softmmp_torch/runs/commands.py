@@ -10,11 +10,13 @@ from typing import IO
 from softmmp_torch.checks import check_number
 from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.devices import resolve_device
 from softmmp_torch.files import replacing
+from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.loading import load
 from softmmp_torch.runs import comparison, evaluation, figures, terminal
-from softmmp_torch.runs.data import query_for
+from softmmp_torch.runs.columns import query_for
 from softmmp_torch.runs.prediction import Predictor, write_mistakes
 
 OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
@@ -24,33 +26,25 @@ log = logging.getLogger(__name__)
 
 def evaluate(arguments: Namespace) -> int:
     model = load(arguments.model).set_params(device=arguments.device)
+    threshold = _threshold(model, arguments)
     samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
     result = evaluation.evaluate(model, samples)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
-        figures.save_all(figures.of_evaluation(result), arguments.figures)
+        figures.save_all(figures.of_evaluation(result, model), arguments.figures)
         write_mistakes(result, arguments.figures / "mistakes.csv")
         log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
+    report = result.report() | ({} if threshold is None else {"accepted": result.selection(threshold)})
     if arguments.json:
-        print(json.dumps(result.report()))
+        print(json.dumps(report))
     else:
-        terminal.print_report(result.report())
+        terminal.print_report(report)
     return 0
 
 
 def predict(arguments: Namespace) -> int:
     check_number("--top-k", arguments.top_k, whole=True, least=1, words=[None])
-    check_number("--reject", arguments.reject, least=0, most=1)
-    check_number("--max-error", arguments.max_error, least=0, most=1, words=[None])
     model = load(arguments.model).set_params(device=arguments.device)
-    model.check_settings()
-    threshold = arguments.reject
-    if arguments.max_error is not None:
-        threshold = model.reject_threshold(arguments.max_error)
-        assert model.validation_ is not None
-        seen = len(model.validation_.wrong)
-        log.info("Rejecting below a confidence of %.9g, judged from %d held-out samples.", threshold, seen)
-        if seen * arguments.max_error < 1:
-            log.warning("That is too few to measure an error rate of %g.", arguments.max_error)
+    threshold = _threshold(model, arguments)
 
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
@@ -65,9 +59,11 @@ def predict(arguments: Namespace) -> int:
         predictor.run(arguments.inputs)
         if not predictor.written:
             raise ValueError("Nothing was predicted.")
+    if threshold is not None:
+        log.info("Accepted %d of %d samples.", predictor.accepted, predictor.written)
     if predictor.failures:
         log.error(
-            "Predicted %d samples; %d of the inputs could not be read in full.",
+            "Predicted %d samples; %d rows or inputs could not be read.",
             predictor.written,
             predictor.failures,
         )
@@ -78,3 +74,26 @@ def compare(arguments: Namespace) -> int:
     header, rows = comparison.compare(arguments.folders)
     terminal.print_table(header, rows, left=header.index("runs"))
     return 0
+
+
+def _threshold(model: Classifier, arguments: Namespace) -> float | None:
+    """The least confidence that the flags accept, or None if they ask for no rejection."""
+    resolve_device(model.device)
+    check_number("--reject", arguments.reject, least=0, most=1, words=[None])
+    check_number("--max-error", arguments.max_error, least=0, most=1, words=[None])
+    threshold, rate = arguments.reject, arguments.max_error
+    if rate is None and arguments.certainty is not None:
+        raise ValueError("--certainty goes with --max-error.")
+    if rate is not None:
+        threshold = model.reject_threshold(rate, arguments.certainty)
+    if threshold is not None and model.validation_ is not None:
+        sure = model.validation_.confidence >= threshold
+        log.info(
+            "Rejecting below a confidence of %.9g. Judged from %d held-out samples, expect to accept %.1f%%.",
+            threshold,
+            len(sure),
+            100 * float(sure.double().mean()),
+        )
+        if rate is not None and len(sure) * rate < 1:
+            log.warning("That is too few to measure an error rate of %g.", rate)
+    return threshold

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.features.gradient import GradientFeatures
+from softmmp_torch.features.choice import ENCODERS
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.loading import CLASSIFIERS
@@ -40,8 +40,9 @@ def build_classifier(config: Config) -> Classifier:
     model.set_params(**_settings(config["model"]))
     if config["max_iter"] is not None:
         model.set_params(max_iter=config["max_iter"])
-    if config["features"]["name"] == "gradient":
-        model.set_params(features=GradientFeatures().set_params(**_settings(config["features"])))
+    model.set_params(
+        features=ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
+    )
     model.check_settings()
     return model
 

@@ -9,11 +9,13 @@ import numpy as np
 from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
-from softmmp_torch.data.labels import listed, match_labels, natural_order
+from softmmp_torch.checks import listed
+from softmmp_torch.data.labels import match_labels, natural_order
 from softmmp_torch.data.samples import Samples
+from softmmp_torch.features.table import BadCells
 from softmmp_torch.learning.calibration import rejection_curve
 from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.runs.data import as_input
+from softmmp_torch.runs.columns import name_cell
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
 
@@ -49,15 +51,26 @@ class Evaluation:
     def rejection(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return rejection_curve(self.confidence, self.truth != self.predicted)
 
+    def selection(self, threshold: float) -> dict[str, Any]:
+        """How the samples fare that `threshold` accepts."""
+        wrong = (self.truth != self.predicted)[self.confidence >= threshold]
+        return {
+            "threshold": threshold,
+            "share": len(wrong) / len(self.truth),
+            "samples": len(wrong),
+            "errors": int(wrong.sum()),
+            "error": float(wrong.mean()) if len(wrong) else None,
+            "error_interval": _interval(int(wrong.sum()), len(wrong)) if len(wrong) else [0.0, 1.0],
+        }
+
     def report(self) -> dict[str, Any]:
         """The figures of `softmmp evaluate --json`."""
-        interval = binomtest(len(self.mistakes), len(self.truth)).proportion_ci(method="wilson")
         right, true, claimed = (self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0))
         thresholds, rejected, errors = self.rejection
         points = np.unique(np.searchsorted(rejected, np.add(REJECTED_SHARES, 1e-12), side="right") - 1)
         return {
             "error": self.error,
-            "error_interval": [float(interval.low), float(interval.high)],
+            "error_interval": _interval(len(self.mistakes), len(self.truth)),
             "errors": len(self.mistakes),
             "samples": len(self.truth),
             "log_loss": self.log_loss,
@@ -80,12 +93,19 @@ class Evaluation:
         }
 
 
+def _interval(errors: int, samples: int) -> list[float]:
+    return [float(end) for end in binomtest(errors, samples).proportion_ci(method="wilson")]
+
+
 def evaluate(model: Classifier, samples: Samples) -> Evaluation:
     known = model.classes_.astype(str)
     truth = match_labels(np.asarray(samples.y), known)
     if unknown := sorted(set(truth.tolist()) - set(known.tolist())):
         log.warning("These labels were not trained on, and count as errors: %s", listed(unknown))
-    proba, confidence = model.assess(as_input(model, samples))
+    try:
+        proba, confidence = model.assess(samples.x)
+    except BadCells as error:
+        raise ValueError(name_cell(samples, *min(error.faults.items()))) from None
     of_truth = (proba * (truth[:, None] == known)).sum(1, dtype=np.float64)
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())
     classes = sorted({*known.tolist(), *truth.tolist()}, key=natural_order)

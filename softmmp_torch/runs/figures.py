@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from softmmp_torch.features.gradient import are_images
+from softmmp_torch.learning import thresholds
+from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.evaluation import Evaluation
 
 MOST_TICKS = 40
@@ -29,12 +31,16 @@ def save_all(pictures: Mapping[str, Figure], folder: Path) -> None:
         save(figure, folder / f"{name}.png")
 
 
-def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
+def of_evaluation(evaluation: Evaluation, model: Classifier) -> dict[str, Figure]:
     counts = evaluation.confusion
     figure, axes = _matrix(counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
     _name_ticks(axes, evaluation.classes, evaluation.classes)
     axes.set(xlabel="predicted", ylabel="true")
-    return {"confusion": figure, "rejection": _rejection(evaluation), "mistakes": _mistakes(evaluation)}
+    return {
+        "confusion": figure,
+        "rejection": _rejection(evaluation, model),
+        "mistakes": _mistakes(evaluation),
+    }
 
 
 def of_code(matrices: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Figure]:
@@ -79,16 +85,30 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     return figure
 
 
-def _rejection(evaluation: Evaluation) -> Figure:
+def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
     _, rejected, errors = evaluation.rejection
-    figure = Figure(figsize=(5.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(5.8, 4), layout="constrained")
     axes = figure.subplots()
-    axes.step(100 * rejected, 100 * errors, where="post", clip_on=False)
-    axes.set(xlabel="rejected (%)", ylabel="error among the accepted (%)", title="Error against rejection")
-    axes.set(xlim=(0, 100), ylim=(0, None))
-    axes.set_xscale("function", functions=(lambda v: np.sqrt(np.abs(v)), np.square))
-    axes.set_xticks([0, 1, 5, 10, 25, 50, 100])
+    axes.plot(100 - 100 * rejected, 100 * errors, label="these samples", clip_on=False)
+    top = max(errors[rejected < 0.9].max(), 0.005)
+    if validation := model.validation_:
+        curve = thresholds.curve_of(validation)
+        share, bound = (
+            curve.accepted / curve.accepted[-1],
+            thresholds.upper_bounds(curve, 0.95, float(validation.repeats or 1)),
+        )
+        axes.plot(100 * share, 100 * curve.mistakes / curve.accepted, color="grey", label="validation")
+        axes.fill_between(
+            100 * share, 100 * bound, color="grey", alpha=0.18, linewidth=0, label="its 95% bound"
+        )
+        top = max(top, bound[-1])
+    axes.set(
+        xlabel="accepted (%)", ylabel="error among the accepted (%)", title="Error against the share accepted"
+    )
+    axes.set(xlim=(0, 100), ylim=(0, 115 * top))
+    axes.lines[0].set_clip_on(bool(errors.max() > 1.15 * top))
     axes.grid(alpha=0.3)
+    axes.legend(loc="upper center")
     return figure
 
 

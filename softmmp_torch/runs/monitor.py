@@ -1,44 +1,25 @@
 """The callback of a run: the progress bar, the log, TensorBoard and the checkpoints."""
 
 import logging
-import time
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import rich.progress
 from rich.console import Console
-from torch import Tensor
 
 from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.model_file import read_archive, write_archive
 from softmmp_torch.learning.rounds import Progress
 from softmmp_torch.runs import figures
 from softmmp_torch.runs.board import Board
-from softmmp_torch.runs.folders import CHECKPOINT_NAME
+from softmmp_torch.runs.checkpoints import Checkpoints
 from softmmp_torch.runs.terminal import percent
 
 log = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Picks up the folder's checkpoint, if it has one, and offers it as `resume`."""
-
-    def __init__(self, folder: Path, model: Classifier, data_digest: str, checkpoint_seconds: float) -> None:
-        self.path, self.model, self.interval = folder / CHECKPOINT_NAME, model, checkpoint_seconds
-        self.identity = {"data": data_digest, "settings": _describe(model)}
-        self.resume: dict[str, Tensor] | None = None
-        self.started, self.saved, self.first_step = time.perf_counter(), -float("inf"), 0
-        if self.path.exists():
-            header, self.resume = read_archive(self.path, "checkpoint")
-            for part, value in self.identity.items():
-                if header[part] != value:
-                    raise ValueError(
-                        f"The {part} changed after {self.path} was written, so the run cannot go on."
-                    )
-            self.started -= header["seconds"]
-            self.first_step = int(self.resume["iteration"])
-            log.info("Resuming at iteration %d.", self.first_step)
+    def __init__(self, model: Classifier, checkpoints: Checkpoints) -> None:
+        self.model, self.checkpoints = model, checkpoints
         console = Console(stderr=True)
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -63,12 +44,7 @@ class Monitor:
     @cached_property
     def board(self) -> Board:
         """Opened by the first round, so that a fit which is refused leaves no curves."""
-        return Board(self.path.parent, self.first_step)
-
-    @property
-    def seconds(self) -> float:
-        """The time spent on the fit, before an interruption included."""
-        return time.perf_counter() - self.started
+        return Board(self.checkpoints.path.parent, self.checkpoints.iteration)
 
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars
@@ -83,19 +59,6 @@ class Monitor:
             for name, figure in self.code_pictures.items():
                 self.board.log_figure(name, figure, progress.iteration)
 
-        if time.perf_counter() - self.saved >= self.interval:
+        if self.checkpoints.due:
             self.board.writer.flush()  # The curves must reach at least as far as the checkpoint.
-            write_archive(
-                self.path, "checkpoint", self.identity | {"seconds": self.seconds}, progress.checkpoint
-            )
-            self.saved = time.perf_counter()
-
-
-def _describe(model: Classifier) -> dict[str, str]:
-    """The settings that a run must keep. It may move to another device."""
-    settings = model.get_params() | {
-        "optimizer_options": model.make_optimizer(),
-        "max_iter": model.iterations(),
-    }
-    free = "device", "compile", "cuda_graph", "features"
-    return {name: str(value) for name, value in settings.items() if name not in free}
+            self.checkpoints.write(progress.checkpoint)

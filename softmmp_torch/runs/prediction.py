@@ -13,9 +13,11 @@ import numpy as np
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
+from softmmp_torch.features.pixels import RawPixels
+from softmmp_torch.features.table import BadCells, TableEncoder
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.runs.data import as_input, query_for
+from softmmp_torch.runs.columns import name_cell, query_for
 from softmmp_torch.runs.evaluation import Evaluation
 
 SCORES_IN_A_BLOCK = 2**22
@@ -26,13 +28,14 @@ log = logging.getLogger(__name__)
 class Predictor:
     """Writes one row for each sample. What cannot be read is reported, counted and passed over."""
 
-    def __init__(self, model: Classifier, file: IO[str], top_k: int, threshold: float) -> None:
+    def __init__(self, model: Classifier, file: IO[str], top_k: int, threshold: float | None) -> None:
         self.model, self.threshold, self.top_k = model, threshold, min(top_k, len(model.classes_))
         self.labels = [as_text(str(label)) for label in model.classes_]
-        self.written = self.failures = 0
+        self.written = self.accepted = self.failures = 0
         self.writer = csv.writer(file, lineterminator="\n")
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
-        self.writer.writerow(["input", "label", "confidence", *ranks])
+        reasons = [] if threshold is None else ["reason"]
+        self.writer.writerow(["input", "label", "confidence", *ranks, *reasons])
 
     def run(self, inputs: Sequence[Path]) -> None:
         for are_pictures, paths in itertools.groupby(
@@ -45,27 +48,48 @@ class Predictor:
 
     def _write(self, samples: Samples) -> None:
         try:
-            proba, confidence = self.model.assess(as_input(self.model, samples))
+            verdicts = self.model.explain(samples.x, self.threshold or 0.0)
+        except BadCells as error:
+            for row, fault in sorted(error.faults.items()):
+                self._fail(name_cell(samples, row, fault))
+            if len(rest := np.setdiff1d(np.arange(len(samples)), list(error.faults))):
+                self._write(samples[rest])
+            return
         except ValueError as error:
             self._fail(f"{samples.names[0]}: {error}")
             return
+        proba = verdicts.probabilities
         ranked = np.argsort(-proba, axis=1, kind="stable")[:, : max(1, self.top_k)]
-        for name, sure, best, p in zip(samples.names, confidence.tolist(), ranked, proba, strict=True):
+        columns = (
+            samples.names,
+            verdicts.confidence.tolist(),
+            ranked.tolist(),
+            proba,
+            verdicts.column,
+            verdicts.reason.tolist(),
+        )
+        for name, sure, best, p, column, reason in zip(*columns, strict=True):
             ranks = (cell for k in best[: self.top_k] for cell in (self.labels[k], f"{p[k]:.6g}"))
-            label = self.labels[best[0]] if sure >= self.threshold else ""
-            self.writer.writerow([as_text(name), label, f"{sure:.9g}", *ranks])
+            why = [] if self.threshold is None else [f"{reason}: {column}" if column else reason]
+            self.writer.writerow(
+                [as_text(name), "" if reason else self.labels[best[0]], f"{sure:.9g}", *ranks, *why]
+            )
         self.written += len(samples)
+        self.accepted += int((verdicts.reason == "").sum())
 
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         for path in paths:
             try:
-                yield from read_blocks(path, query_for(self.model, labelled=False))
+                for block in read_blocks(path, query_for(self.model, labelled=False)):
+                    for fault in block.faults:
+                        self._fail(fault)
+                    yield block
             except (ValueError, OSError) as error:
                 self._fail(error)
 
     def _image_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         # Raw pixels go one by one, so that an image of the wrong size costs only itself.
-        room = BLOCK_VALUES if self.model.features_ else 0
+        room = 0 if isinstance(self.model.encoder_, RawPixels) else BLOCK_VALUES
         names, images, pixels = [], [], 0
         for name, image in self._read_images(paths):
             names.append(name)
@@ -76,7 +100,7 @@ class Predictor:
         yield Samples(images, None, np.array(names, dtype=object))
 
     def _read_images(self, paths: Iterable[Path]) -> Iterator[tuple[str, np.ndarray]]:
-        if self.model.features_ is None and not getattr(self.model, "source_", {}).get("pixels"):
+        if isinstance(self.model.encoder_, TableEncoder):
             raise ValueError("This model was trained on rows of features, so it cannot read images.")
         for given in paths:
             found = 0

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from softmmp_torch import ranks
 from softmmp_torch.devices import resolve_device
+from softmmp_torch.runs.columns import fit_on
 from softmmp_torch.runs.config import Config, build_classifier
-from softmmp_torch.runs.data import fingerprint, fit_on, load_splits
+from softmmp_torch.runs.splits import fingerprint, load_splits
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Job:
     config: Config
     data_digest: str
     resume: dict[str, Tensor] | None
+    version: int
 
 
 def lead_or_assist(command: Callable[[], None]) -> None:
@@ -45,10 +47,10 @@ def hand_out(job: Job) -> None:
 def _assist(job: Job) -> None:
     _check_device(job.config["device"])
     model = build_classifier(job.config)
-    train, _ = load_splits(job.config["data"])
-    if fingerprint(train) != job.data_digest:
+    train, _ = load_splits(job.config["data"], job.version)
+    if fingerprint(train, job.version) != job.data_digest:
         raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
-    fit_on(model, train, job.config["features"]["name"] == "raw", resume=job.resume)
+    fit_on(model, train, job.config["data"], resume=job.resume)
 
 
 def _check_device(name: str) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from softmmp_torch.checks import DataWarning
 
 MOST_CONFUSION_COLUMNS = 26
 
@@ -37,6 +40,10 @@ def print_report(report: dict[str, Any]) -> None:
     low, high = map(percent, report["error_interval"])
     print(f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples")
     print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}\n")
+    if accepted := report.get("accepted"):
+        low, high = map(percent, accepted["error_interval"])
+        print(f"Accepted {percent(accepted['share'])}, from a confidence of {accepted['threshold']:.6g}")
+        print(f"Error among them {percent(accepted['error'])}, 95% interval {low} to {high}\n")
     print_table(
         ["class", "samples", "errors", "recall", "precision"],
         (
@@ -77,6 +84,22 @@ def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         handler.close()
+
+
+@contextmanager
+def warnings_logged() -> Iterator[None]:
+    """Warnings about the data go to the log as plain lines, where the run folder keeps them too."""
+    with warnings.catch_warnings(action="always", category=DataWarning):
+        usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *place: Any) -> None:
+            if issubclass(category, DataWarning):
+                logging.getLogger("softmmp_torch").warning("%s", message)
+            else:
+                usual(message, category, *place)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def log_file(path: Path, mode: str) -> logging.Handler:

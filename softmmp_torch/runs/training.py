@@ -13,8 +13,9 @@ from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.runs import figures, team
+from softmmp_torch.runs.checkpoints import Checkpoints
+from softmmp_torch.runs.columns import fit_on
 from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
-from softmmp_torch.runs.data import fingerprint, fit_on, load_splits
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
 from softmmp_torch.runs.folders import (
     CHECKPOINT_NAME,
@@ -26,6 +27,7 @@ from softmmp_torch.runs.folders import (
 )
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.runs.prediction import write_mistakes
+from softmmp_torch.runs.splits import fingerprint, load_splits
 from softmmp_torch.runs.terminal import log_file, logging_to, percent
 
 log = logging.getLogger(__name__)
@@ -78,18 +80,20 @@ def _run(config: Config, folder: Path) -> None:
     config = resolve(config)
     model = build_classifier(config)
     write_config(folder, config)
-    train, test = load_splits(config["data"])
+    checkpoints = Checkpoints(folder, config["checkpoint_seconds"])
+    train, test = load_splits(config["data"], checkpoints.version)
 
-    digest = fingerprint(train)
-    with Monitor(folder, model, digest, config["checkpoint_seconds"]) as monitor:
-        team.hand_out(team.Job(config, digest, monitor.resume))
-        fit_on(model, train, config["features"]["name"] == "raw", callback=monitor, resume=monitor.resume)
-        seconds = monitor.seconds
+    digest = fingerprint(train, checkpoints.version)
+    checkpoints.begin(model, digest)
+    with Monitor(model, checkpoints) as monitor:
+        team.hand_out(team.Job(config, digest, checkpoints.resume, checkpoints.version))
+        fit_on(model, train, config["data"], callback=monitor, resume=checkpoints.resume)
+        seconds = checkpoints.seconds
         model.save(folder / MODEL_NAME)
 
         tested = None if test is None else evaluate(model, test)
         metrics = _metrics(model, train, tested, seconds)
-        pictures = figures.of_evaluation(tested or evaluate(model, train))
+        pictures = figures.of_evaluation(tested or evaluate(model, train), model)
         for name, figure in pictures.items():
             monitor.board.log_figure(name, figure, model.n_iter_)
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}

@@ -11,8 +11,8 @@ from torch import Tensor
 from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
-from softmmp_torch.features.gradient import GradientFeatures
-from softmmp_torch.learning.estimator import Classifier, Network
+from softmmp_torch.learning.chain import Network
+from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
@@ -32,9 +32,11 @@ class SoftMMPNetwork(Network):
         self.mixture = DiagonalMixture(classes, components, features, rotate_components=rotations > 1)
         self.pseudo = PseudoProbability(classes)
 
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.pseudo.score(self.mixture(z))
-        return scores, pseudo_probability(scores.amax(1).double())
+    def forward(self, z: Tensor) -> Tensor:
+        return self.pseudo.score(self.mixture(z))
+
+    def resemblance(self, z: Tensor) -> Tensor:
+        return pseudo_probability(self(z).amax(1).double())
 
     def multiply_adds(self) -> int:
         classes, components, features = self.mixture.means.shape
@@ -120,7 +122,7 @@ class SoftMMPClassifier(Classifier):
         validation_fraction: float = 0.2,
         scaling: str = "auto",
         n_features: int | None = 100,
-        features: GradientFeatures | None = None,
+        features: Any = None,
         n_distortions: int = 4,
         device: str = "auto",
         random_state: Any = None,
@@ -157,7 +159,7 @@ class SoftMMPClassifier(Classifier):
 
     def pseudo_proba(self, X: Any) -> np.ndarray:
         """Eq. 1 for each class. The values lie in [0, 1] and need not sum to 1: all may be low."""
-        return pseudo_probability(self._forward(X)[0].double()).numpy()
+        return self._answer(X, lambda chain, x: [pseudo_probability(chain.scores(x).double())])[0]
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -178,10 +180,10 @@ class SoftMMPClassifier(Classifier):
             check_choice(name, getattr(self, name), (False, True))
 
     def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
-        if self.covariance == "full" and folds.x.shape[2] > LARGEST_FULL:
+        if self.covariance == "full" and folds.x.shape[-1] > LARGEST_FULL:
             raise ValueError(f"covariance='full' needs n_features of at most {LARGEST_FULL}.")
         generator = seeded(seed, "start", folds.x.device)
-        shares = folds.labels.bincount(folds.sample_weights) / folds.sample_weights.sum()
+        shares = folds.class_weights[0].float() / folds.sample_weights.sum()
         log_priors = (shares * folds.n_classes).log() * (self.priors == "empirical")
 
         samples = ClassSamples(folds, generator)
@@ -230,6 +232,6 @@ class SoftMMPClassifier(Classifier):
             folds, space, loss, optimizer, self.data_selection, self.damping, self.compile, self.cuda_graph
         )
 
-    def _empty_network(self, tensors: Mapping[str, Tensor]) -> SoftMMPNetwork:
+    def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:
         classes, components, features = tensors["mixture.means"].shape
         return SoftMMPNetwork(classes, components, features, tensors["mixture.axes"].shape[1])

@@ -34,9 +34,18 @@ def top_two(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, scores.scatter(0, winner[None], -torch.inf).amax(0), winner
 
 
+def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
+    """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
+    folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
+    return torch.cat(
+        [ranks.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
+    )
+
+
 class Everything:
     def __init__(self, frames: Frames, x: Tensor) -> None:
-        self.frames, self.x, self.length = frames, x, len(x)
+        """`x` is `[folds, samples, features]`."""
+        self.frames, self.x, self.length = frames, x, x.shape[1]
 
     def samples(self, classes: slice) -> Tensor:
         """`[1, 1, samples]`: the same for every class."""
@@ -44,7 +53,7 @@ class Everything:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        densities = ranks.map_samples(partial(log_density, self.frames, model.coefficients()), self.x)
+        densities = fold_densities(self.frames, model.coefficients(), self.x)
         return densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
 
 
@@ -54,7 +63,7 @@ class Shortlists:
     def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
         self.frames, self.x, self.length = frames, x, length
         classes = slice(int(labels.max()) + 1)
-        scores = Everything(frames[classes], x).scores(start[classes])[:, 0]
+        scores = Everything(frames[classes], x[:1]).scores(start[classes])[:, 0]
         # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
         first, second, _ = top_two(scores.scatter_(0, labels[None], -torch.inf))
         nearness = scores.sub_((first + second) / 2).scatter_(0, labels[None], torch.inf)
@@ -69,14 +78,18 @@ class Shortlists:
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
         densities = ranks.map_samples(lambda part: self._densities(model.coefficients(), part.T), lists.T)
         scores = densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
-        return scores.new_full((len(lists), 1, len(self.x)), UNWATCHED).scatter_(2, lists[:, None], scores)
+        return scores.new_full((len(lists), 1, self.x.shape[1]), UNWATCHED).scatter_(
+            2, lists[:, None], scores
+        )
 
     def _densities(self, coefficients: Tensor, lists: Tensor) -> Tensor:
         height, width = tile_shape(self.length, self.frames.n_statistics, self.x.device)
-        rows = []
+        rows, folds = [], torch.arange(len(lists), device=lists.device)[:, None] // len(self.lists)
         for tile in slices(len(lists), height):
             frames = self.frames[tile]
             expressed = frames.express(coefficients[tile])
             parts = lists[tile].split(width, dim=1)
-            rows.append(torch.cat([frames.evaluate(expressed, self.x[part].mT) for part in parts], dim=2))
+            rows.append(
+                torch.cat([frames.evaluate(expressed, self.x[folds[tile], part].mT) for part in parts], dim=2)
+            )
         return torch.cat(rows)

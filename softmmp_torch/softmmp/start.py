@@ -11,6 +11,7 @@ from torch import Tensor
 
 from softmmp_torch import ranks
 from softmmp_torch.learning.folds import Folds
+from softmmp_torch.linalg import eigh
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.autoclass import choose_counts
@@ -37,8 +38,8 @@ class ClassSamples:
     """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
 
     def __init__(self, folds: Folds, generator: torch.Generator) -> None:
-        versions, samples, _ = folds.x.shape
-        self.x = folds.x.flatten(0, 1)
+        _, versions, samples, _ = folds.x.shape
+        self.x = folds.x.flatten(0, 2)
         labels = folds.labels.repeat(versions)
         order = torch.randperm(len(labels), generator=generator, device=labels.device)
         order = order[labels[order].argsort(stable=True)]
@@ -49,7 +50,8 @@ class ClassSamples:
         indices = order[sizes.cumsum(0) - sizes + place.minimum(sizes - 1)]
         self.weights = (folds.weights[:, indices % samples] * (place < sizes)).flatten(0, 1)
         self.weights /= self.weights.mean(1, keepdim=True)
-        self.indices = indices.repeat(folds.n_folds, 1)
+        firsts = len(labels) * torch.arange(folds.n_folds, device=labels.device)
+        self.indices = (firsts[:, None, None] + indices).flatten(0, 1)
         self.n_classes = folds.n_classes
 
         centres, axes = [], []
@@ -58,7 +60,7 @@ class ClassSamples:
             centre = (x * weights).mean(1)
             centred = x - centre[:, None]
             centres.append(centre)
-            axes.append(torch.linalg.eigh((centred * weights).mT @ centred).eigenvectors)
+            axes.append(eigh((centred * weights).mT @ centred)[1])
         self.frames = Frames(torch.cat(centres), ranks.agreed(torch.cat(axes))[:, None])
 
     def fit(
@@ -76,7 +78,7 @@ class ClassSamples:
             estimate = fit_mixtures(z, start, floor=EM_FLOOR, full=full, iterations=iterations)
             means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)
             if full:
-                variances, turns = torch.linalg.eigh(variances)
+                variances, turns = eigh(variances)
                 means, axes = (means[:, :, None] @ turns)[:, :, 0], axes @ turns
             parts.append((axes, estimate.logits.flatten(1), means, variances.clamp(min=0)))
         axes, logits, means, variances = map(torch.cat, zip(*parts, strict=True))

@@ -70,14 +70,14 @@ def choose_structure(
         trials.append((min(scores), replace(shape, floor=floor)))
     good_enough = min(score for score, _ in trials) * (1 + TOLERANCE) + 1e-6
     finalists = [structure for score, structure in trials if score <= good_enough]
-    return min(finalists, key=lambda structure: structure.cost(folds.x.shape[2]))
+    return min(finalists, key=lambda structure: structure.cost(folds.x.shape[-1]))
 
 
 def _shapes(
     request: Request, folds: Folds, samples: ClassSamples, generator: torch.Generator
 ) -> list[Structure]:
     """The candidates, floors aside. The first is the one to take when nothing is held out."""
-    features, sizes = folds.x.shape[2], folds.labels.bincount()
+    features, sizes = folds.x.shape[-1], folds.labels.bincount()
     validated = request.n_components == "auto"
     kinds = [request.covariance == "full"]
     if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
@@ -121,7 +121,7 @@ def _held_out_brier(
         classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
         rows.append((folds.held_out_by == fold).nonzero()[:, 0])
         densities = partial(log_density, fits.frames[classes], coefficients[classes])
-        scores.append(ranks.map_samples(densities, folds.x[0, rows[-1]]))
+        scores.append(ranks.map_samples(densities, folds.x[fold, 0, rows[-1]]))
     labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
     by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
     return [brier_score(densities + log_priors, labels, weights) for densities in by_floor]

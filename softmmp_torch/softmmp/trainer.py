@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from softmmp_torch import ranks
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.learning.rounds import Review
-from softmmp_torch.nn.mixture import diagonal_coefficients, log_density
+from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
@@ -17,7 +18,7 @@ from softmmp_torch.optim.replay import replay
 from softmmp_torch.softmmp.evaluator import Evaluator
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
-from softmmp_torch.softmmp.shortlists import Everything, Shortlists, shortlist_length, top_two
+from softmmp_torch.softmmp.shortlists import Everything, Shortlists, fold_densities, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 
@@ -36,12 +37,13 @@ def first_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Te
     score differs by 2 between those. A fold's classes share both, so step 0 is the EM classifier.
     """
     some = torch.randperm(len(folds.labels), generator=torch.Generator().manual_seed(0))[:10_000]
-    x, labels = folds.x[-1, some], folds.labels[some]
+    some = some.to(folds.labels.device)
+    x, labels = folds.x[:, -1, some], folds.labels[some]
     coefficients = diagonal_coefficients(start.logits, start.means, start.variances + floor)
-    densities = log_density(start.frames, coefficients[:, None], x).view(folds.n_folds, -1, len(x))
+    densities = fold_densities(start.frames, coefficients[:, None], x).view(folds.n_folds, -1, len(some))
     index = labels.expand(folds.n_folds, 1, -1)
-    own = densities.gather(1, index)[:, 0].median(1).values
-    rival = densities.scatter(1, index, -torch.inf).amax(1).median(1).values
+    own = densities.gather(1, index)[:, 0].quantile(0.5, dim=1)
+    rival = densities.scatter(1, index, -torch.inf).amax(1).quantile(0.5, dim=1)
     beta, pivot = 2 / (own - rival).clamp(min=1), (own + rival) / 2
     return beta.log().repeat_interleave(folds.n_classes), pivot.repeat_interleave(folds.n_classes)
 
@@ -58,12 +60,12 @@ class SoftMMPTrainer:
     cuda_graph: bool
 
     def __post_init__(self) -> None:
-        self.x, self.labels = self.folds.x.flatten(0, 1), self.folds.labels.repeat(len(self.folds.x))
-        self.room = length = shortlist_length(self.labels) if self.data_selection else len(self.x)
+        self.x, self.labels = self.folds.x.flatten(1, 2), self.folds.labels.repeat(self.folds.x.shape[1])
+        self.room = length = shortlist_length(self.labels) if self.data_selection else len(self.labels)
         per_sample = len(self.space.origin) * self.space.frames.n_statistics
         if self.data_selection:
             affordable = WORK // (per_sample * self.space.shape[0])
-            quarter_class = min(len(self.x) // (4 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
+            quarter_class = min(len(self.labels) // (4 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
             self.room = min(self.room, max(LEAST_ROOM, affordable, quarter_class))
         if per_sample * self.room > LIFTED_FLOATS:
             advice = "Lower n_features" if self.data_selection else "Turn on data_selection"
@@ -72,7 +74,7 @@ class SoftMMPTrainer:
                 f"over the limit of {LIFTED_FLOATS // 2**28} GiB. {advice}."
             )
         self.watched: Everything | Shortlists = Everything(self.space.frames, self.x)
-        if length < len(self.x):
+        if length < len(self.labels):
             start = self.space.decode(torch.zeros_like(self.space.origin)[:, None])
             self.watched = Shortlists(self.space.frames, self.x, self.labels, start, length)
 
@@ -94,21 +96,23 @@ class SoftMMPTrainer:
             chosen.append(samples[:, 0])
             selected.append(vars(pairs).values())
         pairs = Pairs(*map(torch.cat, zip(*selected, strict=True)))
-        self.evaluator = self._prepare(torch.cat(chosen), pairs)
+        evaluator = self._prepare(torch.cat(chosen), pairs)
 
         objective = torch.cat(objectives) + self.loss.of_model(self.space, x, model)[:, 0]
         by_fold = scores.view(folds.n_folds, folds.n_classes, -1)[..., : len(folds.labels)].mT
-        return self._report(state, model, by_fold, objective[: folds.n_classes])
+        return self._report(state, model, evaluator, by_fold, objective[: folds.n_classes])
 
-    def advance(self, state: State, generator: torch.Generator, done: int, until: int) -> State:
+    def advance(
+        self, state: State, review: Review, generator: torch.Generator, done: int, until: int
+    ) -> State:
         steps = replay if self.cuda_graph else advance
-        moved = steps(self.optimizer, self.evaluator, state, generator, done, until)
+        moved = steps(self.optimizer, review.lesson, state, generator, done, until)
         return replace(moved, x=moved.x.lerp(state.x, self.damping))
 
     def model(self, state: State) -> Tensor:
         return state.x
 
-    def network(self, model: Tensor, fold: int) -> dict[str, Tensor]:
+    def network(self, model: Tensor, fold: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         classes = slice(fold * self.folds.n_classes, (fold + 1) * self.folds.n_classes)
         decoded, frames = self.space.decode(model[:, None]), self.space.frames[classes]
         return {
@@ -120,15 +124,15 @@ class SoftMMPTrainer:
             "mixture.variance_floor": model.new_tensor(decoded.floor),
             "pseudo.log_kappa": decoded.log_kappa[classes, 0, 0],
             "pseudo.log_beta": decoded.log_beta[classes, 0, 0],
-        }
+        }, {}
 
     def _all_pairs(self, scores: Tensor) -> Iterator[tuple[slice, Tensor, Pairs]]:
         """A few problems at a time: the indices of the samples that they watch, and their pairs."""
         n_classes, labels = self.folds.n_classes, self.labels
-        for fold, weights in enumerate(self.folds.weights.repeat(1, len(self.folds.x))):
+        for fold, weights in enumerate(self.folds.weights.repeat(1, self.folds.x.shape[1])):
             problems = range(fold * n_classes, (fold + 1) * n_classes)
             first, second, winner = top_two(scores[problems.start : problems.stop, 0])
-            sizes = labels.bincount(weights.double())[:, None, None]
+            sizes = self.folds.x.shape[1] * self.folds.class_weights[fold, :, None, None]
             m, n = (size.float().clamp(min=1e-30) for size in (sizes, sizes.sum() - sizes))
             rival_weights = weights * (n_classes / weights.sum())
             for block in slices(n_classes, max(1, BLOCK_PAIRS // self.watched.length)):
@@ -149,20 +153,23 @@ class SoftMMPTrainer:
         chosen, *columns = (ranks.share(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values()))
         frames = self.space.frames
         lifted = self.x.new_empty(len(chosen), frames.n_statistics, chosen.shape[1])
+        folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
         for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (frames.n_statistics * used))):
-            lifted[rows] = frames[rows].lift(self.x[chosen[rows]].mT)
+            lifted[rows] = frames[rows].lift(self.x[folds[rows], chosen[rows]].mT)
         return Evaluator(self.space, self.loss, Pairs(*columns), lifted, self.compile)
 
-    def _report(self, state: State, model: Candidates, scores: Tensor, objective: Tensor) -> Review:
+    def _report(
+        self, state: State, model: Candidates, evaluator: Evaluator, scores: Tensor, objective: Tensor
+    ) -> Review:
         classes = slice(self.folds.n_classes)
-        selected = ranks.total((self.evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
+        selected = ranks.total((evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
         scalars = {
             "soft_target/high": float(model.high[classes].mean()),
             "soft_target/low": float(model.low[classes].mean()),
-            "selected_share": float(selected) / len(self.x),
+            "selected_share": float(selected) / len(self.labels),
         }
         if (sigma := getattr(state, "sigma", None)) is not None:
             scalars["sigma"] = float(sigma[classes].mean())
         stopped = bool(state.stopped.all())
         per_class = {"objective_per_class": objective}
-        return Review(scores, float(objective.mean()), stopped, scalars, per_class)
+        return Review(scores, float(objective.mean()), stopped, evaluator, scalars, per_class)

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import logging
 import struct
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from sklearn.datasets import dump_svmlight_file
 from softmmp_torch import GradientFeatures
 from softmmp_torch.data import arrays
 from softmmp_torch.data.images import read_image
-from softmmp_torch.data.labels import look_alikes, match_labels
+from softmmp_torch.data.labels import look_alikes, match_labels, typed
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Layout, Query
+from softmmp_torch.data.samples import Query
+from softmmp_torch.features.columns import Layout
 
 
 def read(name, **query):
@@ -53,13 +55,14 @@ FORMS = {
     "cut_out.png": lambda ink: grey(np.pad(np.dstack([1 - ink, 0 * ink + 1]), ((1, 1), (1, 1), (0, 0)))),
     "palette.png": lambda ink: grey(ink).convert("P"),
     "turned.jpg": turned,
+    "turned.tif": turned,
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_an_image_gives_the_same_features(name, ink):
     image = FORMS[name](ink)
-    image.save(name, **{"exif": image.getexif(), "quality": 100} if name.endswith("jpg") else {})
+    image.save(name, exif=image.getexif(), **{"quality": 100} if name.endswith("jpg") else {})
     wanted, got = GradientFeatures().transform([ink, read_image(Path(name))])
     assert np.linalg.norm(got - wanted) < 0.05 * np.linalg.norm(wanted)
 
@@ -96,7 +99,7 @@ def test_npz(order, digits, monkeypatch):
         ({"data": np.eye(2)}, "no array 'x'. It has: data"),
         ({"x": np.eye(2), "y": np.array([{}, {}])}, "pickled"),
         ({"x": np.eye(2), "y": np.arange(3)}, "2 samples"),
-        ({"x": np.array([[1, 2], [np.nan, 3]]), "y": np.arange(2)}, r"x\[1, 0\] is nan"),
+        ({"x": np.array([[[1, 2], [np.nan, 3]]]), "y": np.arange(1)}, r"x\[0, 1, 0\] is nan"),
         ({"x": np.ones(2), "y": np.arange(2)}, "Expected numbers"),
     ],
 )
@@ -131,7 +134,7 @@ def test_libsvm_as_scikit_learn_writes_it(zero_based, blobs):
     np.testing.assert_allclose(samples.x, x)
     Path("new.txt").write_text(f"+1 {2 - zero_based}:5 99:1\n")
     new = read("new.txt", layout=samples.layout)
-    assert (new.x.tolist(), new.y.tolist()) == ([[0, 5, 0, 0]], ["+1"])
+    assert (new.x.tolist(), new.y.tolist()) == ([[0, 5, 0, 0]], ["1"])
 
 
 @pytest.mark.parametrize("zero_based", [True, False])
@@ -188,3 +191,41 @@ def test_labels_match_by_value_unless_they_are_names():
 def test_labels_that_were_probably_meant_as_one_are_found():
     alike = ["Rose", "rose", "caf\u00e9", "cafe\u0301", "7", "7.0"]
     assert look_alikes([*alike, "007", "a", "A", "tulip"]) == alike
+
+
+def test_no_file_is_passed_over_in_silence(ink, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("softmmp_torch"), "propagate", True)
+    for name, format in {"train/a.ppm": "PPM", "train/b.pnm": "PPM", "test/c.jfif": "JPEG"}.items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        grey(ink).save(Path("set", name), format)
+    Path("set/test/d.heic").touch()
+    assert len(list(read("set").x)) == 3
+    assert "Passed over 1 file, such as set/test/d.heic" in caplog.text
+    assert "look like splits" in caplog.text
+
+
+def test_a_mistyped_exif_tag_does_not_matter(ink):
+    tags = struct.pack("<2sHIH", b"II", 42, 8, 2) + struct.pack("<HHII", 0x112, 3, 1, 6)
+    tags += struct.pack("<HHI4sI", 0x11A, 2, 3, b"72", 0)  # A resolution as text.
+    turned(ink).save("a.png", exif=b"Exif\0\0" + tags)
+    np.testing.assert_allclose(read_image(Path("a.png")), 255 * ink, atol=0.51)
+
+
+def test_emnist_comes_upright(digits):
+    images = digits[0][:5]
+    Path("emnist-images-idx3-ubyte").write_bytes(idx(images.transpose(0, 2, 1)))
+    Path("emnist-labels-idx1-ubyte").write_bytes(idx(digits[1][:5]))
+    assert np.array_equal(read("emnist-images-idx3-ubyte").x, images)
+
+
+def test_libsvm_labels_are_numbers():
+    Path("d.txt").write_text("+1 1:1\n1 1:2\n1.0 1:3\n-1 1:4\n")
+    assert read("d.txt").y.tolist() == ["1", "1", "1", "-1"]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [(["1", "-2"], [1, -2]), (["True", "False"], [True, False]), (["007", "1"], ["007", "1"])],
+)
+def test_labels_keep_their_type(written, meant):
+    np.testing.assert_array_equal(typed(np.array(written)), np.array(meant), strict=True)

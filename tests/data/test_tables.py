@@ -1,9 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
 
+from softmmp_torch import TableEncoder
 from softmmp_torch.data import tables
 from softmmp_torch.data.reading import read_blocks, read_labelled
 from softmmp_torch.data.samples import Query
@@ -18,6 +20,10 @@ UCI = Path(__file__).parents[3] / "shared" / "data" / "uci"
 def read(text, name="table.csv", **query):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return read_labelled(Path(name), Query(**query))
+
+
+def values(samples):
+    return TableEncoder().fit_transform(samples.x).tolist()
 
 
 SAME = {
@@ -46,18 +52,16 @@ SAME = {
 @pytest.mark.parametrize("label", ["kind", "-1"])
 def test_files_as_people_save_them_read_like_the_clean_one(form, label):
     samples = read(SAME[form], label=label)
-    assert (samples.x.tolist(), samples.y.tolist(), samples.layout.names) == (X, Y, ["width", "height"])
+    assert (values(samples), samples.y.tolist(), samples.layout.names) == (X, Y, ["width", "height"])
 
 
 @pytest.mark.parametrize(
     ("text", "query", "message"),
     [
-        (CLEAN.replace("0.25", ""), {}, "row 3, column 'height': the cell is empty"),
-        (CLEAN.replace("0.25", "tall"), {}, "row 3, column 'height': 'tall' is not a finite number"),
-        (CLEAN.replace("0.25", "nan"), {}, "row 3, column 'height'"),
+        (CLEAN.replace("0.25", "tall"), {}, "row 3, column 'height': 'tall' is not a number"),
+        (CLEAN.replace("0.25", "inf"), {}, "row 3, column 'height'"),
         (BODY.replace("-2", "x"), {"label": "-1"}, "row 1, column 1: 'x'"),
-        (CLEAN.replace("NA", ""), {}, "row 3, column 'kind': the label is empty"),
-        (CLEAN + "1,2,a,4\n", {}, "row 6 has 4 cells"),
+        (CLEAN + "1,2,a,4\n", {}, "row 6: it has 4 cells"),
         ("a;b\n1,234;x\n2;y\n", {}, "thousands or decimals"),
         ("a;b\n1,5;x\n2.500;y\n", {}, "has a point"),
         (CLEAN.replace("NA", '"NA'), {}, "quotation marks"),
@@ -67,26 +71,30 @@ def test_files_as_people_save_them_read_like_the_clean_one(form, label):
         (CLEAN.replace("kind\n", "kind\ncm,cm,name\n"), {}, "both look like headers"),
         ("400,410,kind\n1,2,a\n3,4,a\n5,6,b\n7,8,b\n", {}, "may be a header"),
         (CLEAN + "12,6,Total\n", {}, "no sample"),
-        (CLEAN.replace("\n", ",note\n"), {}, "'kind' and column 'note' hold text. Name the label"),
+        (
+            CLEAN.replace("007", "x").replace("\n", ",note\n"),
+            {},
+            "'kind' and column 'note' hold text. Name the label",
+        ),
         ("", {}, "no samples"),
-        ("a,b\n", {}, "no column holds numbers"),
+        ("a,b\n", {}, "no samples"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(text, query, message):
     with pytest.raises(ValueError, match=message):
-        read(text, **query)
+        values(read(text, **query))
 
 
 def test_the_label_is_found_by_name_by_being_text_or_by_coming_last():
     assert read("Class,a\n1,2\n3,4\n").y.tolist() == ["1", "3"]
     assert read("x,1,2\ny,3,4\nx,5,6\n").y.tolist() == ["x", "y", "x"]
     assert read("1,2\n3,4\n").y.tolist() == ["2", "4"]
-    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.tolist() == [[1, 2], [3, 4]]
-    assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.tolist() == [[2], [4]]
+    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.to_numpy().tolist() == [[1, 2], [3, 4]]
+    assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.to_numpy().tolist() == [[2], [4]]
 
 
 def test_a_header_of_column_numbers_is_no_sample():
-    assert read("0,1,2,3\n9,8,7,0\n6,5,4,1\n").x.tolist() == [[9, 8, 7], [6, 5, 4]]
+    assert read("0,1,2,3\n9,8,7,0\n6,5,4,1\n").x.to_numpy().tolist() == [[9, 8, 7], [6, 5, 4]]
 
 
 def test_parquet_and_xlsx():
@@ -98,7 +106,7 @@ def test_parquet_and_xlsx():
     book.save("table.xlsx")
     for name in "table.parquet", "table.xlsx":
         samples = read_labelled(Path(name), Query())
-        assert (samples.x.tolist(), samples.y.tolist()) == (X, Y)
+        assert (values(samples), samples.y.tolist()) == (X, Y)
 
 
 def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
@@ -107,7 +115,7 @@ def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
         with pd.ExcelWriter(name) as book:
             first.to_excel(book, sheet_name="First", index=False)
             frame.to_excel(book, sheet_name="Data", index=False)
-    assert read_labelled(Path("cover.xlsx"), Query()).x.tolist() == X
+    assert read_labelled(Path("cover.xlsx"), Query()).x.to_numpy().tolist() == X
     with pytest.raises(ValueError, match="several sheets: 'First', 'Data'"):
         read_labelled(Path("two.xlsx"), Query())
 
@@ -117,7 +125,7 @@ def test_later_files_match_by_name_or_else_by_position(text):
     layout = read(CLEAN).layout
     Path("new.csv").write_text(text)
     (block,) = read_blocks(Path("new.csv"), Query(labelled=False, layout=layout))
-    assert block.x.tolist() == [[1, 2]]
+    assert values(block) == [[1, 2]]
 
 
 @pytest.mark.parametrize(
@@ -149,3 +157,51 @@ def test_a_long_table_comes_in_blocks(monkeypatch):
 def test_the_uci_files_load_as_they_are(name, shape, classes):
     samples = read_labelled(UCI / name, Query())
     assert (samples.x.shape, len(set(samples.y))) == (shape, classes)
+
+
+def test_gaps_words_and_quotes_come_through():
+    samples = read('a,b,note,kind\n,2,"x, ""y""\nz",p\n?,NA,w,q\n3,4,w,\n5,6,,p\n', label="KIND")
+    assert samples.names.tolist() == ["table.csv:2", "table.csv:4", "table.csv:6"]
+    assert samples.x.fillna(0).to_numpy().tolist() == [[0, 2, 'x, "y"\nz'], [0, 0, "w"], [5, 6, 0]]
+
+
+@pytest.mark.parametrize("header", ["", "colour,shape,kind\n"])
+def test_a_table_of_words_alone_may_have_a_header_or_none(header):
+    assert len(read(header + "red,round,a\nblue,flat,b\n" * 3, label="-1")) == 6
+
+
+def test_a_first_row_with_gaps_is_no_title_and_a_mostly_empty_last_column_counts():
+    samples = read("a,x,,\n" + "b,y,1,\n" * 5 + "a,y,2,7\n", label="0")
+    assert samples.x.shape == (7, 3)
+
+
+def test_thousands_are_read_beside_decimal_commas():
+    assert values(read("a;b;kind\n3.750,0;1,5 mm;x\n2,25;2 mm;y\n", label="kind")) == [[3750, 1.5], [2.25, 2]]
+
+
+def test_arff():
+    header = (
+        "% notes\n@RELATION r\n@attribute 'a b' real\n@attribute code {1, 2}\n@attribute y{'p q',r}\n@DATA\n"
+    )
+    samples = read(header + "1.5, 2, 'p q'\n% more\n?,?,r\n{0 4, 2 r}\n", name="t.arff")
+    assert (samples.layout.names, samples.y.tolist()) == (["a b", "code"], ["p q", "r", "r"])
+    np.testing.assert_array_equal(
+        values(samples), [[1.5, 0, 0, 0, 1, 0], [np.nan, 1, 1, 0, 0, 0], [4, 0, 0, 1, 0, 0]]
+    )
+
+
+def test_a_named_index_is_no_feature():
+    pd.DataFrame(X, columns=["width", "height"], index=pd.Index([9, 4, 1, 0], name="no")).assign(
+        kind=Y
+    ).to_parquet("t.parquet")
+    assert values(read_labelled(Path("t.parquet"), Query(label="-1"))) == X
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_too_much_is_refused_before_the_body_is_parsed(name, monkeypatch):
+    frame = pd.DataFrame(X * 100).add_prefix("c").assign(kind=Y * 100)
+    (frame.to_csv if name == "t.csv" else frame.to_parquet)(name, index=False)
+    monkeypatch.setattr(tables, "MOST_VALUES", 700)
+    monkeypatch.setattr(tables, "_without_totals", None)
+    with pytest.raises(ValueError, match="over the limit of 700"):
+        read_labelled(Path(name), Query())

@@ -125,7 +125,7 @@ def test_both_halves_of_an_m_step_raise_e(blobs):
 
     posterior = joint().softmax(1)
     values = [neighbourhoods.expectation(joint(), posterior).sum()]
-    batch = Batch(x, neighbourhoods.posterior_means(codewords, posterior).T, torch.ones(6, len(x)))
+    batch = Batch(x[None], neighbourhoods.posterior_means(codewords, posterior).T, torch.ones(6, len(x)))
     for step in range(20):
         state = networks.learn(state, batch, generator, step, 1.0)
     values.append(neighbourhoods.expectation(joint(), posterior).sum())
@@ -139,7 +139,7 @@ def test_a_madaline_turns_only_the_fewest_and_least_sure_neurons():
     sums = torch.tensor([[2.0, -0.1, -3.0, -0.5, -1.0], [1.0, 0.1, 0.2, -0.1, -2.0]])
     state = networks.init(2, torch.Generator())
     state.x.copy_(torch.stack([sums, torch.zeros(2, 5)], dim=2).flatten(1))
-    batch = Batch(torch.ones(1, 1), targets=torch.ones(2, 1), weights=torch.ones(2, 1))
+    batch = Batch(torch.ones(1, 1, 1), targets=torch.ones(2, 1), weights=torch.ones(2, 1))
     learned = networks.learn(state, batch, torch.Generator(), 0, 1.0)
     assert (learned.x != state.x).view(2, 5, 2).any(2).nonzero().tolist() == [[0, 1], [0, 3]]
-    assert (activations(networks, learned.x, batch.x) > 0).all()
+    assert (activations(networks, learned.x, batch.x[0]) > 0).all()

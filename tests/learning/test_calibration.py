@@ -10,7 +10,7 @@ from softmmp_torch.learning.calibration import (
     fit_calibration,
     rejection_curve,
 )
-from softmmp_torch.learning.folds import make_folds
+from softmmp_torch.learning.folds import Folds, deal_folds
 
 
 @pytest.fixture
@@ -44,11 +44,13 @@ def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
     x, y = make_blobs(6000, 2, centers=[[0, 0], [3, 0], [0, 3]], random_state=0)
     model = quick().fit(x[:2000], y[:2000])
     x, y = x[2000:], y[2000:]
-    assert log_loss(y, model.predict_proba(x)) < log_loss(y, model._forward(x)[0].softmax(1))
+    assert log_loss(y, model.predict_proba(x)) < log_loss(
+        y, model.chain_.scores(torch.tensor(x).float()).softmax(1)
+    )
     accepted = model.confidence(x) >= model.reject_threshold(0.06)
     assert 1 - model.score(x, y) > 0.09
     assert 1 - model.score(x[accepted], y[accepted]) == pytest.approx(0.06, abs=0.025)
-    assert model.reject_threshold(0.5) == model.validation_.confidence.min() > 0
+    assert 0.96 < (model.confidence(x) >= model.reject_threshold(0.5)).mean() < 1
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
 )
 def test_folds_are_stratified_and_never_empty_a_class(samples, fraction, held_out):
     labels = torch.cat([torch.arange(samples - 1) % 2, torch.tensor([2])])
-    folds = make_folds(torch.zeros(1, samples, 1), labels, torch.ones(samples), fraction, torch.Generator())
+    folds = Folds(labels, torch.ones(samples), deal_folds(labels, fraction, torch.Generator()))
     assert len(folds.held_out) == pytest.approx(held_out, abs=2)
     assert (folds.weights[0] == 1).all()
     for weights in folds.weights[1:]:

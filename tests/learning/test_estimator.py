@@ -10,13 +10,14 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from softmmp_torch import GradientFeatures
+from softmmp_torch import ECOCClassifier, GradientFeatures, load
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": (
+    f"check_sample_weight_equivalence_on_{kind}_data": (
         "The folds, the starts and the batches are drawn over rows, so a repeated row and a row "
         "of weight 2 give statistically equal but not identical fits."
     )
+    for kind in ("dense", "sparse")
 }
 
 
@@ -182,7 +183,7 @@ def test_data_without_information_gives_finite_answers(x, quick):
     ("x", "y", "message"),
     [
         (np.eye(4), np.zeros(4), "only one class"),
-        (np.eye(4) * np.nan, np.arange(4) % 2, "NaN"),
+        (np.full((4, 2), np.inf), np.arange(4) % 2, "inf is beyond"),
         (np.broadcast_to(0.0, (100_000, 50_000)), np.arange(100_000) % 2, "values, over the limit"),
         (np.broadcast_to(0.0, (2, 200_000)), np.arange(2), "columns, over the limit"),
         (np.zeros((5000, 1)), np.arange(5000), "classes"),
@@ -193,3 +194,28 @@ def test_data_without_information_gives_finite_answers(x, quick):
 def test_impossible_data_is_refused_in_plain_words(x, y, message, quick):
     with pytest.raises(ValueError, match=message):
         quick().fit(x, y)
+
+
+@pytest.mark.parametrize("change", ["labels", "cell", "weights", "rows", "setting"])
+def test_a_checkpoint_resumes_only_its_own_fit(change, quick, blobs):
+    x, y = blobs
+    checkpoints = []
+    quick().fit(x, y, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()}))
+    others = {
+        "labels": (x, (y + 1) % 3),
+        "cell": (x + np.eye(300, 1), y),
+        "weights": (x, y, 1 + y),
+        "rows": (x[1:], y[1:]),
+    }
+    with pytest.raises(ValueError, match="n_features was 100" if change == "setting" else "data changed"):
+        quick(n_features=2 if change == "setting" else 100).fit(
+            *others.get(change, blobs), resume=checkpoints[1]
+        )
+
+
+def test_a_setting_changed_after_the_fit_changes_nothing_saved_or_not(blobs):
+    model = ECOCClassifier(max_iter=2, random_state=0).fit(*blobs)
+    before = model.predict_proba(blobs[0])
+    model.set_params(decoding="hamming", network="madaline").save("model")
+    for each in model, load("model"):
+        np.testing.assert_array_equal(each.predict_proba(blobs[0]), before)

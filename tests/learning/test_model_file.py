@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from softmmp_torch import GradientFeatures, load
-from softmmp_torch.learning import model_file
+from softmmp_torch.learning import archive
 
 STORED = Path(__file__).parent / "stored"
 
@@ -42,6 +42,11 @@ def test_files_of_every_format_version_still_give_their_answers(name):
     proba, confidence = load(STORED / name).assess(np.array(answers["inputs"]))
     np.testing.assert_allclose(proba, answers["proba"], atol=1e-4)
     np.testing.assert_allclose(confidence, answers["confidence"], atol=1e-4)
+    load(STORED / name).save("again")
+    for model in load(STORED / name), load("again"):
+        assert model.predict(np.array(answers["inputs"])).tolist() == answers["labels"]
+        np.testing.assert_array_equal(model.confidence(np.array(answers["inputs"])), confidence)
+        assert answers["threshold"] is None or model.reject_threshold(0.2) == answers["threshold"]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +57,7 @@ def test_files_of_every_format_version_still_give_their_answers(name):
         (lambda whole: pickle.dumps({}), "not a softmmp model"),
         (lambda whole: safetensors.torch.save({"w": torch.ones(1)}), "not a softmmp model"),
         (lambda whole: whole[:-50] + bytes([whole[-50] ^ 1]) + whole[-49:], "damaged"),
-        (lambda whole: whole.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+        (lambda whole: whole.replace(b'version\\": 1', b'version\\": 3'), "Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_clearly(spoil, message):
@@ -65,9 +70,9 @@ def test_a_full_disk_leaves_the_old_file(monkeypatch, tmp_path):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    model_file.write_archive(Path("file"), "checkpoint", {"n": 1}, {})
+    archive.write_archive(Path("file"), "checkpoint", {"n": 1}, {})
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space left on device: 'file'"):
-        model_file.write_archive(Path("file"), "checkpoint", {"n": 2}, {})
-    assert model_file.read_archive(Path("file"), "checkpoint")[0] == {"n": 1}
+        archive.write_archive(Path("file"), "checkpoint", {"n": 2}, {})
+    assert archive.read_archive(Path("file"), "checkpoint")[0] == {"n": 1}
     assert [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -6,9 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.optim import replay
-from softmmp_torch.optim.base import flatten
+from softmmp_torch.states import flatten
 
 
 class Tape(TorchDispatchMode):
@@ -54,15 +53,13 @@ def test_replayed_steps_equal_plain_ones(optimizer, options, blobs, monkeypatch)
         return tape.play
 
     monkeypatch.setattr(replay, "capture", capture)
-    x, y = torch.tensor(blobs[0]).float() / 3, torch.tensor(blobs[1])
-    folds = make_folds(x[None], y, torch.ones(len(y)), 0, torch.Generator())
-    model = SoftMMPClassifier(optimizer, optimizer_options=options, n_components=2)
-    trainer, ends = model._make_trainer(folds, model._find_start(folds, 0), 0), []
+    model = SoftMMPClassifier(optimizer, optimizer_options=options, n_components=2, validation_fraction=0)
+    trainer, ends = model.make_trainer(*blobs), []
     for trainer.cuda_graph in False, True:
         first = state = trainer.init()
         for done in 0, 7:
-            trainer.review(state, generator := torch.Generator().manual_seed(done))
-            state = trainer.advance(state, generator, done, done + 7)
+            review = trainer.review(state, generator := torch.Generator().manual_seed(done))
+            state = trainer.advance(state, review, generator, done, done + 7)
         assert not first.x.any()  # An earlier iterate may be the one that is kept.
         ends.append(flatten(state, ""))
     torch.testing.assert_close(*ends, rtol=0, atol=0)

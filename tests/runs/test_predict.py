@@ -111,6 +111,7 @@ def test_from_an_image_folder_to_predictions(features, digits, softmmp):
             Image.fromarray((240 - 15 * image).astype("u1")).save(f"set/{names[label]}/{number}.png")
     assert softmmp("train", "--data", "set", "--out", "run", "max_iter=2", f"features={features}")[0] == 0
     assert load("run").classes_.tolist() == sorted(names.values())
+    assert load("run").predict(240 - 15 * digits[0][:3]).tolist() == list(names.values())
     assert names[1] in softmmp("evaluate", "run", "--data", "set")[1]
 
     Path("set/=1+1/0.png").rename("=zero.png")
@@ -148,7 +149,7 @@ def test_a_model_from_the_command_line_matches_a_frames_columns_by_name(frame, t
     wanted = model.predict_proba(frame[list("abcd")].to_numpy())
     for x in frame[["kind", *"dcba"]], pd.DataFrame(frame[list("abcd")].to_numpy()):
         np.testing.assert_allclose(model.predict_proba(x), wanted)
-    with pytest.raises(ValueError, match="such as 'c'"):
+    with pytest.raises(ValueError, match="missing here: 'c'"):
         model.predict(frame.rename(columns={"c": "e"}))
 
 

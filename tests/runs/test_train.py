@@ -251,7 +251,7 @@ def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
     ("step", "kept"),
     [
         ("builtins.print", "metrics.json"),
-        ("softmmp_torch.runs.monitor.write_archive", "config.yaml"),
+        ("softmmp_torch.runs.checkpoints.write_archive", "config.yaml"),
         ("softmmp_torch.runs.figures.save_all", "model.safetensors"),
     ],
 )

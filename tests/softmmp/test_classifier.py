@@ -81,4 +81,4 @@ def test_digits_are_learned_and_an_unseen_one_is_doubted(digits):
         model.confidence(images[seen]), 0.05
     )
     features = GradientFeatures().transform(images[:50])
-    np.testing.assert_array_equal(model.pseudo_proba(features).max(1), model.confidence(images[:50]))
+    np.testing.assert_array_equal(model.confidence(features), model.confidence(images[:50]))

@@ -4,18 +4,14 @@ from torch import distributions
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.nn import tiling
 from softmmp_torch.softmmp import kernels
 
 
 def trainer_for(blobs, **settings):
-    x, y = torch.tensor(blobs[0]).float() / 3, torch.tensor(blobs[1])
-    folds = make_folds(x[None], y, torch.rand(len(y)) + 0.5, 0.5, torch.Generator())
-    model = SoftMMPClassifier(
-        "adam", **{"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal"} | settings
-    )
-    trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
+    usual = {"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal", "validation_fraction": 0.5}
+    model = SoftMMPClassifier("adam", random_state=0, **usual | settings)
+    trainer = model.make_trainer(*blobs, sample_weight=torch.rand(len(blobs[1])) + 0.5)
     state = trainer.init()
     return trainer, state, trainer.review(state, torch.Generator())
 
@@ -24,7 +20,7 @@ def one_at_a_time(trainer, review, x, problem, offspring):
     fold, k = divmod(problem, 3)
     m, at = trainer.space.decode(x), (problem, offspring)
     frames, own, weights = (trainer.space.frames, trainer.folds.labels == k, trainer.folds.weights[fold])
-    z = (trainer.x - frames.centres[problem]) @ frames.axes[problem]
+    z = (trainer.x[fold] - frames.centres[problem]) @ frames.axes[problem]
     normal = distributions.Normal(m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None])
     log_p = (normal.log_prob(z).sum(2) + m.logits[at].log_softmax(0)[:, None]).logsumexp(0)
     score = m.log_kappa[at] + m.log_beta[at].exp() * log_p
@@ -49,9 +45,9 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
     x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
     plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
-    batched = trainer.evaluator(x).flatten()
+    batched = review.lesson(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(trainer.evaluator(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(review.lesson(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(
         *(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5
     )
@@ -60,9 +56,9 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
 @pytest.mark.parametrize("settings", [{}, {"n_components": 1}, {"rival_weight": 0}], ids=str)
 @pytest.mark.parametrize("sigma", [0.01, 1, 30])
 def test_the_kernel_without_a_gradient_equals_the_plain_one_far_and_near(blobs, settings, sigma):
-    trainer, state, _ = trainer_for(blobs, **settings)
+    _, state, review = trainer_for(blobs, **settings)
     x = sigma * torch.randn(9, 5, state.x.shape[1])
-    fast, plain = trainer.evaluator(x), trainer.evaluator(x.requires_grad_())
+    fast, plain = review.lesson(x), review.lesson(x.requires_grad_())
     torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6)
 
 
@@ -75,9 +71,9 @@ def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda kernel: compile(kernel, backend=backend, fullgraph=True))
     monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
-    trainer, state, _ = trainer_for(blobs, compile=True)
+    _, state, review = trainer_for(blobs, compile=True)
     x = 0.3 * torch.randn(9, 5, state.x.shape[1])
-    torch.testing.assert_close(trainer.evaluator(x), trainer.evaluator(x.clone().requires_grad_()))
+    torch.testing.assert_close(review.lesson(x), review.lesson(x.clone().requires_grad_()))
     assert len(graphs) == 1
 
 
@@ -91,30 +87,30 @@ def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monk
             return result
 
     monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
-    trainer, state, _ = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
+    _, state, review = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
     with Sizes():
-        trainer.evaluator(torch.zeros(9, 100, state.x.shape[1]))
+        review.lesson(torch.zeros(9, 100, state.x.shape[1]))
     assert 2**16 < max(sizes) <= 2**17  # All pairs at once would be 5.4 million.
 
 
 def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     x, y = blobs
     apart = x + 12 * torch.eye(4)[y].numpy(), y
-    trainer, state, _ = trainer_for(apart)
+    trainer, state, review = trainer_for(apart)
     for done in range(0, 200, 20):
-        state = trainer.advance(state, torch.Generator(), done, done + 20)
+        state = trainer.advance(state, review, torch.Generator(), done, done + 20)
         review = trainer.review(state, torch.Generator())
-    assert trainer.evaluator.lifted.shape[2] < len(y) / 2
-    assert trainer.evaluator(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
+    assert review.lesson.lifted.shape[2] < len(y) / 2
+    assert review.lesson(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
 
 
 def test_a_sample_of_too_many_is_unbiased(blobs):
     trainer, state, review = trainer_for(blobs)
     trainer.room, estimates = 30, []
     for seed in range(100):
-        trainer.review(state, torch.Generator().manual_seed(seed))
-        estimates.append(trainer.evaluator(state.x[:, None])[:3].mean())
-    assert trainer.evaluator.lifted.shape[2] == 30
+        review = trainer.review(state, torch.Generator().manual_seed(seed))
+        estimates.append(review.lesson(state.x[:, None])[:3].mean())
+    assert review.lesson.lifted.shape[2] == 30
     assert torch.stack(estimates).mean().item() == pytest.approx(review.objective, rel=0.03)
 
 

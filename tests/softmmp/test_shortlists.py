@@ -3,7 +3,6 @@ import torch
 from sklearn.datasets import make_blobs
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.learning.folds import make_folds
 from softmmp_torch.softmmp import shortlists
 
 
@@ -15,11 +14,12 @@ def crowd():
 
 def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
     x, y = crowd
-    folds = make_folds(x[None], y, torch.ones(len(y)), 0.5, torch.Generator())
     reviews = []
     for selection in True, False:
-        model = SoftMMPClassifier("adam", n_components=1, data_selection=selection)
-        trainer = model._make_trainer(folds, model._find_start(folds, 0), 0)
+        model = SoftMMPClassifier(
+            "adam", n_components=1, data_selection=selection, validation_fraction=0.5, random_state=0
+        )
+        trainer = model.make_trainer(x, y)
         reviews.append(trainer.review(trainer.init(), torch.Generator()))
     short, full = reviews
     watched = short.scores != shortlists.UNWATCHED

@@ -4,9 +4,15 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import minmax_scale
 
-from softmmp_torch.features.projection import fit_projection
+from softmmp_torch.learning import projection
+from softmmp_torch.learning.maps import Map
 
 LABELS = torch.arange(200) % 2
+
+
+def fit_projection(x, labels, n_features, shared_units):
+    scaling = projection.fit_scaling(x, labels, shared_units)
+    return Map(scaling, projection.fit_projection(scaling(x), labels, n_features))
 
 
 @pytest.mark.parametrize("columns", [10, 1100])
@@ -31,7 +37,7 @@ def test_one_wild_value_does_not_squash_its_column():
 def test_a_mostly_zero_column_keeps_its_range():
     x = torch.rand(200, 2) * 1e-3
     x[:12, 0] = torch.linspace(0.2, 1, 12)
-    assert fit_projection(x, LABELS, 2, shared_units=False).widths[0] == pytest.approx(1, abs=0.01)
+    assert fit_projection(x, LABELS, 2, shared_units=False).scaling.widths[0] == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize(

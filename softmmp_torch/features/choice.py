@@ -1,0 +1,44 @@
+"""Which encoder a model gets: when it is fitted, and when it is loaded."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from softmmp_torch.features.encoder import Borrowed, Encoder
+from softmmp_torch.features.gradient import GradientFeatures, are_images
+from softmmp_torch.features.pixels import RawPixels
+from softmmp_torch.features.table import TableEncoder
+
+ENCODERS: dict[str, Any] = {each.KIND: each for each in (TableEncoder, GradientFeatures, RawPixels)}
+
+
+def check_encoder(features: Any) -> None:
+    if features is not None and not (hasattr(features, "transform") or hasattr(features, "expand")):
+        raise ValueError(f"features must be None, or an encoder with `transform`; got {features!r}.")
+
+
+def choose_encoder(features: Any, X: Any) -> Encoder:
+    """An unfitted copy of the classifier's `features`. Our image encoders give way to a table."""
+    if features is None:
+        return GradientFeatures() if are_images(X) else TableEncoder()
+    if type(features) not in ENCODERS.values():
+        return Borrowed(features)
+    if are_images(X) and isinstance(features, TableEncoder):
+        raise ValueError("The features are set up for a table, but the data are images.")
+    is_table = not are_images(X) and not getattr(features, "image_shape", None) and np.ndim(X) <= 2
+    return TableEncoder() if is_table and not isinstance(features, TableEncoder) else clone(features)
+
+
+def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
+    """Undo `to_plain`. The file chooses among our encoders, and never names code to import."""
+    if plain["kind"] != Borrowed.KIND:
+        if own is not None:
+            raise ValueError("This model has its encoder with it, so `load` takes no features.")
+        return ENCODERS[plain["kind"]](**plain["parameters"]).restore(plain)
+    if own is None or Borrowed(own).name != plain["name"]:
+        raise ValueError(
+            f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "
+            "hold. In Python, pass the fitted one: load(path, features=encoder)."
+        )
+    return Borrowed(own).restore(plain)

@@ -1,0 +1,146 @@
+"""The first link of a model's chain. An encoder knows the input's form, and makes features of it."""
+
+import copy
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin
+from torch import Tensor
+
+from softmmp_torch.devices import resolve_device
+from softmmp_torch.features.columns import Layout
+
+
+class Encoder(TransformerMixin, BaseEstimator):
+    """A scikit-learn transformer that answers with tensors, and can be saved as plain data.
+
+    It never sees the labels, and learns nothing that a held-out sample could leak into.
+    """
+
+    KIND: ClassVar[str]
+    """Its name in model files."""
+    distorts: ClassVar[bool] = False
+    """Whether `expand` makes copies."""
+
+    layout_: Layout | None = None
+    """Of the training table, if the input was one."""
+    version_: int = 2
+    """The format version whose rules its training data was read by."""
+
+    @property
+    def shared_units(self) -> bool:
+        """Whether all the features are measured alike, so that their sizes may be compared."""
+        return False
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.layout_ = Layout.of(X) if len(getattr(X, "shape", ())) == 2 else None
+        return self
+
+    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        """`[versions, samples, features]`: of `X`, then of `copies` distorted copies, if it can make any."""
+        raise NotImplementedError
+
+    def encode(self, X: Any, device: torch.device) -> Tensor:
+        """`[samples, features]`, for a prediction."""
+        return self.expand(X, 0, torch.Generator(), device)[0]
+
+    def transform(self, X: Any) -> np.ndarray:
+        device = resolve_device(getattr(self, "device", "cpu"))
+        return self.expand(X, 0, torch.Generator(), device)[0].cpu().numpy()
+
+    def values_needed(self, X: Any, copies: int) -> int:
+        """The size of what `expand` would return, or 0 where that is not known beforehand."""
+        return 0
+
+    def sources(self) -> list[str] | None:
+        """For each feature, the user's column that it comes from."""
+        return None
+
+    def plain_parameters(self) -> dict[str, Any]:
+        return {name: "auto" if name == "device" else v for name, v in self.get_params(deep=False).items()}
+
+    def to_plain(self) -> dict[str, Any]:
+        """All that the encoder knows, for JSON."""
+        layout = self.layout_ and asdict(self.layout_)
+        return {
+            "kind": self.KIND,
+            "parameters": self.plain_parameters(),
+            "layout": layout,
+            "version": self.version_,
+        }
+
+    def restore(self, plain: dict[str, Any]) -> Self:
+        """Take up what `to_plain` gave."""
+        self.layout_, self.version_ = plain["layout"] and Layout(**plain["layout"]), plain["version"]
+        return self
+
+    def _aligned(self, X: Any) -> Any:
+        return self.layout_.select(X) if self.layout_ and isinstance(X, pd.DataFrame) else X
+
+
+class Borrowed(Encoder):
+    """A user's own transformer. A model file names its class, and the user hands it to `load`."""
+
+    KIND = "own"
+
+    def __init__(self, transformer: Any) -> None:
+        self.transformer = transformer
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.transformer = copy.deepcopy(self.transformer)
+        if hasattr(self.transformer, "fit"):
+            self.transformer.fit(X)
+        return super().fit(X)
+
+    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        X = self._aligned(X)
+        if self.layout_ and self.layout_.names and isinstance(X, pd.DataFrame):
+            X = X.set_axis(self.layout_.names, axis=1)
+        if self._expands():
+            features = as_tensor(self.transformer.expand(X, copies, generator, device))
+        else:
+            features = as_tensor(self.transformer.transform(X))[None]
+        if features.ndim != 3 or features.isinf().any():
+            raise ValueError(f"{self.name} must give finite features in the shape [samples, features].")
+        return features.to(device)
+
+    @property
+    def shared_units(self) -> bool:
+        return getattr(self.transformer, "shared_units", False)
+
+    @property
+    def name(self) -> str:
+        return type(self.transformer).__qualname__
+
+    def to_plain(self) -> dict[str, Any]:
+        return super().to_plain() | {"name": self.name}
+
+    def plain_parameters(self) -> dict[str, Any]:
+        return {}
+
+    def _expands(self) -> bool:
+        """A subclass may have replaced either method. The one that it wrote last is the one that counts."""
+        authors = (
+            vars(c) for c in type(self.transformer).__mro__ if vars(c).keys() & {"expand", "transform"}
+        )
+        return "expand" in next(authors, {})
+
+
+def as_tensor(values: Any) -> Tensor:
+    """In float64 if that is what they are, and else in float32."""
+    if not isinstance(values, Tensor):
+        array = values.toarray() if sparse.issparse(values) else np.asarray(values)
+        dtype = np.float64 if array.dtype == np.float64 else np.float32
+        values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+    return values.detach() if values.dtype == torch.float64 else values.detach().float()
+
+
+def as_numpy(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -1,0 +1,73 @@
+"""The container of models and checkpoints: tensors and one JSON header, as safetensors, with a checksum."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from softmmp_torch.files import replacing
+
+FORMAT_VERSION = 2
+
+
+class Archive(NamedTuple):
+    header: dict[str, Any]
+    tensors: dict[str, Tensor]
+    version: int
+
+
+def write_archive(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Write a model or a checkpoint, atomically and with every tensor on the CPU."""
+    owned = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    content = json.dumps(header, default=_to_plain)
+    envelope = {"kind": kind, "version": FORMAT_VERSION, "sha256": _digest(content, owned)}
+    metadata = {"softmmp": json.dumps(envelope | {"content": content})}
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(owned, metadata))
+
+
+def read_archive(path: Path, kind: str) -> Archive:
+    """Undo `write_archive`, or say what is wrong with the file."""
+    path.open("rb").close()  # The system's own message for a missing or forbidden file.
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            envelope = json.loads((file.metadata() or {})["softmmp"])
+            if envelope["kind"] != kind:
+                raise KeyError(kind)
+            if envelope["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format version {envelope['version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade softmmp-torch."
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        intact = envelope["sha256"] == _digest(envelope["content"], tensors)
+    except safetensors.SafetensorError:
+        raise ValueError(f"{path} is cut short, or is not a softmmp {kind} file.") from None
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise ValueError(f"{path} is a safetensors file, but not a softmmp {kind}.") from None
+    if not intact:
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
+    return Archive(json.loads(envelope["content"]), tensors, envelope["version"])
+
+
+def _to_plain(value: Any) -> Any:
+    return (
+        dict(value)
+        if isinstance(value, Mapping)
+        else value.tolist()
+        if hasattr(value, "tolist")
+        else list(value)
+    )
+
+
+def _digest(content: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(content.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

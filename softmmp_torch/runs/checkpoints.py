@@ -1,0 +1,70 @@
+"""A run's checkpoint file."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from softmmp_torch.learning import version1
+from softmmp_torch.learning.archive import read_archive, write_archive
+from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.runs.folders import CHECKPOINT_NAME
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """Picks up the folder's checkpoint, if it has one, and offers it as `resume`."""
+
+    def __init__(self, folder: Path, interval: float) -> None:
+        self.path, self.interval, self.saved = folder / CHECKPOINT_NAME, interval, -float("inf")
+        self.resume: dict[str, Tensor] | None = None
+        self.header: dict[str, Any] = {"seconds": 0.0}
+        if self.path.exists():
+            self.header, self.resume, _ = read_archive(self.path, "checkpoint")
+
+    @property
+    def version(self) -> int:
+        """The format version that the run began in."""
+        return 1 if self.resume and version1.is_checkpoint(self.resume) else 2
+
+    @property
+    def iteration(self) -> int:
+        return int(self.resume["iteration"]) if self.resume else 0
+
+    def begin(self, model: Classifier, data_digest: str) -> None:
+        """Start the clock. Beyond what `fit` checks, a run must keep its files, its seed and its length."""
+        settings = {
+            name: str(value) for name, value in model.get_params().items() if name.startswith("features__")
+        }
+        settings |= {
+            "max_iter": str(model.iterations()),
+            "patience": str(model.patience),
+            "random_state": str(model.random_state),
+        }
+        settings = model.lasting_settings() | settings
+        then = self.header
+        changed = "data" if then.get("data", data_digest) != data_digest else ""
+        if any(settings.get(name, value) != value for name, value in then.get("settings", {}).items()):
+            changed = "settings"
+        if changed:
+            raise ValueError(f"The {changed} changed after {self.path} was written, so the run cannot go on.")
+        if self.resume:
+            log.info("Resuming at iteration %d.", self.iteration)
+        self.identity = {"data": data_digest, "settings": settings}
+        self.started = time.perf_counter() - self.header["seconds"]
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on the fit, before an interruption included."""
+        return time.perf_counter() - self.started
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() - self.saved >= self.interval
+
+    def write(self, tensors: dict[str, Tensor]) -> None:
+        write_archive(self.path, "checkpoint", self.identity | {"seconds": self.seconds}, tensors)
+        self.saved = time.perf_counter()

@@ -1,0 +1,120 @@
+"""A run's data, as training and test samples."""
+
+import hashlib
+import logging
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from softmmp_torch.checks import listed
+from softmmp_torch.data.images import ImageFiles
+from softmmp_torch.data.labels import look_alikes, match_labels, typed
+from softmmp_torch.data.named import load_named
+from softmmp_torch.data.reading import holds_idx, read_labelled
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.devices import seeded
+from softmmp_torch.features.cells import GAPS
+from softmmp_torch.features.gradient import are_images
+from softmmp_torch.learning.folds import hold_out
+from softmmp_torch.learning.leaks import find_duplicates, join_units
+from softmmp_torch.limits import MOST_CLASSES, check_limit
+from softmmp_torch.runs.columns import row_hashes, survey
+
+log = logging.getLogger(__name__)
+
+
+def load_splits(data: dict[str, Any], version: int = 2) -> tuple[Samples, Samples | None]:
+    """The samples that the `data` group of a config names, as the run's format `version` reads them."""
+    train, test = (
+        _read_splits(data, version)
+        if data.get("path")
+        else load_named(data["name"], Path(data["root"]), data["download"])
+    )
+    if most := data["per_class"]:
+        firsts = [np.flatnonzero(train.y == label)[:most] for label in np.unique(np.asarray(train.y))]
+        train = train[np.sort(np.concatenate(firsts))]
+    return train, test
+
+
+def _read_splits(data: dict[str, Any], version: int) -> tuple[Samples, Samples | None]:
+    path = Path(data["path"])
+    train = read_labelled(
+        path, Query(label=data["label"], ignore=data["ignore"], groups=data.get("groups"), version=version)
+    )
+    if train.layout and version > 1:
+        train = replace(train, y=typed(np.asarray(train.y)))
+    labels = _check_classes(
+        train, guessed=bool(train.layout and train.layout.width and data["label"] is None)
+    )
+    test = None
+    if data["test_path"]:
+        # For IDX data, --label is the training labels' file, which the test data must not get.
+        query = Query(label=None if holds_idx(path) else data["label"], layout=train.layout, version=version)
+        test = _check_alike(train, read_labelled(Path(data["test_path"]), query))
+    fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data))
+    if count := len(duplicates) - 1 - duplicates.max():
+        log.info("%d samples are duplicates of others. They stay on one side of every split.", count)
+    if test is not None:
+        return train, test
+    units = torch.from_numpy(join_units(duplicates, train.groups)) if version > 1 else None
+    # The same split for every seed, so that runs can be compared.
+    held = (
+        hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), units).numpy() > 0
+    )
+    if not held.any():
+        return train, None
+    how = "evenly by class" if train.groups is None else "as whole groups"
+    log.info("No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how)
+    return train[~held], train[held]
+
+
+def _check_classes(train: Samples, guessed: bool) -> np.ndarray:
+    """Each sample's class number, if the labels look like labels."""
+    classes, labels, sizes = np.unique(np.asarray(train.y), return_inverse=True, return_counts=True)
+    check_limit("classes (does --label name the right column?)", len(classes), MOST_CLASSES)
+    if guessed and len(classes) > max(10, len(train) / 2):
+        raise ValueError(
+            f"The column taken for the label has {len(classes)} values in {len(train)} rows, so it is "
+            "probably a feature. Name the label with --label."
+        )
+    names = classes.astype(str).tolist()
+    if len(lonely := classes[sizes == 1]):
+        log.warning("These classes have one sample each: %s", listed(lonely.tolist()))
+    if alike := look_alikes(names):
+        log.warning(
+            "These labels look alike, but count as different classes: %s", ", ".join(map(ascii, alike[:10]))
+        )
+    if marks := sorted(GAPS.intersection(names)):
+        log.warning("These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks))
+    return labels
+
+
+def _check_alike(train: Samples, test: Samples) -> Samples:
+    """Find out before the training, not after it, that the test data is of another kind."""
+    trained_on, tested_on = (
+        "images" if are_images(samples.x) else f"rows of {samples.x.shape[1]} features"
+        for samples in (train, test)
+    )
+    if trained_on != tested_on:
+        raise ValueError(f"The training data has {trained_on}, but the test data has {tested_on}.")
+    if isinstance(test.x, ImageFiles):
+        deque(test.x, maxlen=0)  # Reads every image.
+    return replace(test, y=match_labels(np.asarray(test.y), np.unique(np.asarray(train.y))))
+
+
+def fingerprint(samples: Samples, version: int = 2) -> str:
+    """Changes when the samples do, so that a run cannot resume on other data."""
+    digest, x = hashlib.sha256(np.asarray(samples.y).tobytes()), samples.x
+    if isinstance(x, ImageFiles):
+        for path in x.paths:
+            digest.update(Path(path).read_bytes())
+        return digest.hexdigest()
+    if isinstance(x, pd.DataFrame):
+        x = x.to_numpy(float) if version == 1 else row_hashes(x)
+    digest.update(np.ascontiguousarray(x).data)
+    return digest.hexdigest()
