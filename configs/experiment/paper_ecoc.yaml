@@ -21,4 +21,5 @@ model:
   keep: last
   validation_fraction: 0.0
   n_features: 194
+  map: plain
   n_distortions: 0

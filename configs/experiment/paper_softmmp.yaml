@@ -23,6 +23,7 @@ model:
   scaled_search: false
   keep: last
   validation_fraction: 0.0
+  map: plain
   n_distortions: 0
 
 # Whichever optimizer is chosen takes those of these settings that it has.

@@ -23,6 +23,8 @@ model:
   patience: null
   keep: best             # or last
   validation_fraction: 0.2
+  class_weight: null
+  map: auto
   scaling: auto          # auto, columns or shared
   n_features: 100
   n_distortions: 4

@@ -17,9 +17,11 @@ data_selection: true
 compile: false
 cuda_graph: false
 check_every: 20
-patience: 80
+patience: 40
 keep: best             # or last
 validation_fraction: 0.2
+class_weight: null
+map: auto
 scaling: auto          # auto, columns or shared
 n_features: 100
 n_distortions: 4

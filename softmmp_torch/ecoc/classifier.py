@@ -1,6 +1,7 @@
 """`ECOCClassifier`: parallel small networks and a learned code, as an estimator."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make
 from softmmp_torch.ecoc.neighbourhoods import class_means
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
+from softmmp_torch.learning.calibration import brier_score
+from softmmp_torch.learning.candidates import HANDICAPS, Candidate
 from softmmp_torch.learning.chain import Network
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
@@ -24,6 +27,7 @@ from softmmp_torch.nn.tiling import in_tiles
 STARTS = "class_means", *DESIGNS
 MOST_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
+TRIAL_EPOCHS = 3
 LEAST_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
@@ -113,6 +117,8 @@ class ECOCClassifier(Classifier):
         patience: int | None = None,
         keep: str = "best",
         validation_fraction: float = 0.2,
+        class_weight: Any = None,
+        map: str = "auto",
         scaling: str = "auto",
         n_features: int | None = 100,
         features: Any = None,
@@ -141,6 +147,8 @@ class ECOCClassifier(Classifier):
         self.patience = patience
         self.keep = keep
         self.validation_fraction = validation_fraction
+        self.class_weight = class_weight
+        self.map = map
         self.scaling = scaling
         self.n_features = n_features
         self.features = features
@@ -176,7 +184,29 @@ class ECOCClassifier(Classifier):
         if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
             raise ValueError("Madalines learn by their own rule. To choose an optimizer, use network='mlp'.")
 
-    def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
+    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+        """Each map gets a short training, with its steps shrinking as in a whole one."""
+        starts = [
+            (each, self._first_code(each.folds, seed))
+            for each in candidates
+            if each.kind != "pooled" or len(candidates) < 3
+        ]
+
+        def tried(candidate: Candidate, start: dict[str, Tensor]) -> float:
+            folds, generator = candidate.folds, seeded(seed, "trial", candidate.features.device)
+            trainer = self._make_trainer(folds, start, seed)
+            trainer.plan = replace(trainer.plan, epochs=TRIAL_EPOCHS, code_epochs=0)
+            state = trainer.init()
+            state = trainer.advance(state, trainer.review(state, generator), generator, 0, TRIAL_EPOCHS)
+            scores, rows = folds.out_of_fold(trainer.review(state, generator).scores), folds.held_out
+            return (
+                brier_score(scores, folds.labels[rows], folds.sample_weights[rows])
+                * HANDICAPS[candidate.kind]
+            )
+
+        return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
+
+    def _first_code(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
         if isinstance(design, str) and design == "class_means":
             return {"code": code_from_means(ranks.agreed(_whitened_means(folds)), self.n_bits, seed)}

@@ -21,6 +21,9 @@ from softmmp_torch.learning.rounds import Review
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
 
+RARE = 0.05
+"""A class smaller than this share of the average is shown more often, or most batches would lack it."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -67,6 +70,9 @@ class ECOCTrainer:
         self.bits = code.shape[1]
         self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / LENGTH
         self.weights = folds.weights / folds.weights.mean(1, keepdim=True)
+        sizes = folds.labels.bincount()
+        repeats = (RARE * len(folds.labels) / (len(sizes) * sizes)).ceil().long()
+        self.shown = torch.repeat_interleave(repeats[folds.labels])
         priors = _on_codeword(code)
         self.first = ECOCState(
             networks.init(folds.n_folds * self.bits, generator), code, priors, code.new_zeros(())
@@ -165,10 +171,13 @@ class ECOCTrainer:
 
     def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
         """One epoch of batches, each sample in a random one of its versions."""
-        plan, (_, versions, samples, _) = self.plan, self.folds.x.shape
-        passes = range(math.ceil(plan.epoch_size / samples))
+        plan, versions = self.plan, self.folds.x.shape[1]
+        passes = range(math.ceil(plan.epoch_size / len(self.shown)))
         order = torch.cat(
-            [torch.randperm(samples, generator=generator, device=targets.device) for _ in passes]
+            [
+                self.shown[torch.randperm(len(self.shown), generator=generator, device=targets.device)]
+                for _ in passes
+            ]
         )
         version = torch.randint(versions, (plan.epoch_size,), generator=generator, device=targets.device)
         batches = list(

@@ -98,7 +98,7 @@ class TableEncoder(Encoder):
         return sum(treatment.width for treatment in self.treatments_)
 
     def values_needed(self, X: Any, copies: int) -> int:
-        return np.shape(X)[0] * self.width
+        return (X.shape[0] if hasattr(X, "shape") else 0) * self.width
 
     def sources(self) -> list[str]:
         return [self.layout_.name(i) for i, each in enumerate(self.treatments_) for _ in range(each.width)]

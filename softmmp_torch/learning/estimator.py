@@ -11,15 +11,15 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from softmmp_torch import ranks
-from softmmp_torch.checks import check_choice, check_number, warn
+from softmmp_torch.checks import check_choice, check_number, listed, warn
 from softmmp_torch.devices import resolve_device, seeded, undisturbed
 from softmmp_torch.features.choice import check_encoder, choose_encoder
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.learning import leaks, version1
+from softmmp_torch.learning.candidates import KINDS, Candidate, MapRequest, fit_candidates
 from softmmp_torch.learning.chain import Network
 from softmmp_torch.learning.folds import Folds, deal_folds
 from softmmp_torch.learning.inputs import Examples, draw_seed, read_examples
-from softmmp_torch.learning.maps import MapRequest, fit_maps, through
 from softmmp_torch.learning.predictor import Predictor
 from softmmp_torch.learning.rounds import Progress, Schedule, Trainer, train
 from softmmp_torch.learning.setup import Setup, check_settings_kept
@@ -43,6 +43,9 @@ class Classifier(Predictor, abc.ABC):
         keep: The iterate that becomes the model: the "best" by validation, or the "last".
         validation_fraction: The share that each validation fold holds out; 0 for no validation.
             The model itself trains on all the samples.
+        class_weight: As in scikit-learn: "balanced", or a weight for some of the labels.
+        map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
+            that is learned from the labels; that "mixed" with PCA; or "auto" for what validates best.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most principal components to keep; None for all.
@@ -77,6 +80,8 @@ class Classifier(Predictor, abc.ABC):
     patience: int | None
     keep: str
     validation_fraction: float
+    class_weight: Any
+    map: str
     scaling: str
     n_features: int | None
     features: Any
@@ -118,8 +123,8 @@ class Classifier(Predictor, abc.ABC):
                 if old
                 else resume
             )
-            setup = Setup.restore(upgraded, examples, examples.weights)
-        self.encoder_, self.classes_, folds = encoder, examples.classes, setup.folds
+            setup = Setup.restore(upgraded, examples, self._weights(examples))
+        self.encoder_, self.classes_, folds = encoder, examples.classes, setup.chosen.folds
         self.n_features_in_ = (
             len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
         )
@@ -134,13 +139,19 @@ class Classifier(Predictor, abc.ABC):
                 callback(replace(progress, checkpoint=progress.checkpoint | lasting))
 
         trainer = self._make_trainer(folds, setup.start, seed)
+        self.structure_["map"] = setup.chosen.kind
         schedule = Schedule(self.iterations(), self.check_every, self.patience, self.keep == "best", seed)
         kept, self.history_ = train(trainer, folds, schedule, list(map(str, self.classes_)), report, resume)
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
 
         networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
         self.chain_, self.validation_ = finish(
-            examples, folds, setup.maps, networks, self._shares_units(encoder), seeded(seed, "geometry")
+            examples,
+            folds,
+            setup.chosen.maps,
+            networks,
+            self._shares_units(encoder),
+            seeded(seed, "geometry"),
         )
         return self
 
@@ -150,7 +161,7 @@ class Classifier(Predictor, abc.ABC):
         self.check_settings()
         seed, encoder = draw_seed(self.random_state), choose_encoder(self.features, X)
         setup = self._set_up(self._read(encoder, X, y, sample_weight, None, seed), encoder, seed)
-        return self._make_trainer(setup.folds, setup.start, seed)
+        return self._make_trainer(setup.chosen.folds, setup.start, seed)
 
     def make_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
         """The network with this state dict."""
@@ -177,6 +188,12 @@ class Classifier(Predictor, abc.ABC):
         check_number("max_iter", self.max_iter, whole=True, least=0, words=[None])
         check_number("check_every", self.check_every, whole=True, least=1)
         check_number("patience", self.patience, whole=True, least=1, words=[None])
+        check_choice("map", self.map, ("auto", *KINDS))
+        if isinstance(self.class_weight, Mapping):
+            for weight in self.class_weight.values():
+                check_number("Each class_weight", weight, least=0)
+        else:
+            check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
@@ -199,8 +216,8 @@ class Classifier(Predictor, abc.ABC):
         return tags
 
     @abc.abstractmethod
-    def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
-        """Whatever is worked out once, before the first round."""
+    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+        """The map that suits this network, and whatever else is worked out before the first round."""
 
     @abc.abstractmethod
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> Trainer:
@@ -218,16 +235,37 @@ class Classifier(Predictor, abc.ABC):
         held_out_by = deal_folds(
             examples.labels, self.validation_fraction, seeded(seed, "folds"), examples.units
         )
-        folds = Folds(examples.labels, examples.weights, held_out_by)
-        request = MapRequest(self.n_features or MOST_FEATURES, self._shares_units(encoder))
-        maps = [ranks.agreed(each) for each in fit_maps(examples.features, folds, request)]
-        folds = through(maps, examples.features, folds)
-        if folds.n_folds > 1 and (share := leaks.share_of_near_duplicates(folds)) > leaks.TOO_MANY:
+        split = Folds(examples.labels, self._weights(examples), held_out_by)
+        request = MapRequest(self.map, self.n_features or MOST_FEATURES, self._shares_units(encoder))
+        candidates = fit_candidates(examples, split, request, seeded(seed, "maps"))
+        if (
+            split.n_folds > 1
+            and (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.TOO_MANY
+        ):
             warn(
                 f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation may "
                 "look too good. If samples share a source, name it with groups (--groups)."
             )
-        return Setup(seed, folds, maps, self._find_start(folds, seed))
+        return Setup(seed, *self._find_start(candidates, seed))
+
+    def _weights(self, examples: Examples) -> Tensor:
+        """The samples' own, times those of their classes."""
+        if self.class_weight is None:
+            return examples.weights
+        wanted, labels = self.class_weight, examples.labels
+        if wanted == "balanced":
+            by_class = 1 / examples.weights.new_zeros(len(examples.classes)).index_add_(
+                0, labels, examples.weights
+            )
+        else:  # By their text, since that is how JSON and overrides have the labels.
+            named, classes = {str(label): w for label, w in wanted.items()}, list(map(str, examples.classes))
+            if (unknown := sorted(named.keys() - set(classes))) and not named.keys() >= set(classes):
+                raise ValueError(
+                    f"class_weight names {listed(unknown)}, but the classes are {listed(classes)}."
+                )
+            by_class = examples.weights.new_tensor([named.get(label, 1.0) for label in classes])
+        weights = examples.weights * by_class[labels]
+        return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
 
     def _shares_units(self, encoder: Encoder) -> bool:
         return self.scaling == "shared" or (self.scaling == "auto" and encoder.shared_units)

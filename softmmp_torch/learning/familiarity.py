@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.learning.fitted import Fitted
+from softmmp_torch.learning.folds import by_turns
 from softmmp_torch.learning.projection import Scaling, class_means, principal_axes
 
 MOST_AXES = 384
@@ -94,11 +95,7 @@ def fit_geometry(x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_
     """From training samples `[samples, columns]` in a random order."""
     scaled = scaling.in_blocks(x)
     lows, highs = scaled.aminmax(dim=0)
-    # Each class's first samples, then its second ones, and so on: any cut keeps the rare classes.
-    by_class = labels.argsort(stable=True)
-    sizes = labels.bincount(minlength=n_classes)
-    turn = torch.arange(len(labels), device=x.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
-    order = by_class[(turn / sizes[labels[by_class]]).argsort(stable=True)][:MOST_SAMPLES]
+    order = by_turns(labels)[:MOST_SAMPLES]
     scaled, labels = scaled[order], labels[order]
 
     centre = scaled.mean(0)

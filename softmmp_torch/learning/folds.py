@@ -110,3 +110,12 @@ def _deal_units(
     for place, label in np.argwhere(dealt == totals).tolist():
         part[np.isin(units, units[labels == label]) & (part == place + 1)] = -1
     return np.where(part > 0, np.searchsorted(np.unique(part[part > 0]), part) + 1, -1)
+
+
+def by_turns(labels: Tensor) -> Tensor:
+    """An order in which any first part has the classes in proportion, and some of even the rarest."""
+    by_class, sizes = labels.argsort(stable=True), labels.bincount()
+    turn = torch.arange(len(labels), device=labels.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
+    return by_class[
+        ((turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)).argsort(stable=True)
+    ]

@@ -1,55 +1,60 @@
 """The map: from an encoder's features to the few, well-scaled ones that a network sees.
 
+    features -> scaling -+-----------------------------+-> projection -> z
+                         +-> warp -> views -> evidence -+
+
 Each fold has its own, fitted on the samples that it trains on. So a held-out sample looks to its
 fold's model as a fresh one looks to the final model.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.learning.folds import Folds
-from softmmp_torch.learning.projection import Projection, Scaling, fit_projection, fit_scaling
+from softmmp_torch.learning.evidence import Views, Warp
+from softmmp_torch.learning.projection import Projection, Scaling
+from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.states import group
 
 
 class Map(nn.Module):
-    def __init__(self, scaling: Scaling, projection: Projection) -> None:
+    """Without a warp and views, this is the paper's plain PCA."""
+
+    def __init__(
+        self, scaling: Scaling, projection: Projection, warp: Warp | None = None, views: Views | None = None
+    ) -> None:
         super().__init__()
-        self.scaling, self.projection = scaling, projection
+        self.scaling, self.projection, self.warp, self.views = scaling, projection, warp, views
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Map":
-        return cls(Scaling(**group(tensors, "scaling")), Projection(**group(tensors, "projection")))
+        plain = Scaling(**group(tensors, "scaling")), Projection(**group(tensors, "projection"))
+        if not group(tensors, "views"):
+            return cls(*plain)
+        return cls(*plain, Warp(**group(tensors, "warp")), Views(**group(tensors, "views")))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.projection(self.scaling(features))
+        scaled = self.scaling(features)
+        if self.warp is None or self.views is None:
+            return self.projection(scaled)
+        return self.projection(torch.cat([scaled, evidence_of(scaled, self.warp, self.views)], dim=1))
+
+    def for_training(self, features: Tensor, evidence: Tensor | None) -> Tensor:
+        """`[versions, samples, features]`, with the `evidence` that each sample gets when it is left out."""
+        scaled = self.scaling.in_blocks(features.flatten(0, 1))
+        matrix, columns = self.projection.matrix, scaled.shape[1]
+        z = (scaled @ matrix[:columns] - self.projection.shift).unflatten(0, features.shape[:2])
+        return z if evidence is None else z + evidence.float() @ matrix[columns:]
 
     def multiply_adds(self) -> int:
-        return self.projection.matrix.numel()
+        learned = (
+            0
+            if self.views is None
+            else len(self.views.gains) * self.views.landmarks.numel() + self.views.coefficients.numel()
+        )
+        return self.projection.matrix.numel() + learned
 
 
-@dataclass(frozen=True)
-class MapRequest:
-    n_features: int
-    shared_units: bool
-
-
-def fit_maps(features: Tensor, folds: Folds, request: MapRequest) -> list[Map]:
-    """One for each fold, from `[versions, samples, columns]`, and all of one size."""
-    maps = []
-    for rows in folds.weights > 0:
-        x, labels = features[0, rows], folds.labels[rows]
-        scaling = fit_scaling(x, labels, request.shared_units)
-        maps.append(Map(scaling, fit_projection(scaling.in_blocks(x), labels, request.n_features)))
-    size = len(maps[0].projection.shift)
-    return [Map(each.scaling, each.projection.resized(size)) for each in maps]
-
-
-def through(maps: list[Map], features: Tensor, folds: Folds) -> Folds:
-    """`folds`, with the samples as each fold's map shows them."""
-    rows = features.flatten(0, 1)
-    x = torch.stack([each.projection(each.scaling.in_blocks(rows)) for each in maps])
-    return replace(folds, x=x.unflatten(1, features.shape[:2]))
+def evidence_of(scaled: Tensor, warp: Warp, views: Views) -> Tensor:
+    return in_tiles(lambda rows: views(warp(rows)), scaled, 8 * len(views.landmarks))

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmmp_torch.learning.candidates import KINDS, Candidate
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.learning.inputs import Examples
-from softmmp_torch.learning.maps import Map, through
+from softmmp_torch.learning.maps import Map
 from softmmp_torch.states import flatten, group
 
 OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
@@ -23,18 +24,19 @@ OTHER_DATA = "The data changed after the checkpoint was written, so the fit cann
 @dataclass(frozen=True)
 class Setup:
     seed: int
-    folds: Folds
-    maps: list[Map]
+    chosen: Candidate
     start: dict[str, Tensor]
     """The network's own: the EM fit, or the first code."""
 
     def to_tensors(self, examples: Examples, settings: Mapping[str, str]) -> dict[str, Tensor]:
-        tensors = flatten(self.start, "start") | flatten(_sketch(examples, self.maps[0]), "data")
-        for fold, each in enumerate(self.maps):
+        tensors = flatten(self.start, "start") | flatten(self.chosen.evidence, "evidence")
+        tensors |= flatten(_sketch(examples, self.chosen.maps[0]), "data")
+        for fold, each in enumerate(self.chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
         return tensors | {
             "seed": torch.tensor(self.seed),
-            "held_out_by": self.folds.held_out_by,
+            "held_out_by": self.chosen.split.held_out_by,
+            "map_kind": torch.tensor(KINDS.index(self.chosen.kind)),
             "settings": torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8),
         }
 
@@ -49,8 +51,9 @@ class Setup:
         for name, then in group(checkpoint, "data", device).items():
             if then.shape != now[name].shape or (then - now[name]).abs().max() > 0.01:
                 raise ValueError(OTHER_DATA)
-        start = group(checkpoint, "start", device)
-        return cls(int(checkpoint["seed"]), through(maps, examples.features, folds), maps, start)
+        evidence = checkpoint["evidence"].to(device) if "evidence" in checkpoint else None
+        chosen = Candidate(KINDS[int(checkpoint["map_kind"])], maps, evidence, examples.features, folds)
+        return cls(int(checkpoint["seed"]), chosen, group(checkpoint, "start", device))
 
 
 def check_settings_kept(checkpoint: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:

@@ -41,7 +41,7 @@ def upgrade_model(
     if header["classifier"] == "ecoc":
         network = {"decoding": parameters["decoding"], "hard": parameters["network"] == "madaline"}
     header = header | {
-        "parameters": parameters | {"features": features},
+        "parameters": parameters | {"features": features, "map": "plain"},
         "encoder": encoder | {"layout": layout, "version": 1},
         "network": network,
     }
@@ -72,7 +72,7 @@ def upgrade_checkpoint(
     if "held_out_by" in checkpoint:
         return dict(checkpoint)
     held_out_by = deal_folds(labels, fraction, seeded(int(checkpoint["seed"]), "folds"))
-    upgraded = dict(checkpoint) | {"held_out_by": held_out_by}
+    upgraded = dict(checkpoint) | {"held_out_by": held_out_by, "map_kind": torch.tensor(0)}
     for fold in range(1 + max(0, int(held_out_by.max()))):
         upgraded |= _map(checkpoint, f"maps.{fold}")
     return upgraded

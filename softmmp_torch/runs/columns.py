@@ -75,9 +75,8 @@ def _features(encoder: TableEncoder, samples: Samples) -> np.ndarray:
 
 
 def name_cell(samples: Samples, row: int, fault: str) -> str:
-    return "{0}, row {2}, {3}.".format(
-        *samples.names[row].rpartition(":"),
-    )
+    file, _, number = samples.names[row].rpartition(":")
+    return f"{file}, row {number}, {fault}."
 
 
 def row_hashes(table: pd.DataFrame) -> np.ndarray:

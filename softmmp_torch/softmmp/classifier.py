@@ -11,6 +11,7 @@ from torch import Tensor
 from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
+from softmmp_torch.learning.candidates import Candidate
 from softmmp_torch.learning.chain import Network
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
@@ -18,8 +19,8 @@ from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
-from softmmp_torch.softmmp.start import ClassSamples, Mixtures
-from softmmp_torch.softmmp.structure import Request, choose_structure
+from softmmp_torch.softmmp.start import Mixtures
+from softmmp_torch.softmmp.structure import Request, choose_structure, tempered
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer, first_scale
 
 LARGEST_FULL = 64
@@ -117,9 +118,11 @@ class SoftMMPClassifier(Classifier):
         compile: bool = False,
         cuda_graph: bool = False,
         check_every: int = 20,
-        patience: int | None = 80,
+        patience: int | None = 40,
         keep: str = "best",
         validation_fraction: float = 0.2,
+        class_weight: Any = None,
+        map: str = "auto",
         scaling: str = "auto",
         n_features: int | None = 100,
         features: Any = None,
@@ -150,6 +153,8 @@ class SoftMMPClassifier(Classifier):
         self.patience = patience
         self.keep = keep
         self.validation_fraction = validation_fraction
+        self.class_weight = class_weight
+        self.map = map
         self.scaling = scaling
         self.n_features = n_features
         self.features = features
@@ -179,17 +184,23 @@ class SoftMMPClassifier(Classifier):
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
 
-    def _find_start(self, folds: Folds, seed: int) -> dict[str, Tensor]:
-        if self.covariance == "full" and folds.x.shape[-1] > LARGEST_FULL:
-            raise ValueError(f"covariance='full' needs n_features of at most {LARGEST_FULL}.")
-        generator = seeded(seed, "start", folds.x.device)
-        shares = folds.class_weights[0].float() / folds.sample_weights.sum()
-        log_priors = (shares * folds.n_classes).log() * (self.priors == "empirical")
+    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+        if self.covariance == "full":
+            candidates = [c for c in candidates if len(c.maps[0].projection.shift) <= LARGEST_FULL]
+            if not candidates:
+                raise ValueError(f"covariance='full' needs n_features of at most {LARGEST_FULL}.")
+        split = candidates[0].split
+        generator = seeded(seed, "start", split.labels.device)
+        shares = split.class_weights[0].float() / split.sample_weights.sum()
+        log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
 
-        samples = ClassSamples(folds, generator)
         request = Request(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
-        chosen = choose_structure(request, folds, samples, log_priors, generator)
-        fits = samples.fit(range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator)
+        search = choose_structure(request, candidates, log_priors, generator)
+        folds, chosen = search.candidate.folds, search.best()
+        fits = search.samples.fit(
+            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator
+        )
+        log_priors = tempered(log_priors, chosen.floor)
 
         log_beta, pivot = first_scale(fits, chosen.floor, folds)
         if not isinstance(self.beta, str):
@@ -208,7 +219,7 @@ class SoftMMPClassifier(Classifier):
             "log_beta": log_beta,
             "pivot": pivot,
         }
-        return {name: tensor.contiguous() for name, tensor in start.items()}
+        return search.candidate, {name: tensor.contiguous() for name, tensor in start.items()}
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
         frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])

@@ -1,4 +1,4 @@
-"""Choose the mixtures' structure by how well their EM fits classify held-out samples."""
+"""Choose the map and the mixtures' structure by how well their EM fits classify held-out samples."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,12 +8,13 @@ from torch import Tensor
 
 from softmmp_torch import ranks
 from softmmp_torch.learning.calibration import brier_score
+from softmmp_torch.learning.candidates import HANDICAPS, Candidate
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 
-COUNTS = 1, 2, 4, 8, 16
-FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0
+COUNTS = 2, 4, 8, 16
+FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
 LARGEST_AUTO_FULL = 40
@@ -25,6 +26,8 @@ TOLERANCE = 0.01
 """A cheaper structure wins if its Brier score is within this share of the best."""
 FLOOR_TOLERANCE = 0.02
 """Likewise for a higher floor: it serves EM alone about as well, and leaves training less to overfit."""
+LOST = 1e3
+"""Worse than any Brier score."""
 
 
 @dataclass(frozen=True)
@@ -51,63 +54,106 @@ class Request:
     n_restarts: int | str
 
 
-def choose_structure(
-    request: Request, folds: Folds, samples: ClassSamples, log_priors: Tensor, generator: torch.Generator
-) -> Structure:
-    """Settle whatever `request` leaves to "auto"."""
-    fixed_floor = not isinstance(request.variance_floor, str)
-    floors = (float(request.variance_floor),) if fixed_floor else FLOORS
-    shapes = _shapes(request, folds, samples, generator)
-    if folds.n_folds == 1 or len(shapes) == len(floors) == 1:
-        return replace(shapes[0], floor=floors[0] if fixed_floor else UNVALIDATED_FLOOR)
+class Search:
+    """The structures tried on one map: ever more components, for as long as that helps."""
 
-    trials = []
-    for shape in shapes:
-        fits = samples.fit(range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, generator)
-        scores = _held_out_brier(fits, floors, folds, log_priors)
-        bar = min(scores) * (1 + FLOOR_TOLERANCE) + 1e-6
-        floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
-        trials.append((min(scores), replace(shape, floor=floor)))
-    good_enough = min(score for score, _ in trials) * (1 + TOLERANCE) + 1e-6
-    finalists = [structure for score, structure in trials if score <= good_enough]
-    return min(finalists, key=lambda structure: structure.cost(folds.x.shape[-1]))
-
-
-def _shapes(
-    request: Request, folds: Folds, samples: ClassSamples, generator: torch.Generator
-) -> list[Structure]:
-    """The candidates, floors aside. The first is the one to take when nothing is held out."""
-    features, sizes = folds.x.shape[-1], folds.labels.bincount()
-    validated = request.n_components == "auto"
-    kinds = [request.covariance == "full"]
-    if request.covariance == "auto" and features <= LARGEST_AUTO_FULL:
-        kinds.append(True)
-
-    def affordable(full: bool) -> Tensor:
-        """Training overfits many diagonal components, however well their EM fits validate."""
-        return (sizes // max(SAMPLES_PER_COMPONENT, 0 if full else features)).clamp(min=1)
-
-    if isinstance(request.n_components, str):
-        first = samples.autoclass_counts(
-            int((affordable(kinds[-1]) if validated else sizes).max()), generator
+    def __init__(
+        self, request: Request, candidate: Candidate, log_priors: Tensor, generator: torch.Generator
+    ) -> None:
+        self.request, self.candidate, self.log_priors, self.generator = (
+            request,
+            candidate,
+            log_priors,
+            generator,
         )
-    else:
-        first = sizes.clamp(max=request.n_components)
+        self.folds, self.samples = candidate.folds, ClassSamples(candidate.folds, generator)
+        self.features, self.sizes = self.folds.x.shape[-1], self.folds.labels.bincount()
+        self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
+        count, full = request.n_components, request.covariance == "full"
+        if count == "autoclass" or (count == "auto" and self.folds.n_folds == 1):
+            most = self.sizes if count == "autoclass" else self._affordable(full)
+            self.first = self.samples.autoclass_counts(int(most.max()), generator).minimum(most)
+        else:
+            self.first = self.sizes.clamp(max=1 if isinstance(count, str) else count)
+        self._try(self.first, full)
 
-    def shape(counts: Tensor, full: bool) -> Structure:
-        restarts = request.n_restarts
+    @property
+    def score(self) -> float:
+        """The best so far, with the handicap of its kind of map."""
+        return min(score for score, _ in self.trials.values()) * HANDICAPS[self.candidate.kind]
+
+    def climb(self, rival: float) -> None:
+        """Try more components, until that stops helping or cannot catch up with `rival`."""
+        kinds = [self.request.covariance == "full"]
+        if self.request.covariance == "auto" and self.features <= LARGEST_AUTO_FULL:
+            kinds.append(True)
+        for full in kinds if self.folds.n_folds > 1 else ():
+            if self.request.n_components != "auto":
+                self._try(self.first, full)
+                continue
+            last = self._try(self.first, full)
+            for step, count in enumerate(COUNTS):
+                score = self._try(self._affordable(full).clamp(max=count), full)
+                # Even if every further step gained as much as this one.
+                hopeless = (
+                    score * (score / last) ** (len(COUNTS) - step) > rival / HANDICAPS[self.candidate.kind]
+                )
+                if score > last * (1 - TOLERANCE) or hopeless:
+                    break
+                last = score
+
+    def best(self) -> Structure:
+        good_enough = min(score for score, _ in self.trials.values()) * (1 + TOLERANCE) + 1e-6
+        finalists = [structure for score, structure in self.trials.values() if score <= good_enough]
+        return min(finalists, key=lambda structure: structure.cost(self.features))
+
+    def _affordable(self, full: bool) -> Tensor:
+        """Training overfits many diagonal components, however well their EM fits validate."""
+        return (self.sizes // max(SAMPLES_PER_COMPONENT, 0 if full else self.features)).clamp(min=1)
+
+    def _try(self, counts: Tensor, full: bool) -> float:
+        restarts = self.request.n_restarts
         if isinstance(restarts, str):
             restarts = FULL_RESTARTS if full else 1
-        return Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
+        shape = Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
+        if self.trials and shape.cost(self.features) > LARGEST_AUTO_MODEL:
+            return LOST
+        if (key := (shape.full, *counts.tolist())) not in self.trials:
+            self.trials[key] = self._validate(shape)
+        return self.trials[key][0]
 
-    shapes: dict[tuple[int, ...], Structure] = {}
-    for full in kinds:
-        most = affordable(full)
-        ladder = [first.minimum(most), *(most.clamp(max=count) for count in COUNTS)]
-        for candidate in (shape(counts, full) for counts in (ladder if validated else [first])):
-            if not shapes or candidate.cost(features) <= LARGEST_AUTO_MODEL:
-                shapes[candidate.full, *candidate.counts.tolist()] = candidate
-    return list(shapes.values())
+    def _validate(self, shape: Structure) -> tuple[float, Structure]:
+        wanted, folds = self.request.variance_floor, self.folds
+        floors = FLOORS if isinstance(wanted, str) else (float(wanted),)
+        if folds.n_folds == 1:
+            return LOST, replace(shape, floor=UNVALIDATED_FLOOR if isinstance(wanted, str) else floors[0])
+        fits = self.samples.fit(
+            range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, self.generator
+        )
+        scores = _held_out_brier(fits, floors, folds, self.log_priors)
+        bar = min(scores) * (1 + FLOOR_TOLERANCE) + 1e-6
+        floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
+        return max(min(scores), 0) + 1e-4, replace(shape, floor=floor)
+
+
+def choose_structure(
+    request: Request, candidates: list[Candidate], log_priors: Tensor, generator: torch.Generator
+) -> Search:
+    """Settle the map, and whatever `request` leaves to "auto".
+
+    Every map is tried with the simplest mixtures. The best goes on to more components, and so does
+    the plain one, which may need them most.
+    """
+    searches = [Search(request, candidate, log_priors, generator) for candidate in candidates]
+    best = min(searches, key=lambda search: search.score)
+    best.climb(rival=LOST)
+    searches[0].climb(rival=best.score)
+    return min(searches, key=lambda search: search.score)
+
+
+def tempered(log_priors: Tensor, floor: float) -> Tensor:
+    """A floor widens every class, which flattens the densities. The priors must not gain by that."""
+    return log_priors / (1 + floor)
 
 
 def _held_out_brier(
@@ -124,4 +170,7 @@ def _held_out_brier(
         scores.append(ranks.map_samples(densities, folds.x[fold, 0, rows[-1]]))
     labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
     by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
-    return [brier_score(densities + log_priors, labels, weights) for densities in by_floor]
+    pairs = zip(by_floor, floors, strict=True)
+    return [
+        brier_score(densities + tempered(log_priors, floor), labels, weights) for densities, floor in pairs
+    ]

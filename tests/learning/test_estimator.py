@@ -110,7 +110,7 @@ def test_the_best_iterate_is_kept_and_patience_ends_the_fit(quick, blobs):
 def test_held_out_samples_are_really_unseen(quick):
     rng = np.random.default_rng(0)
     images, labels = rng.random((120, 8, 8)), np.arange(120) % 2
-    model = quick(keep="last").fit(images, labels)
+    model = quick(keep="last", map="plain").fit(images, labels)
     assert model.score(images, labels) > 0.85
     assert model.validation_.error > 0.35
 
