@@ -1,5 +1,6 @@
 """Checks of settings, with messages that name the setting and what it allows, and warnings about data."""
 
+import importlib
 import math
 import warnings
 from collections.abc import Collection, Sequence
@@ -45,3 +46,15 @@ def warn(message: str) -> None:
 def listed(names: Sequence[Any]) -> str:
     """Names for a message: quoted, and with a count of those that do not fit."""
     return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+class MissingExtra(ImportError):
+    """An optional dependency is not installed."""
+
+
+def require(module: str, purpose: str, command: str) -> Any:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(f"{purpose} needs the package {error.name}. To install it: {command}") from None

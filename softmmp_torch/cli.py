@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from softmmp_torch.checks import MissingExtra
+
 OVERRIDES = """overrides:
   data=digits|mnist|mnist4k|usps|fashion_mnist    data.root=DIR
   model=softmmp|ecoc                              model.SETTING=VALUE
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, MissingExtra) as error:
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}." if named else str(error) or "Out of memory."  # type: ignore[union-attr]
         print(f"softmmp: error: {message}", file=sys.stderr)

@@ -1,6 +1,8 @@
 """Devices, precision and random generators."""
 
+import functools
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,7 +14,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
     """The device called `name`; "auto" is the GPU if there is one."""
     name = str(name)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and _runs_here(torch.cuda.current_device()) else "cpu"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}.")
     device = torch.device(name)
@@ -21,10 +23,30 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return device
 
 
+@functools.cache
+def _runs_here(card: int) -> bool:
+    """A build of torch has kernels for some generations of cards only, and finds the others all the same."""
+    try:
+        torch.ones(1, device=f"cuda:{card}").add_(1).cpu()
+    except RuntimeError as error:
+        warnings.warn(
+            f"Using the CPU, as this torch cannot run on the GPU: {str(error).splitlines()[0]}", stacklevel=2
+        )
+        return False
+    return True
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether products in bfloat16 run in hardware. Emulated, they are slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Set aside what the calling program has told torch: its default type and device, TF32, autocast
-    and inference mode. Any of them would change a fit, or break it."""
+    and inference mode. Any of them would change a fit, or break it. Also explain a GPU that is full."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
@@ -37,7 +59,13 @@ def undisturbed() -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        yield
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                "The GPU ran out of memory. Lower n_distortions, n_features or the optimizer's population, "
+                "or use device=cpu. A run resumes there if you edit its config.yaml."
+            ) from error
 
 
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:

@@ -14,6 +14,7 @@ start_penalty: 1.0e-05
 damping: 0.5
 scaled_search: true
 data_selection: true
+kernel: auto
 compile: false
 cuda_graph: false
 check_every: 20

@@ -126,8 +126,8 @@ def _ink_batches(images: Any, device: torch.device) -> Iterator[tuple[slice, Ten
         if stacked:
             yield rows, extract_ink(_as_tensor(images[rows], device))
         else:
-            singles = (_as_tensor(images[i], device) for i in range(len(images))[rows])
-            yield rows, torch.stack([_fit_square(extract_ink(one[None])[0]) for one in singles])
+            singles = (_as_tensor(images[i], torch.device("cpu")) for i in range(len(images))[rows])
+            yield rows, torch.stack([_fit_square(extract_ink(one[None])[0]) for one in singles]).to(device)
 
 
 def _fit_square(ink: Tensor) -> Tensor:

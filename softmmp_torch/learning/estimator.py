@@ -28,7 +28,16 @@ from softmmp_torch.limits import MOST_FEATURES
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.loop import make_optimizer
 
-FREE_ON_RESUME = "device", "compile", "cuda_graph", "features", "random_state", "max_iter", "patience"
+FREE_ON_RESUME = (
+    "device",
+    "kernel",
+    "compile",
+    "cuda_graph",
+    "features",
+    "random_state",
+    "max_iter",
+    "patience",
+)
 
 
 class Classifier(Predictor, abc.ABC):

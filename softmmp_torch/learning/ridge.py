@@ -43,7 +43,7 @@ def solve_on_landmarks(
     weights: Tensor,
     penalties: Sequence[float],
 ) -> Iterator[Solution]:
-    """Nyström's method, for `[versions, samples, features]`. The normal equations need float64."""
+    """Nyström's method, for `[versions, samples, features]`. The sums over the blocks are in float64."""
     size, versions = len(landmarks), len(x)
     among_landmarks = kernel_of(landmarks)
     centre = among_landmarks.mean(0)
@@ -60,17 +60,26 @@ def solve_on_landmarks(
         roots = weights[rows, None].sqrt()
         weighted = basis(rows).mul_(roots)
         moments += weighted.sum(0).T.double() @ (roots * targets[rows]).double()
-        _add_lower_half(gram, weighted.flatten(0, 1).double())
+        _add_lower_half(gram, weighted.flatten(0, 1))
 
     for penalty in penalties:
         system = gram.clone()
         system[:-1, :-1] += penalty * versions * among_landmarks
-        system.diagonal().add_(1e-5 * penalty * versions * size**0.5)  # Equal landmarks, and rounding.
-        root = torch.linalg.cholesky_ex(system).L
+        root = _cholesky(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
         solved = torch.cholesky_solve(moments, root).float()
         whitening = torch.linalg.solve_triangular(root, torch.eye(size + 1).to(root), upper=False).float().T
         parts = [_left_out(basis(rows), solved, whitening, targets[rows], weights[rows]) for rows in blocks]
         yield Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], torch.cat(parts, dim=1))
+
+
+def _cholesky(system: Tensor, rounding: float) -> Tensor:
+    """Adds as little to the diagonal as outweighs the rounding of float32 products."""
+    for growth in range(12):
+        system.diagonal().add_(rounding * 10**growth)
+        root, failed = torch.linalg.cholesky_ex(system)
+        if not failed:
+            break
+    return root
 
 
 def _add_lower_half(gram: Tensor, rows: Tensor) -> None:

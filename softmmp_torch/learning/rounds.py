@@ -97,6 +97,8 @@ def train(
     state, done, history = trainer.init(), 0, torch.empty(0, len(SUMMARY), dtype=torch.float64)
     kept = Kept(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
     if resume is not None:
+        rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
+        resume = rates | dict(resume)  # They are constants, and version 1 held fewer of them.
         state, kept = unflatten(state, resume, "state"), unflatten(kept, resume, "kept")
         kept = replace(kept, matrices=group(resume, "kept.matrices"))
         done, history = int(resume["iteration"]), resume["history"][:-1]

@@ -45,6 +45,12 @@ class Frames:
         """Map `[mixtures or 1, features, samples]` to `[mixtures, statistics, samples]`."""
         return statistics(self._turn(x) if self.shared else x - self.centres[..., None], full=not self.shared)
 
+    def lift_diagonal(self, x: Tensor, out: Tensor) -> None:
+        """Write [z², z, 1] in each set of axes to `[mixtures, sets, statistics, samples]`."""
+        size = self.centres.shape[1]
+        z = (self.axes.mT.flatten(1, 2) @ (x - self.centres[..., None])).unflatten(1, (-1, size))
+        out[:, :, :size], out[:, :, size:-1], out[:, :, -1] = z * z, z, 1
+
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
         """`evaluate(expressed, self.lift(x))`, for samples that are not needed again."""
         if not self.shared:
@@ -89,9 +95,9 @@ def pack(form: Tensor) -> Tensor:
 def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> Tensor:
     """log wₖ + log N(z | meanₖ, variancesₖ) as coefficients of [z², z, 1], on the last axis."""
     linear = means / variances
-    spread = (linear * means + variances.log()).sum(-1) + means.shape[-1] * math.log(2 * math.pi)
-    constant = logits.log_softmax(-1) - spread / 2
-    return torch.cat([-0.5 / variances, linear, constant[..., None]], dim=-1)
+    spread = torch.addcmul(variances.log(), linear, means).sum(-1) + means.shape[-1] * math.log(2 * math.pi)
+    constant = logits.log_softmax(-1).sub(spread, alpha=0.5)
+    return torch.cat([(-2 * variances).reciprocal(), linear, constant[..., None]], dim=-1)
 
 
 def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:

@@ -43,11 +43,16 @@ class Optimizer(Protocol):
 
 
 def gradient(objective: Objective, x: Tensor) -> Tensor:
-    """Each problem's gradient at `x`, or zero where it is not finite."""
+    """Each problem's gradient at `x`, or zero where it is not finite.
+
+    An objective may offer a method `gradient` of its own, in the place of autograd's.
+    """
+    if hasattr(objective, "gradient"):
+        return objective.gradient(x).nan_to_num(0.0, 0.0, 0.0)
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         losses = objective(x[:, None])
         if not losses.requires_grad:
             raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
         (slope,) = torch.autograd.grad(losses.sum(), x)
-    return slope.nan_to_num_(0.0, 0.0, 0.0)
+    return slope.nan_to_num(0.0, 0.0, 0.0)

@@ -102,7 +102,7 @@ class CMAES:
     ) -> EvolutionState:
         offspring = self.select(objective, state, generator)
         step, white_step = recombine(state, offspring)
-        mean = state.x + state.sigma * step  # Eq. 10
+        mean = state.x.addcmul(state.sigma, step)  # Eq. 10
         return self.adapt(state, offspring, mean, step, white_step, iteration)
 
     @torch.no_grad()
@@ -113,8 +113,8 @@ class CMAES:
         noise = torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device).mul_(free)
         steps = state.covariance.color(noise).mul_(free)
         losses, order = objective(x.addcmul(state.sigma[:, None], steps)).sort(stable=True)
-        problems = torch.arange(len(x), device=x.device)[:, None]
-        return Offspring(noise[problems, order], steps[problems, order], losses)
+        noise = noise.gather(1, order[..., None].expand(shape))
+        return Offspring(noise, steps.gather(1, order[..., None].expand(shape)), losses)
 
     def adapt(
         self,
@@ -128,34 +128,31 @@ class CMAES:
         """Move to `mean` and learn from `step`, which is in units of σ, and C^(-1/2) times it."""
         r = state.rates
         generation = state.generation + 1
-        path_sigma = _extend(state.path_sigma, r.c_sigma, r.mu_eff, white_step)  # Eq. 15
-        length = path_sigma.norm(dim=1, keepdim=True) / r.chi
-        # H_σ, misprinted in the paper, stalls the path while σ is growing fast.
-        settled = (1 - (1 - r.c_sigma) ** (2 * generation)).sqrt()
-        h_sigma = length < settled * (1.5 + 1 / (r.size - 0.5))
-        path_c = _extend(state.path_c, r.c_c, r.mu_eff, h_sigma * step)  # Eq. 13
+        path_sigma = torch.addcmul(r.sigma_kept * state.path_sigma, r.sigma_gain, white_step)  # Eq. 15
+        length = torch.linalg.vector_norm(path_sigma, dim=1, keepdim=True)
+        # H_σ stalls the path of C while σ is growing fast. A young path is short of its settled length.
+        youth = r.sigma_kept**generation
+        h_sigma = torch.addcmul(length * length, r.longest_path, youth * youth) < r.longest_path
+        path_c = torch.addcmul(r.c_kept * state.path_c, h_sigma * r.c_gain, step)  # Eq. 13
 
         # Eq. 14. A negative weight is scaled by its step's length, to keep C positive.
-        lengths = torch.linalg.vector_norm(offspring.noise, dim=2).square().clamp(min=1e-12)
-        u = r.covariance_weights
-        weights = torch.cat([r.c_1, r.c_mu * torch.where(u < 0, u * r.size / lengths, u)], dim=1)
-        decay = r.c_1 + r.c_mu * u.sum(1, keepdim=True)
+        lengths = torch.linalg.vector_norm(offspring.noise, dim=2).square_().clamp_(min=1e-12)
+        weights = torch.cat([r.c_1, torch.addcdiv(r.positive, r.negative, lengths)], dim=1)
         steps = torch.cat([path_c[:, None], offspring.steps], dim=1)
-
         # Offspring that are all infinite or NaN have no order to follow.
-        moves = (~state.stopped & (offspring.losses[:, 0] < math.inf))[:, None]
-        state.covariance.learn(decay * moves, weights * moves, steps)
+        moves = (offspring.losses[:, :1] < math.inf) > state.stopped[:, None]
+        state.covariance.learn(torch.where(h_sigma, r.decay, r.stalled_decay) * moves, weights * moves, steps)
         if state.covariance.is_due(iteration):
             state.covariance.renew()
-        growth = (r.c_sigma / r.d_sigma * (length - 1)).clamp(max=1).exp()  # Eq. 16
+        growth = torch.addcmul(r.sigma_drift, r.sigma_rate, length).clamp_(max=1).exp_()  # Eq. 16
         return replace(
             state,
-            x=torch.where(moves & mean.isfinite(), mean, state.x),
+            x=torch.where(moves & (mean.abs() < math.inf), mean, state.x),
             sigma=torch.where(moves, state.sigma * growth, state.sigma),
             path_sigma=path_sigma,
             path_c=path_c,
             generation=generation,
-            stopped=state.stopped | has_converged(offspring.losses, self.tol),
+            stopped=state.stopped | (offspring.losses[:, -1] - offspring.losses[:, 0] <= self.tol),
         )
 
     def _is_diagonal(self, x0: Tensor) -> bool:
@@ -179,12 +176,3 @@ def check_full_covariance_fits(x0: Tensor) -> None:
 def recombine(state: EvolutionState, offspring: Offspring) -> tuple[Tensor, Tensor]:
     """The parents' weighted mean step, and the same step whitened."""
     return state.rates.weights @ offspring.steps, state.rates.weights @ offspring.noise
-
-
-def has_converged(losses: Tensor, tol: float) -> Tensor:
-    """Table 1's stop rule, for each problem."""
-    return losses.amax(1) - losses.amin(1) <= tol
-
-
-def _extend(path: Tensor, rate: Tensor, mu_eff: Tensor, step: Tensor) -> Tensor:
-    return (1 - rate) * path + (rate * (2 - rate) * mu_eff).sqrt() * step

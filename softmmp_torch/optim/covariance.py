@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from softmmp_torch.linalg import eigh
+
 SMALLEST_RATIO = 1e-14
 """Eigenvalues are floored at this share of the largest, so rounding cannot make one negative."""
 
@@ -31,7 +33,9 @@ class DiagonalCovariance:
         return steps * self.variances.rsqrt()
 
     def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
-        self.variances.add_(weights[:, None] @ steps.square() - decay[:, None] * self.variances)
+        self.variances.addcmul_(decay[:, None], self.variances, value=-1).baddbmm_(
+            weights[:, None], steps.square()
+        )
         self.variances.clamp_(min=SMALLEST_RATIO * self.variances.amax(2, keepdim=True))
 
     def is_due(self, iteration: int) -> bool:
@@ -118,7 +122,7 @@ class FullCovariance:
         healthy = self.matrix.sum((1, 2), keepdim=True).isfinite()
         eye = torch.eye(self.matrix.shape[1], dtype=torch.float64, device=self.matrix.device)
         torch.where(healthy, self.matrix, eye, out=self.matrix)
-        values, vectors = torch.linalg.eigh(self.matrix)
+        values, vectors = eigh(self.matrix)
         floor = SMALLEST_RATIO * values.abs().amax(1, keepdim=True)
         self.basis.copy_(vectors)
         self.scales.copy_(values.abs().clamp(min=floor).sqrt()[:, None])

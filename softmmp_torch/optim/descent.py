@@ -83,5 +83,5 @@ class Adam:
         mean_slope = state.mean_slope.lerp(slope, 1 - beta1)
         mean_square = state.mean_square.lerp(slope * slope, 1 - beta2)
         scale = (mean_square / (1 - beta2**steps)).sqrt_().add_(1e-8)
-        x = state.x.addcdiv(mean_slope / (1 - beta1**steps), scale, value=-self.lr)
+        x = state.x.addcdiv(mean_slope, scale.addcmul_(scale, beta1**steps, value=-1), value=-self.lr)
         return replace(state, x=x, mean_slope=mean_slope, mean_square=mean_square, steps=steps)

@@ -47,7 +47,7 @@ class Hybrid(CMAES):
     ) -> EvolutionState:
         offspring = self.select(objective, state, generator)  # Eq. 18
         step, white_step = recombine(state, offspring)
-        mean = state.x + state.sigma * step
+        mean = state.x.addcmul(state.sigma, step)
         descent = SHIFTS[self.shift](self.lr)
         shifted = descent.step(objective, replace(state.shift, x=mean), generator, iteration)
 

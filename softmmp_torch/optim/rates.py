@@ -30,6 +30,21 @@ class Rates:
     c_mu: Tensor
     chi: Tensor
     """E‖N(0, I)‖."""
+    # The rest follows from the above, and spares each generation a few dozen small operations.
+    sigma_kept: Tensor
+    sigma_gain: Tensor
+    c_kept: Tensor
+    c_gain: Tensor
+    longest_path: Tensor
+    """Squared. Past it H_σ stalls the path of C."""
+    sigma_rate: Tensor
+    sigma_drift: Tensor
+    """log σ changes by drift + rate·‖path‖."""
+    positive: Tensor
+    negative: Tensor
+    """`[problems, offspring]`: c_μ times the covariance weights of each sign; the negative times s."""
+    decay: Tensor
+    stalled_decay: Tensor
 
 
 def population_size(wanted: int | str, size: int) -> int:
@@ -72,5 +87,13 @@ def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool
         stays_positive = (1 - c_1 - c_mu) / (s * c_mu)
         covariance_weights += worst * no_decay.minimum(no_more_noise).minimum(stays_positive)
 
-    rates = s, weights, covariance_weights, mu_eff, c_sigma, d_sigma, c_c, c_1, c_mu, chi
+    # H_σ is misprinted in the paper. The tutorial's makes up for the variance that a stalled path lacks.
+    longest = chi * (1.5 + 1 / (s - 0.5) if paper else 1.4 + 2 / (s + 1))
+    decay = c_1 + c_mu * covariance_weights.sum(1, keepdim=True)
+    rates = [s, weights, covariance_weights, mu_eff, c_sigma, d_sigma, c_c, c_1, c_mu, chi]
+    for rate in c_sigma, c_c:
+        rates += [1 - rate, (rate * (2 - rate) * mu_eff).sqrt()]
+    rates += [longest**2, c_sigma / d_sigma / chi, -c_sigma / d_sigma]
+    rates += [c_mu * covariance_weights.relu(), c_mu * s * covariance_weights.clamp(max=0)]
+    rates += [decay, decay if paper else decay - c_1 * c_c * (2 - c_c)]
     return Rates(*(rate.to(free.dtype) for rate in rates))

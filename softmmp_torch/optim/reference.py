@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State
-from softmmp_torch.optim.cmaes import check_full_covariance_fits, has_converged
+from softmmp_torch.optim.cmaes import check_full_covariance_fits
 from softmmp_torch.optim.rates import population_size
 
 
@@ -79,5 +79,5 @@ class ReferenceCMAES:
             mean[p, free], sigma[p] = strategy.mean, strategy._sigma
             path_sigma[p, free], path_c[p, free] = strategy._p_sigma, strategy._pc
             matrix[p][np.ix_(free, free)] = strategy._C
-        stopped = state.stopped | has_converged(losses, self.tol)
+        stopped = state.stopped | (losses.amax(1) - losses.amin(1) <= self.tol)
         return replace(state, x=torch.from_numpy(mean).to(state.x), stopped=stopped)

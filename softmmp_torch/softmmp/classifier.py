@@ -1,6 +1,7 @@
 """`SoftMMPClassifier`: the EM start and its discriminative training, as an estimator."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
+from softmmp_torch.softmmp.evaluator import KERNELS, choose_kernel
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
@@ -78,6 +80,8 @@ class SoftMMPClassifier(Classifier):
             mistake in a round, each unaware of the other, and would overshoot.
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
+        kernel: How offspring are evaluated: in "float32", as differences in "bfloat16", or fused by
+            "triton", which has not yet run on a real card. "auto" takes bfloat16 where that is fast.
         compile: Whether `torch.compile` fuses the fitness. Compiling takes a while, so it suits long runs.
         cuda_graph: Whether generations are replayed as a CUDA graph. Not yet run on a real card.
         check_every: Iterations between reviews, which validate and select anew.
@@ -115,6 +119,7 @@ class SoftMMPClassifier(Classifier):
         damping: float = 0.5,
         scaled_search: bool = True,
         data_selection: bool = True,
+        kernel: str = "auto",
         compile: bool = False,
         cuda_graph: bool = False,
         check_every: int = 20,
@@ -147,6 +152,7 @@ class SoftMMPClassifier(Classifier):
         self.damping = damping
         self.scaled_search = scaled_search
         self.data_selection = data_selection
+        self.kernel = kernel
         self.compile = compile
         self.cuda_graph = cuda_graph
         self.check_every = check_every
@@ -180,6 +186,7 @@ class SoftMMPClassifier(Classifier):
         for name in "rival_weight", "beta_penalty", "start_penalty":
             check_number(name, getattr(self, name), least=0)
         check_choice("covariance", self.covariance, ("auto", "diagonal", "full"))
+        check_choice("kernel", self.kernel, KERNELS)
         check_choice("priors", self.priors, ("empirical", "uniform"))
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
@@ -238,9 +245,12 @@ class SoftMMPClassifier(Classifier):
             not folds.x.is_cuda or ranks.count() > 1 or self.optimizer == "cmaes_reference"
         ):
             raise ValueError("cuda_graph needs one process on a GPU, and any optimizer but cmaes_reference.")
+        if self.kernel == "triton" and not folds.x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError("kernel='triton' needs a GPU.")
         optimizer = self.make_optimizer()
+        kernel = choose_kernel(self.kernel, self.compile, 2 * folds.x.shape[-1] + 1, folds.x.device)
         return SoftMMPTrainer(
-            folds, space, loss, optimizer, self.data_selection, self.damping, self.compile, self.cuda_graph
+            folds, space, loss, optimizer, self.data_selection, self.damping, kernel, self.cuda_graph
         )
 
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:

@@ -1,15 +1,39 @@
 """The population evaluator: all classes × all offspring × all selected samples, tile by tile."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import ranks
+from softmmp_torch.checks import require
+from softmmp_torch.devices import has_fast_bfloat16
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp import kernels
+from softmmp_torch.softmmp.kernels import BITS, Kernel, Sheet, Tile
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
+
+T = TypeVar("T")
+KERNELS = "auto", "float32", "bfloat16", "triton"
+LEAST_COARSE_WORK = 32
+"""With fewer statistics the product is cheap, and taking differences would cost more than it saves."""
+
+
+def choose_kernel(name: str, compile: bool, statistics: int, device: torch.device) -> Kernel:
+    if name == "triton":
+        require("triton", "kernel='triton'", "pip install triton")
+        from softmmp_torch.softmmp.fused import fused
+
+        return fused
+    coarse = name == "bfloat16" or (
+        name == "auto" and statistics >= LEAST_COARSE_WORK and has_fast_bfloat16(device)
+    )
+    finish = kernels.compiled() if compile else kernels.in_place
+    return partial(kernels.in_bfloat16 if coarse else kernels.in_float32, finish=finish)
 
 
 @dataclass(frozen=True)
@@ -20,32 +44,68 @@ class Evaluator:
     loss: Loss
     pairs: Pairs
     lifted: Tensor
-    """`[problems, statistics, samples]`: the samples of `pairs`, ready for the product."""
-    compile: bool = False
+    """The samples of `pairs`, as in `Sheet`."""
+    base: Tensor
+    kernel: Kernel
+    sheets: dict[tuple[int, int], list[list[Sheet]]] = field(default_factory=dict)
+    """By the shape of a tile."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return ranks.summed(self._share_of_objective, x)
 
-    def _share_of_objective(self, x: Tensor) -> Tensor:
-        candidates = self.space.decode(x)
-        fast = kernels.compiled() if self.compile else kernels.in_place
-        of_data = self._sum_tiles(kernels.plain if x.requires_grad else fast, candidates)
-        return of_data + self.loss.of_model(self.space, x, candidates) / ranks.count()
-
-    def _sum_tiles(self, kernel: kernels.Kernel, candidates: Candidates) -> Tensor:
-        coefficients, beta = candidates.coefficients(), candidates.log_beta.exp()
-        problems, population, components, _ = coefficients.shape
-        samples = max(1, self.lifted.shape[2])  # A process may have been dealt none.
-        height, width = tile_shape(samples, population * components, beta.device)
-
-        columns = (
-            c.split(height)
-            for c in (coefficients, candidates.log_kappa, beta, candidates.high, candidates.low)
+    def gradient(self, x: Tensor) -> Tensor:
+        """`[problems, parameters]`, as autograd would give it."""
+        model = self.space.decode(x[:, None])
+        by_rows = [map(_summed, zip(*parts, strict=True)) for parts in self._tiles(kernels.slopes, model)]
+        sums, along_score, along_product, along_targets = (
+            ranks.total(_joined(part)) for part in zip(*by_rows, strict=True)
         )
-        totals = []
-        for rows, diagonal, *scalars in zip(slices(problems, height), *columns, strict=True):
-            tile = kernels.Tile(self.space.frames[rows].express(diagonal).contiguous(), *scalars)
-            parts = slices(samples, width)
-            sums = [kernel(self.loss, tile, self.lifted[rows, :, p], self.pairs[rows, p]) for p in parts]
-            totals.append(torch.stack(sums).sum(0))
-        return torch.cat(totals)
+        gap = model.high[:, 0].sub(model.low[:, 0]).sub_(1)
+        along_targets.addcmul_(gap, self._parting)
+        slope = self.space.pull_back(model, sums, along_score, along_product, along_targets, 1 / BITS)
+        return slope.addcmul_(x, self._penalties, value=2)
+
+    @cached_property
+    def _penalties(self) -> Tensor:
+        return self.loss.penalties(self.space)
+
+    @cached_property
+    def _parting(self) -> Tensor:
+        """Eq. 6's pull on the two soft targets."""
+        return (2 * self.loss.omega) * (1 - 2 * torch.arange(2, device=self.lifted.device))
+
+    def _share_of_objective(self, x: Tensor) -> Tensor:
+        model = self.space.decode(x)
+        of_data = _joined(
+            [
+                _summed(parts)
+                for parts in self._tiles(kernels.plain if x.requires_grad else self.kernel, model)
+            ]
+        )
+        return of_data.add(self.loss.of_model(x, model, self._penalties), alpha=1 / ranks.count())
+
+    def _tiles(self, kernel: Callable[[Tile, Sheet], T], model: Candidates) -> Iterator[list[T]]:
+        """For a few problems at a time, what `kernel` makes of each sheet of their samples."""
+        whole = Tile(model.coefficients, model.log_kappa, model.beta, model.high, model.low)
+        problems, population, components, _ = whole.coefficients.shape
+        samples = max(1, self.lifted.shape[3])  # A process may have been dealt none.
+        shape = height, width = tile_shape(samples, population * components, self.lifted.device)
+        if shape not in self.sheets:
+            self.sheets[shape] = [
+                [
+                    Sheet(self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows])
+                    for p in slices(samples, width)
+                ]
+                for rows in slices(problems, height)
+            ]
+        for rows, sheets in zip(slices(problems, height), self.sheets[shape], strict=True):
+            tile = whole if height >= problems else Tile(*(part[rows] for part in whole))
+            yield [kernel(tile, sheet) for sheet in sheets]
+
+
+def _summed(parts: Sequence[Tensor]) -> Tensor:
+    return reduce(torch.add, parts)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -1,18 +1,21 @@
-"""Three ways to sum the loss over a tile of samples. `plain` is the definition; the others equal it."""
+"""The loss of a tile of candidates on a sheet of samples. `plain` is the definition; the others equal it."""
 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from softmmp_torch.nn.mixture import evaluate
 from softmmp_torch.softmmp.loss import RIVAL_MARGIN, Loss, Pairs
 
 BITS = 1 / math.log(2)
-"""In one nat."""
+"""In one nat. Terms are in bits, since `exp2` is the faster exponential."""
+SHIFT = math.log2(BITS)
+"""Eq. 1 is 1 - f = 2^(-2^u), with u = BITS·score + SHIFT."""
 
 
 class Tile(NamedTuple):
@@ -25,38 +28,150 @@ class Tile(NamedTuple):
     low: Tensor
 
 
-Kernel = Callable[[Loss, Tile, Tensor, Pairs], Tensor]
-"""Given the lifted samples and their pairs, the loss of each candidate: `[problems, population]`."""
+@dataclass(frozen=True)
+class Sheet:
+    """Some of those problems' samples, with all that can be worked out once for a whole round."""
+
+    loss: Loss
+    pairs: Pairs
+    lifted: Tensor
+    """`[problems, 1 or components, statistics, samples]`: BITS·[z², z, 1] in each set of axes."""
+    base: Tensor
+    """`[problems, 1, components, statistics]`: the coefficients with which the round began."""
+
+    @functools.cached_property
+    def goals(self) -> Tensor:
+        """A sample falls short of its lead over the rival by goal - sign·u."""
+        return BITS * RIVAL_MARGIN + self.pairs.sign * (BITS * self.pairs.rivals + SHIFT)
+
+    @functools.cached_property
+    def score_goals(self) -> Tensor:
+        """The same, by goal - sign·BITS·score."""
+        return self.goals - self.pairs.sign * SHIFT
+
+    @functools.cached_property
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """`[problems, samples, 1]`: of the squared shortfalls from the soft target, and from the lead."""
+        of_leads = self.loss.rival_weight / BITS**2 * self.pairs.rival_weights
+        return ((1 - self.loss.omega) * self.pairs.weights).mT, of_leads.mT
+
+    @functools.cached_property
+    def own(self) -> Tensor:
+        return self.pairs.sign > 0
+
+    @functools.cached_property
+    def slopes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For `slopes`: both kinds of weight with their signs, and which soft target each sample has."""
+        of_targets, of_leads = (2 * weights.mT * self.pairs.sign for weights in self.weights)
+        return of_targets, -BITS * of_leads, torch.cat([self.own, ~self.own], dim=1).mT.to(of_targets)
+
+    @functools.cached_property
+    def coarse(self) -> tuple[Tensor, Tensor]:
+        """The samples in bfloat16, and the terms of `base` in float32."""
+        return self.lifted.bfloat16(), product(self.base, self.lifted)
 
 
-def plain(loss: Loss, tile: Tile, lifted: Tensor, pairs: Pairs) -> Tensor:
-    """The one with a gradient."""
-    scores = torch.addcmul(tile.log_kappa, tile.beta, evaluate(tile.coefficients, lifted))
-    return loss.of_pairs(scores, pairs, tile.high, tile.low).sum(2)
+Kernel = Callable[[Tile, Sheet], Tensor]
+"""The loss of each candidate: `[problems, population]`."""
+
+
+def product(coefficients: Tensor, lifted: Tensor) -> Tensor:
+    """Each component's log-density in bits, `[problems, population, components, samples]`."""
+    if lifted.shape[1] > 1:
+        return (coefficients.transpose(1, 2) @ lifted).transpose(1, 2)
+    rows, samples = coefficients.flatten(1, 2), lifted.shape[3]
+    if rows.is_cpu and rows.dtype == torch.float32 and min(rows.shape[1:]) >= 32 and samples >= 1024:
+        # The same product, but by oneDNN, which unlike MKL uses the whole width of an AMD processor.
+        terms = functional.conv1d(
+            lifted.reshape(1, -1, samples), rows.flatten(0, 1)[..., None], groups=len(rows)
+        )
+    else:
+        terms = torch.bmm(rows, lifted[:, 0])
+    return terms.view(*coefficients.shape[:3], samples)
+
+
+def plain(tile: Tile, sheet: Sheet) -> Tensor:
+    """The one that autograd can follow."""
+    log_p = (product(tile.coefficients, sheet.lifted) / BITS).logsumexp(2)
+    return sheet.loss.of_pairs(tile.log_kappa + tile.beta * log_p, sheet.pairs, tile.high, tile.low).sum(2)
+
+
+def in_float32(tile: Tile, sheet: Sheet, finish: Callable[..., Tensor]) -> Tensor:
+    return finish(
+        product(tile.coefficients, sheet.lifted), *tile[1:], sheet.pairs.sign, sheet.goals, *sheet.weights
+    )
+
+
+def in_bfloat16(tile: Tile, sheet: Sheet, finish: Callable[..., Tensor]) -> Tensor:
+    """Rounding a whole term would swamp the differences between offspring, and reorder them.
+
+    So only their differences from their mean are rounded. The way from the base to that mean is
+    rounded too, but alike for all of them.
+    """
+    lifted, base_terms = sheet.coarse
+    mean = tile.coefficients.mean(1, keepdim=True)
+    moves = product(torch.cat([mean - sheet.base, tile.coefficients - mean], dim=1).bfloat16(), lifted)
+    terms = moves[:, 1:].float().add_(base_terms + moves[:, :1])
+    return finish(terms, *tile[1:], sheet.pairs.sign, sheet.goals, *sheet.weights)
+
+
+def in_place(
+    terms: Tensor,
+    log_kappa: Tensor,
+    beta: Tensor,
+    high: Tensor,
+    low: Tensor,
+    sign: Tensor,
+    goals: Tensor,
+    weights: Tensor,
+    rival_weights: Tensor,
+) -> Tensor:
+    """The steps after the product. Each overwrites the last one's result, which stays in the cache."""
+    log_p = terms[:, :, 0]
+    if terms.shape[2] > 1:
+        log_p = terms.amax(2)
+        log_p += terms.sub_(log_p[:, :, None]).clamp_(min=-43).exp2_().sum(2).log2_()
+    u = log_p.mul_(beta).add_(log_kappa + SHIFT / BITS, alpha=BITS)
+    total = torch.addcmul(goals, sign, u, value=-1).relu_().square_() @ rival_weights
+    complement = u.clamp_(-60, 6).exp2_().neg_().exp2_()
+    middle = high.lerp(low, 0.5)
+    shortfall = complement.add_(middle - 1).mul_(sign).add_(high - middle)
+    return total.baddbmm_(shortfall.relu_().square_(), weights)[..., 0]
 
 
 @functools.cache
-def compiled() -> Kernel:
-    """`in_place`, with the steps after the product fused. The first call waits for the compiler."""
+def compiled() -> Callable[..., Tensor]:
+    """`in_place`, fused. The first call waits for the compiler."""
     return torch.compile(in_place)
 
 
-def in_place(loss: Loss, tile: Tile, lifted: Tensor, pairs: Pairs) -> Tensor:
-    """Overwrites each intermediate, so that it stays in the cache, and uses base 2, whose exp is faster."""
-    terms = ((BITS * tile.coefficients).flatten(1, 2) @ lifted).unflatten(1, tile.coefficients.shape[1:3])
-    log_p = terms.amax(2)
-    if terms.shape[2] > 1:
-        log_p += terms.sub_(log_p[:, :, None]).clamp_(min=-43).exp2_().sum(2).log2_()
+def slopes(tile: Tile, sheet: Sheet) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`plain`'s gradient for one candidate, at a third of autograd's operations.
 
-    # Eq. 1 is 1 - f = 2^(-2^u), with this u.
-    u = log_p.mul_(tile.beta).add_(BITS * tile.log_kappa + math.log2(BITS))
-    total: Tensor | float = 0.0
-    if loss.rival_weight:
-        lead = (u - (BITS * pairs.rivals + math.log2(BITS))).mul_(pairs.sign)
-        shortfall = lead.sub_(BITS * RIVAL_MARGIN).clamp_(max=0)
-        total = loss.rival_weight / BITS**2 * (pairs.rival_weights @ shortfall.square_().mT)
-    complement = u.clamp_(-60, 6).exp2_().neg_().exp2_()
-    shortfall = (
-        complement.add_((tile.high + tile.low) / 2 - 1).mul_(pairs.sign).add_((tile.high - tile.low) / 2)
+    Each sample has a slope along its score. Returns the sums of that slope times each component's
+    share of `lifted`, times 1 and times the score; then the slopes along the two soft targets.
+    """
+    terms = product(tile.coefficients, sheet.lifted)[:, 0]
+    if terms.shape[1] == 1:
+        log_p, shares = terms, None
+    else:
+        log_p = terms.amax(1, keepdim=True)
+        shares = terms.sub_(log_p).clamp_(min=-43).exp2_()
+        total = shares.sum(1, keepdim=True)
+        log_p += total.log2()
+    scores = torch.addcmul(tile.log_kappa, tile.beta, log_p, value=1 / BITS)
+    rate = scores.clamp(-40, 3.5).exp_()
+    minus_f = rate.neg().expm1_()
+
+    sign, (of_targets, of_leads, which) = sheet.pairs.sign, sheet.slopes
+    along_target = (
+        torch.where(sheet.own, tile.high, tile.low).add_(minus_f).mul_(sign).relu_().mul_(of_targets)
     )
-    return (total + (1 - loss.omega) * (pairs.weights @ shortfall.relu_().square_().mT))[:, 0]
+    along_score = torch.addcmul(sheet.score_goals, sign, scores, value=-BITS).relu_().mul_(of_leads)
+    along_score.addcmul_(along_target, rate.addcmul_(rate, minus_f), value=-1)
+    along_terms = along_score if shares is None else shares.mul_(along_score / total)
+    if sheet.lifted.shape[1] > 1:
+        sums = (along_terms[:, :, None] @ sheet.lifted.mT)[:, :, 0]
+    else:
+        sums = torch.bmm(along_terms, sheet.lifted[:, 0].mT)
+    return sums, along_score.sum(2), (along_score @ scores.mT)[:, 0], (along_target @ which)[:, 0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmmp_torch.nn.soft_mmp import pseudo_probability, soft_mmp_objective, soft_target_losses
+from softmmp_torch.nn.soft_mmp import pseudo_probability, soft_target_losses
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 
 RIVAL_MARGIN = 1.0
@@ -51,9 +51,11 @@ class Loss:
             losses = losses.addcmul_(shortfall.square(), pairs.rival_weights, value=self.rival_weight)
         return losses
 
-    def of_model(self, space: SearchSpace, x: Tensor, candidates: Candidates) -> Tensor:
-        """The terms that need no data, `[problems, population]`."""
-        high, low = candidates.high[..., 0], candidates.low[..., 0]
-        beta_drift, mixture_drift = space.drift(x)
-        penalty = self.beta_penalty * beta_drift + self.start_penalty * mixture_drift
-        return soft_mmp_objective(torch.zeros_like(high), high, low, self.omega) + penalty
+    def penalties(self, space: SearchSpace) -> Tensor:
+        """The weight of each parameter's squared distance from the start."""
+        return space.by_parameter(of_beta=self.beta_penalty, of_mixture=self.start_penalty)
+
+    def of_model(self, x: Tensor, model: Candidates, penalties: Tensor) -> Tensor:
+        """The terms that need no data, `[problems, population]`: the penalties, and Eq. 6's first."""
+        gap = (model.high - model.low)[..., 0] - 1
+        return torch.addcmul(x.square() @ penalties, gap, gap, value=self.omega)

@@ -53,8 +53,8 @@ class Everything:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        densities = fold_densities(self.frames, model.coefficients(), self.x)
-        return densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
+        densities = fold_densities(self.frames, model.coefficients, self.x)
+        return densities.mul_(model.beta).add_(model.log_kappa)
 
 
 class Shortlists:
@@ -76,8 +76,8 @@ class Shortlists:
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`, computed on the shortlists alone."""
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
-        densities = ranks.map_samples(lambda part: self._densities(model.coefficients(), part.T), lists.T)
-        scores = densities.mul_(model.log_beta.exp()).add_(model.log_kappa)
+        densities = ranks.map_samples(lambda part: self._densities(model.coefficients, part.T), lists.T)
+        scores = densities.mul_(model.beta).add_(model.log_kappa)
         return scores.new_full((len(lists), 1, self.x.shape[1]), UNWATCHED).scatter_(
             2, lists[:, None], scores
         )

@@ -5,7 +5,8 @@ pulls towards it. Its layout is [log κ, log β, h₁, h₂, logits, means, log-
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,21 +25,41 @@ MANY_FEATURES = 100
 class Candidates:
     """Models in the paper's terms. Each tensor is `[problems, population, ...]`."""
 
+    level: Tensor
+    """The score at the pivot."""
     log_kappa: Tensor
     log_beta: Tensor
-    high: Tensor
-    low: Tensor
+    beta: Tensor
+    targets: Tensor
     logits: Tensor
     means: Tensor
     log_variances: Tensor
     floor: float
 
     def __getitem__(self, problems: slice) -> "Candidates":
-        parts: dict[str, Any] = {name: v[problems] for name, v in vars(self).items() if name != "floor"}
+        names = (each.name for each in fields(self) if each.name != "floor")
+        parts: dict[str, Any] = {name: getattr(self, name)[problems] for name in names}
         return replace(self, **parts)
 
+    @property
+    def high(self) -> Tensor:
+        return self.targets[..., :1]
+
+    @property
+    def low(self) -> Tensor:
+        return self.targets[..., 1:]
+
+    @cached_property
+    def own_variances(self) -> Tensor:
+        return self.log_variances.exp()
+
+    @cached_property
+    def variances(self) -> Tensor:
+        return self.own_variances + self.floor
+
+    @cached_property
     def coefficients(self) -> Tensor:
-        return diagonal_coefficients(self.logits, self.means, self.log_variances.exp() + self.floor)
+        return diagonal_coefficients(self.logits, self.means, self.variances)
 
 
 class SearchSpace:
@@ -69,22 +90,61 @@ class SearchSpace:
         for free in free_features:
             free.copy_(present[..., None])
 
+        # Bounded, so that even a search gone astray gives finite numbers.
+        self.least, self.most = (torch.full_like(self.origin[0], end) for end in (-torch.inf, torch.inf))
+        self.least[1], self.most[1] = -30, 10
+        self._split(self.most)[3].fill_(30)
+
     def decode(self, x: Tensor) -> Candidates:
         """The models at `[problems, population, parameters]`."""
-        scalars, logits, means, log_variances = self._split(
-            torch.addcmul(self.origin[:, None], x, self.units[:, None])
-        )
-        level, log_beta, high, low = scalars.split(1, dim=-1)
-        # Bounded, so that even a search gone astray gives finite numbers.
-        log_beta, log_variances = log_beta.clamp(-30, 10), log_variances.clamp(max=30)
-        log_kappa = level - log_beta.exp() * self.pivot
+        theta = torch.addcmul(self.origin[:, None], x, self.units[:, None]).clamp(self.least, self.most)
+        scalars, *mixture = self._split(theta)
+        level, log_beta, targets = scalars.split([1, 1, 2], dim=-1)
+        beta = log_beta.exp()
+        log_kappa = torch.addcmul(level, beta, self.pivot, value=-1)
+        logits, means, log_variances = mixture
         return Candidates(
-            log_kappa, log_beta, high.sigmoid(), low.sigmoid(), logits, means, log_variances, self.floor
+            level, log_kappa, log_beta, beta, targets.sigmoid(), logits, means, log_variances, self.floor
         )
 
-    def drift(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """How far log β and the mixture are from the start, squared: both `[problems, population]`."""
-        return x[..., 1].square(), x[..., SCALARS:].square().sum(-1)
+    def pull_back(
+        self,
+        model: Candidates,
+        sums: Tensor,
+        along_score: Tensor,
+        along_product: Tensor,
+        along_targets: Tensor,
+        unit: float,
+    ) -> Tensor:
+        """The chain rule through `decode`, from what `kernels.slopes` gives. Its sums are in `unit`."""
+        means, variances, targets = model.means[:, 0], model.variances[:, 0], model.targets[:, 0]
+        squares, linear, mass = (sums * (unit * model.beta)).split([self.shape[1], self.shape[1], 1], dim=2)
+        off_centre = torch.addcmul(linear, mass, means, value=-1)
+        scatter = torch.addcmul(squares, means, linear + off_centre, value=-1)
+        along_variances = (
+            torch.addcdiv(-mass, scatter, variances).mul_(model.own_variances[:, 0]).div_(variances)
+        )
+        parts = [
+            along_score,
+            torch.addcmul(along_product, model.level[:, 0], along_score, value=-1),
+            along_targets.mul_(torch.addcmul(targets, targets, targets, value=-1)),
+            torch.addcmul(mass[..., 0], model.logits[:, 0].softmax(1), mass.sum(1), value=-1),
+            off_centre.div_(variances).flatten(1),
+            along_variances.flatten(1),
+        ]
+        return torch.cat(parts, dim=1).mul_(self._slope_units)
+
+    @cached_property
+    def _slope_units(self) -> Tensor:
+        """With the half that a variance has in a log-density."""
+        units = self.units.clone()
+        self._split(units)[3].div_(2)
+        return units
+
+    def by_parameter(self, of_beta: float, of_mixture: float) -> Tensor:
+        values = torch.full_like(self.origin[0], of_mixture)
+        values[:SCALARS], values[1] = 0, of_beta
+        return values
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         size = self.shape.numel()

@@ -13,7 +13,9 @@ from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 
-COUNTS = 2, 4, 8, 16
+COUNTS, FULL_COUNTS = (2, 4, 8, 16), (4, 8, 16)
+HOPELESS = 2.0
+"""A search ends that is still this many times worse than another with several components."""
 FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
@@ -22,7 +24,7 @@ LARGEST_AUTO_FULL = 40
 FULL_RESTARTS = 4
 LARGEST_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
-TOLERANCE = 0.01
+TOLERANCE = 0.02
 """A cheaper structure wins if its Brier score is within this share of the best."""
 FLOOR_TOLERANCE = 0.02
 """Likewise for a higher floor: it serves EM alone about as well, and leaves training less to overfit."""
@@ -85,20 +87,17 @@ class Search:
     def climb(self, rival: float) -> None:
         """Try more components, until that stops helping or cannot catch up with `rival`."""
         kinds = [self.request.covariance == "full"]
-        if self.request.covariance == "auto" and self.features <= LARGEST_AUTO_FULL:
+        bare = self.candidate.kind == "evidence"  # There the classes are already as simple as they get.
+        if self.request.covariance == "auto" and self.features <= LARGEST_AUTO_FULL and not bare:
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
             if self.request.n_components != "auto":
                 self._try(self.first, full)
                 continue
             last = self._try(self.first, full)
-            for step, count in enumerate(COUNTS):
+            for count in FULL_COUNTS if full else COUNTS[: 1 if bare else None]:
                 score = self._try(self._affordable(full).clamp(max=count), full)
-                # Even if every further step gained as much as this one.
-                hopeless = (
-                    score * (score / last) ** (len(COUNTS) - step) > rival / HANDICAPS[self.candidate.kind]
-                )
-                if score > last * (1 - TOLERANCE) or hopeless:
+                if score > last * (1 - TOLERANCE) or score > HOPELESS * rival:
                     break
                 last = score
 

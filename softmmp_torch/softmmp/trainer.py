@@ -1,5 +1,6 @@
 """Soft-MMP's rounds: score all the data, select from it, and let the optimizer work on that."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,15 +17,18 @@ from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.replay import replay
 from softmmp_torch.softmmp.evaluator import Evaluator
+from softmmp_torch.softmmp.kernels import BITS, Kernel
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.shortlists import Everything, Shortlists, fold_densities, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 
-WORK = 125_000_000
+WORK = 12_000_000
 """The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
-LEAST_ROOM = 512
+AFTER_PRODUCT = 100
+"""The steps after the product cost about as much as this many statistics in it."""
+LEAST_ROOM = 384
 LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
 BLOCK_PAIRS = 2**20
@@ -56,17 +60,19 @@ class SoftMMPTrainer:
     optimizer: Optimizer
     data_selection: bool
     damping: float
-    compile: bool
+    kernel: Kernel
     cuda_graph: bool
 
     def __post_init__(self) -> None:
         self.x, self.labels = self.folds.x.flatten(1, 2), self.folds.labels.repeat(self.folds.x.shape[1])
         self.room = length = shortlist_length(self.labels) if self.data_selection else len(self.labels)
-        per_sample = len(self.space.origin) * self.space.frames.n_statistics
+        (components, features), problems = self.space.shape, len(self.space.origin)
+        self.lifted_shape = problems, self.space.frames.axes.shape[1], 2 * features + 1
+        per_sample = math.prod(self.lifted_shape)
         if self.data_selection:
-            affordable = WORK // (per_sample * self.space.shape[0])
-            quarter_class = min(len(self.labels) // (4 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
-            self.room = min(self.room, max(LEAST_ROOM, affordable, quarter_class))
+            affordable = WORK // (problems * components * (2 * features + AFTER_PRODUCT))
+            share_of_class = min(len(self.labels) // (8 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
+            self.room = min(self.room, max(LEAST_ROOM, affordable, share_of_class))
         if per_sample * self.room > LIFTED_FLOATS:
             advice = "Lower n_features" if self.data_selection else "Turn on data_selection"
             raise ValueError(
@@ -96,9 +102,11 @@ class SoftMMPTrainer:
             chosen.append(samples[:, 0])
             selected.append(vars(pairs).values())
         pairs = Pairs(*map(torch.cat, zip(*selected, strict=True)))
-        evaluator = self._prepare(torch.cat(chosen), pairs)
+        evaluator = self._prepare(torch.cat(chosen), pairs, model)
 
-        objective = torch.cat(objectives) + self.loss.of_model(self.space, x, model)[:, 0]
+        objective = (
+            torch.cat(objectives) + self.loss.of_model(x, model, self.loss.penalties(self.space))[:, 0]
+        )
         by_fold = scores.view(folds.n_folds, folds.n_classes, -1)[..., : len(folds.labels)].mT
         return self._report(state, model, evaluator, by_fold, objective[: folds.n_classes])
 
@@ -147,16 +155,16 @@ class SoftMMPTrainer:
                 )
                 yield slice(problems[block].start, problems[block].stop), samples.expand_as(own), pairs
 
-    def _prepare(self, chosen: Tensor, pairs: Pairs) -> Evaluator:
+    def _prepare(self, chosen: Tensor, pairs: Pairs, model: Candidates) -> Evaluator:
         """Lift this process's share of the chosen samples, less the padding that all problems end with."""
         used = 1 + int((pairs.weights > 0).any(0)[0].cumsum(0).argmax())
         chosen, *columns = (ranks.share(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values()))
-        frames = self.space.frames
-        lifted = self.x.new_empty(len(chosen), frames.n_statistics, chosen.shape[1])
+        lifted = self.x.new_empty(*self.lifted_shape, chosen.shape[1])
         folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
-        for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (frames.n_statistics * used))):
-            lifted[rows] = frames[rows].lift(self.x[folds[rows], chosen[rows]].mT)
-        return Evaluator(self.space, self.loss, Pairs(*columns), lifted, self.compile)
+        for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (math.prod(self.lifted_shape[1:]) * used))):
+            self.space.frames[rows].lift_diagonal(self.x[folds[rows], chosen[rows]].mT, out=lifted[rows])
+        pairs = Pairs(*(column.contiguous() for column in columns))
+        return Evaluator(self.space, self.loss, pairs, lifted.mul_(BITS), model.coefficients, self.kernel)
 
     def _report(
         self, state: State, model: Candidates, evaluator: Evaluator, scores: Tensor, objective: Tensor

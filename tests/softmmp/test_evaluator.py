@@ -9,7 +9,14 @@ from softmmp_torch.softmmp import kernels
 
 
 def trainer_for(blobs, **settings):
-    usual = {"n_components": 2, "variance_floor": 0.2, "covariance": "diagonal", "validation_fraction": 0.5}
+    usual = {
+        "n_components": 2,
+        "variance_floor": 0.2,
+        "covariance": "diagonal",
+        "validation_fraction": 0.5,
+        "map": "plain",
+        "kernel": "float32",
+    }
     model = SoftMMPClassifier("adam", random_state=0, **usual | settings)
     trainer = model.make_trainer(*blobs, sample_weight=torch.rand(len(blobs[1])) + 0.5)
     state = trainer.init()
@@ -48,8 +55,10 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     batched = review.lesson(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(review.lesson(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
+    slopes = [torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)]
+    torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(
-        *(torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)), rtol=1e-3, atol=1e-5
+        review.lesson.gradient(x.detach()[:, 0]), slopes[1][:, 0], rtol=1e-3, atol=1e-5
     )
 
 
@@ -100,7 +109,7 @@ def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     for done in range(0, 200, 20):
         state = trainer.advance(state, review, torch.Generator(), done, done + 20)
         review = trainer.review(state, torch.Generator())
-    assert review.lesson.lifted.shape[2] < len(y) / 2
+    assert review.lesson.lifted.shape[3] < len(y) / 2
     assert review.lesson(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
 
 
@@ -110,7 +119,7 @@ def test_a_sample_of_too_many_is_unbiased(blobs):
     for seed in range(100):
         review = trainer.review(state, torch.Generator().manual_seed(seed))
         estimates.append(review.lesson(state.x[:, None])[:3].mean())
-    assert review.lesson.lifted.shape[2] == 30
+    assert review.lesson.lifted.shape[3] == 30
     assert torch.stack(estimates).mean().item() == pytest.approx(review.objective, rel=0.03)
 
 

@@ -17,7 +17,12 @@ def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
     reviews = []
     for selection in True, False:
         model = SoftMMPClassifier(
-            "adam", n_components=1, data_selection=selection, validation_fraction=0.5, random_state=0
+            "adam",
+            n_components=1,
+            data_selection=selection,
+            validation_fraction=0.5,
+            map="plain",
+            random_state=0,
         )
         trainer = model.make_trainer(x, y)
         reviews.append(trainer.review(trainer.init(), torch.Generator()))
