@@ -3,13 +3,16 @@
 import argparse
 import functools
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed, parallel_config
+from PIL import Image
+from sklearn.model_selection import train_test_split
 
 from softmmp_torch import GradientFeatures
 from softmmp_torch.data.named import load_named
@@ -17,6 +20,9 @@ from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+TUNED_ON = "car", "cmc", "credit.g", "diabetes", "hypothyroid", "ionosphere", "sonar", "soybean", "vehicle"
+NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"
+TABLES = sorted(TUNED_ON + NEVER_TUNED_ON)
 UCI = {
     "letter": ["letter-recognition.data"],
     "pendigits": ["pendigits.tra", "pendigits.tes"],
@@ -49,14 +55,48 @@ class Split:
 @functools.cache
 def load(name: str, root: Path) -> Split:
     """A named or a UCI set. "mnist4k-val" is mnist4k with further training images for its test set."""
+    if name == "clinc150":
+        train, test = (np.load(root / "embeddings" / f"clinc150-{part}.npz") for part in ("train", "test"))
+        return Split(train["x"].astype(np.float32), train["y"], test["x"].astype(np.float32), test["y"])
+    if name == "cifar-grey":
+        photos, grey = load_photos(root), np.array([0.299, 0.587, 0.114], dtype=np.float32)
+        return Split(
+            photos.x @ grey, photos.y, GradientFeatures().transform(photos.test_x @ grey), photos.test_y
+        )
+    if name == "mnist4k-usps":
+        return replace(load("usps", root), x=load("mnist4k", root).x, y=load("mnist4k", root).y)
     if name in UCI:
         parts = [read_labelled(root / "uci" / file, Query()) for file in UCI[name]]
         train, test = parts if len(parts) == 2 else (parts[0][:16_000], parts[0][16_000:])
-        return Split(train.x, train.y, test.x, test.y)
+        return Split(train.x.to_numpy(float), train.y, test.x.to_numpy(float), test.y)
     train, test = load_named("mnist" if name == "mnist4k-val" else name, root)
     if name == "mnist4k-val":
         train, test = train[:4000], train[4000:24_000]
     return Split(train.x, train.y, GradientFeatures().transform(test.x), test.y)
+
+
+@functools.cache
+def load_photos(root: Path) -> Split:
+    """The colour images of photos/cifar10.zip, `[images, 32, 32, 3]`, with numbered classes."""
+    parts = []
+    with zipfile.ZipFile(root / "photos" / "cifar10.zip") as archive:
+        for part in "train", "test":
+            names = [name for name in archive.namelist() if part in name.split("/") and name.endswith(".jpg")]
+            parts.append(np.stack([Image.open(archive.open(name)).convert("RGB") for name in names]))
+            parts.append(np.unique([name.split("/")[-2] for name in names], return_inverse=True)[1])
+    return Split(*parts)
+
+
+def load_table(name: str, root: Path, seed: int) -> Split:
+    """One of `TABLES` as it comes, less classes of under six rows. Half of it trains, 1,500 rows at most."""
+    table = read_labelled(root / "tables" / f"{name}.arff", Query(label="-1"))
+    classes, sizes = np.unique(table.y, return_counts=True)
+    table = table[np.isin(table.y, classes[sizes >= 6])]
+    size = min(1500, len(table) // 2)
+    x, test_x, y, test_y = train_test_split(
+        table.x, table.y, train_size=size, stratify=table.y, random_state=seed
+    )
+    return Split(x, y, test_x, test_y)
 
 
 @functools.cache
@@ -79,7 +119,7 @@ def run_parts(description: str | None, parts: Sequence[Callable[[Path], None]]) 
         "--data-root",
         type=Path,
         default=Path("~/.cache/softmmp"),
-        help="as data.root; UCI files go in its uci/",
+        help="as data.root; docs/data.md says what goes where",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - by_name.keys():

@@ -12,16 +12,17 @@ from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make_code
-from softmmp_torch.ecoc.neighbourhoods import class_means
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
-from softmmp_torch.learning.calibration import brier_score
 from softmmp_torch.learning.candidates import HANDICAPS, Candidate
 from softmmp_torch.learning.chain import Network
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
+from softmmp_torch.learning.rounds import trial
+from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
+from softmmp_torch.nn.neighbourhoods import class_means
 from softmmp_torch.nn.tiling import in_tiles
 
 STARTS = "class_means", *DESIGNS
@@ -102,10 +103,10 @@ class ECOCClassifier(Classifier):
         hidden: int = 32,
         decoding: str = "euclidean",
         network: str = "mlp",
-        code_objective: str = "em",
-        regularization: float = 0.8,
-        flip_threshold: float = 0.0,
-        variance: float = 1.5,
+        code_objective: str = CodeLearning.code_objective,
+        regularization: float = CodeLearning.regularization,
+        flip_threshold: float = CodeLearning.flip_threshold,
+        variance: float = CodeLearning.variance,
         code_share: float = 0.5,
         optimizer: str = "adam",
         optimizer_options: Mapping[str, Any] | None = None,
@@ -172,13 +173,11 @@ class ECOCClassifier(Classifier):
         check_number("hidden", self.hidden, whole=True, least=1)
         check_number("epoch_size", self.epoch_size, whole=True, least=1, most=1e8, words=[None])
         check_number("batch_size", self.batch_size, whole=True, least=1, most=1e6)
-        check_number("variance", self.variance, above=0)
+        self._code_learning()
         check_number("code_share", self.code_share, least=0, most=1)
-        for name in "regularization", "flip_threshold", "weight_decay":
-            check_number(name, getattr(self, name), least=0)
+        check_number("weight_decay", self.weight_decay, least=0)
         check_choice("decoding", self.decoding, DECODINGS)
         check_choice("network", self.network, ("mlp", "madaline"))
-        check_choice("code_objective", self.code_objective, ("em", "empirical"))
         if self.network == "madaline" and self.hidden % 2 == 0:
             raise ValueError("A Madaline's neurons vote, so hidden must be odd.")
         if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
@@ -193,16 +192,9 @@ class ECOCClassifier(Classifier):
         ]
 
         def tried(candidate: Candidate, start: dict[str, Tensor]) -> float:
-            folds, generator = candidate.folds, seeded(seed, "trial", candidate.features.device)
-            trainer = self._make_trainer(folds, start, seed)
+            trainer = self._make_trainer(candidate.folds, start, seed)
             trainer.plan = replace(trainer.plan, epochs=TRIAL_EPOCHS, code_epochs=0)
-            state = trainer.init()
-            state = trainer.advance(state, trainer.review(state, generator), generator, 0, TRIAL_EPOCHS)
-            scores, rows = folds.out_of_fold(trainer.review(state, generator).scores), folds.held_out
-            return (
-                brier_score(scores, folds.labels[rows], folds.sample_weights[rows])
-                * HANDICAPS[candidate.kind]
-            )
+            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed) * HANDICAPS[candidate.kind]
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 
@@ -236,10 +228,7 @@ class ECOCClassifier(Classifier):
             epoch_size=self.epoch_size or max(samples, LEAST_BATCHES * batch_size),
             batch_size=batch_size,
             code_epochs=int(self.code_share * self.iterations()) if self._learns_code else 0,
-            code_objective=self.code_objective,
-            regularization=self.regularization,
-            flip_threshold=self.flip_threshold,
-            variance=self.variance,
+            learning=self._code_learning(),
             decoding=self.decoding,
         )
         networks = (
@@ -249,6 +238,9 @@ class ECOCClassifier(Classifier):
         )
         device = folds.x.device
         return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device))
+
+    def _code_learning(self) -> CodeLearning:
+        return CodeLearning(self.code_objective, self.regularization, self.flip_threshold, self.variance)
 
     @property
     def _learns_code(self) -> bool:

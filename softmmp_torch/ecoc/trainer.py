@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import ranks
-from softmmp_torch.ecoc import neighbourhoods
-from softmmp_torch.ecoc.code_step import expectation_slope, regulariser, step_code
 from softmmp_torch.ecoc.networks import LENGTH, Batch, Madalines, Perceptrons, activations
 from softmmp_torch.learning.folds import Folds
 from softmmp_torch.learning.rounds import Review
+from softmmp_torch.nn.code_learning import CodeLearning, first_priors
+from softmmp_torch.nn.code_step import regulariser
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
 
@@ -34,10 +34,7 @@ class Plan:
     batch_size: int
     code_epochs: int
     """The code steps at the end of this many epochs. After them it is frozen."""
-    code_objective: str
-    regularization: float
-    flip_threshold: float
-    variance: float
+    learning: CodeLearning
     decoding: str
 
 
@@ -73,7 +70,7 @@ class ECOCTrainer:
         sizes = folds.labels.bincount()
         repeats = (RARE * len(folds.labels) / (len(sizes) * sizes)).ceil().long()
         self.shown = torch.repeat_interleave(repeats[folds.labels])
-        priors = _on_codeword(code)
+        priors = first_priors(code)
         self.first = ECOCState(
             networks.init(folds.n_folds * self.bits, generator), code, priors, code.new_zeros(())
         )
@@ -96,7 +93,7 @@ class ECOCTrainer:
         folds, code = self.folds, state.code
         by_fold = self._activations(state.search.x).unflatten(0, (folds.n_folds, -1)).mT
         outputs, codewords = to_outputs(by_fold[0], self.networks.hard), code[folds.labels]
-        _, fit = self._expect(outputs, code, state.priors)
+        _, fit = self.plan.learning.posterior(outputs, codewords, state.priors[folds.labels])
         distances = pair_distances(code)
         scalars = {
             "code/E": float(fit @ self.weights[0]) / len(fit),
@@ -136,37 +133,15 @@ class ECOCTrainer:
         folds = zip(parameters.split(self.bits), self.folds.x[:, 0] / self.unit, strict=False)
         return torch.cat([ranks.map_samples(partial(activations, self.networks, own), x) for own, x in folds])
 
-    def _expect(self, outputs: Tensor, code: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
-        """The E-step: each sample's posterior over its class's neighbourhood, and its share of E."""
-        labels = self.folds.labels
-        if self.plan.code_objective == "empirical":
-            hits = neighbourhoods.hits(outputs, code[labels])
-            return hits, hits[:, 0]  # Eq. 18
-        joint = neighbourhoods.log_joint(outputs, code[labels], priors[labels], self.plan.variance)
-        posterior = joint.softmax(1)  # Eq. 10
-        return posterior, neighbourhoods.expectation(joint, posterior)
-
     def _learn_code(self, state: ECOCState, generator: torch.Generator) -> tuple[ECOCState, Tensor]:
-        """Re-estimate the priors and step the code. Also returns the next M-step's targets."""
-        plan, labels, classes = self.plan, self.folds.labels, self.folds.n_classes
+        """The E-step and the code step. Also returns the next M-step's targets."""
+        learning, labels = self.plan.learning, self.folds.labels
         outputs = to_outputs(self._activations(state.search.x[: self.bits]).T, self.networks.hard)
-        mean_outputs = neighbourhoods.class_means(outputs, labels, self.weights[0], classes)
-        owned = neighbourhoods.owned_neighbours(state.code, mean_outputs)
-        posterior, _ = self._expect(outputs, state.code, neighbourhoods.restrict(state.priors, owned))
-        priors = neighbourhoods.class_means(posterior, labels, self.weights[0], classes)  # Eq. 9
-
-        # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
-        # scaled to weigh as much with any number of classes as with the paper's ten.
-        slopes = expectation_slope(priors) / classes
-        weight = plan.regularization * 45 / math.comb(classes, 2)
-        order = torch.randperm(classes, generator=generator, device=generator.device)
-        code = step_code(state.code, slopes, owned[:, 1:], weight, plan.flip_threshold, order)
-
+        targets, statistics = learning.expect(outputs, labels, self.weights[0], state.code, state.priors)
+        order = torch.randperm(self.folds.n_classes, generator=generator, device=generator.device)
+        code, priors = learning.update(state.code, state.priors, statistics, order)
         moved = (code != state.code).any(1, keepdim=True)
-        targets = code[labels]
-        if plan.code_objective == "em":
-            targets = torch.where(moved[labels], targets, neighbourhoods.posterior_means(targets, posterior))
-        priors = torch.where(moved, _on_codeword(code), priors)
+        targets = torch.where(moved[labels], code[labels], targets)
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
     def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
@@ -193,10 +168,3 @@ class ECOCTrainer:
             pace = min(1.0, 2 * (1 - step / (plan.epochs * len(batches))))
             search = self.networks.learn(search, batch, generator, step, pace)
         return search
-
-
-def _on_codeword(code: Tensor) -> Tensor:
-    """Priors that put half on the codeword, and share the rest among its neighbours."""
-    priors = code.new_full((len(code), 1 + code.shape[1]), 0.5 / code.shape[1])
-    priors[:, 0] = 0.5
-    return priors

@@ -2,27 +2,24 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import ranks
-from softmmp_torch.learning import evidence as ev
 from softmmp_torch.learning.folds import Folds, by_turns
 from softmmp_torch.learning.inputs import Examples
-from softmmp_torch.learning.maps import Map, evidence_of
+from softmmp_torch.learning.maps import Map
 from softmmp_torch.learning.projection import (
     Projection,
-    Scaling,
     fit_projection,
     fit_scaling,
     normalised,
     principal_axes,
     within_class,
 )
-from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.learning.relevance import learn
 
 KINDS = "plain", "pooled", "mixed", "evidence"
 HANDICAPS = {"plain": 1.05, "pooled": 1.05, "mixed": 1.02, "evidence": 1.0}
@@ -30,8 +27,6 @@ HANDICAPS = {"plain": 1.05, "pooled": 1.05, "mixed": 1.02, "evidence": 1.0}
 MOST_CLASSES = 256
 MOST_COLUMNS = 4096
 """With more classes or columns than these, the evidence would cost more than the rest of the model."""
-MIXTURE = 1.0
-"""In a mixed map, the evidence's deviation within a class beside that of a principal component."""
 
 
 @dataclass(frozen=True)
@@ -74,28 +69,31 @@ def fit_candidates(
     rows = [order[kept[order]] for kept in folds.weights > 0]
     rows = [own[by_turns(folds.labels[own])] for own in rows]
     scalings = [fit_scaling(features[0, own], folds.labels[own], request.shared_units) for own in rows]
-    learned, evidence = [()] * folds.n_folds, None
-    if {"mixed", "evidence"} & set(kinds):
-        learned, evidence = _learn(examples, folds, rows, scalings, request.shared_units)
+    learned = (
+        learn(examples, folds, rows, scalings, request.shared_units)
+        if {"mixed", "evidence"} & set(kinds)
+        else None
+    )
 
     maps: dict[str, list[Map]] = {kind: [] for kind in kinds}
     for fold, (own, scaling) in enumerate(zip(rows, scalings, strict=True)):
         scaled, labels = scaling.in_blocks(features[0, own]), folds.labels[own]
         plain = fit_projection(scaled, labels, request.n_features)
         for kind, fitted in maps.items():
-            if kind in ("plain", "pooled"):
-                projection, parts = plain if kind == "plain" else _pooled(plain, scaled, labels), ()
-            else:
-                assert evidence is not None
-                projection = _with_evidence(
-                    plain, scaled, evidence[fold, 0, own].float(), labels, kind, request.n_features
+            if learned and kind in ("mixed", "evidence"):
+                evidence = learned.evidence[fold, 0, own].float()
+                new = Map(
+                    scaling,
+                    _with_evidence(plain, scaled, evidence, labels, kind, request.n_features),
+                    *learned.parts[fold],
                 )
-                parts = learned[fold]
-            size = len((fitted[0].projection if fitted else projection).shift)
-            fitted.append(ranks.agreed(Map(scaling, projection.resized(size), *parts)))
+            else:
+                new = Map(scaling, plain if kind == "plain" else _pooled(plain, scaled, labels))
+            new.projection = new.projection.resized(len((fitted[0] if fitted else new).projection.shift))
+            fitted.append(ranks.agreed(new))
     return [
-        Candidate(kind, maps[kind], None if maps[kind][0].views is None else evidence, features, folds)
-        for kind in kinds
+        Candidate(kind, fitted, learned.evidence if learned and fitted[0].views else None, features, folds)
+        for kind, fitted in maps.items()
     ]
 
 
@@ -120,77 +118,7 @@ def _with_evidence(
     both = torch.cat([scaled, evidence], dim=1)
     if kind == "evidence":
         return normalised(functional.pad(axes, (0, 0, scaled.shape[1], 0)), both, labels)
-    axes = torch.block_diag(plain.matrix, MIXTURE * axes)
+    axes = torch.block_diag(plain.matrix, axes)
     if axes.shape[1] > most:
         axes = axes @ principal_axes((both - both.mean(0)) @ axes, most)
     return normalised(axes, both, labels)
-
-
-def _learn(
-    examples: Examples, folds: Folds, rows: list[Tensor], scalings: list[Scaling], shared_units: bool
-) -> tuple[list[Any], Tensor]:
-    """Each fold's warp and views, and all the samples' evidence. The first fold chooses the penalties."""
-    features = examples.features
-    targets = functional.one_hot(folds.labels).float()
-    targets -= targets.mean(0)
-    # Left out alone, a sample would still be known by its duplicates.
-    twins = (examples.duplicates * folds.n_classes + folds.labels).unique(return_inverse=True)[1]
-    weights = torch.zeros_like(folds.sample_weights).index_add_(0, twins, folds.sample_weights)
-    first = twins.new_zeros(len(twins)).scatter_reduce_(
-        0, twins, torch.arange(len(twins), device=twins.device), "amin", include_self=False
-    )[twins]
-
-    warps, learners, taught = [], [], []
-    for own, scaling in zip(rows, scalings, strict=True):
-        own = own[first[own] == own][: ev.MOST_ROWS // len(features)]
-        scaled = scaling.in_blocks(features[:, own].flatten(0, 1))
-        warps.append(warp := ev.fit_warp(scaled[: len(own)], shared_units))
-        x = in_tiles(warp, scaled, 64 * scaled.shape[1]).unflatten(0, (len(features), -1))
-        sources = torch.cat([torch.arange(scaled.shape[1], device=x.device), warp.ranked])
-        landmarks = ev.LANDMARKS_OF_ONE_VIEW if scaled.shape[1] > ev.WIDE else ev.LANDMARKS
-        learners.append(
-            ev.Learner(x, targets[own], weights[twins[own]] / weights[twins[own]].mean(), sources, landmarks)
-        )
-        taught.append(own)
-
-    penalties = ev.PENALTIES if learners[0].exact else ev.PENALTIES[1:2]
-    for view in range(ev.VIEWS):
-        if view:
-            alike = learners[0].steepen()
-            if shared_units or (view == 1 and alike > ev.EVEN and features.shape[2] > ev.WIDE):
-                break
-            for learner in learners[1:]:
-                learner.steepen()
-        chosen = ranks.agreed(learners[0].fit_next(penalties))
-        for learner in learners[1:]:
-            learner.fit_next((chosen,))
-        penalties = tuple(p for p in penalties if p >= chosen / 11)
-
-    def evidence_in(fold: int, shares: list[float], x: Tensor) -> Tensor:
-        return evidence_of(scalings[fold].in_blocks(x), warps[fold], learners[fold].views(shares))
-
-    n_views = len(learners[0].fitted)
-    shares = [1 / n_views] * n_views
-    if folds.n_folds > 1 and n_views > 1:
-        held_out = [features[0, folds.held_out_by == fold] for fold in range(folds.n_folds)]
-        by_view = [
-            torch.cat([evidence_in(f, alone, held_out[f]) for f in range(1, folds.n_folds)])
-            for alone in torch.eye(n_views).tolist()
-        ]
-        shares = ranks.agreed(
-            ev.weigh_views(
-                torch.stack(by_view), targets[folds.held_out], folds.sample_weights[folds.held_out]
-            )
-        )
-
-    evidence = features.new_empty(folds.n_folds, len(features), *targets.shape, dtype=torch.float32)
-    for fold, own in enumerate(taught):
-        # A class of one or two samples could not be known by the rest of them.
-        numerous = folds.labels[own].bincount()[folds.labels[own]] > 2
-        rest = (first == torch.arange(len(first), device=first.device)).index_fill_(0, own[numerous], False)
-        evidence[fold][:, rest] = evidence_in(fold, shares, features[:, rest].flatten(0, 1)).view(
-            len(features), -1, folds.n_classes
-        )
-        evidence[fold][:, own[numerous]] = learners[fold].left_out(shares)[:, numerous]
-    learned = [(warp, learner.views(shares)) for warp, learner in zip(warps, learners, strict=True)]
-    return learned, ranks.agreed(evidence[:, :, first].nan_to_num_().clamp_(-4, 4).half())

@@ -12,9 +12,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.learning.evidence import Views, Warp
+from softmmp_torch.learning.evidence import Views, Warp, evidence_of
 from softmmp_torch.learning.projection import Projection, Scaling
-from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.states import group
 
 
@@ -54,7 +53,3 @@ class Map(nn.Module):
             else len(self.views.gains) * self.views.landmarks.numel() + self.views.coefficients.numel()
         )
         return self.projection.matrix.numel() + learned
-
-
-def evidence_of(scaled: Tensor, warp: Warp, views: Views) -> Tensor:
-    return in_tiles(lambda rows: views(warp(rows)), scaled, 8 * len(views.landmarks))

@@ -9,7 +9,7 @@ from torch import Tensor
 from softmmp_torch.nn.tiling import slices
 
 BLOCK = 2**22
-"""Kernel values held at a time."""
+"""Kernel values in one float32 product. Their sums are in float64."""
 
 
 @dataclass(frozen=True)
@@ -18,21 +18,25 @@ class Solution:
     coefficients: Tensor
     """`[landmarks, classes]`."""
     offset: Tensor
-    left_out: Tensor
-    """`[versions, samples, classes]`: each sample's values, had neither it nor its copies been trained on."""
+    correction: Tensor
+    """`[samples, classes]`: how a sample's values would change, had it and its copies been left out."""
+    error: float
+    """Of those left-out values."""
 
 
-def solve_exactly(
-    kernel: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]
-) -> Iterator[Solution]:
+def solve_exactly(kernel: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]) -> Solution:
     """With every sample for a landmark. The constant that is added to the kernel makes the offset."""
-    for penalty in penalties:
-        system = kernel + 1
-        system.diagonal().add_((penalty / weights).clamp(1e-3, 1e6))
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(system.mT).L)
+
+    def solution(penalty: float) -> Solution:
+        system, ridge = kernel + 1, (penalty / weights).clamp(1e-3, 1e6)
+        system.diagonal().add_(ridge)
+        inverse = torch.cholesky_inverse(_cholesky(system.mT, rounding=1e-5))
         coefficients = inverse @ targets
-        left_out = targets - coefficients / inverse.diagonal()[:, None]
-        yield Solution(penalty, coefficients, coefficients.sum(0), left_out[None])
+        residuals, left_out = coefficients * ridge[:, None], coefficients / inverse.diagonal()[:, None]
+        error = float(left_out.square().sum(1) @ weights)
+        return Solution(penalty, coefficients, coefficients.sum(0), residuals - left_out, error)
+
+    return _best(map(solution, penalties))
 
 
 def solve_on_landmarks(
@@ -42,34 +46,49 @@ def solve_on_landmarks(
     targets: Tensor,
     weights: Tensor,
     penalties: Sequence[float],
-) -> Iterator[Solution]:
-    """Nyström's method, for `[versions, samples, features]`. The sums over the blocks are in float64."""
-    size, versions = len(landmarks), len(x)
+) -> Solution:
+    """Nyström's method, for `[versions, samples, features]`."""
+    (versions, samples, _), size = x.shape, len(landmarks)
     among_landmarks = kernel_of(landmarks)
-    centre = among_landmarks.mean(0)
-    blocks = slices(x.shape[1], max(1, BLOCK // (size * versions)))
+    centre, roots = among_landmarks.mean(0), weights[:, None].sqrt()
+    gram, means = x.new_zeros(size + 1, size + 1, dtype=torch.float64), x.new_empty(samples, size + 1)
+    for rows in slices(samples, max(1, BLOCK // (size * versions))):
+        basis = x.new_ones(versions, len(roots[rows]), size + 1)
+        torch.sub(kernel_of(x[:, rows].flatten(0, 1)).view(versions, -1, size), centre, out=basis[..., :-1])
+        means[rows] = basis.mul_(roots[rows]).mean(0)
+        flat = basis.flatten(0, 1)
+        for band in _bands(size + 1):  # Cholesky reads only the lower half.
+            gram[band, : band.stop] += flat[:, band].T @ flat[:, : band.stop]
+    gram /= versions
+    moments = (means.T @ (roots * targets)).double()
 
-    def basis(rows: slice) -> Tensor:
-        """`[versions, samples, landmarks + 1]`."""
-        values = x.new_ones(versions, len(weights[rows]), size + 1)
-        torch.sub(kernel_of(x[:, rows].flatten(0, 1)).view(versions, -1, size), centre, out=values[..., :-1])
-        return values
-
-    gram, moments = x.new_zeros(size + 1, size + 1).double(), x.new_zeros(size + 1, targets.shape[1]).double()
-    for rows in blocks:
-        roots = weights[rows, None].sqrt()
-        weighted = basis(rows).mul_(roots)
-        moments += weighted.sum(0).T.double() @ (roots * targets[rows]).double()
-        _add_lower_half(gram, weighted.flatten(0, 1))
-
-    for penalty in penalties:
+    def solution(penalty: float, rows: slice) -> Solution:
         system = gram.clone()
-        system[:-1, :-1] += penalty * versions * among_landmarks
+        system[:-1, :-1] += penalty * among_landmarks
         root = _cholesky(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
         solved = torch.cholesky_solve(moments, root).float()
-        whitening = torch.linalg.solve_triangular(root, torch.eye(size + 1).to(root), upper=False).float().T
-        parts = [_left_out(basis(rows), solved, whitening, targets[rows], weights[rows]) for rows in blocks]
-        yield Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], torch.cat(parts, dim=1))
+        # A sample and its copies are taken for one, at their mean.
+        white = torch.linalg.solve_triangular(root.float(), means[rows].T, upper=False)
+        leverage = white.square_().sum(0).clamp_(max=0.95)[:, None]
+        residuals = targets[rows] - means[rows] @ solved / roots[rows]
+        left_out = residuals / (1 - leverage)
+        error = float(left_out.square().sum(1) @ weights[rows])
+        return Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], residuals - left_out, error)
+
+    if len(penalties) > 1:
+        some = slice(None, None, 1 + samples // 1500)
+        penalties = [_best(solution(penalty, some) for penalty in penalties).penalty]
+    return solution(penalties[0], slice(None))
+
+
+def _best(solutions: Iterator[Solution]) -> Solution:
+    """The error has one valley along the penalties, so the search ends where it rises."""
+    best = next(solutions)
+    for solution in solutions:
+        if solution.error >= best.error:
+            break
+        best = solution
+    return best
 
 
 def _cholesky(system: Tensor, rounding: float) -> Tensor:
@@ -82,22 +101,5 @@ def _cholesky(system: Tensor, rounding: float) -> Tensor:
     return root
 
 
-def _add_lower_half(gram: Tensor, rows: Tensor) -> None:
-    """Cholesky reads no more, and torch has no product that skips the other half."""
-    for band in slices(len(gram), -(-len(gram) // 4)):
-        gram[band, : band.stop] += rows[:, band].T @ rows[:, : band.stop]
-
-
-def _left_out(basis: Tensor, solved: Tensor, whitening: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Leaving out a sample's versions divides their residuals by 1 - their block of the hat matrix."""
-    fitted = basis @ solved
-    if LOO == 0:
-        return fitted
-    bands = slices(len(whitening), -(-len(whitening) // 4))  # The whitening is triangular.
-    white = torch.cat([basis[..., : band.stop] @ whitening[: band.stop, band] for band in bands], dim=2)
-    hat = torch.einsum("vsl,wsl->svw", white, white) * weights[:, None, None]
-    kept = (1 + 1e-3) * torch.eye(len(basis)).to(hat) - hat
-    return targets - torch.linalg.solve_ex(kept, (targets - fitted).transpose(0, 1)).result.transpose(0, 1)
-
-
-LOO = 1
+def _bands(size: int) -> list[slice]:
+    return slices(size, -(-size // 6))

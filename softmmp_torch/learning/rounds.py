@@ -127,6 +127,22 @@ def train(
         state, done = trainer.advance(state, review, generator, done, until), until
 
 
+def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> float:
+    """The validation score after one round, or before it if that is better."""
+    state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
+    before = trainer.review(state, generator)
+    after = trainer.review(trainer.advance(state, before, generator, 0, iterations), generator)
+    return min(brier_score(*_held_out(review, folds)) for review in (before, after))
+
+
+def _held_out(review: Review, folds: Folds) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        folds.out_of_fold(review.scores),
+        folds.labels[folds.held_out],
+        folds.sample_weights[folds.held_out],
+    )
+
+
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 
 
@@ -139,8 +155,7 @@ def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, 
         "error/train": error(review.scores[0], folds.labels, folds.sample_weights),
     }
     if folds.n_folds > 1:
-        samples = folds.held_out
-        held_out = (folds.out_of_fold(review.scores), folds.labels[samples], folds.sample_weights[samples])
+        held_out = _held_out(review, folds)
         scalars |= {"error/val": error(*held_out), "brier/val": brier_score(*held_out)}
     for tag, values in review.per_class.items():
         scalars |= {f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)}

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.checks import check_choice
+from softmmp_torch.nn.code_learning import CodeLearning, first_priors, no_statistics
 from softmmp_torch.nn.codes import DECODINGS, check_code, decode, nearness, to_outputs
+from softmmp_torch.nn.head import Head, across_ranks
+from softmmp_torch.nn.precision import full_precision, widened
 
 
 def parallel_networks(
@@ -32,7 +35,7 @@ def bit_losses(activations: Tensor, targets: Tensor) -> Tensor:
     return activations.logaddexp(-activations) - targets * activations
 
 
-class ECOCHead(nn.Module):
+class ECOCHead(Head):
     """A classification head for any backbone: features `[samples, in_features]` to class scores.
 
     >>> head = ECOCHead(in_features=8, code=[[1, 1], [1, -1], [-1, 1]], hidden=4)
@@ -47,12 +50,23 @@ class ECOCHead(nn.Module):
         hidden: Hidden units for each bit.
         decoding: "euclidean", "hamming" or "likelihood".
         hard: Whether all units are hard thresholds. Such a head has no gradient.
+        learn_code: Whether `loss` takes the E-step and gathers statistics, for `update_code`.
+        options: `regularization`, `flip_threshold`, `variance` and `code_objective`, as in `ECOCClassifier`.
     """
 
     code: Tensor
+    priors: Tensor
+    statistics: Tensor
 
     def __init__(
-        self, in_features: int, code: Any, hidden: int = 32, decoding: str = "euclidean", hard: bool = False
+        self,
+        in_features: int,
+        code: Any,
+        hidden: int = 32,
+        decoding: str = "euclidean",
+        hard: bool = False,
+        learn_code: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
         check_choice("decoding", decoding, DECODINGS)
@@ -64,25 +78,62 @@ class ECOCHead(nn.Module):
         self.out_weights = nn.Parameter(torch.randn(bits, hidden) / hidden)
         self.out_biases = nn.Parameter(torch.zeros(bits))
         self.register_buffer("code", code.to(self.weights))
+        if options and not learn_code:
+            raise ValueError(f"{', '.join(options)} would have no effect without learn_code=True.")
+        self.learning = CodeLearning(**options) if learn_code else None
+        if learn_code:
+            self.register_buffer("priors", first_priors(self.code))
+            self.register_buffer("statistics", no_statistics(self.code))
 
     def activations(self, features: Tensor) -> Tensor:
         """`[samples, bits]`, before the output nonlinearity."""
         layers = self.weights, self.biases, self.out_weights, self.out_biases
-        return parallel_networks(features, *layers, self.hard).T
+        with full_precision(features):
+            return parallel_networks(widened(features, self.weights), *layers, self.hard).T
 
     def outputs(self, features: Tensor) -> Tensor:
         """d(x), `[samples, bits]` in [-1, 1]."""
         return to_outputs(self.activations(features), self.hard)
 
     def forward(self, features: Tensor) -> Tensor:
-        return decode(self.activations(features), self.code, self.decoding, self.hard)
+        return self._decode(self.activations(features))
 
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The scores, and each sample's nearness to the winning codeword, in [0, 1], for rejection."""
         activations = self.activations(features)
-        scores = decode(activations, self.code, self.decoding, self.hard)
+        scores = self._decode(activations)
         return scores, nearness(to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)])
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross-entropy of an output and its bit of the class's codeword."""
-        return bit_losses(self.activations(features), self.code[labels]).mean()
+        """The mean cross-entropy of an output and its target: its codeword's bit, or Eq. 7's posterior mean."""
+        activations, targets = self.activations(features), self.code[labels]
+        if self.learning and self.training:
+            outputs = to_outputs(activations.detach(), self.hard)
+            targets, seen = self.learning.expect(
+                outputs, labels, torch.ones_like(outputs[:, 0]), self.code, self.priors
+            )
+            self.statistics += across_ranks(seen).nan_to_num(0.0, 0.0, 0.0)
+        return bit_losses(activations, targets).mean()
+
+    @torch.no_grad()
+    def update_code(self) -> int:
+        """Take the pseudo-gradient step on what `loss` has seen since the last one. Returns the bits flipped.
+
+        Call it after each epoch, but not in the last few, in which the networks settle on the code.
+        """
+        if self.learning is None:
+            raise ValueError("This head's code is fixed. Make it with learn_code=True.")
+        # Seeded by the samples seen, the order differs from step to step, but not from rank to rank.
+        seed = int(self.statistics.abs().sum().double().mul(1000).remainder(2**31))
+        order = torch.randperm(len(self.code), generator=torch.Generator().manual_seed(seed), device="cpu")
+        with full_precision(self.code):
+            code, priors = self.learning.update(self.code, self.priors, self.statistics, order)
+        flips = int((code != self.code).sum())
+        self.code.copy_(code)
+        self.priors.copy_(priors)
+        self.statistics.zero_()
+        return flips
+
+    def _decode(self, activations: Tensor) -> Tensor:
+        with full_precision(activations):
+            return decode(activations, self.code, self.decoding, self.hard)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.tiling import slices, tile_shape
 
 ABSENT = -1e30
@@ -58,7 +59,7 @@ class Frames:
         z = self._turn(x)
         squares, linear, constant = expressed.flatten(1, 2).split(z.shape[1], dim=2)
         terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
-        return _mix(terms.unflatten(1, expressed.shape[1:3]))
+        return mix(terms.unflatten(1, expressed.shape[1:3]))
 
     def _turn(self, x: Tensor) -> Tensor:
         turns = self.axes[:, 0].mT
@@ -102,10 +103,11 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
 
 def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:
     """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
-    return _mix((coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3]))
+    return mix((coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3]))
 
 
-def _mix(terms: Tensor) -> Tensor:
+def mix(terms: Tensor) -> Tensor:
+    """A log-sum-exp over axis 2, the components. It overwrites `terms`."""
     if terms.shape[2] == 1:
         return terms[:, :, 0]
     largest = terms.detach().amax(2, keepdim=True)
@@ -116,6 +118,8 @@ def _mix(terms: Tensor) -> Tensor:
 def log_density(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
     """`[mixtures, candidates, samples]` for `[samples, features]`, in tiles of bounded size."""
     mixtures, candidates, components, _ = coefficients.shape
+    if torch.compiler.is_compiling():  # Tiles would fix the count of samples in the graph.
+        return frames.evaluate(frames.express(coefficients), x.T[None])
     floats = max(frames.n_statistics, candidates * components)
     height, width = tile_shape(len(x), floats, x.device)
     pieces = [piece.T[None] for piece in x.split(width)]
@@ -164,4 +168,7 @@ class DiagonalMixture(nn.Module):
         """Map `[samples, features]` to log-densities `[samples, classes]`."""
         variances = self.log_variances.exp() + self.variance_floor
         coefficients = diagonal_coefficients(self.logits, self.means, variances)
-        return log_density(Frames(self.centres, self.axes), coefficients[:, None], x)[:, 0].T
+        with full_precision(x):
+            return log_density(
+                Frames(self.centres, self.axes), coefficients[:, None], widened(x, self.means)
+            )[:, 0].T

@@ -4,7 +4,8 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from softmmp_torch.nn.precision import widened
 
 
 def pseudo_probability(score: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ class SoftMMPLoss(nn.Module):
 
     def per_class(self, f: Tensor, labels: Tensor) -> Tensor:
         """F of each class, for pseudo-probabilities `[samples, classes]` and labels `[samples]`."""
-        own = functional.one_hot(labels, f.shape[1]).T.bool()
+        own, f = labels == torch.arange(f.shape[1], device=f.device)[:, None], widened(f, self.high_logit)
         high, low = self.high_logit.sigmoid(), self.low_logit.sigmoid()
         losses = soft_target_losses(f.T, 2 * own.to(f) - 1, high[:, None], low[:, None])
         loss = (losses * balanced_weights(own, torch.ones_like(losses))).sum(1)  # Eq. 5

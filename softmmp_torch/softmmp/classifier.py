@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,19 +13,22 @@ from torch import Tensor
 from softmmp_torch import ranks
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
-from softmmp_torch.learning.candidates import Candidate
+from softmmp_torch.learning.candidates import HANDICAPS, Candidate
 from softmmp_torch.learning.chain import Network
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.learning.folds import Folds
+from softmmp_torch.learning.rounds import trial
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
+from softmmp_torch.optim.descent import Adam
 from softmmp_torch.softmmp.evaluator import KERNELS, choose_kernel
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.softmmp.structure import Request, choose_structure, tempered
+from softmmp_torch.softmmp.structure import Request, Search, find_finalists, tempered
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer, first_scale
 
+TRIAL_STEPS = 20
 LARGEST_FULL = 64
 """The most features for covariance="full", whose statistics grow with their square."""
 
@@ -202,10 +206,23 @@ class SoftMMPClassifier(Classifier):
         log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
 
         request = Request(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
-        search = choose_structure(request, candidates, log_priors, generator)
-        folds, chosen = search.candidate.folds, search.best()
+        finalists = find_finalists(request, candidates, log_priors, generator)
+        starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
+
+        def tried(candidate: Candidate, start: dict[str, Tensor]) -> float:
+            """By Adam, so that every optimizer gets the same start."""
+            adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
+            trainer = replace(
+                self._make_trainer(candidate.folds, start, seed), optimizer=adam, cuda_graph=False
+            )
+            return trial(trainer, candidate.folds, TRIAL_STEPS, seed) * HANDICAPS[candidate.kind]
+
+        return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
+
+    def _start_of(self, search: Search, log_priors: Tensor) -> dict[str, Tensor]:
+        folds, chosen = search.folds, search.best()
         fits = search.samples.fit(
-            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, generator
+            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, search.generator
         )
         log_priors = tempered(log_priors, chosen.floor)
 
@@ -226,7 +243,7 @@ class SoftMMPClassifier(Classifier):
             "log_beta": log_beta,
             "pivot": pivot,
         }
-        return search.candidate, {name: tensor.contiguous() for name, tensor in start.items()}
+        return {name: tensor.contiguous() for name, tensor in start.items()}
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
         frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])

@@ -13,7 +13,7 @@ from softmmp_torch.learning.folds import Folds
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 
-COUNTS, FULL_COUNTS = (2, 4, 8, 16), (4, 8, 16)
+COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 HOPELESS = 2.0
 """A search ends that is still this many times worse than another with several components."""
 FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
@@ -25,9 +25,13 @@ FULL_RESTARTS = 4
 LARGEST_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
 TOLERANCE = 0.02
-"""A cheaper structure wins if its Brier score is within this share of the best."""
+"""Brier scores within this share of each other count as equal."""
 FLOOR_TOLERANCE = 0.02
 """Likewise for a higher floor: it serves EM alone about as well, and leaves training less to overfit."""
+PLENTY = 3000
+"""With this many samples, copies included, training gains enough to change which start is best."""
+CLOSE = 1.25
+"""A map whose start is within this factor of the best may yet overtake it."""
 LOST = 1e3
 """Worse than any Brier score."""
 
@@ -95,16 +99,19 @@ class Search:
                 self._try(self.first, full)
                 continue
             last = self._try(self.first, full)
-            for count in FULL_COUNTS if full else COUNTS[: 1 if bare else None]:
+            for count in FULL_COUNTS if full else (2,) if bare else COUNTS:
                 score = self._try(self._affordable(full).clamp(max=count), full)
                 if score > last * (1 - TOLERANCE) or score > HOPELESS * rival:
                     break
                 last = score
 
     def best(self) -> Structure:
+        """Of those that validate about equally: the cheapest, or with plenty of data the most trainable."""
         good_enough = min(score for score, _ in self.trials.values()) * (1 + TOLERANCE) + 1e-6
         finalists = [structure for score, structure in self.trials.values() if score <= good_enough]
-        return min(finalists, key=lambda structure: structure.cost(self.features))
+        return (max if is_plentiful(self.folds) else min)(
+            finalists, key=lambda each: each.cost(self.features)
+        )
 
     def _affordable(self, full: bool) -> Tensor:
         """Training overfits many diagonal components, however well their EM fits validate."""
@@ -135,19 +142,30 @@ class Search:
         return max(min(scores), 0) + 1e-4, replace(shape, floor=floor)
 
 
-def choose_structure(
+def find_finalists(
     request: Request, candidates: list[Candidate], log_priors: Tensor, generator: torch.Generator
-) -> Search:
-    """Settle the map, and whatever `request` leaves to "auto".
+) -> list[Search]:
+    """The best map with its structure; and a second, if training may well reverse their order.
 
-    Every map is tried with the simplest mixtures. The best goes on to more components, and so does
+    Every map is tried with the simplest mixtures. The best go on to more components, and so does
     the plain one, which may need them most.
     """
     searches = [Search(request, candidate, log_priors, generator) for candidate in candidates]
-    best = min(searches, key=lambda search: search.score)
-    best.climb(rival=LOST)
-    searches[0].climb(rival=best.score)
-    return min(searches, key=lambda search: search.score)
+    places = 2 if is_plentiful(searches[0].folds) else 1
+
+    def leaders() -> list[Search]:
+        ranked = sorted(searches, key=lambda search: search.score)
+        return [search for search in ranked[:places] if search.score <= CLOSE * ranked[0].score]
+
+    # In many features, the mixed map holds all that the plain one does, and is no more costly.
+    outsiders = searches[:1] if searches[0].features <= LARGEST_AUTO_FULL else []
+    for search in dict.fromkeys([*leaders(), *outsiders]):
+        search.climb(rival=leaders()[0].score)
+    return leaders()
+
+
+def is_plentiful(folds: Folds) -> bool:
+    return folds.x.shape[1] * len(folds.labels) >= PLENTY
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:

@@ -4,10 +4,11 @@ import math
 import pytest
 import torch
 
-from softmmp_torch.ecoc import make_code, neighbourhoods
-from softmmp_torch.ecoc.code_step import expectation_slope, regulariser, regulariser_slope, step_code
+from softmmp_torch.ecoc import make_code
 from softmmp_torch.ecoc.designs import code_from_means
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
+from softmmp_torch.nn import neighbourhoods
+from softmmp_torch.nn.code_step import expectation_slope, regulariser, regulariser_slope, step_code
 from softmmp_torch.nn.codes import check_code, hamming_distances, pair_distances
 from softmmp_torch.optim.descent import Adam
 

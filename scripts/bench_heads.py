@@ -1,0 +1,173 @@
+"""The two heads beside `nn.Linear` on one small CNN, short codes on CLINC150, and ONNX's latency."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from common import load, load_photos, on_each_core, print_table, run_parts, spread
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+from workloads import side_by_side
+
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.data.named import load_named
+from softmmp_torch.ecoc import make_code
+from softmmp_torch.nn import ECOCHead, SoftMMPHead
+
+SEEDS = 0, 1, 2
+WIDTH, BATCH = 64, 64
+HEADS = "linear", "Soft-MMP", "ECOC"
+EPOCHS = {"mnist": 6, "cifar": 15}
+MNIST_SAMPLES = 10_000
+
+
+class Linear(nn.Linear):
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self(features), labels)
+
+    def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self(features), self(features).double().softmax(1).amax(1)
+
+
+def make_network(head: str, channels: int, classes: int) -> tuple[nn.Module, Any]:
+    def block(before: int, after: int) -> list[nn.Module]:
+        return [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(after), nn.ReLU()]
+
+    side = 7 if channels == 1 else 8
+    backbone = nn.Sequential(
+        *block(channels, 16), *block(16, 32), nn.Flatten(), nn.Linear(32 * side**2, WIDTH), nn.ReLU()
+    )
+    backbone.to(memory_format=torch.channels_last)
+    if head == "ECOC":
+        return backbone, ECOCHead(WIDTH, make_code("random", classes), hidden=8, learn_code=True)
+    return backbone, (Linear if head == "linear" else SoftMMPHead)(WIDTH, classes)
+
+
+def images_of(name: str, root: Path) -> list[Tensor]:
+    """Training images and labels, then those for the test."""
+    if name == "cifar":
+        data = load_photos(root)
+        x, test_x, y, test_y = (
+            data.x.transpose(0, 3, 1, 2),
+            data.test_x.transpose(0, 3, 1, 2),
+            data.y,
+            data.test_y,
+        )
+    else:
+        train, test = load_named("mnist", root)
+        x, test_x, y, test_y = train.x[:MNIST_SAMPLES, None], test.x[:, None], train.y[:MNIST_SAMPLES], test.y
+    return [
+        torch.tensor(x) / 255,
+        torch.tensor(y).long(),
+        torch.tensor(test_x) / 255,
+        torch.tensor(test_y).long(),
+    ]
+
+
+def train(root: Path, name: str, head_name: str, seed: int, known: int) -> tuple[float, float]:
+    """The error on the first `known` classes of a shuffled order, and the AUROC of telling them from the rest."""
+    torch.manual_seed(seed)
+    x, y, test_x, test_y = images_of(name, root)
+    order = torch.randperm(10)
+    x, y, test_y = x[order[y] < known], order[y][order[y] < known], order[test_y]
+    backbone, head = make_network(head_name, x.shape[1], known)
+    optimizer, epochs = torch.optim.Adam([*backbone.parameters(), *head.parameters()]), EPOCHS[name]
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.003, epochs=epochs, steps_per_epoch=len(x) // BATCH + 1
+    )
+    for epoch in range(epochs):
+        for batch in torch.randperm(len(x)).split(BATCH):
+            optimizer.zero_grad()
+            head.loss(backbone(x[batch]), y[batch]).backward()
+            optimizer.step()
+            schedule.step()
+        if head_name == "ECOC" and epoch < epochs // 2:
+            head.update_code()
+    with torch.no_grad():
+        scores, confidence = head.assess(torch.cat([backbone.eval()(part) for part in test_x.split(500)]))
+    seen = test_y < known
+    error = 100 * float((scores.argmax(1) != test_y)[seen].float().mean())
+    return error, roc_auc_score(seen, confidence) if known < 10 else np.nan
+
+
+def heads(root: Path) -> None:
+    cases = [(name, known) for name in EPOCHS for known in (10, 7)]
+    results = on_each_core(
+        train, [(root, name, head, seed, known) for name, known in cases for head in HEADS for seed in SEEDS]
+    )
+    rows = [
+        [
+            f"{name}, " + ("error (%)" if known == 10 else "AUROC for three classes left out"),
+            *(
+                spread(
+                    (results[root, name, head, seed, known][known < 10] for seed in SEEDS),
+                    2 if known == 10 else 3,
+                )
+                for head in HEADS
+            ),
+        ]
+        for name, known in cases
+    ]
+    print_table("One small CNN", ["Measure", *HEADS], rows)
+
+
+def step(root: Path) -> None:
+    x, y = torch.rand(BATCH, 1, 28, 28), torch.arange(BATCH) % 10
+
+    def stepper(name: str) -> Any:
+        backbone, head = make_network(name, 1, 10)
+        optimizer = torch.optim.Adam([*backbone.parameters(), *head.parameters()])
+        return lambda: (optimizer.zero_grad(), head.loss(backbone(x), y).backward(), optimizer.step())
+
+    times = side_by_side({name: stepper(name) for name in HEADS}, 300)
+    print_table(
+        "A training step",
+        ["Head", "ms", "Times the linear head's"],
+        [[n, f"{ms:.2f}", f"{ms / times['linear']:.2f}"] for n, ms in times.items()],
+    )
+
+
+def code_error(root: Path, code: str, kind: str, seed: int) -> float:
+    data = load("clinc150", root)
+    return data.error(ECOCClassifier(code, n_bits=16, map=kind, random_state=seed).fit(data.x, data.y))
+
+
+def short_codes(root: Path) -> None:
+    codes, kinds = ("learned", "class_means"), ("auto", "plain")
+    results = on_each_core(
+        code_error, [(root, code, kind, seed) for kind in kinds for code in codes for seed in SEEDS]
+    )
+    rows = [
+        [kind, *(spread(results[root, code, kind, seed] for seed in SEEDS) for code in codes)]
+        for kind in kinds
+    ]
+    print_table("CLINC150 with 16 bits, error (%)", ["Map", *codes], rows)
+
+
+def onnx(root: Path) -> None:
+    import onnxruntime
+
+    rows = []
+    for name in "optdigits", "mnist4k":
+        data = load(name, root)
+        model, row = SoftMMPClassifier(random_state=0).fit(data.x, data.y), data.x[:1].astype(np.float32)
+        with tempfile.TemporaryDirectory() as folder:
+            model.export(file := Path(folder, "model.onnx"))
+            session, size = onnxruntime.InferenceSession(file), file.stat().st_size / 1e6
+        works = {
+            "onnx": lambda session=session, row=row: session.run(None, {"input": row}),
+            "predict": lambda model=model, row=row: model.predict(row),
+            "assess": lambda model=model, row=row: model.assess(row),
+        }
+        rows.append(
+            [name, f"{size:.1f}", *(f"{side_by_side({n: work}, 300)[n]:.2f}" for n, work in works.items())]
+        )
+    print_table(
+        "One sample", ["Data", "File (MB)", "onnxruntime (ms)", "`predict` (ms)", "`assess` (ms)"], rows
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [heads, step, short_codes, onnx])

@@ -1,0 +1,79 @@
+"""What both heads share."""
+
+import abc
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from softmmp_torch.optim.loop import Result, minimize
+
+REFINING: dict[str, dict[str, Any]] = {
+    "gd": {"lr": 1.0, "adaptive": True},
+    "adam": {"lr": 0.005},
+    "cmaes": {"sigma": 0.005},
+    "hybrid": {"sigma": 0.0005, "lr": 0.005, "population": 6},
+    "cmaes_reference": {"sigma": 0.005},
+}
+"""Steps small enough not to undo the training."""
+
+
+class Head(nn.Module, abc.ABC):
+    """Takes the place of `nn.Linear` with cross-entropy. Calling it gives scores `[samples, classes]`."""
+
+    @abc.abstractmethod
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """A scalar to minimise. In training mode the head also takes note of the batch."""
+
+    @abc.abstractmethod
+    def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores, and a confidence in [0, 1] for rejection."""
+
+    def refine(
+        self, features: Tensor, labels: Tensor, method: Any = "hybrid", max_iter: int = 100, **options: Any
+    ) -> Result:
+        """Lower the loss on frozen `features` with one of our optimizers, and keep the best parameters.
+
+        `method`, `max_iter` and `options` are those of `minimize`.
+        """
+        named = {f"head.{name}": p for name, p in self.named_parameters() if p.requires_grad}
+        features, objective, training = features.detach(), _Loss(self), self.training
+
+        def loss_at(x: Tensor) -> Tensor:
+            parts = zip(named.items(), x.split([p.numel() for p in named.values()]), strict=True)
+            return torch.func.functional_call(
+                objective, {name: v.view_as(p) for (name, p), v in parts}, (features, labels)
+            )
+
+        def losses(x: Tensor) -> Tensor:
+            return torch.stack([loss_at(offspring) for offspring in x[0]])[None]
+
+        start = nn.utils.parameters_to_vector(named.values())[None]
+        try:
+            self.eval()
+            usual = REFINING.get(method, {}) if isinstance(method, str) else {}
+            result = minimize(losses, start, method, max_iter=max_iter, **usual | options)
+        finally:
+            self.train(training)
+        with torch.no_grad():
+            for parameter, values in zip(
+                named.values(), result.x[0].split([p.numel() for p in named.values()]), strict=True
+            ):
+                parameter.copy_(values.view_as(parameter))
+        return result
+
+
+class _Loss(nn.Module):
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self.head.loss(features, labels)
+
+
+def across_ranks(sums: Tensor) -> Tensor:
+    """Add up a batch's statistics at once, as `DistributedDataParallel` overwrites buffers with rank 0's."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.all_reduce(sums)
+    return sums

@@ -1,0 +1,97 @@
+"""The Soft-MMP head: a mixture for each class, its pseudo-probability, and their loss."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from softmmp_torch.checks import check_number
+from softmmp_torch.nn.head import Head, across_ranks
+from softmmp_torch.nn.mixture import diagonal_coefficients, mix
+from softmmp_torch.nn.precision import full_precision, widened
+from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
+
+FIRST_SAMPLES = 32
+"""A class's mixture is centred on the mean of about this many."""
+SHARPNESS = 8.0
+"""β times the count of features."""
+FLOOR = 0.1
+PULL = 1.0
+LEVEL = 2.0
+
+
+class SoftMMPHead(Head):
+    """A classification head for any backbone, whose confidence also falls far from every class.
+
+    >>> head = SoftMMPHead(in_features=8, n_classes=3)
+    >>> features, labels = torch.randn(5, 8), torch.tensor([0, 1, 2, 0, 1])
+    >>> head.loss(features, labels).backward()
+    >>> head(features).shape
+    torch.Size([5, 3])
+
+    The mixtures are diagonal. They start from the data: in training mode, `loss` centres each class
+    on its first samples, and takes the features' scale from them.
+
+    Args:
+        in_features: The width of the backbone's output.
+        n_classes: The labels run from 0 to one less than this.
+        n_components: Gaussians in each class's mixture.
+    """
+
+    sums: Tensor
+    """`[classes, features + 2]`: over each class's first samples, of the features, their mean square, and 1."""
+
+    def __init__(self, in_features: int, n_classes: int, n_components: int = 1) -> None:
+        super().__init__()
+        for name, value in {
+            "in_features": in_features,
+            "n_classes": n_classes,
+            "n_components": n_components,
+        }.items():
+            check_number(name, value, whole=True, least=1)
+        shape = n_classes, n_components, in_features
+        self.logits = nn.Parameter(torch.zeros(shape[:2]))
+        self.offsets = nn.Parameter(0.1 * torch.randn(shape) * (n_components > 1))
+        self.log_variances = nn.Parameter(torch.full(shape, math.log(1 - FLOOR)))
+        self.pseudo = PseudoProbability(n_classes, kappa=math.exp(LEVEL), beta=SHARPNESS / in_features)
+        self.objective = SoftMMPLoss(n_classes)
+        self.register_buffer("sums", torch.zeros(n_classes, in_features + 2))
+
+    def forward(self, features: Tensor) -> Tensor:
+        with full_precision(features):
+            total = self.sums.sum(0)
+            centre, square = (total[:-1] / total[-1].clamp(min=1)).split([len(total) - 2, 1])
+            variance = square - centre.square().mean()
+            scale = torch.where(variance > 1e-4 * square, variance, 1).rsqrt()
+            counts = self.sums[:, -1:]
+            anchors = (self.sums[:, :-2] - counts * centre) / counts.clamp(min=1) * scale
+            z = (widened(features, self.offsets) - centre) * scale
+            variances = self.log_variances.exp() + FLOOR
+            coefficients = diagonal_coefficients(self.logits, anchors[:, None] + self.offsets, variances)
+            squares, linear, constant = coefficients.flatten(0, 1).split([z.shape[1], z.shape[1], 1], dim=1)
+            # Measured from the peak of a standard normal density, so that β turns the score about it.
+            terms = torch.addmm(constant[:, 0] + z.shape[1] / 2 * math.log(2 * math.pi), z, linear.T).addmm(
+                z * z, squares.T
+            )
+            return self.pseudo.score(mix(terms.unflatten(1, self.logits.shape)))
+
+    def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The confidence is the winner's pseudo-probability (Eq. 1), times its share among the classes."""
+        scores = self(features)
+        return scores, pseudo_probability(scores.amax(1).double()) * scores.double().softmax(1).amax(1)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Eq. 6, plus the scores' cross-entropy, since Eq. 6 never compares one class with another."""
+        if self.training:
+            self._take_note(features.detach(), labels)
+        scores = self(features)
+        return PULL * self.objective(pseudo_probability(scores), labels) + functional.cross_entropy(
+            scores, labels
+        )
+
+    def _take_note(self, features: Tensor, labels: Tensor) -> None:
+        x = features.to(self.sums.dtype)
+        rows = torch.cat([x, x.square().mean(1, keepdim=True), torch.ones_like(x[:, :1])], dim=1)
+        sums = across_ranks(torch.zeros_like(self.sums).index_add_(0, labels, rows))
+        self.sums = self.sums + sums.nan_to_num(0.0, 0.0, 0.0) * (self.sums[:, -1:] < FIRST_SAMPLES)
