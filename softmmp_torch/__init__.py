@@ -7,16 +7,26 @@ if TYPE_CHECKING:
     from softmmp_torch.ecoc.classifier import ECOCClassifier
     from softmmp_torch.features.gradient import GradientFeatures
     from softmmp_torch.features.pixels import RawPixels
+    from softmmp_torch.features.pretrained import PretrainedFeatures
     from softmmp_torch.features.table import TableEncoder
     from softmmp_torch.loading import load
     from softmmp_torch.softmmp.classifier import SoftMMPClassifier
 
-__all__ = ["ECOCClassifier", "GradientFeatures", "RawPixels", "SoftMMPClassifier", "TableEncoder", "load"]
+__all__ = [
+    "ECOCClassifier",
+    "GradientFeatures",
+    "PretrainedFeatures",
+    "RawPixels",
+    "SoftMMPClassifier",
+    "TableEncoder",
+    "load",
+]
 
 _HOMES = {
     "ECOCClassifier": "ecoc.classifier",
     "GradientFeatures": "features.gradient",
     "SoftMMPClassifier": "softmmp.classifier",
+    "PretrainedFeatures": "features.pretrained",
     "RawPixels": "features.pixels",
     "TableEncoder": "features.table",
     "load": "loading",

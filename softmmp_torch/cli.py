@@ -19,7 +19,7 @@ OVERRIDES = """overrides:
   data=digits|mnist|mnist4k|usps|fashion_mnist    data.root=DIR
   model=softmmp|ecoc                              model.SETTING=VALUE
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
-  features=gradient|raw                           experiment=paper_softmmp|paper_ecoc
+  features=gradient|raw|pretrained                experiment=paper_softmmp|paper_ecoc
   seed=N    max_iter=N    device=auto|cpu|cuda[:N]
 
 examples:
@@ -192,6 +192,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             metavar="P",
             help="make --max-error a bound that holds with this probability",
         )
+
+    export = command("export", "write a model as ONNX, and check the file")
+    export.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
 
     compare = command("compare", "put runs side by side")
     compare.add_argument(

@@ -1,7 +1,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
 
-def test_the_head_trains_on_a_cnn():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "cnn_with_ecoc_head.py"))
-    assert example["main"]() < 0.04
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("kind", ["softmmp", "ecoc"])
+def test_either_head_trains_on_a_torchvision_network(kind):
+    assert runpy.run_path(str(EXAMPLES / "network_with_head.py"))["main"](kind, epochs=2) < 0.2
+    assert list(Path("runs", f"{kind}_head").glob("events.*"))

@@ -3,4 +3,5 @@ name: gradient
 grid: 5
 deslant: true
 distortion: 0.06
+clean_paper: true
 image_shape: null  # [height, width] reads each row of a table as an image.

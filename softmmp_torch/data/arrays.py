@@ -105,10 +105,10 @@ def _blocks(
     groups: np.ndarray | None = None,
 ) -> Iterator[Samples]:
     sides = tuple(side for side in shape[1:] if side > 1) if len(shape) == 4 else shape[1:]
-    if len(sides) not in (1, 2) or not all(shape) or dtype.kind not in "biuf":
+    if len(sides) not in (1, 2, 2 + query.in_colour) or not all(shape) or dtype.kind not in "biuf":
         raise ValueError(
             f"{path} holds {dtype} in the shape {list(shape)}. "
-            "Expected numbers as [samples, features] or [samples, height, width]."
+            "Expected numbers as [samples, features] or [samples, height, width]. Colour needs features=pretrained."
         )
     for name, part in ("labels", y), ("groups", groups):
         if part is not None and part.shape not in ((shape[0],), (shape[0], 1)):
@@ -121,7 +121,7 @@ def _blocks(
     for first in range(0, shape[0], step):
         rows = range(shape[0])[first : first + step]
         x = _read_whole(path, file, (len(rows), *sides), by_column, dtype)
-        if len(sides) == 2 and not (finite := np.isfinite(x)).all():
+        if len(sides) > 1 and not (finite := np.isfinite(x)).all():
             row, *place = np.argwhere(~finite)[0].tolist()
             raise ValueError(f"{path}: x{[first + row, *place]} is {x[row, *place]}, not a finite number.")
         labels, members = (

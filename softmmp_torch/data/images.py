@@ -43,25 +43,29 @@ log = logging.getLogger(__name__)
 class ImageFiles(Sequence[np.ndarray]):
     """Images that are read when they are asked for, so a folder of scans need not fit in memory."""
 
-    def __init__(self, paths: Sequence[str] | np.ndarray) -> None:
-        self.paths = np.array(paths, dtype=object)
+    def __init__(self, paths: Sequence[str] | np.ndarray, in_colour: bool = False) -> None:
+        self.paths, self.in_colour = np.array(paths, dtype=object), in_colour
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: Any) -> Any:
         chosen = self.paths[index]
-        return ImageFiles(chosen) if isinstance(chosen, np.ndarray) else read_image(Path(chosen))
+        return (
+            ImageFiles(chosen, self.in_colour)
+            if isinstance(chosen, np.ndarray)
+            else read_image(Path(chosen), self.in_colour)
+        )
 
 
-def read_image(path: Path) -> np.ndarray:
-    """One image as upright grey levels `[height, width]`."""
+def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
+    """One image, upright: grey levels `[height, width]`, or bytes `[height, width, 3]`."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-            pixels = _to_grey(_upright(image))
+            pixels = (_to_colour if in_colour else _to_grey)(_upright(image))
         if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")
     except Exception as error:  # A damaged file can make a decoder raise anything.
@@ -80,6 +84,15 @@ def _upright(image: Image.Image) -> Image.Image:
     if not isinstance(orientation, int):
         raise ValueError(f"its EXIF orientation is {orientation!r}, and not a number")
     return image.transpose(Image.Transpose[TURNS[orientation]]) if orientation in TURNS else image
+
+
+def _to_colour(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):  # Converting would clip these to 8 bits.
+        levels = np.asarray(image, dtype=np.float32)
+        image = Image.fromarray((255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
 
 
 def _to_grey(image: Image.Image) -> np.ndarray:
@@ -125,7 +138,7 @@ def read_folder(folder: Path, query: Query) -> Samples:
             folder,
             listed(splits),
         )
-    files = ImageFiles([str(path) for path in paths])
+    files = ImageFiles([str(path) for path in paths], query.in_colour)
     return Samples(files, np.array(labels), files.paths)
 
 

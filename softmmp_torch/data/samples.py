@@ -22,6 +22,7 @@ class Query:
     layout: Layout | None = None
     """None for training data, whose layout is still to be found."""
     images_only: bool = False
+    in_colour: bool = False
     groups: str | None = None
     """The column, or the array, that names each sample's group."""
     version: int = 2

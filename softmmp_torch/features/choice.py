@@ -3,14 +3,16 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
 from softmmp_torch.features.encoder import Borrowed, Encoder
 from softmmp_torch.features.gradient import GradientFeatures, are_images
 from softmmp_torch.features.pixels import RawPixels
+from softmmp_torch.features.pretrained import PretrainedFeatures
 from softmmp_torch.features.table import TableEncoder
 
-ENCODERS: dict[str, Any] = {each.KIND: each for each in (TableEncoder, GradientFeatures, RawPixels)}
+ENCODERS: dict[str, Any] = {
+    each.KIND: each for each in (TableEncoder, GradientFeatures, RawPixels, PretrainedFeatures)
+}
 
 
 def check_encoder(features: Any) -> None:
@@ -27,15 +29,21 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
     if are_images(X) and isinstance(features, TableEncoder):
         raise ValueError("The features are set up for a table, but the data are images.")
     is_table = not are_images(X) and not getattr(features, "image_shape", None) and np.ndim(X) <= 2
-    return TableEncoder() if is_table and not isinstance(features, TableEncoder) else clone(features)
+    if is_table and isinstance(features, PretrainedFeatures):
+        raise ValueError("Pretrained features need images, but the data are a table.")
+    return (
+        TableEncoder()
+        if is_table and not isinstance(features, TableEncoder)
+        else type(features)(**features.get_params(deep=False))
+    )
 
 
 def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
     """Undo `to_plain`. The file chooses among our encoders, and never names code to import."""
     if plain["kind"] != Borrowed.KIND:
-        if own is not None:
+        if own is not None and plain["kind"] != PretrainedFeatures.KIND:
             raise ValueError("This model has its encoder with it, so `load` takes no features.")
-        return ENCODERS[plain["kind"]](**plain["parameters"]).restore(plain)
+        return ENCODERS[plain["kind"]](**plain["parameters"]).restore(plain, own)
     if own is None or Borrowed(own).name != plain["name"]:
         raise ValueError(
             f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "

@@ -14,7 +14,7 @@ def direction_features(planes: Tensor, grid: int) -> Tensor:
     sampled = _split_by_direction(*_sobel(planes))
     for _ in "columns", "rows":  # Each product samples the last axis and moves it to the front.
         sampled = blur @ sampled.view(-1, side).T
-    sampled = sampled.view(grid * grid, 8, len(planes))
+    sampled = sampled.view(grid * grid, 8, planes.shape[0])
     sampled[:, 1::2] *= math.sqrt(2)
     return sampled.permute(2, 1, 0).flatten(1).sqrt_()
 
@@ -38,6 +38,9 @@ def _split_by_direction(gx: Tensor, gy: Tensor) -> Tensor:
     It overwrites its inputs: with temporaries, malloc returns each batch's memory to the system,
     and the page faults halve the features' speed.
     """
+    if torch.compiler.is_compiling():  # A graph manages its own memory.
+        turns = (gx, gy), (gy, -gx), (-gx, -gy), (-gy, gx)
+        return torch.stack([part for x, y in turns for part in (x - y.abs(), x.minimum(y))]).relu()
     out = gx.new_empty(8, *gx.shape)
     for axis, diagonal in out.unflatten(0, (4, 2)):
         torch.sub(gx, torch.abs(gy, out=axis), out=axis)

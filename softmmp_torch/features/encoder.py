@@ -1,7 +1,8 @@
 """The first link of a model's chain. An encoder knows the input's form, and makes features of it."""
 
 import copy
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,10 +10,21 @@ import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
-from torch import Tensor
+from torch import Tensor, nn
 
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.columns import Layout
+
+
+@dataclass(frozen=True)
+class Graph:
+    module: nn.Module
+    description: dict[str, Any]
+    """How to feed it, for the file's metadata."""
+    sample: Callable[[Tensor], tuple[Tensor, Any]]
+    """From plausible features: as many inputs for the module, and the same as the encoder takes them."""
+    free_axes: dict[int, Any] = field(default_factory=dict)
+    """Those besides the batch's, as `torch.export.Dim`s."""
 
 
 class Encoder(TransformerMixin, BaseEstimator):
@@ -25,6 +37,8 @@ class Encoder(TransformerMixin, BaseEstimator):
     """Its name in model files."""
     distorts: ClassVar[bool] = False
     """Whether `expand` makes copies."""
+    in_colour: ClassVar[bool] = False
+    """Whether image files should be read in colour for it."""
 
     layout_: Layout | None = None
     """Of the training table, if the input was one."""
@@ -60,6 +74,12 @@ class Encoder(TransformerMixin, BaseEstimator):
         """For each feature, the user's column that it comes from."""
         return None
 
+    def graph(self) -> "Graph":
+        """The same work as a module with one float32 input, for export."""
+        raise ValueError(
+            "An encoder of your own cannot be exported. Export `chain_`, which takes its features."
+        )
+
     def plain_parameters(self) -> dict[str, Any]:
         return {name: "auto" if name == "device" else v for name, v in self.get_params(deep=False).items()}
 
@@ -73,8 +93,8 @@ class Encoder(TransformerMixin, BaseEstimator):
             "version": self.version_,
         }
 
-    def restore(self, plain: dict[str, Any]) -> Self:
-        """Take up what `to_plain` gave."""
+    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
+        """Take up what `to_plain` gave. `own` is what the user handed to `load`."""
         self.layout_, self.version_ = plain["layout"] and Layout(**plain["layout"]), plain["version"]
         return self
 

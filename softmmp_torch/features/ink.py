@@ -45,3 +45,12 @@ def _extent(profile: Tensor) -> slice:
     first, last = torch.searchsorted(mass, mass[-1] * mass.new_tensor([0.005, 0.995])).tolist()
     room = (last - first) // 8 + 1
     return slice(max(0, first - room), last + room + 1)
+
+
+def looks_like_a_photograph(image: Tensor) -> bool:
+    """Paper, even in uneven light, leaves most of an image nearly flat. A scene does not."""
+    if min(image.shape) < 24:
+        return False
+    small = functional.adaptive_avg_pool2d(image[None], 24)[0]
+    steps = torch.maximum(small.diff(dim=0)[:, 1:].abs(), small.diff(dim=1)[1:].abs())
+    return bool(steps.flatten().quantile(0.3) > 0.012 * (small.max() - small.min()))

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from softmmp_torch.features.encoder import Encoder, as_numpy, as_tensor
+from softmmp_torch.features.encoder import Encoder, Graph, as_numpy, as_tensor
 from softmmp_torch.features.gradient import are_images
 
 
@@ -39,10 +39,16 @@ class RawPixels(Encoder):
     def values_needed(self, X: Any, copies: int) -> int:
         return len(X) * int(np.prod(self.shape_))
 
+    def graph(self) -> Graph:
+        def sample(features: Tensor) -> tuple[Tensor, Any]:
+            return (features.view(-1, *self.shape_),) * 2
+
+        return Graph(nn.Flatten(), {"image_shape": self.shape_}, sample)
+
     def to_plain(self) -> dict[str, Any]:
         return super().to_plain() | {"shape": self.shape_}
 
-    def restore(self, plain: dict[str, Any]) -> Self:
+    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.shape_ = plain["shape"]
         return super().restore(plain)
 

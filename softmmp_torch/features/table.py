@@ -15,8 +15,9 @@ from torch import Tensor
 from softmmp_torch.checks import listed, warn
 from softmmp_torch.features import cells
 from softmmp_torch.features.columns import Layout, find_names
-from softmmp_torch.features.encoder import Encoder, as_numpy, as_tensor
+from softmmp_torch.features.encoder import Encoder, Graph, as_numpy, as_tensor
 from softmmp_torch.features.kinds import Treatment, judge
+from softmmp_torch.features.table_graph import table_graph
 from softmmp_torch.limits import MOST_COLUMNS, MOST_VALUES, check_limit
 
 LARGEST_VALUE = 1e300
@@ -117,12 +118,16 @@ class TableEncoder(Encoder):
             kinds.setdefault(kind, []).append(self.layout_.name(column))
         return [f"{kind}: {listed(names)}" for kind, names in kinds.items()]
 
+    def graph(self) -> Graph:
+        used = self.layout_.used
+        return table_graph([self.layout_.name(i) for i in used], [self.treatments_[i] for i in used])
+
     def to_plain(self) -> dict[str, Any]:
         usual = asdict(NUMBER)
         unusual = [{k: v for k, v in vars(each).items() if v != usual[k]} for each in self.treatments_]
         return super().to_plain() | {"treatments": unusual}
 
-    def restore(self, plain: dict[str, Any]) -> Self:
+    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.treatments_ = [replace(NUMBER, **unusual) for unusual in plain["treatments"]]
         return super().restore(plain)
 

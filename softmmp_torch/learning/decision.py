@@ -38,4 +38,4 @@ class Decision(Fitted):
 
     @staticmethod
     def share_stranger(strangeness: Tensor) -> Tensor:
-        return torch.special.ndtr(-strangeness)
+        return torch.special.erfc(strangeness / 2**0.5) / 2

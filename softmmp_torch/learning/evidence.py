@@ -21,7 +21,7 @@ def kernel(view: int, distances: Tensor) -> Tensor:
     """Of squared distances, which average 2. Later views see fewer columns, and may be rougher."""
     if view < 2:
         return (distances * -0.5).clamp_(min=-30).exp_()
-    lengths = (distances + 1e-3).clamp_(1e-3, 900).sqrt_()
+    lengths = (distances + 1e-3).clamp_(1e-3, 900.0).sqrt_()
     return (1 + lengths) * (-lengths).exp_() if view == 2 else lengths.mul_(-0.5).exp_()
 
 

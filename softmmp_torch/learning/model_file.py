@@ -54,10 +54,12 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         if version == 1:
             header, tensors = version1.upgrade_model(header, tensors)
         plain = header["parameters"]["features"]
-        features = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
+        features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
         vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
         model.encoder_ = restore_encoder(header["encoder"], own_encoder)
+        if getattr(features, "backbone", "") is None:
+            features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
         held_out, geometry = group(tensors, "validation"), group(tensors, "geometry")
         model.validation_ = Validation(**held_out) if held_out else None

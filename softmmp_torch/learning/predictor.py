@@ -20,6 +20,7 @@ from softmmp_torch.features.gradient import GradientFeatures, are_images
 from softmmp_torch.features.table import TableEncoder
 from softmmp_torch.learning import thresholds
 from softmmp_torch.learning.chain import Chain, Network
+from softmmp_torch.learning.export import Checked, Whole, export
 from softmmp_torch.learning.maps import Map
 from softmmp_torch.learning.model_file import save_model
 from softmmp_torch.learning.validation import Validation
@@ -121,6 +122,16 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """Write the whole model to one safetensors file, atomically. `load` reads it back."""
         check_is_fitted(self)
         save_model(self, Path(path))
+
+    def to_module(self) -> torch.nn.Module:
+        """The whole model as a module, with the input and the three outputs of `export`'s graph."""
+        check_is_fitted(self)
+        return Whole(self.encoder_.graph().module, self.chain_)
+
+    def export(self, path: str | PathLike[str]) -> Checked:
+        """Write the whole model as ONNX, once the graph has given the model's own answers in onnxruntime."""
+        check_is_fitted(self)
+        return export(self, Path(path))
 
     @property
     def network_(self) -> Network:

@@ -30,7 +30,7 @@ def upgrade_model(
     layout = source.get("layout")
     encoder: dict[str, Any]
     if header["features"]:
-        encoder = {"kind": "gradient", "parameters": header["features"]}
+        encoder = {"kind": "gradient", "parameters": header["features"] | {"clean_paper": False}}
     elif source.get("pixels"):
         encoder = {"kind": "raw", "parameters": {}, "shape": source["pixels"]}
     else:
@@ -61,6 +61,8 @@ def encoder_for(features: Any, X: Any) -> Encoder:
     encoder = choose_encoder(features, X)
     if isinstance(encoder, TableEncoder):
         encoder.set_params(numeric=list(range(np.shape(X)[1])))
+    elif isinstance(encoder, GradientFeatures):
+        encoder.set_params(clean_paper=False)
     encoder.version_ = 1
     return encoder
 

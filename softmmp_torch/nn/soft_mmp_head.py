@@ -12,7 +12,8 @@ from softmmp_torch.nn.mixture import diagonal_coefficients, mix
 from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
-FIRST_SAMPLES = 32
+MEMORY = 32.0
+HINGE = 0.1
 """A class's mixture is centred on the mean of about this many."""
 SHARPNESS = 8.0
 """β times the count of features."""
@@ -65,7 +66,7 @@ class SoftMMPHead(Head):
             variance = square - centre.square().mean()
             scale = torch.where(variance > 1e-4 * square, variance, 1).rsqrt()
             counts = self.sums[:, -1:]
-            anchors = (self.sums[:, :-2] - counts * centre) / counts.clamp(min=1) * scale
+            anchors = (self.sums[:, :-2] - counts * centre) / counts.clamp(min=1e-6) * scale
             z = (widened(features, self.offsets) - centre) * scale
             variances = self.log_variances.exp() + FLOOR
             coefficients = diagonal_coefficients(self.logits, anchors[:, None] + self.offsets, variances)
@@ -86,12 +87,16 @@ class SoftMMPHead(Head):
         if self.training:
             self._take_note(features.detach(), labels)
         scores = self(features)
-        return PULL * self.objective(pseudo_probability(scores), labels) + functional.cross_entropy(
-            scores, labels
+        behind = (LEVEL - scores.gather(1, labels[:, None])).relu().log1p().mean()
+        return (
+            PULL * self.objective(pseudo_probability(scores), labels)
+            + functional.cross_entropy(scores, labels)
+            + HINGE * behind
         )
 
     def _take_note(self, features: Tensor, labels: Tensor) -> None:
         x = features.to(self.sums.dtype)
         rows = torch.cat([x, x.square().mean(1, keepdim=True), torch.ones_like(x[:, :1])], dim=1)
         sums = across_ranks(torch.zeros_like(self.sums).index_add_(0, labels, rows))
-        self.sums = self.sums + sums.nan_to_num(0.0, 0.0, 0.0) * (self.sums[:, -1:] < FIRST_SAMPLES)
+        sums = sums.nan_to_num(0.0, 0.0, 0.0)
+        self.sums.mul_((-sums[:, -1:] / MEMORY).exp()).add_(sums)

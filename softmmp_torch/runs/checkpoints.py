@@ -37,7 +37,9 @@ class Checkpoints:
     def begin(self, model: Classifier, data_digest: str) -> None:
         """Start the clock. Beyond what `fit` checks, a run must keep its files, its seed and its length."""
         settings = {
-            name: str(value) for name, value in model.get_params().items() if name.startswith("features__")
+            name: str(value)
+            for name, value in model.get_params().items()
+            if name.startswith("features__") and not name.endswith(("cache", "batch_size"))
         }
         settings |= {
             "max_iter": str(model.iterations()),

@@ -88,7 +88,11 @@ def row_hashes(table: pd.DataFrame) -> np.ndarray:
 
 def fit_on(model: Classifier, train: Samples, data: dict[str, Any], **options: Any) -> None:
     """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
-    if not are_images(train.x) and not getattr(model.features, "image_shape", None):
+    if (
+        not are_images(train.x)
+        and not getattr(model.features, "image_shape", None)
+        and not model.features.in_colour
+    ):
         model.set_params(features=table_encoder(train, data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `survey` has told.
@@ -103,4 +107,11 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
     layout, shape = encoder.layout_, getattr(encoder, "image_shape", None) or getattr(encoder, "shape_", None)
     if layout is None and shape:
         layout = Layout(list(range(int(np.prod(shape)))))
-    return Query(labelled, label, layout=layout, images_only=layout is None, version=encoder.version_)
+    return Query(
+        labelled,
+        label,
+        layout=layout,
+        images_only=layout is None,
+        in_colour=encoder.in_colour,
+        version=encoder.version_,
+    )

@@ -1,4 +1,4 @@
-"""What `evaluate`, `predict` and `compare` do with their parsed arguments. Each returns an exit status."""
+"""What the commands besides `train` do with their parsed arguments. Each returns an exit status."""
 
 import json
 import logging
@@ -68,6 +68,17 @@ def predict(arguments: Namespace) -> int:
             predictor.failures,
         )
     return int(predictor.failures > 0)
+
+
+def export(arguments: Namespace) -> int:
+    if arguments.out.suffix.lower() != ".onnx":
+        raise ValueError(f"--out must name an .onnx file; got {arguments.out}.")
+    checked = load(arguments.model).set_params(device="cpu").export(arguments.out)
+    print(
+        f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} inputs: "
+        f"probabilities and confidence agree with the model's within {checked.largest_difference:.1g}."
+    )
+    return 0
 
 
 def compare(arguments: Namespace) -> int:

@@ -89,7 +89,7 @@ class Predictor:
 
     def _image_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         # Raw pixels go one by one, so that an image of the wrong size costs only itself.
-        room = 0 if isinstance(self.model.encoder_, RawPixels) else BLOCK_VALUES
+        room = 0 if isinstance(self.model.encoder_, RawPixels) else 8 * BLOCK_VALUES
         names, images, pixels = [], [], 0
         for name, image in self._read_images(paths):
             names.append(name)
@@ -107,7 +107,7 @@ class Predictor:
             for path in find_images(given) if given.is_dir() else [given]:
                 found += 1
                 try:
-                    yield str(path), read_image(path)
+                    yield str(path), read_image(path, self.model.encoder_.in_colour)
                 except ValueError as error:
                     self._fail(error)
             if not found:

@@ -28,10 +28,11 @@ from softmmp_torch.runs.columns import row_hashes, survey
 log = logging.getLogger(__name__)
 
 
-def load_splits(data: dict[str, Any], version: int = 2) -> tuple[Samples, Samples | None]:
-    """The samples that the `data` group of a config names, as the run's format `version` reads them."""
+def load_splits(config: dict[str, Any], version: int = 2) -> tuple[Samples, Samples | None]:
+    """The samples that a config names, as the run's format `version` reads them."""
+    data, query = config["data"], Query(in_colour=config["features"]["name"] == "pretrained", version=version)
     train, test = (
-        _read_splits(data, version)
+        _read_splits(data, query)
         if data.get("path")
         else load_named(data["name"], Path(data["root"]), data["download"])
     )
@@ -41,10 +42,10 @@ def load_splits(data: dict[str, Any], version: int = 2) -> tuple[Samples, Sample
     return train, test
 
 
-def _read_splits(data: dict[str, Any], version: int) -> tuple[Samples, Samples | None]:
-    path = Path(data["path"])
+def _read_splits(data: dict[str, Any], query: Query) -> tuple[Samples, Samples | None]:
+    path, version = Path(data["path"]), query.version
     train = read_labelled(
-        path, Query(label=data["label"], ignore=data["ignore"], groups=data.get("groups"), version=version)
+        path, replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
     )
     if train.layout and version > 1:
         train = replace(train, y=typed(np.asarray(train.y)))
@@ -54,7 +55,7 @@ def _read_splits(data: dict[str, Any], version: int) -> tuple[Samples, Samples |
     test = None
     if data["test_path"]:
         # For IDX data, --label is the training labels' file, which the test data must not get.
-        query = Query(label=None if holds_idx(path) else data["label"], layout=train.layout, version=version)
+        query = replace(query, label=None if holds_idx(path) else data["label"], layout=train.layout)
         test = _check_alike(train, read_labelled(Path(data["test_path"]), query))
     fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data))
     if count := len(duplicates) - 1 - duplicates.max():

@@ -47,7 +47,7 @@ def hand_out(job: Job) -> None:
 def _assist(job: Job) -> None:
     _check_device(job.config["device"])
     model = build_classifier(job.config)
-    train, _ = load_splits(job.config["data"], job.version)
+    train, _ = load_splits(job.config, job.version)
     if fingerprint(train, job.version) != job.data_digest:
         raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
     fit_on(model, train, job.config["data"], resume=job.resume)

@@ -81,7 +81,7 @@ def _run(config: Config, folder: Path) -> None:
     model = build_classifier(config)
     write_config(folder, config)
     checkpoints = Checkpoints(folder, config["checkpoint_seconds"])
-    train, test = load_splits(config["data"], checkpoints.version)
+    train, test = load_splits(config, checkpoints.version)
 
     digest = fingerprint(train, checkpoints.version)
     checkpoints.begin(model, digest)

@@ -1,0 +1,85 @@
+"""A frozen network with its own preprocessing, from timm or from the user."""
+
+import copy
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from softmmp_torch.checks import require
+
+IMAGENET = {
+    "input_size": (3, 224, 224),
+    "crop_pct": 0.875,
+    "interpolation": "bilinear",
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
+"""In the terms of timm's `pretrained_cfg`."""
+
+
+class Backbone(nn.Module):
+    """From crops `[images, 3, side, side]`, between 0 and 1, to embeddings of length 1."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, size: int | None) -> None:
+        super().__init__()
+        own = IMAGENET | {
+            k: v for k, v in (getattr(network, "pretrained_cfg", None) or {}).items() if k in IMAGENET
+        }
+        side = size or own["input_size"][-1]
+        self.preprocessing: dict[str, Any] = {
+            "resize": int(side / own["crop_pct"]),
+            "crop": side,
+            "interpolation": own["interpolation"],
+        }
+        self.network = network.float().requires_grad_(False).to(memory_format=torch.channels_last)
+        for name in "mean", "std":
+            self.register_buffer(name, torch.tensor(own[name]).view(3, 1, 1))
+        self.eval()
+
+        digest = hashlib.sha256(json.dumps(self.preprocessing).encode())
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        self.digest = digest.hexdigest()
+
+    def crop(self, picture: Image.Image) -> Tensor:
+        """Bring the shorter side to `resize`, and cut the middle out."""
+        side, shorter = self.preprocessing["crop"], min(picture.size)
+        reach = shorter * side / self.preprocessing["resize"]
+        left, top = ((length - reach) / 2 for length in picture.size)
+        method = Image.Resampling[self.preprocessing["interpolation"].upper()]
+        square = picture.resize((side, side), method, box=(left, top, left + reach, top + reach))
+        return torch.from_numpy(np.array(square)).permute(2, 0, 1).float() / 255
+
+    def forward(self, input: Tensor) -> Tensor:
+        embeddings = self.network((input - self.mean) / self.std)
+        if not isinstance(embeddings, Tensor):
+            raise ValueError(f"The backbone must return a tensor, but returns a {type(embeddings).__name__}.")
+        if embeddings.ndim > 2:  # A feature map `[images, channels, height, width]`, or a row of tokens.
+            embeddings = embeddings.mean((2, 3) if embeddings.ndim == 4 else 1)
+        return functional.normalize(embeddings, dim=1)
+
+
+def load_backbone(backbone: str | nn.Module, size: int | None) -> Backbone:
+    if isinstance(backbone, nn.Module):
+        return Backbone(copy.deepcopy(backbone), size)
+    timm = require("timm", "A pretrained backbone", 'pip install ".[pretrained]"')
+    # A name may come from a model file. So it is one that timm itself lists, and never a source to fetch from.
+    name = str(backbone).removeprefix("timm/")
+    if ":" in name or not timm.is_model(name):
+        raise ValueError(f"timm has no model called {backbone!r}. timm.list_pretrained() gives the names.")
+    try:
+        return Backbone(timm.create_model(name, pretrained=True, num_classes=0), size)
+    except Exception as error:  # The hub's client has errors of many kinds.
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise ValueError(
+            f"Cannot get the weights of {name} from Hugging Face or its cache: {cause}"
+        ) from None
