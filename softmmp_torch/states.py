@@ -14,19 +14,25 @@ def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
     """The tensors of nested dataclasses and dicts, by dotted name."""
     if isinstance(state, Tensor):
         return {prefix: state}
+    if not (state is None or isinstance(state, dict) or is_dataclass(state)):
+        raise ValueError(
+            f"A checkpoint holds only tensors, but {prefix} is of the type {type(state).__name__}."
+        )
     members = vars(state) if is_dataclass(state) else state or {}
     parts = (flatten(member, f"{prefix}.{name}") for name, member in members.items())
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
-def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str) -> S:
-    """Undo `flatten`, taking the structure and the device from `like`."""
+def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu") -> S:
+    """Undo `flatten`, taking the structure and the devices from `like`. Dicts go to `device`."""
     template: Any = like
     if isinstance(template, Tensor):
         template = tensors[prefix].to(template.device, copy=True)
+    elif isinstance(template, dict):  # Its keys may have come only with the steps.
+        template = group(tensors, prefix, device)
     elif is_dataclass(template) and not isinstance(template, type):
         names = [field.name for field in fields(template)]
-        parts = {name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}") for name in names}
+        parts = {name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}", device) for name in names}
         template = replace(template, **parts)
     return template
 

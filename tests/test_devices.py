@@ -16,7 +16,8 @@ from softmmp_torch.features.ink import extract_ink
 from softmmp_torch.features.normalization import moment_transform, random_warp, resample
 from softmmp_torch.nn.mixture import Frames
 from softmmp_torch.optim import minimize
-from softmmp_torch.optim.loop import advance, make_optimizer
+from softmmp_torch.optim.choice import make_optimizer
+from softmmp_torch.optim.loop import advance
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 from softmmp_torch.softmmp.evaluator import Evaluator
 from softmmp_torch.softmmp.loss import Loss, Pairs

@@ -73,7 +73,8 @@ class ECOCClassifier(Classifier):
         flip_threshold: The pseudo-gradient that a bit needs to flip.
         variance: Of the outputs around a codeword, in the E-step.
         code_share: The share of the epochs in which the code may change.
-        optimizer: "adam", "gd", "cmaes", "hybrid" or "cmaes_reference".
+        optimizer: "adam", "gd", "cmaes", "hybrid" or "cmaes_reference"; a class of
+            `torch.optim`; or an `Optimizer` of your own.
         optimizer_options: Its settings, such as `{"lr": 0.003}`, laid over `OPTIMIZER_DEFAULTS`.
         max_iter: The epochs. None takes `ITERATIONS`.
         epoch_size: The samples shown in an epoch. None is all, repeated to fill 20 batches.
@@ -108,7 +109,7 @@ class ECOCClassifier(Classifier):
         flip_threshold: float = CodeLearning.flip_threshold,
         variance: float = CodeLearning.variance,
         code_share: float = 0.5,
-        optimizer: str = "adam",
+        optimizer: Any = "adam",
         optimizer_options: Mapping[str, Any] | None = None,
         max_iter: int | None = None,
         epoch_size: int | None = None,

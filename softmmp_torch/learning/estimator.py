@@ -26,7 +26,7 @@ from softmmp_torch.learning.setup import Setup, check_settings_kept
 from softmmp_torch.learning.validation import finish
 from softmmp_torch.limits import MOST_FEATURES
 from softmmp_torch.optim.base import Optimizer
-from softmmp_torch.optim.loop import make_optimizer
+from softmmp_torch.optim.choice import describe, make_optimizer
 
 FREE_ON_RESUME = (
     "device",
@@ -82,7 +82,7 @@ class Classifier(Predictor, abc.ABC):
     ITERATIONS: ClassVar[dict[str, int]]
     """The default `max_iter` with each optimizer."""
 
-    optimizer: str
+    optimizer: Any
     optimizer_options: Mapping[str, Any] | None
     max_iter: int | None
     check_every: int
@@ -182,13 +182,16 @@ class Classifier(Predictor, abc.ABC):
 
     def make_optimizer(self) -> Optimizer:
         """The optimizer, with `optimizer_options` laid over this model's defaults."""
-        check_choice("optimizer", self.optimizer, self.OPTIMIZER_DEFAULTS)
-        options = self.OPTIMIZER_DEFAULTS[self.optimizer] | dict(self.optimizer_options or {})
-        return make_optimizer(self.optimizer, **options)
+        usual = self.OPTIMIZER_DEFAULTS.get(self.optimizer, {}) if isinstance(self.optimizer, str) else {}
+        return make_optimizer(self.optimizer, **usual | dict(self.optimizer_options or {}))
 
     def iterations(self) -> int:
         """`max_iter`, or its default for this model and optimizer."""
-        return self.ITERATIONS[self.optimizer] if self.max_iter is None else self.max_iter
+        return (
+            self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
+            if self.max_iter is None
+            else self.max_iter
+        )
 
     def check_settings(self) -> None:
         """Raise a `ValueError` for the first bad setting, without needing any data."""
@@ -212,7 +215,10 @@ class Classifier(Predictor, abc.ABC):
 
     def lasting_settings(self) -> dict[str, str]:
         """The settings that a resumed fit must keep."""
-        settings = self.get_params(deep=False) | {"optimizer_options": self.make_optimizer()}
+        settings = self.get_params(deep=False) | {
+            "optimizer": describe(self.optimizer),
+            "optimizer_options": describe(self.make_optimizer()),
+        }
         return {
             name: str(np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value)
             for name, value in settings.items()

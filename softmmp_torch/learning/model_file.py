@@ -14,6 +14,7 @@ from softmmp_torch.learning.decision import Decision
 from softmmp_torch.learning.familiarity import Familiarity, Geometry
 from softmmp_torch.learning.maps import Map
 from softmmp_torch.learning.validation import Validation
+from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import flatten, group
 
 MODEL_NAME = "model.safetensors"
@@ -25,6 +26,7 @@ def save_model(model: Any, path: Path) -> None:
         "device": "auto",
         "features": _plain_features(model.features),
     }
+    parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
     header = {

@@ -5,7 +5,7 @@ holds all there is to know, and a resumed run repeats an unbroken one bit for bi
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from softmmp_torch.devices import seeded
 from softmmp_torch.learning.calibration import brier_score
 from softmmp_torch.learning.folds import Folds
-from softmmp_torch.states import flatten, group, unflatten
+from softmmp_torch.states import flatten, unflatten
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,7 @@ def train(
     if resume is not None:
         rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
         resume = rates | dict(resume)  # They are constants, and version 1 held fewer of them.
-        state, kept = unflatten(state, resume, "state"), unflatten(kept, resume, "kept")
-        kept = replace(kept, matrices=group(resume, "kept.matrices"))
+        state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
         done, history = int(resume["iteration"]), resume["history"][:-1]
 
     while True:

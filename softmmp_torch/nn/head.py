@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.optim.loop import Result, minimize
+from softmmp_torch.optim import Result, minimize
 
 REFINING: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},

@@ -1,5 +1,7 @@
 """Optimizers that solve a batch of independent problems at once."""
 
-from softmmp_torch.optim.loop import Result, Stop, minimize
+from softmmp_torch.optim.base import Optimizer, State, gradient
+from softmmp_torch.optim.minimizing import AskTell, minimize
+from softmmp_torch.optim.search import Result, Stop
 
-__all__ = ["Result", "Stop", "minimize"]
+__all__ = ["AskTell", "Optimizer", "Result", "State", "Stop", "gradient", "minimize"]

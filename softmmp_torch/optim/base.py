@@ -8,7 +8,7 @@ is just that state. No routine step reads a value back from the device.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -32,8 +32,13 @@ class State:
         return True
 
 
+@runtime_checkable
 class Optimizer(Protocol):
-    """The interface that `minimize` and the classifiers drive."""
+    """The interface that `minimize` and the classifiers drive. examples/own_optimizer.py follows it.
+
+    Whatever changes from step to step belongs in the state: a `State`, or a dataclass of tensors
+    that extends it. Random numbers come from the generator. Then checkpoints work by themselves.
+    """
 
     def init(self, x0: Tensor, free: Tensor) -> State:
         """The state before the first step."""

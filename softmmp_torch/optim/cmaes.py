@@ -81,7 +81,7 @@ class CMAES:
         # In few parameters C changes fast. In many, it changes by about 10% in this interval.
         interval = self.decompose_every
         if isinstance(interval, str):
-            interval = min(100, max(1, 2 * size // population))
+            interval = min(100, max(1, 2 * size // population if size > 30 else size // population))
         learned_from = 1 + (population // 2 if paper else population)
         return EvolutionState(
             x=x0,
@@ -100,21 +100,26 @@ class CMAES:
     def step(
         self, objective: Objective, state: EvolutionState, generator: torch.Generator, iteration: int
     ) -> EvolutionState:
-        offspring = self.select(objective, state, generator)
-        step, white_step = recombine(state, offspring)
-        mean = state.x.addcmul(state.sigma, step)  # Eq. 10
-        return self.adapt(state, offspring, mean, step, white_step, iteration)
+        return self.follow(state, self.select(objective, state, generator), iteration)
 
     @torch.no_grad()
     def select(self, objective: Objective, state: EvolutionState, generator: torch.Generator) -> Offspring:
-        """Draw the offspring (Eq. 9), evaluate them in one call and rank them, NaN last."""
+        """Draw the offspring, evaluate them in one call and rank them."""
+        points, noise, steps = self.draw(state, generator)
+        return ranked(noise, steps, objective(points))
+
+    def draw(self, state: EvolutionState, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Eq. 9: the offspring, their noise and their steps."""
         x, free = state.x[:, None], state.free[:, None]
         shape = len(x), len(state.rates.weights), x.shape[2]
         noise = torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device).mul_(free)
         steps = state.covariance.color(noise).mul_(free)
-        losses, order = objective(x.addcmul(state.sigma[:, None], steps)).sort(stable=True)
-        noise = noise.gather(1, order[..., None].expand(shape))
-        return Offspring(noise, steps.gather(1, order[..., None].expand(shape)), losses)
+        return x.addcmul(state.sigma[:, None], steps), noise, steps
+
+    def follow(self, state: EvolutionState, offspring: Offspring, iteration: int) -> EvolutionState:
+        """Move to the parents' mean (Eq. 10), and adapt."""
+        step, white_step = recombine(state, offspring)
+        return self.adapt(state, offspring, state.x.addcmul(state.sigma, step), step, white_step, iteration)
 
     def adapt(
         self,
@@ -171,6 +176,13 @@ def check_full_covariance_fits(x0: Tensor) -> None:
             f"{needed / 2**30:,.0f} GiB, over the limit of {COVARIANCE_BYTES // 2**30} GiB. "
             "Use 'cmaes' or 'hybrid' with covariance='diagonal'."
         )
+
+
+def ranked(noise: Tensor, steps: Tensor, losses: Tensor) -> Offspring:
+    """Best first, and NaN last."""
+    losses, order = losses.sort(stable=True)
+    order = order[..., None].expand_as(noise)
+    return Offspring(noise.gather(1, order), steps.gather(1, order), losses)
 
 
 def recombine(state: EvolutionState, offspring: Offspring) -> tuple[Tensor, Tensor]:

@@ -66,7 +66,7 @@ class ReferenceCMAES:
                 population_size=population,
                 cov=matrix[p][np.ix_(free, free)],
             )
-            # The package has no public way to carry its paths over.
+            # The package has no public way to carry its state over, so its version is bounded.
             strategy._p_sigma, strategy._pc = path_sigma[p, free], path_c[p, free]
             strategy._g = iteration - 1
             points[p][:, free] = [strategy.ask() for _ in range(population)]

@@ -65,7 +65,8 @@ class SoftMMPClassifier(Classifier):
     True
 
     Args:
-        optimizer: "hybrid", "cmaes", "adam", "gd" or "cmaes_reference".
+        optimizer: "hybrid", "cmaes", "adam", "gd" or "cmaes_reference"; a class of
+            `torch.optim`; or an `Optimizer` of your own.
         optimizer_options: Its settings, such as `{"sigma": 0.02}`, laid over `OPTIMIZER_DEFAULTS`.
         max_iter: The most steps or generations. None takes `ITERATIONS`; 0 gives the EM start.
         n_components: A count for all classes, "autoclass" for each class's most probable count, or
@@ -105,7 +106,7 @@ class SoftMMPClassifier(Classifier):
 
     def __init__(
         self,
-        optimizer: str = "hybrid",
+        optimizer: Any = "hybrid",
         *,
         optimizer_options: Mapping[str, Any] | None = None,
         max_iter: int | None = None,

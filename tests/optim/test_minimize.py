@@ -1,8 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 
-from softmmp_torch.optim import Stop, minimize
+from softmmp_torch.optim import AskTell, Stop, minimize
 
 METHODS = {
     "gd": {"lr": 0.2},
@@ -154,3 +156,89 @@ def test_mistakes_are_named(arguments, message):
 def test_a_huge_problem_takes_the_diagonal_model_by_itself():
     result = minimize(lambda x: x.square().sum(2), torch.ones(1, 100_000), sigma=0.01, max_iter=5)
     assert result.fun < 100_000
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("low", "high"), [(-0.3, 0.7), (None, 0.7), (torch.tensor([0.0, -9, 0, -torch.inf]), None)]
+)
+def test_the_objective_is_never_called_outside_the_bounds(method, low, high):
+    def guarded(x):
+        assert torch.equal(x, x.clamp(low, high))
+        return bowls(x)
+
+    result = minimize(
+        guarded,
+        START,
+        method,
+        bounds=(low, high),
+        max_iter=300,
+        **METHODS[method] | {"lr": 0.01} if method == "gd" else {},
+    )
+    torch.testing.assert_close(
+        result.fun,
+        bowls(CENTRES.clamp(low, high)[:, None])[:, 0],
+        atol=0.3 if method in ("adam", "gd") else 1e-4,
+        rtol=0,
+    )
+
+
+def test_ipop_finds_what_one_run_misses_within_its_budget():
+    calls = []
+
+    def rastrigin(x):
+        calls.append(x.shape[1])
+        return (x**2 + 10 * (1 - torch.cos(2 * torch.pi * x))).sum(2)
+
+    start = torch.full((1, 3), 3.0).double()
+    assert minimize(rastrigin, start, sigma=2).fun > 0.5
+    calls.clear()
+    result = minimize(rastrigin, start, sigma=2, restarts="ipop", max_evaluations=15_000, bounds=(-5, 5))
+    assert result.fun < 1e-8
+    assert 14_000 < sum(calls) == result.evaluations <= 15_000
+    assert {7, 14, 28} <= set(calls)
+
+
+def test_ask_and_tell_is_minimize_even_through_a_pickle():
+    search = AskTell(START, seed=3, sigma=0.3)
+    for _ in range(20):
+        points = search.ask()
+        search = pickle.loads(pickle.dumps(search))
+        search.tell(bowls(points).numpy())
+    seen = []
+    minimize(lambda x: seen.append(x) or bowls(x), START, seed=3, sigma=0.3, max_iter=21, check_every=21)
+    assert torch.equal(search.ask(), seen[21])
+
+
+@pytest.mark.parametrize("method", ["hybrid", "adam", "gd"])
+def test_a_gradient_whose_entries_share_their_memory(method):
+    assert minimize(lambda x: (x.sum(2) - 1) ** 2, torch.zeros(1, 3), method).fun < 1e-6
+
+
+def test_a_flat_landscape_is_searched_more_widely_or_named():
+    assert minimize(lambda x: (x - 1e8).square().sum(2), torch.zeros(1, 3)).x.tolist() == [
+        pytest.approx([1e8] * 3, rel=1e-5)
+    ]
+    flat = minimize(lambda x: 0 * x.sum(2), torch.zeros(1, 3))
+    assert (flat.reasons, flat.x.tolist()) == ((Stop.FLAT,), [[0, 0, 0]])
+
+
+@pytest.mark.parametrize("outside", [torch.inf, torch.nan])
+def test_a_search_finds_its_way_back_into_a_small_region(outside):
+    def fenced(x):
+        return (x - 0.003).square().sum(2).where(x.abs().amax(2) < 0.01, outside)
+
+    assert minimize(fenced, torch.zeros(1, 6).double(), sigma=1).fun < 1e-10
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adagrad, torch.optim.Rprop]
+)
+def test_a_class_of_torch_optim_steps_as_it_does_in_torch(kind):
+    x = START.clone().requires_grad_()
+    reference = kind([x], lr=0.01)
+    for _ in range(10):
+        reference.zero_grad()
+        bowls(x[:, None]).sum().backward()
+        reference.step()
+    torch.testing.assert_close(minimize(bowls, START, kind, lr=0.01, max_iter=10).x, x.detach())

@@ -1,0 +1,182 @@
+"""A search of the user's own objective: its bounds, its restarts, its budget and its best points."""
+
+import enum
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.checks import check_number
+from softmmp_torch.optim.base import State
+from softmmp_torch.optim.box import Box
+from softmmp_torch.optim.choice import make_optimizer
+from softmmp_torch.optim.cmaes import CMAES
+from softmmp_torch.optim.descent import Adam, GradientDescent
+from softmmp_torch.optim.from_torch import FromTorch
+from softmmp_torch.optim.rates import population_size
+
+WIDENINGS = 12
+"""How often σ grows tenfold on a flat landscape before the search gives up."""
+LARGEST_POPULATION = 2**14
+
+
+class Stop(enum.Enum):
+    """Why a problem's search ended."""
+
+    CONVERGED = "The offspring's losses lie within tol of each other."
+    UNFINISHED = "max_iter, max_evaluations or the callback ended the search. Allow more to go further."
+    NOT_FINITE = "The objective was never finite. Check it at x0."
+    FLAT = "The objective had one value wherever it was tried. Use float64, or start nearer the minimum."
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a search found: the best point `x` of each problem, its loss `fun`, and why it ended."""
+
+    x: Tensor
+    fun: Tensor
+    iterations: int
+    reasons: tuple[Stop, ...]
+    evaluations: int = 0
+    """Of each problem."""
+
+
+class Search:
+    """The bookkeeping round an optimizer, for `minimize` and `AskTell`."""
+
+    def __init__(
+        self,
+        x0: Any,
+        method: Any,
+        seed: int,
+        restarts: int | str,
+        free: Tensor | None,
+        bounds: Any,
+        options: dict[str, Any],
+    ) -> None:
+        self.optimizer = make_optimizer(method, **options)
+        check_number("restarts", restarts, whole=True, least=1, words=["ipop"])
+        if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
+            raise ValueError(
+                f"{method} is not random, so its restarts would be alike. Give x0 several starts."
+            )
+        if restarts == "ipop" and not isinstance(self.optimizer, CMAES):
+            raise ValueError("restarts='ipop' needs the method 'cmaes' or 'hybrid'.")
+        self.x0 = x0 = torch.as_tensor(x0).detach()
+        if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
+            raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
+        self.ipop, self.copies = restarts == "ipop", 1 if isinstance(restarts, str) else restarts
+        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
+        self.box = None if bounds is None else Box.of(bounds, x0)
+        self.generator = torch.Generator(x0.device).manual_seed(seed)
+
+        self.best_x, self.best_fun = x0, torch.full_like(x0[:, 0], torch.inf)
+        self.worst_fun = -self.best_fun
+        self.iterations = self.evaluations = 0
+        self.converged = False
+        self._begin(x0)
+
+    def inside(self, points: Tensor) -> Tensor:
+        """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
+        points = points.reshape(len(self.x0), -1, points.shape[-1])
+        if self.box is None:
+            return points
+        return self.box.inside(points).where(
+            self.free[:, None] > 0, self.x0[:, None].clamp(self.box.low, self.box.high)
+        )
+
+    def note(self, points: Tensor, losses: Tensor) -> Tensor:
+        """Count and remember the objective's answer for `inside(...)`. Returns it as the optimizer needs it."""
+        if not isinstance(losses, Tensor) or losses.shape != points.shape[:2]:
+            raise ValueError(
+                f"fn must map [problems, population, parameters] to [problems, population]; "
+                f"it mapped {list(points.shape)} to {list(getattr(losses, 'shape', ()))}."
+            )
+        self.evaluations += losses.shape[1]
+        values = losses.detach().to(self.best_fun).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        fun, place = values.min(1)
+        found = points.detach()[torch.arange(len(points), device=place.device), place]
+        self.best_x, self.best_fun = (
+            found.where((fun < self.best_fun)[:, None], self.best_x),
+            fun.minimum(self.best_fun),
+        )
+        self.worst_fun = values.amax(1).maximum(self.worst_fun)
+        losses = losses.reshape(len(self.state.x), -1)
+        if losses.shape[1] > 1:
+            self.last = values.view_as(losses)
+        return losses
+
+    def stepped(self, state: State) -> None:
+        """Take the optimizer's new state, and mend a generation that had nothing to learn from."""
+        self.iterations, self.age = self.iterations + 1, self.age + 1
+        if self.last is not None and hasattr(state, "sigma"):
+            least, most = self.last.aminmax(dim=1)
+            self.informed |= least < most
+            flat = (least == most) & least.isfinite() & ~self.informed & (self.age <= WIDENINGS)
+            lost = least == torch.inf  # Around a mean that was fine, so the steps are too long.
+            factor = torch.where(flat, 10.0, torch.where(lost, 0.5, 1.0))[:, None]
+            changes: dict[str, Any] = {
+                "sigma": state.sigma * factor.to(state.sigma),
+                "x": self.state.x.where((flat | lost)[:, None], state.x),
+            }
+            state = replace(state, stopped=state.stopped & ~flat, **changes)
+            self.history.append(least)
+        self.state = state
+
+    def renewed(self) -> bool:
+        """With IPOP, begin again with twice the population once every problem has settled. Returns whether."""
+        if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
+            return False
+        population = min(2 * population_size(self.optimizer.population, self.x0.shape[1]), LARGEST_POPULATION)
+        self.optimizer, start = replace(self.optimizer, population=population), self.x0
+        self.converged = True
+        if self.box is not None:  # Anywhere in the middle four fifths of the box.
+            shares = torch.rand(start.shape, generator=self.generator, dtype=start.dtype, device=start.device)
+            anywhere = self.box.low[:, 0].lerp(self.box.high[:, 0], 0.1 + 0.8 * shares)
+            start = anywhere.where(anywhere.isfinite() & (self.free > 0), start)
+        self._begin(start)
+        return True
+
+    def result(self) -> Result:
+        stopped = self.state.stopped.view(len(self.x0), -1).any(1) | self.converged
+        flat = (self.best_fun == self.worst_fun) & stopped & (self.iterations > 0)
+        outcomes = zip(self.best_fun.tolist(), flat.tolist(), stopped.tolist(), strict=True)
+        reasons = tuple(
+            Stop.NOT_FINITE
+            if fun == math.inf
+            else Stop.FLAT
+            if is_flat
+            else Stop.CONVERGED
+            if ended
+            else Stop.UNFINISHED
+            for fun, is_flat, ended in outcomes
+        )
+        return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations)
+
+    def _begin(self, start: Tensor) -> None:
+        if self.box is not None:
+            start = self.box.outside(start[:, None])[:, 0]
+        self.state = self.optimizer.init(
+            *(each.repeat_interleave(self.copies, 0) for each in (start, self.free))
+        )
+        self.age, self.informed = 0, torch.zeros_like(self.state.stopped)
+        self.last: Tensor | None = None
+        self.history: deque[Tensor] = deque(maxlen=2000)
+
+    def _settled(self) -> Tensor:
+        """Converged; or its generations' best losses have stood still, or stopped falling, for long."""
+        state: Any = self.state
+        (_, size), population = state.x.shape, len(state.rates.weights)
+        short, long = 10 + 30 * size // population, min(1000, 100 + int(50 * size**1.5 / population))
+        settled = state.stopped
+        if len(self.history) >= short:
+            history = torch.stack(list(self.history), dim=1)
+            least, most = history[:, -short:].aminmax(dim=1)
+            settled = settled | (most - least <= 1e-11 * least.abs().clamp(min=1))
+            if history.shape[1] >= 2 * long:
+                earlier, later = history[:, -2 * long : -long], history[:, -long:]
+                settled = settled | (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
+        return settled
