@@ -19,11 +19,11 @@ data:
   test_fraction: 0.2      # Held out of --data when there is no --test-data.
   per_class: null         # Train on at most this many samples of each class: the first ones.
 
-# The runs make their own folders, so Hydra needs none except for a sweep's launcher.
+# A dot leaves the choice of the folder to the run.
 hydra:
   output_subdir: null
   run:
     dir: .
   sweep:
-    dir: ${oc.env:SOFTMMP_SWEEP_DIR,.}
+    dir: .
     subdir: .

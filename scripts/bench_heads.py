@@ -67,7 +67,7 @@ def images_of(name: str, root: Path) -> list[Tensor]:
 
 
 def train(root: Path, name: str, head_name: str, seed: int, known: int) -> tuple[float, float]:
-    """The error on the first `known` classes of a shuffled order, and the AUROC of telling them from the rest."""
+    """The error on `known` random classes, and the AUROC of telling them from the rest."""
     torch.manual_seed(seed)
     x, y, test_x, test_y = images_of(name, root)
     order = torch.randperm(10)

@@ -19,6 +19,7 @@ OVERRIDES = """overrides:
   data=digits|mnist|mnist4k|usps|fashion_mnist    data.root=DIR
   model=softmmp|ecoc                              model.SETTING=VALUE
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
+  optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained                experiment=paper_softmmp|paper_ecoc
   seed=N    max_iter=N    device=auto|cpu|cuda[:N]
 
@@ -26,6 +27,7 @@ examples:
   softmmp train --data flowers.csv --label species
   softmmp train -m optimizer=gd,cmaes,hybrid
 """
+INFO = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 COLUMN_FLAGS = {
     "ignore": "leave a column out",
     "categorical": "take a column for categories",
@@ -84,22 +86,31 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    from softmmp_torch.runs import folders, launch, training
+
     if arguments.resume:
         if any(value for name, value in vars(arguments).items() if name != "resume"):
             raise ValueError("--resume takes the run's own settings, and no others.")
-        from softmmp_torch.runs.training import resume_run
-
-        resume_run(arguments.resume)
+        is_sweep = (arguments.resume / folders.SWEEP_NAME).exists()
+        (launch.resume_sweep if is_sweep else training.resume_run)(arguments.resume)
         return
 
-    import yaml
-
-    from softmmp_torch.runs.launch import compose, launch
-
-    if arguments.show:
-        print(yaml.safe_dump(compose(arguments.overrides), sort_keys=False), end="")
+    data, overrides = _files(arguments), []
+    for override in arguments.overrides:
+        if override.startswith("data.root="):  # A path, which Hydra's grammar might alter.
+            data["root"] = str(Path(override.partition("=")[2]).expanduser().absolute())
+        elif arguments.data and override.startswith("data="):
+            raise ValueError(f"--data and {override} both name the data. Give one of them.")
+        else:
+            overrides.append(override)
+    config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
+    request = launch.Request(overrides, data, config_dir, arguments.config_name or "train")
+    if arguments.info:
+        launch.inform(request, arguments.info)
+    elif arguments.cfg:
+        launch.show(request, arguments.cfg, arguments.multirun)
     else:
-        launch(arguments.overrides, _files(arguments), arguments.out, arguments.multirun)
+        launch.launch(request, arguments.out, arguments.multirun)
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -156,8 +167,28 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    train.add_argument("--resume", type=Path, metavar="DIR", help="go on with an interrupted run")
-    train.add_argument("--show", action="store_true", help="print the settings instead of training")
+    train.add_argument("--resume", type=Path, metavar="DIR", help="go on with an interrupted run or sweep")
+    train.add_argument(
+        "--show", dest="cfg", action="store_const", const="job", help="print the settings instead of training"
+    )
+    train.add_argument(
+        "-c", "--cfg", choices=["job", "hydra", "all"], help="the same, with or without Hydra's own"
+    )
+    train.add_argument(
+        "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with configs of your own"
+    )
+    train.add_argument(
+        "-cn", "--config-name", metavar="NAME", help="a config to use in the place of train.yaml"
+    )
+    train.add_argument(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=INFO,
+        metavar="TOPIC",
+        help=f"Hydra's report on {', '.join(INFO)}",
+    )
 
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
@@ -200,5 +231,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     compare = command("compare", "put runs side by side")
     compare.add_argument(
         "folders", type=Path, nargs="+", metavar="DIR", help="run folders, or folders of them"
+    )
+    compare.add_argument(
+        "--out",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also write the table as .csv or .md, or the runs' curves as .png; repeatable",
     )
     return parser, dict(commands.choices)

@@ -1,6 +1,6 @@
 # Colour images through a frozen backbone of timm's. It needs the extra `pretrained`.
-name: pretrained
-backbone: resnet50.a1_in1k
-size: null
-batch_size: 32
+defaults:
+  - /signatures/pretrained@_here_
+  - _self_
+
 cache: ~/.cache/softmmp/embeddings

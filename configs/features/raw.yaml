@@ -1,2 +1,3 @@
 # Every pixel is a feature, so all images must have one size.
-name: raw
+defaults:
+  - /signatures/raw@_here_

@@ -1,3 +1,3 @@
-# null takes the value that suits the model; a run's config.yaml shows it.
-name: adam
-lr: null
+# Adam.
+defaults:
+  - /signatures/adam@_here_

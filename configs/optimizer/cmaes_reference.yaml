@@ -1,5 +1,3 @@
-# null takes the value that suits the model; a run's config.yaml shows it.
-name: cmaes_reference
-sigma: null
-population: null
-tol: null
+# The cmaes package, to check ours against.
+defaults:
+  - /signatures/cmaes_reference@_here_

@@ -1,4 +1,3 @@
-# null takes the value that suits the model; a run's config.yaml shows it.
-name: gd
-lr: null
-adaptive: null
+# Gradient descent, Eq. 8.
+defaults:
+  - /signatures/gd@_here_

@@ -1,9 +1,3 @@
-# null takes the value that suits the model; a run's config.yaml shows it.
+# CMA-ES with a gradient step of its mean, Eqs. 17 to 21.
 defaults:
-  - cmaes
-  - _self_
-
-name: hybrid
-shift: null            # adam or gd
-lr: null
-shift_in_paths: null
+  - /signatures/hybrid@_here_

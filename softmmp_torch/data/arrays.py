@@ -108,7 +108,8 @@ def _blocks(
     if len(sides) not in (1, 2, 2 + query.in_colour) or not all(shape) or dtype.kind not in "biuf":
         raise ValueError(
             f"{path} holds {dtype} in the shape {list(shape)}. "
-            "Expected numbers as [samples, features] or [samples, height, width]. Colour needs features=pretrained."
+            "Expected numbers as [samples, features] or [samples, height, width]. "
+            "Colour needs features=pretrained."
         )
     for name, part in ("labels", y), ("groups", groups):
         if part is not None and part.shape not in ((shape[0],), (shape[0], 1)):

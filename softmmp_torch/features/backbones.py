@@ -31,7 +31,7 @@ class Backbone(nn.Module):
 
     def __init__(self, network: nn.Module, size: int | None) -> None:
         super().__init__()
-        own = IMAGENET | {
+        own: dict[str, Any] = IMAGENET | {
             k: v for k, v in (getattr(network, "pretrained_cfg", None) or {}).items() if k in IMAGENET
         }
         side = size or own["input_size"][-1]
@@ -72,7 +72,7 @@ def load_backbone(backbone: str | nn.Module, size: int | None) -> Backbone:
     if isinstance(backbone, nn.Module):
         return Backbone(copy.deepcopy(backbone), size)
     timm = require("timm", "A pretrained backbone", 'pip install ".[pretrained]"')
-    # A name may come from a model file. So it is one that timm itself lists, and never a source to fetch from.
+    # A name may come from a model file. So it must be one that timm lists, never a source to fetch from.
     name = str(backbone).removeprefix("timm/")
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"timm has no model called {backbone!r}. timm.list_pretrained() gives the names.")

@@ -65,8 +65,8 @@ class GradientFeatures(Encoder):
             some = [_as_tensor(X[i], torch.device("cpu")) for i in range(0, len(X), 1 + len(X) // 24)]
             if np.mean([looks_like_a_photograph(image) for image in some]) > 0.6:
                 warn(
-                    "These images look like photographs, but gradient features are made for characters on paper. "
-                    "Try features=pretrained (in Python, PretrainedFeatures)."
+                    "These images look like photographs, but gradient features are made for characters "
+                    "on paper. Try features=pretrained (in Python, PretrainedFeatures)."
                 )
         return super().fit(X)
 

@@ -85,7 +85,7 @@ class PretrainedFeatures(Encoder):
         def sample(features: Tensor) -> tuple[Tensor, Any]:
             noise = torch.rand(min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0))
             images = list((255 * functional.interpolate(noise, 96, mode="bilinear")).byte())
-            return torch.stack([backbone.crop(_as_picture(image)) for image in images]), images
+            return torch.stack([backbone.crop(as_picture(image)) for image in images]), images
 
         return Graph(backbone, backbone.preprocessing, sample)
 
@@ -119,7 +119,7 @@ class PretrainedFeatures(Encoder):
         for rows in track(
             batches, "Embedding the images", console=console, transient=True, disable=not shown
         ):
-            crops = [backbone.crop(_as_picture(images[i])) for i in range(len(images))[rows]]
+            crops = [backbone.crop(as_picture(images[i])) for i in range(len(images))[rows]]
             keys = [
                 hashlib.sha256(backbone.digest.encode() + crop.numpy().tobytes()).digest() for crop in crops
             ]
@@ -130,7 +130,7 @@ class PretrainedFeatures(Encoder):
             yield torch.from_numpy(np.stack([known[key] for key in keys]))
 
 
-def _as_picture(image: Any) -> Image.Image:
+def as_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         return image.convert("RGB")
     pixels = np.asarray(as_numpy(image))
@@ -144,7 +144,8 @@ def _as_picture(image: Any) -> Image.Image:
         or not 0 <= pixels.min() <= pixels.max() <= 255
     ):
         raise ValueError(
-            f"Each image must have 1, 3 or 4 channels, and values from 0 to 255; one has the shape {list(pixels.shape)}."
+            f"Each image must have 1, 3 or 4 channels, and values from 0 to 255; "
+            f"one has the shape {list(pixels.shape)}."
         )
     if pixels.dtype != np.uint8:
         pixels = np.rint(pixels * (255 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 1)).astype(

@@ -84,9 +84,9 @@ def export(model: Any, path: Path) -> Checked:
 
 
 def _trace(whole: Whole, inputs: Tensor, free_axes: dict[int, Any]) -> Any:
-    chatter = logging.getLogger("torch.onnx")
-    level = chatter.level
-    chatter.setLevel(logging.ERROR)
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    for chatter in levels:
+        chatter.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             names: dict[str, Any] = {"input_names": ["input"], "output_names": OUTPUTS}
@@ -103,11 +103,12 @@ def _trace(whole: Whole, inputs: Tensor, free_axes: dict[int, Any]) -> Any:
             f"torch.onnx cannot export this model: {str(error.__cause__ or error).splitlines()[0]}"
         ) from error
     finally:
-        chatter.setLevel(level)
+        for chatter, level in levels.items():
+            chatter.setLevel(level)
 
 
 def _plausible_features(chain: Chain) -> Tensor:
-    """Near and between the training samples that the geometry keeps, where no answer is 0 or 1 for certain."""
+    """Near and between the geometry's exemplars, where no answer is 0 or 1 for certain."""
     scaling, geometry, generator = chain.map.scaling, chain.geometry, torch.Generator().manual_seed(0)
     if geometry is None:
         scaled = 0.2 * torch.randn(CHECKED, len(scaling.middles), generator=generator)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -21,6 +22,7 @@ from softmmp_torch.features.table import TableEncoder
 from softmmp_torch.learning import thresholds
 from softmmp_torch.learning.chain import Chain, Network
 from softmmp_torch.learning.export import Checked, Whole, export
+from softmmp_torch.learning.importance import shuffling_effects
 from softmmp_torch.learning.maps import Map
 from softmmp_torch.learning.model_file import save_model
 from softmmp_torch.learning.validation import Validation
@@ -112,6 +114,19 @@ class Predictor(ClassifierMixin, BaseEstimator):
         if certainty is None:
             return thresholds.estimate(self.validation_, max_error, len(self.classes_))
         return thresholds.bound(self.validation_, max_error, certainty, len(self.classes_))
+
+    @undisturbed()
+    def column_importance(self, X: Any) -> pd.Series:
+        """By column, the weightiest first: the share of the probability that moves when it is shuffled.
+
+        Columns that tell the same thing share their importance.
+        """
+        check_is_fitted(self)
+        if not (sources := self.encoder_.sources()):
+            raise ValueError("Only a model of a table has columns.")
+        x = self.encoder_.encode(X, resolve_device(self.device))
+        chain = self.chain_.like(x)
+        return shuffling_effects(lambda rows: chain.decision(chain.scores(rows)).exp(), x, sources)
 
     def multiply_adds(self) -> int:
         """The work of one prediction from features, the map included."""

@@ -42,7 +42,7 @@ class Learner:
     """One fold's views, fitted one after the other."""
 
     def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, shared_units: bool) -> None:
-        """`scaled` is `[versions, samples, columns]`, in an order whose first samples will do for landmarks."""
+        """`scaled` is `[versions, samples, columns]`, and its first samples become the landmarks."""
         columns = scaled.shape[2]
         self.targets, self.weights, self.warp = (
             targets,

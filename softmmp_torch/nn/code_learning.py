@@ -42,7 +42,7 @@ class CodeLearning:
     def expect(
         self, outputs: Tensor, labels: Tensor, weights: Tensor, code: Tensor, priors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The M-step's targets `[samples, bits]`; and each class's sums of posteriors, outputs and weights."""
+        """The M-step's targets `[samples, bits]`; by class, the sums of posteriors, outputs and weights."""
         codewords = code[labels]
         posterior, _ = self.posterior(outputs, codewords, priors[labels])
         rows = torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1) * weights[:, None]

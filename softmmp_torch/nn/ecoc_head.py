@@ -105,7 +105,7 @@ class ECOCHead(Head):
         return scores, nearness(to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)])
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross-entropy of an output and its target: its codeword's bit, or Eq. 7's posterior mean."""
+        """The outputs' mean cross-entropy with the codewords, or with Eq. 7's posterior means."""
         activations, targets = self.activations(features), self.code[labels]
         if self.learning and self.training:
             outputs = to_outputs(activations.detach(), self.hard)

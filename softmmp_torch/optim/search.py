@@ -47,6 +47,14 @@ class Result:
 class Search:
     """The bookkeeping round an optimizer, for `minimize` and `AskTell`."""
 
+    state: State
+    age: int
+    """The steps since the last restart."""
+    informed: Tensor
+    """Whether a problem's offspring have ever differed in their losses."""
+    last: Tensor | None
+    """The last generation's losses."""
+
     def __init__(
         self,
         x0: Any,
@@ -89,7 +97,7 @@ class Search:
         )
 
     def note(self, points: Tensor, losses: Tensor) -> Tensor:
-        """Count and remember the objective's answer for `inside(...)`. Returns it as the optimizer needs it."""
+        """Remember the objective's answer for `inside(...)`, and shape it as the optimizer needs it."""
         if not isinstance(losses, Tensor) or losses.shape != points.shape[:2]:
             raise ValueError(
                 f"fn must map [problems, population, parameters] to [problems, population]; "
@@ -127,7 +135,7 @@ class Search:
         self.state = state
 
     def renewed(self) -> bool:
-        """With IPOP, begin again with twice the population once every problem has settled. Returns whether."""
+        """Whether IPOP has begun again, with twice the population, as every problem had settled."""
         if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
             return False
         population = min(2 * population_size(self.optimizer.population, self.x0.shape[1]), LARGEST_POPULATION)
@@ -163,7 +171,7 @@ class Search:
             *(each.repeat_interleave(self.copies, 0) for each in (start, self.free))
         )
         self.age, self.informed = 0, torch.zeros_like(self.state.stopped)
-        self.last: Tensor | None = None
+        self.last = None
         self.history: deque[Tensor] = deque(maxlen=2000)
 
     def _settled(self) -> Tensor:

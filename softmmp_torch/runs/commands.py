@@ -75,14 +75,24 @@ def export(arguments: Namespace) -> int:
         raise ValueError(f"--out must name an .onnx file; got {arguments.out}.")
     checked = load(arguments.model).set_params(device="cpu").export(arguments.out)
     print(
-        f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} inputs: "
-        f"probabilities and confidence agree with the model's within {checked.largest_difference:.1g}."
+        f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} "
+        f"inputs: probabilities and confidence agree within {checked.largest_difference:.1g}."
     )
     return 0
 
 
 def compare(arguments: Namespace) -> int:
-    header, rows = comparison.compare(arguments.folders)
+    if others := [out for out in arguments.out if out.suffix.lower() not in (".csv", ".md", ".png")]:
+        raise ValueError(f"--out must name a .csv, .md or .png file; got {others[0]}.")
+    runs = comparison.Comparison(arguments.folders)
+    for out in arguments.out:
+        if out.suffix.lower() == ".png":
+            with replacing(out) as picture:
+                figures.save(figures.of_runs(runs.curves()), picture)
+        else:
+            with replacing(out, "w", encoding="utf-8", newline="") as file:
+                (runs.write_csv if out.suffix.lower() == ".csv" else runs.write_markdown)(file)
+    header, rows = runs.table()
     terminal.print_table(header, rows, left=header.index("runs"))
     return 0
 

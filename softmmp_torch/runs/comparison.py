@@ -1,15 +1,21 @@
 """Runs side by side: one row for each combination of settings, with the seeds pooled."""
 
+import csv
 import json
 import logging
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from softmmp_torch.learning.archive import read_archive
+from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.runs.config import dotted, read_config
-from softmmp_torch.runs.folders import CONFIG_NAME, METRICS_NAME
+from softmmp_torch.runs.folders import CONFIG_NAME, read_metrics
+from softmmp_torch.runs.terminal import as_text, printable
 
 FIGURES = {
     "train error (%)": ("train_error", 100, ".2f"),
@@ -23,35 +29,88 @@ IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
 log = logging.getLogger(__name__)
 
 
-def compare(folders: Sequence[Path]) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows of a table of all the finished runs in or under `folders`."""
-    runs = _read_runs(folders)
-    names = _differing([settings for settings, _ in runs])
-    groups = defaultdict(list)
-    for settings, metrics in runs:
-        everything = tuple(sorted((name, str(value)) for name, value in settings.items()))
-        groups[tuple(str(settings.get(name, "-")) for name in names), everything].append(metrics)
-    rows = [
-        [*shown, str(len(members)), *(_pooled(members, *figure) for figure in FIGURES.values())]
-        for (shown, _), members in groups.items()
-    ]
-    return [*names, "runs", *FIGURES], rows
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+
+    @property
+    def kept_its_start(self) -> bool:
+        return self.metrics["best_iteration"] == 0 < self.metrics["iterations"]
 
 
-def _read_runs(folders: Sequence[Path]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+class Comparison:
+    """All the finished runs in or under `folders`."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        runs, pooled = _read_runs(folders), defaultdict(list)
+        self.names = _differing([run.settings for run in runs])
+        for run in runs:
+            pooled[str(sorted(run.settings.items()))].append(run)
+        self.rows = [
+            ([str(runs[0].settings.get(name, "-")) for name in self.names], runs) for runs in pooled.values()
+        ]
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the rows, for people."""
+        header, rows = [*self.names, "runs", *FIGURES], []
+        noted = any(run.kept_its_start for _, runs in self.rows for run in runs)
+        for shown, runs in self.rows:
+            figures = (" ± ".join(filter(None, _pooled(runs, *figure))) or "-" for figure in FIGURES.values())
+            untrained = sum(run.kept_its_start for run in runs)
+            note = f"{untrained} kept iteration 0, the untrained start" if untrained else ""
+            rows.append([*shown, str(len(runs)), *figures, *[note] * noted])
+        return header + ["note"] * noted, rows
+
+    def write_markdown(self, file: IO[str]) -> None:
+        header, rows = self.table()
+        for row in header, ["---"] * len(header), *rows:
+            cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
+            print("|", " | ".join(cells), "|", file=file)
+
+    def write_csv(self, file: IO[str]) -> None:
+        """With one number in each cell."""
+        writer = csv.writer(file, lineterminator="\n")
+        columns = (f"{name}{part}" for name in FIGURES for part in ("", " deviation"))
+        writer.writerow([*map(as_text, self.names), "runs", *columns, "runs that kept iteration 0"])
+        for shown, runs in self.rows:
+            figures = (
+                part for key, scale, _ in FIGURES.values() for part in _pooled(runs, key, scale, ".6g")
+            )
+            writer.writerow(
+                [*map(as_text, shown), len(runs), *figures, sum(run.kept_its_start for run in runs)]
+            )
+
+    def curves(self) -> list[tuple[str, list[list[dict[str, float]]]]]:
+        """Each row's name, and the histories of its runs."""
+        return [
+            (
+                ", ".join(shown),
+                [read_archive(run.folder / MODEL_NAME, "model")[0]["fitted"]["history_"] for run in runs],
+            )
+            for shown, runs in self.rows
+        ]
+
+
+def _read_runs(folders: Sequence[Path]) -> list[Run]:
     found: dict[Path, Path] = {}
     for folder in folders:
-        if not (configs := sorted(folder.rglob(CONFIG_NAME))):
+        if not (
+            configs := sorted(path for path in folder.rglob(CONFIG_NAME) if path.parent.name != ".hydra")
+        ):
             raise ValueError(f"There is no run in {folder}.")
         found |= {config.parent.resolve(): config.parent for config in configs}
     runs = []
     for run in found.values():
         try:
-            metrics = json.loads((run / METRICS_NAME).read_bytes())
+            metrics = read_metrics(run)
         except (FileNotFoundError, json.JSONDecodeError):
             log.warning("%s is not finished, and is left out.", run)
             continue
-        runs.append(({k: v for k, v in dotted(read_config(run)).items() if k not in IRRELEVANT}, metrics))
+        runs.append(
+            Run(run, {k: v for k, v in dotted(read_config(run)).items() if k not in IRRELEVANT}, metrics)
+        )
     if not runs:
         raise ValueError("None of these runs is finished.")
     return runs
@@ -69,7 +128,7 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
     def choices_behind(name: str) -> list[str]:
         group = name.partition(".")[0]
         if name == "max_iter" or name.startswith("optimizer."):
-            return ["model", "optimizer"]
+            return ["model", "optimizer", *["optimizer._target_"] * (name != "optimizer._target_")]
         return [group] if group != name else []
 
     names = dict.fromkeys(name for run in runs for name in run)
@@ -78,8 +137,8 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
     )
 
 
-def _pooled(members: list[dict[str, Any]], key: str, scale: float, style: str) -> str:
-    values = [scale * metrics[key] for metrics in members if metrics.get(key) is not None]
-    if len(values) < 2:
-        return f"{values[0]:{style}}" if values else "-"
-    return f"{statistics.fmean(values):{style}} ± {statistics.stdev(values):{style}}"
+def _pooled(runs: list[Run], key: str, scale: float, style: str) -> tuple[str, str]:
+    """The mean and the deviation, each empty if there are too few values for it."""
+    values = [scale * run.metrics[key] for run in runs if run.metrics.get(key) is not None]
+    mean = f"{statistics.fmean(values):{style}}" if values else ""
+    return mean, f"{statistics.stdev(values):{style}}" if len(values) > 1 else ""

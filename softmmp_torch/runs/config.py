@@ -1,9 +1,12 @@
 """A run's settings, as a plain dict: from them to a classifier, and to and from `config.yaml`."""
 
-from dataclasses import asdict, fields
+import pkgutil
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from softmmp_torch.checks import check_choice, check_number
@@ -11,8 +14,9 @@ from softmmp_torch.features.choice import ENCODERS
 from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.loading import CLASSIFIERS
-from softmmp_torch.optim.loop import OPTIMIZERS
+from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.runs.folders import CONFIG_NAME
+from softmmp_torch.runs.signatures import defaults_of
 
 Config = dict[str, Any]
 
@@ -25,14 +29,10 @@ def build_classifier(config: Config) -> Classifier:
     check_number("data.per_class", config["data"]["per_class"], whole=True, least=1, words=[None])
     check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
-    check_choice("optimizer", config["optimizer"]["name"], OPTIMIZERS)
 
-    # An experiment's preset serves whichever optimizer is chosen; the user's own options go on top.
-    known = {field.name for field in fields(OPTIMIZERS[config["optimizer"]["name"]])}
-    options = {name: value for name, value in config.get("preset", {}).items() if name in known}
-    options |= {name: value for name, value in _settings(config["optimizer"]).items() if value is not None}
+    optimizer, options = _optimizer(config)
     model = CLASSIFIERS[config["model"]["name"]](
-        optimizer=config["optimizer"]["name"],
+        optimizer=optimizer,
         optimizer_options=options or None,
         device=config["device"],
         random_state=config["seed"],
@@ -52,7 +52,14 @@ def resolve(config: Config) -> Config:
     model = build_classifier(config)
     resolved = {name: value for name, value in config.items() if name != "preset"}
     resolved["max_iter"] = model.iterations()
-    if getattr(model, "network", None) != "madaline":  # Those have no optimizer.
+    if not isinstance(model.optimizer, str):
+        usual = {
+            name: v for name, v in defaults_of(model.optimizer).items() if isinstance(v, int | float | str)
+        }
+        name = "torch" if issubclass(model.optimizer, torch.optim.Optimizer) else "custom"
+        resolved["optimizer"] = {"name": name, "_target_": config["optimizer"]["_target_"]}
+        resolved["optimizer"] |= usual | dict(model.optimizer_options or {})
+    elif getattr(model, "network", None) != "madaline":  # Those have no optimizer.
         resolved["optimizer"] = {"name": model.optimizer} | asdict(model.make_optimizer())  # type: ignore[call-overload]
     return resolved
 
@@ -86,6 +93,34 @@ def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}".removesuffix(".name")] = value
     return flat
+
+
+def _optimizer(config: Config) -> tuple[Any, Config]:
+    """Its name or its class, and its options: an experiment's preset, with the user's own on top."""
+    name, preset = config["optimizer"]["name"], config.get("preset") or {}
+    own = {key: value for key, value in _settings(config["optimizer"]).items() if value is not None}
+    known = {key for optimizer in OPTIMIZERS.values() for key in defaults_of(optimizer)}
+    for key in preset:
+        check_choice("Each key of preset", key, [*sorted(known), *OPTIMIZERS])
+    if target := own.pop("_target_", None):
+        return _import_class(str(target)), own
+    check_choice("optimizer", name, OPTIMIZERS)
+    shared = {key: value for key, value in preset.items() if key in defaults_of(OPTIMIZERS[name])}
+    return name, shared | preset.get(name, {}) | own
+
+
+def _import_class(target: str) -> type:
+    """From an installed module, or from one in the current folder. Nothing is called."""
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"optimizer._target_={target} cannot be imported: {error}.") from None
+    finally:
+        sys.path.remove(here)
+    if not isinstance(found, type):
+        raise ValueError(f"optimizer._target_ must name a class, and {target} is none.")
+    return found
 
 
 def _settings(group: Config) -> Config:

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from softmmp_torch.features.gradient import are_images
+from softmmp_torch.features.pretrained import as_picture
 from softmmp_torch.learning import thresholds
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.evaluation import Evaluation
@@ -39,7 +40,7 @@ def of_evaluation(evaluation: Evaluation, model: Classifier) -> dict[str, Figure
     return {
         "confusion": figure,
         "rejection": _rejection(evaluation, model),
-        "mistakes": _mistakes(evaluation),
+        "mistakes": _mistakes(evaluation, model),
     }
 
 
@@ -85,6 +86,36 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     return figure
 
 
+def of_runs(rows: Sequence[tuple[str, Sequence[Sequence[Mapping[str, float]]]]]) -> Figure:
+    """The histories of each named row, in one colour."""
+    figure = Figure(figsize=(9, 3.6 + 0.2 * (len(rows) // 3)), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for number, (_, histories) in enumerate(rows):
+        for history in histories:
+            steps, style = [row["iteration"] for row in history], ("-", "--", ":")[number // 10 % 3]
+            for axes, name, scale in (left, "objective/mean", 1), (right, "error/val", 100):
+                axes.plot(steps, [scale * row[name] for row in history], f"C{number % 10}{style}.", alpha=0.8)
+    left.set(xlabel="iteration", title="Objective", yscale="log")
+    right.set(xlabel="iteration", title="Validation error (%)")
+    firsts = np.cumsum([0, *(len(histories) for _, histories in rows)])[:-1]
+    names = [" " + _legible(name)[:60] for name, _ in rows]
+    legend = figure.legend([left.lines[i] for i in firsts], names, loc="outside lower center", ncols=3)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def of_columns(importance: Mapping[str, float]) -> Figure:
+    names, shares = zip(*list(importance.items())[:20], strict=True)
+    figure = Figure(figsize=(6.5, 1.2 + 0.25 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(range(len(names)), 100 * np.array(shares))
+    axes.set_yticks(range(len(names)), [_legible(name)[:32] for name in names], parse_math=False)
+    axes.set(xlabel="probability that moves when the column is shuffled (%)", title="Columns that mattered")
+    axes.invert_yaxis()
+    return figure
+
+
 def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
     _, rejected, errors = evaluation.rejection
     figure = Figure(figsize=(5.8, 4), layout="constrained")
@@ -112,7 +143,7 @@ def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
     return figure
 
 
-def _mistakes(evaluation: Evaluation) -> Figure:
+def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
     """The most confident mistakes: as images where they are images, else as a list."""
     worst, x = evaluation.mistakes[:24], evaluation.samples.x
     captions = [
@@ -120,13 +151,16 @@ def _mistakes(evaluation: Evaluation) -> Figure:
         for i in worst
     ]
     if are_images(x):
-        rows = -(-len(worst) // 6)
-        figure = Figure(figsize=(9, 0.5 + 1.6 * rows), layout="constrained")
+        seen = getattr(model.encoder_, "seen", None)
+        across = 4 if seen else 6
+        rows = -(-len(worst) // across)
+        figure = Figure(figsize=(9, 0.7 + (1.3 if seen else 1.6) * rows), layout="constrained")
         for place, (index, caption) in enumerate(zip(worst, captions, strict=True), start=1):
-            image = Image.fromarray(np.asarray(x[index], dtype=np.float32))
-            image.thumbnail((128, 128))
-            axes = figure.add_subplot(rows, 6, place, xticks=[], yticks=[])
-            axes.imshow(np.asarray(image), cmap="gray")
+            axes = figure.add_subplot(rows, across, place, xlim=(0, 2.05 if seen else 1), ylim=(0, 1))
+            axes.set_axis_off()
+            _draw(axes, x[index], left=0, cmap="gray")
+            if seen:
+                _draw(axes, seen(x[index]), left=1.05, cmap="Blues")
             axes.set_title(caption, fontsize=9, parse_math=False)
     else:
         figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
@@ -141,8 +175,22 @@ def _mistakes(evaluation: Evaluation) -> Figure:
             parse_math=False,
             linespacing=1.4,
         )
-    figure.suptitle("Worst mistakes: true → predicted (confidence)" if len(worst) else "No mistakes")
+    title = "Worst mistakes: true → predicted (confidence)"
+    if are_images(x) and hasattr(model.encoder_, "seen"):
+        title += ". In blue, what the model saw"
+    figure.suptitle(title if len(worst) else "No mistakes")
     return figure
+
+
+def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
+    """In the middle of a unit square."""
+    picture = (
+        as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, dtype=np.float32))
+    )
+    picture.thumbnail((128, 128))
+    width, height = np.divide(picture.size, 2 * max(picture.size))
+    extent = left + 0.5 - width, left + 0.5 + width, 0.5 - height, 0.5 + height
+    axes.imshow(np.asarray(picture), cmap=cmap, extent=extent)
 
 
 def _matrix(values: np.ndarray, title: str, numbers: bool = True, **style: Any) -> tuple[Figure, Axes]:

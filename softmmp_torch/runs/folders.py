@@ -1,10 +1,12 @@
 """Run folders. A run takes a new or empty one, so no earlier run is ever overwritten."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -13,13 +15,16 @@ LOCK_NAME = ".lock"
 LOG_NAME = "train.log"
 METRICS_NAME = "metrics.json"
 CHECKPOINT_NAME = "checkpoint.safetensors"
+SWEEP_NAME = "sweep.yaml"
+OF_HYDRA = ".hydra", "softmmp.log"
+"""What Hydra may have put in a job's folder before the run begins."""
 
 
 def claim(out: Path | None, title: str) -> Path:
     """Make `out`, or else a folder under `runs/` that is named by the time and `title`."""
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
+        if any(file.name not in OF_HYDRA for file in out.iterdir()):
             raise ValueError(
                 f"{out} is not empty. Choose another --out, or go on with a run there by --resume."
             )
@@ -51,8 +56,12 @@ def alone_in(folder: Path) -> Iterator[None]:
 def free_if_unused(folder: Path, keep_folder: bool) -> None:
     """Make way for a corrected command, if the folder holds nothing but the failed one's settings."""
     files = list(folder.iterdir())
-    if all(file.name in (CONFIG_NAME, LOCK_NAME, LOG_NAME) for file in files):
+    if all(file.name in (CONFIG_NAME, LOCK_NAME, LOG_NAME, SWEEP_NAME, "multirun.yaml") for file in files):
         for file in files:
             file.unlink()
         if not keep_folder:
             folder.rmdir()
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / METRICS_NAME).read_bytes())

@@ -1,107 +1,212 @@
-"""Hydra's part: compose the overrides into one config or a sweep of them, and start each run."""
+"""The Hydra application: it composes one config or a sweep of them, and each job is a run."""
 
+import hashlib
+import io
 import logging
-import os
 import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import hydra
+import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.utils import to_absolute_path
+from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from softmmp_torch.files import replacing
 from softmmp_torch.runs import folders
+from softmmp_torch.runs.config import Config, resolve
+from softmmp_torch.runs.training import resume_run, start_run
 
-CONFIGS = "softmmp_torch.configs"
+CONFIGS = "pkg://softmmp_torch.configs"
+OURS_TO_CHOOSE = "."
+"""As one of Hydra's folders in train.yaml."""
 
 log = logging.getLogger(__name__)
 
 
-def launch(overrides: Sequence[str], files: dict[str, Any], out: Path | None, multirun: bool) -> None:
-    """Train with `overrides`. `files` holds the path flags, which bypass Hydra's grammar."""
-    data = dict(files)
-    for override in overrides:
-        if override.startswith("data.root="):
-            data["root"] = override.partition("=")[2]
-        elif files and override.startswith("data="):
-            raise ValueError(f"--data and {override} both name the data. Give one of them.")
-    overrides = [override for override in overrides if not override.startswith("data.root=")]
-    if multirun:
-        _sweep(overrides, data, out)
-    else:
-        _start(compose(overrides), data, out, in_sweep=False)
+@dataclass(frozen=True)
+class Request:
+    """A `train` command. A sweep keeps it in its folder, to be resumed from."""
+
+    overrides: list[str]
+    data: dict[str, Any] = field(default_factory=dict)
+    """Paths and column names. They bypass Hydra's grammar, which would reject or alter them."""
+    config_dir: str | None = None
+    config_name: str = "train"
 
 
-def compose(overrides: Sequence[str]) -> dict[str, Any]:
+def compose(overrides: Sequence[str]) -> Config:
     """The settings that `overrides` give."""
-    with _explained(), hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-        return _plain(hydra.compose("train", list(overrides)))
+    with _application(request := Request(list(overrides))) as hydra:
+        return _plain(_compose(hydra, request, request.overrides), request)
 
 
-def _sweep(overrides: Sequence[str], data: dict[str, Any], out: Path | None) -> None:
-    """Hand the jobs to Hydra's sweeper and launcher."""
-    folder = folders.claim(out, "sweep")
+def launch(request: Request, out: Path | None, multirun: bool) -> None:
+    with _application(request) as hydra:
+        own = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra
+        if multirun or own.mode == RunMode.MULTIRUN:
+            folder = folders.claim(_chosen(out, own.sweep.dir, "hydra.sweep.dir", request), "sweep")
+            with replacing(folder / folders.SWEEP_NAME, "w", encoding="utf-8") as file:
+                yaml.safe_dump(asdict(request), file, allow_unicode=True)
+            _sweep(hydra, request, folder, resuming=False)
+        else:
+            run_dir = _compose(hydra, request, request.overrides).hydra.run.dir
+            _run_once(hydra, request, _chosen(out, run_dir, "hydra.run.dir", request))
 
-    def job(composed: DictConfig) -> None:
-        _start(_plain(composed), data, folder / _job_name(overrides), in_sweep=True)
 
-    # Hydra reads sys.argv, and passes errors on only when told to by its variable.
-    variables = {"HYDRA_FULL_ERROR": "1", "SOFTMMP_SWEEP_DIR": str(folder)}
-    arguments = ["softmmp", "--multirun", *overrides]
+def resume_sweep(folder: Path) -> None:
+    """Run the sweep again. Finished jobs only report their scores, and interrupted ones go on."""
     try:
-        with _explained(), mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, variables):
-            hydra.main(f"pkg://{CONFIGS}", "train", version_base="1.3")(job)()
-    except KeyboardInterrupt:
-        log.warning("--resume finishes one run. Runs that the sweep had not begun need a new sweep.")
-        raise
-    finally:
-        if not any(folder.iterdir()):
-            folder.rmdir()
+        request = Request(**yaml.safe_load((folder / folders.SWEEP_NAME).read_bytes()))
+    except (yaml.YAMLError, TypeError):
+        raise ValueError(f"{folder / folders.SWEEP_NAME} does not describe a sweep.") from None
+    with _application(request) as hydra:
+        _sweep(hydra, request, folder, resuming=True)
+
+
+def show(request: Request, part: str, multirun: bool) -> None:
+    """Print what each job would use. `part` is "job", "hydra" or "all"."""
+    with _application(request) as hydra:
+        own, jobs = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra, [request.overrides]
+        if multirun or own.mode == RunMode.MULTIRUN:
+            swept = [f"{name}={values}" for name, values in (own.sweeper.get("params") or {}).items()]
+            parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
+            if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
+                raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
+            (jobs,) = BasicSweeper.split_arguments(parsed, None)
+        documents = []
+        for overrides in jobs:
+            composed = _compose(hydra, request, overrides)
+            of_hydra = (
+                {} if part == "job" else {"hydra": OmegaConf.to_container(composed.hydra, enum_to_str=True)}
+            )
+            documents.append(of_hydra | ({} if part == "hydra" else resolve(_plain(composed, request))))
+        print(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True), end="")
+
+
+def inform(request: Request, topic: str) -> None:
+    """Hydra's own `--info`."""
+    with _application(request) as hydra:
+        hydra.show_info(topic, request.config_name, request.overrides)
+
+
+def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
+    terminal = sys.stderr
+
+    def job(composed: DictConfig) -> float | None:
+        with redirect_stderr(terminal):
+            return start_run(_plain(composed, request), out)
+
+    stay = [_folder("run", Path(OURS_TO_CHOOSE)), "hydra.job.chdir=false", "hydra.output_subdir=null"]
+    with redirect_stderr(io.StringIO()):  # Hydra would add a line of its own to a failure's one.
+        hydra.run(request.config_name, job, request.overrides + stay)
+
+
+def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None:
+    job = partial(_sweep_job, request, folder.absolute(), resuming)
+    with folders.alone_in(folder):
+        try:
+            hydra.multirun(request.config_name, job, [*request.overrides, _folder("sweep", folder)])
+            # A sweeper that draws its values may not have come back to the job that was interrupted.
+            for left in folder.glob(f"*/{folders.CHECKPOINT_NAME}"):
+                resume_run(left.parent)
+        except KeyboardInterrupt:
+            log.warning("To go on with the whole sweep: softmmp train --resume %s", shlex.quote(str(folder)))
+            raise
+        except (HydraException, OmegaConfBaseException):
+            folders.free_if_unused(folder, keep_folder=False)
+            raise
     print(f"The sweep is done. To see its runs side by side: softmmp compare {shlex.quote(str(folder))}")
 
 
-def _start(config: dict[str, Any], data: dict[str, Any], out: Path | None, in_sweep: bool) -> None:
-    # Imported only now, so that a mistyped override need not wait for torch.
-    from softmmp_torch.runs.training import start_run
-
-    config["data"] |= data
-    config["data"]["root"] = str(Path(config["data"]["root"]).expanduser().absolute())
-    start_run(config, out, in_sweep)
-
-
-def _plain(composed: DictConfig) -> Any:
-    return OmegaConf.to_container(composed, resolve=True)
-
-
-def _job_name(asked: Sequence[str]) -> str:
-    """The job's number and the values that the sweep varies, such as `1_optimizer=cmaes`."""
-    current = HydraConfig.get()
-    varied = [override for override in current.overrides.task if override not in asked]
-    return re.sub(r"[^\w=.-]+", "-", "_".join([str(current.job.num), *varied]))[:100]
+def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConfig) -> float | None:
+    """Returns the validation error, for the sweeper to minimise."""
+    hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    if hydra.sweep.subdir == OURS_TO_CHOOSE:
+        varied = [override for override in hydra.overrides.task if override not in request.overrides]
+        name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
+        folder = sweep / (
+            name if len(name) <= 100 else name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
+        )
+    if (folder / folders.CONFIG_NAME).exists():
+        if not resuming:
+            raise ValueError(f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each.")
+        return resume_run(folder)
+    (folder / folders.LOG_NAME).unlink(missing_ok=True)  # Of a job that ended before it had a config.
+    return start_run(_plain(composed, request), folder, in_sweep=True)
 
 
-def _explain(error: Exception) -> str:
-    """Hydra's message on one line, without its search path and its advice to add unknown keys."""
-    text = str(error).partition("Config search path")[0].partition("See https")[0]
-    if unknown := re.search(r"Could not override '(.+?)'", text):
-        return f"This model and optimizer have no setting {unknown[1]!r}. --show lists those they have."
-    if "missing EQUAL" in text:
-        return f"{text.splitlines()[0]}: an override is NAME=VALUE, and a file goes after --data."
-    if "Ambiguous value" in text:
-        return f"{text.splitlines()[0]}. To sweep over the values, add -m."
-    return re.sub(r"\s*\n\s*", " ", text.strip())
+def _chosen(out: Path | None, of_hydra: str, key: str, request: Request) -> Path | None:
+    if out and any(override.startswith(f"{key}=") for override in request.overrides):
+        raise ValueError(f"--out and {key} both name the folder. Give one of them.")
+    return out or (None if of_hydra == OURS_TO_CHOOSE else Path(of_hydra))
+
+
+def _folder(kind: str, path: Path) -> str:
+    return f"hydra.{kind}.dir=" + QuotedString(str(path).replace("${", r"\${"), Quote.single).with_quotes()
+
+
+def _compose(hydra: Hydra, request: Request, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+    if mode == RunMode.RUN:
+        for override in OverridesParser.create().parse_overrides(overrides):
+            if override.is_sweep_override():
+                raise ValueError(f"{override.input_line} names several values. To sweep over them, add -m.")
+    composed = hydra.compose_config(request.config_name, overrides, mode)
+    HydraConfig.instance().set_config(composed)
+    return composed
+
+
+def _plain(composed: DictConfig, request: Request) -> Config:
+    config: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]), resolve=True
+    )
+    if missing := {"data", "features", "model", "optimizer", "seed"} - config.keys():
+        raise ValueError(
+            f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
+        )
+    config["data"] |= request.data
+    config["data"]["root"] = to_absolute_path(str(Path(config["data"]["root"]).expanduser()))
+    return config
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _application(request: Request) -> Iterator[Hydra]:
+    """What `hydra.main` builds, which itself can only read `sys.argv`. Its errors come out as one line."""
+    for override in request.overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise ValueError(f"{override!r} is no override. One is NAME=VALUE, and a file goes after --data.")
+    search_path = create_config_search_path(CONFIGS)
+    if request.config_dir:
+        if not Path(request.config_dir).is_dir():
+            raise ValueError(f"--config-dir must name a folder; got {request.config_dir}.")
+        search_path.append("command-line", f"file://{request.config_dir}")
+    setbase("1.3")
     try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise ValueError(_explain(error)) from None
+        yield Hydra.create_main_hydra2("softmmp", search_path)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
+            message = (
+                f"This model and optimizer have no setting {cause.full_key!r}. --show lists those they have."
+            )
+        else:
+            message = " ".join(str(error).split("\nConfig search path")[0].split())
+        raise ValueError(message) from None
+    finally:
+        GlobalHydra.instance().clear()

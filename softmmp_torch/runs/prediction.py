@@ -3,7 +3,6 @@
 import csv
 import itertools
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -19,6 +18,7 @@ from softmmp_torch.files import replacing
 from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.columns import name_cell, query_for
 from softmmp_torch.runs.evaluation import Evaluation
+from softmmp_torch.runs.terminal import as_text
 
 SCORES_IN_A_BLOCK = 2**22
 
@@ -126,11 +126,3 @@ def write_mistakes(evaluation: Evaluation, path: Path) -> None:
         for i in evaluation.mistakes:
             texts = evaluation.samples.names[i], evaluation.truth[i], evaluation.predicted[i]
             writer.writerow([*map(as_text, texts), f"{evaluation.confidence[i]:.9g}"])
-
-
-def as_text(cell: str) -> str:
-    """Put an apostrophe before what a spreadsheet would run as a formula. A plain number is safe."""
-    is_formula = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell, re.DOTALL) and not re.fullmatch(
-        r"[-+]\d+\.?\d*", cell
-    )
-    return f"'{cell}" if is_formula else cell

@@ -32,6 +32,14 @@ def printable(value: Any) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 
+def as_text(cell: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula. A plain number is safe."""
+    is_formula = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell, re.DOTALL) and not re.fullmatch(
+        r"[-+]\d+\.?\d*", cell
+    )
+    return f"'{cell}" if is_formula else cell
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.2f}%"
 

@@ -24,19 +24,22 @@ from softmmp_torch.runs.folders import (
     alone_in,
     claim,
     free_if_unused,
+    read_metrics,
 )
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.runs.prediction import write_mistakes
 from softmmp_torch.runs.splits import fingerprint, load_splits
-from softmmp_torch.runs.terminal import log_file, logging_to, percent
+from softmmp_torch.runs.terminal import log_file, logging_to, percent, printable
 
 log = logging.getLogger(__name__)
 
+MOST_COLUMNS_WEIGHED = 2000
 RUINOUS_RISE = 0.1
 """In the training error. Only a run that keeps its last iterate is likely to end so."""
 
 
-def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> None:
+def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float | None:
+    """Returns the validation error, if the run has one."""
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = claim(out, title)
@@ -48,17 +51,19 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> None:
         if not in_sweep:
             free_if_unused(folder, keep_folder=existed)
         raise
+    return read_metrics(folder)["val_error"]
 
 
-def resume_run(folder: Path) -> None:
+def resume_run(folder: Path) -> float | None:
     config = read_config(folder)
     with alone_in(folder):
         if (folder / METRICS_NAME).exists():
             print(f"The run in {folder} is already finished.")
-            return
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
-        _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
+        else:
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+            _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
+    return read_metrics(folder)["val_error"]
 
 
 def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
@@ -99,6 +104,8 @@ def _run(config: Config, folder: Path) -> None:
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
         monitor.board.log_result(dotted(config), finals, model.n_iter_)
 
+    if metrics["columns"]:
+        pictures["columns"] = figures.of_columns(metrics["columns"])
     pictures |= monitor.code_pictures
     pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
     figures.save_all(pictures, folder / "figures")
@@ -138,7 +145,12 @@ def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, secon
         "classes": len(model.classes_),
         "multiply_adds": model.multiply_adds(),
         "structure": model.structure_,
+        "columns": model.column_importance(train.x).to_dict() if _has_few_columns(model) else None,
     }
+
+
+def _has_few_columns(model: Classifier) -> bool:
+    return 0 < len(set(model.encoder_.sources() or ())) <= MOST_COLUMNS_WEIGHED
 
 
 def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
@@ -146,6 +158,9 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
         f"{name} {percent(m[f'{key}_error'])}"
         for name, key in (("training", "train"), ("validation", "val"), ("test", "test"))
     )
+    weightiest = [
+        f"{printable(name)} {share:.0%}" for name, share in (m["columns"] or {}).items() if share >= 0.005
+    ]
     return "\n".join(
         [
             f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
@@ -153,6 +168,7 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
             f"  Error        {', '.join(errors)}",
             f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
             f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}",
+            *[f"  Columns      {', '.join(weightiest[:6])}"] * bool(weightiest),
             f"  Time         {m['fit_seconds']:.1f} s on {m['device']}",
             f"  Run folder   {folder}",
             f"  Curves       tensorboard --logdir {shlex.quote(str(folder.parent))}",

@@ -19,7 +19,7 @@ from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
 from softmmp_torch.runs.board import Board
 from softmmp_torch.runs.config import build_classifier
-from softmmp_torch.runs.launch import compose, launch
+from softmmp_torch.runs.launch import Request, compose, launch
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5"
@@ -261,9 +261,8 @@ def test_no_failure_removes_work(step, kept, table, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(step, full)
-        launch(
-            QUICK, {"path": str(table), "test_path": None, "label": None, "ignore": []}, Path("run"), False
-        )
+        files = {"path": str(table), "test_path": None, "label": None, "ignore": []}
+        launch(Request(list(QUICK), files), Path("run"), multirun=False)
     assert Path("run", kept).exists()
     assert main(["train", "--resume", "run"]) == 0
     assert load("run").n_iter_ == 4

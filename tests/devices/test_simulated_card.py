@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from softmmp_torch import GradientFeatures, SoftMMPClassifier, devices, linalg, load
+from softmmp_torch.optim import minimize
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: x.numpy(),
+        lambda x: torch.rand(3, device=x.device, generator=torch.Generator()),
+        lambda x: torch.ones(3)[x.long()],
+        lambda x: x.long().bincount(x),
+    ],
+)
+def test_the_card_catches_planted_faults(fault, card):
+    with pytest.raises(AssertionError):
+        fault(torch.ones(3).to("cuda"))
+
+
+@pytest.mark.parametrize("kind", ["table", "images"])
+def test_a_whole_fit_resumes_saves_and_predicts(kind, quick, blobs, digits, card):
+    x, y = blobs if kind == "table" else (digits[0][:200], digits[1][:200])
+    checkpoints = []
+
+    def keep(progress):
+        checkpoints.append({name: tensor.cpu().clone() for name, tensor in progress.checkpoint.items()})
+
+    model = quick(device="cuda", n_distortions=1).fit(x, y, callback=keep)
+    assert card.uploads
+    assert model.score(x, y) > 0.8
+    resumed = quick(device="cuda", n_distortions=1).fit(x, y, resume=checkpoints[1])
+    np.testing.assert_array_equal(resumed.predict_proba(x), model.predict_proba(x))
+    model.save("model")
+    on_cpu = load("model").set_params(device="cpu")
+    np.testing.assert_allclose(on_cpu.confidence(x), model.explain(x, 0.9).confidence, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"covariance": "full"},
+        {"n_components": "autoclass", "validation_fraction": 0},
+        {"class_weight": "balanced", "map": "mixed"},
+    ],
+    ids=str,
+)
+def test_other_kinds_of_start(settings, blobs, card):
+    model = SoftMMPClassifier(max_iter=2, device="cuda", random_state=0, **settings).fit(*blobs)
+    assert model.score(*blobs) > 0.8
+    assert model.column_importance(blobs[0]).max() > 0.05
+
+
+def test_transfers_do_not_grow_with_the_images_or_the_calls(quick, digits, card):
+    model = quick(device="cuda", n_distortions=0).fit(digits[0][:100], digits[1][:100])
+    model.predict(digits[0][:2])
+    card.uploads = 0
+    model.predict(list(digits[0][:200]))
+    assert card.uploads <= 3
+    np.testing.assert_allclose(
+        *(GradientFeatures(device=d).transform(digits[0][:9]) for d in ("cuda", "cpu"))
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["hybrid", "cmaes", "adam", "gd"])
+def test_a_round_never_waits_for_the_card(optimizer, blobs, card):
+    trainer = SoftMMPClassifier(optimizer, n_components=2, map="plain", device="cuda").make_trainer(*blobs)
+    generator = devices.seeded(0, "round", "cuda")
+    review = trainer.review(state := trainer.init(), generator)
+    card.reads = 0
+    assert trainer.advance(state, review, generator, 0, 3).x.is_cuda
+    assert card.reads == 0
+
+
+def test_a_default_generation_takes_few_operations(digits):
+    class Count(TorchDispatchMode):
+        operations = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            self.operations += not (operation.is_view or "_unsafe_view" in str(operation))
+            return operation(*args, **kwargs or {})
+
+    model = SoftMMPClassifier(n_components=3, validation_fraction=0, kernel="float32", random_state=0)
+    trainer, generator = model.make_trainer(digits[0][:100], digits[1][:100]), torch.Generator()
+    evaluator = trainer.review(state := trainer.init(), generator).lesson
+    state = trainer.optimizer.step(evaluator, state, generator, 1)  # It also prepares the round.
+    with Count() as count:
+        trainer.optimizer.step(evaluator, state, generator, 2)
+    assert 50 < count.operations <= 178
+
+
+@pytest.mark.parametrize("setting", ["device", "dtype", "autocast", "inference", "tf32"])
+def test_the_callers_settings_change_nothing(setting, quick, blobs, monkeypatch, request):
+    usual = quick().fit(*blobs).predict_proba(blobs[0])
+    if setting == "dtype":
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        torch.set_default_dtype(torch.float64)
+    if setting == "tf32":
+        monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    contexts = {
+        "device": torch.device("meta"),
+        "autocast": torch.autocast("cpu"),
+        "inference": torch.inference_mode(),
+    }
+    with contexts.get(setting, torch.no_grad()):
+        np.testing.assert_array_equal(quick().fit(*blobs).predict_proba(blobs[0]), usual)
+
+
+def test_auto_passes_over_a_card_that_torch_cannot_run(monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 63)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.warns(UserWarning, match="no kernel image"):
+        assert devices.resolve_device("auto").type == "cpu"
+
+
+def test_a_full_card_gets_advice(quick, blobs):
+    def fill(progress):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(MemoryError, match="device=cpu"):
+        quick().fit(*blobs, callback=fill)
+
+
+def test_eigh_gets_batches_that_cusolver_takes(card, monkeypatch):
+    batches, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda m: batches.append((len(m), m.is_cuda)) or eigh(m))
+    for count, size in (33_000, 2), (3, 40):
+        assert linalg.eigh(torch.eye(size).repeat(count, 1, 1).to("cuda"))[1].is_cuda
+    assert batches == [(16_384, True), (16_384, True), (232, True), (3, False)]
+
+
+@pytest.mark.parametrize("method", ["cmaes", "hybrid", "adam"])
+def test_minimize_stays_on_the_card(method, card):
+    start = torch.ones(2, 3).to("cuda")
+    result = minimize(lambda x: x.square().sum(2), start, method, max_iter=20, bounds=(-2, 2))
+    assert result.x.is_cuda
+    assert result.fun.max() < 2.9
