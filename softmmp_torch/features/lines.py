@@ -25,6 +25,8 @@ class Line:
     last: int
     mass: float
     """Its ink for each pixel of its length."""
+    alone: float
+    """The share of its length that has no other ink beside it."""
 
     def erased_from(self, ink: np.ndarray) -> np.ndarray:
         """A stroke that crosses it stays, as that is thicker across the line than the line itself."""
@@ -40,6 +42,8 @@ class Line:
 def printed_lines(ink: np.ndarray) -> list[Line]:
     """Those far lighter than the pen; and a ruling, box or underline that reaches past the character."""
     lines = _long_marks(ink, upright=False) + _long_marks(ink.T, upright=True)
+    if len(lines) == 1 and lines[0].upright and lines[0].mass * len(ink) > 0.5 * ink.sum():
+        return []  # A 1, cropped to its length.
     sides = {False: ink.shape, True: ink.shape[::-1]}
 
     def place(line: Line) -> float:
@@ -55,20 +59,26 @@ def printed_lines(ink: np.ndarray) -> list[Line]:
 
     outer = [line for line in lines if is_outermost(line) and abs(place(line) - 0.5) > 0.1]
     box = outer if len({(line.upright, place(line) > 0.5) for line in outer}) == 4 else []
+    for line in box:  # A box has corners, and a 0 has none.
+        if line.last - line.first < 0.85 * np.ptp([o.row for o in outer if o.upright != line.upright]):
+            box = []
     underlines = [line for line in outer if not line.upright and place(line) > 0.5]
     suspects = [line for line in lines if is_ruling(line) or line in box or line in underlines]
     character = ink
     for line in suspects:
         character = line.erased_from(character)
     inked = _without_crumbs(character > max(0.2, 0.4 * character.max()))
-    if not inked.any():  # An empty field; or one stroke, cropped to its length.
-        return [] if len(lines) == 1 and lines[0].upright else suspects
+    if not inked.any():  # An empty field.
+        return suspects
     pen = 2 * character[inked].sum() * character.max() / np.hypot(*np.gradient(inked * character.max())).sum()
 
     def is_printed(line: Line) -> bool:
         extent = np.flatnonzero(inked.any(1 if line.upright else 0))
         least, most = sorted([extent[0] - line.first, line.last - extent[-1]])
         reaches_past = least > 0.02 * sides[line.upright][1] or (line in box and least + most > 0)
+        longest = max(np.ptp(np.flatnonzero(inked.any(axis))) for axis in (0, 1))
+        if line.last - line.first < 0.9 * longest and not is_ruling(line):
+            return line in underlines and line.mass < 0.5 * pen and line.alone > 0.7
         if line in suspects:
             return reaches_past or line.mass < 0.5 * pen
         return line.mass < 0.5 * pen and most > 0.1 * sides[line.upright][1]
@@ -115,7 +125,7 @@ def _long_marks(ink: np.ndarray, upright: bool) -> list[Line]:
     )
 
     long = ndimage.grey_opening(level, (1, length), mode="constant")
-    thickest = max(7, round(min(ink.shape) / 12))
+    thickest = max(5, round(min(ink.shape) / 12))
     long -= ndimage.grey_opening(long, ((thickest + 2) | 1, 1), mode="constant")
     patches, _ = ndimage.label(long > FAINTEST, np.ones((3, 3)))
     lines = []
@@ -127,6 +137,7 @@ def _long_marks(ink: np.ndarray, upright: bool) -> list[Line]:
             # A straight cut through a curved stroke is thin too, but has ink beside it all along.
             around = level[max(0, across.start - thickest) : across.stop + thickest, along]
             beside = level[[max(0, across.start - 2), min(len(level) - 1, across.stop + 1)], along].max(0)
-            mass = profile.sum() if np.mean(beside < 0.15) > 0.3 else np.quantile(around.sum(0), 0.25)
-            lines.append(Line(upright, slope, row, thickness, along.start, along.stop - 1, float(mass)))
+            alone = float(np.mean(beside < 0.15))
+            mass = profile.sum() if alone > 0.3 else np.quantile(around.sum(0), 0.25)
+            lines.append(Line(upright, slope, row, thickness, along.start, along.stop - 1, float(mass), alone))
     return lines

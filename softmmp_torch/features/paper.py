@@ -41,17 +41,19 @@ def cleaned(image: np.ndarray) -> np.ndarray | None:
 
 def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | None:
     """Ink is too narrow to be a change of light: a closing fills it in, but keeps a shadow's edge."""
-    padded, inside = np.pad(image, widest, mode="edge"), (slice(widest, -widest),) * 2
-    dark_ink = _skew(image, widest) < 0
-    paper = (ndimage.grey_closing if dark_ink else ndimage.grey_opening)(padded, widest)[inside]
-    depth, contrast = np.abs(paper - image), np.ptp(image)
-    grain, corners = np.median(depth), paper[[0, 0, -1, -1], [0, -1, 0, -1]]
+    dark_ink, contrast = _skew(image, widest) < 0, np.ptp(image)
+    without_ink = ndimage.grey_closing if dark_ink else ndimage.grey_opening
+    paper = without_ink(image, widest, mode="mirror")  # So that a stroke on the border stays a stroke.
+    depth = np.abs(paper - image)
     # Where the corners agree, a wide patch is a filled shape, unless there is far stronger ink on it.
     inked_on = depth.max() > 0.6 * contrast > np.ptp(paper)
-    if np.ptp(paper if inked_on else corners) < UNEVEN * contrast + grain:
+    ends = np.quantile(_border(paper), [0.15, 0.85]) if inked_on else []
+    if np.ptp([*paper[[0, 0, -1, -1], [0, -1, 0, -1]], *ends]) < UNEVEN * contrast + np.median(depth):
         return None
+    # A mirror would fold a slanting shadow into a wedge, whose tip would pass for ink.
+    paper = without_ink(np.pad(image, widest, mode="edge"), widest)[widest:-widest, widest:-widest]
     dimmed = dark_ink and image.min() >= 0  # Shade takes the same share from ink as from paper.
-    return depth / np.maximum(paper, 0.1 * paper.max()) if dimmed else depth
+    return np.abs(paper - image) / (np.maximum(paper, 0.1 * paper.max()) if dimmed else 1)
 
 
 def _skew(image: np.ndarray, widest: int) -> float:
@@ -60,8 +62,12 @@ def _skew(image: np.ndarray, widest: int) -> float:
 
 
 def _depth_under_even_light(image: np.ndarray) -> np.ndarray:
-    paper = np.median(np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]]))
+    paper = np.median(_border(image))
     return paper - image if paper > (image.min() + image.max()) / 2 else image - paper
+
+
+def _border(image: np.ndarray) -> np.ndarray:
+    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
 
 
 def _normalised(depth: np.ndarray) -> np.ndarray:

@@ -15,14 +15,15 @@ from softmmp_torch.learning.projection import Scaling, class_means, principal_ax
 MOST_AXES = 384
 CLASS_AXES = 16
 """Along this many axes each class has a spread of its own."""
-EXEMPLARS = 512
+EXEMPLARS = 2048
 MOST_SAMPLES = 20_000
 FAR = 1e6
 """In column widths. Further values are clipped only so that their squares stay finite."""
 KNOTS = 128
-RIDGE = 0.01
-OWN = 0.5
-MIX = 0.5
+RIDGE = 0.3
+"""Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
+OWN = 0.9
+"""The share of a class's covariance that is its own. The rest is pooled."""
 
 
 class Geometry(Fitted):
@@ -128,7 +129,7 @@ def fit_geometry(x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_
 
 
 def _class_shapes(white: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
-    """Half of each class's covariance and half of the pooled one, as a few axes and a level rest."""
+    """Each class's covariance, shrunk towards the pooled one, as a few axes and a level rest."""
     size = white.shape[1]
     own = min(CLASS_AXES, size - 1)
     axes, scales = white.new_zeros(n_classes, max(1, own), size), white.new_ones(n_classes)
@@ -170,7 +171,7 @@ class Familiarity(Fitted):
         from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
         # The last three are rare ways to be strange, so they must be plainer before they count.
         ways = [
-            (1 - MIX) * from_class + MIX * from_exemplar,
+            (from_class + from_exemplar) / 2,
             torch.where(from_span > 3, from_span - 1.5, -FAR),
             torch.where(from_centre < -2.5, -from_centre - 1, -FAR),
             torch.where(measures[:, 4] > 0.25, 4 + 2 * measures[:, 4].clamp(min=0.25).log(), -FAR),

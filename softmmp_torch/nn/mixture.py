@@ -98,7 +98,7 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
     linear = means / variances
     spread = torch.addcmul(variances.log(), linear, means).sum(-1) + means.shape[-1] * math.log(2 * math.pi)
     constant = logits.log_softmax(-1).sub(spread, alpha=0.5)
-    return torch.cat([(-2 * variances).reciprocal(), linear, constant[..., None]], dim=-1)
+    return torch.cat([torch.div(-0.5, variances), linear, constant[..., None]], dim=-1)
 
 
 def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:

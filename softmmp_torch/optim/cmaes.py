@@ -113,7 +113,9 @@ class CMAES:
         x, free = state.x[:, None], state.free[:, None]
         shape = len(x), len(state.rates.weights), x.shape[2]
         noise = torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device).mul_(free)
-        steps = state.covariance.color(noise).mul_(free)
+        steps = state.covariance.color(noise)
+        if isinstance(state.covariance, FullCovariance):  # Its rounding would reach the fixed parameters.
+            steps.mul_(free)
         return x.addcmul(state.sigma[:, None], steps), noise, steps
 
     def follow(self, state: EvolutionState, offspring: Offspring, iteration: int) -> EvolutionState:

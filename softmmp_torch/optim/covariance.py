@@ -36,7 +36,7 @@ class DiagonalCovariance:
         self.variances.addcmul_(decay[:, None], self.variances, value=-1).baddbmm_(
             weights[:, None], steps.square()
         )
-        self.variances.clamp_(min=SMALLEST_RATIO * self.variances.amax(2, keepdim=True))
+        self.variances.clamp_(min=1e-30)
 
     def is_due(self, iteration: int) -> bool:
         return False

@@ -13,7 +13,7 @@ from softmmp_torch.checks import require
 from softmmp_torch.devices import has_fast_bfloat16
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp import kernels
-from softmmp_torch.softmmp.kernels import BITS, Kernel, Sheet, Tile
+from softmmp_torch.softmmp.kernels import Kernel, Sheet, Tile
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 
@@ -60,9 +60,8 @@ class Evaluator:
         sums, along_score, along_product, along_targets = (
             ranks.total(_joined(part)) for part in zip(*by_rows, strict=True)
         )
-        gap = model.high[:, 0].sub(model.low[:, 0]).sub_(1)
-        along_targets.addcmul_(gap, self._parting)
-        slope = self.space.pull_back(model, sums, along_score, along_product, along_targets, 1 / BITS)
+        along_targets.addmm_(model.targets[:, 0], self._parting).sub_(self._parting[0])
+        slope = self.space.pull_back(model, sums, along_score, along_product, along_targets)
         return slope.addcmul_(x, self._penalties, value=2)
 
     @cached_property
@@ -71,8 +70,8 @@ class Evaluator:
 
     @cached_property
     def _parting(self) -> Tensor:
-        """Eq. 6's pull on the two soft targets."""
-        return (2 * self.loss.omega) * (1 - 2 * torch.arange(2, device=self.lifted.device))
+        """The curvature of Eq. 6's first term, ω·(high - low - 1)², in the two soft targets."""
+        return (2 * self.loss.omega) * (2 * torch.eye(2, device=self.lifted.device) - 1)
 
     def _share_of_objective(self, x: Tensor) -> Tensor:
         model = self.space.decode(x)

@@ -114,15 +114,14 @@ class SearchSpace:
         along_score: Tensor,
         along_product: Tensor,
         along_targets: Tensor,
-        unit: float,
     ) -> Tensor:
-        """The chain rule through `decode`, from what `kernels.slopes` gives. Its sums are in `unit`."""
+        """The chain rule through `decode`, from what `kernels.slopes` gives."""
         means, variances, targets = model.means[:, 0], model.variances[:, 0], model.targets[:, 0]
-        squares, linear, mass = (sums * (unit * model.beta)).split([self.shape[1], self.shape[1], 1], dim=2)
+        squares, linear, mass = (sums * model.beta).split([self.shape[1], self.shape[1], 1], dim=2)
         off_centre = torch.addcmul(linear, mass, means, value=-1)
         scatter = torch.addcmul(squares, means, linear + off_centre, value=-1)
         along_variances = (
-            torch.addcdiv(-mass, scatter, variances).mul_(model.own_variances[:, 0]).div_(variances)
+            torch.addcdiv(mass, scatter, variances, value=-1).mul_(model.own_variances[:, 0]).div_(variances)
         )
         parts = [
             along_score,
@@ -136,9 +135,10 @@ class SearchSpace:
 
     @cached_property
     def _slope_units(self) -> Tensor:
-        """With the half that a variance has in a log-density."""
+        """From bits to nats, and with the -½ that a variance has in a log-density."""
         units = self.units.clone()
-        self._split(units)[3].div_(2)
+        units[:, SCALARS:] *= math.log(2)
+        self._split(units)[3].div_(-2)
         return units
 
     def by_parameter(self, of_beta: float, of_mixture: float) -> Tensor:

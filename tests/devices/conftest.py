@@ -1,4 +1,4 @@
-"""A simulated card. Its tensors say that they are on CUDA, and refuse what CUDA would, but compute on the CPU."""
+"""A simulated card. Its tensors claim to be on CUDA and refuse what it would, but use the CPU."""
 
 from types import SimpleNamespace
 
@@ -59,7 +59,8 @@ class Card(TorchFunctionMode):
                 return value
             return value.as_subclass(OnCard if there else torch.Tensor)
 
-        return tree_map(placed, function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        return result if isinstance(result, torch.Size) else tree_map(placed, result)
 
     @staticmethod
     def refuse_what_cuda_would(name, args, kwargs, tensors, there):

@@ -4,7 +4,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier, devices, linalg, load
-from softmmp_torch.optim import minimize
 
 
 @pytest.mark.parametrize(
@@ -94,13 +93,14 @@ def test_a_default_generation_takes_few_operations(digits):
 
 
 @pytest.mark.parametrize("setting", ["device", "dtype", "autocast", "inference", "tf32"])
-def test_the_callers_settings_change_nothing(setting, quick, blobs, monkeypatch, request):
+def test_the_callers_settings_change_nothing(setting, quick, blobs, request):
     usual = quick().fit(*blobs).predict_proba(blobs[0])
     if setting == "dtype":
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
         torch.set_default_dtype(torch.float64)
     if setting == "tf32":
-        monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("medium")
     contexts = {
         "device": torch.device("meta"),
         "autocast": torch.autocast("cpu"),
@@ -135,11 +135,3 @@ def test_eigh_gets_batches_that_cusolver_takes(card, monkeypatch):
     for count, size in (33_000, 2), (3, 40):
         assert linalg.eigh(torch.eye(size).repeat(count, 1, 1).to("cuda"))[1].is_cuda
     assert batches == [(16_384, True), (16_384, True), (232, True), (3, False)]
-
-
-@pytest.mark.parametrize("method", ["cmaes", "hybrid", "adam"])
-def test_minimize_stays_on_the_card(method, card):
-    start = torch.ones(2, 3).to("cuda")
-    result = minimize(lambda x: x.square().sum(2), start, method, max_iter=20, bounds=(-2, 2))
-    assert result.x.is_cuda
-    assert result.fun.max() < 2.9

@@ -23,7 +23,10 @@ EXPECTED_FAILURES = {
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_scikit_learns_estimator_checks(quick):
-    check_estimator(quick(), expected_failed_checks=EXPECTED_FAILURES)
+    model = quick()
+    if model.KIND == "ecoc":  # Its trials of the maps would take a minute over these hundreds of fits.
+        model.set_params(map="mixed", epoch_size=300)
+    check_estimator(model, expected_failed_checks=EXPECTED_FAILURES)
 
 
 def test_arrays_frames_and_tensors_give_one_model(quick, blobs):

@@ -28,7 +28,7 @@ def frame(table):
 
 @pytest.fixture
 def model(quick, frame):
-    fitted = quick().fit(frame[list("abcd")], frame["kind"])
+    fitted = quick(map="plain").fit(frame[list("abcd")], frame["kind"])
     fitted.save("model")
     return fitted
 

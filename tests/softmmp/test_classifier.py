@@ -60,7 +60,7 @@ def test_step_zero_is_the_em_classifier(blobs):
 
 def test_the_structure_adapts_to_the_data():
     x, y = make_moons(600, noise=0.12, random_state=0)
-    curved = SoftMMPClassifier(max_iter=0, random_state=0).fit(x, y)
+    curved = SoftMMPClassifier(max_iter=0, map="plain", random_state=0).fit(x, y)
     noise = np.random.default_rng(0).normal(size=(600, 5))
     round_ = SoftMMPClassifier(max_iter=0, random_state=0).fit(noise + y[:, None], y)
     assert min(curved.structure_["n_components"]) > 1

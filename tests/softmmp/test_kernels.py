@@ -27,7 +27,8 @@ for covariance, components, features, samples, offspring in [
     evaluator = trainer.review(trainer.init(), torch.Generator()).lesson
     for sigma in 0.004, 0.5:
         points = sigma * torch.randn(3, offspring, trainer.space.origin.shape[1])
-        torch.testing.assert_close(evaluator(points), evaluator(points.clone().requires_grad_()), rtol=1e-3, atol=1e-6)
+        plain = evaluator(points.clone().requires_grad_())
+        torch.testing.assert_close(evaluator(points), plain, rtol=1e-3, atol=1e-6)
 """
 
 
