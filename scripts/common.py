@@ -14,12 +14,13 @@ from joblib import Parallel, delayed, parallel_config
 from PIL import Image
 from sklearn.model_selection import train_test_split
 
-from softmmp_torch import GradientFeatures
+from softmmp_torch import ECOCClassifier, GradientFeatures, SoftMMPClassifier
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}
 TUNED_ON = "car", "cmc", "credit.g", "diabetes", "hypothyroid", "ionosphere", "sonar", "soybean", "vehicle"
 NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"
 TABLES = sorted(TUNED_ON + NEVER_TUNED_ON)
@@ -87,16 +88,24 @@ def load_photos(root: Path) -> Split:
     return Split(*parts)
 
 
-def load_table(name: str, root: Path, seed: int) -> Split:
-    """One of `TABLES` as it comes, less classes of under six rows. Half of it trains, 1,500 rows at most."""
-    table = read_labelled(root / "tables" / f"{name}.arff", Query(label="-1"))
+def load_table(name: str, root: Path, seed: int, size: int = 1500) -> Split:
+    """A table as it comes, less classes of under six rows. Half of it trains, `size` rows at most."""
+    file = "adult-train.csv.gz" if name == "adult" else f"{name}.arff"
+    table = read_labelled(root / "tables" / file, Query(label="-1"))
     classes, sizes = np.unique(table.y, return_counts=True)
     table = table[np.isin(table.y, classes[sizes >= 6])]
-    size = min(1500, len(table) // 2)
+    size = min(size, len(table) // 2)
     x, test_x, y, test_y = train_test_split(
         table.x, table.y, train_size=size, stratify=table.y, random_state=seed
     )
     return Split(x, y, test_x, test_y)
+
+
+def blobs(samples: int, separation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Three classes in ten standard normal columns. Each class is shifted along a column of its own."""
+    x, y = np.random.default_rng(seed).normal(size=(samples, 10)), np.arange(samples) % 3
+    x[np.arange(samples), y] += separation
+    return x, y
 
 
 @functools.cache

@@ -13,13 +13,14 @@ MIXTURES = "shadow's edge + ruled", "gradual shadow + box", "shadow's edge + squ
 def on_paper(digit: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
     """`digit` has ink high. Sizes, angles, shades, grain and JPEG quality all vary."""
     size = int(rng.integers(56, 200))
-    height, width = (int(size * rng.uniform(1.05, 1.7)) for _ in "hw")
-    top, left = (int((side - size) * rng.uniform(0.35, 0.65)) for side in (height, width))
+    wide = size * digit.shape[1] // digit.shape[0]
+    height, width = (int(side * rng.uniform(1.05, 1.7)) for side in (size, wide))
+    top, left = (int(room * rng.uniform(0.35, 0.65)) for room in (height - size, width - wide))
     ink = np.zeros((height, width))
     enlarged = Image.fromarray(np.float32(digit / max(digit.max(), 1))).resize(
-        (size, size), Image.Resampling.BILINEAR
+        (wide, size), Image.Resampling.BILINEAR
     )
-    ink[top : top + size, left : left + size] = enlarged
+    ink[top : top + size, left : left + wide] = enlarged
 
     page = (1 - rng.uniform(0.6, 0.95) * ink) * (
         1 - rng.uniform(0.25, 0.9) * _print(kind, ink.shape, size, rng)

@@ -1,39 +1,16 @@
 # @package _global_
-# The setting of Chen, Liu and Jia (2009), with mnist4k standing in for CENPARMI.
-# Its sigma erases the EM start. For a useful model, add optimizer.sigma=0.0005 optimizer.lr=0.1.
+# The setting of Chen, Liu and Jia (2009), with the three departures that it needs on our features.
 defaults:
-  - override /data: mnist4k
-  - override /model: softmmp
-
-max_iter: 1000
+  - paper_softmmp_literal
+  - _self_
 
 model:
-  n_components: autoclass
-  covariance: diagonal
-  variance_floor: 0.25
-  n_restarts: 1
-  priors: uniform
-  kappa: 10.0
-  beta: 0.01
-  omega: 0.01
-  rival_weight: 0.0
-  beta_penalty: 0.0
-  start_penalty: 0.0
-  damping: 0.0
-  scaled_search: false
-  keep: last
-  validation_fraction: 0.0
-  map: plain
-  n_distortions: 0
+  rival_weight: 1.0   # Eq. 6 never compares two classes, so its fall need not mend a mistake.
+  beta_penalty: 0.01  # Else each class sharpens its own beta, and the scores stop being comparable.
 
-# Whichever optimizer is chosen takes those of these settings that it has.
+# Smaller steps. The paper has a sigma of 0.5, and gives no step size.
 preset:
-  sigma: 0.5
-  population: auto
-  covariance: full
-  constants: paper
-  decompose_every: 50
-  shift: gd
-  lr: 1.0
-  adaptive: false
-  shift_in_paths: true
+  sigma: 0.005
+  lr: 0.01
+  gd:
+    lr: 0.1

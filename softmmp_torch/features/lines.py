@@ -77,6 +77,8 @@ def printed_lines(ink: np.ndarray) -> list[Line]:
         least, most = sorted([extent[0] - line.first, line.last - extent[-1]])
         reaches_past = least > 0.02 * sides[line.upright][1] or (line in box and least + most > 0)
         longest = max(np.ptp(np.flatnonzero(inked.any(axis))) for axis in (0, 1))
+        if line.alone < 0.6 and not is_ruling(line):  # A cut through a curved stroke.
+            return False
         if line.last - line.first < 0.9 * longest and not is_ruling(line):
             return line in underlines and line.mass < 0.5 * pen and line.alone > 0.7
         if line in suspects:
@@ -139,5 +141,7 @@ def _long_marks(ink: np.ndarray, upright: bool) -> list[Line]:
             beside = level[[max(0, across.start - 2), min(len(level) - 1, across.stop + 1)], along].max(0)
             alone = float(np.mean(beside < 0.15))
             mass = profile.sum() if alone > 0.3 else np.quantile(around.sum(0), 0.25)
-            lines.append(Line(upright, slope, row, thickness, along.start, along.stop - 1, float(mass), alone))
+            lines.append(
+                Line(upright, slope, row, thickness, along.start, along.stop - 1, float(mass), alone)
+            )
     return lines

@@ -20,7 +20,7 @@ def has_room(shape: Sequence[int]) -> bool:
 
 
 def cleaned(image: np.ndarray) -> np.ndarray | None:
-    """The ink, from 0 to 1; or None for clean paper and filled shapes, which need nothing done."""
+    """The ink, from 0 to 1; or None for clean paper, tight crops and filled shapes, which need nothing done."""
     if (scale := max(WORKING_SIDE / max(image.shape), LEAST_SIDE / min(image.shape))) < 1:
         height, width = (round(side * scale) for side in image.shape)
         image = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BOX))
@@ -29,7 +29,7 @@ def cleaned(image: np.ndarray) -> np.ndarray | None:
     image, widest = ndimage.gaussian_filter(image, 0.5), 2 * round(min(image.shape) / 8) + 1
     shaded = _depth_under_uneven_light(image, widest)
     ink = _normalised(_depth_under_even_light(image) if shaded is None else shaded)
-    if shaded is None and ndimage.grey_erosion(ink, widest).max() > 0.25:
+    if shaded is None and (ndimage.grey_erosion(ink, widest).max() > 0.25 or _fills_the_frame(ink)):
         return None
     lines = printed_lines(ink)
     if shaded is None and not lines:
@@ -45,6 +45,8 @@ def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | No
     without_ink = ndimage.grey_closing if dark_ink else ndimage.grey_opening
     paper = without_ink(image, widest, mode="mirror")  # So that a stroke on the border stays a stroke.
     depth = np.abs(paper - image)
+    if _fills_the_frame(depth):  # Then its bolder parts would pass for shade.
+        return None
     # Where the corners agree, a wide patch is a filled shape, unless there is far stronger ink on it.
     inked_on = depth.max() > 0.6 * contrast > np.ptp(paper)
     ends = np.quantile(_border(paper), [0.15, 0.85]) if inked_on else []
@@ -54,6 +56,12 @@ def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | No
     paper = without_ink(np.pad(image, widest, mode="edge"), widest)[widest:-widest, widest:-widest]
     dimmed = dark_ink and image.min() >= 0  # Shade takes the same share from ink as from paper.
     return np.abs(paper - image) / (np.maximum(paper, 0.1 * paper.max()) if dimmed else 1)
+
+
+def _fills_the_frame(depth: np.ndarray) -> bool:
+    """Whether marks that are thicker than any printed line span most of the height or the width."""
+    thick = ndimage.grey_opening(depth, max(4, round(max(depth.shape) / 15))) > 0.25 * depth.max()
+    return bool(max(thick.any(axis).mean() for axis in (0, 1)) > 0.8)
 
 
 def _skew(image: np.ndarray, widest: int) -> float:

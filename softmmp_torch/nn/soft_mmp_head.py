@@ -13,13 +13,14 @@ from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
 MEMORY = 32.0
-HINGE = 0.1
-"""A class's mixture is centred on the mean of about this many."""
-SHARPNESS = 8.0
-"""β times the count of features."""
+"""A class's mixture is centred on the mean of about this many of its latest samples."""
 FLOOR = 0.1
-PULL = 1.0
-LEVEL = 2.0
+SHARPNESS = 7.0
+"""The first β, times the count of features."""
+LEVEL = 4.0
+"""The first score at the centre of a class. The loss draws the class's samples up to it."""
+OF_EQ_6, OF_LEVEL = 0.3, 0.05
+"""The weights beside the cross-entropy's. Much more of either kept a weak backbone from learning."""
 
 
 class SoftMMPHead(Head):
@@ -31,8 +32,8 @@ class SoftMMPHead(Head):
     >>> head(features).shape
     torch.Size([5, 3])
 
-    The mixtures are diagonal. They start from the data: in training mode, `loss` centres each class
-    on its first samples, and takes the features' scale from them.
+    The mixtures are diagonal. They start from the first batch and follow the backbone: in training
+    mode, `loss` centres each class on its latest samples, and takes the features' scale from them.
 
     Args:
         in_features: The width of the backbone's output.
@@ -41,7 +42,7 @@ class SoftMMPHead(Head):
     """
 
     sums: Tensor
-    """`[classes, features + 2]`: over each class's first samples, of the features, their mean square, and 1."""
+    """`[classes, features + 2]`: fading sums of the features, of their mean square, and of 1."""
 
     def __init__(self, in_features: int, n_classes: int, n_components: int = 1) -> None:
         super().__init__()
@@ -78,9 +79,13 @@ class SoftMMPHead(Head):
             return self.pseudo.score(mix(terms.unflatten(1, self.logits.shape)))
 
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The confidence is the winner's pseudo-probability (Eq. 1), times its share among the classes."""
+        """The confidence is Eq. 1 of the winner's score, times its share among the classes.
+
+        That score is counted from just below `LEVEL`, or Eq. 1 would round to 1 for most inputs.
+        """
         scores = self(features)
-        return scores, pseudo_probability(scores.amax(1).double()) * scores.double().softmax(1).amax(1)
+        best, share = scores.amax(1).double(), scores.double().softmax(1).amax(1)
+        return scores, pseudo_probability(best - (LEVEL - 1)) * share
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Eq. 6, plus the scores' cross-entropy, since Eq. 6 never compares one class with another."""
@@ -88,11 +93,8 @@ class SoftMMPHead(Head):
             self._take_note(features.detach(), labels)
         scores = self(features)
         behind = (LEVEL - scores.gather(1, labels[:, None])).relu().log1p().mean()
-        return (
-            PULL * self.objective(pseudo_probability(scores), labels)
-            + functional.cross_entropy(scores, labels)
-            + HINGE * behind
-        )
+        eq_6 = self.objective(pseudo_probability(scores), labels)
+        return functional.cross_entropy(scores, labels) + OF_EQ_6 * eq_6 + OF_LEVEL * behind
 
     def _take_note(self, features: Tensor, labels: Tensor) -> None:
         x = features.to(self.sums.dtype)

@@ -1,0 +1,103 @@
+"""Both models, untuned, on raw tables, beside a tuned RBF SVC, gradient boosting and a random forest."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+from common import (
+    MODELS,
+    NEVER_TUNED_ON,
+    TABLES,
+    Split,
+    blobs,
+    load_table,
+    on_each_core,
+    print_table,
+    run_parts,
+)
+from peers import encoded, scaled, searched, tuned_svc
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+SEEDS = 0, 1, 2
+PEERS = {
+    "SVC": tuned_svc,
+    "Boosting": lambda data: HistGradientBoostingClassifier(random_state=0).fit(data.x, data.y),
+    "Forest": lambda data: RandomForestClassifier(300, random_state=0).fit(data.x, data.y),
+}
+NOISES = {
+    "0 or 1": lambda rng, shape: rng.integers(2, size=shape),
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "log-normal": lambda rng, shape: rng.lognormal(0, 2, shape),
+    "mostly 0": lambda rng, shape: rng.random(shape) < 0.02,
+}
+
+
+def error_and_seconds(root: Path, name: str, who: str, seed: int) -> tuple[float, float]:
+    data = load_table(name, root, seed)
+    data, started = data if who in MODELS else encoded(data), time.process_time()
+    model = (
+        MODELS[who](random_state=seed, device="cpu").fit(data.x, data.y)
+        if who in MODELS
+        else PEERS[who](data)
+    )
+    seconds = time.process_time() - started
+    return data.error(model), seconds
+
+
+def tables(root: Path) -> None:
+    racers = [*MODELS, *PEERS]
+    jobs = [(root, name, who, seed) for name in TABLES for who in racers for seed in SEEDS]
+    results = np.reshape(
+        list(on_each_core(error_and_seconds, jobs).values()), (len(TABLES), len(racers), -1, 2)
+    )
+    errors, seconds = results.mean(2).transpose(2, 0, 1)
+    ratios = (errors + 0.5) / (errors[:, [racers.index("SVC")]] + 0.5)
+    summary = {
+        "Error ratio": np.exp(np.log(ratios).mean(0)),
+        "Error ratio on the sets never tuned on": np.exp(
+            np.log(ratios[np.isin(TABLES, NEVER_TUNED_ON)]).mean(0)
+        ),
+        "Worst set's ratio": ratios.max(0),
+        "CPU seconds, all 14 fits": seconds.sum(0),
+    }
+    rows = [
+        [name, *(f"{v:.2f}" for v in row)]
+        for name, row in [*zip(TABLES, errors, strict=True), *summary.items()]
+    ]
+    print_table(f"Test error (%), mean of {len(SEEDS)} splits", ["Table", *racers], rows)
+
+
+def diluted_errors(noise: str, columns: int, seed: int) -> list[float]:
+    rng, (x, y) = np.random.default_rng(seed), blobs(4000, 3, seed)
+    x = np.hstack([x, NOISES[noise](rng, (len(x), columns))])
+    data = Split(x[:1000], y[:1000], x[1000:], y[1000:])
+    ours = [
+        data.error(model(random_state=seed, device="cpu").fit(data.x, data.y)) for model in MODELS.values()
+    ]
+    standard, _ = scaled(data, StandardScaler())
+    peer = searched(LogisticRegression(max_iter=300), {"C": np.logspace(-3, 1, 5)}, standard)
+    return [*ours, standard.error(peer)]
+
+
+def irrelevant_columns(root: Path) -> None:
+    cases = [("normal", 0), ("0 or 1", 120), *((noise, 500) for noise in NOISES)]
+    results = on_each_core(diluted_errors, [(*case, seed) for case in cases for seed in SEEDS])
+    rows = [
+        [
+            columns,
+            noise if columns else "-",
+            *(f"{e:.1f}" for e in np.mean([results[noise, columns, s] for s in SEEDS], 0)),
+        ]
+        for noise, columns in cases
+    ]
+    print_table(
+        "Test error (%) with irrelevant columns",
+        ["Columns added", "Their values", *MODELS, "Logistic regression"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [tables, irrelevant_columns])
