@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy rejection images heads optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -24,16 +24,22 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 bench: install
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python scripts/bench_speed.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_evaluations.py
+	$(BIN)/python scripts/bench_bbob.py
 	$(BIN)/python scripts/bench_scale.py
 
 gpu: install
-	$(BIN)/pytest tests/test_devices.py
+	$(BIN)/pytest tests/devices
 	$(BIN)/python scripts/bench_gpu.py
 
 accuracy: install
+	$(BIN)/python scripts/bench_tables.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
+
+rejection images heads: install
+	$(BIN)/python scripts/bench_$@.py --data-root $(DATA_ROOT)
 
 optimizers: install
 	$(BIN)/python scripts/bench_optimizers.py --data-root $(DATA_ROOT)

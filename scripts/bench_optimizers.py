@@ -49,7 +49,7 @@ def long_run(root: Path, optimizer: str) -> tuple[dict[int, float], list[float]]
         "keep": "last",
         "validation_fraction": 0,
     }
-    settings |= {"n_components": 4, "variance_floor": 0.25}
+    settings |= {"n_components": 4, "variance_floor": 0.25, "map": "plain"}
     short = SoftMMPClassifier(**settings, check_every=10).fit(data.x, data.y)
     long = SoftMMPClassifier(**settings, max_iter=10 * short.iterations()).fit(data.x, data.y)
     curve = {int(row["iteration"]): row["objective/mean"] for row in long.history_[-1:] + short.history_}

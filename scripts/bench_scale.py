@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from common import print_table, run_parts
-from workloads import clusters, generation_time, make_trainer, offspring
+from workloads import clusters, evaluator_of, generation_time, make_trainer, offspring
 
 from softmmp_torch import SoftMMPClassifier
 
@@ -19,7 +19,7 @@ def tenfold(root: Path) -> None:
     def per_class(samples: int = 4000, classes: int = 10, components: int = 3) -> float:
         settings = {"n_components": components, "data_selection": False}
         trainer = make_trainer(*clusters(samples, classes), optimizer_options={"population": 23}, **settings)
-        return generation_time(trainer, 1, 10) / classes
+        return generation_time(trainer, 10, 5) / classes
 
     times = {
         "Nothing": per_class(),
@@ -31,9 +31,15 @@ def tenfold(root: Path) -> None:
     print_table("A hybrid generation on all samples", ["Ten times the", "ms for each class", "Ratio"], rows)
 
 
+def default_fit(samples: int) -> str:
+    x, y = clusters(samples, features=50, spread=0.35)
+    SoftMMPClassifier(random_state=0, device="cpu").fit(x, y)
+    return f"the default fit of 10 classes, 50 columns and {samples:,} samples"
+
+
 def one_evaluation(population: int) -> str:
     trainer = make_trainer(*clusters(40_000), data_selection=False)
-    trainer.evaluator(offspring(trainer, population))
+    evaluator_of(trainer)(offspring(trainer, population))
     return f"one evaluation of {population:,} offspring on 40,000 samples"
 
 
@@ -64,6 +70,8 @@ def memory(root: Path) -> None:
         (one_evaluation, 23),
         (one_evaluation, 2300),
         (wide_model,),
+        (default_fit, 6000),
+        (default_fit, 60_000),
         (many_classes,),
     ]
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:

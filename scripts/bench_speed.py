@@ -1,56 +1,125 @@
-"""Speed on the CPU, each figure beside its peer in the same run. Two of the parts read MNIST."""
+"""Speed on the CPU, each figure beside its peer in the same run. `generation` needs the extra `bench`."""
 
-import resource
-import time
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
 import warnings
 from pathlib import Path
 
 import cma
 import numpy as np
+import pandas as pd
 import torch
-from common import FIGURES, load, load_features, print_table, run_parts
-from matplotlib.figure import Figure
-from peer_stack import peer_time
-from sklearn.decomposition import PCA
+from common import load, load_features, print_table, run_parts
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
-from sklearn.pipeline import make_pipeline
-from sklearn.svm import SVC
-from softmmp_torch.features.projection import fit_projection
-from workloads import (
-    OFFSPRING,
-    PAPER_LOSS,
-    REFERENCE,
-    clusters,
-    fitness_times,
-    generation_time,
-    make_trainer,
-    milliseconds,
-)
+from workloads import OFFSPRING, REFERENCE, clusters, generations_of, make_trainer, milliseconds, side_by_side
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
+PROJECT, RELEASED = Path(__file__).parents[1], "82a5111"
 
-def prediction(root: Path) -> None:
-    data, started = load("mnist", root), time.perf_counter()
-    ours = SoftMMPClassifier(random_state=0, device="cpu").fit(data.x, data.y)
-    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    svc = make_pipeline(PCA(100), SVC(C=10)).fit(GradientFeatures().transform(data.x), data.y)
-    adds = (
-        ours.multiply_adds(),
-        svc[0].components_.size + svc[1].support_vectors_.size + svc[1].dual_coef_.size,
-    )
-    times = [milliseconds(lambda model=model: model.predict(data.test_x)) for model in (ours, svc)]
-    rows = [
-        [name, f"{ms:.0f}", f"{times[1] / ms:.1f}×", f"{count:,}"]
-        for name, ms, count in zip(("Soft-MMP", "SVC"), times, adds, strict=True)
-    ]
+
+def generation(root: Path) -> None:
+    import peer_evosax
+
+    data, rows = load_features("mnist4k", root), []
+    for covariance, count, peer_count, repeats in ("diagonal", 50, 50, 9), ("full", 50, 5, 3):
+        settings = REFERENCE | {
+            "optimizer_options": REFERENCE["optimizer_options"] | {"covariance": covariance}
+        }
+        trainers = [make_trainer(data.x, data.y, **settings, kernel=kernel) for kernel in ("float32", "auto")]
+        works = [
+            peer_evosax.generations_of(trainers[0], covariance == "full", peer_count),
+            *(generations_of(t, count) for t in trainers),
+        ]
+        totals = side_by_side(dict(enumerate(works)), repeats).values()
+        times = np.array(list(totals)) / [peer_count, count, count]
+        rows.append([covariance, *(f"{ms:.1f}" for ms in times), f"{times[0] / times[2]:.1f}×"])
+    header = ["Covariance", "evosax (ms)", "Ours in float32 (ms)", "Ours by default (ms)", "Speed"]
     print_table(
-        "10,000 MNIST samples, from features", ["Model", "ms", "Speed", "Multiply-adds a sample"], rows
+        f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads", header, rows
     )
-    print(f"\nThe default fit took {seconds:.0f} s and {peak:.1f} GB.")
+
+
+def fits(root: Path) -> None:
+    """Beside the first release, which it takes from git. Each fit has a process of its own."""
+    archive = subprocess.run(
+        ["git", "archive", RELEASED, "softmmp_torch"], cwd=PROJECT, capture_output=True, check=True
+    )
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+        racers = {
+            RELEASED: (folder, {}),
+            "Today": (PROJECT, {}),
+            "Today, `map=plain`": (PROJECT, {"map": "plain"}),
+        }
+
+        def fit(home: Path | str, settings: dict[str, object]) -> list[float]:
+            command = [
+                sys.executable,
+                PROJECT / "scripts" / "released_fit.py",
+                Path(folder, "data.npz"),
+                json.dumps(settings),
+            ]
+            return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(home)}))
+
+        rows = []
+        for name in "mnist4k", "satimage":
+            np.savez(Path(folder, "data.npz"), **vars(load(name, root)))
+            runs = [
+                [fit(home, own | {"random_state": seed}) for home, own in racers.values()] for seed in (0, 1)
+            ]
+            means = np.mean(runs, axis=0)
+            rows += [
+                [name, who, f"{s:.1f}", f"{means[0, 0] / s:.1f}×", f"{e:.2f}"]
+                for who, (s, e) in zip(racers, means, strict=True)
+            ]
+    print_table(
+        "Default fits, mean of two seeds", ["Data", "Version", "Seconds", "Speed", "Test error (%)"], rows
+    )
+
+
+def reading(root: Path) -> None:
+    x, labels = clusters(50_000)
+    table = pd.DataFrame(x.double().numpy().round(5)).add_prefix("c").assign(label=labels.numpy())
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for kind, write, read in (
+            ("csv", table.to_csv, pd.read_csv),
+            ("parquet", table.to_parquet, pd.read_parquet),
+        ):
+            write(file := Path(folder, f"table.{kind}"), index=False)
+            works = {
+                "ours": lambda f=file: read_labelled(f, Query(label="label")),
+                "pandas": lambda f=file, read=read: read(f),
+            }
+            ours, theirs = side_by_side(works, 5).values()
+            rows.append([kind, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}"])
+    print_table("Reading 50,000 × 100", ["Format", "Ours (ms)", "pandas (ms)", "Ratio"], rows)
+
+
+def reasons(root: Path) -> None:
+    rows = []
+    for name in "optdigits", "mnist4k":
+        data = load(name, root)
+        model, x = SoftMMPClassifier(random_state=0, device="cpu").fit(data.x, data.y), data.x
+        threshold = model.reject_threshold(0.01)
+        works = {
+            "labels": lambda m=model, x=x: m.predict(x),
+            "reasons": lambda m=model, x=x, t=threshold: m.explain(x, t),
+        }
+        labels, explained = (1000 * ms / len(x) for ms in side_by_side(works, 9).values())
+        rows.append([name, f"{labels:.1f}", f"{explained:.1f}", f"{explained / labels:.2f}"])
+    print_table("A sample, from its raw form", ["Data", "`predict` (µs)", "`explain` (µs)", "Ratio"], rows)
 
 
 def features(root: Path) -> None:
@@ -112,37 +181,5 @@ def optimizer(root: Path) -> None:
     print_table("A generation of 10 problems, full covariance, float64", header, rows)
 
 
-def generation(root: Path) -> None:
-    """On mnist4k: generated clusters are so easy that data selection would drop nearly all of them."""
-    data = load_features("mnist4k", root)
-    x, labels = torch.from_numpy(data.x), torch.from_numpy(data.y.astype(int))
-    x = fit_projection(x, labels, 100, shared_units=True)(x)
-    eager, compiled = (make_trainer(x, labels, **REFERENCE, compile=flag) for flag in (False, True))
-    fitness = fitness_times(eager, compiled, OFFSPRING)
-    rows = [
-        [name, f"{ms:.1f}", f"{ms / fitness['Bare matrix product']:.2f}×"] for name, ms in fitness.items()
-    ]
-    print_table("The reference generation's fitness", ["Work", "ms", "Times the product"], rows)
-
-    default_loss = {name: getattr(SoftMMPClassifier(), name) for name in PAPER_LOSS}
-    times = {
-        "Reference generation": generation_time(eager, 1, 50),
-        "Reference generation, compiled": generation_time(compiled, 1, 50),
-        "Default hybrid with data selection": generation_time(
-            make_trainer(x, labels, **default_loss), 10, 20
-        ),
-    }
-    times = {"Peer stack": peer_time(eager)} | times
-    rows = [[name, f"{ms:.1f}", f"{times['Peer stack'] / ms:.0f}×"] for name, ms in times.items()]
-    print_table(f"A generation, {torch.get_num_threads()} threads", ["Work", "ms", "Speed"], rows)
-
-    axes = Figure(figsize=(7, 2.2), layout="constrained").subplots()
-    bars = axes.barh(list(times), list(times.values()), color=["grey", *["tab:blue"] * 3])
-    axes.bar_label(bars, [f"{ms} ms" for _, ms, _ in rows], padding=3)
-    axes.set(xlabel="milliseconds a generation", xlim=(0, 1.2 * times["Peer stack"]))
-    axes.invert_yaxis()
-    axes.figure.savefig(FIGURES / "generation.png", dpi=90)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, [prediction, features, em, optimizer, generation])
+    run_parts(__doc__, [generation, fits, reading, reasons, features, em, optimizer])

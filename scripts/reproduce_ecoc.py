@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import FIGURES, Split, load, load_features, on_each_core, print_table, run_parts, spread, timed
+from common import FIGURES, Split, load, load_features, on_each_core, print_table, run_parts, spread
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
@@ -63,7 +63,7 @@ def paper(root: Path) -> None:
 
 def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> list[float]:
     data = load_features(name, root)
-    settings: dict[str, Any] = {"validation_fraction": 0, "check_every": 30, "device": "cpu"}
+    settings: dict[str, Any] = {"validation_fraction": 0, "check_every": 30, "map": "plain", "device": "cpu"}
     if small:
         settings |= {"n_bits": len(set(data.y)), "hidden": 5}
     scaling = "shared" if load(name, root).has_images else "columns"
@@ -75,7 +75,7 @@ def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> list[f
 
 
 def compare_codes(root: Path, small: bool, title: str) -> None:
-    names, seeds = ("mnist4k", "usps", "pendigits", "letter"), range(5 if small else 3)
+    names, seeds = ("mnist4k", "usps", "pendigits", "letter"), range(3 if small else 2)
     designs = "learned", "random", "class_means", "one_per_class"
     results = on_each_core(code_run, itertools.product([root], names, designs, [small], seeds))
     rows = []
@@ -91,21 +91,6 @@ def small_codes(root: Path) -> None:
 
 def default_codes(root: Path) -> None:
     compare_codes(root, False, "each design's default length, 32 hidden units a bit")
-
-
-def default_run(root: Path, name: str, seed: int) -> tuple[float, float]:
-    data, model = load(name, root), ECOCClassifier(random_state=seed, device="cpu")
-    return timed(model.fit, data.x, data.y), data.error(model)
-
-
-def defaults(root: Path) -> None:
-    names, seeds = ("mnist", "usps"), range(2)
-    results = on_each_core(default_run, [(root, name, seed) for name in names for seed in seeds])
-    rows = [
-        [n, spread(results[root, n, s][1] for s in seeds), spread((results[root, n, s][0] for s in seeds), 0)]
-        for n in names
-    ]
-    print_table("Default settings, 2 seeds", ["Data", "Test error (%)", "Fit (s)"], rows)
 
 
 def race_run(root: Path, seed: int) -> list[list[float]]:
@@ -151,4 +136,4 @@ def race(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [paper, small_codes, default_codes, defaults, race])
+    run_parts(__doc__, [paper, small_codes, default_codes, race])

@@ -20,16 +20,17 @@ from softmmp_torch.learning.rounds import Progress
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
-SEEDS = range(10)
+SEEDS = range(5)
 ITERATIONS = 150
 COMMON = (
     "device=cpu",
+    "model.map=plain",
     "model.n_components=3",
     "model.variance_floor=0.25",
     "model.keep=last",
     "model.validation_fraction=0",
 )
-SETTINGS = {"paper": ("experiment=paper_softmmp",), "ours": ("model.n_distortions=0",)}
+SETTINGS = {"paper": ("experiment=paper_softmmp_literal",), "ours": ("model.n_distortions=0",)}
 STEP_SIZES = {
     ("paper", "gd"): ("lr", 0.01, 0.1, 1, 10),
     ("paper", "adam"): ("lr", 0.0003, 0.003, 0.03, 0.3),
@@ -77,7 +78,10 @@ def run(root: Path, name: str, seed: int, *overrides: str) -> dict[str, Any]:
 
     model.set_params(check_every=10).fit(data.x, data.y, callback=note)
     curve += curve[-1:] * (model.max_iter // 10 + 1 - len(curve))  # If the stop rule ended it early.
-    scores, labels = model._forward(data.test_x)[0], torch.from_numpy(data.test_y.astype(int))
+    scores, labels = (
+        model.chain_.scores(torch.from_numpy(data.test_x)),
+        torch.from_numpy(data.test_y.astype(int)),
+    )
     return {
         "curve": np.array(curve) - [0, curve[0][1], 0],
         "train": 100 * model.history_[-1]["error/train"],
@@ -100,14 +104,21 @@ def tune(root: Path) -> dict[tuple[str, str], tuple[str, ...]]:
         results = on_each_core(run, jobs)
         best = min(jobs, key=lambda job: results[job]["brier"])
         chosen[setting, optimizer] = best[3:]
-        cells = (
-            f"{v:g}: {100 * results[j]['mistakes'].mean():.2f}{' *' * (j == best)}"
-            for v, j in zip(values, jobs, strict=True)
-        )
-        rows.append([setting, optimizer, option, *cells])
+        errors = (f"{100 * results[job]['mistakes'].mean():.2f}" for job in jobs)
+        rows.append([setting, optimizer, f"`{option}`", values[0], *errors, values[jobs.index(best)]])
     print_table(
-        "Step size: validation error (%); * has the best Brier score",
-        ["Setting", "Optimizer", "Option", *[""] * 4],
+        "Validation error (%) by step size. The best Brier score is chosen",
+        [
+            "Setting",
+            "Optimizer",
+            "Option",
+            "Least",
+            "At the least",
+            "At 10×",
+            "At 100×",
+            "At 1,000×",
+            "Chosen",
+        ],
         rows,
     )
     return chosen
@@ -130,10 +141,8 @@ def table_3(root: Path) -> None:
         mistakes = {o: np.array([r["mistakes"] for r in runs[o]]) for o in optimizers}  # [seeds, samples]
         for optimizer in optimizers:
             curve = np.mean([r["curve"] for r in runs[optimizer]], axis=0)
-            tests = (
-                ttest_rel(mistakes[optimizer].mean(axis), mistakes["hybrid"].mean(axis)) for axis in (1, 0)
-            )
-            p = "-" if optimizer == "hybrid" else " / ".join(f"{test.pvalue:.3f}" for test in tests)
+            test = ttest_rel(mistakes[optimizer].mean(0), mistakes["hybrid"].mean(0))
+            p = "-" if optimizer == "hybrid" else f"{test.pvalue:.2f}"
             errors = (spread(r["train"] for r in runs[optimizer]), spread(100 * mistakes[optimizer].mean(1)))
             rows.append([name, setting, optimizer, *errors, f"{curve[-1, 2]:.4f}", f"{curve[-1, 1]:.1f}", p])
             if name == "mnist4k":
@@ -156,9 +165,31 @@ def table_3(root: Path) -> None:
         "Test error (%)",
         "Objective",
         "Time (s)",
-        "p against the hybrid: seeds / samples",
+        "p against the hybrid",
     ]
     print_table(f"Table 3, {len(SEEDS)} seeds of {ITERATIONS} iterations", header, rows)
+
+
+def preset_error(root: Path, *overrides: str) -> float:
+    data = load("mnist4k", root)
+    return data.error(build_classifier(compose(["device=cpu", *overrides])).fit(data.x, data.y))
+
+
+def presets(root: Path) -> None:
+    choices = {"The EM start": "max_iter=0"} | {
+        f"`{o}`": f"optimizer={o}" for o in ("gd", "adam", "cmaes", "hybrid")
+    }
+    seeds = {"paper_softmmp": range(3), "paper_softmmp_literal": range(1)}
+    jobs = {
+        (label, name): [(root, f"experiment={name}", choice, f"seed={seed}") for seed in seeds[name]]
+        for label, choice in choices.items()
+        for name in seeds
+    }
+    results = on_each_core(preset_error, itertools.chain(*jobs.values()))
+    rows = [
+        [label, *(spread(map(results.__getitem__, jobs[label, name])) for name in seeds)] for label in choices
+    ]
+    print_table("Test error (%) on mnist4k", ["Optimizer", *seeds], rows)
 
 
 def ablation(root: Path) -> None:
@@ -182,4 +213,4 @@ def ablation(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [table_3, ablation])
+    run_parts(__doc__, [presets, table_3, ablation])

@@ -52,9 +52,15 @@ def clusters(
     return centres[cluster] + torch.randn(samples, features, generator=generator), cluster % classes
 
 
-def make_trainer(x: Tensor, labels: Tensor, device: str = "cpu", **settings: Any) -> SoftMMPTrainer:
+def make_trainer(x: Any, labels: Any, device: str = "cpu", **settings: Any) -> SoftMMPTrainer:
     """A trainer at its EM start, without validation folds."""
-    usual = {"n_components": 3, "validation_fraction": 0, "scaling": "shared", "random_state": 0}
+    usual = {
+        "n_components": 3,
+        "validation_fraction": 0,
+        "map": "plain",
+        "scaling": "shared",
+        "random_state": 0,
+    }
     return SoftMMPClassifier(device=device, **usual | PAPER_LOSS | settings).make_trainer(x, labels)
 
 
@@ -62,33 +68,18 @@ def evaluator_of(trainer: SoftMMPTrainer) -> Evaluator:
     return trainer.review(trainer.init(), torch.Generator(trainer.x.device)).lesson
 
 
-def generation_time(trainer: SoftMMPTrainer, rounds: int, length: int, repeats: int = 3) -> float:
-    """The mean over a run of `rounds` reviews, each followed by `length` generations."""
+def generations_of(trainer: SoftMMPTrainer, count: int) -> Callable[[], Any]:
+    """One round of `count` generations, without the review before it."""
     generator = torch.Generator(trainer.x.device).manual_seed(0)
+    review = trainer.review(trainer.init(), generator)
+    return lambda: trainer.advance(trainer.init(), review, generator, 0, count)
 
-    def run() -> None:
-        state = trainer.init()
-        for done in range(0, rounds * length, length):
-            state = trainer.advance(state, trainer.review(state, generator), generator, done, done + length)
 
-    return milliseconds(run, repeats) / (rounds * length)
+def generation_time(trainer: SoftMMPTrainer, count: int, repeats: int = 3) -> float:
+    return milliseconds(generations_of(trainer, count), repeats) / count
 
 
 def offspring(trainer: SoftMMPTrainer, population: int) -> Tensor:
     problems, size = trainer.space.origin.shape
     noise = torch.randn(problems, population, size, generator=torch.Generator().manual_seed(0))
     return 0.02 * noise.to(trainer.x)
-
-
-def fitness_times(eager: SoftMMPTrainer, compiled: SoftMMPTrainer, population: int) -> dict[str, float]:
-    """Of the population's fitness, and of the matrix product inside it, which writes to ready memory."""
-    x, lifted = offspring(eager, population), eager.evaluator.lifted
-    torch.testing.assert_close(compiled.evaluator(x), eager.evaluator(x), rtol=1e-3, atol=1e-6)
-    rows = eager.space.decode(x).coefficients().flatten(1, 2)
-    product = rows @ lifted
-    works = {
-        "Bare matrix product": lambda: torch.bmm(rows, lifted, out=product),
-        "Population fitness": lambda: eager.evaluator(x),
-        "Population fitness, compiled": lambda: compiled.evaluator(x),
-    }
-    return side_by_side(works, 100)

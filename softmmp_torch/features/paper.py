@@ -20,7 +20,7 @@ def has_room(shape: Sequence[int]) -> bool:
 
 
 def cleaned(image: np.ndarray) -> np.ndarray | None:
-    """The ink, from 0 to 1; or None for clean paper, tight crops and filled shapes, which need nothing done."""
+    """The ink, from 0 to 1; or None for clean paper, tight crops and filled shapes."""
     if (scale := max(WORKING_SIDE / max(image.shape), LEAST_SIDE / min(image.shape))) < 1:
         height, width = (round(side * scale) for side in image.shape)
         image = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BOX))
