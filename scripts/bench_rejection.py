@@ -171,12 +171,18 @@ def accepted(root: Path, name: str, who: str, seed: int, wishes: tuple[tuple[flo
 
 
 def estimates(root: Path) -> None:
-    cases, seeds, rates = ("blobs", "tripled", "wide", "adult"), range(8), ((0.02,), (0.03,), (0.05,))
+    cases = {
+        "blobs": range(6),
+        "tripled": range(24),
+        "wide": range(12),
+        "adult": range(6),
+    }  # More where rows are few.
+    rates = (0.02,), (0.03,), (0.05,)
     results = on_each_core(
-        accepted, [(root, name, who, seed, rates) for name in cases for who in MODELS for seed in seeds]
+        accepted, [(root, name, who, seed, rates) for name in cases for who in MODELS for seed in cases[name]]
     )
     rows = []
-    for name in cases:
+    for name, seeds in cases.items():
         by_model = [np.mean([results[root, name, who, seed, rates] for seed in seeds], 0) for who in MODELS]
         for (rate,), *shares in zip(rates, *by_model, strict=True):
             cells = (
@@ -185,7 +191,7 @@ def estimates(root: Path) -> None:
             )
             rows.append([name, f"{100 * rate:g}", *(cell for pair in cells for cell in pair)])
     header = [f"{who}: {what} (%)" for who in MODELS for what in ("accepted", "their error")]
-    print_table(f"Fresh rows, pooled over {len(seeds)} seeds", ["Data", "`max_error` (%)", *header], rows)
+    print_table("Fresh rows, pooled over the seeds", ["Data", "`max_error` (%)", *header], rows)
 
 
 def bounds(root: Path) -> None:

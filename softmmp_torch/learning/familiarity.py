@@ -92,7 +92,9 @@ class Geometry(Fitted):
         return torch.where(x.isnan(), self.gapless, beyond)
 
 
-def fit_geometry(x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_axes: int) -> Geometry:
+def fit_geometry(
+    x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_axes: int, n_exemplars: int
+) -> Geometry:
     """From training samples `[samples, columns]` in a random order."""
     scaled = scaling.in_blocks(x)
     lows, highs = scaled.aminmax(dim=0)
@@ -121,7 +123,7 @@ def fit_geometry(x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_
         means=means @ turn / spreads,
         class_axes=class_axes,
         class_scales=class_scales,
-        exemplars=turned[:EXEMPLARS] @ turn,
+        exemplars=turned[:n_exemplars] @ turn,
         floors=torch.stack(
             [torch.ones_like(total), 1e-2 * total, 1e-4 * total, (4 * total / rank).clamp(max=1e6)]
         ),

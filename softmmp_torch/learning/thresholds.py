@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
-from scipy.stats import beta
+from scipy.stats import beta, rankdata
 
 from softmmp_torch.checks import warn
 from softmmp_torch.learning.calibration import rejection_curve
@@ -84,19 +84,21 @@ def estimate(validation: Validation, max_error: float, n_classes: int) -> float:
 def _smooth_errors(
     confidence: np.ndarray, wrong: np.ndarray, weights: np.ndarray, repeats: float
 ) -> np.ndarray:
-    """Logistic regression on the log-odds, drawn towards taking the confidence at its word."""
-    odds = logit(np.clip(1 - confidence, 1e-9, 0.9))
+    """Logistic regression on the log-odds, drawn towards taking the confidence at its word.
+
+    It also sees the ranks, since saturated scores may order the surest samples but not tell how sure.
+    """
+    ranks = np.log(rankdata(-confidence) / len(confidence) + 0.02)
+    terms = np.stack([np.ones_like(ranks), logit(np.clip(1 - confidence, 1e-9, 0.9)), ranks - ranks.mean()])
+    at_its_word, pulls = np.array([0.0, 1.0, 0.0]), np.array([0.5, 8.0, 2.0])
     # Unfamiliar samples are often right all the same, which says nothing about the confident ones.
     weights = weights / weights.mean() / repeats * (confidence > 0.4)
 
     def loss(line: np.ndarray) -> float:
-        fitted = line[0] + line[1] * odds
-        return (
-            weights @ (np.logaddexp(0, fitted) - wrong * fitted) + line[0] ** 2 / 2 + 8 * (line[1] - 1) ** 2
-        )
+        fitted = line @ terms
+        return weights @ (np.logaddexp(0, fitted) - wrong * fitted) + pulls @ (line - at_its_word) ** 2
 
-    shift, slope = minimize(loss, [0.0, 1.0], bounds=[(None, None), (0, None)]).x
-    return expit(shift + slope * odds)
+    return expit(minimize(loss, at_its_word, bounds=[(None, None), (0, None), (0, None)]).x @ terms)
 
 
 def upper_bounds(curve: Curve, certainty: float, repeats: float = 1.0) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 from softmmp_torch.learning.calibration import fit_calibration, log_loss
 from softmmp_torch.learning.chain import Chain, Network
 from softmmp_torch.learning.decision import Decision
-from softmmp_torch.learning.familiarity import MOST_AXES, Geometry, fit_familiarity, fit_geometry
+from softmmp_torch.learning.familiarity import EXEMPLARS, MOST_AXES, Geometry, fit_familiarity, fit_geometry
 from softmmp_torch.learning.folds import Folds, deal_folds
 from softmmp_torch.learning.inputs import Examples
 from softmmp_torch.learning.maps import Map
@@ -46,15 +46,18 @@ def finish(
     x, labels = examples.features[0], folds.labels
     order = torch.randperm(len(x), generator=generator).to(x.device)
 
+    # A fold's distances must be like the final model's: so few axes, and no more exemplars than a fold has.
+    unseen = (
+        folds.held_out_by if folds.n_folds > 1 else deal_folds(labels, 0.2, generator, examples.units)
+    ) == 1
+    sizes = min(MOST_AXES, max(16, len(x) // 8)), min(EXEMPLARS, int((~unseen).sum()))
+
     def geometry(rows: Tensor, scaling: Scaling) -> Geometry:
         chosen = order[rows[order]]
-        # With few samples for each axis, a fold's distances would differ from the final model's.
-        axes = min(MOST_AXES, max(16, len(x) // 8))
-        return fit_geometry(x[chosen], labels[chosen], scaling, folds.n_classes, axes)
+        return fit_geometry(x[chosen], labels[chosen], scaling, folds.n_classes, *sizes)
 
     final = geometry(folds.weights[0] > 0, maps[0].scaling)
     if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
-        unseen = deal_folds(labels, 0.2, generator, examples.units) == 1
         seen, unseen = (~unseen, unseen) if unseen.any() else (~unseen, ~unseen)
         scaling = fit_scaling(x[seen], labels[seen], shared_units)
         familiarity = fit_familiarity(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))

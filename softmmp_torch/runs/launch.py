@@ -17,6 +17,7 @@ import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -196,7 +197,7 @@ def _application(request: Request) -> Iterator[Hydra]:
     if request.config_dir:
         if not Path(request.config_dir).is_dir():
             raise ValueError(f"--config-dir must name a folder; got {request.config_dir}.")
-        search_path.append("command-line", f"file://{request.config_dir}")
+        search_path.prepend("command-line", f"file://{request.config_dir}", SearchPathQuery("schema"))
     setbase("1.3")
     try:
         yield Hydra.create_main_hydra2("softmmp", search_path)

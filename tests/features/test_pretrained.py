@@ -1,0 +1,101 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+from softmmp_torch import GradientFeatures, PretrainedFeatures, load
+
+
+def small_backbone(seed=0):
+    torch.manual_seed(seed)
+    network = nn.Sequential(nn.Conv2d(3, 12, 5, 4), nn.ReLU())
+    network.pretrained_cfg = {
+        "input_size": (3, 32, 32),
+        "crop_pct": 0.8,
+        "mean": (0.4,) * 3,
+        "std": (0.3,) * 3,
+    }
+    return network
+
+
+@pytest.fixture
+def photos():
+    """Only their tint tells the classes apart."""
+    rng, labels = np.random.default_rng(0), np.arange(60) % 3
+    scenes = (np.uint8(rng.uniform(0, 160, (8, 8, 3)) + 90 * np.eye(3)[k]) for k in labels)
+    return [
+        Image.fromarray(s).resize(rng.integers(40, 70, 2).tolist(), Image.Resampling.BILINEAR) for s in scenes
+    ], labels
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """timm hands out a small random network for any of its names. Returns the batches that it has seen."""
+    timm, batches = pytest.importorskip("timm"), []
+
+    def create_model(name, **options):
+        network = small_backbone(create_model.seed)
+        network.register_forward_hook(lambda module, inputs, output: batches.append(len(output)))
+        return network
+
+    create_model.seed = 0
+    monkeypatch.setattr(timm, "create_model", create_model)
+    return create_model, batches
+
+
+def test_the_preprocessing_is_torchvisions_whatever_form_an_image_has(photos):
+    picture, network = photos[0][0].resize((80, 80)), small_backbone()
+    steps = [
+        transforms.Resize(40),
+        transforms.CenterCrop(32),
+        transforms.ToTensor(),
+        transforms.Normalize(0.4, 0.3),
+    ]
+    wanted = nn.functional.normalize(network(transforms.Compose(steps)(picture)[None]).mean((2, 3))).detach()
+    pixels = np.array(picture)
+    for form in picture, pixels, pixels / 255, torch.from_numpy(pixels).permute(2, 0, 1):
+        np.testing.assert_allclose(PretrainedFeatures(network).transform([form]), wanted, atol=1e-3)
+
+
+def test_a_backbone_of_ones_own_must_be_handed_to_load(photos, quick):
+    model = quick(features=PretrainedFeatures(small_backbone())).fit(*photos)
+    model.save("model")
+    assert load("model", features=small_backbone()).score(*photos) == 1
+    with pytest.raises(ValueError, match="features=backbone"):
+        load("model")
+    with pytest.raises(ValueError, match="not those"):
+        load("model", features=small_backbone(seed=1))
+
+
+def test_from_a_folder_to_predictions_with_each_image_embedded_once(photos, hub, softmmp):
+    for number, (picture, label) in enumerate(zip(*photos, strict=True)):
+        (folder := Path("photos", "rgb"[label])).mkdir(parents=True, exist_ok=True)
+        picture.save(folder / f"{number}.png")
+    settings = "features=pretrained", "features.cache=cache", "features.batch_size=16", "max_iter=0"
+    assert softmmp("train", "--data", "photos", "--out", "sweep", "-m", *settings, "seed=0,1")[0] == 0
+    create_model, batches = hub
+    assert (sum(batches), max(batches)) == (60, 16)
+    assert softmmp("predict", "sweep/0_seed=0", "photos/g/1.png")[1].splitlines()[1].split(",")[1] == "g"
+    create_model.seed = 1
+    assert "not those that this model was trained on" in softmmp("predict", "sweep/0_seed=0", "photos")[2]
+
+
+def test_the_backbone_is_exported_with_the_model(photos, quick):
+    pytest.importorskip("onnxruntime")
+    model = quick(features=PretrainedFeatures(small_backbone()), map="plain").fit(*photos)
+    assert model.export("model.onnx").largest_difference < 1e-3
+
+
+@pytest.mark.parametrize("name", ["hf-hub:someone/model", "local-dir:.", "no_such_model"])
+def test_only_timms_own_names_are_loaded(name, photos, hub):
+    with pytest.raises(ValueError, match="no model called"):
+        PretrainedFeatures(name).transform(photos[0])
+
+
+def test_gradient_features_point_out_photographs(photos):
+    with pytest.warns(UserWarning, match="features=pretrained"):
+        GradientFeatures().fit([np.asarray(picture.convert("L")) for picture in photos[0]])
