@@ -68,7 +68,8 @@ class ECOCClassifier(Classifier):
         hidden: Hidden units for each bit.
         decoding: "euclidean" (Eq. 2), "hamming" or "likelihood".
         network: "mlp", or "madaline" for the paper's hard thresholds, which need no optimizer.
-        code_objective: The data's side of the code step: "em" (Eq. 5) or "empirical" (Eq. 18).
+        code_objective: What the code step weighs. "margin" sets each bit's mean margin against the
+            nearest codewords; "em" (Eq. 5) and "empirical" (Eq. 18) are the paper's, against Eq. 11.
         regularization: λ of Eq. 12, the pull towards distant codewords, as for ten classes.
         flip_threshold: The pseudo-gradient that a bit needs to flip.
         variance: Of the outputs around a codeword, in the E-step.

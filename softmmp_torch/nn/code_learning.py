@@ -12,20 +12,23 @@ from torch import Tensor
 
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.nn import neighbourhoods
-from softmmp_torch.nn.code_step import expectation_slope, step_code
+from softmmp_torch.nn.code_step import crowding_slope, expectation_slope, regulariser_slope, step_code
+
+CROWDING_WEIGHT = 25.0
+"""Puts the crowding on the scale of λ."""
 
 
 @dataclass(frozen=True)
 class CodeLearning:
     """The settings, named and described as in `ECOCClassifier`."""
 
-    code_objective: str = "em"
+    code_objective: str = "margin"
     regularization: float = 0.8
     flip_threshold: float = 0.0
     variance: float = 1.5
 
     def __post_init__(self) -> None:
-        check_choice("code_objective", self.code_objective, ("em", "empirical"))
+        check_choice("code_objective", self.code_objective, ("margin", "em", "empirical"))
         check_number("regularization", self.regularization, least=0)
         check_number("flip_threshold", self.flip_threshold, least=0)
         check_number("variance", self.variance, above=0)
@@ -47,7 +50,7 @@ class CodeLearning:
         posterior, _ = self.posterior(outputs, codewords, priors[labels])
         rows = torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1) * weights[:, None]
         statistics = no_statistics(code).index_add_(0, labels, rows)
-        soft = self.code_objective == "em"
+        soft = self.code_objective != "empirical"
         return neighbourhoods.posterior_means(codewords, posterior) if soft else codewords, statistics
 
     def update(
@@ -60,11 +63,22 @@ class CodeLearning:
         )
         owned = neighbourhoods.owned_neighbours(code, torch.where(seen, outputs, code))
         priors = torch.where(seen, shares, priors)  # Eq. 9
-        # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
-        # scaled to weigh as much with any number of classes as with the paper's ten.
-        weight = self.regularization * 45 / math.comb(classes, 2)
+        if self.code_objective == "margin":
+            # Once the networks fit, Eq. 15 is alike for all bits. The margins still tell which are hard.
+            slopes, weight, repulsion = -outputs * code, CROWDING_WEIGHT, crowding_slope
+        else:
+            # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
+            # scaled to weigh as much with any number of classes as with the paper's ten.
+            slopes, weight = expectation_slope(priors) / classes, 45 / math.comb(classes, 2)
+            repulsion = regulariser_slope
         stepped = step_code(
-            code, expectation_slope(priors) / classes, owned[:, 1:] & seen, weight, self.flip_threshold, order
+            code,
+            slopes,
+            owned[:, 1:] & seen,
+            self.regularization * weight,
+            self.flip_threshold,
+            order,
+            repulsion,
         )
         moved = (stepped != code).any(1, keepdim=True)
         owned = neighbourhoods.owned_neighbours(stepped, torch.where(seen, outputs, code))

@@ -3,10 +3,15 @@
 A positive component of a pseudo-gradient means "flip this bit", whatever the bit's sign.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from softmmp_torch.nn.codes import pair_distances
+
+DECAY = 0.9
+"""With each further bit between two codewords, the log of the chance to confuse them falls by this."""
 
 
 def regulariser(code: Tensor) -> Tensor:
@@ -29,8 +34,24 @@ def regulariser_slope(code: Tensor, word: Tensor) -> Tensor:
     return ((away + towards).sum() + word * ((away - towards) @ code)) / 2
 
 
+def crowding_slope(code: Tensor, word: Tensor) -> Tensor:
+    """`[bits]`: by how much each flip of `word` lowers the sum of its chances to be confused.
+
+    Unlike R, this hardly feels the many distant codewords, which would drown the few that matter.
+    """
+    distances = (code.shape[1] - code @ word) / 2
+    chances = torch.where(distances > 0, (-DECAY * distances).exp(), 0)
+    return -chances @ torch.expm1(-DECAY * code * word)
+
+
 def step_code(
-    code: Tensor, slopes: Tensor, allowed: Tensor, weight: float, threshold: float, order: Tensor
+    code: Tensor,
+    slopes: Tensor,
+    allowed: Tensor,
+    weight: float,
+    threshold: float,
+    order: Tensor,
+    repulsion: Callable[[Tensor, Tensor], Tensor] = regulariser_slope,
 ) -> Tensor:
     """Eq. 13: each class in `order` flips its best bit, if the pseudo-gradient passes `threshold`.
 
@@ -44,7 +65,7 @@ def step_code(
         adjacent = (code @ word == bits - 2).to(code)
         meets_another = adjacent.sum() > word * (adjacent @ code)
         levels_column = word * code.sum(0) == 2 - classes
-        pull = slopes[k] + weight * regulariser_slope(code, word)
+        pull = slopes[k] + weight * repulsion(code, word)
         pull = pull.masked_fill(~allowed[k] | meets_another | levels_column, -torch.inf)
         strongest, bit = pull.max(0, keepdim=True)
         word.scatter_(0, bit, torch.where(strongest > threshold, -word[bit], word[bit]))

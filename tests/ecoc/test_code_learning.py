@@ -8,7 +8,14 @@ from softmmp_torch.ecoc import make_code
 from softmmp_torch.ecoc.designs import code_from_means
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
 from softmmp_torch.nn import neighbourhoods
-from softmmp_torch.nn.code_step import expectation_slope, regulariser, regulariser_slope, step_code
+from softmmp_torch.nn.code_step import (
+    DECAY,
+    crowding_slope,
+    expectation_slope,
+    regulariser,
+    regulariser_slope,
+    step_code,
+)
 from softmmp_torch.nn.codes import check_code, hamming_distances, pair_distances
 from softmmp_torch.optim.descent import Adam
 
@@ -144,3 +151,13 @@ def test_a_madaline_turns_only_the_fewest_and_least_sure_neurons():
     learned = networks.learn(state, batch, torch.Generator(), 0, 1.0)
     assert (learned.x != state.x).view(2, 5, 2).any(2).nonzero().tolist() == [[0, 1], [0, 3]]
     assert (activations(networks, learned.x, batch.x[0]) > 0).all()
+
+
+def test_the_crowding_slope_is_the_fall_in_the_chances_of_confusion():
+    code = make_code("random", 12, 6)
+
+    def crowding(word):
+        return sum(math.exp(-DECAY * float((word != other).sum())) for other in code[1:])
+
+    falls = [crowding(code[0]) - crowding(code[0] * flip) for flip in 1 - 2 * torch.eye(6)]
+    assert crowding_slope(code, code[0]).tolist() == pytest.approx(falls, abs=1e-5)
