@@ -28,7 +28,7 @@ DATA = (
     "mnist4k-usps",
     "cifar-grey",
 )
-SEEDS = {"Soft-MMP": (0, 1, 2), "ECOC": (0,)}
+SEEDS = {"Soft-MMP": (0, 1), "ECOC": (0,)}
 Row = dict[str, Any]
 
 

@@ -12,7 +12,7 @@ from scipy.stats import ortho_group
 from softmmp_torch.optim import minimize
 
 TARGET, SIGMA = 1e-8, 0.5
-SEEDS = {10: 9, 30: 5, 100: 1}
+SEEDS = {10: 9, 30: 5}
 """For each number of parameters."""
 FUNCTIONS = "sphere", "rotated ellipsoid", "Rosenbrock"
 

@@ -20,7 +20,6 @@ from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
 LAMBDAS = 0.0, 0.1, 0.2, 0.4, 0.8, 1.6
-DECODERS = "euclidean", "hamming"
 
 
 def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
@@ -61,28 +60,25 @@ def paper(root: Path) -> None:
     axes.figure.savefig(FIGURES / "regularization.png", dpi=90)
 
 
-def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> list[float]:
+def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> float:
     data = load_features(name, root)
     settings: dict[str, Any] = {"validation_fraction": 0, "check_every": 30, "map": "plain", "device": "cpu"}
     if small:
         settings |= {"n_bits": len(set(data.y)), "hidden": 5}
     scaling = "shared" if load(name, root).has_images else "columns"
     model = ECOCClassifier(code, **settings, scaling=scaling, random_state=seed).fit(data.x, data.y)
-    errors = []
-    for model.network_.head.decoding in DECODERS:  # The training does not depend on it.
-        errors.append(data.error(model))
-    return errors
+    return data.error(model)
 
 
 def compare_codes(root: Path, small: bool, title: str) -> None:
     names, seeds = ("mnist4k", "usps", "pendigits", "letter"), range(3 if small else 2)
     designs = "learned", "random", "class_means", "one_per_class"
     results = on_each_core(code_run, itertools.product([root], names, designs, [small], seeds))
-    rows = []
-    for name, (column, decoder) in itertools.product(names, enumerate(DECODERS)):
-        errors = ([results[root, name, code, small, seed][column] for seed in seeds] for code in designs)
-        rows.append([name, decoder, *map(spread, errors)])
-    print_table(f"Test error (%), {title}, {len(seeds)} seeds", ["Data", "Decoder", *designs], rows)
+    rows = [
+        [name, *(spread(results[root, name, code, small, seed] for seed in seeds) for code in designs)]
+        for name in names
+    ]
+    print_table(f"Test error (%), {title}, {len(seeds)} seeds", ["Data", *designs], rows)
 
 
 def small_codes(root: Path) -> None:

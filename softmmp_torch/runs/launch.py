@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -103,7 +103,10 @@ def show(request: Request, part: str, multirun: bool) -> None:
 
 def inform(request: Request, topic: str) -> None:
     """Hydra's own `--info`."""
-    with _application(request) as hydra:
+    root = logging.getLogger()
+    with _application(request) as hydra, ExitStack() as afterwards:
+        afterwards.callback(root.setLevel, root.level)  # Hydra reports through a logger, and leaves it on.
+        afterwards.callback(setattr, root, "handlers", list(root.handlers))
         hydra.show_info(topic, request.config_name, request.overrides)
 
 

@@ -90,9 +90,10 @@ class Evaluator:
         samples = max(1, self.lifted.shape[3])  # A process may have been dealt none.
         shape = height, width = tile_shape(samples, population * components, self.lifted.device)
         if shape not in self.sheets:
+            spare: dict[torch.Size, Tensor] = {}
             self.sheets[shape] = [
                 [
-                    Sheet(self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows])
+                    Sheet(self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows], spare)
                     for p in slices(samples, width)
                 ]
                 for rows in slices(problems, height)

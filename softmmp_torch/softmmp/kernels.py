@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,8 @@ class Sheet:
     """`[problems, 1 or components, statistics, samples]`: BITS·[z², z, 1] in each set of axes."""
     base: Tensor
     """`[problems, 1, components, statistics]`: the coefficients with which the round began."""
+    spare: dict[torch.Size, Tensor] = field(default_factory=dict)
+    """Room for a tile, shared by all sheets. Fresh memory would cost more page faults than arithmetic."""
 
     @functools.cached_property
     def goals(self) -> Tensor:
@@ -111,7 +113,9 @@ def in_bfloat16(tile: Tile, sheet: Sheet, finish: Callable[..., Tensor]) -> Tens
     lifted, base_terms = sheet.coarse
     mean = tile.coefficients.mean(1, keepdim=True)
     moves = product(torch.cat([mean - sheet.base, tile.coefficients - mean], dim=1).bfloat16(), lifted)
-    terms = moves[:, 1:].float().add_(base_terms + moves[:, :1])
+    if (shape := moves[:, 1:].shape) not in sheet.spare:
+        sheet.spare[shape] = base_terms.new_empty(shape)
+    terms = sheet.spare[shape].copy_(moves[:, 1:]).add_(base_terms + moves[:, :1])
     return finish(terms, *tile[1:], sheet.pairs.sign, sheet.goals, *sheet.weights)
 
 

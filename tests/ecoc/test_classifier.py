@@ -49,11 +49,18 @@ def test_every_optimizer_trains_the_bits(optimizer, blobs):
     ids=str,
 )
 def test_each_option_has_an_effect(option, pixels):
-    base = BASE | {"regularization": 3}
+    base = BASE | {"regularization": 3, "code_objective": "em"}
     plain, changed = (ECOCClassifier(**base | o).fit(*pixels) for o in ({}, option))
     proba = changed.predict_proba(pixels[0])
     assert not np.array_equal(plain.predict_proba(pixels[0]), proba)
     assert np.array_equal(proba.argmax(1), changed.predict(pixels[0]))
+
+
+def test_a_short_code_spreads_out_as_far_as_regularization_asks(pixels):
+    settings = BASE | {"n_bits": 6, "max_iter": 8}
+    codes = (ECOCClassifier(**settings, regularization=weight).fit(*pixels).code_ for weight in (0, 0.8))
+    crowded, spread = (sum((code @ code.T == 4).ravel()) for code in codes)  # Pairs one bit apart.
+    assert spread < crowded
 
 
 @pytest.mark.parametrize("settings", [{}, {"network": "madaline", "code_objective": "empirical"}])

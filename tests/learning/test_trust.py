@@ -50,7 +50,7 @@ def test_relatives_are_warned_of_unless_groups_names_them(quick):
 
 
 def test_familiarity_is_uniform_on_ordinary_rows_and_confidence_ranks_mistakes(quick):
-    model, (x, y) = quick().fit(*shifted(900, 2)), shifted(2000, 2, seed=1)
+    model, (x, y) = quick(validation_fraction=0.2).fit(*shifted(900, 2)), shifted(2000, 2, seed=1)
     assert kstest(model.familiarity(x), "uniform").statistic < 0.08
     right, (probabilities, confidence) = model.predict(x) == y, model.assess(x)
     assert roc_auc_score(right, confidence) > roc_auc_score(right, probabilities.max(1)) - 0.015

@@ -173,7 +173,7 @@ def test_the_objective_is_never_called_outside_the_bounds(method, low, high):
         method,
         bounds=(low, high),
         max_iter=300,
-        **METHODS[method] | ({"lr": 0.01} if method == "gd" else {}),
+        **METHODS[method] | ({"lr": 0.01} if method in ("gd", "hybrid") else {}),
     )
     torch.testing.assert_close(
         result.fun,

@@ -175,6 +175,8 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
         "--data",
         str(table),
         "max_iter=150",
+        "model.map=plain",
+        "model.validation_fraction=0.5",
         "model.check_every=1",
         "model.n_components=2",
         "model.keep=last",
