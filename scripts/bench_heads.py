@@ -21,6 +21,11 @@ WIDTH, BATCH = 64, 64
 HEADS = "linear", "Soft-MMP", "ECOC"
 EPOCHS = {"mnist": 6, "cifar": 15}
 MNIST_SAMPLES = 10_000
+CODES: dict[str, dict[str, Any]] = {
+    "Learned": {},
+    "Learned by the paper's step": {"code_objective": "em"},
+    "`class_means`, the start": {"code": "class_means"},
+}
 
 
 class Linear(nn.Linear):
@@ -131,11 +136,13 @@ def step(root: Path) -> None:
 
 def code_error(root: Path, code: str, kind: str, seed: int) -> float:
     data = load("clinc150", root)
-    return data.error(ECOCClassifier(code, n_bits=16, map=kind, random_state=seed).fit(data.x, data.y))
+    return data.error(
+        ECOCClassifier(**CODES[code], n_bits=16, map=kind, random_state=seed).fit(data.x, data.y)
+    )
 
 
 def short_codes(root: Path) -> None:
-    codes, kinds = ("learned", "class_means"), ("auto", "plain")
+    codes, kinds = list(CODES), ("auto", "plain")
     results = on_each_core(
         code_error, [(root, code, kind, seed) for kind in kinds for code in codes for seed in SEEDS]
     )

@@ -75,9 +75,9 @@ def long_runs(root: Path) -> None:
         "Optimizer",
         "Generations to cmaes's 200th objective",
         "Objective at 200",
-        "at 2,000",
+        "Objective at 2,000",
         "Test error (%) at 200",
-        "at 2,000",
+        "Test error (%) at 2,000",
     ]
     print_table("The same start, and the last iterate", header, rows)
 

@@ -8,7 +8,10 @@ import sys
 import tarfile
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cma
 import numpy as np
@@ -19,7 +22,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 from workloads import OFFSPRING, REFERENCE, clusters, generations_of, make_trainer, milliseconds, side_by_side
 
-from softmmp_torch import GradientFeatures, SoftMMPClassifier
+from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
 from softmmp_torch.optim import minimize
@@ -50,33 +53,37 @@ def generation(root: Path) -> None:
     )
 
 
-def fits(root: Path) -> None:
-    """Beside the first release, which it takes from git. Each fit has a process of its own."""
-    archive = subprocess.run(
-        ["git", "archive", RELEASED, "softmmp_torch"], cwd=PROJECT, capture_output=True, check=True
-    )
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+@contextmanager
+def released() -> Iterator[str]:
+    """A folder with the first release, from git."""
+    archive = subprocess.check_output(["git", "archive", RELEASED, "softmmp_torch"], cwd=PROJECT)
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
+        yield folder
+
+
+def timed_in(home: Path | str, *arguments: Path | str) -> Any:
+    """What either_release.py prints, in a process of its own that imports the package from `home`."""
+    command = [sys.executable, PROJECT / "scripts" / "either_release.py", *arguments]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(home)}))
+
+
+def fits(root: Path) -> None:
+    with released() as folder:
         racers = {
             RELEASED: (folder, {}),
             "Today": (PROJECT, {}),
             "Today, `map=plain`": (PROJECT, {"map": "plain"}),
         }
-
-        def fit(home: Path | str, settings: dict[str, object]) -> list[float]:
-            command = [
-                sys.executable,
-                PROJECT / "scripts" / "released_fit.py",
-                Path(folder, "data.npz"),
-                json.dumps(settings),
-            ]
-            return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(home)}))
-
         rows = []
         for name in "mnist4k", "satimage":
             np.savez(Path(folder, "data.npz"), **vars(load(name, root)))
             runs = [
-                [fit(home, own | {"random_state": seed}) for home, own in racers.values()] for seed in (0, 1)
+                [
+                    timed_in(home, "fit", Path(folder, "data.npz"), json.dumps(own | {"random_state": seed}))
+                    for home, own in racers.values()
+                ]
+                for seed in (0, 1)
             ]
             means = np.mean(runs, axis=0)
             rows += [
@@ -123,9 +130,12 @@ def reasons(root: Path) -> None:
 
 
 def features(root: Path) -> None:
-    images, transformer = torch.rand(20_000, 28, 28), GradientFeatures(device="cpu")
-    rate = 1000 * len(images) / milliseconds(lambda: transformer.transform(images), 5)
-    print(f"\ne-grg: {rate:,.0f} images of 28 × 28 a second")
+    with released() as folder:
+        rates = np.median(
+            [[timed_in(home, "features") for home in (folder, PROJECT)] for _ in range(3)], axis=0
+        )
+    rows = [[name, f"{rate:,.0f}"] for name, rate in zip((RELEASED, "Today"), rates, strict=True)]
+    print_table("Gradient features of 28 × 28 images", ["Version", "Images a second"], rows)
 
 
 def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:

@@ -19,6 +19,7 @@ from softmmp_torch.nn.codes import check_code, pair_distances
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 
+SEEDS = range(5)
 LAMBDAS = 0.0, 0.1, 0.2, 0.4, 0.8, 1.6
 
 
@@ -41,13 +42,15 @@ def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
 
 def paper(root: Path) -> None:
     weights = None, *LAMBDAS
-    results = on_each_core(paper_run, [(root, weight, seed) for weight in weights for seed in range(10)])
-    runs = {weight: np.array([results[root, weight, seed] for seed in range(10)]) for weight in weights}
+    results = on_each_core(paper_run, [(root, weight, seed) for weight in weights for seed in SEEDS])
+    runs = {weight: np.array([results[root, weight, seed] for seed in SEEDS]) for weight in weights}
     rows = [
         ["one per class" if w is None else f"learned, λ = {w:g}", *map(spread, runs[w].T)] for w in weights
     ]
     print_table(
-        "The paper's setting, 10 seeds", ["Code", "Test error (%)", "Least distance", "Mean distance"], rows
+        f"The paper's setting, {len(SEEDS)} seeds",
+        ["Code", "Test error (%)", "Least distance", "Mean distance"],
+        rows,
     )
 
     means, deviations = np.array([(runs[w][:, 0].mean(), runs[w][:, 0].std(ddof=1)) for w in weights]).T
@@ -127,7 +130,7 @@ def race(root: Path) -> None:
     names = "ECOCClassifier", "OutputCodeClassifier(MLPClassifier)", "The same with n_jobs=-1"
     rows = [[name, *map(spread, runs[:, model].T)] for model, name in enumerate(names)]
     print_table(
-        "usps, 30 bits of 32 hidden units, 30 epochs, 3 seeds", ["", "Fit (s)", "Test error (%)"], rows
+        "usps, 30 bits of 32 hidden units, 30 epochs, 3 seeds", ["Model", "Fit (s)", "Test error (%)"], rows
     )
 
 

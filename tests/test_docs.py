@@ -1,8 +1,12 @@
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
 
+from softmmp_torch.loading import CLASSIFIERS
+from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.runs.config import dotted
 from softmmp_torch.runs.launch import compose
 
@@ -33,15 +37,60 @@ def test_the_readme_runs():
     assert (names["labels"] == names["new_y"])[names["sure"]].mean() > 0.9
 
 
-def test_the_python_page_runs():
-    names = run_examples("docs/python.md")
-    assert names["accepted"].mean() > 0.5
-    assert names["result"].fun.max() < 1e-6
+def test_the_pages_examples_run():
+    assert run_examples("docs/python.md")["accepted"].mean() > 0.5
+    assert run_examples("docs/optimizers.md")["result"].fun.max() < 1e-6
+    assert run_examples("docs/heads.md")["confidence"].shape == (32,)
 
 
-@pytest.mark.parametrize("choice", ["model=softmmp", "model=ecoc", "optimizer=gd"])
-def test_every_setting_is_documented(choice):
-    page = (ROOT / "docs/settings.md").read_text("utf-8")
-    assert not [
-        name for name in dotted(compose([choice])) if not re.search(rf"[`.]{name.split('.')[-1]}`", page)
-    ]
+def test_the_experiment_file_on_the_commands_page_works(softmmp):
+    Path("conf/experiment").mkdir(parents=True)
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/commands.md").read_text("utf-8"), re.S)
+    Path("conf/experiment/wide.yaml").write_text(text)
+    shown = yaml.safe_load(softmmp("train", "--config-dir", "conf", "experiment=wide", "--show")[1])
+    assert shown["optimizer"]["sigma"] == 0.02
+
+
+def documented_defaults():
+    """By the table's first heading, the setting, what it is of, and the heading of the value's column."""
+    defaults = {}
+    for table in re.findall(r"(?:^\|.*\n)+", (ROOT / "docs/settings.md").read_text("utf-8"), re.M):
+        header, _, *rows = (
+            [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines()
+        )
+        for row in rows:
+            cells = dict(zip(header[1:], row[1:], strict=True))
+            for owner in cells.pop("Of", "").split(", "):
+                defaults |= {
+                    (header[0], row[0], owner, c): yaml.safe_load(v)
+                    for c, v in cells.items()
+                    if c != "Meaning"
+                }
+    return defaults
+
+
+def actual_defaults():
+    def group(choice, prefix):
+        return {name: value for name, value in compose([choice])[prefix].items() if name != "name"}
+
+    run = (
+        pair for pair in dotted(compose([])).items() if not re.match(r"(model|optimizer|features)\.", pair[0])
+    )
+    defaults = {("Override", name, "", "Default"): value for name, value in run}
+    for kind in "gradient", "raw", "pretrained":
+        defaults |= {
+            ("features.", n, kind, "Default"): v for n, v in group(f"features={kind}", "features").items()
+        }
+    for name, optimizer in OPTIMIZERS.items():
+        defaults |= {("optimizer.", n, name, "minimize"): v for n, v in asdict(optimizer()).items()}
+    for title, kind in ("Soft-MMP", "softmmp"), ("ECOC", "ecoc"):
+        defaults |= {("model.", n, "", title): v for n, v in group(f"model={kind}", "model").items()}
+        for name in OPTIMIZERS:
+            model = CLASSIFIERS[kind](optimizer=name)
+            defaults |= {("optimizer.", n, name, title): v for n, v in asdict(model.make_optimizer()).items()}
+            defaults["Iterations", "max_iter", name, title] = model.iterations()
+    return defaults
+
+
+def test_the_settings_page_has_every_setting_with_its_default_and_no_other():
+    assert documented_defaults() == actual_defaults()
