@@ -77,6 +77,8 @@ def actual_defaults():
         pair for pair in dotted(compose([])).items() if not re.match(r"(model|optimizer|features)\.", pair[0])
     )
     defaults = {("Override", name, "", "Default"): value for name, value in run}
+    root = "Override", "data.root", "", "Default"
+    defaults[root] = f"~/{Path(defaults[root]).relative_to(Path.home()).as_posix()}"
     for kind in "gradient", "raw", "pretrained":
         defaults |= {
             ("features.", n, kind, "Default"): v for n, v in group(f"features={kind}", "features").items()

@@ -49,7 +49,7 @@ def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | No
         return None
     # Where the corners agree, a wide patch is a filled shape, unless there is far stronger ink on it.
     inked_on = depth.max() > 0.6 * contrast > np.ptp(paper)
-    ends = np.quantile(_border(paper), [0.15, 0.85]) if inked_on else []
+    ends = np.quantile(_border(paper), [0.15, 0.85] if inked_on else [])
     if np.ptp([*paper[[0, 0, -1, -1], [0, -1, 0, -1]], *ends]) < UNEVEN * contrast + np.median(depth):
         return None
     # A mirror would fold a slanting shadow into a wedge, whose tip would pass for ink.

@@ -94,7 +94,7 @@ def of_runs(rows: Sequence[tuple[str, Sequence[Sequence[Mapping[str, float]]]]])
         for history in histories:
             steps, style = [row["iteration"] for row in history], ("-", "--", ":")[number // 10 % 3]
             for axes, name, scale in (left, "objective/mean", 1), (right, "error/val", 100):
-                axes.plot(steps, [scale * row[name] for row in history], f"C{number % 10}{style}.", alpha=0.8)
+                axes.plot(steps, [scale * row[name] for row in history], f".{style}C{number % 10}", alpha=0.8)
     left.set(xlabel="iteration", title="Objective", yscale="log")
     right.set(xlabel="iteration", title="Validation error (%)")
     firsts = np.cumsum([0, *(len(histories) for _, histories in rows)])[:-1]

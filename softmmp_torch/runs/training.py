@@ -159,7 +159,7 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
         for name, key in (("training", "train"), ("validation", "val"), ("test", "test"))
     )
     weightiest = [
-        f"{printable(name)} {share:.0%}" for name, share in (m["columns"] or {}).items() if share >= 0.005
+        f"{printable(name)} ({share:.0%})" for name, share in (m["columns"] or {}).items() if share >= 0.005
     ]
     return "\n".join(
         [

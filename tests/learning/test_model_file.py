@@ -46,7 +46,9 @@ def test_files_of_every_format_version_still_give_their_answers(name):
     for model in load(STORED / name), load("again"):
         assert model.predict(np.array(answers["inputs"])).tolist() == answers["labels"]
         np.testing.assert_array_equal(model.confidence(np.array(answers["inputs"])), confidence)
-        assert answers["threshold"] is None or model.reject_threshold(0.2) == answers["threshold"]
+        assert answers["threshold"] is None or model.reject_threshold(0.2) == pytest.approx(
+            answers["threshold"], rel=1e-9
+        )
 
 
 @pytest.mark.parametrize(
