@@ -1,7 +1,5 @@
 """Both models on images, large tables and embeddings, beside a tuned RBF SVC, an MLP and boosting."""
 
-import pickle
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -34,20 +32,12 @@ Row = dict[str, Any]
 
 def measure(model: Any, data: Split, fit_seconds: float) -> Row:
     predict_seconds = min(timed(model.predict, data.test_x[:1000]) for _ in range(3))
-    return {
-        "error": data.error(model),
-        "fit": fit_seconds,
-        "predict": 1e3 * predict_seconds,
-        "size": len(pickle.dumps(model)) / 1e6,
-    }
+    return {"error": data.error(model), "fit": fit_seconds, "predict": 1e3 * predict_seconds}
 
 
 def ours(data: Split, who: str, seed: int) -> Row:
     model = MODELS[who](random_state=seed, device="cpu")
     row = measure(model, data, timed(model.fit, data.x, data.y))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(file := Path(folder, "model"))
-        row["size"] = file.stat().st_size / 1e6
     return row | {
         "log-loss": log_loss(data.test_y, model.predict_proba(data.test_x.astype(float))),
         "map": model.structure_["map"],
@@ -108,7 +98,7 @@ def errors(root: Path) -> None:
         ["Data", *columns],
         [[name, *(error(name, who) for who in columns)] for name in DATA],
     )
-    costs = {"fit": "fit (s)", "predict": "prediction (µs)", "size": "size (MB)"}
+    costs = {"fit": "fit (s)", "predict": "prediction (µs)"}
     print_table(
         "Cost",
         ["Data", *(f"{who} {title}" for title in costs.values() for who in ("Our", "SVC's"))],

@@ -119,8 +119,7 @@ def detection(root: Path) -> None:
         (root, name, who, seed)
         for name in names
         for who in racers
-        for seed in SEEDS
-        if who in MODELS or name in TABLES or not seed
+        for seed in SEEDS[: 3 if name in TABLES else 2 if who in MODELS else 1]
     ]
     runs: dict[tuple[str, str], list[Scores]] = {}
     for (_, name, *_), results in on_each_core(one_model, jobs).items():

@@ -12,7 +12,8 @@ from softmmp_torch.learning.fitted import Fitted
 from softmmp_torch.learning.folds import by_turns
 from softmmp_torch.learning.projection import Scaling, class_means, principal_axes
 
-MOST_AXES = 384
+MOST_AXES = 64
+"""Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
 CLASS_AXES = 16
 """Along this many axes each class has a spread of its own."""
 EXEMPLARS = 2048
@@ -20,9 +21,9 @@ MOST_SAMPLES = 20_000
 FAR = 1e6
 """In column widths. Further values are clipped only so that their squares stay finite."""
 KNOTS = 128
-RIDGE = 0.3
+RIDGE = 3.0
 """Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
-OWN = 0.9
+OWN = 0.97
 """The share of a class's covariance that is its own. The rest is pooled."""
 
 
@@ -173,7 +174,8 @@ class Familiarity(Fitted):
         from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
         # The last three are rare ways to be strange, so they must be plainer before they count.
         ways = [
-            (from_class + from_exemplar) / 2,
+            # An ordinary sample near the centre is also near its class. Noise is not.
+            (from_class + from_exemplar) / 2 + (-from_centre - 1.5).relu(),
             torch.where(from_span > 3, from_span - 1.5, -FAR),
             torch.where(from_centre < -2.5, -from_centre - 1, -FAR),
             torch.where(measures[:, 4] > 0.25, 4 + 2 * measures[:, 4].clamp(min=0.25).log(), -FAR),
