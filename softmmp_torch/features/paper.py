@@ -13,6 +13,8 @@ LEAST_SIDE = 40
 WORKING_SIDE = 224
 UNEVEN = 0.06
 """Light that varies by less than this share of the image's contrast is left alone."""
+FAINTEST_INK = 0.1
+"""Marks of less than this share of it are grain, on an empty field in the shade."""
 
 
 def has_room(shape: Sequence[int]) -> bool:
@@ -54,8 +56,11 @@ def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | No
         return None
     # A mirror would fold a slanting shadow into a wedge, whose tip would pass for ink.
     paper = without_ink(np.pad(image, widest, mode="edge"), widest)[widest:-widest, widest:-widest]
+    depth = np.abs(paper - image)
+    if depth.max() < FAINTEST_INK * contrast:
+        return np.zeros_like(depth)
     dimmed = dark_ink and image.min() >= 0  # Shade takes the same share from ink as from paper.
-    return np.abs(paper - image) / (np.maximum(paper, 0.1 * paper.max()) if dimmed else 1)
+    return depth / (np.maximum(paper, 0.1 * paper.max()) if dimmed else 1)
 
 
 def _fills_the_frame(depth: np.ndarray) -> bool:
@@ -94,4 +99,6 @@ def _without_specks(ink: np.ndarray) -> np.ndarray:
     patches, count = ndimage.label(ink > 0.25, np.ones((3, 3)))
     masses = np.bincount(patches.ravel(), (ink**2).ravel(), count + 1)
     masses[[0, *slivers(patches)]] = 0
+    if masses.max() < max(min(ink.shape) / 8, masses.sum() / 8):  # Specks, and no stroke among them.
+        return np.zeros_like(ink)
     return ink * ndimage.binary_dilation(masses[patches] > 0.05 * masses.max(), iterations=2)

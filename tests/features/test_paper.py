@@ -56,8 +56,14 @@ def test_clean_strokes_tight_crops_and_filled_shapes_are_left_alone():
     np.testing.assert_array_equal(*(GradientFeatures(clean_paper=c).transform(images) for c in (True, False)))
 
 
+def test_the_specks_that_jpeg_leaves_along_a_shadows_edge_are_no_ink():
+    rng = np.random.default_rng(4)
+    empty = [PAPERS["on_paper"](np.zeros((28, 28)), "shadow's edge", rng) for _ in range(20)]
+    assert GradientFeatures().transform(empty).any(1).mean() <= 0.25  # Coarse grain is left to familiarity.
+
+
 def test_empty_fields_and_pairs_of_characters_are_rejected(reader):
     rng = np.random.default_rng(3)
-    empty = [PAPERS["on_paper"](np.zeros((28, 28)), kind, rng) for kind in PAPERS["KINDS"]]
+    empty = [PAPERS["on_paper"](np.zeros((28, 28)), kind, rng) for kind in PAPERS["KINDS"] * 4]
     pairs = [np.hstack([written(a, rng, 60), written(b, rng, 60)]) for a, b in ("27", "40", "72")]
     assert reader.confidence([*empty, *pairs]).max() < reader.reject_threshold(0.01)
