@@ -19,7 +19,7 @@ HOPELESS = 2.0
 FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
-LARGEST_AUTO_FULL = 40
+LARGEST_AUTO_FULL = 48
 """With more features than this, full covariances cost much and were no better."""
 FULL_RESTARTS = 4
 LARGEST_AUTO_MODEL = 4_000_000
