@@ -15,9 +15,11 @@ from softmmp_torch.data.named import load_named
 SEEDS = 0, 1, 2
 BACKBONES = (
     ("resnet18.a1_in1k", None),
-    ("resnet18.a1_in1k", 128),
     ("resnet50.a1_in1k", None),
-    ("resnet50.a1_in1k", 128),
+    ("efficientnet_b0.ra_in1k", None),
+    ("convnext_tiny.fb_in22k", None),
+    ("vit_small_patch16_224.augreg_in21k_ft_in1k", None),
+    ("vit_small_patch14_dinov2.lvd142m", 224),
 )
 CACHE = "~/.cache/softmmp/embeddings"
 DIGITS = 500

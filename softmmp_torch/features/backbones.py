@@ -77,7 +77,9 @@ def load_backbone(backbone: str | nn.Module, size: int | None) -> Backbone:
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"timm has no model called {backbone!r}. timm.list_pretrained() gives the names.")
     try:
-        return Backbone(timm.create_model(name, pretrained=True, num_classes=0), size)
+        # A transformer has a position for each patch, so it must be built for the size.
+        sized = {"img_size": size} if size and timm.get_pretrained_cfg(name).fixed_input_size else {}
+        return Backbone(timm.create_model(name, pretrained=True, num_classes=0, **sized), size)
     except Exception as error:  # The hub's client has errors of many kinds.
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ValueError(
