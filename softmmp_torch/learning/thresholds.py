@@ -20,6 +20,9 @@ LEAST_SAMPLES = 20
 """An error rate is not estimated from fewer."""
 STEPS = 100
 """The bound tests this many thresholds at most."""
+RESERVE = 0.5
+"""The share of the allowed chance that the tests leave unspent. They are exact for independent trials,
+but the folds' models share their samples, and their settings were chosen on those held out."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     thresholds are tested until one fails, which spends the allowed chance only once. The sequence
     starts where the confidences, not the outcomes, promise the lowest bound.
     """
+    claim = f"An error rate of {max_error:g} cannot be promised with a certainty of {certainty:g}"
+    certainty += RESERVE * (1 - certainty)
     curve, repeats = curve_of(validation), float(validation.repeats or 1)
     samples = int(curve.accepted[-1])
     promised = np.cumsum((1 - curve.thresholds) * np.diff(curve.accepted, prepend=0))
@@ -126,7 +131,6 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     if passed.any():
         return max(float(curve.thresholds[tested[passed][-1]]), lowest_threshold(validation, n_classes))
 
-    claim = f"An error rate of {max_error:g} cannot be promised with a certainty of {certainty:g}"
     for times in np.geomspace(1, 1e5, 200):
         if upper_bounds(curve, certainty, repeats / times)[start] <= max_error:
             needed = math.ceil(times * samples)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import binom, kstest
+from scipy.stats import kstest
 from sklearn.datasets import load_iris
 from sklearn.metrics import roc_auc_score
 
@@ -97,11 +97,11 @@ def test_the_estimate_is_right_on_average_and_the_bound_seldom_exceeded(overconf
         except ValueError:
             continue
     assert np.mean(estimated) == pytest.approx(0.08, rel=0.1)
-    assert len(exceeded) > 100
-    assert sum(exceeded) <= binom.ppf(0.99, 150, 0.05)
+    assert len(exceeded) > 75
+    assert sum(exceeded) <= 0.05 * 150
 
 
 def test_too_few_rows_for_a_bound_are_told_how_many_it_takes():
     clean = held_out(np.full(100, 0.999), np.zeros(100, dtype=bool))
-    with pytest.raises(ValueError, match=r"about 3[01]\d"):  # 0.99 to the 299th is below 0.05.
+    with pytest.raises(ValueError, match=r"about 3[6-9]\d"):  # 0.99 to the 368th is half of 0.05.
         thresholds.bound(clean, 0.01, 0.95, 3)
