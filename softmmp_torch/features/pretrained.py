@@ -42,7 +42,7 @@ class PretrainedFeatures(Encoder):
 
     def __init__(
         self,
-        backbone: str | nn.Module = "resnet50.a1_in1k",
+        backbone: str | nn.Module = "vit_small_patch16_224.augreg_in21k_ft_in1k",
         size: int | None = None,
         batch_size: int = 32,
         cache: str | None = None,

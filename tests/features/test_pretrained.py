@@ -96,6 +96,13 @@ def test_only_timms_own_names_are_loaded(name, photos, hub):
         PretrainedFeatures(name).transform(photos[0])
 
 
+def test_a_transformer_is_built_for_the_size_that_is_asked_for(photos, monkeypatch):
+    timm = pytest.importorskip("timm")
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **own: create(name, depth=1, **own))
+    assert PretrainedFeatures(size=32).transform(photos[0][:2]).shape == (2, 384)
+
+
 def test_gradient_features_point_out_photographs(photos):
     with pytest.warns(UserWarning, match="features=pretrained"):
         GradientFeatures().fit([np.asarray(picture.convert("L")) for picture in photos[0]])
