@@ -21,6 +21,8 @@ from softmmp_torch.optim.rates import population_size
 WIDENINGS = 12
 """How often σ grows tenfold on a flat landscape before the search gives up."""
 LARGEST_POPULATION = 2**14
+OUTDONE = 0.03
+"""IPOP gives up a run whose losses vary by less than this share of their lag behind an earlier run's best."""
 
 
 class Stop(enum.Enum):
@@ -85,7 +87,7 @@ class Search:
         self.worst_fun = -self.best_fun
         self.iterations = self.evaluations = 0
         self.converged = False
-        self._begin(x0)
+        self._begin()
 
     def inside(self, points: Tensor) -> Tensor:
         """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
@@ -139,13 +141,8 @@ class Search:
         if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
             return False
         population = min(2 * population_size(self.optimizer.population, self.x0.shape[1]), LARGEST_POPULATION)
-        self.optimizer, start = replace(self.optimizer, population=population), self.x0
-        self.converged = True
-        if self.box is not None:  # Anywhere in the middle four fifths of the box.
-            shares = torch.rand(start.shape, generator=self.generator, dtype=start.dtype, device=start.device)
-            anywhere = self.box.low[:, 0].lerp(self.box.high[:, 0], 0.1 + 0.8 * shares)
-            start = anywhere.where(anywhere.isfinite() & (self.free > 0), start)
-        self._begin(start)
+        self.optimizer, self.converged = replace(self.optimizer, population=population), True
+        self._begin()
         return True
 
     def result(self) -> Result:
@@ -164,18 +161,17 @@ class Search:
         )
         return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations)
 
-    def _begin(self, start: Tensor) -> None:
-        if self.box is not None:
-            start = self.box.outside(start[:, None])[:, 0]
+    def _begin(self) -> None:
+        start = self.x0 if self.box is None else self.box.outside(self.x0[:, None])[:, 0]
         self.state = self.optimizer.init(
             *(each.repeat_interleave(self.copies, 0) for each in (start, self.free))
         )
         self.age, self.informed = 0, torch.zeros_like(self.state.stopped)
-        self.last = None
+        self.last, self.earlier_best = None, self.best_fun.repeat_interleave(self.copies)
         self.history: deque[Tensor] = deque(maxlen=2000)
 
     def _settled(self) -> Tensor:
-        """Converged; or its generations' best losses have stood still, or stopped falling, for long."""
+        """Converged, or outdone; or its generations' best losses have stood still or stopped falling."""
         state: Any = self.state
         (_, size), population = state.x.shape, len(state.rates.weights)
         short, long = 10 + 30 * size // population, min(1000, 100 + int(50 * size**1.5 / population))
@@ -183,7 +179,8 @@ class Search:
         if len(self.history) >= short:
             history = torch.stack(list(self.history), dim=1)
             least, most = history[:, -short:].aminmax(dim=1)
-            settled = settled | (most - least <= 1e-11 * least.abs().clamp(min=1))
+            still = (1e-11 * least.abs().clamp(min=1)).maximum(OUTDONE * (least - self.earlier_best))
+            settled = settled | (most - least <= still)
             if history.shape[1] >= 2 * long:
                 earlier, later = history[:, -2 * long : -long], history[:, -long:]
                 settled = settled | (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
