@@ -45,7 +45,7 @@ class Delimited:
                 break
 
     def count_rows(self, most: int) -> int:
-        return count_lines(self.path, most)
+        return count_lines(self.path, most, len(self.preview[-1][1]))
 
     def blocks(
         self, first: int, width: int, rows: int, verbatim: Collection[int], used: Collection[int]

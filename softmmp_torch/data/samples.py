@@ -51,4 +51,5 @@ class Samples:
 
 
 def numbered(prefix: object, numbers: Any) -> np.ndarray:
-    return np.array([f"{prefix}:{number}" for number in numbers], dtype=object)
+    start = f"{prefix}:"
+    return np.array([f"{start}{number}" for number in numbers], dtype=object)

@@ -18,9 +18,10 @@ class Totals:
         self.rows, self.words = 0, set[tuple[int, str]]()
 
     def add(self, cells: pd.DataFrame) -> None:
-        values = np.nan_to_num(self._numbers(cells), copy=False, posinf=0, neginf=0)
-        self.sums += values.sum(0)
-        self.addends += np.count_nonzero(values, axis=0)
+        values = self._numbers(cells)
+        counts = np.isfinite(values) & (values != 0)
+        self.sums += values.sum(0, where=counts)
+        self.addends += np.count_nonzero(counts, axis=0)
         self.rows += len(cells)
         self.words |= self._words(cells)
 
@@ -38,7 +39,7 @@ class Totals:
         table = cells[self.features]
         if not all(map(types.is_numeric_dtype, set(table.dtypes))):
             table = table.apply(lambda column: pd.to_numeric(column.astype(object), errors="coerce"))
-        return table.to_numpy(float, na_value=np.nan, copy=True)
+        return table.to_numpy(float, na_value=np.nan)
 
     def _words(self, cells: pd.DataFrame) -> set[tuple[int, str]]:
         texts = (p for p, dtype in enumerate(cells.dtypes) if not types.is_numeric_dtype(dtype))

@@ -62,7 +62,8 @@ class Geometry(Fitted):
         white = turned / self.spreads - self.means[classes]
         forgiven = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
         from_class = (white.square().sum(1) - forgiven) * self.class_scales[classes]
-        from_exemplar = length + (self.exemplars.square().sum(1) - 2 * turned @ self.exemplars.T).amin(1)
+        to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
+        from_exemplar = length + to_each.amin(1)
         whole = centred.square().sum(1)
         distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)
         excess = self._excess(x, scaled, scaling).amax(1, keepdim=True)

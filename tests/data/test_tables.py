@@ -162,7 +162,11 @@ def test_the_uci_files_load_as_they_are(name, shape, classes):
 def test_gaps_words_and_quotes_come_through():
     samples = read('a,b,note,kind\n,2,"x, ""y""\nz",p\n?,NA,w,q\n3,4,w,\n5,6,,p\n', label="KIND")
     assert samples.names.tolist() == ["table.csv:2", "table.csv:4", "table.csv:6"]
-    assert samples.x.fillna(0).to_numpy().tolist() == [[0, 2, 'x, "y"\nz'], [0, 0, "w"], [5, 6, 0]]
+    assert samples.x.astype(object).fillna(0).to_numpy().tolist() == [
+        [0, 2, 'x, "y"\nz'],
+        [0, 0, "w"],
+        [5, 6, 0],
+    ]
 
 
 @pytest.mark.parametrize("header", ["", "colour,shape,kind\n"])
