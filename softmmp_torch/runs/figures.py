@@ -154,14 +154,17 @@ def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
         seen = getattr(model.encoder_, "seen", None)
         across = 4 if seen else 6
         rows = -(-len(worst) // across)
-        figure = Figure(figsize=(9, 0.7 + (1.3 if seen else 1.6) * rows), layout="constrained")
+        two_lines = across * max(map(len, captions), default=0) > 120
+        height = (1.3 if seen else 1.6) + 0.15 * two_lines
+        figure = Figure(figsize=(9, 0.7 + height * rows), layout="constrained")
         for place, (index, caption) in enumerate(zip(worst, captions, strict=True), start=1):
             axes = figure.add_subplot(rows, across, place, xlim=(0, 2.05 if seen else 1), ylim=(0, 1))
             axes.set_axis_off()
             _draw(axes, x[index], left=0, cmap="gray")
             if seen:
                 _draw(axes, seen(x[index]), left=1.05, cmap="Blues")
-            axes.set_title(caption, fontsize=9, parse_math=False)
+            title = caption.replace(" → ", "\n→ ") if two_lines else caption
+            axes.set_title(title, fontsize=8 if two_lines else 9, parse_math=False)
     else:
         figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
         lines = (
