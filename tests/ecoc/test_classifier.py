@@ -56,11 +56,11 @@ def test_each_option_has_an_effect(option, pixels):
     assert np.array_equal(proba.argmax(1), changed.predict(pixels[0]))
 
 
-def test_a_short_code_spreads_out_as_far_as_regularization_asks(pixels):
-    settings = BASE | {"n_bits": 6, "max_iter": 8}
+def test_a_crowded_code_spreads_out_as_far_as_regularization_asks(pixels):
+    settings = BASE | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 8}
     codes = (ECOCClassifier(**settings, regularization=weight).fit(*pixels).code_ for weight in (0, 0.8))
-    crowded, spread = (sum((code @ code.T == 4).ravel()) for code in codes)  # Pairs one bit apart.
-    assert spread < crowded
+    crowded, spread = (pair_distances(check_code(code)).mean() for code in codes)
+    assert spread > crowded + 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"network": "madaline", "code_objective": "empirical"}])

@@ -186,7 +186,10 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
     log, command = Path("broken/train.log"), ["train", *arguments, "--out", "broken"]
     for stop, iteration in (signal.SIGINT, 15), (signal.SIGTERM, 40), (signal.SIGKILL, 70):
         process = subprocess.Popen(
-            [sys.executable, "-m", "softmmp_torch", *command], stderr=subprocess.PIPE, text=True
+            [sys.executable, "-m", "softmmp_torch", *command],
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
         )
         while process.poll() is None and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
             time.sleep(0.005)
