@@ -33,6 +33,9 @@ class Curve:
     accepted: np.ndarray
     mistakes: np.ndarray
 
+    def at(self, cuts: np.ndarray) -> "Curve":
+        return Curve(self.thresholds[cuts], self.accepted[cuts], self.mistakes[cuts])
+
 
 def curve_of(validation: Validation) -> Curve:
     confidence, wrong = validation.confidence.numpy(), validation.wrong.numpy()
@@ -127,12 +130,12 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     start = int(upper_bounds(Curve(curve.thresholds, curve.accepted, cautious), certainty, repeats).argmin())
     grid = np.searchsorted(curve.accepted, np.linspace(0, samples, STEPS + 1))
     tested = np.unique([start, *grid[grid > start]])
-    passed = np.logical_and.accumulate(upper_bounds(curve, certainty, repeats)[tested] <= max_error)
+    passed = np.logical_and.accumulate(upper_bounds(curve.at(tested), certainty, repeats) <= max_error)
     if passed.any():
         return max(float(curve.thresholds[tested[passed][-1]]), lowest_threshold(validation, n_classes))
 
     for times in np.geomspace(1, 1e5, 200):
-        if upper_bounds(curve, certainty, repeats / times)[start] <= max_error:
+        if upper_bounds(curve.at(tested[:1]), certainty, repeats / times).item() <= max_error:
             needed = math.ceil(times * samples)
             raise ValueError(f"{claim} from {samples:,} held-out samples. It would take about {needed:,}.")
     error, surest = curve.mistakes[start] / curve.accepted[start], int(curve.accepted[start])
