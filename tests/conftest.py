@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,10 @@ from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all that torch and the rest have imported.
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +43,7 @@ def quick(request):
         settings = {"random_state": 0, "validation_fraction": 0.5, "device": "cpu"} | settings
         if request.param == "softmmp":
             return SoftMMPClassifier(**{"max_iter": 6, "check_every": 3, "n_components": 2} | settings)
-        return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 64} | settings)
+        return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings)
 
     return build
 

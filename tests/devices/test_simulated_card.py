@@ -23,7 +23,7 @@ def test_the_card_catches_planted_faults(fault, card):
 
 @pytest.mark.parametrize("kind", ["table", "images"])
 def test_a_whole_fit_resumes_saves_and_predicts(kind, quick, blobs, digits, card):
-    x, y = blobs if kind == "table" else (digits[0][:200], digits[1][:200])
+    x, y = blobs if kind == "table" else (part[digits[1] < 4][:120] for part in digits)
     checkpoints = []
 
     def keep(progress):
@@ -55,7 +55,7 @@ def test_other_kinds_of_start(settings, blobs, card):
 
 
 def test_transfers_do_not_grow_with_the_images_or_the_calls(quick, digits, card):
-    model = quick(device="cuda", n_distortions=0).fit(digits[0][:100], digits[1][:100])
+    model = quick(device="cuda", n_distortions=0).fit(digits[0][:100], digits[1][:100] % 3)
     model.predict(digits[0][:2])
     card.uploads = 0
     model.predict(list(digits[0][:200]))

@@ -23,7 +23,7 @@ EXPECTED_FAILURES = {
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_scikit_learns_estimator_checks(quick):
-    model = quick()
+    model = quick(patience=5)  # One check asks for 1,000 iterations.
     if model.KIND == "ecoc":  # Its trials of the maps would take a minute over these hundreds of fits.
         model.set_params(map="mixed", epoch_size=300)
     check_estimator(model, expected_failed_checks=EXPECTED_FAILURES)
@@ -39,7 +39,7 @@ def test_arrays_frames_and_tensors_give_one_model(quick, blobs):
 
 def test_grid_search_over_a_pipeline_and_pickle(quick, digits):
     images, labels = digits[0][:300], digits[1][:300]
-    pipeline = make_pipeline(GradientFeatures(), quick(n_features=20))
+    pipeline = make_pipeline(GradientFeatures(), quick(n_features=20, map="plain"))
     search = GridSearchCV(pipeline, {"gradientfeatures__grid": [1, 5]}, cv=2).fit(images, labels)
     assert search.best_params_ == {"gradientfeatures__grid": 5}
     assert np.array_equal(pickle.loads(pickle.dumps(search)).predict(images), search.predict(images))
@@ -96,9 +96,8 @@ def test_a_weight_of_zero_removes_the_sample(quick, blobs):
 )
 def test_each_shared_option_has_an_effect(option, quick, digits):
     images, labels = digits[0][:100], digits[1][:100]
-    plain, changed = (
-        quick(**{"n_features": 10} | o).fit(images, labels).predict_proba(images) for o in ({}, option)
-    )
+    usual = {"n_features": 10, "map": "plain"}
+    plain, changed = (quick(**usual | o).fit(images, labels).predict_proba(images) for o in ({}, option))
     assert not np.array_equal(plain, changed)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.kernel_ridge import KernelRidge
 
-from softmmp_torch import SoftMMPClassifier
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.learning.ridge import solve_exactly
 
 
@@ -54,7 +54,8 @@ def test_class_weight_raises_the_recall_of_its_class(weight, quick):
     assert recalls[1] > recalls[0] + 0.2
 
 
-def test_a_class_of_a_few_rows_among_thousands_is_found(quick):
+@pytest.mark.parametrize("kind", [SoftMMPClassifier, ECOCClassifier])
+def test_a_class_of_a_few_rows_among_thousands_is_found(kind):
     rng, y = np.random.default_rng(0), np.append(np.arange(2500) % 2, [2] * 55)
     x = rng.normal(size=(len(y), 6)) + 6 * np.eye(6)[y]
-    assert np.mean(quick().fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8
+    assert np.mean(kind(max_iter=6, random_state=0).fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8

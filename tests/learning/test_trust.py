@@ -8,6 +8,7 @@ from scipy.stats import kstest
 from sklearn.datasets import load_iris
 from sklearn.metrics import roc_auc_score
 
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.learning import thresholds
 from softmmp_torch.learning.validation import Validation
 
@@ -78,8 +79,9 @@ def test_one_strange_cell_is_rejected_and_named(column, value, quick):
     assert verdicts.column.tolist() == ["", column]
 
 
-def test_a_row_between_two_classes_is_ambiguous(quick):
-    model, row = quick().fit(*shifted(600, 3)), shifted(1, 0)[0]
+@pytest.mark.parametrize("kind", [SoftMMPClassifier, ECOCClassifier])
+def test_a_row_between_two_classes_is_ambiguous(kind):
+    model, row = kind(max_iter=6, random_state=0).fit(*shifted(600, 3)), shifted(1, 0)[0]
     row[0, :3] = 1.5, 1.5, 0
     assert model.explain(row, 0.9).reason.tolist() == ["ambiguous"]
 

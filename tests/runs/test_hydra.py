@@ -12,19 +12,11 @@ from PIL import Image
 
 from softmmp_torch import load
 from softmmp_torch.optim import minimize
-from softmmp_torch.runs import figures
 from softmmp_torch.runs.monitor import Monitor
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5", "model.map=plain"
-
-
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    """They take longer than these runs' training."""
-    monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
-    monkeypatch.setattr(figures, "of_code", lambda *_: {})
-    monkeypatch.setattr(figures, "save_all", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 @pytest.fixture

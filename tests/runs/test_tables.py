@@ -42,6 +42,7 @@ def test_a_real_file_and_its_frame_get_the_same_labels(name, label, softmmp):
     assert (labels == frame[int(label) if label.isdigit() else label]).mean() > 0.7
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_run_tells_what_it_made_of_the_columns_and_can_be_overruled(frame, softmmp):
     frame.assign(zip=[10115, 20095] * 150).to_csv("t.csv", index=False)
     errors = softmmp("train", "--data", "t.csv", "--label", "kind", "--categorical", "7", *QUICK)[2]
@@ -52,6 +53,7 @@ def test_the_run_tells_what_it_made_of_the_columns_and_can_be_overruled(frame, s
 
 
 @pytest.mark.parametrize("total", ["{sums},,,", "{sums},Total,,"])
+@pytest.mark.usefixtures("no_pictures")
 def test_a_bad_row_costs_that_row_and_totals_get_no_label(total, frame, softmmp):
     frame.to_csv("t.csv", index=False)
     softmmp("train", "--data", "t.csv", "--label", "kind", *QUICK)
@@ -71,6 +73,7 @@ def test_a_bad_row_costs_that_row_and_totals_get_no_label(total, frame, softmmp)
     assert all(f"bad.csv, row {number}" in errors for number in (3, 5, 7))
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_test_labels_with_a_full_stop_are_matched_with_a_warning(frame, softmmp):
     frame = frame.assign(kind=np.array(["low", "mid", "high"])[frame["kind"]])
     frame.to_csv("a.csv", index=False)
@@ -83,6 +86,7 @@ def test_test_labels_with_a_full_stop_are_matched_with_a_warning(frame, softmmp)
 
 
 @pytest.mark.parametrize("flags", [(), ("--groups", "writer")])
+@pytest.mark.usefixtures("no_pictures")
 def test_duplicates_and_groups_stay_on_one_side_of_the_test_split(flags, softmmp):
     rng = np.random.default_rng(0)
     x = np.tile(rng.normal(size=(100, 8)), (3, 1)) + 1e-3 * rng.normal(size=(300, 8)) * bool(flags)

@@ -114,12 +114,14 @@ def test_the_papers_settings_end_finite(overrides, softmmp, table):
 
 
 @pytest.mark.parametrize(("sigma", "warned"), [(0.01, False), (30, True)])
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_that_ruins_its_start_says_so(sigma, warned, softmmp, table):
     settings = "optimizer=cmaes", f"optimizer.sigma={sigma}", "model.keep=last"
     _, _, errors = softmmp("train", "--data", table, "--out", "run", *QUICK, *settings)
     assert ("steps may be too large" in errors) == warned
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
     x, y = blobs
     np.savez("d.npz", x=x, y=y)
@@ -155,6 +157,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, softmmp)
     assert not list(Path().rglob("*.*"))
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_sweep_jobs_error_reaches_its_log(softmmp, table):
     assert softmmp("train", "--data", table, "--out", "sweep", "-m", "max_iter=-1,0")[0] == 1
     assert "max_iter must be" in Path("sweep/0_max_iter=-1/train.log").read_text()
@@ -170,6 +173,7 @@ def test_no_run_is_overwritten(softmmp, table, monkeypatch):
     assert len({folders.claim(None, "run") for _ in range(3)}) == 3
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, table):
     arguments = (
         "--data",
@@ -212,6 +216,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
     assert "already finished" in softmmp(*command)[1]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_without_a_checkpoint_starts_over(softmmp, table):
     softmmp("train", "--data", table, *QUICK, "--out", "run")
     Path("fresh").mkdir()
@@ -227,6 +232,7 @@ def test_help_does_not_import_torch():
     assert " torch" not in result.stderr
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_an_idx_run_finds_its_label_file_from_another_folder(softmmp, blobs, monkeypatch):
     x, y = blobs
     Path("x.idx").write_bytes(struct.pack(">4B2I", 0, 0, 13, 2, *x.shape) + x.astype(">f4").tobytes())
@@ -237,6 +243,7 @@ def test_an_idx_run_finds_its_label_file_from_another_folder(softmmp, blobs, mon
     assert softmmp("train", "--resume", ".")[0] == 0
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_feature_is_not_taken_for_the_label(softmmp):
     Path("first.csv").write_text("grape,acid\n" + "".join(f"{i % 2},{i}.5\n" for i in range(30)))
     assert "30 values in 30 rows" in softmmp("train", "--data", "first.csv")[2]
