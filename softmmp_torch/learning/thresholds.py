@@ -33,9 +33,6 @@ class Curve:
     accepted: np.ndarray
     mistakes: np.ndarray
 
-    def at(self, cuts: np.ndarray) -> "Curve":
-        return Curve(self.thresholds[cuts], self.accepted[cuts], self.mistakes[cuts])
-
 
 def curve_of(validation: Validation) -> Curve:
     confidence, wrong = validation.confidence.numpy(), validation.wrong.numpy()
@@ -107,10 +104,10 @@ def _smooth_errors(
     return expit(minimize(loss, at_its_word, bounds=[(None, None), (0, None), (0, None)]).x @ terms)
 
 
-def upper_bounds(curve: Curve, certainty: float, repeats: float = 1.0) -> np.ndarray:
+def upper_bounds(mistakes: np.ndarray, accepted: np.ndarray, certainty: float, repeats: float) -> np.ndarray:
     """At each threshold, the highest error rate that an exact binomial test leaves standing."""
-    mistakes, right = curve.mistakes / repeats, (curve.accepted - curve.mistakes) / repeats
-    return np.where(right > 0, beta.ppf(certainty, mistakes + 1, np.maximum(right, 1e-9)), 1.0)
+    wrong, right = mistakes / repeats, (accepted - mistakes) / repeats
+    return np.where(right > 0, beta.ppf(certainty, wrong + 1, np.maximum(right, 1e-9)), 1.0)
 
 
 def bound(validation: Validation, max_error: float, certainty: float, n_classes: int) -> float:
@@ -127,15 +124,19 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     promised = np.cumsum((1 - curve.thresholds) * np.diff(curve.accepted, prepend=0))
     # Allowing for a mistake more than promised keeps the start clear of one stroke of bad luck.
     cautious = np.minimum(1.5 * promised + repeats, curve.accepted)
-    start = int(upper_bounds(Curve(curve.thresholds, curve.accepted, cautious), certainty, repeats).argmin())
+    start = int(upper_bounds(cautious, curve.accepted, certainty, repeats).argmin())
     grid = np.searchsorted(curve.accepted, np.linspace(0, samples, STEPS + 1))
     tested = np.unique([start, *grid[grid > start]])
-    passed = np.logical_and.accumulate(upper_bounds(curve.at(tested), certainty, repeats) <= max_error)
+    bounds = upper_bounds(curve.mistakes[tested], curve.accepted[tested], certainty, repeats)
+    passed = np.logical_and.accumulate(bounds <= max_error)
     if passed.any():
         return max(float(curve.thresholds[tested[passed][-1]]), lowest_threshold(validation, n_classes))
 
     for times in np.geomspace(1, 1e5, 200):
-        if upper_bounds(curve.at(tested[:1]), certainty, repeats / times).item() <= max_error:
+        if (
+            upper_bounds(curve.mistakes[start], curve.accepted[start], certainty, repeats / times)
+            <= max_error
+        ):
             needed = math.ceil(times * samples)
             raise ValueError(f"{claim} from {samples:,} held-out samples. It would take about {needed:,}.")
     error, surest = curve.mistakes[start] / curve.accepted[start], int(curve.accepted[start])
