@@ -23,7 +23,7 @@ def test_the_card_catches_planted_faults(fault, card):
 
 @pytest.mark.parametrize("kind", ["table", "images"])
 def test_a_whole_fit_resumes_saves_and_predicts(kind, quick, blobs, digits, card):
-    x, y = blobs if kind == "table" else (part[digits[1] < 4][:120] for part in digits)
+    x, y = blobs if kind == "table" else (digits[0][:200], digits[1][:200])
     checkpoints = []
 
     def keep(progress):

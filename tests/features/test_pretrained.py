@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-from softmmp_torch import GradientFeatures, PretrainedFeatures, SoftMMPClassifier, load
+from softmmp_torch import GradientFeatures, PretrainedFeatures, load
 
 
 def small_backbone(seed=0):
@@ -84,11 +84,10 @@ def test_from_a_folder_to_predictions_with_each_image_embedded_once(photos, hub,
     assert "not those that this model was trained on" in softmmp("predict", "sweep/0_seed=0", "photos")[2]
 
 
-def test_the_backbone_is_exported_with_the_model(photos):
+def test_the_backbone_is_exported_with_the_model(photos, quick):
     pytest.importorskip("onnxruntime")
-    features = PretrainedFeatures(small_backbone())
-    model = SoftMMPClassifier(features=features, map="plain", max_iter=2, random_state=0)
-    assert model.fit(*photos).export("model.onnx").largest_difference < 1e-3
+    model = quick(features=PretrainedFeatures(small_backbone()), map="plain").fit(*photos)
+    assert model.export("model.onnx").largest_difference < 1e-3
 
 
 @pytest.mark.parametrize("name", ["hf-hub:someone/model", "local-dir:.", "no_such_model"])
