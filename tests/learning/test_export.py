@@ -59,7 +59,7 @@ def test_images_of_any_small_size(digits):
 
 
 def test_a_version_1_model_exports_and_a_graph_that_disagrees_is_not_written(blobs, monkeypatch):
-    model = load(Path(__file__).parent / "stored" / "v1-softmmp.safetensors")
+    model = load(Path(__file__).parents[1] / "stored" / "v1-softmmp.safetensors")
     model.export("model.onnx")
     x = blobs[0][:, : model.n_features_in_]
     assert_agrees(model, x, x)

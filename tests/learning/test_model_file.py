@@ -13,7 +13,7 @@ import torch
 from softmmp_torch import GradientFeatures, load
 from softmmp_torch.learning import archive
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.mark.parametrize("labels", [["007", "NA", "é"], [3, 5, -1], [1.0, 2.0, 4.0], [True, False, True]])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,19 @@ import pandas as pd
 import pytest
 
 from softmmp_torch import load
+from softmmp_torch.runs.checkpoints import Checkpoints
 
 TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
-STORED = Path(__file__).parents[1] / "learning" / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 QUICK = "max_iter=0", "model.validation_fraction=0.5", "--out", "run"
+
+
+def interrupted(function):
+    def call(*arguments):
+        function(*arguments)
+        raise KeyboardInterrupt
+
+    return call
 
 
 def predictions(softmmp, *arguments):
@@ -116,16 +126,25 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
     )
 
 
-@pytest.mark.parametrize(("kind", "train_error"), [("softmmp", 0.025), ("ecoc", 0.125)])
-def test_a_version_1_run_resumes(kind, train_error, blobs, digits, softmmp):
-    """The errors are those with which commit 82a5111 finished these runs."""
+@pytest.mark.parametrize(
+    ("run", "train_error"),
+    [("v1-softmmp", 0.025), ("v1-ecoc", 0.125), ("v2-softmmp", 0.141), ("v2-ecoc", 0.181)],
+)
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, softmmp, monkeypatch):
+    """The errors are those with which that release finished these runs."""
+    runpy.run_path(str(STORED / "tables.py"))["orders"]().to_csv("orders.csv", index=False)
     rows = (
         ",".join([str(i), *(f"{v:.4f}" for v in blobs[0][i]), ["1", "2", "10"][blobs[1][i]]])
         for i in range(300)
     )
     Path("table.csv").write_text("\n".join(["id,a,b,c,d,kind", *rows]) + "\n")
     np.savez("digits.npz", x=digits[0][:90], y=digits[1][:90] % 3)
-    shutil.copytree(STORED / f"v1-{kind}-run", "run")
+    shutil.copytree(STORED / f"{run}-run", "run")
+    with monkeypatch.context() as patch:  # It must also resume from the checkpoint that it writes itself.
+        patch.setattr(Checkpoints, "due", True)
+        patch.setattr(Checkpoints, "write", interrupted(Checkpoints.write))
+        assert softmmp("train", "--resume", "run")[0] == 130
     status, _, errors = softmmp("train", "--resume", "run")
     assert (status, "Resuming at iteration 2" in errors) == (0, True), errors
     assert load("run").history_[-1]["error/train"] == pytest.approx(train_error, abs=0.03)
