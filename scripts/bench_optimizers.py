@@ -33,7 +33,7 @@ def defaults(root: Path) -> None:
         "First objective",
         "Last objective",
         "Iterations",
-        "Kept",
+        "KeptIterate",
         "Fit (s)",
     ]
     print_table("Default settings", header, rows.values())

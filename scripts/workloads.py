@@ -65,7 +65,7 @@ def make_trainer(x: Any, labels: Any, device: str = "cpu", **settings: Any) -> S
 
 
 def evaluator_of(trainer: SoftMMPTrainer) -> Evaluator:
-    return trainer.review(trainer.init(), torch.Generator(trainer.x.device)).lesson
+    return trainer.review(trainer.init(), torch.Generator(trainer.x.device)).objective
 
 
 def generations_of(trainer: SoftMMPTrainer, count: int) -> Callable[[], Any]:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from softmmp_torch.ecoc.classifier import ECOCClassifier
-    from softmmp_torch.features.gradient import GradientFeatures
-    from softmmp_torch.features.pixels import RawPixels
-    from softmmp_torch.features.pretrained import PretrainedFeatures
-    from softmmp_torch.features.table import TableEncoder
+    from softmmp_torch.features.images.gradient import GradientFeatures
+    from softmmp_torch.features.images.pixels import RawPixels
+    from softmmp_torch.features.images.pretrained import PretrainedFeatures
+    from softmmp_torch.features.tables.encoder import TableEncoder
     from softmmp_torch.loading import load
     from softmmp_torch.softmmp.classifier import SoftMMPClassifier
 
@@ -24,11 +24,11 @@ __all__ = [
 
 _HOMES = {
     "ECOCClassifier": "ecoc.classifier",
-    "GradientFeatures": "features.gradient",
+    "GradientFeatures": "features.images.gradient",
     "SoftMMPClassifier": "softmmp.classifier",
-    "PretrainedFeatures": "features.pretrained",
-    "RawPixels": "features.pixels",
-    "TableEncoder": "features.table",
+    "PretrainedFeatures": "features.images.pretrained",
+    "RawPixels": "features.images.pixels",
+    "TableEncoder": "features.tables.encoder",
     "load": "loading",
 }
 

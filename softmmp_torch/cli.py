@@ -79,9 +79,9 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
     elif arguments.multirun:
         raise ValueError("torchrun shares out one run. For a sweep, choose a Hydra launcher instead.")
     else:
-        from softmmp_torch.runs.team import lead_or_assist
+        from softmmp_torch.runs.torchrun import run_on_ranks
 
-        lead_or_assist(lambda: _train(arguments))
+        run_on_ranks(lambda: _train(arguments))
     return 0
 
 

@@ -44,7 +44,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def default_torch_state() -> Iterator[None]:
     """Set aside what the calling program has told torch: its default type and device, TF32, autocast
     and inference mode. Any of them would change a fit, or break it. Also explain a GPU that is full."""
     with ExitStack() as stack:

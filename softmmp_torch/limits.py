@@ -1,12 +1,12 @@
 """The largest data that training accepts. Each limit is checked before memory is allocated for it."""
 
-MOST_VALUES = 1_000_000_000
+MAX_VALUES = 1_000_000_000
 """Samples × columns, distorted copies included."""
-MOST_PAIRS = 250_000_000
+MAX_PAIRS = 250_000_000
 """Samples × classes, distorted copies included."""
-MOST_COLUMNS = 100_000
-MOST_CLASSES = 2000
-MOST_FEATURES = 1024
+MAX_COLUMNS = 100_000
+MAX_CLASSES = 2000
+MAX_FEATURES = 1024
 """Principal components kept."""
 
 

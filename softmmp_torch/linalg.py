@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-LARGEST_BATCHED = 32
+MAX_BATCHED_SIZE = 32
 """On a GPU, torch is reported to loop over larger matrices, with a wait for each."""
-MOST_IN_A_BATCH = 16_384
+MAX_BATCH = 16_384
 """cuSOLVER is reported to refuse batches of about twice this."""
 
 
@@ -16,9 +16,9 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """
     size = matrices.shape[-1]
     batch = matrices.reshape(-1, size, size).double()
-    if len(batch) > 1 and LARGEST_BATCHED < size <= 256:
+    if len(batch) > 1 and MAX_BATCHED_SIZE < size <= 256:
         batch = batch.cpu()
-    values, vectors = zip(*map(torch.linalg.eigh, batch.split(MOST_IN_A_BATCH)), strict=True)
+    values, vectors = zip(*map(torch.linalg.eigh, batch.split(MAX_BATCH)), strict=True)
     return torch.cat(values).view(matrices.shape[:-1]).to(matrices), torch.cat(vectors).reshape(
         matrices.shape
     ).to(matrices)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from softmmp_torch.ecoc.classifier import ECOCClassifier
-from softmmp_torch.learning.model_file import load_model
 from softmmp_torch.softmmp.classifier import SoftMMPClassifier
+from softmmp_torch.storage.model_file import load_model
 
 CLASSIFIERS = {classifier.KIND: classifier for classifier in (SoftMMPClassifier, ECOCClassifier)}
 

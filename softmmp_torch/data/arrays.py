@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_bytes
-from softmmp_torch.limits import MOST_VALUES, check_limit
+from softmmp_torch.limits import MAX_VALUES, check_limit
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
@@ -88,7 +88,7 @@ def _npy_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.
 def _read_whole(
     path: Path, file: IO[bytes], shape: tuple[int, ...], by_column: bool, dtype: np.dtype
 ) -> np.ndarray:
-    check_limit(f"values in {path}", math.prod(shape), MOST_VALUES)
+    check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
     content = _read_exactly(path, file, math.prod(shape) * dtype.itemsize)
     array = np.frombuffer(content, dtype).reshape(shape, order="F" if by_column else "C")
     return array.astype(str if dtype.kind == "S" else dtype.newbyteorder("="))
@@ -117,7 +117,7 @@ def _blocks(
                 f"{path} has {shape[0]} samples, but its {name} have the shape {list(part.shape)}."
             )
     if query.labelled:
-        check_limit(f"values in {path}", math.prod(shape), MOST_VALUES)
+        check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
     step = shape[0] if by_column else max(1, BLOCK_VALUES // math.prod(sides))
     for first in range(0, shape[0], step):
         rows = range(shape[0])[first : first + step]

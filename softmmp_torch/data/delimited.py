@@ -14,13 +14,13 @@ from pandas.api import types
 
 from softmmp_torch.data.grid import PREVIEW, Block, Row, squared_up, tidy
 from softmmp_torch.data.streams import count_lines
-from softmmp_torch.features.cells import AMBIGUOUS, GAPS, SPELLED
+from softmmp_torch.features.tables.cells import AMBIGUOUS, GAPS, SPELLED
 
 DELIMITERS = "\t", ";", ",", "|", " "
 """In order of preference: a file with semicolons may well have commas in its numbers."""
 LONGEST_CELL = 1000
 """In lines. A quotation mark that stays open for longer is a mistake."""
-SPARE = 8
+EXTRA_CELLS = 8
 """Cells looked at past the table's last column."""
 WITH_COMMA = re.compile(r"[-+−]?(\d*|[1-9]\d{0,2}([.\s]\d{3})+),\d+([eE][-+]?\d+)?")
 
@@ -64,7 +64,7 @@ class Delimited:
     def _parse_block(
         self, block: list[Line], width: int, verbatim: Collection[int], commas: bool
     ) -> pd.DataFrame:
-        delimiter, columns = self.dialect["delimiter"], range(width + SPARE)
+        delimiter, columns = self.dialect["delimiter"], range(width + EXTRA_CELLS)
         # Given a header and `usecols`, pandas takes rows of any length.
         text = "".join([delimiter.join(map(str, columns)), "\n", *(text for _, text in block)])
         cells = pd.read_csv(

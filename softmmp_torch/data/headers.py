@@ -9,8 +9,8 @@ from typing import Any
 
 from softmmp_torch.data.grid import Row, filled
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.cells import GAPS_AMONG_NUMBERS
-from softmmp_torch.features.columns import folded
+from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS
+from softmmp_torch.features.tables.layout import folded
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
 NUMERIC = re.compile(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Head:
+class TableStart:
     """What the first rows of a table show."""
 
     names: list[str] | None
@@ -39,7 +39,7 @@ class Head:
         )
 
 
-def find_head(preview: list[Row], query: Query) -> Head:
+def find_head(preview: list[Row], query: Query) -> TableStart:
     """Split the first rows into titles, which are skipped, a header if there is one, and the body."""
     rows = [(number, filled(cells)) for number, cells in preview]
     sample = rows[len(rows) // 2 :]
@@ -89,16 +89,16 @@ def _names_words(rows: list[Row], known: set[str], query: Query) -> bool:
     return 4 * repeated <= len(top)
 
 
-def _without_header(rows: list[Row], width: int, query: Query) -> Head:
+def _without_header(rows: list[Row], width: int, query: Query) -> TableStart:
     """`width` counts up to the last filled cell, and so falls short where the last is often empty."""
     cut = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     width = max(width, *(len(filled(cells)) for _, cells in rows if len(cells) == cut))
     if query.layout and query.layout.width and width + 1 < query.layout.width <= cut + 1:
         width = min(cut, query.layout.width)
-    return Head(None, rows, width)
+    return TableStart(None, rows, width)
 
 
-def _with_header(rows: list[Row], index: int, width: int) -> Head:
+def _with_header(rows: list[Row], index: int, width: int) -> TableStart:
     names = _names(rows[index][1])
     if index:
         log.info("The header is row %d. The rows above it are skipped.", rows[index][0])
@@ -107,7 +107,7 @@ def _with_header(rows: list[Row], index: int, width: int) -> Head:
         raise ValueError(
             f"the header in row {rows[index][0]} has {len(names)} cells, but most rows have {width}"
         )
-    return Head(names, rows[index + 1 :], width)
+    return TableStart(names, rows[index + 1 :], width)
 
 
 def _names(cells: list[Any]) -> list[str]:

@@ -19,7 +19,7 @@ FORMATS = [
 ]
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 SUFFIXES_OF_VERSION_1 = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"}
-MOST_PIXELS = 64_000_000
+MAX_PIXELS = 64_000_000
 SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 TURNS = dict(
     enumerate(
@@ -63,8 +63,8 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             pixels = (_to_colour if in_colour else _to_grey)(_upright(image))
         if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from softmmp_torch.checks import listed
-from softmmp_torch.limits import MOST_CLASSES, check_limit
+from softmmp_torch.limits import MAX_CLASSES, check_limit
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
     """`labels` as text. One that the model lacks takes the spelling of the one class that it must mean."""
     distinct, which = np.unique(labels.astype(str), return_inverse=True)
-    check_limit("labels (does --label name the right column?)", len(distinct), MOST_CLASSES)
+    check_limit("labels (does --label name the right column?)", len(distinct), MAX_CLASSES)
     classes = known.astype(str).tolist()
     matched = _respelled(distinct.tolist(), classes, label_value)
     loosely = _respelled(

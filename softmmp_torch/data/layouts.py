@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from softmmp_torch.checks import listed
-from softmmp_torch.data.headers import LABEL_NAMES, Head, is_numeric, is_position
+from softmmp_torch.data.headers import LABEL_NAMES, TableStart, is_numeric, is_position
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.columns import Layout, find_names, folded
+from softmmp_torch.features.tables.layout import Layout, find_names, folded
 
 log = logging.getLogger(__name__)
 
 
-def find_layout(head: Head, query: Query) -> Layout:
+def find_layout(head: TableStart, query: Query) -> Layout:
     """Choose the label and the features of a training table."""
     unused = {find_column(head, name) for name in [*query.ignore, query.groups] if name}
     unused |= {
@@ -36,7 +36,7 @@ def find_layout(head: Head, query: Query) -> Layout:
     return Layout(positions, names, head.width, label, head.names[label])
 
 
-def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
+def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
     """Find the model's columns in another table: by name where both have names, else by position."""
     label, used = find_column(head, query.label) if query.label else None, trained.used
     names = trained.names and [trained.names[column] for column in used]
@@ -72,7 +72,7 @@ def match_layout(head: Head, query: Query, trained: Layout) -> Layout:
     )
 
 
-def find_column(head: Head, wanted: str) -> int:
+def find_column(head: TableStart, wanted: str) -> int:
     names = head.names or []
     if (position := _named(names, wanted)) is not None:
         return position
@@ -91,7 +91,7 @@ def _named(names: list[str], wanted: str) -> int | None:
     return names.index(wanted) if wanted in names else alike[0] if len(alike) == 1 else None
 
 
-def _guess_label(head: Head, columns: Sequence[int]) -> int:
+def _guess_label(head: TableStart, columns: Sequence[int]) -> int:
     """The column named like a label; or the only one of text, if it repeats itself; or the last."""
     named = [p for p in columns if head.names and head.names[p].lower() in LABEL_NAMES]
     text = [p for p in columns if not is_numeric(head.column(p)) and any(c != "" for c in head.column(p))]

@@ -11,10 +11,10 @@ import numpy as np
 from softmmp_torch.data.labels import label_value
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
-from softmmp_torch.features.columns import Layout
-from softmmp_torch.limits import MOST_COLUMNS, MOST_VALUES, check_limit
+from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 
-Row = tuple[int, str, dict[int, float]]
+SparseRow = tuple[int, str, dict[int, float]]
 
 
 def is_libsvm(start: bytes) -> bool:
@@ -46,9 +46,9 @@ def _measure(path: Path, in_memory: bool = True) -> Layout:
     first, last, samples = 1, 1, 0
     for _, _, values in _rows(path):
         first, last, samples = min(first, *values, 1), max(last, *values, 1), samples + 1
-        check_limit(f"columns in {path}", last, MOST_COLUMNS)
+        check_limit(f"columns in {path}", last, MAX_COLUMNS)
         if in_memory:
-            check_limit(f"values in {path}", last * samples, MOST_VALUES)
+            check_limit(f"values in {path}", last * samples, MAX_VALUES)
     return Layout(list(range(first, last + 1)), from_libsvm=True)
 
 
@@ -65,7 +65,7 @@ def _match(path: Path, features: int) -> Layout:
     return Layout(list(range(seen[0], seen[0] + features)), from_libsvm=True)
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _rows(path: Path) -> Iterator[SparseRow]:
     with open_text(path) as file:
         for line, text in enumerate(file, start=1):
             if not (words := text.partition("#")[0].split()):

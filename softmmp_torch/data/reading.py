@@ -17,7 +17,7 @@ from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.streams import open_bytes
 from softmmp_torch.data.tables import read_table, refuse_header_as_sample
-from softmmp_torch.limits import MOST_VALUES, check_limit
+from softmmp_torch.limits import MAX_VALUES, check_limit
 
 Reader = Callable[[Path, Query], Iterator[Samples]]
 BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromkeys(
@@ -38,7 +38,7 @@ def read_labelled(path: Path, query: Query) -> Samples:
         if block.faults:
             raise ValueError(block.faults[0])
         blocks.append(block)
-        check_limit(f"values or more in {path}", values := values + block.x.size, MOST_VALUES)
+        check_limit(f"values or more in {path}", values := values + block.x.size, MAX_VALUES)
     x, y, names, groups = (
         _joined([getattr(b, part) for b in blocks]) for part in ("x", "y", "names", "groups")
     )

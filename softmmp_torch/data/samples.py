@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.features.columns import Layout
+from softmmp_torch.features.tables.layout import Layout
 
 BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""

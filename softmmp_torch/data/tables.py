@@ -19,8 +19,8 @@ from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
 from softmmp_torch.data.totals import Totals
 from softmmp_torch.data.typed import Parquet, Workbook
-from softmmp_torch.features.columns import Layout
-from softmmp_torch.limits import MOST_COLUMNS, MOST_VALUES, check_limit
+from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
         grid = _open(path, query, stack)
         if not grid.preview:
             return
-        check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MOST_COLUMNS)
+        check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
         try:
             head = replace(find_head(grid.preview, query), label_is_last=isinstance(grid, Arff))
             if not head.body:
@@ -43,8 +43,8 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
             columns = len(layout.positions)
             check_limit(
                 f"values or more in {path}",
-                columns * grid.count_rows(MOST_VALUES // columns + 1),
-                MOST_VALUES,
+                columns * grid.count_rows(MAX_VALUES // columns + 1),
+                MAX_VALUES,
             )
 
         verbatim = {position for position in (layout.label_position, groups) if position is not None}

@@ -11,7 +11,7 @@ import pandas as pd
 from softmmp_torch.data.grid import PREVIEW, Block, Row, filled, squared_up, tidy
 from softmmp_torch.data.headers import LABEL_NAMES, looks_numeric
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.columns import folded
+from softmmp_torch.features.tables.layout import folded
 
 
 class Workbook:

@@ -8,28 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
+from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
-from softmmp_torch.ecoc.designs import DESIGNS, MOST_BITS, code_from_means, make_code
+from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
-from softmmp_torch.learning.candidates import HANDICAPS, Candidate
-from softmmp_torch.learning.chain import Network
-from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.folds import Folds
-from softmmp_torch.learning.rounds import trial
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.neighbourhoods import class_means
 from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.training.candidates import HANDICAPS, Candidate
+from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.folds import Folds
+from softmmp_torch.training.rounds import trial
 
 STARTS = "class_means", *DESIGNS
-MOST_WEIGHTS = 20_000_000
+MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS = 3
-LEAST_BATCHES = 20
+MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
 
@@ -171,7 +171,7 @@ class ECOCClassifier(Classifier):
                 check_choice(name, value, words)
             else:
                 check_code(value)
-        check_number("n_bits", self.n_bits, whole=True, least=1, most=MOST_BITS, words=[None])
+        check_number("n_bits", self.n_bits, whole=True, least=1, most=MAX_BITS, words=[None])
         check_number("hidden", self.hidden, whole=True, least=1)
         check_number("epoch_size", self.epoch_size, whole=True, least=1, most=1e8, words=[None])
         check_number("batch_size", self.batch_size, whole=True, least=1, most=1e6)
@@ -203,7 +203,7 @@ class ECOCClassifier(Classifier):
     def _first_code(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
         if isinstance(design, str) and design == "class_means":
-            return {"code": code_from_means(ranks.agreed(_whitened_means(folds)), self.n_bits, seed)}
+            return {"code": code_from_means(distributed.broadcast(_whitened_means(folds)), self.n_bits, seed)}
         if isinstance(design, str):
             return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
         code = check_code(design)
@@ -216,18 +216,18 @@ class ECOCClassifier(Classifier):
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
         code = start["code"]
         samples, features = folds.x.shape[2:]
-        if (weights := code.shape[1] * self.hidden * features) > MOST_WEIGHTS:
+        if (weights := code.shape[1] * self.hidden * features) > MAX_WEIGHTS:
             raise ValueError(
-                f"The networks would have {weights:,} weights, over the limit of {MOST_WEIGHTS:,}. "
+                f"The networks would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
-        if self.network == "madaline" and ranks.count() > 1:
+        if self.network == "madaline" and distributed.world_size() > 1:
             raise ValueError("Madalines learn one sample at a time, so processes cannot share their work.")
         self.structure_ = {"n_bits": code.shape[1]}
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(
             epochs=self.iterations(),
-            epoch_size=self.epoch_size or max(samples, LEAST_BATCHES * batch_size),
+            epoch_size=self.epoch_size or max(samples, MIN_BATCHES * batch_size),
             batch_size=batch_size,
             code_epochs=int(self.code_share * self.iterations()) if self._learns_code else 0,
             learning=self._code_learning(),

@@ -9,7 +9,7 @@ from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.nn.codes import pair_distances
 
 DESIGNS = "one_per_class", "random", "hadamard"
-MOST_BITS = 4096
+MAX_BITS = 4096
 
 
 def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int = 0) -> Tensor:
@@ -22,7 +22,7 @@ def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int 
     """
     check_choice("design", design, DESIGNS)
     check_number("n_classes", n_classes, whole=True, least=2)
-    check_number("n_bits", n_bits, whole=True, least=1, most=MOST_BITS, words=[None])
+    check_number("n_bits", n_bits, whole=True, least=1, most=MAX_BITS, words=[None])
     fewest = (n_classes - 1).bit_length()
     if n_bits is not None and n_bits < fewest:
         raise ValueError(

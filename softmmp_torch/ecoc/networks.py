@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
 from softmmp_torch.ecoc.fast_gradient import TrainedNetworks
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
 
-LENGTH = 10.0
+SAMPLE_NORM = 10.0
 """The typical length that the samples are scaled to, so one step size suits any count of features."""
-BIAS_INPUT = LENGTH / 2
+BIAS_INPUT = SAMPLE_NORM / 2
 """A Madaline's constant input. Beside samples of that length, an input of 1 would hardly learn."""
 
 Layers = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -49,7 +49,7 @@ class Perceptrons:
         size = self.hidden * (self.features + 2) + 1
         x0 = torch.zeros(problems, size, device=generator.device)
         weights, _, out_weights, _ = self.layers(x0)
-        weights.normal_(0, 1 / LENGTH, generator=generator)
+        weights.normal_(0, 1 / SAMPLE_NORM, generator=generator)
         out_weights.normal_(0, 1 / self.hidden, generator=generator)
         return self.optimizer.init(x0, torch.ones_like(x0))
 
@@ -60,9 +60,9 @@ class Perceptrons:
 
     def objective(self, x: Tensor, batch: Batch) -> Tensor:
         """The M-step's losses, `[problems, population]`, for `[problems, population, parameters]`."""
-        inputs, samples = ranks.share(batch.x.mT).mT, batch.x.shape[1]
+        inputs, samples = distributed.shard(batch.x.mT).mT, batch.x.shape[1]
         targets, weights = (
-            ranks.share(each).unflatten(0, (len(inputs), -1)) for each in (batch.targets, batch.weights)
+            distributed.shard(each).unflatten(0, (len(inputs), -1)) for each in (batch.targets, batch.weights)
         )
         folds, bits, population = len(inputs), targets.shape[1], x.shape[1]
 
@@ -74,7 +74,7 @@ class Perceptrons:
                 losses.append(bit_losses(activations, targets[:, rows, None]) @ weights[:, rows, :, None])
             return torch.cat(losses, dim=1).flatten(0, 1)[..., 0]
 
-        return ranks.summed(data_term, x) / samples + self.weight_decay * x.square().sum(2)
+        return distributed.sum_over_ranks(data_term, x) / samples + self.weight_decay * x.square().sum(2)
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
         """One optimizer step, of which the share `pace` is taken."""
@@ -99,7 +99,7 @@ class Madalines:
 
     def init(self, problems: int, generator: torch.Generator) -> State:
         size = self.hidden * (self.features + 1)
-        x0 = torch.randn(problems, size, generator=generator, device=generator.device) / LENGTH**2
+        x0 = torch.randn(problems, size, generator=generator, device=generator.device) / SAMPLE_NORM**2
         return State(x0, torch.ones_like(x0), stopped=x0.new_zeros(problems, dtype=torch.bool))
 
     def layers(self, x: Tensor) -> Layers:

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
-from softmmp_torch.ecoc.networks import LENGTH, Batch, Madalines, Perceptrons, activations
-from softmmp_torch.learning.folds import Folds
-from softmmp_torch.learning.rounds import Review
-from softmmp_torch.nn.code_learning import CodeLearning, first_priors
+from softmmp_torch import distributed
+from softmmp_torch.ecoc.networks import SAMPLE_NORM, Batch, Madalines, Perceptrons, activations
+from softmmp_torch.nn.code_learning import CodeLearning, initial_priors
 from softmmp_torch.nn.code_step import regulariser
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
+from softmmp_torch.training.folds import Folds
+from softmmp_torch.training.rounds import Review
 
-RARE = 0.05
+OVERSAMPLING_SHARE = 0.05
 """A class smaller than this share of the average is shown more often, or most batches would lack it."""
 
 
@@ -65,12 +65,12 @@ class ECOCTrainer:
     ) -> None:
         self.folds, self.networks, self.plan = folds, networks, plan
         self.bits = code.shape[1]
-        self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / LENGTH
+        self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / SAMPLE_NORM
         self.weights = folds.weights / folds.weights.mean(1, keepdim=True)
         sizes = folds.labels.bincount()
-        repeats = (RARE * len(folds.labels) / (len(sizes) * sizes)).ceil().long()
+        repeats = (OVERSAMPLING_SHARE * len(folds.labels) / (len(sizes) * sizes)).ceil().long()
         self.shown = torch.repeat_interleave(repeats[folds.labels])
-        priors = first_priors(code)
+        priors = initial_priors(code)
         self.first = ECOCState(
             networks.init(folds.n_folds * self.bits, generator), code, priors, code.new_zeros(())
         )
@@ -131,7 +131,9 @@ class ECOCTrainer:
     def _activations(self, parameters: Tensor) -> Tensor:
         """`[problems, samples]`, for the first folds' networks or for all."""
         folds = zip(parameters.split(self.bits), self.folds.x[:, 0] / self.unit, strict=False)
-        return torch.cat([ranks.map_samples(partial(activations, self.networks, own), x) for own, x in folds])
+        return torch.cat(
+            [distributed.map_samples(partial(activations, self.networks, own), x) for own, x in folds]
+        )
 
     def _learn_code(self, state: ECOCState, generator: torch.Generator) -> tuple[ECOCState, Tensor]:
         """The E-step and the code step. Also returns the next M-step's targets."""

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor, nn
 
 from softmmp_torch.devices import resolve_device
-from softmmp_torch.features.columns import Layout
+from softmmp_torch.features.tables.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self.layout_.select(X) if self.layout_ and isinstance(X, pd.DataFrame) else X
 
 
-class Borrowed(Encoder):
+class WrappedTransformer(Encoder):
     """A user's own transformer. A model file names its class, and the user hands it to `load`."""
 
     KIND = "own"

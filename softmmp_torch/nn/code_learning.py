@@ -82,10 +82,10 @@ class CodeLearning:
         )
         moved = (stepped != code).any(1, keepdim=True)
         owned = neighbourhoods.owned_neighbours(stepped, torch.where(seen, outputs, code))
-        return stepped, neighbourhoods.restrict(torch.where(moved, first_priors(code), priors), owned)
+        return stepped, neighbourhoods.restrict(torch.where(moved, initial_priors(code), priors), owned)
 
 
-def first_priors(code: Tensor) -> Tensor:
+def initial_priors(code: Tensor) -> Tensor:
     """P[t], `[classes, 1 + bits]`: half on the codeword, and the rest shared among its neighbours."""
     priors = code.new_full((len(code), 1 + code.shape[1]), 0.5 / code.shape[1])
     priors[:, 0] = 0.5

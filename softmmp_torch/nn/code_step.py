@@ -10,7 +10,7 @@ from torch import Tensor
 
 from softmmp_torch.nn.codes import pair_distances
 
-DECAY = 0.9
+CONFUSION_DECAY = 0.9
 """With each further bit between two codewords, the log of the chance to confuse them falls by this."""
 
 
@@ -40,8 +40,8 @@ def crowding_slope(code: Tensor, word: Tensor) -> Tensor:
     Unlike R, this hardly feels the many distant codewords, which would drown the few that matter.
     """
     distances = (code.shape[1] - code @ word) / 2
-    chances = torch.where(distances > 0, (-DECAY * distances).exp(), 0)
-    return -chances @ torch.expm1(-DECAY * code * word)
+    chances = torch.where(distances > 0, (-CONFUSION_DECAY * distances).exp(), 0)
+    return -chances @ torch.expm1(-CONFUSION_DECAY * code * word)
 
 
 def step_code(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.checks import check_choice
-from softmmp_torch.nn.code_learning import CodeLearning, first_priors, no_statistics
+from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, no_statistics
 from softmmp_torch.nn.codes import DECODINGS, check_code, decode, nearness, to_outputs
 from softmmp_torch.nn.head import Head, across_ranks
 from softmmp_torch.nn.precision import full_precision, widened
@@ -82,7 +82,7 @@ class ECOCHead(Head):
             raise ValueError(f"{', '.join(options)} would have no effect without learn_code=True.")
         self.learning = CodeLearning(**options) if learn_code else None
         if learn_code:
-            self.register_buffer("priors", first_priors(self.code))
+            self.register_buffer("priors", initial_priors(self.code))
             self.register_buffer("statistics", no_statistics(self.code))
 
     def activations(self, features: Tensor) -> Tensor:

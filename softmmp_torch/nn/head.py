@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from softmmp_torch.optim import Result, minimize
 
-REFINING: dict[str, dict[str, Any]] = {
+REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},
     "adam": {"lr": 0.005},
     "cmaes": {"sigma": 0.005},
@@ -51,7 +51,7 @@ class Head(nn.Module, abc.ABC):
         start = nn.utils.parameters_to_vector(named.values())[None]
         try:
             self.eval()
-            usual = REFINING.get(method, {}) if isinstance(method, str) else {}
+            usual = REFINE_DEFAULTS.get(method, {}) if isinstance(method, str) else {}
             result = minimize(losses, start, method, max_iter=max_iter, **usual | options)
         finally:
             self.train(training)

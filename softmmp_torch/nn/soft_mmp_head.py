@@ -12,14 +12,14 @@ from softmmp_torch.nn.mixture import diagonal_coefficients, mix
 from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
-MEMORY = 32.0
+RUNNING_SAMPLES = 32.0
 """A class's mixture is centred on the mean of about this many of its latest samples."""
-FLOOR = 0.1
-SHARPNESS = 7.0
+VARIANCE_FLOOR = 0.1
+INITIAL_BETA = 7.0
 """The first β, times the count of features."""
-LEVEL = 4.0
+PEAK_SCORE = 4.0
 """The first score at the centre of a class. The loss draws the class's samples up to it."""
-OF_EQ_6, OF_LEVEL = 0.3, 0.05
+SOFT_MMP_WEIGHT, PEAK_WEIGHT = 0.3, 0.05
 """The weights beside the cross-entropy's. Much more of either kept a weak backbone from learning."""
 
 
@@ -55,8 +55,10 @@ class SoftMMPHead(Head):
         shape = n_classes, n_components, in_features
         self.logits = nn.Parameter(torch.zeros(shape[:2]))
         self.offsets = nn.Parameter(0.1 * torch.randn(shape) * (n_components > 1))
-        self.log_variances = nn.Parameter(torch.full(shape, math.log(1 - FLOOR)))
-        self.pseudo = PseudoProbability(n_classes, kappa=math.exp(LEVEL), beta=SHARPNESS / in_features)
+        self.log_variances = nn.Parameter(torch.full(shape, math.log(1 - VARIANCE_FLOOR)))
+        self.pseudo = PseudoProbability(
+            n_classes, kappa=math.exp(PEAK_SCORE), beta=INITIAL_BETA / in_features
+        )
         self.objective = SoftMMPLoss(n_classes)
         self.register_buffer("sums", torch.zeros(n_classes, in_features + 2))
 
@@ -69,7 +71,7 @@ class SoftMMPHead(Head):
             counts = self.sums[:, -1:]
             anchors = (self.sums[:, :-2] - counts * centre) / counts.clamp(min=1e-6) * scale
             z = (widened(features, self.offsets) - centre) * scale
-            variances = self.log_variances.exp() + FLOOR
+            variances = self.log_variances.exp() + VARIANCE_FLOOR
             coefficients = diagonal_coefficients(self.logits, anchors[:, None] + self.offsets, variances)
             squares, linear, constant = coefficients.flatten(0, 1).split([z.shape[1], z.shape[1], 1], dim=1)
             # Measured from the peak of a standard normal density, so that β turns the score about it.
@@ -81,24 +83,24 @@ class SoftMMPHead(Head):
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The confidence is Eq. 1 of the winner's score, times its share among the classes.
 
-        That score is counted from just below `LEVEL`, or Eq. 1 would round to 1 for most inputs.
+        That score is counted from just below `PEAK_SCORE`, or Eq. 1 would round to 1 for most inputs.
         """
         scores = self(features)
         best, share = scores.amax(1).double(), scores.double().softmax(1).amax(1)
-        return scores, pseudo_probability(best - (LEVEL - 1)) * share
+        return scores, pseudo_probability(best - (PEAK_SCORE - 1)) * share
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Eq. 6, plus the scores' cross-entropy, since Eq. 6 never compares one class with another."""
         if self.training:
-            self._take_note(features.detach(), labels)
+            self._update_statistics(features.detach(), labels)
         scores = self(features)
-        behind = (LEVEL - scores.gather(1, labels[:, None])).relu().log1p().mean()
+        behind = (PEAK_SCORE - scores.gather(1, labels[:, None])).relu().log1p().mean()
         eq_6 = self.objective(pseudo_probability(scores), labels)
-        return functional.cross_entropy(scores, labels) + OF_EQ_6 * eq_6 + OF_LEVEL * behind
+        return functional.cross_entropy(scores, labels) + SOFT_MMP_WEIGHT * eq_6 + PEAK_WEIGHT * behind
 
-    def _take_note(self, features: Tensor, labels: Tensor) -> None:
+    def _update_statistics(self, features: Tensor, labels: Tensor) -> None:
         x = features.to(self.sums.dtype)
         rows = torch.cat([x, x.square().mean(1, keepdim=True), torch.ones_like(x[:, :1])], dim=1)
         sums = across_ranks(torch.zeros_like(self.sums).index_add_(0, labels, rows))
         sums = sums.nan_to_num(0.0, 0.0, 0.0)
-        self.sums.mul_((-sums[:, -1:] / MEMORY).exp()).add_(sums)
+        self.sums.mul_((-sums[:, -1:] / RUNNING_SAMPLES).exp()).add_(sums)

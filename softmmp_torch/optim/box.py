@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MARGIN = 0.05
+BEND_SHARE = 0.05
 """The share of the box's width, at either end, in which the map bends."""
 
 
@@ -48,7 +48,7 @@ class Box:
     @property
     def margin(self) -> Tensor:
         width = self.high - self.low
-        return MARGIN * width.where(width.isfinite(), 1).clamp(min=1e-12)
+        return BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)
 
     def inside(self, x: Tensor) -> Tensor:
         """Where the points `[problems, population, parameters]` of the search lie in the box."""

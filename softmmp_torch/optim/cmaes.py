@@ -15,7 +15,7 @@ from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.covariance import DiagonalCovariance, FullCovariance
 from softmmp_torch.optim.rates import Rates, learning_rates, population_size
 
-LARGEST_AUTO_FULL = 200
+MAX_AUTO_FULL = 200
 """Past this many parameters a full C needs thousands of generations before it has learned much."""
 COVARIANCE_BYTES = 8 * 2**30
 """The most memory that full covariance matrices may take."""
@@ -165,7 +165,7 @@ class CMAES:
     def _is_diagonal(self, x0: Tensor) -> bool:
         needed = FullCovariance.bytes_needed(x0)
         if self.covariance == "auto":
-            return x0.shape[1] > LARGEST_AUTO_FULL or needed > COVARIANCE_BYTES
+            return x0.shape[1] > MAX_AUTO_FULL or needed > COVARIANCE_BYTES
         if self.covariance == "full":
             check_full_covariance_fits(x0)
         return self.covariance == "diagonal"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softmmp_torch.linalg import eigh
 
-SMALLEST_RATIO = 1e-14
+MIN_RATIO = 1e-14
 """Eigenvalues are floored at this share of the largest, so rounding cannot make one negative."""
 
 
@@ -123,7 +123,7 @@ class FullCovariance:
         eye = torch.eye(self.matrix.shape[1], dtype=torch.float64, device=self.matrix.device)
         torch.where(healthy, self.matrix, eye, out=self.matrix)
         values, vectors = eigh(self.matrix)
-        floor = SMALLEST_RATIO * values.abs().amax(1, keepdim=True)
+        floor = MIN_RATIO * values.abs().amax(1, keepdim=True)
         self.basis.copy_(vectors)
         self.scales.copy_(values.abs().clamp(min=floor).sqrt()[:, None])
         torch.bmm(self.basis * self.scales, self.basis.mT, out=self.root)

@@ -18,10 +18,10 @@ from softmmp_torch.optim.descent import Adam, GradientDescent
 from softmmp_torch.optim.from_torch import FromTorch
 from softmmp_torch.optim.rates import population_size
 
-WIDENINGS = 12
+MAX_SIGMA_EXPANSIONS = 12
 """How often σ grows tenfold on a flat landscape before the search gives up."""
-LARGEST_POPULATION = 2**14
-OUTDONE = 0.03
+MAX_POPULATION = 2**14
+STAGNATION_SHARE = 0.03
 """IPOP gives up a run whose losses vary by less than this share of their lag behind an earlier run's best."""
 
 
@@ -125,7 +125,7 @@ class Search:
         if self.last is not None and hasattr(state, "sigma"):
             least, most = self.last.aminmax(dim=1)
             self.informed |= least < most
-            flat = (least == most) & least.isfinite() & ~self.informed & (self.age <= WIDENINGS)
+            flat = (least == most) & least.isfinite() & ~self.informed & (self.age <= MAX_SIGMA_EXPANSIONS)
             lost = least == torch.inf  # Around a mean that was fine, so the steps are too long.
             factor = torch.where(flat, 10.0, torch.where(lost, 0.5, 1.0))[:, None]
             changes: dict[str, Any] = {
@@ -140,7 +140,7 @@ class Search:
         """Whether IPOP has begun again, with twice the population, as every problem had settled."""
         if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
             return False
-        population = min(2 * population_size(self.optimizer.population, self.x0.shape[1]), LARGEST_POPULATION)
+        population = min(2 * population_size(self.optimizer.population, self.x0.shape[1]), MAX_POPULATION)
         self.optimizer, self.converged = replace(self.optimizer, population=population), True
         self._begin()
         return True
@@ -179,7 +179,7 @@ class Search:
         if len(self.history) >= short:
             history = torch.stack(list(self.history), dim=1)
             least, most = history[:, -short:].aminmax(dim=1)
-            still = (1e-11 * least.abs().clamp(min=1)).maximum(OUTDONE * (least - self.earlier_best))
+            still = (1e-11 * least.abs().clamp(min=1)).maximum(STAGNATION_SHARE * (least - self.earlier_best))
             settled = settled | (most - least <= still)
             if history.shape[1] >= 2 * long:
                 earlier, later = history[:, -2 * long : -long], history[:, -long:]

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from softmmp_torch.learning import version1
-from softmmp_torch.learning.archive import read_archive, write_archive
-from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.folders import CHECKPOINT_NAME
+from softmmp_torch.storage import version1
+from softmmp_torch.storage.archive import read_archive, write_archive
+from softmmp_torch.training.estimator import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Checkpoints:
             "patience": str(model.patience),
             "random_state": str(model.random_state),
         }
-        settings = model.lasting_settings() | settings
+        settings = model.fixed_settings() | settings
         then = self.header
         changed = "data" if then.get("data", data_digest) != data_digest else ""
         if any(settings.get(name, value) != value for name, value in then.get("settings", {}).items()):

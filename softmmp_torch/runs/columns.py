@@ -15,10 +15,10 @@ from softmmp_torch.checks import DataWarning
 from softmmp_torch.data.headers import is_position
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.features.columns import Layout, folded
-from softmmp_torch.features.gradient import are_images
-from softmmp_torch.features.table import BadCells, TableEncoder
-from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.features.tables.layout import Layout, folded
+from softmmp_torch.training.estimator import Classifier
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.files import replacing
-from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.loading import load
 from softmmp_torch.runs import comparison, evaluation, figures, terminal
 from softmmp_torch.runs.columns import query_for
-from softmmp_torch.runs.prediction import Predictor, write_mistakes
+from softmmp_torch.runs.prediction import PredictionWriter, write_mistakes
+from softmmp_torch.storage.model_file import MODEL_NAME
+from softmmp_torch.training.estimator import Classifier
 
 OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
 
@@ -55,19 +55,19 @@ def predict(arguments: Namespace) -> int:
             raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
         output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
     with output as file:
-        predictor = Predictor(model, file, arguments.top_k or 0, threshold)
-        predictor.run(arguments.inputs)
-        if not predictor.written:
+        writer = PredictionWriter(model, file, arguments.top_k or 0, threshold)
+        writer.run(arguments.inputs)
+        if not writer.written:
             raise ValueError("Nothing was predicted.")
     if threshold is not None:
-        log.info("Accepted %d of %d samples.", predictor.accepted, predictor.written)
-    if predictor.failures:
+        log.info("Accepted %d of %d samples.", writer.accepted, writer.written)
+    if writer.failures:
         log.error(
             "Predicted %d samples; %d rows or inputs could not be read.",
-            predictor.written,
-            predictor.failures,
+            writer.written,
+            writer.failures,
         )
-    return int(predictor.failures > 0)
+    return int(writer.failures > 0)
 
 
 def export(arguments: Namespace) -> int:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from softmmp_torch.learning.archive import read_archive
-from softmmp_torch.learning.model_file import MODEL_NAME
 from softmmp_torch.runs.config import dotted, read_config
 from softmmp_torch.runs.folders import CONFIG_NAME, read_metrics
 from softmmp_torch.runs.terminal import as_text, printable
+from softmmp_torch.storage.archive import read_archive
+from softmmp_torch.storage.model_file import MODEL_NAME
 
 FIGURES = {
     "train error (%)": ("train_error", 100, ".2f"),

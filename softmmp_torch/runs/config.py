@@ -10,13 +10,13 @@ import torch
 import yaml
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.features.choice import ENCODERS
+from softmmp_torch.features.registry import ENCODERS
 from softmmp_torch.files import replacing
-from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.runs.folders import CONFIG_NAME
 from softmmp_torch.runs.signatures import defaults_of
+from softmmp_torch.training.estimator import Classifier
 
 Config = dict[str, Any]
 

@@ -12,10 +12,10 @@ from sklearn.metrics import confusion_matrix
 from softmmp_torch.checks import listed
 from softmmp_torch.data.labels import match_labels, natural_order
 from softmmp_torch.data.samples import Samples
-from softmmp_torch.features.table import BadCells
-from softmmp_torch.learning.calibration import rejection_curve
-from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.decisions.calibration import rejection_curve
+from softmmp_torch.features.tables.encoder import BadCells
 from softmmp_torch.runs.columns import name_cell
+from softmmp_torch.training.estimator import Classifier
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
 

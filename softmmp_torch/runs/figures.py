@@ -12,14 +12,14 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from softmmp_torch.features.gradient import are_images
-from softmmp_torch.features.pretrained import as_picture
-from softmmp_torch.learning import thresholds
-from softmmp_torch.learning.estimator import Classifier
+from softmmp_torch.decisions import thresholds
+from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.images.pretrained import as_picture
 from softmmp_torch.runs.evaluation import Evaluation
+from softmmp_torch.training.estimator import Classifier
 
-MOST_TICKS = 40
-MOST_NUMBERED = 26
+MAX_TICKS = 40
+MAX_NUMBERED = 26
 
 
 def save(figure: Figure, target: Path | IO[bytes]) -> None:
@@ -204,7 +204,7 @@ def _matrix(values: np.ndarray, title: str, numbers: bool = True, **style: Any) 
     axes.set_title(title)
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
-    if numbers and max(values.shape) <= MOST_NUMBERED:
+    if numbers and max(values.shape) <= MAX_NUMBERED:
         shades = np.asarray(image.norm(values))
         for row, column in np.argwhere(values):
             colour = "white" if shades[row, column] > 0.6 else "black"
@@ -215,7 +215,7 @@ def _matrix(values: np.ndarray, title: str, numbers: bool = True, **style: Any) 
 
 
 def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) -> None:
-    if len(rows) <= MOST_TICKS:
+    if len(rows) <= MAX_TICKS:
         axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
         if columns is not None:
             names = [_short(name) for name in columns]

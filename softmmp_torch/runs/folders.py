@@ -16,7 +16,7 @@ LOG_NAME = "train.log"
 METRICS_NAME = "metrics.json"
 CHECKPOINT_NAME = "checkpoint.safetensors"
 SWEEP_NAME = "sweep.yaml"
-OF_HYDRA = ".hydra", "softmmp.log"
+HYDRA_FILES = ".hydra", "softmmp.log"
 """What Hydra may have put in a job's folder before the run begins."""
 
 
@@ -24,7 +24,7 @@ def claim(out: Path | None, title: str) -> Path:
     """Make `out`, or else a folder under `runs/` that is named by the time and `title`."""
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        if any(file.name not in OF_HYDRA for file in out.iterdir()):
+        if any(file.name not in HYDRA_FILES for file in out.iterdir()):
             raise ValueError(
                 f"{out} is not empty. Choose another --out, or go on with a run there by --resume."
             )
@@ -43,7 +43,7 @@ def claim(out: Path | None, title: str) -> Path:
 
 
 @contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system drops the lock when a process dies, so it is never stale."""
     try:
         lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)

@@ -35,7 +35,7 @@ from softmmp_torch.runs.config import Config, resolve
 from softmmp_torch.runs.training import resume_run, start_run
 
 CONFIGS = "pkg://softmmp_torch.configs"
-OURS_TO_CHOOSE = "."
+AUTOMATIC_FOLDER = "."
 """As one of Hydra's folders in train.yaml."""
 
 log = logging.getLogger(__name__)
@@ -117,14 +117,14 @@ def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
         with redirect_stderr(terminal):
             return start_run(_plain(composed, request), out)
 
-    stay = [_folder("run", Path(OURS_TO_CHOOSE)), "hydra.job.chdir=false", "hydra.output_subdir=null"]
+    stay = [_folder("run", Path(AUTOMATIC_FOLDER)), "hydra.job.chdir=false", "hydra.output_subdir=null"]
     with redirect_stderr(io.StringIO()):  # Hydra would add a line of its own to a failure's one.
         hydra.run(request.config_name, job, request.overrides + stay)
 
 
 def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None:
     job = partial(_sweep_job, request, folder.absolute(), resuming)
-    with folders.alone_in(folder):
+    with folders.locked(folder):
         try:
             hydra.multirun(request.config_name, job, [*request.overrides, _folder("sweep", folder)])
             # A sweeper that draws its values may not have come back to the job that was interrupted.
@@ -143,7 +143,7 @@ def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConf
     """Returns the validation error, for the sweeper to minimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
-    if hydra.sweep.subdir == OURS_TO_CHOOSE:
+    if hydra.sweep.subdir == AUTOMATIC_FOLDER:
         varied = [override for override in hydra.overrides.task if override not in request.overrides]
         name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
         folder = sweep / (
@@ -160,7 +160,7 @@ def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConf
 def _chosen(out: Path | None, of_hydra: str, key: str, request: Request) -> Path | None:
     if out and any(override.startswith(f"{key}=") for override in request.overrides):
         raise ValueError(f"--out and {key} both name the folder. Give one of them.")
-    return out or (None if of_hydra == OURS_TO_CHOOSE else Path(of_hydra))
+    return out or (None if of_hydra == AUTOMATIC_FOLDER else Path(of_hydra))
 
 
 def _folder(kind: str, path: Path) -> str:

@@ -7,12 +7,12 @@ from typing import Self
 import rich.progress
 from rich.console import Console
 
-from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.rounds import Progress
 from softmmp_torch.runs import figures
-from softmmp_torch.runs.board import Board
 from softmmp_torch.runs.checkpoints import Checkpoints
+from softmmp_torch.runs.tensorboard import TensorBoardLogger
 from softmmp_torch.runs.terminal import percent
+from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.rounds import Progress
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Monitor:
             self.board.writer.close()
 
     @cached_property
-    def board(self) -> Board:
+    def board(self) -> TensorBoardLogger:
         """Opened by the first round, so that a fit which is refused leaves no curves."""
-        return Board(self.checkpoints.path.parent, self.checkpoints.iteration)
+        return TensorBoardLogger(self.checkpoints.path.parent, self.checkpoints.iteration)
 
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars

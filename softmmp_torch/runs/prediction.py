@@ -12,20 +12,20 @@ import numpy as np
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
-from softmmp_torch.features.pixels import RawPixels
-from softmmp_torch.features.table import BadCells, TableEncoder
+from softmmp_torch.features.images.pixels import RawPixels
+from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.files import replacing
-from softmmp_torch.learning.estimator import Classifier
 from softmmp_torch.runs.columns import name_cell, query_for
 from softmmp_torch.runs.evaluation import Evaluation
 from softmmp_torch.runs.terminal import as_text
+from softmmp_torch.training.estimator import Classifier
 
 SCORES_IN_A_BLOCK = 2**22
 
 log = logging.getLogger(__name__)
 
 
-class Predictor:
+class PredictionWriter:
     """Writes one row for each sample. What cannot be read is reported, counted and passed over."""
 
     def __init__(self, model: Classifier, file: IO[str], top_k: int, threshold: float | None) -> None:
@@ -48,7 +48,7 @@ class Predictor:
 
     def _write(self, samples: Samples) -> None:
         try:
-            verdicts = self.model.explain(samples.x, self.threshold or 0.0)
+            explanation = self.model.explain(samples.x, self.threshold or 0.0)
         except BadCells as error:
             for row, fault in sorted(error.faults.items()):
                 self._fail(name_cell(samples, row, fault))
@@ -58,15 +58,15 @@ class Predictor:
         except ValueError as error:
             self._fail(f"{samples.names[0]}: {error}")
             return
-        proba = verdicts.probabilities
+        proba = explanation.probabilities
         ranked = np.argsort(-proba, axis=1, kind="stable")[:, : max(1, self.top_k)]
         columns = (
             samples.names,
-            verdicts.confidence.tolist(),
+            explanation.confidence.tolist(),
             ranked.tolist(),
             proba,
-            verdicts.column,
-            verdicts.reason.tolist(),
+            explanation.column,
+            explanation.reason.tolist(),
         )
         for name, sure, best, p, column, reason in zip(*columns, strict=True):
             ranks = (cell for k in best[: self.top_k] for cell in (self.labels[k], f"{p[k]:.6g}"))
@@ -75,7 +75,7 @@ class Predictor:
                 [as_text(name), "" if reason else self.labels[best[0]], f"{sure:.9g}", *ranks, *why]
             )
         self.written += len(samples)
-        self.accepted += int((verdicts.reason == "").sum())
+        self.accepted += int((explanation.reason == "").sum())
 
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         for path in paths:

@@ -5,11 +5,11 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from softmmp_torch.features.choice import ENCODERS
+from softmmp_torch.features.registry import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 
-OF_THE_RUN = "optimizer", "optimizer_options", "max_iter", "features", "device", "random_state"
+RUN_ARGUMENTS = "optimizer", "optimizer_options", "max_iter", "features", "device", "random_state"
 """Arguments that a config sets outside the model's and the features' groups."""
 
 
@@ -21,7 +21,7 @@ def defaults_of(constructor: Any) -> dict[str, Any]:
 def register() -> None:
     """Store `signatures/NAME` for the files in configs/ to build on."""
     for name, constructor in (CLASSIFIERS | ENCODERS | OPTIMIZERS).items():
-        settings = {key: value for key, value in defaults_of(constructor).items() if key not in OF_THE_RUN}
+        settings = {key: value for key, value in defaults_of(constructor).items() if key not in RUN_ARGUMENTS}
         if name in OPTIMIZERS:  # Their values depend on the model. `resolve` fills them in.
             settings = dict.fromkeys(settings)
         ConfigStore.instance().store(name, {"name": name} | settings, group="signatures")

@@ -18,12 +18,12 @@ from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx, read_labelled
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.devices import seeded
-from softmmp_torch.features.cells import GAPS
-from softmmp_torch.features.gradient import are_images
-from softmmp_torch.learning.folds import hold_out
-from softmmp_torch.learning.leaks import find_duplicates, join_units
-from softmmp_torch.limits import MOST_CLASSES, check_limit
+from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.tables.cells import GAPS
+from softmmp_torch.limits import MAX_CLASSES, check_limit
 from softmmp_torch.runs.columns import row_hashes, survey
+from softmmp_torch.training.folds import hold_out
+from softmmp_torch.training.leaks import find_duplicates, join_units
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _read_splits(data: dict[str, Any], query: Query) -> tuple[Samples, Samples |
 def _check_classes(train: Samples, guessed: bool) -> np.ndarray:
     """Each sample's class number, if the labels look like labels."""
     classes, labels, sizes = np.unique(np.asarray(train.y), return_inverse=True, return_counts=True)
-    check_limit("classes (does --label name the right column?)", len(classes), MOST_CLASSES)
+    check_limit("classes (does --label name the right column?)", len(classes), MAX_CLASSES)
     if guessed and len(classes) > max(10, len(train) / 2):
         raise ValueError(
             f"The column taken for the label has {len(classes)} values in {len(train)} rows, so it is "

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from softmmp_torch.checks import DataWarning
 
-MOST_CONFUSION_COLUMNS = 26
+MAX_CONFUSION_COLUMNS = 26
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> None:
@@ -61,7 +61,7 @@ def print_report(report: dict[str, Any]) -> None:
     )
     print()
     classes, confusion = report["classes"], report["confusion"]
-    if len(classes) <= MOST_CONFUSION_COLUMNS:
+    if len(classes) <= MAX_CONFUSION_COLUMNS:
         rows = (
             [label, *(count or "·" for count in row)] for label, row in zip(classes, confusion, strict=True)
         )

@@ -6,13 +6,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
 from softmmp_torch.data.samples import Samples
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.files import replacing
-from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.model_file import MODEL_NAME
-from softmmp_torch.runs import figures, team
+from softmmp_torch.runs import figures, torchrun
 from softmmp_torch.runs.checkpoints import Checkpoints
 from softmmp_torch.runs.columns import fit_on
 from softmmp_torch.runs.config import Config, build_classifier, dotted, read_config, resolve, write_config
@@ -21,20 +19,22 @@ from softmmp_torch.runs.folders import (
     CHECKPOINT_NAME,
     LOG_NAME,
     METRICS_NAME,
-    alone_in,
     claim,
     free_if_unused,
+    locked,
     read_metrics,
 )
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.runs.prediction import write_mistakes
 from softmmp_torch.runs.splits import fingerprint, load_splits
 from softmmp_torch.runs.terminal import log_file, logging_to, percent, printable
+from softmmp_torch.storage.model_file import MODEL_NAME
+from softmmp_torch.training.estimator import Classifier
 
 log = logging.getLogger(__name__)
 
-MOST_COLUMNS_WEIGHED = 2000
-RUINOUS_RISE = 0.1
+MAX_COLUMNS_WEIGHED = 2000
+DIVERGENCE_RISE = 0.1
 """In the training error. Only a run that keeps its last iterate is likely to end so."""
 
 
@@ -45,7 +45,7 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float
     folder = claim(out, title)
     handler = log_file(folder / LOG_NAME, "x")  # Of two runs that start together, only one gets it.
     try:
-        with alone_in(folder):
+        with locked(folder):
             _run_logged(config, folder, handler)
     except (ValueError, OSError):
         if not in_sweep:
@@ -56,7 +56,7 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float
 
 def resume_run(folder: Path) -> float | None:
     config = read_config(folder)
-    with alone_in(folder):
+    with locked(folder):
         if (folder / METRICS_NAME).exists():
             print(f"The run in {folder} is already finished.")
         else:
@@ -73,7 +73,7 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
         except KeyboardInterrupt:
             log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
-        except ranks.LostContact:
+        except distributed.LostContact:
             log.warning("To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
         except Exception as error:
@@ -91,7 +91,7 @@ def _run(config: Config, folder: Path) -> None:
     digest = fingerprint(train, checkpoints.version)
     checkpoints.begin(model, digest)
     with Monitor(model, checkpoints) as monitor:
-        team.hand_out(team.Job(config, digest, checkpoints.resume, checkpoints.version))
+        torchrun.broadcast_job(torchrun.Job(config, digest, checkpoints.resume, checkpoints.version))
         fit_on(model, train, config["data"], callback=monitor, resume=checkpoints.resume)
         seconds = checkpoints.seconds
         model.save(folder / MODEL_NAME)
@@ -117,7 +117,7 @@ def _run(config: Config, folder: Path) -> None:
     summary = _summary(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
     print(summary, flush=True)
-    if metrics["train_error"] > (first := model.history_[0]["error/train"]) + RUINOUS_RISE:
+    if metrics["train_error"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
         log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
 
 
@@ -150,7 +150,7 @@ def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, secon
 
 
 def _has_few_columns(model: Classifier) -> bool:
-    return 0 < len(set(model.encoder_.sources() or ())) <= MOST_COLUMNS_WEIGHED
+    return 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
 
 
 def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:

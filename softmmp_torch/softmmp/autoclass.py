@@ -15,7 +15,7 @@ from softmmp_torch.softmmp.em import (
     tally,
 )
 
-COUNTS = 1, 2, 3, 4, 5, 6, 8, 12
+AUTOCLASS_COUNTS = 1, 2, 3, 4, 5, 6, 8, 12
 
 
 def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator: torch.Generator) -> Tensor:
@@ -23,14 +23,14 @@ def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator
     sizes = (weights > 0).sum(1)
     weights = weights * (sizes / weights.sum(1))[:, None]
     evidence = []
-    for count in COUNTS:
+    for count in AUTOCLASS_COUNTS:
         if count > min(most, z.shape[2]):
             break
         start = seed_responsibilities(z, weights, sizes.clamp(max=count), 2, count, generator)
         estimate = fit_mixtures(z, start, floor=floor, full=False, iterations=10)
         responsibilities = posterior(log_joint(estimate, statistics(z, full=False), floor))
         evidence.append(cheeseman_stutz(z, weights, responsibilities, floor).amax(1))
-    return sizes.new_tensor(COUNTS)[torch.stack(evidence).argmax(0)].minimum(sizes)
+    return sizes.new_tensor(AUTOCLASS_COUNTS)[torch.stack(evidence).argmax(0)].minimum(sizes)
 
 
 def cheeseman_stutz(z: Tensor, weights: Tensor, responsibilities: Tensor, floor: float) -> Tensor:

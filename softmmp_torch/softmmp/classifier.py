@@ -10,14 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
+from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
-from softmmp_torch.learning.candidates import HANDICAPS, Candidate
-from softmmp_torch.learning.chain import Network
-from softmmp_torch.learning.estimator import Classifier
-from softmmp_torch.learning.folds import Folds
-from softmmp_torch.learning.rounds import trial
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
 from softmmp_torch.optim.descent import Adam
@@ -25,11 +21,15 @@ from softmmp_torch.softmmp.evaluator import KERNELS, choose_kernel
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.softmmp.structure import Request, Search, find_finalists, tempered
-from softmmp_torch.softmmp.trainer import SoftMMPTrainer, first_scale
+from softmmp_torch.softmmp.structure import StructureSearch, StructureSettings, find_finalists, tempered
+from softmmp_torch.softmmp.trainer import SoftMMPTrainer, initial_scale
+from softmmp_torch.training.candidates import HANDICAPS, Candidate
+from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.folds import Folds
+from softmmp_torch.training.rounds import trial
 
 TRIAL_STEPS = 20
-LARGEST_FULL = 64
+MAX_FULL = 64
 """The most features for covariance="full", whose statistics grow with their square."""
 
 
@@ -198,15 +198,15 @@ class SoftMMPClassifier(Classifier):
 
     def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
         if self.covariance == "full":
-            candidates = [c for c in candidates if len(c.maps[0].projection.shift) <= LARGEST_FULL]
+            candidates = [c for c in candidates if len(c.maps[0].projection.shift) <= MAX_FULL]
             if not candidates:
-                raise ValueError(f"covariance='full' needs n_features of at most {LARGEST_FULL}.")
+                raise ValueError(f"covariance='full' needs n_features of at most {MAX_FULL}.")
         split = candidates[0].split
         generator = seeded(seed, "start", split.labels.device)
         shares = split.class_weights[0].float() / split.sample_weights.sum()
         log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
 
-        request = Request(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
+        request = StructureSettings(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
         finalists = find_finalists(request, candidates, log_priors, generator)
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
@@ -220,14 +220,14 @@ class SoftMMPClassifier(Classifier):
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 
-    def _start_of(self, search: Search, log_priors: Tensor) -> dict[str, Tensor]:
+    def _start_of(self, search: StructureSearch, log_priors: Tensor) -> dict[str, Tensor]:
         folds, chosen = search.folds, search.best()
         fits = search.samples.fit(
             range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, search.generator
         )
         log_priors = tempered(log_priors, chosen.floor)
 
-        log_beta, pivot = first_scale(fits, chosen.floor, folds)
+        log_beta, pivot = initial_scale(fits, chosen.floor, folds)
         if not isinstance(self.beta, str):
             log_beta = torch.full_like(log_beta, math.log(self.beta))
         log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
@@ -260,7 +260,7 @@ class SoftMMPClassifier(Classifier):
         )
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
         if self.cuda_graph and (
-            not folds.x.is_cuda or ranks.count() > 1 or self.optimizer == "cmaes_reference"
+            not folds.x.is_cuda or distributed.world_size() > 1 or self.optimizer == "cmaes_reference"
         ):
             raise ValueError("cuda_graph needs one process on a GPU, and any optimizer but cmaes_reference.")
         if self.kernel == "triton" and not folds.x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 
-EMPTY = 1e-6
+MIN_COMPONENT_WEIGHT = 1e-6
 """A component with less than this share of its mixture's weight is dropped."""
 
 
@@ -29,7 +29,7 @@ class Estimate:
     @property
     def logits(self) -> Tensor:
         shares = self.masses / self.masses.sum(-1, keepdim=True)
-        return torch.where(shares > EMPTY, shares.log(), ABSENT)
+        return torch.where(shares > MIN_COMPONENT_WEIGHT, shares.log(), ABSENT)
 
     def coefficients(self, floor: float) -> Tensor:
         if self.covariances.ndim == self.means.ndim:
@@ -48,12 +48,15 @@ def fit_mixtures(
     z: Tensor, responsibilities: Tensor, *, floor: float, full: bool, iterations: int
 ) -> Estimate:
     """Alternate M and E from the given weighted responsibilities, and end on an M-step."""
-    lifted, responsibilities = statistics(ranks.share(z), full=full), ranks.share(responsibilities)
+    lifted, responsibilities = (
+        statistics(distributed.shard(z), full=full),
+        distributed.shard(responsibilities),
+    )
     weights = responsibilities.sum(2, keepdim=True)
-    estimate = maximize(ranks.total(tally(lifted, responsibilities)), z.shape[1], full=full)
+    estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     for _ in range(iterations):
         responsibilities = posterior(log_joint(estimate, lifted, floor)).mul_(weights)
-        estimate = maximize(ranks.total(tally(lifted, responsibilities)), z.shape[1], full=full)
+        estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     return estimate
 
 

@@ -8,29 +8,29 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
 from softmmp_torch.checks import require
 from softmmp_torch.devices import has_fast_bfloat16
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp import kernels
-from softmmp_torch.softmmp.kernels import Kernel, Sheet, Tile
+from softmmp_torch.softmmp.kernels import CandidateBatch, Kernel, SampleBatch
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 
 T = TypeVar("T")
 KERNELS = "auto", "float32", "bfloat16", "triton"
-LEAST_COARSE_WORK = 32
+MIN_BFLOAT16_STATISTICS = 32
 """With fewer statistics the product is cheap, and taking differences would cost more than it saves."""
 
 
 def choose_kernel(name: str, compile: bool, statistics: int, device: torch.device) -> Kernel:
     if name == "triton":
         require("triton", "kernel='triton'", "pip install triton")
-        from softmmp_torch.softmmp.fused import fused
+        from softmmp_torch.softmmp.triton_kernel import fused
 
         return fused
     coarse = name == "bfloat16" or (
-        name == "auto" and statistics >= LEAST_COARSE_WORK and has_fast_bfloat16(device)
+        name == "auto" and statistics >= MIN_BFLOAT16_STATISTICS and has_fast_bfloat16(device)
     )
     finish = kernels.compiled() if compile else kernels.in_place
     return partial(kernels.in_bfloat16 if coarse else kernels.in_float32, finish=finish)
@@ -44,23 +44,23 @@ class Evaluator:
     loss: Loss
     pairs: Pairs
     lifted: Tensor
-    """The samples of `pairs`, as in `Sheet`."""
+    """The samples of `pairs`, as in `SampleBatch`."""
     base: Tensor
     kernel: Kernel
-    sheets: dict[tuple[int, int], list[list[Sheet]]] = field(default_factory=dict)
+    batches: dict[tuple[int, int], list[list[SampleBatch]]] = field(default_factory=dict)
     """By the shape of a tile."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ranks.summed(self._share_of_objective, x)
+        return distributed.sum_over_ranks(self._share_of_objective, x)
 
     def gradient(self, x: Tensor) -> Tensor:
         """`[problems, parameters]`, as autograd would give it."""
         model = self.space.decode(x[:, None])
         by_rows = [map(_summed, zip(*parts, strict=True)) for parts in self._tiles(kernels.slopes, model)]
         sums, along_score, along_product, along_targets = (
-            ranks.total(_joined(part)) for part in zip(*by_rows, strict=True)
+            distributed.all_reduce(_joined(part)) for part in zip(*by_rows, strict=True)
         )
-        along_targets.addmm_(model.targets[:, 0], self._parting).sub_(self._parting[0])
+        along_targets.addmm_(model.targets[:, 0], self._gap_curvature).sub_(self._gap_curvature[0])
         slope = self.space.pull_back(model, sums, along_score, along_product, along_targets)
         return slope.addcmul_(x, self._penalties, value=2)
 
@@ -69,7 +69,7 @@ class Evaluator:
         return self.loss.penalties(self.space)
 
     @cached_property
-    def _parting(self) -> Tensor:
+    def _gap_curvature(self) -> Tensor:
         """The curvature of Eq. 6's first term, ω·(high - low - 1)², in the two soft targets."""
         return (2 * self.loss.omega) * (2 * torch.eye(2, device=self.lifted.device) - 1)
 
@@ -81,26 +81,30 @@ class Evaluator:
                 for parts in self._tiles(kernels.plain if x.requires_grad else self.kernel, model)
             ]
         )
-        return of_data.add(self.loss.of_model(x, model, self._penalties), alpha=1 / ranks.count())
+        return of_data.add(self.loss.of_model(x, model, self._penalties), alpha=1 / distributed.world_size())
 
-    def _tiles(self, kernel: Callable[[Tile, Sheet], T], model: Candidates) -> Iterator[list[T]]:
-        """For a few problems at a time, what `kernel` makes of each sheet of their samples."""
-        whole = Tile(model.coefficients, model.log_kappa, model.beta, model.high, model.low)
+    def _tiles(
+        self, kernel: Callable[[CandidateBatch, SampleBatch], T], model: Candidates
+    ) -> Iterator[list[T]]:
+        """For a few problems at a time, what `kernel` makes of each batch of their samples."""
+        whole = CandidateBatch(model.coefficients, model.log_kappa, model.beta, model.high, model.low)
         problems, population, components, _ = whole.coefficients.shape
         samples = max(1, self.lifted.shape[3])  # A process may have been dealt none.
         shape = height, width = tile_shape(samples, population * components, self.lifted.device)
-        if shape not in self.sheets:
+        if shape not in self.batches:
             spare: dict[torch.Size, Tensor] = {}
-            self.sheets[shape] = [
+            self.batches[shape] = [
                 [
-                    Sheet(self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows], spare)
+                    SampleBatch(
+                        self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows], spare
+                    )
                     for p in slices(samples, width)
                 ]
                 for rows in slices(problems, height)
             ]
-        for rows, sheets in zip(slices(problems, height), self.sheets[shape], strict=True):
-            tile = whole if height >= problems else Tile(*(part[rows] for part in whole))
-            yield [kernel(tile, sheet) for sheet in sheets]
+        for rows, batches in zip(slices(problems, height), self.batches[shape], strict=True):
+            tile = whole if height >= problems else CandidateBatch(*(part[rows] for part in whole))
+            yield [kernel(tile, batch) for batch in batches]
 
 
 def _summed(parts: Sequence[Tensor]) -> Tensor:

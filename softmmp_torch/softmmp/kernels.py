@@ -1,4 +1,4 @@
-"""The loss of a tile of candidates on a sheet of samples. `plain` is the definition; the others equal it."""
+"""The loss of a batch of candidates on a batch of samples. `plain` is the definition; the others equal it."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ SHIFT = math.log2(BITS)
 """Eq. 1 is 1 - f = 2^(-2^u), with u = BITS·score + SHIFT."""
 
 
-class Tile(NamedTuple):
+class CandidateBatch(NamedTuple):
     """A few problems' candidates. Each tensor is `[problems, population, ...]`."""
 
     coefficients: Tensor
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sheet:
+class SampleBatch:
     """Some of those problems' samples, with all that can be worked out once for a whole round."""
 
     loss: Loss
@@ -39,7 +39,7 @@ class Sheet:
     base: Tensor
     """`[problems, 1, components, statistics]`: the coefficients with which the round began."""
     spare: dict[torch.Size, Tensor] = field(default_factory=dict)
-    """Room for a tile, shared by all sheets. Fresh memory would cost more page faults than arithmetic."""
+    """A buffer that all batches share. Fresh memory would cost more page faults than arithmetic."""
 
     @functools.cached_property
     def goals(self) -> Tensor:
@@ -73,7 +73,7 @@ class Sheet:
         return self.lifted.bfloat16(), product(self.base, self.lifted)
 
 
-Kernel = Callable[[Tile, Sheet], Tensor]
+Kernel = Callable[[CandidateBatch, SampleBatch], Tensor]
 """The loss of each candidate: `[problems, population]`."""
 
 
@@ -92,31 +92,37 @@ def product(coefficients: Tensor, lifted: Tensor) -> Tensor:
     return terms.view(*coefficients.shape[:3], samples)
 
 
-def plain(tile: Tile, sheet: Sheet) -> Tensor:
+def plain(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
     """The one that autograd can follow."""
-    log_p = (product(tile.coefficients, sheet.lifted) / BITS).logsumexp(2)
-    return sheet.loss.of_pairs(tile.log_kappa + tile.beta * log_p, sheet.pairs, tile.high, tile.low).sum(2)
+    log_p = (product(candidates.coefficients, batch.lifted) / BITS).logsumexp(2)
+    return batch.loss.of_pairs(
+        candidates.log_kappa + candidates.beta * log_p, batch.pairs, candidates.high, candidates.low
+    ).sum(2)
 
 
-def in_float32(tile: Tile, sheet: Sheet, finish: Callable[..., Tensor]) -> Tensor:
+def in_float32(candidates: CandidateBatch, batch: SampleBatch, finish: Callable[..., Tensor]) -> Tensor:
     return finish(
-        product(tile.coefficients, sheet.lifted), *tile[1:], sheet.pairs.sign, sheet.goals, *sheet.weights
+        product(candidates.coefficients, batch.lifted),
+        *candidates[1:],
+        batch.pairs.sign,
+        batch.goals,
+        *batch.weights,
     )
 
 
-def in_bfloat16(tile: Tile, sheet: Sheet, finish: Callable[..., Tensor]) -> Tensor:
+def in_bfloat16(candidates: CandidateBatch, batch: SampleBatch, finish: Callable[..., Tensor]) -> Tensor:
     """Rounding a whole term would swamp the differences between offspring, and reorder them.
 
     So only their differences from their mean are rounded. The way from the base to that mean is
     rounded too, but alike for all of them.
     """
-    lifted, base_terms = sheet.coarse
-    mean = tile.coefficients.mean(1, keepdim=True)
-    moves = product(torch.cat([mean - sheet.base, tile.coefficients - mean], dim=1).bfloat16(), lifted)
-    if (shape := moves[:, 1:].shape) not in sheet.spare:
-        sheet.spare[shape] = base_terms.new_empty(shape)
-    terms = sheet.spare[shape].copy_(moves[:, 1:]).add_(base_terms + moves[:, :1])
-    return finish(terms, *tile[1:], sheet.pairs.sign, sheet.goals, *sheet.weights)
+    lifted, base_terms = batch.coarse
+    mean = candidates.coefficients.mean(1, keepdim=True)
+    moves = product(torch.cat([mean - batch.base, candidates.coefficients - mean], dim=1).bfloat16(), lifted)
+    if (shape := moves[:, 1:].shape) not in batch.spare:
+        batch.spare[shape] = base_terms.new_empty(shape)
+    terms = batch.spare[shape].copy_(moves[:, 1:]).add_(base_terms + moves[:, :1])
+    return finish(terms, *candidates[1:], batch.pairs.sign, batch.goals, *batch.weights)
 
 
 def in_place(
@@ -149,13 +155,13 @@ def compiled() -> Callable[..., Tensor]:
     return torch.compile(in_place)
 
 
-def slopes(tile: Tile, sheet: Sheet) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def slopes(candidates: CandidateBatch, batch: SampleBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`plain`'s gradient for one candidate, at a third of autograd's operations.
 
     Each sample has a slope along its score. Returns the sums of that slope times each component's
     share of `lifted`, times 1 and times the score; then the slopes along the two soft targets.
     """
-    terms = product(tile.coefficients, sheet.lifted)[:, 0]
+    terms = product(candidates.coefficients, batch.lifted)[:, 0]
     if terms.shape[1] == 1:
         log_p, shares = terms, None
     else:
@@ -163,19 +169,23 @@ def slopes(tile: Tile, sheet: Sheet) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         shares = terms.sub_(log_p).clamp_(min=-43).exp2_()
         total = shares.sum(1, keepdim=True)
         log_p += total.log2()
-    scores = torch.addcmul(tile.log_kappa, tile.beta, log_p, value=1 / BITS)
+    scores = torch.addcmul(candidates.log_kappa, candidates.beta, log_p, value=1 / BITS)
     rate = scores.clamp(-40, 3.5).exp_()
     minus_f = rate.neg().expm1_()
 
-    sign, (of_targets, of_leads, which) = sheet.pairs.sign, sheet.slopes
+    sign, (of_targets, of_leads, which) = batch.pairs.sign, batch.slopes
     along_target = (
-        torch.where(sheet.own, tile.high, tile.low).add_(minus_f).mul_(sign).relu_().mul_(of_targets)
+        torch.where(batch.own, candidates.high, candidates.low)
+        .add_(minus_f)
+        .mul_(sign)
+        .relu_()
+        .mul_(of_targets)
     )
-    along_score = torch.addcmul(sheet.score_goals, sign, scores, value=-BITS).relu_().mul_(of_leads)
+    along_score = torch.addcmul(batch.score_goals, sign, scores, value=-BITS).relu_().mul_(of_leads)
     along_score.addcmul_(along_target, rate.addcmul_(rate, minus_f), value=-1)
     along_terms = along_score if shares is None else shares.mul_(along_score / total)
-    if sheet.lifted.shape[1] > 1:
-        sums = (along_terms[:, :, None] @ sheet.lifted.mT)[:, :, 0]
+    if batch.lifted.shape[1] > 1:
+        sums = (along_terms[:, :, None] @ batch.lifted.mT)[:, :, 0]
     else:
-        sums = torch.bmm(along_terms, sheet.lifted[:, 0].mT)
+        sums = torch.bmm(along_terms, batch.lifted[:, 0].mT)
     return sums, along_score.sum(2), (along_score @ scores.mT)[:, 0], (along_target @ which)[:, 0]

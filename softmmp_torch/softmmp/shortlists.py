@@ -10,14 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
+from softmmp_torch import distributed
 from softmmp_torch.nn.mixture import Frames, log_density
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp.space import Candidates
 
 NEAR_RIVALS = 32
 """A shortlist is as long as this many average classes."""
-UNWATCHED = -1e6
+UNLISTED_SCORE = -1e6
 """Stands in for the score of a pair that is on no shortlist."""
 
 
@@ -38,11 +38,11 @@ def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
     """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
     folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
     return torch.cat(
-        [ranks.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
+        [distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
     )
 
 
-class Everything:
+class AllPairs:
     def __init__(self, frames: Frames, x: Tensor) -> None:
         """`x` is `[folds, samples, features]`."""
         self.frames, self.x, self.length = frames, x, x.shape[1]
@@ -63,7 +63,7 @@ class Shortlists:
     def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
         self.frames, self.x, self.length = frames, x, length
         classes = slice(int(labels.max()) + 1)
-        scores = Everything(frames[classes], x[:1]).scores(start[classes])[:, 0]
+        scores = AllPairs(frames[classes], x[:1]).scores(start[classes])[:, 0]
         # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
         first, second, _ = top_two(scores.scatter_(0, labels[None], -torch.inf))
         nearness = scores.sub_((first + second) / 2).scatter_(0, labels[None], torch.inf)
@@ -76,9 +76,9 @@ class Shortlists:
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`, computed on the shortlists alone."""
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
-        densities = ranks.map_samples(lambda part: self._densities(model.coefficients, part.T), lists.T)
+        densities = distributed.map_samples(lambda part: self._densities(model.coefficients, part.T), lists.T)
         scores = densities.mul_(model.beta).add_(model.log_kappa)
-        return scores.new_full((len(lists), 1, self.x.shape[1]), UNWATCHED).scatter_(
+        return scores.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE).scatter_(
             2, lists[:, None], scores
         )
 

@@ -17,7 +17,7 @@ from softmmp_torch.softmmp.start import Mixtures
 
 SCALARS = 4
 FIRST_TARGETS = 0.95, 0.05
-MANY_FEATURES = 100
+FULL_STEP_FEATURES = 100
 """With fewer features, each parameter has more say in the score, and takes smaller steps."""
 
 
@@ -82,7 +82,7 @@ class SearchSpace:
 
         self.units, self.free = torch.ones_like(self.origin), torch.ones_like(self.origin)
         if scaled:
-            self.units[:, SCALARS:] = min(1, math.sqrt(self.shape[1] / MANY_FEATURES))
+            self.units[:, SCALARS:] = min(1, math.sqrt(self.shape[1] / FULL_STEP_FEATURES))
             self._split(self.units)[2].mul_((start.variances + floor).sqrt())
         present = start.logits > ABSENT / 2
         _, free_logits, *free_features = self._split(self.free)

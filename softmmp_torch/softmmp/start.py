@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
-from softmmp_torch.learning.folds import Folds
+from softmmp_torch import distributed
 from softmmp_torch.linalg import eigh
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.autoclass import choose_counts
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
+from softmmp_torch.training.folds import Folds
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
@@ -61,7 +61,7 @@ class ClassSamples:
             centred = x - centre[:, None]
             centres.append(centre)
             axes.append(eigh((centred * weights).mT @ centred)[1])
-        self.frames = Frames(torch.cat(centres), ranks.agreed(torch.cat(axes))[:, None])
+        self.frames = Frames(torch.cat(centres), distributed.broadcast(torch.cat(axes))[:, None])
 
     def fit(
         self, folds: range, counts: Tensor, restarts: int, full: bool, generator: torch.Generator

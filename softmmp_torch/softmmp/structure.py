@@ -6,33 +6,31 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
-from softmmp_torch.learning.calibration import brier_score
-from softmmp_torch.learning.candidates import HANDICAPS, Candidate
-from softmmp_torch.learning.folds import Folds
+from softmmp_torch import distributed
+from softmmp_torch.decisions.calibration import brier_score
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
+from softmmp_torch.training.candidates import HANDICAPS, Candidate
+from softmmp_torch.training.folds import Folds
 
-COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
-HOPELESS = 2.0
+DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
+ABANDON_RATIO = 2.0
 """A search ends that is still this many times worse than another with several components."""
-FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
+VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
-LARGEST_AUTO_FULL = 48
+MAX_AUTO_FULL = 48
 """With more features than this, full covariances cost much and were no better."""
 FULL_RESTARTS = 4
-LARGEST_AUTO_MODEL = 4_000_000
+MAX_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
-TOLERANCE = 0.02
+TIE_TOLERANCE = 0.02
 """Brier scores within this share of each other count as equal."""
-FLOOR_TOLERANCE = 0.02
-"""Likewise for a higher floor: it serves EM alone about as well, and leaves training less to overfit."""
-PLENTY = 3000
+MIN_SAMPLES_FOR_TRIALS = 3000
 """With this many samples, copies included, training gains enough to change which start is best."""
-CLOSE = 1.25
+FINALIST_RATIO = 1.25
 """A map whose start is within this factor of the best may yet overtake it."""
-LOST = 1e3
+WORST_SCORE = 1e3
 """Worse than any Brier score."""
 
 
@@ -51,7 +49,7 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Request:
+class StructureSettings:
     """The user's wishes, as the classifier's parameters of the same names."""
 
     n_components: int | str
@@ -60,11 +58,11 @@ class Request:
     n_restarts: int | str
 
 
-class Search:
+class StructureSearch:
     """The structures tried on one map: ever more components, for as long as that helps."""
 
     def __init__(
-        self, request: Request, candidate: Candidate, log_priors: Tensor, generator: torch.Generator
+        self, request: StructureSettings, candidate: Candidate, log_priors: Tensor, generator: torch.Generator
     ) -> None:
         self.request, self.candidate, self.log_priors, self.generator = (
             request,
@@ -88,28 +86,28 @@ class Search:
         """The best so far, with the handicap of its kind of map."""
         return min(score for score, _ in self.trials.values()) * HANDICAPS[self.candidate.kind]
 
-    def climb(self, rival: float) -> None:
+    def add_components(self, rival: float) -> None:
         """Try more components, until that stops helping or cannot catch up with `rival`."""
         kinds = [self.request.covariance == "full"]
         bare = self.candidate.kind == "evidence"  # There the classes are already as simple as they get.
-        if self.request.covariance == "auto" and self.features <= LARGEST_AUTO_FULL and not bare:
+        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL and not bare:
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
             if self.request.n_components != "auto":
                 self._try(self.first, full)
                 continue
             last = self._try(self.first, full)
-            for count in FULL_COUNTS if full else (2,) if bare else COUNTS:
+            for count in FULL_COUNTS if full else (2,) if bare else DIAGONAL_COUNTS:
                 score = self._try(self._affordable(full).clamp(max=count), full)
-                if score > last * (1 - TOLERANCE) or score > HOPELESS * rival:
+                if score > last * (1 - TIE_TOLERANCE) or score > ABANDON_RATIO * rival:
                     break
                 last = score
 
     def best(self) -> Structure:
         """Of those that validate about equally: the cheapest, or with plenty of data the most trainable."""
-        good_enough = min(score for score, _ in self.trials.values()) * (1 + TOLERANCE) + 1e-6
+        good_enough = min(score for score, _ in self.trials.values()) * (1 + TIE_TOLERANCE) + 1e-6
         finalists = [structure for score, structure in self.trials.values() if score <= good_enough]
-        return (max if is_plentiful(self.folds) else min)(
+        return (max if has_many_samples(self.folds) else min)(
             finalists, key=lambda each: each.cost(self.features)
         )
 
@@ -122,50 +120,53 @@ class Search:
         if isinstance(restarts, str):
             restarts = FULL_RESTARTS if full else 1
         shape = Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
-        if self.trials and shape.cost(self.features) > LARGEST_AUTO_MODEL:
-            return LOST
+        if self.trials and shape.cost(self.features) > MAX_AUTO_MODEL:
+            return WORST_SCORE
         if (key := (shape.full, *counts.tolist())) not in self.trials:
             self.trials[key] = self._validate(shape)
         return self.trials[key][0]
 
     def _validate(self, shape: Structure) -> tuple[float, Structure]:
         wanted, folds = self.request.variance_floor, self.folds
-        floors = FLOORS if isinstance(wanted, str) else (float(wanted),)
+        floors = VARIANCE_FLOORS if isinstance(wanted, str) else (float(wanted),)
         if folds.n_folds == 1:
-            return LOST, replace(shape, floor=UNVALIDATED_FLOOR if isinstance(wanted, str) else floors[0])
+            return WORST_SCORE, replace(
+                shape, floor=UNVALIDATED_FLOOR if isinstance(wanted, str) else floors[0]
+            )
         fits = self.samples.fit(
             range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, self.generator
         )
         scores = _held_out_brier(fits, floors, folds, self.log_priors)
-        bar = min(scores) * (1 + FLOOR_TOLERANCE) + 1e-6
+        # Of equal floors the highest, which leaves training less to overfit.
+        bar = min(scores) * (1 + TIE_TOLERANCE) + 1e-6
         floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
         return max(min(scores), 0) + 1e-4, replace(shape, floor=floor)
 
 
 def find_finalists(
-    request: Request, candidates: list[Candidate], log_priors: Tensor, generator: torch.Generator
-) -> list[Search]:
+    request: StructureSettings, candidates: list[Candidate], log_priors: Tensor, generator: torch.Generator
+) -> list[StructureSearch]:
     """The best map with its structure; and a second, if training may well reverse their order.
 
     Every map is tried with the simplest mixtures. The best go on to more components, and so does
     the plain one, which may need them most.
     """
-    searches = [Search(request, candidate, log_priors, generator) for candidate in candidates]
-    places = 2 if is_plentiful(searches[0].folds) else 1
+    searches = [StructureSearch(request, candidate, log_priors, generator) for candidate in candidates]
+    places = 2 if has_many_samples(searches[0].folds) else 1
 
-    def leaders() -> list[Search]:
+    def leaders() -> list[StructureSearch]:
         ranked = sorted(searches, key=lambda search: search.score)
-        return [search for search in ranked[:places] if search.score <= CLOSE * ranked[0].score]
+        return [search for search in ranked[:places] if search.score <= FINALIST_RATIO * ranked[0].score]
 
     # In many features, the mixed map holds all that the plain one does, and is no more costly.
-    outsiders = searches[:1] if searches[0].features <= LARGEST_AUTO_FULL else []
+    outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL else []
     for search in dict.fromkeys([*leaders(), *outsiders]):
-        search.climb(rival=leaders()[0].score)
+        search.add_components(rival=leaders()[0].score)
     return leaders()
 
 
-def is_plentiful(folds: Folds) -> bool:
-    return folds.x.shape[1] * len(folds.labels) >= PLENTY
+def has_many_samples(folds: Folds) -> bool:
+    return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:
@@ -184,7 +185,7 @@ def _held_out_brier(
         classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
         rows.append((folds.held_out_by == fold).nonzero()[:, 0])
         densities = partial(log_density, fits.frames[classes], coefficients[classes])
-        scores.append(ranks.map_samples(densities, folds.x[fold, 0, rows[-1]]))
+        scores.append(distributed.map_samples(densities, folds.x[fold, 0, rows[-1]]))
     labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
     by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
     pairs = zip(by_floor, floors, strict=True)

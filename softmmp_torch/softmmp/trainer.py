@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmmp_torch import ranks
-from softmmp_torch.learning.folds import Folds
-from softmmp_torch.learning.rounds import Review
+from softmmp_torch import distributed
 from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
@@ -20,21 +18,23 @@ from softmmp_torch.softmmp.evaluator import Evaluator
 from softmmp_torch.softmmp.kernels import BITS, Kernel
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
-from softmmp_torch.softmmp.shortlists import Everything, Shortlists, fold_densities, shortlist_length, top_two
+from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, fold_densities, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
+from softmmp_torch.training.folds import Folds
+from softmmp_torch.training.rounds import Review
 
-WORK = 12_000_000
+TARGET_MULTIPLY_ADDS = 12_000_000
 """The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
-AFTER_PRODUCT = 100
+LOSS_COST = 100
 """The steps after the product cost about as much as this many statistics in it."""
-LEAST_ROOM = 384
-LIFTED_FLOATS = 2**29
+MIN_SELECTED = 384
+MAX_LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
 BLOCK_PAIRS = 2**20
 
 
-def first_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
+def initial_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
     """Every problem's first log β, and its pivot: the log-density at which f should be ½.
 
     The pivot lies midway between the median own-class and the median best-rival log-density, and the
@@ -65,21 +65,23 @@ class SoftMMPTrainer:
 
     def __post_init__(self) -> None:
         self.x, self.labels = self.folds.x.flatten(1, 2), self.folds.labels.repeat(self.folds.x.shape[1])
-        self.room = length = shortlist_length(self.labels) if self.data_selection else len(self.labels)
+        self.capacity = length = shortlist_length(self.labels) if self.data_selection else len(self.labels)
         (components, features), problems = self.space.shape, len(self.space.origin)
         self.lifted_shape = problems, self.space.frames.axes.shape[1], 2 * features + 1
         per_sample = math.prod(self.lifted_shape)
         if self.data_selection:
-            affordable = WORK // (problems * components * (2 * features + AFTER_PRODUCT))
-            share_of_class = min(len(self.labels) // (8 * self.folds.n_classes), LIFTED_FLOATS // per_sample)
-            self.room = min(self.room, max(LEAST_ROOM, affordable, share_of_class))
-        if per_sample * self.room > LIFTED_FLOATS:
+            affordable = TARGET_MULTIPLY_ADDS // (problems * components * (2 * features + LOSS_COST))
+            share_of_class = min(
+                len(self.labels) // (8 * self.folds.n_classes), MAX_LIFTED_FLOATS // per_sample
+            )
+            self.capacity = min(self.capacity, max(MIN_SELECTED, affordable, share_of_class))
+        if per_sample * self.capacity > MAX_LIFTED_FLOATS:
             advice = "Lower n_features" if self.data_selection else "Turn on data_selection"
             raise ValueError(
-                f"The evaluator would need {per_sample * self.room / 2**28:.1f} GiB, "
-                f"over the limit of {LIFTED_FLOATS // 2**28} GiB. {advice}."
+                f"The evaluator would need {per_sample * self.capacity / 2**28:.1f} GiB, "
+                f"over the limit of {MAX_LIFTED_FLOATS // 2**28} GiB. {advice}."
             )
-        self.watched: Everything | Shortlists = Everything(self.space.frames, self.x)
+        self.watched: AllPairs | Shortlists = AllPairs(self.space.frames, self.x)
         if length < len(self.labels):
             start = self.space.decode(torch.zeros_like(self.space.origin)[:, None])
             self.watched = Shortlists(self.space.frames, self.x, self.labels, start, length)
@@ -97,7 +99,7 @@ class SoftMMPTrainer:
             tile = scores[rows].gather(2, samples), pairs, model.high[rows], model.low[rows]
             objectives.append(self.loss.of_pairs(*tile).sum((1, 2)))
             if self.data_selection:
-                places, pairs = select(*tile, self.loss, self.room, generator)
+                places, pairs = select(*tile, self.loss, self.capacity, generator)
                 samples = samples.gather(2, places[:, None])
             chosen.append(samples[:, 0])
             selected.append(vars(pairs).values())
@@ -113,8 +115,9 @@ class SoftMMPTrainer:
     def advance(
         self, state: State, review: Review, generator: torch.Generator, done: int, until: int
     ) -> State:
+        assert review.objective is not None
         steps = replay if self.cuda_graph else advance
-        moved = steps(self.optimizer, review.lesson, state, generator, done, until)
+        moved = steps(self.optimizer, review.objective, state, generator, done, until)
         return replace(moved, x=moved.x.lerp(state.x, self.damping))
 
     def model(self, state: State) -> Tensor:
@@ -158,7 +161,9 @@ class SoftMMPTrainer:
     def _prepare(self, chosen: Tensor, pairs: Pairs, model: Candidates) -> Evaluator:
         """Lift this process's share of the chosen samples, less the padding that all problems end with."""
         used = 1 + int((pairs.weights > 0).any(0)[0].cumsum(0).argmax())
-        chosen, *columns = (ranks.share(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values()))
+        chosen, *columns = (
+            distributed.shard(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values())
+        )
         lifted = self.x.new_empty(*self.lifted_shape, chosen.shape[1])
         folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
         for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (math.prod(self.lifted_shape[1:]) * used))):
@@ -170,7 +175,7 @@ class SoftMMPTrainer:
         self, state: State, model: Candidates, evaluator: Evaluator, scores: Tensor, objective: Tensor
     ) -> Review:
         classes = slice(self.folds.n_classes)
-        selected = ranks.total((evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
+        selected = distributed.all_reduce((evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
         scalars = {
             "soft_target/high": float(model.high[classes].mean()),
             "soft_target/low": float(model.low[classes].mean()),

@@ -85,7 +85,7 @@ def test_a_default_generation_takes_few_operations(digits):
 
     model = SoftMMPClassifier(n_components=3, validation_fraction=0, kernel="float32", random_state=0)
     trainer, generator = model.make_trainer(digits[0][:100], digits[1][:100]), torch.Generator()
-    evaluator = trainer.review(state := trainer.init(), generator).lesson
+    evaluator = trainer.review(state := trainer.init(), generator).objective
     state = trainer.optimizer.step(evaluator, state, generator, 1)  # It also prepares the round.
     with Count() as count:
         trainer.optimizer.step(evaluator, state, generator, 2)

@@ -9,8 +9,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 from softmmp_torch import GradientFeatures
-from softmmp_torch.features.directions import direction_features
-from softmmp_torch.features.normalization import moment_transform, resample
+from softmmp_torch.features.images.directions import direction_features
+from softmmp_torch.features.images.normalization import moment_transform, resample
 
 extract = GradientFeatures(device="cpu").transform
 

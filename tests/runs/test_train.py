@@ -17,9 +17,9 @@ from softmmp_torch import GradientFeatures, load
 from softmmp_torch.cli import main
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
-from softmmp_torch.runs.board import Board
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import Request, compose, launch
+from softmmp_torch.runs.tensorboard import TensorBoardLogger
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5"
@@ -253,7 +253,7 @@ def test_a_feature_is_not_taken_for_the_label(softmmp):
 def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
     for process, steps in (9, range(5)), (1, range(3, 8)):
         monkeypatch.setattr("os.getpid", lambda process=process: process)
-        with Board(Path("run"), steps[0]).writer as writer:
+        with TensorBoardLogger(Path("run"), steps[0]).writer as writer:
             for step in steps:
                 writer.add_scalar("curve", 1, step)
     assert [event.step for event in events("run").Tensors("curve")] == list(range(8))

@@ -52,13 +52,13 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
     x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
     plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
-    batched = review.lesson(x).flatten()
+    batched = review.objective(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(review.lesson(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(review.objective(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
     slopes = [torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)]
     torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(
-        review.lesson.gradient(x.detach()[:, 0]), slopes[1][:, 0], rtol=1e-3, atol=1e-5
+        review.objective.gradient(x.detach()[:, 0]), slopes[1][:, 0], rtol=1e-3, atol=1e-5
     )
 
 
@@ -67,7 +67,7 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
 def test_the_kernel_without_a_gradient_equals_the_plain_one_far_and_near(blobs, settings, sigma):
     _, state, review = trainer_for(blobs, **settings)
     x = sigma * torch.randn(9, 5, state.x.shape[1])
-    fast, plain = review.lesson(x), review.lesson(x.requires_grad_())
+    fast, plain = review.objective(x), review.objective(x.requires_grad_())
     torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6)
 
 
@@ -82,7 +82,7 @@ def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
     monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
     _, state, review = trainer_for(blobs, compile=True)
     x = 0.3 * torch.randn(9, 5, state.x.shape[1])
-    torch.testing.assert_close(review.lesson(x), review.lesson(x.clone().requires_grad_()))
+    torch.testing.assert_close(review.objective(x), review.objective(x.clone().requires_grad_()))
     assert len(graphs) == 1
 
 
@@ -98,7 +98,7 @@ def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monk
     monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
     _, state, review = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
     with Sizes():
-        review.lesson(torch.zeros(9, 100, state.x.shape[1]))
+        review.objective(torch.zeros(9, 100, state.x.shape[1]))
     assert 2**16 < max(sizes) <= 2**17  # All pairs at once would be 5.4 million.
 
 
@@ -109,17 +109,17 @@ def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     for done in range(0, 200, 20):
         state = trainer.advance(state, review, torch.Generator(), done, done + 20)
         review = trainer.review(state, torch.Generator())
-    assert review.lesson.lifted.shape[3] < len(y) / 2
-    assert review.lesson(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
+    assert review.objective.lifted.shape[3] < len(y) / 2
+    assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
 
 
 def test_a_sample_of_too_many_is_unbiased(blobs):
     trainer, state, review = trainer_for(blobs)
-    trainer.room, estimates = 30, []
+    trainer.capacity, estimates = 30, []
     for seed in range(100):
         review = trainer.review(state, torch.Generator().manual_seed(seed))
-        estimates.append(review.lesson(state.x[:, None])[:3].mean())
-    assert review.lesson.lifted.shape[3] == 30
+        estimates.append(review.objective(state.x[:, None])[:3].mean())
+    assert review.objective.lifted.shape[3] == 30
     assert torch.stack(estimates).mean().item() == pytest.approx(review.objective, rel=0.03)
 
 

@@ -24,7 +24,7 @@ for covariance, components, features, samples, offspring in [
         validation_fraction=0, data_selection=False, random_state=0, device="cpu",
     )
     trainer = model.make_trainer(x[:samples], y[:samples])
-    evaluator = trainer.review(trainer.init(), torch.Generator()).lesson
+    evaluator = trainer.review(trainer.init(), torch.Generator()).objective
     for sigma in 0.004, 0.5:
         points = sigma * torch.randn(3, offspring, trainer.space.origin.shape[1])
         plain = evaluator(points.clone().requires_grad_())
@@ -43,7 +43,7 @@ def test_the_triton_kernel_equals_the_plain_one_on_ragged_sizes():
 @pytest.mark.parametrize("generation", [80, 90])
 def test_the_triton_kernel_compiles_for_tensor_cores(generation, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from softmmp_torch.softmmp.fused import BLOCKS, fitness
+    from softmmp_torch.softmmp.triton_kernel import BLOCKS, fitness
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = BLOCKS | {"components": 3, "statistics": 201, "sets": 1}
@@ -77,8 +77,8 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
 
     def exactly(tile, sheet):
         return kernels.plain(
-            kernels.Tile(*(t.double() for t in tile)), replace(sheet, lifted=sheet.lifted.double())
+            kernels.CandidateBatch(*(t.double() for t in tile)), replace(sheet, lifted=sheet.lifted.double())
         )
 
-    pairs = zip(review.lesson(points), replace(review.lesson, kernel=exactly)(points), strict=True)
+    pairs = zip(review.objective(points), replace(review.objective, kernel=exactly)(points), strict=True)
     assert min(kendalltau(coarse, exact).statistic for coarse, exact in pairs) > 0.96

@@ -27,7 +27,7 @@ def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
         trainer = model.make_trainer(x, y)
         reviews.append(trainer.review(trainer.init(), torch.Generator()))
     short, full = reviews
-    watched = short.scores != shortlists.UNWATCHED
+    watched = short.scores != shortlists.UNLISTED_SCORE
     assert watched.float().mean() == pytest.approx(0.32)
     assert watched[:, torch.arange(len(y)), y].all()
     assert watched[0].gather(1, full.scores[0].topk(3).indices).all()

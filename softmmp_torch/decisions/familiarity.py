@@ -1,0 +1,204 @@
+"""How ordinary an input is, judged from its features before the map has thrown any of them away.
+
+`Geometry` measures several ways of being strange. `Familiarity` puts them on the scale of the
+held-out samples, takes the worst, and tells which share of those samples was stranger still.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from softmmp_torch.fitted import FittedModule
+from softmmp_torch.maps.projection import Scaling, class_means, principal_axes
+from softmmp_torch.training.folds import stratified_order
+
+MAX_AXES = 64
+"""Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
+CLASS_AXES = 16
+"""Along this many axes each class has a spread of its own."""
+EXEMPLARS = 2048
+MAX_SAMPLES = 20_000
+MAX_SCALED_VALUE = 1e6
+"""In column widths. Further values are clipped only so that their squares stay finite."""
+SCORE_KNOTS = 128
+VARIANCE_RIDGE = 3.0
+"""Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
+CLASS_COVARIANCE_SHARE = 0.97
+"""The share of a class's covariance that is its own. The rest is pooled."""
+
+
+class Geometry(FittedModule):
+    """Where the training samples lie, in the scaled features."""
+
+    lows: Tensor
+    highs: Tensor
+    gapless: Tensor
+    """1 for the columns in which training saw no gap."""
+    centre: Tensor
+    axes: Tensor
+    """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes can."""
+    spreads: Tensor
+    """The deviation within a class along each axis. Coordinates divided by it are white."""
+    means: Tensor
+    """`[classes, axes]`, white."""
+    class_axes: Tensor
+    """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is forgiven."""
+    class_scales: Tensor
+    exemplars: Tensor
+    """`[exemplars, axes]`: some of the training samples."""
+    floors: Tensor
+    """For each measure but the last, the distance that counts as none."""
+
+    def forward(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
+        """`[samples, 5]`, given the predicted classes.
+
+        The logs of the squared distances from that class, from the nearest exemplar, from the span
+        of the axes and from the centre; then how far the worst column is out of its range.
+        """
+        scaled = scaling(x, MAX_SCALED_VALUE)
+        centred = scaled - self.centre
+        turned = centred @ self.axes
+        length = turned.square().sum(1)
+        white = turned / self.spreads - self.means[classes]
+        forgiven = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
+        from_class = (white.square().sum(1) - forgiven) * self.class_scales[classes]
+        to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
+        from_exemplar = length + to_each.amin(1)
+        whole = centred.square().sum(1)
+        distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)
+        excess = self._excess(x, scaled, scaling).amax(1, keepdim=True)
+        return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
+
+    def blame(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
+        """`[samples, columns]`: how much less strange a sample would be, were one column put right."""
+        scaled = scaling(x, MAX_SCALED_VALUE)
+        offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
+        least = self.spreads.min().square()
+        relief = 1 / least - self.spreads**-2
+        pull = offset / least - (offset @ self.axes * relief) @ self.axes.T
+        stiffness = (1 / least - self.axes.square() @ relief).clamp(min=1e-6)
+        # Of columns that are tied together, the one that is further from its class is at fault.
+        usual = (self.axes.square() @ self.spreads.square()).clamp(min=least)
+        share = pull.square() / stiffness + offset.square() / usual
+        return (
+            share / share.sum(1, keepdim=True).clamp(min=1e-12)
+            + (self._excess(x, scaled, scaling) - 0.5).relu()
+        )
+
+    def _excess(self, x: Tensor, scaled: Tensor, scaling: Scaling) -> Tensor:
+        """In column widths. A constant has none, so any change of it counts as at least one."""
+        beyond = torch.maximum(self.lows - scaled, scaled - self.highs).relu()
+        change = (x - scaling.middles).abs()
+        changed = scaling.widths.isinf() & (change > 1e-6 * scaling.middles.abs())
+        beyond = torch.where(
+            changed, (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype), beyond
+        )
+        return torch.where(x.isnan(), self.gapless, beyond)
+
+
+def fit_geometry(
+    x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_axes: int, n_exemplars: int
+) -> Geometry:
+    """From training samples `[samples, columns]` in a random order."""
+    scaled = scaling.in_blocks(x)
+    lows, highs = scaled.aminmax(dim=0)
+    order = stratified_order(labels)[:MAX_SAMPLES]
+    scaled, labels = scaled[order], labels[order]
+
+    centre = scaled.mean(0)
+    centred = scaled - centre
+    axes = principal_axes(centred, n_axes)
+    turned = centred @ axes
+    means = class_means(turned, labels, n_classes)
+    residuals = turned - means[labels]
+    variances, turn = torch.linalg.eigh((residuals.T @ residuals).double() / len(labels))
+    variances, turn = variances.float().relu(), turn.float()
+    total = centred.square().sum(1).mean().clamp(min=1e-12)
+    spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
+    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes)
+    rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
+    return Geometry(
+        lows=lows,
+        highs=highs,
+        gapless=(~x.isnan().any(0)).float(),
+        centre=centre,
+        axes=axes @ turn,
+        spreads=spreads,
+        means=means @ turn / spreads,
+        class_axes=class_axes,
+        class_scales=class_scales,
+        exemplars=turned[:n_exemplars] @ turn,
+        floors=torch.stack(
+            [torch.ones_like(total), 1e-2 * total, 1e-4 * total, (4 * total / rank).clamp(max=1e6)]
+        ),
+    )
+
+
+def _class_shapes(white: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
+    """Each class's covariance, shrunk towards the pooled one, as a few axes and a level rest."""
+    size = white.shape[1]
+    own = min(CLASS_AXES, size - 1)
+    axes, scales = white.new_zeros(n_classes, max(1, own), size), white.new_ones(n_classes)
+    for k, rows in enumerate(white[labels.argsort(stable=True)].split(labels.bincount().tolist())):
+        if len(rows) < 2:
+            continue
+        rows = rows[:2000].double() / len(rows[:2000]) ** 0.5
+        if len(rows) < size:  # The smaller of the two products has the same eigenvalues.
+            variances, vectors = torch.linalg.eigh(rows @ rows.T)
+            vectors = functional.normalize(rows.T @ vectors, dim=0)
+        else:
+            variances, vectors = torch.linalg.eigh(rows.T @ rows)
+        variances, widest = variances.flip(0).relu(), vectors.flip(1)[:, :own].T
+        rest = 1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[own:].sum() / (size - own)
+        forgiven = 1 - rest / (1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own])
+        axes[k, : len(widest)], scales[k] = widest * forgiven.relu().sqrt()[:, None], 1 / rest
+    return axes, scales
+
+
+class Familiarity(FittedModule):
+    """From `Geometry`'s measures to an outlier score that is a standard normal score on ordinary inputs."""
+
+    medians: Tensor
+    deviations: Tensor
+    knots: Tensor
+    """Quantiles of the held-out samples' worst measure."""
+    scores: Tensor
+    """The normal score at each knot. Past the last one, it goes on rising."""
+
+    def forward(self, measures: Tensor) -> Tensor:
+        worst = self.worst(measures)
+        passed = ((worst[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
+        return (
+            self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1]) + (worst - self.knots[-1]).relu()
+        )
+
+    def worst(self, measures: Tensor) -> Tensor:
+        standard = (measures[:, :4] - self.medians) / self.deviations
+        from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
+        # The last three are rare ways to be strange, so they must be plainer before they count.
+        ways = [
+            # An ordinary sample near the centre is also near its class. Noise is not.
+            (from_class + from_exemplar) / 2 + (-from_centre - 1.5).relu(),
+            torch.where(from_span > 3, from_span - 1.5, -MAX_SCALED_VALUE),
+            torch.where(from_centre < -2.5, -from_centre - 1, -MAX_SCALED_VALUE),
+            torch.where(
+                measures[:, 4] > 0.25, 4 + 2 * measures[:, 4].clamp(min=0.25).log(), -MAX_SCALED_VALUE
+            ),
+        ]
+        return torch.stack(ways).amax(0)
+
+
+def fit_familiarity(measures: Tensor) -> Familiarity:
+    """From the measures of samples that their geometry never saw."""
+    low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=0.03)
+    scale = Familiarity(medians=medians, deviations=deviations, knots=medians, scores=medians)
+    worst, count = scale.worst(measures).sort().values, len(measures)
+
+    end = torch.special.ndtri(torch.tensor(count / (count + 1.0)))
+    shares = torch.special.ndtr(torch.linspace(-float(end), float(end), SCORE_KNOTS)).to(measures)
+    knots = worst[(shares * (count + 1) - 1).round().long().clamp(0, count - 1)].unique()
+    knots = knots[functional.pad(knots.diff(), (1, 0), value=1) > 1e-3]
+    knots = torch.cat([knots[:1] - 1, knots])
+    below = (torch.searchsorted(worst, knots - 5e-4) + torch.searchsorted(worst, knots + 5e-4) + 1) / 2
+    return scale.but(knots=knots, scores=torch.special.ndtri(below / (count + 1)).to(measures))

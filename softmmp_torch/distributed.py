@@ -1,0 +1,109 @@
+"""Sharing the samples of one fit among the processes (ranks) that `torchrun` starts.
+
+Every rank runs the same program with the same seed. Where that works through samples, a rank takes
+its `shard` and the results are added up, so all ranks go on from the same numbers. Outside
+`process_group` there is one rank, and each function here is the identity.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+T = TypeVar("T")
+_rank, _ranks = 0, 1
+"""Not read from `torch.distributed`, whose group may be that of a user's own, unrelated training."""
+
+
+class LostContact(ConnectionError):
+    """Another rank has ended, or cannot be reached."""
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """Join the other ranks, through NCCL on GPUs and gloo on CPUs."""
+    global _rank, _ranks
+    if (card := int(os.environ["LOCAL_RANK"])) < torch.cuda.device_count():
+        torch.cuda.set_device(card)
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    _rank, _ranks = dist.get_rank(), dist.get_world_size()
+    try:
+        yield
+    finally:
+        _rank, _ranks = 0, 1
+        dist.destroy_process_group()
+
+
+def world_size() -> int:
+    return _ranks
+
+
+def shard(tensor: Tensor) -> Tensor:
+    """This rank's part of the last axis."""
+    return tensor.tensor_split(_ranks, dim=-1)[_rank]
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """The sum of every rank's `tensor`."""
+    if _ranks == 1:
+        return tensor
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    with _connected():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def sum_over_ranks(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The sum of every rank's `part(x)`, with the sum's gradient."""
+    if _ranks == 1:
+        return part(x)
+    if not x.requires_grad:
+        return all_reduce(part(x))
+    x = x.view_as(x)
+    x.register_hook(all_reduce)
+    own = part(x)
+    return all_reduce(own.detach()) + (own - own.detach())
+
+
+def map_samples(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, where that maps `[samples, ...]` to `[..., samples]` sample by sample."""
+    if _ranks == 1:
+        return function(x)
+    part = function(x.tensor_split(_ranks)[_rank])
+    whole = part.new_zeros(*part.shape[:-1], len(x))
+    shard(whole).copy_(part)
+    return all_reduce(whole)
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's `value`: for what only it knows, or what rounding could turn, such as an eigenvector."""
+    if _ranks == 1:
+        return value
+    if isinstance(value, nn.Module):
+        device = next(value.buffers()).device
+        return cast(T, _broadcast_object(value.cpu()).to(device))
+    return (
+        _broadcast_object(value.cpu()).to(value.device)
+        if isinstance(value, Tensor)
+        else _broadcast_object(value)
+    )
+
+
+def _broadcast_object(value: Any) -> Any:
+    parcel = [value]
+    with _connected():
+        dist.broadcast_object_list(parcel)
+    return parcel[0]
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostContact("Lost contact with another process of this run.") from error

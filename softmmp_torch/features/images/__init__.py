@@ -1,0 +1,1 @@
+"""Encoders of images: gradient features, raw pixels and pretrained backbones."""

@@ -1,0 +1,154 @@
+"""`PretrainedFeatures`: photographs through a frozen backbone."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+from torch.nn import functional
+
+from softmmp_torch.checks import check_number
+from softmmp_torch.devices import default_torch_state
+from softmmp_torch.features.cache import EmbeddingCache
+from softmmp_torch.features.encoder import Encoder, Graph, as_numpy
+from softmmp_torch.features.images.backbones import Backbone, load_backbone
+from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.nn.tiling import slices
+
+
+class PretrainedFeatures(Encoder):
+    """The embeddings of colour images, scaled to length 1.
+
+    Images are PIL images, or arrays or tensors with their channels first or last, of any sizes. They
+    run from 0 to 255, or from 0 to 1 if they are floats. Grey ones will do too.
+
+    Args:
+        backbone: The name of one of timm's models, or any `nn.Module` from `[images, 3, height, width]`
+            to embeddings. A module gets the preprocessing of its `pretrained_cfg`, or else ImageNet's.
+        size: The side that the images are brought to. None takes the backbone's own.
+        batch_size: The images held at a time.
+        cache: A folder that keeps the embeddings, so that no later fit computes them again.
+        device: "auto", "cpu" or "cuda[:N]". In a classifier, that one's device counts.
+    """
+
+    KIND = "pretrained"
+    in_colour = True
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = "vit_small_patch16_224.augreg_in21k_ft_in1k",
+        size: int | None = None,
+        batch_size: int = 32,
+        cache: str | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.backbone = backbone
+        self.size = size
+        self.batch_size = batch_size
+        self.cache = cache
+        self.device = device
+
+    @property
+    def shared_units(self) -> bool:
+        return True
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.__dict__.pop("backbone_", None)
+        return self
+
+    @cached_property
+    def backbone_(self) -> Backbone:
+        check_number("size", self.size, whole=True, least=8, most=2048, words=[None])
+        return load_backbone(self.backbone, self.size)
+
+    @default_torch_state()
+    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        check_number("batch_size", self.batch_size, whole=True, least=1)
+        if not are_images(X):
+            raise ValueError(
+                f"This model was trained on images, but was given the shape {list(np.shape(X))}."
+            )
+        if len(shape := list(getattr(X, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
+            raise ValueError(f"The shape {shape} looks like one image's. Give a list or a stack of images.")
+        with EmbeddingCache(self.cache) as cache, torch.no_grad():
+            return torch.cat(list(self._embeddings(X, cache, device))).to(device)[None]
+
+    def graph(self) -> Graph:
+        backbone = self.backbone_.cpu()
+
+        def sample(features: Tensor) -> tuple[Tensor, Any]:
+            noise = torch.rand(min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0))
+            images = list((255 * functional.interpolate(noise, 96, mode="bilinear")).byte())
+            return torch.stack([backbone.crop(as_picture(image)) for image in images]), images
+
+        return Graph(backbone, backbone.preprocessing, sample)
+
+    def plain_parameters(self) -> dict[str, Any]:
+        """A file holds no module, and no path of the machine that wrote it."""
+        name = self.backbone if isinstance(self.backbone, str) else None
+        return super().plain_parameters() | {"backbone": name, "cache": None}
+
+    def to_plain(self) -> dict[str, Any]:
+        return super().to_plain() | {"digest": self.backbone_.digest}
+
+    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
+        self.cache, self.backbone = None, getattr(own, "backbone", own) or self.backbone
+        if self.backbone is None:
+            raise ValueError(
+                "This model was trained on a backbone of your own, which a file cannot hold. "
+                "In Python, pass it: load(path, features=backbone)."
+            )
+        if self.backbone_.digest != plain["digest"]:
+            name = plain["parameters"]["backbone"] or "its backbone"
+            raise ValueError(f"The weights found for {name} are not those that this model was trained on.")
+        return super().restore(plain)
+
+    def _embeddings(self, images: Any, cache: EmbeddingCache, device: torch.device) -> Iterator[Tensor]:
+        backbone, batches, console = (
+            self.backbone_.to(device),
+            slices(len(images), self.batch_size),
+            Console(stderr=True),
+        )
+        shown = console.is_terminal and len(batches) > 3
+        for rows in track(
+            batches, "Embedding the images", console=console, transient=True, disable=not shown
+        ):
+            crops = [backbone.crop(as_picture(images[i])) for i in range(len(images))[rows]]
+            keys = [
+                hashlib.sha256(backbone.digest.encode() + crop.numpy().tobytes()).digest() for crop in crops
+            ]
+            known = cache.get(keys)
+            if new := {key: crop for key, crop in zip(keys, crops, strict=True) if key not in known}:
+                embeddings = backbone(torch.stack(list(new.values())).to(device)).cpu().numpy()
+                known |= cache.put(dict(zip(new, embeddings, strict=True)))
+            yield torch.from_numpy(np.stack([known[key] for key in keys]))
+
+
+def as_picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    pixels = np.asarray(as_numpy(image))
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    if (
+        not pixels.size
+        or pixels.shape[2:] not in ((), (3,), (4,))
+        or not 0 <= pixels.min() <= pixels.max() <= 255
+    ):
+        raise ValueError(
+            f"Each image must have 1, 3 or 4 channels, and values from 0 to 255; "
+            f"one has the shape {list(pixels.shape)}."
+        )
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels * (255 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 1)).astype(
+            np.uint8
+        )
+    return Image.fromarray(pixels).convert("RGB")

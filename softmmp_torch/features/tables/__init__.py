@@ -1,0 +1,1 @@
+"""The encoder of tables, and the kinds of column that it knows."""

@@ -1,0 +1,62 @@
+"""A run under `torchrun`. Rank 0 leads: it alone reads the run folder, prints and writes.
+
+It hands the other ranks a `Job`. They read the data for themselves and join in the fit.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softmmp_torch import distributed
+from softmmp_torch.devices import resolve_device
+from softmmp_torch.runs.columns import fit_on
+from softmmp_torch.runs.config import Config, build_classifier
+from softmmp_torch.runs.splits import fingerprint, load_splits
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    data_digest: str
+    resume: dict[str, Tensor] | None
+    version: int
+
+
+def run_on_ranks(command: Callable[[], None]) -> None:
+    """Run `command` on rank 0, and the jobs that it hands out on the others."""
+    with distributed.process_group():
+        if torch.distributed.get_rank() == 0:
+            command()
+            distributed.broadcast(None)
+        else:
+            logging.getLogger("softmmp_torch").setLevel(logging.ERROR)
+            while job := distributed.broadcast(None):
+                _assist(job)
+
+
+def broadcast_job(job: Job) -> None:
+    if distributed.world_size() > 1:
+        _check_device(job.config["device"])
+        distributed.broadcast(job)
+
+
+def _assist(job: Job) -> None:
+    _check_device(job.config["device"])
+    model = build_classifier(job.config)
+    train, _ = load_splits(job.config, job.version)
+    if fingerprint(train, job.version) != job.data_digest:
+        raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
+    fit_on(model, train, job.config["data"], resume=job.resume)
+
+
+def _check_device(name: str) -> None:
+    device = resolve_device(name)
+    too_few = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
+    if device.type == "cuda" and (too_few or device.index is not None):
+        raise ValueError(
+            "Each process needs a card of its own: start fewer with device=cuda, or use device=cpu."
+        )

@@ -1,0 +1,1 @@
+"""Model files, checkpoints and ONNX. Only this package knows of format versions."""

@@ -1,0 +1,83 @@
+"""The model file. docs/files.md has the format. Nothing in a file is ever run, imported or interpolated."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from softmmp_torch.chain import Chain
+from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.features.registry import ENCODERS, restore_encoder
+from softmmp_torch.maps.base import Map
+from softmmp_torch.optim.choice import describe
+from softmmp_torch.states import flatten, group
+from softmmp_torch.storage import version1
+from softmmp_torch.storage.archive import read_archive, write_archive
+from softmmp_torch.training.validation import Validation
+
+MODEL_NAME = "model.safetensors"
+PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "n_iter_", "best_iteration_", "history_"
+
+
+def save_model(model: Any, path: Path) -> None:
+    parameters = model.get_params(deep=False) | {
+        "device": "auto",
+        "features": _plain_features(model.features),
+    }
+    parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
+    if isinstance(parameters["random_state"], np.random.RandomState):
+        parameters["random_state"] = None
+    header = {
+        "classifier": model.KIND,
+        "parameters": parameters,
+        "encoder": model.encoder_.to_plain(),
+        "network": model.chain_.network.settings(),
+        "classes": model.classes_,
+        "classes_dtype": model.classes_.dtype.str,
+        "fitted": {name: getattr(model, name) for name in PLAIN_ATTRIBUTES},
+    }
+    write_archive(path, "model", header, model.chain_.state_dict() | flatten(model.validation_, "validation"))
+
+
+def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = None) -> Any:
+    """Read a model file, or the one in a run folder, as one of `classifiers`."""
+    if path.is_dir():
+        if not (path / MODEL_NAME).exists():
+            raise FileNotFoundError(
+                f"{path} has no {MODEL_NAME}. Name one run's folder; `softmmp train --resume` finishes "
+                "a run that was interrupted."
+            )
+        path /= MODEL_NAME
+    header, tensors, version = read_archive(path, "model")
+
+    try:
+        if version == 1:
+            header, tensors = version1.upgrade_model(header, tensors)
+        plain = header["parameters"]["features"]
+        features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
+        model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
+        vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
+        model.encoder_ = restore_encoder(header["encoder"], own_encoder)
+        if getattr(features, "backbone", "") is None:
+            features.backbone = model.encoder_.backbone
+        model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
+        held_out, geometry = group(tensors, "validation"), group(tensors, "geometry")
+        model.validation_ = Validation(**held_out) if held_out else None
+        model.chain_ = Chain(
+            Map.restore(group(tensors, "map")),
+            model.make_network(group(tensors, "network"), header["network"]),
+            Decision(**group(tensors, "decision")),
+            *((Geometry(**geometry), Familiarity(**group(tensors, "familiarity"))) if geometry else ()),
+        )
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
+    return model
+
+
+def _plain_features(features: Any) -> dict[str, Any] | None:
+    """The constructor's argument, where it is one of our encoders."""
+    if type(features) not in ENCODERS.values():
+        return None
+    return {"kind": features.KIND, "parameters": features.plain_parameters()}

@@ -1,0 +1,1 @@
+"""Validation folds, the training loop, and the estimator that both classifiers are."""

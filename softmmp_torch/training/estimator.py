@@ -1,0 +1,289 @@
+"""The scikit-learn estimator that both classifiers are: its settings, and the steps of a fit."""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.utils import Tags
+from torch import Tensor
+
+from softmmp_torch import distributed
+from softmmp_torch.chain import Network
+from softmmp_torch.checks import check_choice, check_number, listed, warn
+from softmmp_torch.devices import default_torch_state, resolve_device, seeded
+from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.registry import check_encoder, choose_encoder
+from softmmp_torch.limits import MAX_FEATURES
+from softmmp_torch.optim.base import Optimizer
+from softmmp_torch.optim.choice import describe, make_optimizer
+from softmmp_torch.storage import version1
+from softmmp_torch.training import leaks
+from softmmp_torch.training.candidates import KINDS, Candidate, MapRequest, fit_candidates
+from softmmp_torch.training.folds import Folds, assign_folds
+from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
+from softmmp_torch.training.predictor import Predictor
+from softmmp_torch.training.rounds import Progress, Schedule, Trainer, train
+from softmmp_torch.training.setup import Setup, check_settings_kept
+from softmmp_torch.training.validation import finish
+
+CHANGEABLE_ON_RESUME = (
+    "device",
+    "kernel",
+    "compile",
+    "cuda_graph",
+    "features",
+    "random_state",
+    "max_iter",
+    "patience",
+)
+
+
+class Classifier(Predictor, abc.ABC):
+    """Input handling, validation, calibration, rejection and saving, for any `Network`.
+
+    `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and gaps as
+    they come; or grey images (a 3-D array, or a sequence of 2-D ones). A model fitted on images takes
+    images or their gradient features. Settings take effect in the next `fit`, `device` at once.
+
+    Args:
+        patience: Stop after this many iterations without a better validation score; None never does.
+        keep: The iterate that becomes the model: the "best" by validation, or the "last".
+        validation_fraction: The share that each validation fold holds out; 0 for no validation.
+            The model itself trains on all the samples.
+        class_weight: As in scikit-learn: "balanced", or a weight for some of the labels.
+        map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
+            that is learned from the labels; that "mixed" with PCA; or "auto" for what validates best.
+        scaling: "columns" scales each column by its own range, "shared" all by the widest.
+            "auto" is "shared" for images and "columns" for tables.
+        n_features: The most principal components to keep; None for all.
+        features: The encoder: one of ours, or any transformer of your own. None is `TableEncoder` for
+            a table and `GradientFeatures` for images.
+        n_distortions: Distorted copies of each training image. Tables get none.
+        device: "auto", "cpu" or "cuda[:N]".
+        random_state: A seed. One seed gives one model on the CPU.
+
+    Attributes:
+        classes_: The labels, in the order of the score columns.
+        encoder_: The fitted encoder, which turns `X` into features.
+        chain_: All the rest of the model, as one `torch.nn.Module`.
+        structure_: What was chosen for the settings left to "auto".
+        n_iter_: The iterations run.
+        best_iteration_: The iteration that was kept.
+        history_: The objective and the errors at each review.
+        validation_: What the held-out samples showed, or None without any.
+    """
+
+    KIND: ClassVar[str]
+    """The name of the model in configs and model files."""
+    OPTIMIZER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]]
+    """The settings that suit this model, where they differ from an optimizer's own."""
+    ITERATIONS: ClassVar[dict[str, int]]
+    """The default `max_iter` with each optimizer."""
+
+    optimizer: Any
+    optimizer_options: Mapping[str, Any] | None
+    max_iter: int | None
+    check_every: int
+    patience: int | None
+    keep: str
+    validation_fraction: float
+    class_weight: Any
+    map: str
+    scaling: str
+    n_features: int | None
+    features: Any
+    n_distortions: int
+    random_state: Any
+
+    n_features_in_: int
+    structure_: dict[str, Any]
+
+    @default_torch_state()
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        callback: Callable[[Progress], None] | None = None,
+        resume: Mapping[str, Tensor] | None = None,
+    ) -> Self:
+        """Train, calling `callback` after each round.
+
+        `groups` names each sample's writer, patient or source. Validation holds a group out whole.
+        `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
+        """
+        self.check_settings()
+        self.__dict__.pop("chain_", None)  # Nothing of an older fit may answer, even if this one fails.
+        if resume is not None:
+            check_settings_kept(resume, self.fixed_settings())
+        seed = distributed.broadcast(draw_seed(self.random_state)) if resume is None else int(resume["seed"])
+        old = resume is not None and version1.is_checkpoint(resume)
+        encoder = version1.encoder_for(self.features, X) if old else choose_encoder(self.features, X)
+        examples = self._read(encoder, X, y, sample_weight, groups, seed)
+        if resume is None:
+            setup = self._set_up(examples, encoder, seed)
+        else:
+            upgraded = (
+                version1.upgrade_checkpoint(resume, examples.labels, self.validation_fraction)
+                if old
+                else resume
+            )
+            setup = Setup.restore(upgraded, examples, self._weights(examples))
+        self.encoder_, self.classes_, folds = encoder, examples.classes, setup.chosen.folds
+        self.n_features_in_ = (
+            len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
+        )
+        lasting = setup.to_tensors(examples, self.fixed_settings())
+        if old:
+            lasting |= version1.MARK
+
+        def report(progress: Progress) -> None:
+            if old and resume is not None and progress.iteration == resume["iteration"]:
+                version1.check_same_data(resume, progress.scalars)
+            if callback:
+                callback(replace(progress, checkpoint=progress.checkpoint | lasting))
+
+        trainer = self._make_trainer(folds, setup.start, seed)
+        self.structure_["map"] = setup.chosen.kind
+        schedule = Schedule(self.iterations(), self.check_every, self.patience, self.keep == "best", seed)
+        kept, self.history_ = train(trainer, folds, schedule, list(map(str, self.classes_)), report, resume)
+        self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
+
+        networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
+        self.chain_, self.validation_ = finish(
+            examples,
+            folds,
+            setup.chosen.maps,
+            networks,
+            self._shares_units(encoder),
+            seeded(seed, "geometry"),
+        )
+        return self
+
+    @default_torch_state()
+    def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """The `Trainer` that `fit` would drive, for tests and benchmarks that take its rounds by hand."""
+        self.check_settings()
+        seed, encoder = draw_seed(self.random_state), choose_encoder(self.features, X)
+        setup = self._set_up(self._read(encoder, X, y, sample_weight, None, seed), encoder, seed)
+        return self._make_trainer(setup.chosen.folds, setup.start, seed)
+
+    def make_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
+        """The network with this state dict."""
+        with torch.random.fork_rng(devices=[]):  # The global generator is left as it was.
+            network = self._empty_network(tensors, settings)
+        owned = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+        network.load_state_dict(owned, assign=True)
+        return network.requires_grad_(False)
+
+    def make_optimizer(self) -> Optimizer:
+        """The optimizer, with `optimizer_options` laid over this model's defaults."""
+        usual = self.OPTIMIZER_DEFAULTS.get(self.optimizer, {}) if isinstance(self.optimizer, str) else {}
+        return make_optimizer(self.optimizer, **usual | dict(self.optimizer_options or {}))
+
+    def iterations(self) -> int:
+        """`max_iter`, or its default for this model and optimizer."""
+        return (
+            self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
+            if self.max_iter is None
+            else self.max_iter
+        )
+
+    def check_settings(self) -> None:
+        """Raise a `ValueError` for the first bad setting, without needing any data."""
+        self.make_optimizer()
+        resolve_device(self.device)
+        check_number("max_iter", self.max_iter, whole=True, least=0, words=[None])
+        check_number("check_every", self.check_every, whole=True, least=1)
+        check_number("patience", self.patience, whole=True, least=1, words=[None])
+        check_choice("map", self.map, ("auto", *KINDS))
+        if isinstance(self.class_weight, Mapping):
+            for weight in self.class_weight.values():
+                check_number("Each class_weight", weight, least=0)
+        else:
+            check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
+        check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
+        check_choice("keep", self.keep, ("best", "last"))
+        check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
+        check_number("n_features", self.n_features, whole=True, least=1, most=MAX_FEATURES, words=[None])
+        check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
+        check_encoder(self.features)
+
+    def fixed_settings(self) -> dict[str, str]:
+        """The settings that a resumed fit must keep."""
+        settings = self.get_params(deep=False) | {
+            "optimizer": describe(self.optimizer),
+            "optimizer_options": describe(self.make_optimizer()),
+        }
+        return {
+            name: str(np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value)
+            for name, value in settings.items()
+            if name not in CHANGEABLE_ON_RESUME
+        }
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
+        return tags
+
+    @abc.abstractmethod
+    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+        """The map that suits this network, and whatever else is worked out before the first round."""
+
+    @abc.abstractmethod
+    def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> Trainer:
+        """Prepare the rounds, and set `structure_`."""
+
+    @abc.abstractmethod
+    def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
+        """A network with the shapes of this state dict."""
+
+    def _read(
+        self, encoder: Encoder, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
+    ) -> TrainingData:
+        generator, device = seeded(seed, "distortions"), resolve_device(self.device)
+        return read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
+
+    def _set_up(self, examples: TrainingData, encoder: Encoder, seed: int) -> Setup:
+        held_out_by = assign_folds(
+            examples.labels, self.validation_fraction, seeded(seed, "folds"), examples.units
+        )
+        split = Folds(examples.labels, self._weights(examples), held_out_by)
+        request = MapRequest(self.map, self.n_features or MAX_FEATURES, self._shares_units(encoder))
+        candidates = fit_candidates(examples, split, request, seeded(seed, "maps"))
+        if (
+            split.n_folds > 1
+            and (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES
+        ):
+            warn(
+                f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation may "
+                "look too good. If samples share a source, name it with groups (--groups)."
+            )
+        return Setup(seed, *self._find_start(candidates, seed))
+
+    def _weights(self, examples: TrainingData) -> Tensor:
+        """The samples' own, times those of their classes."""
+        if self.class_weight is None:
+            return examples.weights
+        wanted, labels = self.class_weight, examples.labels
+        if wanted == "balanced":
+            by_class = 1 / examples.weights.new_zeros(len(examples.classes)).index_add_(
+                0, labels, examples.weights
+            )
+        else:  # By their text, since that is how JSON and overrides have the labels.
+            named, classes = {str(label): w for label, w in wanted.items()}, list(map(str, examples.classes))
+            if (unknown := sorted(named.keys() - set(classes))) and not named.keys() >= set(classes):
+                raise ValueError(
+                    f"class_weight names {listed(unknown)}, but the classes are {listed(classes)}."
+                )
+            by_class = examples.weights.new_tensor([named.get(label, 1.0) for label in classes])
+        weights = examples.weights * by_class[labels]
+        return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
+
+    def _shares_units(self, encoder: Encoder) -> bool:
+        return self.scaling == "shared" or (self.scaling == "auto" and encoder.shared_units)

@@ -1,0 +1,121 @@
+"""The training data, seen through validation folds.
+
+Fold 0 holds nothing out, and becomes the model. Each further fold trains beside it, as more
+problems in the same batch, without the samples that it holds out. What those folds measure (the
+settings, the stopping point, the calibration) is carried over to fold 0.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ENOUGH_HELD_OUT = 2000
+"""Folds are added until this many samples, or all of them, are held out once."""
+
+
+@dataclass(frozen=True)
+class Folds:
+    labels: Tensor
+    """`[samples]`, from 0 to `n_classes` - 1."""
+    sample_weights: Tensor
+    held_out_by: Tensor
+    """`[samples]`: the fold that holds a sample out, or -1."""
+    x: Tensor = field(default_factory=Tensor)
+    """`[folds, versions, samples, features]`: through each fold's map, the samples and then their copies."""
+
+    @cached_property
+    def n_classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    @cached_property
+    def n_folds(self) -> int:
+        return 1 + max(0, int(self.held_out_by.max()))
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """`[folds, samples]`: the sample weights, with 0 where a fold holds a sample out."""
+        folds = torch.arange(self.n_folds, device=self.labels.device)
+        return self.sample_weights * (self.held_out_by != folds[:, None])
+
+    @cached_property
+    def class_weights(self) -> Tensor:
+        """`[folds, classes]`: the sums of `weights`, in float64."""
+        sums = self.weights.new_zeros(self.n_folds, self.n_classes, dtype=torch.float64)
+        return sums.index_add_(1, self.labels, self.weights.double())
+
+    @cached_property
+    def held_out(self) -> Tensor:
+        """The indices of the samples that some fold holds out, fold after fold."""
+        order = self.held_out_by.argsort(stable=True)
+        return order[self.held_out_by[order] > 0]
+
+    def out_of_fold(self, values: Tensor) -> Tensor:
+        """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw it."""
+        return values[self.held_out_by[self.held_out], self.held_out]
+
+
+def assign_folds(
+    labels: Tensor, fraction: float, generator: torch.Generator, units: Tensor | None = None
+) -> Tensor:
+    """`held_out_by`, with as many disjoint folds as scarce data calls for."""
+    wanted = 0
+    if fraction > 0:
+        wanted = min(int(1 / fraction), math.ceil(ENOUGH_HELD_OUT / (fraction * len(labels))))
+    return hold_out(labels, fraction, wanted, generator, units)
+
+
+def hold_out(
+    labels: Tensor, fraction: float, parts: int, generator: torch.Generator, units: Tensor | None = None
+) -> Tensor:
+    """Each sample's part, from 1 to `parts`, or -1. A part has `fraction` of each class, at most ½.
+
+    Samples with the same number in `units` stay together.
+    """
+    if not parts:
+        return torch.full_like(labels, -1)
+    if units is not None and int(units.max()) + 1 < len(units):
+        part = _assign_units(labels.cpu().numpy(), units.cpu().numpy(), fraction, parts, generator)
+        return torch.from_numpy(part).to(labels.device)
+    order = torch.randperm(len(labels), generator=generator).to(labels.device)
+    order = order[labels[order].argsort(stable=True)]
+    order = order[labels.bincount()[labels[order]] > 1]  # A class of one sample has none to spare.
+    # Deal the samples out like cards, class after class, to 1 / fraction places.
+    place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
+    return torch.full_like(labels, -1).index_put_((order,), torch.where(place < parts, place + 1, -1))
+
+
+def _assign_units(
+    labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, generator: torch.Generator
+) -> np.ndarray:
+    """The largest units first, each to the place that most lacks its classes."""
+    shares = np.full(math.ceil(1 / fraction - 1e-9), fraction)
+    shares[-1] = 1 - fraction * (len(shares) - 1)
+    sizes, totals = np.bincount(units), np.bincount(labels)
+    members = np.split(labels[units.argsort(kind="stable")], sizes.cumsum()[:-1])
+    order = torch.randperm(len(sizes), generator=generator).numpy()
+    dealt, places = np.zeros((len(shares), len(totals))), np.empty_like(sizes)
+    filled = np.zeros(len(shares))
+    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
+        classes = members[unit]
+        load = (dealt[:, classes] / totals[classes]).mean(1) + filled / len(labels) + 1e-12
+        places[unit] = place = (load / shares).argmin()
+        np.add.at(dealt[place], classes, 1)
+        filled[place] += len(classes)
+    part = np.where(places < parts, places + 1, -1)[units]
+    # A fold must keep some of every class to learn it from.
+    for place, label in np.argwhere(dealt == totals).tolist():
+        part[np.isin(units, units[labels == label]) & (part == place + 1)] = -1
+    return np.where(part > 0, np.searchsorted(np.unique(part[part > 0]), part) + 1, -1)
+
+
+def stratified_order(labels: Tensor) -> Tensor:
+    """An order in which any first part has the classes in proportion, and some of even the rarest."""
+    by_class, sizes = labels.argsort(stable=True), labels.bincount()
+    turn = torch.arange(len(labels), device=labels.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
+    return by_class[
+        ((turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)).argsort(stable=True)
+    ]

@@ -1,0 +1,115 @@
+"""Turn what users pass to `fit` into checked tensors, within stated limits."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from torch import Tensor
+
+from softmmp_torch.checks import check_number, listed, warn
+from softmmp_torch.features.encoder import Encoder, as_numpy
+from softmmp_torch.limits import MAX_CLASSES, MAX_COLUMNS, MAX_PAIRS, MAX_VALUES, check_limit
+from softmmp_torch.training import leaks
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The samples that count: those of a weight above zero."""
+
+    features: Tensor
+    """`[versions, samples, columns]`: the samples, then their distorted copies."""
+    classes: np.ndarray
+    labels: Tensor
+    weights: Tensor
+    duplicates: Tensor
+    """A number that equal samples share."""
+    units: Tensor
+    """A number shared by samples that stay on one side of every split: duplicates, and a group's."""
+
+
+def draw_seed(random_state: Any) -> int:
+    if isinstance(random_state, np.random.RandomState):
+        return int(check_random_state(random_state).randint(2**31))
+    check_number("random_state", random_state, whole=True, least=0, most=2**32 - 1, words=[None])
+    # Fresh entropy for None, rather than NumPy's global state.
+    return int(
+        random_state if isinstance(random_state, Integral) else np.random.default_rng().integers(2**31)
+    )
+
+
+def read_examples(
+    encoder: Encoder,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    groups: Any,
+    copies: int,
+    generator: torch.Generator,
+    device: torch.device,
+) -> TrainingData:
+    """Fit `encoder`, and put the samples through it."""
+    y = _read_labels(y)
+    if len(shape := list(getattr(X, "shape", ()))) == 2:
+        check_limit("columns", shape[1], MAX_COLUMNS)
+        check_limit("values", shape[0] * shape[1], MAX_VALUES)
+    encoder.fit(X)
+    with_copies = " with the distorted copies" * (encoder.distorts and copies > 0)
+    check_limit(f"values{with_copies}", encoder.values_needed(X, copies), MAX_VALUES)
+    pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
+    check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
+
+    features = encoder.expand(X, copies, generator, device)
+    if features.shape[1] != len(y):
+        raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
+    weights = _read_weights(sample_weight, len(y))
+    if not (used := weights > 0).all():
+        features, y, weights = features[:, torch.from_numpy(used).to(device)], y[used], weights[used]
+        groups = None if groups is None else np.asarray(as_numpy(groups))[used]
+    classes, numbers = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"The data has only one class ({classes[0]}); training needs at least two.")
+
+    duplicates = leaks.find_duplicates(features[0].cpu().numpy())
+    units = leaks.join_units(duplicates, as_numpy(groups))
+    relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
+    labels, *rest = (torch.from_numpy(each).to(device) for each in (numbers, relative, duplicates, units))
+    sources = encoder.sources() if isinstance(X, pd.DataFrame) else None
+    if sources and (telling := leaks.leaking_columns(features[0], labels, sources)):
+        warn(
+            f"The label is given away by each of these columns alone: {listed(telling)}. "
+            "Leave out any that will not be known when you predict."
+        )
+    return TrainingData(features, classes, labels, *rest)
+
+
+def _read_labels(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("fit requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.Series) and not y.hasnans:
+        y = y.to_numpy()  # scikit-learn would turn nullable integers and booleans into floats.
+    labels = column_or_1d(as_numpy(y), warn=True)
+    if (gaps := pd.isna(labels)).any():
+        raise ValueError(f"y has {gaps.sum():,} gaps (NaN). Leave out the samples without a label.")
+    if labels.dtype == object and not isinstance(labels[0], str):
+        labels = pd.Series(labels).infer_objects().to_numpy()
+    check_limit("classes (are these the labels?)", len(pd.unique(labels)), MAX_CLASSES)
+    check_classification_targets(labels)
+    return labels
+
+
+def _read_weights(sample_weight: Any, samples: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(samples)
+    weights = check_array(
+        as_numpy(sample_weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (samples,) or weights.min() < 0:
+        raise ValueError(f"sample_weight must be {samples} numbers, none of them negative.")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero: at least one weight must be above zero.")
+    return weights

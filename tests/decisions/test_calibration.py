@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import make_blobs
+from sklearn.metrics import brier_score_loss, log_loss
+
+from softmmp_torch.decisions.calibration import (
+    brier_score,
+    calibrated_log_proba,
+    fit_calibration,
+    rejection_curve,
+)
+from softmmp_torch.training.folds import Folds, assign_folds
+
+
+@pytest.fixture
+def truth():
+    logits = 2 * torch.randn(5000, 4)
+    return logits, torch.multinomial(logits.softmax(1), 1)[:, 0], torch.ones(5000)
+
+
+def test_calibration_recovers_the_true_temperature(truth):
+    logits, labels, weights = truth
+    calibration = fit_calibration(30 * logits, labels, weights)
+    assert calibration.tolist() == pytest.approx([30, 1], rel=0.1)
+    assert torch.equal(calibrated_log_proba(logits, calibration).argmax(1), logits.argmax(1))
+
+
+def test_the_brier_score_is_that_of_the_best_temperature(truth):
+    logits, labels, weights = truth
+    wanted = brier_score_loss(labels, logits.double().softmax(1))
+    assert brier_score(77 * logits, labels, weights) == pytest.approx(wanted, rel=0.005)
+
+
+def test_the_rejection_curve_against_a_plain_loop():
+    rng = np.random.default_rng(0)
+    confidence, wrong = rng.integers(10, size=50) / 10, rng.random(50) < 0.3
+    for threshold, rejected, error in zip(*rejection_curve(confidence, wrong), strict=True):
+        assert rejected == pytest.approx((confidence < threshold).mean())
+        assert error == pytest.approx(wrong[confidence >= threshold].mean())
+
+
+def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
+    x, y = make_blobs(6000, 2, centers=[[0, 0], [3, 0], [0, 3]], random_state=0)
+    model = quick().fit(x[:2000], y[:2000])
+    x, y = x[2000:], y[2000:]
+    assert log_loss(y, model.predict_proba(x)) < log_loss(
+        y, model.chain_.scores(torch.tensor(x).float()).softmax(1)
+    )
+    accepted = model.confidence(x) >= model.reject_threshold(0.06)
+    assert 1 - model.score(x, y) > 0.09
+    assert 1 - model.score(x[accepted], y[accepted]) == pytest.approx(0.06, abs=0.025)
+    assert 0.96 < (model.confidence(x) >= model.reject_threshold(0.5)).mean() < 1
+
+
+@pytest.mark.parametrize(
+    ("samples", "fraction", "held_out"), [(100, 0.2, 99), (20_001, 0.2, 4000), (1001, 0.3, 900)]
+)
+def test_folds_are_stratified_and_never_empty_a_class(samples, fraction, held_out):
+    labels = torch.cat([torch.arange(samples - 1) % 2, torch.tensor([2])])
+    folds = Folds(labels, torch.ones(samples), assign_folds(labels, fraction, torch.Generator()))
+    assert len(folds.held_out) == pytest.approx(held_out, abs=2)
+    assert (folds.weights[0] == 1).all()
+    for weights in folds.weights[1:]:
+        wanted = [(1 - fraction) * samples / 2] * 2 + [1]
+        assert labels.bincount(weights).tolist() == pytest.approx(wanted, abs=2)
+        assert weights[-1] == 1

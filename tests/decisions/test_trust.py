@@ -1,0 +1,109 @@
+"""Whether "I don't know" holds: no leak into validation, familiarity, and the thresholds."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import kstest
+from sklearn.datasets import load_iris
+from sklearn.metrics import roc_auc_score
+
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.decisions import thresholds
+from softmmp_torch.training.validation import Validation
+
+
+def shifted(samples, separation, seed=0):
+    x, y = np.random.default_rng(seed).normal(size=(samples, 10)), np.arange(samples) % 3
+    x[np.arange(samples), y] += separation
+    return x, y
+
+
+def held_out(confidence, wrong):
+    confidence, one = torch.from_numpy(confidence), torch.tensor(1.0)
+    return Validation(
+        torch.ones(2), torch.ones(2), confidence, torch.from_numpy(wrong), torch.ones_like(confidence), one
+    )
+
+
+def test_on_wide_data_a_held_out_row_fares_as_a_fresh_one(quick):
+    rng, y = np.random.default_rng(0), np.arange(1800) % 3
+    x = rng.normal(size=(1800, 500)) + 0.2 * (np.arange(500) % 3 == y[:, None])
+    model = quick(validation_fraction=0.2).fit(x[:300], y[:300])
+    assert model.validation_.error == pytest.approx(1 - model.score(x[300:], y[300:]), abs=0.08)
+    assert model.confidence(x[300:]).mean() == pytest.approx(
+        float(model.validation_.confidence.mean()), abs=0.08
+    )
+
+
+def test_duplicates_do_not_flatter_validation(quick):
+    (x, y), fresh = shifted(150, 1.5), shifted(2000, 1.5, seed=1)
+    model = quick().fit(np.tile(x, (3, 1)), np.tile(y, 3))
+    assert model.validation_.error == pytest.approx(1 - model.score(*fresh), abs=0.09)
+
+
+def test_relatives_are_warned_of_unless_groups_names_them(quick):
+    rng, source = np.random.default_rng(0), np.arange(400) // 4
+    x, y = rng.normal(size=(100, 8))[source] + 0.01 * rng.normal(size=(400, 8)), source % 2
+    with pytest.warns(UserWarning, match="near-duplicate"):
+        quick().fit(x, y)
+    assert quick().fit(x, y, groups=source).validation_.error > 0.3  # The labels say nothing of the rows.
+
+
+def test_familiarity_is_uniform_on_ordinary_rows_and_confidence_ranks_mistakes(quick):
+    model, (x, y) = quick(validation_fraction=0.2).fit(*shifted(900, 2)), shifted(2000, 2, seed=1)
+    assert kstest(model.familiarity(x), "uniform").statistic < 0.08
+    right, (probabilities, confidence) = model.predict(x) == y, model.assess(x)
+    assert roc_auc_score(right, confidence) > roc_auc_score(right, probabilities.max(1)) - 0.015
+
+
+def test_familiarity_sees_dropped_directions_and_the_empty_middle(quick):
+    rng, (z, y) = np.random.default_rng(0), shifted(400, 3)
+    axes = np.linalg.qr(rng.normal(size=(300, 300)))[0]
+    model = quick(n_features=10).fit(z[:300] @ axes[:10], y[:300])
+    assert np.median(model.confidence(z[300:] @ axes[:10])) > 0.5
+    assert model.confidence(z[300:] @ axes[:10] + 0.2 * rng.normal(size=(100, 290)) @ axes[10:]).max() < 0.05
+    x = rng.normal(size=(400, 200))
+    assert quick().fit(x, y).familiarity(np.zeros((1, 200))) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("zero", 1e9), ("zero", 1), ("petal width (cm)", 40), ("site", "moon")]
+)
+def test_one_strange_cell_is_rejected_and_named(column, value, quick):
+    x, y = load_iris(return_X_y=True, as_frame=True)
+    x = x.assign(zero=0.0, site=np.where(np.arange(150) % 2, "north", "south"))
+    model, rows = quick().fit(x, y), pd.concat([x[:1], x[:1].assign(**{column: value})])
+    explanation = model.explain(rows, model.reject_threshold(0.2))
+    assert explanation.reason.tolist() == ["", "unfamiliar"]
+    assert explanation.column.tolist() == ["", column]
+
+
+@pytest.mark.parametrize("kind", [SoftMMPClassifier, ECOCClassifier])
+def test_a_row_between_two_classes_is_ambiguous(kind):
+    model, row = kind(max_iter=6, random_state=0).fit(*shifted(600, 3)), shifted(1, 0)[0]
+    row[0, :3] = 1.5, 1.5, 0
+    assert model.explain(row, 0.9).reason.tolist() == ["ambiguous"]
+
+
+@pytest.mark.parametrize("overconfidence", [1, 2])
+def test_the_estimate_is_right_on_average_and_the_bound_seldom_exceeded(overconfidence):
+    """Doubts are uniform up to 0.3, so the true error above a threshold is known."""
+    rng, estimated, exceeded = np.random.default_rng(0), [], []
+    for _ in range(150):
+        doubt = rng.uniform(0, 0.3, 1500)
+        validation = held_out(1 - doubt, rng.random(1500) < overconfidence * doubt)
+        estimated.append(overconfidence * (1 - thresholds.estimate(validation, 0.08, 3)) / 2)
+        try:
+            exceeded.append(overconfidence * (1 - thresholds.bound(validation, 0.08, 0.95, 3)) / 2 > 0.08)
+        except ValueError:
+            continue
+    assert np.mean(estimated) == pytest.approx(0.08, rel=0.1)
+    assert len(exceeded) > 75
+    assert sum(exceeded) <= 0.05 * 150
+
+
+def test_too_few_rows_for_a_bound_are_told_how_many_it_takes():
+    clean = held_out(np.full(100, 0.999), np.zeros(100, dtype=bool))
+    with pytest.raises(ValueError, match=r"about 3[6-9]\d"):  # 0.99 to the 368th is half of 0.05.
+        thresholds.bound(clean, 0.01, 0.95, 3)

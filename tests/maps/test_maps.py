@@ -1,0 +1,61 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.kernel_ridge import KernelRidge
+
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.maps.ridge_solvers import solve_exactly
+
+
+@pytest.fixture(scope="module")
+def diluted():
+    """Two columns whose product tells the class, among forty that tell nothing."""
+    rng = np.random.default_rng(0)
+    x = np.hstack([rng.normal(size=(1000, 2)), rng.integers(2, size=(1000, 40))])
+    return pd.DataFrame(x).add_prefix("c"), x[:, 0] * x[:, 1] > 0
+
+
+def test_the_learned_map_finds_the_columns_that_the_plain_one_loses(quick, diluted):
+    x, y = diluted
+    learned, plain = (quick(map=kind, n_features=10).fit(x[:600], y[:600]) for kind in ("auto", "plain"))
+    assert learned.score(x[600:], y[600:]) > 0.85 > 0.65 > plain.score(x[600:], y[600:])
+    assert set(learned.column_importance(x).index[:2]) == {"c0", "c1"}
+
+
+def test_the_pooled_map_serves_small_classes_that_share_a_shape():
+    rng, y = np.random.default_rng(0), np.arange(1160) % 20
+    x = (rng.normal(size=(1160, 12)) + 1.2 * rng.normal(size=(20, 12))[y]) * np.logspace(0, -1.3, 12)
+    x = x @ np.linalg.qr(rng.normal(size=(12, 12)))[0]
+    pooled, plain = (
+        SoftMMPClassifier(map=kind, max_iter=0, random_state=0).fit(x[:160], y[:160]).score(x[160:], y[160:])
+        for kind in ("pooled", "plain")
+    )
+    assert pooled > plain + 0.05
+
+
+def test_left_out_values_equal_a_refit_without_the_sample():
+    x, targets = torch.randn(30, 3), torch.randn(30, 2)
+    kernel = (-torch.cdist(x, x).square() / 2).exp()
+    solution = solve_exactly(kernel, targets, torch.ones(30), [0.3])
+    left_out = kernel @ solution.coefficients + solution.offset + solution.correction
+    reference = KernelRidge(0.3, kernel="precomputed").fit(kernel[1:, 1:] + 1, targets[1:])
+    np.testing.assert_allclose(left_out[:1], reference.predict(kernel[:1, 1:] + 1), atol=1e-3)
+
+
+@pytest.mark.parametrize("weight", ["balanced", {1: 9}])
+def test_class_weight_raises_the_recall_of_its_class(weight, quick):
+    y = (np.arange(3000) % 10 == 0).astype(int)
+    x = np.random.default_rng(0).normal(size=(3000, 2)) + y[:, None]
+    recalls = [
+        quick(class_weight=w).fit(x[:600], y[:600]).predict(x[600:])[y[600:] == 1].mean()
+        for w in (None, weight)
+    ]
+    assert recalls[1] > recalls[0] + 0.2
+
+
+@pytest.mark.parametrize("kind", [SoftMMPClassifier, ECOCClassifier])
+def test_a_class_of_a_few_rows_among_thousands_is_found(kind):
+    rng, y = np.random.default_rng(0), np.append(np.arange(2500) % 2, [2] * 55)
+    x = rng.normal(size=(len(y), 6)) + 6 * np.eye(6)[y]
+    assert np.mean(kind(max_iter=6, random_state=0).fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.decomposition import PCA
+from sklearn.preprocessing import minmax_scale
+
+from softmmp_torch.maps import projection
+from softmmp_torch.maps.base import Map
+
+LABELS = torch.arange(200) % 2
+
+
+def fit_projection(x, labels, n_features, shared_units):
+    scaling = projection.fit_scaling(x, labels, shared_units)
+    return Map(scaling, projection.fit_projection(scaling(x), labels, n_features))
+
+
+@pytest.mark.parametrize("columns", [10, 1100])
+def test_it_is_pca_of_range_scaled_columns_with_unit_class_variance(columns):
+    x = (torch.randn(200, 3) * torch.tensor([9, 3, 1])) @ torch.randn(3, columns) + 0.01 * torch.randn(
+        200, columns
+    )
+    z = fit_projection(x, LABELS, 3, shared_units=False)(x).numpy()
+    reference = PCA(3).fit_transform(minmax_scale(x.double()))
+    np.testing.assert_allclose(np.abs(z) / z.std(), np.abs(reference) / reference.std(), atol=2e-3)
+    assert np.mean([z[::2].var(0), z[1::2].var(0)]) == pytest.approx(1, rel=1e-3)
+
+
+def test_one_wild_value_does_not_squash_its_column():
+    x = torch.rand(200, 2)
+    x[0, 0] = 1e9
+    z = fit_projection(x, LABELS, 2, shared_units=False)(x)[1:]
+    smaller, larger = torch.linalg.eigvalsh(z.T.cov())
+    assert larger < 2 * smaller
+
+
+def test_a_mostly_zero_column_keeps_its_range():
+    x = torch.rand(200, 2) * 1e-3
+    x[:12, 0] = torch.linspace(0.2, 1, 12)
+    assert fit_projection(x, LABELS, 2, shared_units=False).scaling.widths[0] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [torch.arange(40_000) % 4, torch.tensor([0] * 3000 + [1] * 10 + [2] * 10)],
+    ids=["rows in a cycle", "rare classes"],
+)
+def test_far_classes_are_not_clipped_together(labels):
+    x = torch.randn(len(labels), 1) + 100 * labels[:, None]
+    z = fit_projection(x, labels, 1, shared_units=False)(x)
+    assert torch.corrcoef(torch.cat([x, z], 1).T)[0, 1].abs() > 0.9999

@@ -1,0 +1,69 @@
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
+from softmmp_torch.storage import onnx as export
+
+onnxruntime = pytest.importorskip("onnxruntime")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "predict_with_onnx.py"
+QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0}
+
+
+def assert_agrees(model, inputs, same):
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert [output.name for output in session.get_outputs()] == ["label", "probabilities", "confidence"]
+    labels = np.array(json.loads(session.get_modelmeta().custom_metadata_map["labels"]))
+    for size in 1, 50:
+        label, *got = session.run(None, {"input": inputs[:size].astype(np.float32)})
+        assert np.array_equal(labels[label], model.predict(same[:size]))
+        for mine, wanted in zip(got, model.assess(same[:size]), strict=True):
+            np.testing.assert_allclose(mine, wanted, atol=1e-3)
+
+
+def test_a_table_with_words_and_gaps_predicts_and_rejects_without_torch(blobs, softmmp):
+    x, y = blobs
+    frame = pd.DataFrame(x.round(2), columns=list("abcd")).assign(
+        colour=np.array(["red", "blue", None])[np.arange(300) % 7 % 3]
+    )
+    frame.loc[::9, "b"] = np.nan
+    model = SoftMMPClassifier(map="mixed", covariance="full", n_components=2, **QUICK).fit(
+        frame, np.array(["p", "q", "r"])[y]
+    )
+    model.save("model")
+    assert "Checked in onnxruntime" in softmmp("export", "model", "--out", "model.onnx")[1]
+    assert b"softmmp_torch/" not in Path("model.onnx").read_bytes()
+
+    frame.loc[0, "colour"], frame.loc[1, "a"] = "mauve", np.nan
+    assert_agrees(
+        model, frame.assign(colour=frame["colour"].map({"blue": 1, "red": 2, "mauve": -1})).to_numpy(), frame
+    )
+    frame.to_csv("new.csv", index=False)
+    wanted = np.where(model.confidence(frame) >= model.reject_threshold(0.02), model.predict(frame), None)
+    assert runpy.run_path(str(EXAMPLE))["predict"]("model.onnx", "new.csv") == wanted.tolist()
+    assert wanted[0] is None
+
+
+def test_images_of_any_small_size(digits):
+    images, labels = digits[0][:100], digits[1][:100]
+    model = ECOCClassifier(hidden=4, n_features=20, n_distortions=0, **QUICK).fit(images, labels)
+    model.export("model.onnx")
+    for x in images, 16 - np.pad(np.kron(images, np.ones((3, 2))), ((0, 0), (1, 4), (2, 2))):
+        assert_agrees(model, x, x)
+    assert np.array_equal(model.to_module()(torch.tensor(images).float())[0], model.predict(images))
+
+
+def test_a_version_1_model_exports_and_a_graph_that_disagrees_is_not_written(blobs, monkeypatch):
+    model = load(Path(__file__).parents[1] / "stored" / "v1-softmmp.safetensors")
+    model.export("model.onnx")
+    x = blobs[0][:, : model.n_features_in_]
+    assert_agrees(model, x, x)
+    monkeypatch.setattr(export, "TOLERANCE", -1)
+    with pytest.raises(ValueError, match="was not written"):
+        model.export("other.onnx")
+    assert not Path("other.onnx").exists()
