@@ -187,7 +187,7 @@ def minimize_row(size: int, generations: int) -> list[str]:
 
 def optimizer(root: Path) -> None:
     header = ["Parameters", "minimize (ms)", "pycma (ms)", "Speed"]
-    rows = [minimize_row(100, 220), minimize_row(1000, 83)]  # ExportedModel intervals between decompositions.
+    rows = [minimize_row(100, 220), minimize_row(1000, 83)]  # Whole intervals between decompositions.
     print_table("A generation of 10 problems, full covariance, float64", header, rows)
 
 

@@ -1,6 +1,6 @@
 """A fitted model, from the encoder's features to the answer, as one module.
 
-features -> map -> network -> scores -> decision -> probabilities, confidence
+features -> map -> network -> scores -> decision -> label, probabilities, confidence
     |                                      ^
     +-------- geometry -> familiarity -----+
 """
@@ -8,18 +8,27 @@ features -> map -> network -> scores -> decision -> probabilities, confidence
 import abc
 import copy
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
+from softmmp_torch.states import group
+
+UNFAMILIAR_LEVEL = 0.05
+"""An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
 
 
 class Network(nn.Module, abc.ABC):
     """Scores the classes, from the map's features `[samples, features]`."""
+
+    n_classes: int
 
     @abc.abstractmethod
     def forward(self, z: Tensor) -> Tensor:
@@ -47,44 +56,102 @@ class Answer(NamedTuple):
 
 
 class Chain(nn.Module):
-    """A model of format version 1 has no geometry. Its confidence is its network's resemblance."""
+    NAME: ClassVar[str] = "familiarity"
+    """In model files. It says where the confidence comes from."""
 
-    def __init__(
-        self,
-        map: Map,
-        network: Network,
-        decision: Decision,
-        geometry: Geometry | None = None,
-        familiarity: Familiarity | None = None,
-    ) -> None:
+    geometry: Geometry
+    familiarity: Familiarity
+
+    def __init__(self, map: Map, network: Network, decision: Decision, **links: nn.Module) -> None:
         super().__init__()
         self.map, self.network, self.decision = map, network, decision
-        self.geometry, self.familiarity = geometry, familiarity
+        for name, link in links.items():
+            self.add_module(name, link)
+
+    @classmethod
+    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
+        return cls(
+            map,
+            network,
+            Decision.from_state_dict(group(tensors, "decision")),
+            geometry=Geometry.from_state_dict(group(tensors, "geometry")),
+            familiarity=Familiarity.from_state_dict(group(tensors, "familiarity")),
+        )
 
     def scores(self, features: Tensor) -> Tensor:
         return self.network(self.map(features))
 
     def forward(self, features: Tensor) -> Answer:
-        z = self.map(features)
-        scores = self.network(z)
+        scores = self.scores(features)
         label, log_proba = scores.argmax(1), self.decision(scores)
-        if self.geometry is None or self.familiarity is None:
-            confidence = self.network.resemblance(z)
-            return Answer(label, log_proba.exp(), confidence, torch.full_like(confidence, torch.nan))
         outlier_score = self.familiarity(self.geometry(features, self.map.scaling, label)).double()
         confidence = self.decision.confidence(log_proba, outlier_score)
         return Answer(label, log_proba.exp(), confidence, self.decision.p_value(outlier_score))
 
+    def is_unfamiliar(self, answer: Answer) -> Tensor:
+        """Whether the outlier score, more than the other classes, is what lowers each confidence."""
+        odds = 1 / answer.probabilities.amax(1).double() - 1
+        return (answer.familiarity < UNFAMILIAR_LEVEL) & (1 / answer.confidence - 1 > 2 * odds)
+
+    def blame(self, features: Tensor, label: Tensor) -> Tensor:
+        """For each sample, the feature that makes it most unfamiliar."""
+        return self.geometry.blame(features, self.map.scaling, label).argmax(1)
+
+    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
+        if certainty is None:
+            threshold = thresholds.estimate(held_out, max_error)
+        else:
+            threshold = thresholds.bound(held_out, max_error, certainty)
+        return max(threshold, thresholds.lowest_threshold(held_out, self.network.n_classes))
+
+    def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
+        """Scaled features near and between training samples, where no answer is 0 or 1 for certain."""
+        exemplars = self.geometry.exemplars
+        first, second = exemplars[torch.randint(len(exemplars), (2, count), generator=generator)]
+        between = first.lerp(second, torch.linspace(0, 0.5, count)[:, None])
+        return between @ self.geometry.axes.T + self.geometry.centre
+
     def like(self, features: Tensor) -> "Chain":
-        """This chain on the device and in the precision of `features`. Each such copy is made once."""
+        """This chain on the device and in the precision of `features`. A copy lasts till a weight changes."""
         if (features.device.type, features.dtype) == ("cpu", torch.float32):
             return self
-        copies = _COPIES.setdefault(self, {})
+        now, (then, copies) = [*self.parameters(), *self.buffers()], _COPIES.get(self, ([], {}))
+        if len(now) != len(then) or not all(map(torch.equal, now, then)):
+            _, copies = _COPIES[self] = [tensor.detach().clone() for tensor in now], {}
         if (place := (features.device, features.dtype)) not in copies:
             moved = copy.deepcopy(self).to(features.device)
             copies[place] = moved.double() if features.dtype == torch.float64 else moved
         return copies[place]
 
 
-_COPIES: weakref.WeakKeyDictionary[Chain, dict[tuple[torch.device, torch.dtype], Chain]]
-_COPIES = weakref.WeakKeyDictionary()
+class ResemblanceChain(Chain):
+    """A chain without familiarity. Its confidence is the papers' own: the network's resemblance."""
+
+    NAME = "resemblance"
+
+    @classmethod
+    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
+        return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
+
+    def forward(self, features: Tensor) -> Answer:
+        z = self.map(features)
+        scores, confidence = self.network(z), self.network.resemblance(z)
+        return Answer(scores.argmax(1), self.decision(scores).exp(), confidence, confidence * torch.nan)
+
+    def is_unfamiliar(self, answer: Answer) -> Tensor:
+        """It knows only that the classes were not in doubt."""
+        return answer.probabilities.amax(1) > 1 / 1.1
+
+    def blame(self, features: Tensor, label: Tensor) -> Tensor:
+        return torch.full_like(label, -1)
+
+    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
+        if certainty is None:
+            return thresholds.empirical(held_out, max_error)
+        return thresholds.bound(held_out, max_error, certainty)
+
+    def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
+        return 0.2 * torch.randn(count, len(self.map.scaling.middles), generator=generator)
+
+
+_COPIES: weakref.WeakKeyDictionary[Chain, tuple[list[Tensor], dict[Any, Chain]]] = weakref.WeakKeyDictionary()

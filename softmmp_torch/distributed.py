@@ -5,6 +5,7 @@ its `shard` and the results are added up, so all ranks go on from the same numbe
 `process_group` there is one rank, and each function here is the identity.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,8 +86,8 @@ def broadcast(value: T) -> T:
     if _ranks == 1:
         return value
     if isinstance(value, nn.Module):
-        device = next(value.buffers()).device
-        return cast(T, _broadcast_object(value.cpu()).to(device))
+        # A copy, as `cpu` works in place and would take along the children that other modules share.
+        return cast(T, _broadcast_object(copy.deepcopy(value).cpu()).to(next(value.buffers()).device))
     return (
         _broadcast_object(value.cpu()).to(value.device)
         if isinstance(value, Tensor)

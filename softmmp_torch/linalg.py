@@ -1,4 +1,4 @@
-"""Eigendecompositions that work wherever the tensors are."""
+"""Eigendecompositions, and the class statistics that maps, familiarity and output codes share."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,9 @@ MAX_BATCHED_SIZE = 32
 """On a GPU, torch is reported to loop over larger matrices, with a wait for each."""
 MAX_BATCH = 16_384
 """cuSOLVER is reported to refuse batches of about twice this."""
+MAX_EXACT_PCA = 1024
+"""With more columns than this, the principal axes come from a randomised SVD."""
+RANK_TOLERANCE = 1e-6
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,6 +22,38 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     if len(batch) > 1 and MAX_BATCHED_SIZE < size <= 256:
         batch = batch.cpu()
     values, vectors = zip(*map(torch.linalg.eigh, batch.split(MAX_BATCH)), strict=True)
-    return torch.cat(values).view(matrices.shape[:-1]).to(matrices), torch.cat(vectors).reshape(
-        matrices.shape
-    ).to(matrices)
+    shape = matrices.shape
+    return torch.cat(values).view(shape[:-1]).to(matrices), torch.cat(vectors).reshape(shape).to(matrices)
+
+
+def class_means(x: Tensor, labels: Tensor, n_classes: int, weights: Tensor | None = None) -> Tensor:
+    """`[classes, features]`, with zeros for a class that has no samples."""
+    weights = torch.ones_like(x[:, 0]) if weights is None else weights
+    sums = x.new_zeros(n_classes, x.shape[1]).index_add_(0, labels, x * weights[:, None])
+    return sums / x.new_zeros(n_classes).index_add_(0, labels, weights).clamp(min=1e-30)[:, None]
+
+
+def within_class(x: Tensor, labels: Tensor) -> Tensor:
+    """Each sample less the mean of its class."""
+    return x - class_means(x, labels, int(labels.max()) + 1)[labels]
+
+
+def pooled_covariance(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of the covariance within classes. Whitening divides by their roots."""
+    residuals = within_class(x, labels).double()
+    variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
+    return variances.relu().to(x.dtype), axes.to(x.dtype)
+
+
+def principal_axes(centred: Tensor, most: int) -> Tensor:
+    """`[columns, axes]`, widest first, without the directions in which nothing varies."""
+    if centred.shape[1] <= MAX_EXACT_PCA:
+        variances, axes = torch.linalg.eigh((centred.T @ centred).double())
+        variances, axes = variances.flip(0), axes.flip(1)
+    else:
+        from sklearn.utils.extmath import randomized_svd
+
+        _, lengths, rows = randomized_svd(centred.cpu().numpy(), min(most, *centred.shape), random_state=0)
+        variances, axes = torch.from_numpy(lengths**2), torch.from_numpy(rows.T)
+    rank = int((variances > RANK_TOLERANCE * variances[0]).sum())
+    return axes[:, : max(1, min(most, rank))].to(centred)

@@ -1,5 +1,6 @@
 """States as flat dicts of tensors, which is how checkpoints and model files hold them."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
@@ -43,3 +44,12 @@ def group(
     """Copies of the tensors whose names start with `prefix`, by the rest of their names."""
     names = (name for name in tensors if name.startswith(f"{prefix}."))
     return {name.removeprefix(f"{prefix}."): tensors[name].to(device, copy=True) for name in names}
+
+
+def encode_json(value: Any) -> Tensor:
+    """Plain data as bytes, for a dict that holds only tensors."""
+    return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def decode_json(tensor: Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))

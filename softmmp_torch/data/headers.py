@@ -10,7 +10,7 @@ from typing import Any
 from softmmp_torch.data.grid import Row, filled
 from softmmp_torch.data.samples import Query
 from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS
-from softmmp_torch.features.tables.layout import folded
+from softmmp_torch.features.tables.layout import find_column, folded, is_position
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
 NUMERIC = re.compile(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
@@ -27,6 +27,9 @@ class TableStart:
     width: int
     label_is_last: bool = False
     """By the format's own custom."""
+
+    def find(self, wanted: str) -> int:
+        return find_column(wanted, self.names, self.width)
 
     def column(self, position: int) -> list[Any]:
         return [cells[position] if position < len(cells) else "" for _, cells in self.body]
@@ -140,7 +143,3 @@ def _counts_columns(cells: list[Any]) -> bool:
     return len(numbers) > 3 and any(
         numbers == [str(first + i) for i in range(len(numbers))] for first in (0, 1)
     )
-
-
-def is_position(text: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+", text))

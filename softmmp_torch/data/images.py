@@ -18,7 +18,6 @@ FORMATS = [
     if name in Image.registered_extensions().values()
 ]
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-SUFFIXES_OF_VERSION_1 = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"}
 MAX_PIXELS = 64_000_000
 SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 TURNS = dict(
@@ -122,8 +121,7 @@ def find_images(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path
 
 def read_folder(folder: Path, query: Query) -> Samples:
     """A folder with one sub-folder for each class."""
-    resumed = query.version == 1 and not query.images_only
-    found = find_images(folder, SUFFIXES_OF_VERSION_1 if resumed else SUFFIXES)
+    found = find_images(folder, query.options.image_suffixes or SUFFIXES)
     if not (paths := [path for path in found if path.parent != folder]):
         raise ValueError(
             f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."

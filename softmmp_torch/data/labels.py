@@ -39,6 +39,19 @@ def _respelled(labels: list[str], classes: list[str], key: Callable[[str], Any])
     return [same[0] if len(same := spellings.get(key(name), [])) == 1 else name for name in labels]
 
 
+def find_label(label: Any, classes: np.ndarray) -> int | None:
+    """The place of the class that a setting names: by its text, as overrides have it, or by value."""
+    texts = classes.astype(str).tolist()
+    if str(label) in texts:
+        return texts.index(str(label))
+    values = [_as_value(text) for text in texts]
+    return values.index(wanted) if values.count(wanted := _as_value(str(label))) == 1 else None
+
+
+def _as_value(label: str) -> Any:
+    return {"true": 1, "false": 0}.get(label.lower(), label_value(label))
+
+
 def typed(labels: np.ndarray) -> np.ndarray:
     """Text as whole numbers or booleans, if that is exactly how all of it is written: 007 stays text."""
     distinct, which = np.unique(labels, return_inverse=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from softmmp_torch.checks import listed
-from softmmp_torch.data.headers import LABEL_NAMES, TableStart, is_numeric, is_position
+from softmmp_torch.data.headers import LABEL_NAMES, TableStart, is_numeric
 from softmmp_torch.data.samples import Query
 from softmmp_torch.features.tables.layout import Layout, find_names, folded
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def find_layout(head: TableStart, query: Query) -> Layout:
     """Choose the label and the features of a training table."""
-    unused = {find_column(head, name) for name in [*query.ignore, query.groups] if name}
+    unused = {head.find(name) for name in [*query.ignore, query.groups] if name}
     unused |= {
         p
         for p in range(head.width)
@@ -24,7 +24,7 @@ def find_layout(head: TableStart, query: Query) -> Layout:
     if head.names and head.names[0] in ("", "Unnamed: 0") and len(set(head.column(0))) == len(head.body):
         unused.add(0)  # The row numbers that pandas and R write.
     columns = [p for p in range(head.width) if p not in unused]
-    label = find_column(head, query.label) if query.label else _guess_label(head, columns)
+    label = head.find(query.label) if query.label else _guess_label(head, columns)
     positions = [p for p in columns if p != label]
     if not positions:
         raise ValueError("there is no column besides the label. Check the separator")
@@ -38,13 +38,13 @@ def find_layout(head: TableStart, query: Query) -> Layout:
 
 def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
     """Find the model's columns in another table: by name where both have names, else by position."""
-    label, used = find_column(head, query.label) if query.label else None, trained.used
+    label, used = head.find(query.label) if query.label else None, trained.used
     names = trained.names and [trained.names[column] for column in used]
     places = [trained.positions[column] for column in used]
     if head.names and names:
         positions = find_names(names, head.names)
-        if label is None and trained.label_name:
-            label = _named(head.names, trained.label_name)
+        if label is None and trained.label_name and folded(trained.label_name) in map(folded, head.names):
+            label = head.find(trained.label_name)
     elif head.width == trained.width and label in (None, trained.label_position):
         positions, label = places, trained.label_position
     elif not (query.labelled or trained.names) and head.width + 1 == trained.width:
@@ -70,25 +70,6 @@ def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
     return replace(
         trained, positions=positions, names=names, width=head.width, label_position=label, unused=()
     )
-
-
-def find_column(head: TableStart, wanted: str) -> int:
-    names = head.names or []
-    if (position := _named(names, wanted)) is not None:
-        return position
-    if is_position(wanted) and -head.width <= int(wanted) < head.width:
-        return int(wanted) % head.width
-    known = (
-        f"The columns are {listed(names)}"
-        if names
-        else f"There is no header, so give a position below {head.width}"
-    )
-    raise ValueError(f"there is no column {wanted!r}. {known}")
-
-
-def _named(names: list[str], wanted: str) -> int | None:
-    alike = [position for position, name in enumerate(names) if folded(name) == folded(wanted)]
-    return names.index(wanted) if wanted in names else alike[0] if len(alike) == 1 else None
 
 
 def _guess_label(head: TableStart, columns: Sequence[int]) -> int:

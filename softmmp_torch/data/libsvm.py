@@ -36,7 +36,7 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
             known = [index for index in values if index in column_of]
             row[[column_of[index] for index in known]] = [values[index] for index in known]
         lines, labels, _ = zip(*block, strict=True)
-        if query.version > 1:  # LIBSVM's labels are numbers, so +1, 1 and 1.0 are one class.
+        if query.options.typed_labels:  # LIBSVM's labels are numbers, so +1, 1 and 1.0 are one class.
             labels = tuple(str(label_value(label)) for label in labels)
         yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
 

@@ -1,7 +1,7 @@
 """What every reader is asked, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,22 @@ from softmmp_torch.features.tables.layout import Layout
 
 BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Rules that a model or a run must keep, to go on seeing its files as it was trained on them."""
+
+    transpose_emnist: bool = True
+    typed_labels: bool = True
+    """Whether labels that are written as numbers become numbers."""
+    check_totals: bool = True
+    drop_index: bool = True
+    """Whether a named index in a Parquet file is left out."""
+    image_suffixes: Sequence[str] | None = None
+    """Those that count in a training folder. None is all that can be read."""
+    split_by_groups: bool = True
+    """Whether the test split keeps duplicates and groups on one side."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +41,7 @@ class Query:
     in_colour: bool = False
     groups: str | None = None
     """The column, or the array, that names each sample's group."""
-    version: int = 2
-    """A model or a run of format version 1 must go on seeing its files as it was trained on them."""
+    options: ReadOptions = field(default_factory=ReadOptions)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from softmmp_torch.data.arff import Arff, is_arff
 from softmmp_torch.data.delimited import Delimited
 from softmmp_torch.data.grid import Block, Grid
 from softmmp_torch.data.headers import find_head, looks_numeric
-from softmmp_torch.data.layouts import find_column, find_layout, match_layout
+from softmmp_torch.data.layouts import find_layout, match_layout
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
 from softmmp_torch.data.totals import Totals
@@ -36,7 +36,7 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
             if not head.body:
                 return
             layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
-            groups = find_column(head, query.groups) if query.groups else None
+            groups = head.find(query.groups) if query.groups else None
         except ValueError as error:
             raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
         if query.labelled:
@@ -90,9 +90,13 @@ def _without_totals(path: Path, blocks: Iterator[Block], layout: Layout, query: 
     totals.add(last.cells.iloc[:-1])
     if len(last.cells) and totals.are_in(last.cells.iloc[-1:]):
         place = f"{path}, row {last.cells.index[-1]}"
-        if query.labelled and query.version > 1 and pd.notna(last.cells.iloc[-1][layout.label_position]):
+        if (
+            query.labelled
+            and query.options.check_totals
+            and pd.notna(last.cells.iloc[-1][layout.label_position])
+        ):
             raise ValueError(f"{place} seems to hold totals, and to be no sample. Remove it.")
-        if not query.labelled or query.version > 1:
+        if not query.labelled or query.options.check_totals:
             log.warning("%s seems to hold totals, and is passed over.", place)
             last = replace(last, cells=last.cells.iloc[:-1])
     yield last

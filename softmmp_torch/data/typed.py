@@ -82,7 +82,7 @@ class Parquet:
             for name in schema.names
             if name not in index
             or folded(name) in wanted
-            or (query.version == 1 and not name.startswith("__"))
+            or (not query.options.drop_index and not name.startswith("__"))
         ]
         first = itertools.islice(self.file.iter_batches(PREVIEW, columns=self.names), 1)
         rows = (row for batch in first for row in zip(*batch.to_pydict().values(), strict=True))

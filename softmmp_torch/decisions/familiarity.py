@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.fitted import FittedModule
-from softmmp_torch.maps.projection import Scaling, class_means, principal_axes
-from softmmp_torch.training.folds import stratified_order
+from softmmp_torch.folds import stratified_order
+from softmmp_torch.linalg import class_means, pooled_covariance, principal_axes
+from softmmp_torch.maps.scaling import Scaling
 
 MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
@@ -111,8 +112,7 @@ def fit_geometry(
     turned = centred @ axes
     means = class_means(turned, labels, n_classes)
     residuals = turned - means[labels]
-    variances, turn = torch.linalg.eigh((residuals.T @ residuals).double() / len(labels))
-    variances, turn = variances.float().relu(), turn.float()
+    variances, turn = pooled_covariance(turned, labels)
     total = centred.square().sum(1).mean().clamp(min=1e-12)
     spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
     class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes)
@@ -201,4 +201,4 @@ def fit_familiarity(measures: Tensor) -> Familiarity:
     knots = knots[functional.pad(knots.diff(), (1, 0), value=1) > 1e-3]
     knots = torch.cat([knots[:1] - 1, knots])
     below = (torch.searchsorted(worst, knots - 5e-4) + torch.searchsorted(worst, knots + 5e-4) + 1) / 2
-    return scale.but(knots=knots, scores=torch.special.ndtri(below / (count + 1)).to(measures))
+    return scale.replace(knots=knots, scores=torch.special.ndtri(below / (count + 1)).to(measures))

@@ -10,7 +10,7 @@ from scipy.stats import beta, rankdata
 
 from softmmp_torch.checks import warn
 from softmmp_torch.decisions.calibration import rejection_curve
-from softmmp_torch.training.validation import Validation
+from softmmp_torch.decisions.held_out import HeldOut
 
 MIN_REJECTED_SHARE = 0.02
 """The least confident share of the held-out samples. So little is known there that junk could hide in it."""
@@ -34,22 +34,33 @@ class Curve:
     mistakes: np.ndarray
 
 
-def curve_of(validation: Validation) -> Curve:
+def curve_of(validation: HeldOut) -> Curve:
     confidence, wrong = validation.confidence.numpy(), validation.wrong.numpy()
     thresholds, rejected, errors = (part[::-1] for part in rejection_curve(confidence, wrong))
     accepted = np.round((1 - rejected) * len(wrong))
     return Curve(thresholds, accepted, np.round(errors * accepted))
 
 
-def lowest_threshold(validation: Validation, n_classes: int) -> float:
+def lowest_threshold(validation: HeldOut, n_classes: int) -> float:
     """Whatever error is allowed, the clearly unfamiliar are turned away."""
-    if validation.repeats is None:
-        return float(validation.confidence.min())
     rare = np.quantile(validation.confidence.numpy(), MIN_REJECTED_SHARE, method="lower")
     return float(np.clip(rare, 0.5 / n_classes, MAX_LOWEST_THRESHOLD))
 
 
-def estimate(validation: Validation, max_error: float, n_classes: int) -> float:
+def empirical(validation: HeldOut, max_error: float) -> float:
+    """The lowest threshold at which the held-out samples' own error is within `max_error`."""
+    thresholds, _, errors = rejection_curve(
+        *(t.double().numpy() for t in (validation.confidence, validation.wrong, validation.weights))
+    )
+    if errors.min() > max_error:
+        raise ValueError(
+            f"No threshold brings the validation error down to {max_error:g}; "
+            f"the least within reach is {errors.min():.3g}."
+        )
+    return float(thresholds[(errors <= max_error).argmax()])
+
+
+def estimate(validation: HeldOut, max_error: float) -> float:
     """The threshold that rejects least, with about `max_error` errors among the rest.
 
     Counting mistakes alone would favour a lucky run of right answers. So each sample counts half
@@ -59,15 +70,6 @@ def estimate(validation: Validation, max_error: float, n_classes: int) -> float:
         t.double().numpy() for t in (validation.confidence, validation.wrong, validation.weights)
     )
     thresholds, _, counted = rejection_curve(confidence, wrong, weights)
-    out_of_reach = ValueError(
-        f"No threshold brings the validation error down to {max_error:g}; "
-        f"the least within reach is {counted.min():.3g}."
-    )
-    if validation.repeats is None:  # A version 1 model keeps its answers.
-        if counted.min() > max_error:
-            raise out_of_reach
-        return float(thresholds[(counted <= max_error).argmax()])
-
     smooth = rejection_curve(
         confidence, _smooth_errors(confidence, wrong, weights, float(validation.repeats)), weights
     )[2]
@@ -75,9 +77,8 @@ def estimate(validation: Validation, max_error: float, n_classes: int) -> float:
     target = max(max_error, 0.1 / len(wrong))  # A smooth curve never reaches zero.
     good = np.where(accepted >= MIN_SAMPLES, (counted + smooth) / 2, np.maximum(counted, smooth)) <= target
     if good.any():
-        return max(float(thresholds[good.argmax()]), lowest_threshold(validation, n_classes))
-    if counted.min() > max_error:
-        raise out_of_reach
+        return float(thresholds[good.argmax()])
+    empirical(validation, max_error)  # It raises if the rate is out of reach.
     warn(
         f"Hardly any input is sure enough for an error rate of {max_error:g}, so nearly all will be rejected."
     )
@@ -110,7 +111,7 @@ def upper_bounds(mistakes: np.ndarray, accepted: np.ndarray, certainty: float, r
     return np.where(right > 0, beta.ppf(certainty, wrong + 1, np.maximum(right, 1e-9)), 1.0)
 
 
-def bound(validation: Validation, max_error: float, certainty: float, n_classes: int) -> float:
+def bound(validation: HeldOut, max_error: float, certainty: float) -> float:
     """A threshold whose true error exceeds `max_error` with a chance of at most 1 - `certainty`.
 
     This is Learn then Test (Angelopoulos and others, 2021) with a fixed sequence: ever lower
@@ -119,7 +120,7 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     """
     claim = f"An error rate of {max_error:g} cannot be promised with a certainty of {certainty:g}"
     certainty += UNSPENT_ALPHA * (1 - certainty)
-    curve, repeats = curve_of(validation), float(validation.repeats or 1)
+    curve, repeats = curve_of(validation), float(validation.repeats)
     samples = int(curve.accepted[-1])
     promised = np.cumsum((1 - curve.thresholds) * np.diff(curve.accepted, prepend=0))
     # Allowing for a mistake more than promised keeps the start clear of one stroke of bad luck.
@@ -130,7 +131,7 @@ def bound(validation: Validation, max_error: float, certainty: float, n_classes:
     bounds = upper_bounds(curve.mistakes[tested], curve.accepted[tested], certainty, repeats)
     passed = np.logical_and.accumulate(bounds <= max_error)
     if passed.any():
-        return max(float(curve.thresholds[tested[passed][-1]]), lowest_threshold(validation, n_classes))
+        return float(curve.thresholds[tested[passed][-1]])
 
     for times in np.geomspace(1, 1e5, 200):
         if (

@@ -15,20 +15,21 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
+from softmmp_torch.folds import Folds
+from softmmp_torch.linalg import class_means
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
-from softmmp_torch.nn.neighbourhoods import class_means
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.training.candidates import HANDICAPS, Candidate
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.folds import Folds
 from softmmp_torch.training.rounds import trial
 
 STARTS = "class_means", *DESIGNS
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS = 3
+WHITENING_RIDGE = 0.1
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
@@ -36,7 +37,7 @@ MIN_BATCHES = 20
 class ECOCNetwork(Network):
     def __init__(self, head: ECOCHead) -> None:
         super().__init__()
-        self.head = head
+        self.head, self.n_classes = head, len(head.code)
 
     def forward(self, z: Tensor) -> Tensor:
         return in_tiles(self.head, z, self.head.biases.numel())
@@ -185,18 +186,18 @@ class ECOCClassifier(Classifier):
         if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
             raise ValueError("Madalines learn by their own rule. To choose an optimizer, use network='mlp'.")
 
-    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """Each map gets a short training, with its steps shrinking as in a whole one."""
         starts = [
             (each, self._first_code(each.folds, seed))
             for each in candidates
-            if each.kind != "pooled" or len(candidates) < 3
+            if each.maps[0].NAME != "pooled" or len(candidates) < 3
         ]
 
-        def tried(candidate: Candidate, start: dict[str, Tensor]) -> float:
+        def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
             trainer = self._make_trainer(candidate.folds, start, seed)
             trainer.plan = replace(trainer.plan, epochs=TRIAL_EPOCHS, code_epochs=0)
-            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed) * HANDICAPS[candidate.kind]
+            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed) * candidate.maps[0].SELECTION_PENALTY
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 
@@ -258,7 +259,6 @@ class ECOCClassifier(Classifier):
 def _whitened_means(folds: Folds) -> Tensor:
     """The class means, in coordinates in which the spread within a class is about round."""
     x = folds.x[0, 0]
-    means = class_means(x, folds.labels, folds.sample_weights, folds.n_classes)
-    residuals = x - means[folds.labels]
-    variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
-    return (means @ axes / (variances.relu() + 0.1).sqrt()).cpu()
+    means = class_means(x, folds.labels, folds.n_classes, folds.sample_weights)
+    variances, axes = torch.linalg.eigh((x - means[folds.labels]).T @ (x - means[folds.labels]) / len(x))
+    return (means @ axes / (variances + WHITENING_RIDGE).sqrt()).cpu()

@@ -42,8 +42,11 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     layout_: Layout | None = None
     """Of the training table, if the input was one."""
-    version_: int = 2
-    """The format version whose rules its training data was read by."""
+
+    @property
+    def is_users_own(self) -> bool:
+        """Whether its class is the user's, which a model file can only name."""
+        return False
 
     @property
     def shared_units(self) -> bool:
@@ -86,16 +89,20 @@ class Encoder(TransformerMixin, BaseEstimator):
     def to_plain(self) -> dict[str, Any]:
         """All that the encoder knows, for JSON."""
         layout = self.layout_ and asdict(self.layout_)
+        name = {"name": self.name} if self.is_users_own else {}
         return {
             "kind": self.KIND,
-            "parameters": self.plain_parameters(),
+            "parameters": {} if name else self.plain_parameters(),
             "layout": layout,
-            "version": self.version_,
-        }
+        } | name
+
+    @property
+    def name(self) -> str:
+        return type(self).__qualname__
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         """Take up what `to_plain` gave. `own` is what the user handed to `load`."""
-        self.layout_, self.version_ = plain["layout"] and Layout(**plain["layout"]), plain["version"]
+        self.layout_ = plain["layout"] and Layout(**plain["layout"])
         return self
 
     def _aligned(self, X: Any) -> Any:
@@ -106,6 +113,8 @@ class WrappedTransformer(Encoder):
     """A user's own transformer. A model file names its class, and the user hands it to `load`."""
 
     KIND = "own"
+
+    width_ = 0
 
     def __init__(self, transformer: Any) -> None:
         self.transformer = transformer
@@ -120,12 +129,13 @@ class WrappedTransformer(Encoder):
         X = self._aligned(X)
         if self.layout_ and self.layout_.names and isinstance(X, pd.DataFrame):
             X = X.set_axis(self.layout_.names, axis=1)
-        if self._expands():
+        if writes_expand(self.transformer):
             features = as_tensor(self.transformer.expand(X, copies, generator, device))
         else:
             features = as_tensor(self.transformer.transform(X))[None]
         if features.ndim != 3 or features.isinf().any():
             raise ValueError(f"{self.name} must give finite features in the shape [samples, features].")
+        self.width_ = features.shape[2]
         return features.to(device)
 
     @property
@@ -136,18 +146,27 @@ class WrappedTransformer(Encoder):
     def name(self) -> str:
         return type(self.transformer).__qualname__
 
+    @property
+    def is_users_own(self) -> bool:
+        return True
+
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"name": self.name}
+        return super().to_plain() | {"width": self.width_}
 
-    def plain_parameters(self) -> dict[str, Any]:
-        return {}
+    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
+        self.width_ = plain.get("width", 0)
+        return super().restore(plain)
 
-    def _expands(self) -> bool:
-        """A subclass may have replaced either method. The one that it wrote last is the one that counts."""
-        authors = (
-            vars(c) for c in type(self.transformer).__mro__ if vars(c).keys() & {"expand", "transform"}
-        )
-        return "expand" in next(authors, {})
+    def sources(self) -> list[str] | None:
+        """Those of a `TableEncoder` whose `transform` was replaced, if it still gives as many features."""
+        sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
+        return sources if sources and len(sources) == self.width_ else None
+
+
+def writes_expand(transformer: Any) -> bool:
+    """A subclass may have replaced `expand` or `transform`. The one that it wrote last counts."""
+    authors = (vars(c) for c in type(transformer).__mro__ if vars(c).keys() & {"expand", "transform"})
+    return "expand" in next(authors, {})
 
 
 def as_tensor(values: Any) -> Tensor:

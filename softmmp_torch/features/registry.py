@@ -1,10 +1,11 @@
 """Which encoder a model gets: when it is fitted, and when it is loaded."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
-from softmmp_torch.features.encoder import Encoder, WrappedTransformer
+from softmmp_torch.features.encoder import Encoder, WrappedTransformer, writes_expand
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
@@ -24,6 +25,8 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
     """An unfitted copy of the classifier's `features`. Our image encoders give way to a table."""
     if features is None:
         return GradientFeatures() if are_images(X) else TableEncoder()
+    if isinstance(features, TableEncoder) and features.is_users_own and writes_expand(features):
+        return copy.deepcopy(features)
     if type(features) not in ENCODERS.values():
         return WrappedTransformer(features)
     if are_images(X) and isinstance(features, TableEncoder):
@@ -40,13 +43,15 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
 
 def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
     """Undo `to_plain`. The file chooses among our encoders, and never names code to import."""
-    if plain["kind"] != WrappedTransformer.KIND:
+    if "name" not in plain:
         if own is not None and plain["kind"] != PretrainedFeatures.KIND:
             raise ValueError("This model has its encoder with it, so `load` takes no features.")
         return ENCODERS[plain["kind"]](**plain["parameters"]).restore(plain, own)
-    if own is None or WrappedTransformer(own).name != plain["name"]:
+    if own is None or type(own).__qualname__ != plain["name"]:
         raise ValueError(
             f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "
             "hold. In Python, pass the fitted one: load(path, features=encoder)."
         )
-    return WrappedTransformer(own).restore(plain)
+    return (
+        WrappedTransformer(own) if plain["kind"] == WrappedTransformer.KIND else copy.deepcopy(own)
+    ).restore(plain)

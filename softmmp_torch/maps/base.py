@@ -1,55 +1,123 @@
-"""The map: from an encoder's features to the few, well-scaled ones that a network sees.
-
-    features -> scaling -+-----------------------------+-> projection -> z
-                         +-> warp -> views -> evidence -+
+"""What a map is: the link from an encoder's features to the few, well-scaled ones that a network sees.
 
 Each fold has its own, fitted on the samples that it trains on. So a held-out sample looks to its
 fold's model as a fresh one looks to the final model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from softmmp_torch.maps.kernel_ridge import Views, Warp, evidence_of
-from softmmp_torch.maps.projection import Projection, Scaling
-from softmmp_torch.states import group
+from softmmp_torch.fitted import FittedModule
+from softmmp_torch.folds import Folds, stratified_order
+from softmmp_torch.maps.scaling import Scaling, fit_scaling
+
+T = TypeVar("T")
 
 
-class Map(nn.Module):
-    """Without a warp and views, this is the paper's plain PCA."""
+@dataclass(frozen=True)
+class MapData:
+    """What maps are fitted on."""
 
-    def __init__(
-        self, scaling: Scaling, projection: Projection, warp: Warp | None = None, views: Views | None = None
-    ) -> None:
-        super().__init__()
-        self.scaling, self.projection, self.warp, self.views = scaling, projection, warp, views
+    features: Tensor
+    """`[versions, samples, columns]`: the samples, then their distorted copies."""
+    folds: Folds
+    duplicates: Tensor
+    """A number that equal samples share."""
+    n_features: int
+    """The most features that a map may give."""
+    shared_units: bool
+    generator: torch.Generator
+    _results: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> list[Tensor]:
+        """Each fold's training samples, shuffled so that any first part is a stratified sample."""
+        labels = self.folds.labels
+        order = torch.randperm(len(labels), generator=self.generator).to(labels.device)
+        rows = (order[kept[order]] for kept in self.folds.weights > 0)
+        return [own[stratified_order(labels[own])] for own in rows]
+
+    @cached_property
+    def scalings(self) -> list[Scaling]:
+        labels = self.folds.labels
+        return [fit_scaling(self.features[0, own], labels[own], self.shared_units) for own in self.rows]
+
+    def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
+        """A fold's scaled training samples `[samples, columns]`, and their labels."""
+        rows = self.rows[fold]
+        return self.scalings[fold].in_blocks(self.features[0, rows]), self.folds.labels[rows]
+
+    def cached(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(self, *arguments)`, computed once for all the maps that need it."""
+        if (key := (function, *arguments)) not in self._results:
+            self._results[key] = function(self, *arguments)
+        return self._results[key]
+
+
+class Map(FittedModule):
+    """A kind of map declares its tensors, and writes `fit_fold` and `transform`.
+
+    The networks' settings assume that the variance within a class averages 1 in the output.
+    """
+
+    NAME: ClassVar[str]
+    """As the setting `map`, and in files."""
+    SELECTION_PENALTY: ClassVar[float] = 1.0
+    """A factor on its validation loss when `auto` compares maps."""
+
+    scaling: Scaling
 
     @classmethod
-    def restore(cls, tensors: Mapping[str, Tensor]) -> "Map":
-        plain = Scaling(**group(tensors, "scaling")), Projection(**group(tensors, "projection"))
-        if not group(tensors, "views"):
-            return cls(*plain)
-        return cls(*plain, Warp(**group(tensors, "warp")), Views(**group(tensors, "views")))
+    def suits(cls, data: MapData) -> bool:
+        """Whether `auto` tries this map."""
+        return True
+
+    @classmethod
+    def fit(cls, data: MapData) -> "FoldMaps":
+        """One map for each fold. All must give equally many features."""
+        return FoldMaps([cls.fit_fold(data, fold) for fold in range(data.folds.n_folds)], data)
+
+    @classmethod
+    def fit_fold(cls, data: MapData, fold: int) -> Self:
+        raise NotImplementedError
+
+    def transform(self, scaled: Tensor) -> Tensor:
+        """From `[samples, columns]` to `[samples, features]`."""
+        raise NotImplementedError
+
+    def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
+        """`transform` for the samples that it was fitted on, given its fold's `FoldMaps.cross_fitted`."""
+        return self.transform(scaled)
 
     def forward(self, features: Tensor) -> Tensor:
-        scaled = self.scaling(features)
-        if self.warp is None or self.views is None:
-            return self.projection(scaled)
-        return self.projection(torch.cat([scaled, evidence_of(scaled, self.warp, self.views)], dim=1))
-
-    def for_training(self, features: Tensor, evidence: Tensor | None) -> Tensor:
-        """`[versions, samples, features]`, with the `evidence` that each sample gets when it is left out."""
-        scaled = self.scaling.in_blocks(features.flatten(0, 1))
-        matrix, columns = self.projection.matrix, scaled.shape[1]
-        z = (scaled @ matrix[:columns] - self.projection.shift).unflatten(0, features.shape[:2])
-        return z if evidence is None else z + evidence.float() @ matrix[columns:]
+        return self.transform(self.scaling(features))
 
     def multiply_adds(self) -> int:
-        learned = (
-            0
-            if self.views is None
-            else len(self.views.gains) * self.views.landmarks.numel() + self.views.coefficients.numel()
-        )
-        return self.projection.matrix.numel() + learned
+        """The work of one prediction: by default, one for each entry of its matrices."""
+        return sum(buffer.numel() for buffer in self.buffers() if buffer.ndim > 1)
+
+
+@dataclass(frozen=True)
+class FoldMaps:
+    """One kind of map, fitted in every fold."""
+
+    maps: list[Map]
+    data: MapData
+    cross_fitted: Tensor | None = None
+    """`[folds, versions, samples, ...]`: what a map that learns from the labels would give each sample,
+    had it not trained on that one."""
+
+    @cached_property
+    def folds(self) -> Folds:
+        """With the samples as each fold's map shows them."""
+        features, x = self.data.features, []
+        for fold, each in enumerate(self.maps):
+            own = None if self.cross_fitted is None else self.cross_fitted[fold].flatten(0, 1)
+            z = each.transform_training(each.scaling.in_blocks(features.flatten(0, 1)), own)
+            x.append(z.unflatten(0, features.shape[:2]))
+        return replace(self.data.folds, x=torch.stack(x))

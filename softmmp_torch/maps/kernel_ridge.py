@@ -1,9 +1,8 @@
-"""The part of the map that learns from the labels: for each class, how much a sample speaks for it.
+"""An ensemble of kernel ridge regressions of the class indicators, each with its own feature weights.
 
-It is the weighted mean of a few kernel ridge regressions, called views. Each view has its own gain
-on every column, taken from how steeply the view before it depends on that column (after
-Radhakrishnan and others' recursive feature machines, 2024). So columns that do not matter fade,
-and the kernel captures how the others interact. A skewed column also enters as its rank.
+A member's weights come from the gradient of the member before it, as in Radhakrishnan and others'
+recursive feature machines (2024). So columns that do not matter fade, and the kernel captures how
+the others interact. A skewed column also enters as its rank.
 """
 
 import torch
@@ -13,16 +12,21 @@ from softmmp_torch.fitted import FittedModule
 from softmmp_torch.nn.tiling import in_tiles
 
 QUANTILE_KNOTS = 12
+QUANTILE_SAMPLES = 5000
+CLIP_DEVIATIONS = 6
 MAX_RANKED = 128
 """Columns that enter as their rank too: the most skewed ones."""
 
 
-def kernel(view: int, distances: Tensor) -> Tensor:
-    """Of squared distances, which average 2. Later views see fewer columns, and may be rougher."""
-    if view < 2:
+def kernel(member: int, distances: Tensor) -> Tensor:
+    """Of squared distances, which average 2: two Gaussian kernels, then Matérn's 3/2, then Laplace's.
+
+    Later members see fewer columns, and may be rougher.
+    """
+    if member < 2:
         return (distances * -0.5).clamp_(min=-30).exp_()
     lengths = (distances + 1e-3).clamp_(1e-3, 900.0).sqrt_()
-    return (1 + lengths) * (-lengths).exp_() if view == 2 else lengths.mul_(-0.5).exp_()
+    return (1 + lengths) * (-lengths).exp_() if member == 2 else lengths.mul_(-0.5).exp_()
 
 
 def squared_distances(x: Tensor, landmarks: Tensor) -> Tensor:
@@ -43,7 +47,7 @@ class Warp(FittedModule):
     """From each knot to the next."""
 
     def forward(self, scaled: Tensor) -> Tensor:
-        standard = ((scaled - self.centres) / self.deviations).clamp(-6, 6)
+        standard = ((scaled - self.centres) / self.deviations).clamp(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
         if not len(self.ranked):
             return standard
         spans = (self.knots[:, 1:] - self.knots[:, :-1]).clamp(min=1e-6)
@@ -53,44 +57,45 @@ class Warp(FittedModule):
 
 def fit_warp(scaled: Tensor, shared_units: bool) -> Warp:
     """A column of two values stays as it is, or a rare category would outweigh all the rest."""
-    ordered = scaled[:: 1 + len(scaled) // 5000].T.sort().values
+    ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.sort().values
     measured = ((ordered.diff() > 0).sum(1) > 1) & (not shared_units)
     deviations = torch.where(measured, scaled.std(0, correction=0).clamp(min=1e-6), 1)
     centres = scaled.mean(0)
     skew = ((scaled - centres) / deviations).pow(3).mean(0).abs()
     ranked = torch.where(measured, skew, -1).topk(min(MAX_RANKED, int(measured.sum()))).indices.sort().values
     ordered = ordered[ranked].contiguous()
-    knots = ordered[
-        :, torch.linspace(0, ordered.shape[1] - 1, QUANTILE_KNOTS + 1).round().long().to(scaled.device)
-    ].contiguous()
+    places = torch.linspace(0, ordered.shape[1] - 1, QUANTILE_KNOTS + 1).round().long()
+    knots = ordered[:, places.to(scaled.device)].contiguous()
     ranks = (torch.searchsorted(ordered, knots) + torch.searchsorted(ordered, knots, right=True)) / 2
     rises = ranks.diff() * (12**0.5 / ordered.shape[1])
     return Warp(centres=centres, deviations=deviations, ranked=ranked, knots=knots, rises=rises)
 
 
-class Views(FittedModule):
+class KernelRidgeEnsemble(FittedModule):
     landmarks: Tensor
     """`[landmarks, warped columns]`: training samples."""
-    gains: Tensor
-    """`[views, warped columns]`."""
-    kinds: Tensor
-    """`[views]`: which `kernel` each has."""
+    feature_weights: Tensor
+    """`[members, warped columns]`."""
+    kernels: Tensor
+    """`[members]`: which `kernel` each has."""
     coefficients: Tensor
-    """`[views, landmarks, classes]`."""
+    """`[members, landmarks, classes]`."""
     offset: Tensor
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__(**tensors)
-        self.order: list[int] = self.kinds.tolist()
+        self.order: list[int] = self.kernels.tolist()
 
     def forward(self, warped: Tensor) -> Tensor:
         """`[samples, classes]`."""
         evidence = self.offset
-        for view, kind in enumerate(self.order):
-            distances = squared_distances(warped * self.gains[view], self.landmarks * self.gains[view])
-            evidence = torch.addmm(evidence, kernel(kind, distances), self.coefficients[view])
+        for member, kind in enumerate(self.order):
+            distances = squared_distances(
+                warped * self.feature_weights[member], self.landmarks * self.feature_weights[member]
+            )
+            evidence = torch.addmm(evidence, kernel(kind, distances), self.coefficients[member])
         return evidence
 
 
-def evidence_of(scaled: Tensor, warp: Warp, views: Views) -> Tensor:
-    return in_tiles(lambda rows: views(warp(rows)), scaled, 4 * len(views.landmarks))
+def evidence_of(scaled: Tensor, warp: Warp, ensemble: KernelRidgeEnsemble) -> Tensor:
+    return in_tiles(lambda rows: ensemble(warp(rows)), scaled, 4 * len(ensemble.landmarks))

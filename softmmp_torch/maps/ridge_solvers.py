@@ -10,6 +10,9 @@ from softmmp_torch.nn.tiling import slices
 
 KERNEL_BLOCK = 2**22
 """Kernel values in one float32 product. Their sums are in float64."""
+MAX_LEVERAGE = 0.95
+PENALTY_SAMPLES = 1500
+"""About this many samples choose among the penalties."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,14 @@ def solve_on_landmarks(
         solved = torch.cholesky_solve(moments, root).float()
         # A sample and its copies are taken for one, at their mean.
         white = torch.linalg.solve_triangular(root.float(), means[rows].T, upper=False)
-        leverage = white.square_().sum(0).clamp_(max=0.95)[:, None]
+        leverage = white.square_().sum(0).clamp_(max=MAX_LEVERAGE)[:, None]
         residuals = targets[rows] - means[rows] @ solved / roots[rows]
         left_out = residuals / (1 - leverage)
         error = float(left_out.square().sum(1) @ weights[rows])
         return Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], residuals - left_out, error)
 
     if len(penalties) > 1:
-        some = slice(None, None, 1 + samples // 1500)
+        some = slice(None, None, 1 + samples // PENALTY_SAMPLES)
         penalties = [_best(solution(penalty, some) for penalty in penalties).penalty]
     return solution(penalties[0], slice(None))
 

@@ -69,13 +69,6 @@ def restrict(priors: Tensor, owned: Tensor) -> Tensor:
     return priors / priors.sum(1, keepdim=True)
 
 
-def class_means(values: Tensor, labels: Tensor, weights: Tensor, n_classes: int) -> Tensor:
-    """Of posteriors, this is Eq. 9."""
-    weighted = functional.pad(values, (0, 1), value=1.0) * weights[:, None]
-    sums = weighted.new_zeros(n_classes, weighted.shape[1]).index_add_(0, labels, weighted)
-    return sums[:, :-1] / sums[:, -1:].clamp(min=1e-30)
-
-
 def hits(outputs: Tensor, codewords: Tensor) -> Tensor:
     """Eq. 18's stand-in for the posterior: 1 for the vector that the outputs' signs spell, if any."""
     wrong = outputs * codewords < 0

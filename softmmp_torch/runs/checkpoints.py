@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from softmmp_torch.runs.folders import CHECKPOINT_NAME
-from softmmp_torch.storage import version1
-from softmmp_torch.storage.archive import read_archive, write_archive
+from softmmp_torch.storage.archive import write_archive
+from softmmp_torch.storage.migrations import read_checkpoint
 from softmmp_torch.training.estimator import Classifier
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,7 @@ class Checkpoints:
         self.resume: dict[str, Tensor] | None = None
         self.header: dict[str, Any] = {"seconds": 0.0}
         if self.path.exists():
-            self.header, self.resume, _ = read_archive(self.path, "checkpoint")
-
-    @property
-    def version(self) -> int:
-        """The format version that the run began in."""
-        return 1 if self.resume and version1.is_checkpoint(self.resume) else 2
+            self.header, self.resume = read_checkpoint(self.path)
 
     @property
     def iteration(self) -> int:

@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api import types
+from torch import Tensor
 
 from softmmp_torch.checks import DataWarning
-from softmmp_torch.data.headers import is_position
 from softmmp_torch.data.images import ImageFiles
-from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.samples import Query, ReadOptions, Samples
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
-from softmmp_torch.features.tables.layout import Layout, folded
+from softmmp_torch.features.tables.layout import Layout, find_column, folded, is_position
+from softmmp_torch.storage import migrations
 from softmmp_torch.training.estimator import Classifier
+
+Checkpoint = dict[str, Tensor] | None
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,9 @@ def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
     def find(column: str) -> str | int:
         if not is_position(column) or folded(column) in map(folded, layout.names or ()):
             return column
-        if (position := int(column) % (layout.width or len(layout.positions))) not in layout.positions:
+        if (
+            position := find_column(column, None, layout.width or len(layout.positions))
+        ) not in layout.positions:
             raise ValueError(f"Column {column} is not among the features.")
         return layout.positions.index(position)
 
@@ -39,7 +44,7 @@ def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
     )
 
 
-def survey(samples: Samples, test: Samples | None, data: dict[str, Any]) -> np.ndarray:
+def survey(samples: Samples, test: Samples | None, data: dict[str, Any], resume: Checkpoint) -> np.ndarray:
     """Say what a table's columns are taken for, and refuse bad cells before any training.
 
     Returns a row for each sample. Those are equal where a model would see the same input, whatever the IDs.
@@ -51,7 +56,8 @@ def survey(samples: Samples, test: Samples | None, data: dict[str, Any]) -> np.n
     if not isinstance(x, pd.DataFrame):
         return x.reshape(len(x), -1)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = table_encoder(samples, data).fit(x)
+        encoder = table_encoder(samples, data)
+        migrations.adapt_encoder(encoder, resume).fit(x)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():
@@ -86,7 +92,9 @@ def row_hashes(table: pd.DataFrame) -> np.ndarray:
     return pd.util.hash_pandas_object(plain, index=False).to_numpy()
 
 
-def fit_on(model: Classifier, train: Samples, data: dict[str, Any], **options: Any) -> None:
+def fit_on(
+    model: Classifier, train: Samples, data: dict[str, Any], resume: Checkpoint, **options: Any
+) -> None:
     """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
     if (
         not are_images(train.x)
@@ -96,7 +104,8 @@ def fit_on(model: Classifier, train: Samples, data: dict[str, Any], **options: A
         model.set_params(features=table_encoder(train, data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `survey` has told.
-        model.fit(train.x, train.y, groups=train.groups, **options)
+        model.fit(train.x, train.y, groups=train.groups, resume=resume, **options)
+    model.read_options_ = migrations.model_read_options(resume)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
 
@@ -113,5 +122,5 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
         layout=layout,
         images_only=layout is None,
         in_colour=encoder.in_colour,
-        version=encoder.version_,
+        options=ReadOptions(**model.read_options_),
     )

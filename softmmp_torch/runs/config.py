@@ -14,7 +14,7 @@ from softmmp_torch.features.registry import ENCODERS
 from softmmp_torch.files import replacing
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
-from softmmp_torch.runs.folders import CONFIG_NAME
+from softmmp_torch.runs.folders import CONFIG_NAME, LOCK_NAME
 from softmmp_torch.runs.signatures import defaults_of
 from softmmp_torch.training.estimator import Classifier
 
@@ -74,6 +74,8 @@ def read_config(folder: Path) -> Config:
     path = folder / CONFIG_NAME
     if not path.is_file():
         hint = " Name one of the runs in it." if any(folder.glob(f"*/{CONFIG_NAME}")) else ""
+        if (folder / LOCK_NAME).exists() and not hint:
+            hint = " Its run ended before it had begun: give the same train command again."
         raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.{hint}")
     try:
         config = yaml.safe_load(path.read_bytes())

@@ -126,7 +126,7 @@ def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
         curve = thresholds.curve_of(validation)
         share, bound = (
             curve.accepted / curve.accepted[-1],
-            thresholds.upper_bounds(curve.mistakes, curve.accepted, 0.95, float(validation.repeats or 1)),
+            thresholds.upper_bounds(curve.mistakes, curve.accepted, 0.95, float(validation.repeats)),
         )
         axes.plot(100 * share, 100 * curve.mistakes / curve.accepted, color="grey", label="validation")
         axes.fill_between(

@@ -20,12 +20,20 @@ HYDRA_FILES = ".hydra", "softmmp.log"
 """What Hydra may have put in a job's folder before the run begins."""
 
 
+class FolderTaken(ValueError):
+    """The folder belongs to another run."""
+
+
 def claim(out: Path | None, title: str) -> Path:
     """Make `out`, or else a folder under `runs/` that is named by the time and `title`."""
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        if any(file.name not in HYDRA_FILES for file in out.iterdir()):
-            raise ValueError(
+        # A run that was killed before it had a config has left nothing worth keeping.
+        if any(
+            f.name not in (*HYDRA_FILES, LOCK_NAME, LOG_NAME) and f.suffix != ".partial"
+            for f in out.iterdir()
+        ):
+            raise FolderTaken(
                 f"{out} is not empty. Choose another --out, or go on with a run there by --resume."
             )
         return out
@@ -48,7 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
     except filelock.Timeout:
-        raise ValueError(f"The run in {folder} is still going. Stop it before you resume it.") from None
+        raise FolderTaken(f"The run in {folder} is still going. Stop it before you resume it.") from None
     with lock:
         yield
 

@@ -153,7 +153,6 @@ def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConf
         if not resuming:
             raise ValueError(f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each.")
         return resume_run(folder)
-    (folder / folders.LOG_NAME).unlink(missing_ok=True)  # Of a job that ended before it had a config.
     return start_run(_plain(composed, request), folder, in_sweep=True)
 
 

@@ -10,29 +10,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api import types
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.labels import look_alikes, match_labels, typed
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx, read_labelled
-from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.samples import Query, ReadOptions, Samples
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import GAPS
+from softmmp_torch.folds import hold_out
 from softmmp_torch.limits import MAX_CLASSES, check_limit
-from softmmp_torch.runs.columns import row_hashes, survey
-from softmmp_torch.training.folds import hold_out
+from softmmp_torch.runs.columns import Checkpoint, row_hashes, survey
+from softmmp_torch.storage import migrations
 from softmmp_torch.training.leaks import find_duplicates, join_units
 
 log = logging.getLogger(__name__)
 
 
-def load_splits(config: dict[str, Any], version: int = 2) -> tuple[Samples, Samples | None]:
-    """The samples that a config names, as the run's format `version` reads them."""
-    data, query = config["data"], Query(in_colour=config["features"]["name"] == "pretrained", version=version)
+def load_splits(config: dict[str, Any], resume: Checkpoint = None) -> tuple[Samples, Samples | None]:
+    """The samples that a config names, read as they were when the run began."""
+    data, options = config["data"], ReadOptions(**migrations.read_options(resume))
+    query = Query(in_colour=config["features"]["name"] == "pretrained", options=options)
     train, test = (
-        _read_splits(data, query)
+        _read_splits(data, query, resume)
         if data.get("path")
         else load_named(data["name"], Path(data["root"]), data["download"])
     )
@@ -42,12 +45,12 @@ def load_splits(config: dict[str, Any], version: int = 2) -> tuple[Samples, Samp
     return train, test
 
 
-def _read_splits(data: dict[str, Any], query: Query) -> tuple[Samples, Samples | None]:
-    path, version = Path(data["path"]), query.version
+def _read_splits(data: dict[str, Any], query: Query, resume: Checkpoint) -> tuple[Samples, Samples | None]:
+    path = Path(data["path"])
     train = read_labelled(
         path, replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
     )
-    if train.layout and version > 1:
+    if train.layout and query.options.typed_labels:
         train = replace(train, y=typed(np.asarray(train.y)))
     labels = _check_classes(
         train, guessed=bool(train.layout and train.layout.width and data["label"] is None)
@@ -57,12 +60,12 @@ def _read_splits(data: dict[str, Any], query: Query) -> tuple[Samples, Samples |
         # For IDX data, --label is the training labels' file, which the test data must not get.
         query = replace(query, label=None if holds_idx(path) else data["label"], layout=train.layout)
         test = _check_alike(train, read_labelled(Path(data["test_path"]), query))
-    fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data))
+    fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data, resume))
     if count := len(duplicates) - 1 - duplicates.max():
         log.info("%d samples are duplicates of others. They stay on one side of every split.", count)
     if test is not None:
         return train, test
-    units = torch.from_numpy(join_units(duplicates, train.groups)) if version > 1 else None
+    units = torch.from_numpy(join_units(duplicates, train.groups)) if query.options.split_by_groups else None
     # The same split for every seed, so that runs can be compared.
     held = (
         hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), units).numpy() > 0
@@ -108,7 +111,7 @@ def _check_alike(train: Samples, test: Samples) -> Samples:
     return replace(test, y=match_labels(np.asarray(test.y), np.unique(np.asarray(train.y))))
 
 
-def fingerprint(samples: Samples, version: int = 2) -> str:
+def fingerprint(samples: Samples) -> str:
     """Changes when the samples do, so that a run cannot resume on other data."""
     digest, x = hashlib.sha256(np.asarray(samples.y).tobytes()), samples.x
     if isinstance(x, ImageFiles):
@@ -116,6 +119,6 @@ def fingerprint(samples: Samples, version: int = 2) -> str:
             digest.update(Path(path).read_bytes())
         return digest.hexdigest()
     if isinstance(x, pd.DataFrame):
-        x = x.to_numpy(float) if version == 1 else row_hashes(x)
+        x = x.to_numpy(float) if all(map(types.is_numeric_dtype, x.dtypes)) else row_hashes(x)
     digest.update(np.ascontiguousarray(x).data)
     return digest.hexdigest()

@@ -2,9 +2,10 @@
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +111,19 @@ def warnings_logged() -> Iterator[None]:
         yield
 
 
-def log_file(path: Path, mode: str) -> logging.Handler:
-    handler = logging.FileHandler(path, mode, encoding="utf-8", errors="backslashreplace")
+class _LogFile(logging.FileHandler):
+    """On a full disk it loses its lines quietly. The run's next write fails too, and says why."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+def log_file(path: Path) -> logging.Handler:
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     return handler

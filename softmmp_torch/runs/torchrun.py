@@ -23,7 +23,6 @@ class Job:
     config: Config
     data_digest: str
     resume: dict[str, Tensor] | None
-    version: int
 
 
 def run_on_ranks(command: Callable[[], None]) -> None:
@@ -47,8 +46,8 @@ def broadcast_job(job: Job) -> None:
 def _assist(job: Job) -> None:
     _check_device(job.config["device"])
     model = build_classifier(job.config)
-    train, _ = load_splits(job.config, job.version)
-    if fingerprint(train, job.version) != job.data_digest:
+    train, _ = load_splits(job.config, job.resume)
+    if fingerprint(train) != job.data_digest:
         raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
     fit_on(model, train, job.config["data"], resume=job.resume)
 

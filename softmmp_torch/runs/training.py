@@ -19,6 +19,7 @@ from softmmp_torch.runs.folders import (
     CHECKPOINT_NAME,
     LOG_NAME,
     METRICS_NAME,
+    FolderTaken,
     claim,
     free_if_unused,
     locked,
@@ -29,7 +30,7 @@ from softmmp_torch.runs.prediction import write_mistakes
 from softmmp_torch.runs.splits import fingerprint, load_splits
 from softmmp_torch.runs.terminal import log_file, logging_to, percent, printable
 from softmmp_torch.storage.model_file import MODEL_NAME
-from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,12 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = claim(out, title)
-    handler = log_file(folder / LOG_NAME, "x")  # Of two runs that start together, only one gets it.
     try:
         with locked(folder):
-            _run_logged(config, folder, handler)
+            claim(folder, title)  # Another run may have come and gone since.
+            _run_logged(config, folder, log_file(folder / LOG_NAME))
+    except FolderTaken:
+        raise
     except (ValueError, OSError):
         if not in_sweep:
             free_if_unused(folder, keep_folder=existed)
@@ -62,7 +65,7 @@ def resume_run(folder: Path) -> float | None:
         else:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
-            _run_logged(config, folder, log_file(folder / LOG_NAME, "a"))
+            _run_logged(config, folder, log_file(folder / LOG_NAME))
     return read_metrics(folder)["val_error"]
 
 
@@ -85,13 +88,15 @@ def _run(config: Config, folder: Path) -> None:
     config = resolve(config)
     model = build_classifier(config)
     write_config(folder, config)
+    if model.ignores_patience and model.patience == model.PATIENCE:  # Otherwise `fit` warns.
+        log.info("%s.", NO_PATIENCE.capitalize())
     checkpoints = Checkpoints(folder, config["checkpoint_seconds"])
-    train, test = load_splits(config, checkpoints.version)
+    train, test = load_splits(config, checkpoints.resume)
 
-    digest = fingerprint(train, checkpoints.version)
+    digest = fingerprint(train)
     checkpoints.begin(model, digest)
     with Monitor(model, checkpoints) as monitor:
-        torchrun.broadcast_job(torchrun.Job(config, digest, checkpoints.resume, checkpoints.version))
+        torchrun.broadcast_job(torchrun.Job(config, digest, checkpoints.resume))
         fit_on(model, train, config["data"], callback=monitor, resume=checkpoints.resume)
         seconds = checkpoints.seconds
         model.save(folder / MODEL_NAME)

@@ -14,6 +14,8 @@ from softmmp_torch import distributed
 from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
+from softmmp_torch.folds import Folds
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
 from softmmp_torch.optim.descent import Adam
@@ -23,9 +25,7 @@ from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 from softmmp_torch.softmmp.structure import StructureSearch, StructureSettings, find_finalists, tempered
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer, initial_scale
-from softmmp_torch.training.candidates import HANDICAPS, Candidate
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.folds import Folds
 from softmmp_torch.training.rounds import trial
 
 TRIAL_STEPS = 20
@@ -37,7 +37,7 @@ class SoftMMPNetwork(Network):
     def __init__(self, classes: int, components: int, features: int, rotations: int) -> None:
         super().__init__()
         self.mixture = DiagonalMixture(classes, components, features, rotate_components=rotations > 1)
-        self.pseudo = PseudoProbability(classes)
+        self.pseudo, self.n_classes = PseudoProbability(classes), classes
 
     def forward(self, z: Tensor) -> Tensor:
         return self.pseudo.score(self.mixture(z))
@@ -103,6 +103,7 @@ class SoftMMPClassifier(Classifier):
         "cmaes_reference": {"sigma": 0.04},
     }
     ITERATIONS: ClassVar = {"gd": 200, "adam": 200, "cmaes": 200, "hybrid": 200, "cmaes_reference": 100}
+    PATIENCE = 40
 
     def __init__(
         self,
@@ -128,7 +129,7 @@ class SoftMMPClassifier(Classifier):
         compile: bool = False,
         cuda_graph: bool = False,
         check_every: int = 20,
-        patience: int | None = 40,
+        patience: int | None = PATIENCE,
         keep: str = "best",
         validation_fraction: float = 0.2,
         class_weight: Any = None,
@@ -196,12 +197,12 @@ class SoftMMPClassifier(Classifier):
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
 
-    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         if self.covariance == "full":
-            candidates = [c for c in candidates if len(c.maps[0].projection.shift) <= MAX_FULL]
+            candidates = [c for c in candidates if c.folds.x.shape[-1] <= MAX_FULL]
             if not candidates:
                 raise ValueError(f"covariance='full' needs n_features of at most {MAX_FULL}.")
-        split = candidates[0].split
+        split = candidates[0].data.folds
         generator = seeded(seed, "start", split.labels.device)
         shares = split.class_weights[0].float() / split.sample_weights.sum()
         log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
@@ -210,13 +211,13 @@ class SoftMMPClassifier(Classifier):
         finalists = find_finalists(request, candidates, log_priors, generator)
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
-        def tried(candidate: Candidate, start: dict[str, Tensor]) -> float:
+        def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
             """By Adam, so that every optimizer gets the same start."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
             trainer = replace(
                 self._make_trainer(candidate.folds, start, seed), optimizer=adam, cuda_graph=False
             )
-            return trial(trainer, candidate.folds, TRIAL_STEPS, seed) * HANDICAPS[candidate.kind]
+            return trial(trainer, candidate.folds, TRIAL_STEPS, seed) * candidate.maps[0].SELECTION_PENALTY
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.decisions.calibration import brier_score
+from softmmp_torch.folds import Folds
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
-from softmmp_torch.training.candidates import HANDICAPS, Candidate
-from softmmp_torch.training.folds import Folds
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 ABANDON_RATIO = 2.0
@@ -19,7 +19,7 @@ ABANDON_RATIO = 2.0
 VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
-MAX_AUTO_FULL = 48
+MAX_AUTO_FULL_FEATURES = 48
 """With more features than this, full covariances cost much and were no better."""
 FULL_RESTARTS = 4
 MAX_AUTO_MODEL = 4_000_000
@@ -62,7 +62,7 @@ class StructureSearch:
     """The structures tried on one map: ever more components, for as long as that helps."""
 
     def __init__(
-        self, request: StructureSettings, candidate: Candidate, log_priors: Tensor, generator: torch.Generator
+        self, request: StructureSettings, candidate: FoldMaps, log_priors: Tensor, generator: torch.Generator
     ) -> None:
         self.request, self.candidate, self.log_priors, self.generator = (
             request,
@@ -83,14 +83,16 @@ class StructureSearch:
 
     @property
     def score(self) -> float:
-        """The best so far, with the handicap of its kind of map."""
-        return min(score for score, _ in self.trials.values()) * HANDICAPS[self.candidate.kind]
+        """The best so far, with the selection penalty of its kind of map."""
+        return min(score for score, _ in self.trials.values()) * self.candidate.maps[0].SELECTION_PENALTY
 
     def add_components(self, rival: float) -> None:
         """Try more components, until that stops helping or cannot catch up with `rival`."""
         kinds = [self.request.covariance == "full"]
-        bare = self.candidate.kind == "evidence"  # There the classes are already as simple as they get.
-        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL and not bare:
+        bare = (
+            self.candidate.maps[0].NAME == "evidence"
+        )  # There the classes are already as simple as they get.
+        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES and not bare:
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
             if self.request.n_components != "auto":
@@ -144,7 +146,7 @@ class StructureSearch:
 
 
 def find_finalists(
-    request: StructureSettings, candidates: list[Candidate], log_priors: Tensor, generator: torch.Generator
+    request: StructureSettings, candidates: list[FoldMaps], log_priors: Tensor, generator: torch.Generator
 ) -> list[StructureSearch]:
     """The best map with its structure; and a second, if training may well reverse their order.
 
@@ -159,7 +161,7 @@ def find_finalists(
         return [search for search in ranked[:places] if search.score <= FINALIST_RATIO * ranked[0].score]
 
     # In many features, the mixed map holds all that the plain one does, and is no more costly.
-    outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL else []
+    outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL_FEATURES else []
     for search in dict.fromkeys([*leaders(), *outsiders]):
         search.add_components(rival=leaders()[0].score)
     return leaders()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.folds import Folds
 from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
@@ -21,7 +22,6 @@ from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, fold_densities, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.training.folds import Folds
 from softmmp_torch.training.rounds import Review
 
 TARGET_MULTIPLY_ADDS = 12_000_000

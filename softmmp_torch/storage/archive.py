@@ -13,7 +13,7 @@ from torch import Tensor
 
 from softmmp_torch.files import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Archive(NamedTuple):
@@ -57,13 +57,9 @@ def read_archive(path: Path, kind: str) -> Archive:
 
 
 def _to_plain(value: Any) -> Any:
-    return (
-        dict(value)
-        if isinstance(value, Mapping)
-        else value.tolist()
-        if hasattr(value, "tolist")
-        else list(value)
-    )
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
 def _digest(content: str, tensors: Mapping[str, Tensor]) -> str:

@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from softmmp_torch.chain import Chain
-from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.chain import Chain, ResemblanceChain
+from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features.registry import ENCODERS, restore_encoder
-from softmmp_torch.maps.base import Map
+from softmmp_torch.maps.registry import map_named
 from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import flatten, group
-from softmmp_torch.storage import version1
+from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, write_archive
-from softmmp_torch.training.validation import Validation
 
 MODEL_NAME = "model.safetensors"
-PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "n_iter_", "best_iteration_", "history_"
+PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "n_iter_", "best_iteration_", "history_", "read_options_"
+CHAINS = {kind.NAME: kind for kind in (Chain, ResemblanceChain)}
 
 
 def save_model(model: Any, path: Path) -> None:
@@ -33,6 +32,8 @@ def save_model(model: Any, path: Path) -> None:
         "classifier": model.KIND,
         "parameters": parameters,
         "encoder": model.encoder_.to_plain(),
+        "chain": model.chain_.NAME,
+        "map": model.chain_.map.NAME,
         "network": model.chain_.network.settings(),
         "classes": model.classes_,
         "classes_dtype": model.classes_.dtype.str,
@@ -53,8 +54,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     header, tensors, version = read_archive(path, "model")
 
     try:
-        if version == 1:
-            header, tensors = version1.upgrade_model(header, tensors)
+        header, tensors = migrations.upgrade_model(header, tensors, version)
         plain = header["parameters"]["features"]
         features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
@@ -63,13 +63,11 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
-        held_out, geometry = group(tensors, "validation"), group(tensors, "geometry")
-        model.validation_ = Validation(**held_out) if held_out else None
-        model.chain_ = Chain(
-            Map.restore(group(tensors, "map")),
+        model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
+        model.chain_ = CHAINS[header["chain"]].from_state_dict(
+            map_named(header["map"]).from_state_dict(group(tensors, "map")),
             model.make_network(group(tensors, "network"), header["network"]),
-            Decision(**group(tensors, "decision")),
-            *((Geometry(**geometry), Familiarity(**group(tensors, "familiarity"))) if geometry else ()),
+            tensors,
         )
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None

@@ -108,18 +108,10 @@ def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> A
 
 
 def _plausible_features(chain: Chain) -> Tensor:
-    """Near and between the geometry's exemplars, where no answer is 0 or 1 for certain."""
-    scaling, geometry, generator = chain.map.scaling, chain.geometry, torch.Generator().manual_seed(0)
-    if geometry is None:
-        scaled = 0.2 * torch.randn(CHECKED_SAMPLES, len(scaling.middles), generator=generator)
-    else:
-        first, second = geometry.exemplars[
-            torch.randint(len(geometry.exemplars), (2, CHECKED_SAMPLES), generator=generator)
-        ]
-        scaled = (
-            first.lerp(second, torch.linspace(0, 0.5, CHECKED_SAMPLES)[:, None]) @ geometry.axes.T
-            + geometry.centre
-        )
+    scaling, scaled = (
+        chain.map.scaling,
+        chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)),
+    )
     return (scaled * scaling.widths.nan_to_num(posinf=0) + scaling.middles).float()
 
 

@@ -13,16 +13,18 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number, listed, warn
+from softmmp_torch.data.labels import find_label
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.registry import check_encoder, choose_encoder
-from softmmp_torch.limits import MAX_FEATURES
+from softmmp_torch.folds import Folds, assign_folds
+from softmmp_torch.limits import MAX_FEATURES, MAX_PAIRS, MAX_VALUES, check_limit
+from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.registry import MAPS, fit_maps
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
-from softmmp_torch.storage import version1
+from softmmp_torch.storage import migrations
 from softmmp_torch.training import leaks
-from softmmp_torch.training.candidates import KINDS, Candidate, MapRequest, fit_candidates
-from softmmp_torch.training.folds import Folds, assign_folds
 from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.rounds import Progress, Schedule, Trainer, train
@@ -39,6 +41,7 @@ CHANGEABLE_ON_RESUME = (
     "max_iter",
     "patience",
 )
+NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit runs to max_iter"
 
 
 class Classifier(Predictor, abc.ABC):
@@ -50,6 +53,7 @@ class Classifier(Predictor, abc.ABC):
 
     Args:
         patience: Stop after this many iterations without a better validation score; None never does.
+            It needs validation, and keep="best": a fit that keeps its last iterate runs to `max_iter`.
         keep: The iterate that becomes the model: the "best" by validation, or the "last".
         validation_fraction: The share that each validation fold holds out; 0 for no validation.
             The model itself trains on all the samples.
@@ -82,6 +86,8 @@ class Classifier(Predictor, abc.ABC):
     """The settings that suit this model, where they differ from an optimizer's own."""
     ITERATIONS: ClassVar[dict[str, int]]
     """The default `max_iter` with each optimizer."""
+    PATIENCE: ClassVar[int | None] = None
+    """The default `patience`."""
 
     optimizer: Any
     optimizer_options: Mapping[str, Any] | None
@@ -118,38 +124,33 @@ class Classifier(Predictor, abc.ABC):
         `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
         """
         self.check_settings()
+        if self.ignores_patience and self.patience != self.PATIENCE:
+            warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # Nothing of an older fit may answer, even if this one fails.
         if resume is not None:
             check_settings_kept(resume, self.fixed_settings())
         seed = distributed.broadcast(draw_seed(self.random_state)) if resume is None else int(resume["seed"])
-        old = resume is not None and version1.is_checkpoint(resume)
-        encoder = version1.encoder_for(self.features, X) if old else choose_encoder(self.features, X)
+        encoder = migrations.adapt_encoder(choose_encoder(self.features, X), resume)
         examples = self._read(encoder, X, y, sample_weight, groups, seed)
+        self.read_options_, provenance = {}, migrations.provenance(resume)
         if resume is None:
             setup = self._set_up(examples, encoder, seed)
         else:
-            upgraded = (
-                version1.upgrade_checkpoint(resume, examples.labels, self.validation_fraction)
-                if old
-                else resume
-            )
-            setup = Setup.restore(upgraded, examples, self._weights(examples))
+            resume = migrations.upgrade_checkpoint(resume, examples.labels, self.validation_fraction)
+            data = self._map_data(examples, encoder, resume["held_out_by"].to(examples.labels.device), seed)
+            setup = Setup.restore(resume, examples, data)
         self.encoder_, self.classes_, folds = encoder, examples.classes, setup.chosen.folds
         self.n_features_in_ = (
             len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
         )
-        lasting = setup.to_tensors(examples, self.fixed_settings())
-        if old:
-            lasting |= version1.MARK
+        lasting = setup.to_tensors(examples, self.fixed_settings()) | provenance
 
         def report(progress: Progress) -> None:
-            if old and resume is not None and progress.iteration == resume["iteration"]:
-                version1.check_same_data(resume, progress.scalars)
             if callback:
                 callback(replace(progress, checkpoint=progress.checkpoint | lasting))
 
         trainer = self._make_trainer(folds, setup.start, seed)
-        self.structure_["map"] = setup.chosen.kind
+        self.structure_["map"] = setup.chosen.maps[0].NAME
         schedule = Schedule(self.iterations(), self.check_every, self.patience, self.keep == "best", seed)
         kept, self.history_ = train(trainer, folds, schedule, list(map(str, self.classes_)), report, resume)
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
@@ -201,7 +202,7 @@ class Classifier(Predictor, abc.ABC):
         check_number("max_iter", self.max_iter, whole=True, least=0, words=[None])
         check_number("check_every", self.check_every, whole=True, least=1)
         check_number("patience", self.patience, whole=True, least=1, words=[None])
-        check_choice("map", self.map, ("auto", *KINDS))
+        check_choice("map", self.map, ("auto", *MAPS))
         if isinstance(self.class_weight, Mapping):
             for weight in self.class_weight.values():
                 check_number("Each class_weight", weight, least=0)
@@ -213,6 +214,10 @@ class Classifier(Predictor, abc.ABC):
         check_number("n_features", self.n_features, whole=True, least=1, most=MAX_FEATURES, words=[None])
         check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
         check_encoder(self.features)
+
+    @property
+    def ignores_patience(self) -> bool:
+        return self.patience is not None and (self.keep == "last" or not self.validation_fraction)
 
     def fixed_settings(self) -> dict[str, str]:
         """The settings that a resumed fit must keep."""
@@ -232,7 +237,7 @@ class Classifier(Predictor, abc.ABC):
         return tags
 
     @abc.abstractmethod
-    def _find_start(self, candidates: list[Candidate], seed: int) -> tuple[Candidate, dict[str, Tensor]]:
+    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """The map that suits this network, and whatever else is worked out before the first round."""
 
     @abc.abstractmethod
@@ -253,18 +258,24 @@ class Classifier(Predictor, abc.ABC):
         held_out_by = assign_folds(
             examples.labels, self.validation_fraction, seeded(seed, "folds"), examples.units
         )
-        split = Folds(examples.labels, self._weights(examples), held_out_by)
-        request = MapRequest(self.map, self.n_features or MAX_FEATURES, self._shares_units(encoder))
-        candidates = fit_candidates(examples, split, request, seeded(seed, "maps"))
-        if (
-            split.n_folds > 1
-            and (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES
-        ):
+        data = self._map_data(examples, encoder, held_out_by, seed)
+        candidates = fit_maps(self.map, data)
+        if (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES:
             warn(
                 f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation may "
                 "look too good. If samples share a source, name it with groups (--groups)."
             )
         return Setup(seed, *self._find_start(candidates, seed))
+
+    def _map_data(self, examples: TrainingData, encoder: Encoder, held_out_by: Tensor, seed: int) -> MapData:
+        folds = Folds(examples.labels, self._weights(examples), held_out_by)
+        (versions, samples, columns), n_features = examples.features.shape, self.n_features or MAX_FEATURES
+        # The limits allow for the model and one fold. Each further fold holds its own features and scores.
+        rows, advice = folds.n_folds * versions * samples, "in all folds (raise validation_fraction)"
+        check_limit(f"mapped values {advice}", rows * min(columns, n_features), 2 * MAX_VALUES)
+        check_limit(f"pairs of a sample and a class {advice}", rows * folds.n_classes, 2 * MAX_PAIRS)
+        shared_units, generator = self._shares_units(encoder), seeded(seed, "maps")
+        return MapData(examples.features, folds, examples.duplicates, n_features, shared_units, generator)
 
     def _weights(self, examples: TrainingData) -> Tensor:
         """The samples' own, times those of their classes."""
@@ -275,13 +286,13 @@ class Classifier(Predictor, abc.ABC):
             by_class = 1 / examples.weights.new_zeros(len(examples.classes)).index_add_(
                 0, labels, examples.weights
             )
-        else:  # By their text, since that is how JSON and overrides have the labels.
-            named, classes = {str(label): w for label, w in wanted.items()}, list(map(str, examples.classes))
-            if (unknown := sorted(named.keys() - set(classes))) and not named.keys() >= set(classes):
-                raise ValueError(
-                    f"class_weight names {listed(unknown)}, but the classes are {listed(classes)}."
-                )
-            by_class = examples.weights.new_tensor([named.get(label, 1.0) for label in classes])
+        else:
+            named = {find_label(label, examples.classes): weight for label, weight in wanted.items()}
+            if None in named and len(named) <= len(examples.classes):  # As in scikit-learn.
+                unknown = [label for label in wanted if find_label(label, examples.classes) is None]
+                classes = listed(examples.classes.tolist())
+                raise ValueError(f"class_weight names {listed(unknown)}, but the classes are {classes}.")
+            by_class = examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(examples.classes))])
         weights = examples.weights * by_class[labels]
         return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
 

@@ -8,7 +8,7 @@ import torch
 from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 
-from softmmp_torch.training.folds import Folds
+from softmmp_torch.folds import Folds
 
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
@@ -56,6 +56,8 @@ def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:
 
 def share_of_near_duplicates(folds: Folds) -> float:
     """Of the first fold's held-out samples: those with a training sample far nearer than chance allows."""
+    if folds.n_folds == 1:
+        return 0.0
     x, trained = folds.x[1, 0].double(), folds.held_out_by != 1
     asked = (~trained).nonzero()[:200, 0]
     if trained.sum() < 4 * N_NEIGHBOURS or len(asked) < N_NEIGHBOURS:

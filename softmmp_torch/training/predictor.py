@@ -16,7 +16,7 @@ from torch import Tensor
 
 from softmmp_torch.chain import Chain, Network
 from softmmp_torch.checks import check_number
-from softmmp_torch.decisions import thresholds
+from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.importance import permutation_importance
 from softmmp_torch.devices import default_torch_state, resolve_device
 from softmmp_torch.features.encoder import Encoder, WrappedTransformer
@@ -25,10 +25,6 @@ from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import Map
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportedModel, ExportReport, export
-from softmmp_torch.training.validation import Validation
-
-UNFAMILIAR_LEVEL = 0.05
-"""An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     encoder_: Encoder
     chain_: Chain
-    validation_: Validation | None
+    validation_: HeldOut | None
+    read_options_: dict[str, Any]
+    """How files must be read for this model, where that is not the usual way."""
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of the best score."""
@@ -65,10 +63,10 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def familiarity(self, X: Any) -> np.ndarray:
         """The share of ordinary inputs that look stranger. On ordinary data it is uniform in [0, 1]."""
-        check_is_fitted(self)
-        if self.chain_.geometry is None:
-            raise ValueError("A model of format version 1 has no familiarity. Train it again to get one.")
-        return self._answer(X, lambda chain, x: [chain(x).familiarity])[0]
+        (familiarity,) = self._answer(X, lambda chain, x: [chain(x).familiarity])
+        if np.isnan(familiarity).any():
+            raise ValueError("This model was saved without familiarity. Train it again to get one.")
+        return familiarity
 
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """`predict_proba` and `confidence` for the price of one."""
@@ -81,23 +79,16 @@ class Predictor(ClassifierMixin, BaseEstimator):
         sources = self.encoder_.sources()
 
         def judge(chain: Chain, x: Tensor) -> list[Tensor]:
-            label, probabilities, confidence, familiarity = chain(x)
-            rejected, doubt = confidence < threshold, 1 / probabilities.amax(1).double() - 1
-            if chain.geometry is None:  # Version 1 knows only that the classes were not in doubt.
-                unfamiliar = rejected & (doubt < 0.1)
-            else:
-                unfamiliar = rejected & (familiarity < UNFAMILIAR_LEVEL) & (1 / confidence - 1 > 2 * doubt)
-            culprit = torch.full_like(label, -1)
-            if sources and chain.geometry is not None and unfamiliar.any():
-                blame = chain.geometry.blame(x[unfamiliar], chain.map.scaling, label[unfamiliar])
-                culprit[unfamiliar] = blame.argmax(1)
-            return [probabilities, confidence, rejected.long() + unfamiliar, culprit]
+            answer = chain(x)
+            rejected = answer.confidence < threshold
+            unfamiliar, culprit = rejected & chain.is_unfamiliar(answer), torch.full_like(answer.label, -1)
+            if sources and unfamiliar.any():
+                culprit[unfamiliar] = chain.blame(x[unfamiliar], answer.label[unfamiliar])
+            return [answer.probabilities, answer.confidence, rejected.long() + unfamiliar, culprit]
 
         probabilities, confidence, reason, culprit = self._answer(X, judge)
-        reasons, columns = (
-            np.array(["", "ambiguous", "unfamiliar"]),
-            np.array([*(sources or ()), ""], dtype=object),
-        )
+        reasons = np.array(["", "ambiguous", "unfamiliar"])
+        columns = np.array([*(sources or ()), ""], dtype=object)
         return Explanation(probabilities, confidence, reasons[reason], columns[culprit])
 
     def reject_threshold(self, max_error: float, certainty: float | None = None) -> float:
@@ -111,9 +102,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         check_number("certainty", certainty, least=0.5, most=0.999999, words=[None])
         if self.validation_ is None:
             raise ValueError("This model was trained without validation data to fit a threshold on.")
-        if certainty is None:
-            return thresholds.estimate(self.validation_, max_error, len(self.classes_))
-        return thresholds.bound(self.validation_, max_error, certainty, len(self.classes_))
+        return self.chain_.reject_threshold(self.validation_, max_error, certainty)
 
     @default_torch_state()
     def column_importance(self, X: Any) -> pd.Series:
@@ -161,7 +150,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """The fitted `GradientFeatures` or encoder of your own, or else None."""
         if isinstance(self.encoder_, WrappedTransformer):
             return self.encoder_.transformer
-        return self.encoder_ if isinstance(self.encoder_, GradientFeatures) else None
+        exposed = isinstance(self.encoder_, GradientFeatures) or self.encoder_.is_users_own
+        return self.encoder_ if exposed else None
 
     @property
     def feature_names_in_(self) -> np.ndarray:

@@ -13,9 +13,13 @@ from torch import Tensor
 
 from softmmp_torch.decisions.calibration import brier_score
 from softmmp_torch.devices import seeded
+from softmmp_torch.folds import Folds
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.states import flatten, unflatten
-from softmmp_torch.training.folds import Folds
+
+OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
+RESUME_TOLERANCE = 0.02
+"""On the same data, a resumed iterate has its old training error within this."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ def train(
     kept = KeptIterate(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
     if resume is not None:
         rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
-        resume = rates | dict(resume)  # They are constants, and version 1 held fewer of them.
+        resume = rates | dict(resume)  # They are constants, which a checkpoint need not hold.
         state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
         done, history = int(resume["iteration"]), resume["history"][:-1]
 
@@ -107,6 +111,10 @@ def train(
         generator = seeded(schedule.seed, f"round {done}", folds.x.device)
         review = trainer.review(state, generator)
         scalars = _measure(review, folds, class_names)
+        if resume is not None and done == resume["iteration"]:
+            then = float(resume["history"][-1, SUMMARY.index("error/train")])
+            if abs(then - scalars["error/train"]) > RESUME_TOLERANCE:
+                raise ValueError(OTHER_DATA)
         row = [{"iteration": done, **scalars}.get(name, torch.nan) for name in SUMMARY]
         history = torch.cat([history, history.new_tensor([row])])
 

@@ -4,7 +4,6 @@ On other hardware PCA and EM could end elsewhere, so a resumed fit reads their r
 also checks that it has the data and the settings that they were worked out for.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,54 +11,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmmp_torch.maps.base import Map
-from softmmp_torch.states import flatten, group
-from softmmp_torch.training.candidates import KINDS, Candidate
-from softmmp_torch.training.folds import Folds
+from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.registry import map_named
+from softmmp_torch.states import decode_json, encode_json, flatten, group
 from softmmp_torch.training.inputs import TrainingData
-
-OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
+from softmmp_torch.training.rounds import OTHER_DATA
 
 
 @dataclass(frozen=True)
 class Setup:
     seed: int
-    chosen: Candidate
+    chosen: FoldMaps
     start: dict[str, Tensor]
     """The network's own: the EM fit, or the first code."""
 
     def to_tensors(self, examples: TrainingData, settings: Mapping[str, str]) -> dict[str, Tensor]:
-        tensors = flatten(self.start, "start") | flatten(self.chosen.evidence, "evidence")
+        tensors = flatten(self.start, "start") | flatten(self.chosen.cross_fitted, "cross_fitted")
         tensors |= flatten(_sketch(examples, self.chosen.maps[0]), "data")
         for fold, each in enumerate(self.chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
         return tensors | {
             "seed": torch.tensor(self.seed),
-            "held_out_by": self.chosen.split.held_out_by,
-            "map_kind": torch.tensor(KINDS.index(self.chosen.kind)),
-            "settings": torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8),
+            "held_out_by": self.chosen.folds.held_out_by,
+            "map": encode_json(self.chosen.maps[0].NAME),
+            "settings": encode_json(settings),
         }
 
     @classmethod
-    def restore(cls, checkpoint: Mapping[str, Tensor], examples: TrainingData, weights: Tensor) -> "Setup":
-        device = examples.features.device
-        folds = Folds(examples.labels, weights, checkpoint["held_out_by"].to(device))
-        maps = [Map.restore(group(checkpoint, f"maps.{fold}")).to(device) for fold in range(folds.n_folds)]
+    def restore(cls, checkpoint: Mapping[str, Tensor], examples: TrainingData, data: MapData) -> "Setup":
+        device, kind = examples.features.device, map_named(decode_json(checkpoint["map"]))
+        maps = [
+            kind.from_state_dict(group(checkpoint, f"maps.{f}", device)) for f in range(data.folds.n_folds)
+        ]
         if len(maps[0].scaling.middles) != examples.features.shape[2]:
             raise ValueError(OTHER_DATA)
         now = _sketch(examples, maps[0])
         for name, then in group(checkpoint, "data", device).items():
             if then.shape != now[name].shape or (then - now[name]).abs().max() > 0.01:
                 raise ValueError(OTHER_DATA)
-        evidence = checkpoint["evidence"].to(device) if "evidence" in checkpoint else None
-        chosen = Candidate(KINDS[int(checkpoint["map_kind"])], maps, evidence, examples.features, folds)
+        cross_fitted = checkpoint["cross_fitted"].to(device) if "cross_fitted" in checkpoint else None
+        chosen = FoldMaps(maps, data, cross_fitted)
         return cls(int(checkpoint["seed"]), chosen, group(checkpoint, "start", device))
 
 
 def check_settings_kept(checkpoint: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
     if not {"seed", "iteration", "history"} <= checkpoint.keys():
         raise ValueError("resume must be the `checkpoint` that a fit gave to its callback.")
-    then = json.loads(bytes(checkpoint["settings"].tolist())) if "settings" in checkpoint else {}
+    then = decode_json(checkpoint["settings"]) if "settings" in checkpoint else {}
     for name in sorted(then.keys() & settings.keys()):
         if then[name] != settings[name]:
             raise ValueError(

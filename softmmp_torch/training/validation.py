@@ -1,7 +1,6 @@
 """What the held-out samples tell: the calibration, the scale of familiarity, and the reject thresholds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,28 +9,11 @@ from softmmp_torch.chain import Chain, Network
 from softmmp_torch.decisions.calibration import fit_calibration, log_loss
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.familiarity import EXEMPLARS, MAX_AXES, Geometry, fit_familiarity, fit_geometry
+from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.folds import Folds, assign_folds
 from softmmp_torch.maps.base import Map
-from softmmp_torch.maps.projection import Scaling, fit_scaling
-from softmmp_torch.training.folds import Folds, assign_folds
+from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.training.inputs import TrainingData
-
-
-@dataclass(frozen=True)
-class Validation:
-    """The held-out samples, each as seen by a model that never trained on it."""
-
-    calibration: Tensor
-    log_losses: Tensor
-    """Before and after calibration."""
-    confidence: Tensor
-    wrong: Tensor
-    weights: Tensor
-    repeats: Tensor | None = None
-    """How often a typical sample occurs, as its duplicates add no evidence. None in format version 1."""
-
-    @property
-    def error(self) -> float:
-        return float((self.weights * self.wrong).double().sum() / self.weights.double().sum())
 
 
 def finish(
@@ -41,7 +23,7 @@ def finish(
     networks: Sequence[Network],
     shared_units: bool,
     generator: torch.Generator,
-) -> tuple[Chain, Validation | None]:
+) -> tuple[Chain, HeldOut | None]:
     """Join fold 0's map and network into a chain, with what the other folds show on unseen samples."""
     x, labels = examples.features[0], folds.labels
     order = torch.randperm(len(x), generator=generator).to(x.device)
@@ -61,9 +43,8 @@ def finish(
         seen, unseen = (~unseen, unseen) if unseen.any() else (~unseen, ~unseen)
         scaling = fit_scaling(x[seen], labels[seen], shared_units)
         familiarity = fit_familiarity(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))
-        return Chain(
-            maps[0], networks[0], Decision(calibration=torch.ones(2)), final, familiarity
-        ).cpu(), None
+        decision = Decision(calibration=torch.ones(2))
+        return Chain(maps[0], networks[0], decision, geometry=final, familiarity=familiarity).cpu(), None
 
     parts = []
     for fold in range(1, folds.n_folds):
@@ -79,7 +60,7 @@ def finish(
         calibration=fit_calibration(scores, truth, folds.sample_weights[folds.held_out].cpu())
     )
     familiarity, log_proba = fit_familiarity(measures), decision(scores)
-    validation = Validation(
+    validation = HeldOut(
         decision.calibration,
         log_losses=torch.tensor(
             [log_loss(each, truth, weights) for each in (scores.log_softmax(1), log_proba)]
@@ -89,7 +70,7 @@ def finish(
         weights=weights,
         repeats=duplicates.bincount()[duplicates].double().mean(),
     )
-    return Chain(maps[0], networks[0], decision, final, familiarity).cpu(), validation
+    return Chain(maps[0], networks[0], decision, geometry=final, familiarity=familiarity).cpu(), validation
 
 
 def _measure(geometry: Geometry, scaling: Scaling, x: Tensor, classes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from softmmp_torch.decisions.calibration import (
     fit_calibration,
     rejection_curve,
 )
-from softmmp_torch.training.folds import Folds, assign_folds
+from softmmp_torch.folds import Folds, assign_folds
 
 
 @pytest.fixture

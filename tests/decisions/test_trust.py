@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.training.validation import Validation
+from softmmp_torch.decisions.held_out import HeldOut
 
 
 def shifted(samples, separation, seed=0):
@@ -21,7 +21,7 @@ def shifted(samples, separation, seed=0):
 
 def held_out(confidence, wrong):
     confidence, one = torch.from_numpy(confidence), torch.tensor(1.0)
-    return Validation(
+    return HeldOut(
         torch.ones(2), torch.ones(2), confidence, torch.from_numpy(wrong), torch.ones_like(confidence), one
     )
 
@@ -93,9 +93,9 @@ def test_the_estimate_is_right_on_average_and_the_bound_seldom_exceeded(overconf
     for _ in range(150):
         doubt = rng.uniform(0, 0.3, 1500)
         validation = held_out(1 - doubt, rng.random(1500) < overconfidence * doubt)
-        estimated.append(overconfidence * (1 - thresholds.estimate(validation, 0.08, 3)) / 2)
+        estimated.append(overconfidence * (1 - thresholds.estimate(validation, 0.08)) / 2)
         try:
-            exceeded.append(overconfidence * (1 - thresholds.bound(validation, 0.08, 0.95, 3)) / 2 > 0.08)
+            exceeded.append(overconfidence * (1 - thresholds.bound(validation, 0.08, 0.95)) / 2 > 0.08)
         except ValueError:
             continue
     assert np.mean(estimated) == pytest.approx(0.08, rel=0.1)
@@ -106,4 +106,18 @@ def test_the_estimate_is_right_on_average_and_the_bound_seldom_exceeded(overconf
 def test_too_few_rows_for_a_bound_are_told_how_many_it_takes():
     clean = held_out(np.full(100, 0.999), np.zeros(100, dtype=bool))
     with pytest.raises(ValueError, match=r"about 3[6-9]\d"):  # 0.99 to the 368th is half of 0.05.
-        thresholds.bound(clean, 0.01, 0.95, 3)
+        thresholds.bound(clean, 0.01, 0.95)
+
+
+def test_the_bound_stops_at_its_first_failure():
+    """The error is too high after 1,400 samples, and low again after 20,000."""
+    wrong = np.isin(np.arange(20_000), np.arange(1000, 1400, 2))
+    confidence = np.concatenate([np.linspace(1, 0.999, 1000), np.linspace(0.98, 0.9, 19_000)])
+    assert thresholds.bound(held_out(confidence, wrong), 0.05, 0.95) > confidence[1400]
+
+
+def test_copies_of_a_sample_add_no_certainty(quick):
+    x, y = shifted(150, 9)
+    with pytest.raises(ValueError, match="would take"):
+        quick(map="plain").fit(np.tile(x, (8, 1)), np.tile(y, 8)).reject_threshold(0.01, certainty=0.95)
+    assert quick(map="plain").fit(*shifted(1200, 9)).reject_threshold(0.01, certainty=0.95) < 1

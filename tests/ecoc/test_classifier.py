@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import make_blobs
 
 from softmmp_torch import ECOCClassifier
@@ -26,34 +27,54 @@ def test_every_optimizer_trains_the_bits(optimizer, blobs):
     assert model.score(*blobs) > 0.75
 
 
+def measures(x, y, **settings):
+    """What each option should move."""
+    seen, crowded = [], {"start_code": "one_per_class", "n_bits": 10, "code_objective": "em"}
+    model = ECOCClassifier(**BASE | crowded | settings).fit(x, y, callback=seen.append)
+    head, z = model.network_.head, model.projection_(torch.tensor(x).float())
+    assert np.array_equal(model.predict_proba(x).argmax(1), model.predict(x))
+    return {
+        "flips": sum(progress.scalars["code/flips"] for progress in seen),
+        "first distance": seen[0].scalars["code/least_distance"],
+        "work": model.multiply_adds(),
+        "fall of the objective": seen[0].scalars["objective/mean"] - seen[-1].scalars["objective/mean"],
+        "saturation": head.outputs(z).abs().mean(),
+        "weights": head.weights.norm(),
+        "steps": seen[-1].checkpoint.get("state.search.steps"),
+        "agreement with Hamming": (
+            head(z).ceil() == (head.outputs(z).sign() @ head.code.T - len(head.code.T)) / 2
+        )
+        .float()
+        .mean(),
+        "spread of scores": head(z).std(),
+        "E": seen[-1].scalars["code/E"],
+    }
+
+
 @pytest.mark.parametrize(
-    "option",
+    ("less", "more", "measure"),
     [
-        {"code": "random"},
-        {"start_code": "hadamard"},
-        {"n_bits": 7},
-        {"hidden": 3},
-        {"decoding": "hamming"},
-        {"decoding": "likelihood"},
-        {"network": "madaline"},
-        {"code_objective": "empirical"},
-        {"regularization": 0},
-        {"flip_threshold": 10},
-        {"variance": 3},
-        {"code_share": 0.25},
-        {"optimizer_options": {"lr": 0.1}},
-        {"epoch_size": 100},
-        {"batch_size": 32},
-        {"weight_decay": 0.01},
+        ({"code": "random"}, {}, "flips"),
+        ({}, {"start_code": "hadamard"}, "first distance"),
+        ({"code": "random", "n_bits": 6}, {"code": "random", "n_bits": 7}, "work"),
+        ({"hidden": 3}, {}, "work"),
+        ({}, {"decoding": "hamming"}, "agreement with Hamming"),
+        ({}, {"decoding": "likelihood"}, "spread of scores"),
+        ({}, {"network": "madaline"}, "saturation"),
+        ({}, {"code_objective": "empirical"}, "E"),
+        ({"regularization": 0}, {"regularization": 3}, "flips"),
+        ({"flip_threshold": 10}, {}, "flips"),
+        ({"variance": 3}, {}, "E"),
+        ({"code_share": 0.25}, {"code_share": 0.75}, "flips"),
+        ({"optimizer_options": {"lr": 0.001}}, {}, "fall of the objective"),
+        ({"epoch_size": 100}, {}, "steps"),
+        ({"epoch_size": 640}, {"epoch_size": 640, "batch_size": 32}, "steps"),
+        ({"weight_decay": 0.01}, {}, "weights"),
     ],
     ids=str,
 )
-def test_each_option_has_an_effect(option, pixels):
-    base = BASE | {"regularization": 3, "code_objective": "em"}
-    plain, changed = (ECOCClassifier(**base | o).fit(*pixels) for o in ({}, option))
-    proba = changed.predict_proba(pixels[0])
-    assert not np.array_equal(plain.predict_proba(pixels[0]), proba)
-    assert np.array_equal(proba.argmax(1), changed.predict(pixels[0]))
+def test_each_option_moves_its_measure_the_right_way(less, more, measure, pixels):
+    assert measures(*pixels, **less)[measure] < measures(*pixels, **more)[measure]
 
 
 def test_a_crowded_code_spreads_out_as_far_as_regularization_asks(pixels):

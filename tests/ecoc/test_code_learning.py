@@ -7,9 +7,10 @@ import torch
 from softmmp_torch.ecoc import make_code
 from softmmp_torch.ecoc.designs import code_from_means
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
+from softmmp_torch.linalg import class_means
 from softmmp_torch.nn import neighbourhoods
 from softmmp_torch.nn.code_step import (
-    DECAY,
+    CONFUSION_DECAY,
     crowding_slope,
     expectation_slope,
     regulariser,
@@ -137,7 +138,7 @@ def test_both_halves_of_an_m_step_raise_e(blobs):
     for step in range(20):
         state = networks.learn(state, batch, generator, step, 1.0)
     values.append(neighbourhoods.expectation(joint(), posterior).sum())
-    priors = neighbourhoods.class_means(posterior, labels, torch.ones(len(x)), 3)
+    priors = class_means(posterior, labels, 3)
     values.append(neighbourhoods.expectation(joint(), posterior).sum())
     assert values[0] < values[1] < values[2]
 
@@ -157,7 +158,7 @@ def test_the_crowding_slope_is_the_fall_in_the_chances_of_confusion():
     code = make_code("random", 12, 6)
 
     def crowding(word):
-        return sum(math.exp(-DECAY * float((word != other).sum())) for other in code[1:])
+        return sum(math.exp(-CONFUSION_DECAY * float((word != other).sum())) for other in code[1:])
 
     falls = [crowding(code[0]) - crowding(code[0] * flip) for flip in 1 - 2 * torch.eye(6)]
     assert crowding_slope(code, code[0]).tolist() == pytest.approx(falls, abs=1e-5)

@@ -11,8 +11,8 @@ RNG = np.random.default_rng(0)
 MEASURES = (3000 + 1000 * RNG.random(60)).round(1)
 
 
-def treatment(cells, name="x"):
-    return TableEncoder().fit(pd.DataFrame({name: cells, "other": RNG.random(len(cells))})).treatments_[0]
+def kind_of(cells, name="x"):
+    return TableEncoder().fit(pd.DataFrame({name: cells, "other": RNG.random(len(cells))})).columns_[0]
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_doubtful_numbers_are_refused_by_name_and_never_become_categories(cells,
 
 @pytest.mark.parametrize("values", [["2", "3", "4", "5more"], ["1st", "2nd", "3rd"], ["10-19", "20-29"]])
 def test_codes_are_categories(values):
-    assert treatment(values * 20).categories == sorted(values)
+    assert kind_of(values * 20).categories == sorted(values)
 
 
 @pytest.mark.parametrize(
@@ -89,13 +89,13 @@ def test_codes_are_categories(values):
 )
 def test_what_cannot_be_used_is_left_out_with_the_reason(name, cells, reason):
     with pytest.warns(DataWarning, match=f"'{name}'.*{reason}"):
-        assert treatment(cells, name).kind == "unused"
+        assert kind_of(cells, name).NAME == "unused"
 
 
 def test_the_user_can_overrule():
     table = pd.DataFrame({"id": range(30), "zip": [10115, 20095] * 15, "age": ["old", *range(29)]})
     encoder = TableEncoder(categorical=["ZIP"], numeric=[0, "age"]).fit(table)
-    assert [each.kind for each in encoder.treatments_] == ["number", "category", "number"]
+    assert [each.NAME for each in encoder.columns_] == ["number", "category", "number"]
     assert np.isnan(encoder.transform(table)[0, 4])
 
 
@@ -153,3 +153,22 @@ def test_an_encoder_of_ones_own_is_used_and_never_swapped(encoder, width, quick,
     with pytest.raises(ValueError, match=type(encoder).__name__):
         load("model")
     np.testing.assert_array_equal(load("model", features=model.features_).confidence(x), model.confidence(x))
+
+
+class Logged(TableEncoder):
+    def expand(self, *arguments):
+        return super().expand(*arguments).asinh()
+
+
+class Halved(TableEncoder):
+    def transform(self, X):
+        return super().transform(X) / 2
+
+
+@pytest.mark.parametrize("kind", [Logged, Halved])
+def test_a_subclass_of_the_table_encoder_keeps_its_columns(kind, quick, mixed):
+    model = quick(features=kind(), map="plain").fit(*mixed)
+    model.save("model")
+    for each in model, load("model", features=model.features_):
+        assert each.column_importance(mixed[0]).index[0] == "Colour"
+        np.testing.assert_array_equal(each.confidence(mixed[0]), model.confidence(mixed[0]))

@@ -43,9 +43,19 @@ def test_left_out_values_equal_a_refit_without_the_sample():
     np.testing.assert_allclose(left_out[:1], reference.predict(kernel[:1, 1:] + 1), atol=1e-3)
 
 
-@pytest.mark.parametrize("weight", ["balanced", {1: 9}])
-def test_class_weight_raises_the_recall_of_its_class(weight, quick):
-    y = (np.arange(3000) % 10 == 0).astype(int)
+def test_the_network_trains_on_evidence_that_does_not_know_its_own_label():
+    x, y = np.random.default_rng(0).normal(size=(300, 30)), np.arange(300) % 2
+    z = SoftMMPClassifier(map="evidence", random_state=0).make_trainer(x, y).folds.x[0, 0, :, 0]
+    model = SoftMMPClassifier(map="evidence", max_iter=0, random_state=0).fit(x, y)
+    in_sample = model.projection_(torch.tensor(x).float())[:, 0]
+    assert abs(np.corrcoef(z, y)[0, 1]) < abs(np.corrcoef(in_sample, y)[0, 1]) - 0.2
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype"), [("balanced", int), ({0: 1, 1: 9}, bool), ({0: 1, 1: 9}, float)]
+)
+def test_class_weight_raises_the_recall_of_its_class(weight, dtype, quick):
+    y = (np.arange(3000) % 10 == 0).astype(dtype)
     x = np.random.default_rng(0).normal(size=(3000, 2)) + y[:, None]
     recalls = [
         quick(class_weight=w).fit(x[:600], y[:600]).predict(x[600:])[y[600:] == 1].mean()

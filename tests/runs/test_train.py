@@ -278,3 +278,24 @@ def test_no_failure_removes_work(step, kept, table, monkeypatch):
     assert Path("run", kept).exists()
     assert main(["train", "--resume", "run"]) == 0
     assert load("run").n_iter_ == 4
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_that_was_killed_before_its_config_can_be_given_again(softmmp, table):
+    Path("run").mkdir()
+    for name in "train.log", ".lock", ".0a1b.partial":
+        Path("run", name).touch()
+    assert "same train command again" in softmmp("train", "--resume", "run")[2]
+    assert softmmp("train", "--data", table, *QUICK, "--out", "run")[0] == 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_gets_one_line(softmmp, table, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("run").mkdir()
+    Path("run/train.log").symlink_to("/dev/full")
+    monkeypatch.setattr("os.fsync", full)
+    status, _, errors = softmmp("train", "--data", table, "--out", "run")
+    assert (status, errors) == (1, "softmmp: error: run/config.yaml: No space left on device.\n")

@@ -23,32 +23,59 @@ def test_every_optimizer_lowers_the_objective(optimizer, blobs):
     assert model.score(*blobs) > 0.88
 
 
+def measures(x, y, **settings):
+    """What each option should move."""
+    seen = []
+    model = SoftMMPClassifier(**BASE | {"map": "plain", "validation_fraction": 0} | settings)
+    model.fit(x, y, callback=seen.append)
+    moved, z = seen[-1].checkpoint["state.x"], model.projection_(torch.tensor(x).float())
+    return {
+        "move": moved.norm(),
+        "move of beta": moved[:, 1].norm(),
+        "move of mixtures": moved[:, 4:].norm(),
+        "move of means": (model.network_.mixture.means - seen[0].checkpoint["start.means"]).norm(),
+        "likelihood": model.network_.mixture(z)[range(len(y)), y].mean(),
+        "components": sum(model.structure_["n_components"]) * model.structure_["n_restarts"],
+        "rare class's score": model.pseudo_proba(x)[:, 2].mean(),
+        "pseudo-probability": model.pseudo_proba(x).mean(),
+        "spread of scores": model.network_(z).std(),
+        "gap of targets": seen[-1].scalars["soft_target/high"] - seen[-1].scalars["soft_target/low"],
+        "first objective": model.history_[0]["objective/mean"],
+        "reviews": len(seen),
+    }
+
+
 @pytest.mark.parametrize(
-    "option",
+    ("option", "less", "more", "measure"),
     [
-        {"optimizer_options": {"lr": 0.1}},
-        {"n_components": 3},
-        {"n_components": "autoclass"},
-        {"covariance": "full"},
-        {"variance_floor": 1.0},
-        {"n_restarts": 2},
-        {"priors": "uniform"},
-        {"kappa": 3.0},
-        {"beta": 0.1},
-        {"omega": 0.5},
-        {"rival_weight": 0},
-        {"beta_penalty": 10},
-        {"start_penalty": 1},
-        {"damping": 0},
-        {"scaled_search": False},
-        {"check_every": 1},
+        ("optimizer_options", {"lr": 0.01}, {"lr": 0.1}, "move"),
+        ("n_components", 1, 3, "likelihood"),
+        ("n_components", 1, "autoclass", "components"),
+        ("covariance", "diagonal", "full", "likelihood"),
+        ("variance_floor", 2.0, 0.1, "likelihood"),
+        ("n_restarts", 1, 2, "components"),
+        ("priors", "empirical", "uniform", "rare class's score"),
+        ("kappa", 1.0, 30.0, "pseudo-probability"),
+        ("beta", 0.1, 1.0, "spread of scores"),
+        ("omega", 0, 0.9, "gap of targets"),
+        ("rival_weight", 0, 1, "first objective"),
+        ("beta_penalty", 100, 0, "move of beta"),
+        ("start_penalty", 100, 0, "move of mixtures"),
+        ("damping", 0.5, 0, "move"),
+        ("scaled_search", True, False, "move of means"),
+        ("check_every", 4, 1, "reviews"),
     ],
     ids=str,
 )
-def test_each_option_has_an_effect(option, blobs):
-    x, y = blobs[0][:250], blobs[1][:250]
-    plain, changed = (SoftMMPClassifier(**BASE | o).fit(x, y).pseudo_proba(x) for o in ({}, option))
-    assert not np.array_equal(plain, changed)
+def test_each_option_moves_its_measure_the_right_way(option, less, more, measure, blobs):
+    rows = (blobs[1] != 2) | (np.arange(300) < 100)
+    low, high = (measures(blobs[0][rows], blobs[1][rows], **{option: v})[measure] for v in (less, more))
+    assert high > low + 1e-4
+
+
+def test_damping_takes_back_its_share_of_a_round(blobs):
+    whole, damped = (measures(*blobs, damping=share)["move"] for share in (0, 0.25))
+    assert damped == pytest.approx(0.75 * whole)
 
 
 def test_step_zero_is_the_em_classifier(blobs):

@@ -110,7 +110,9 @@ def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
         state = trainer.advance(state, review, torch.Generator(), done, done + 20)
         review = trainer.review(state, torch.Generator())
     assert review.objective.lifted.shape[3] < len(y) / 2
-    assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(review.objective, rel=1e-4)
+    assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(
+        review.objective_value, rel=1e-4
+    )
 
 
 def test_a_sample_of_too_many_is_unbiased(blobs):
@@ -120,7 +122,7 @@ def test_a_sample_of_too_many_is_unbiased(blobs):
         review = trainer.review(state, torch.Generator().manual_seed(seed))
         estimates.append(review.objective(state.x[:, None])[:3].mean())
     assert review.objective.lifted.shape[3] == 30
-    assert torch.stack(estimates).mean().item() == pytest.approx(review.objective, rel=0.03)
+    assert torch.stack(estimates).mean().item() == pytest.approx(review.objective_value, rel=0.03)
 
 
 def test_padding_is_neither_searched_nor_felt(blobs):

@@ -32,7 +32,7 @@ def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
     assert watched[:, torch.arange(len(y)), y].all()
     assert watched[0].gather(1, full.scores[0].topk(3).indices).all()
     torch.testing.assert_close(short.scores[watched], full.scores[watched], rtol=1e-4, atol=1e-4)
-    assert short.objective == pytest.approx(full.objective, rel=0.05)
+    assert short.objective_value == pytest.approx(full.objective_value, rel=0.05)
 
 
 def test_training_on_shortlists_is_as_accurate_as_on_all_pairs(crowd):

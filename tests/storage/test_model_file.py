@@ -59,7 +59,7 @@ def test_files_of_every_format_version_still_give_their_answers(name):
         (lambda whole: pickle.dumps({}), "not a softmmp model"),
         (lambda whole: safetensors.torch.save({"w": torch.ones(1)}), "not a softmmp model"),
         (lambda whole: whole[:-50] + bytes([whole[-50] ^ 1]) + whole[-49:], "damaged"),
-        (lambda whole: whole.replace(b'version\\": 1', b'version\\": 3'), "Upgrade"),
+        (lambda whole: whole.replace(b'version\\": 1', b'version\\": 9'), "Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_clearly(spoil, message):

@@ -11,6 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from softmmp_torch import ECOCClassifier, GradientFeatures, load
+from softmmp_torch.devices import default_torch_state
+from softmmp_torch.training import estimator
 
 EXPECTED_FAILURES = {
     f"check_sample_weight_equivalence_on_{kind}_data": (
@@ -84,21 +86,64 @@ def test_a_weight_of_zero_removes_the_sample(quick, blobs):
 
 
 @pytest.mark.parametrize(
-    "option",
+    ("option", "less", "more", "measure"),
     [
-        {"n_features": 5},
-        {"scaling": "columns"},
-        {"n_distortions": 0},
-        {"validation_fraction": 0},
-        {"features": GradientFeatures(grid=3)},
+        ("n_features", 5, 10, lambda folds: folds.x.shape[3]),
+        (
+            "scaling",
+            "columns",
+            "shared",
+            lambda folds: folds.x[0, 0, :, 0].var() / folds.x[0, 0].var(0).sum(),
+        ),
+        ("n_distortions", 0, 2, lambda folds: folds.x.shape[1]),
+        ("validation_fraction", 0, 0.5, lambda folds: len(folds.held_out)),
     ],
-    ids=str,
 )
-def test_each_shared_option_has_an_effect(option, quick, digits):
-    images, labels = digits[0][:100], digits[1][:100]
-    usual = {"n_features": 10, "map": "plain"}
-    plain, changed = (quick(**usual | o).fit(images, labels).predict_proba(images) for o in ({}, option))
-    assert not np.array_equal(plain, changed)
+def test_each_shared_option_moves_its_measure_the_right_way(
+    option, less, more, measure, quick, blobs, digits
+):
+    x, y = (blobs[0] * [9, 1, 1, 1], blobs[1]) if option == "scaling" else (digits[0][:100], digits[1][:100])
+    trainers = (
+        quick(**{"n_features": 10, "map": "plain", option: v}).make_trainer(x, y) for v in (less, more)
+    )
+    low, high = (measure(trainer.folds) for trainer in trainers)
+    assert low < high
+
+
+def test_patience_that_cannot_work_is_warned_of(quick, blobs):
+    with pytest.warns(UserWarning, match="patience has no effect"):
+        quick(keep="last", patience=1, map="plain").fit(*blobs)
+
+
+def test_a_tiny_validation_fraction_makes_few_folds_and_the_limits_count_them(quick, blobs, monkeypatch):
+    assert quick(validation_fraction=0.01, map="plain").make_trainer(*blobs).folds.n_folds == 11
+    monkeypatch.setattr(estimator, "MAX_PAIRS", 300 * 3 * 2)
+    quick(validation_fraction=0.5, map="plain").make_trainer(*blobs)
+    with pytest.raises(ValueError, match="in all folds"):
+        quick(validation_fraction=0.2).make_trainer(*blobs)
+
+
+@pytest.mark.parametrize("change", ["load_state_dict", "data"])
+def test_every_precision_sees_changed_weights(change, quick, blobs):
+    x, y = blobs
+    model = quick(map="plain").fit(x, y)
+    before, state = model.predict_proba(x), model.chain_.state_dict()
+    if change == "data":
+        model.chain_.map.projection.matrix.data.neg_()
+    else:
+        model.chain_.load_state_dict(state | {"map.projection.matrix": -state["map.projection.matrix"]})
+    assert np.abs(model.predict_proba(x) - before).max() > 0.5
+    np.testing.assert_allclose(model.predict_proba(x), model.predict_proba(x.astype("f4")), atol=1e-4)
+
+
+def test_overlapping_threads_put_the_default_type_back(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    first, second = default_torch_state(), default_torch_state()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert torch.get_default_dtype() == torch.float32
+    second.__exit__(None, None, None)
+    assert torch.get_default_dtype() == torch.float64
 
 
 def test_the_best_iterate_is_kept_and_patience_ends_the_fit(quick, blobs):

@@ -1,6 +1,7 @@
 """What a table's cells say: a gap, a number in one of its spellings, or a category."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -92,3 +93,16 @@ def as_number(text: str, unit: str, grouped: bool) -> float:
     if not WITH_POINT.fullmatch(digits) or (AMBIGUOUS.fullmatch(digits) and not grouped):
         raise ValueError(f"the comma in {text!r} may mark thousands or decimals")
     return float(re.sub(r"[,'\u2019\s]", "", digits)) * (-1 if match["sign"] == "-" else 1)
+
+
+def parse_each(column: pd.Series, parse: Callable[[str], float]) -> tuple[np.ndarray, dict[int, str]]:
+    """`ColumnKind.parse` from a parser of one text, which raises a `ValueError` for a bad one."""
+    places, texts = distinct_cells(column)
+    numbers, complaints = np.full(len(texts), np.nan), {}
+    for place, text in enumerate(texts):
+        try:
+            numbers[place] = parse(text)
+        except ValueError as error:
+            complaints[place] = str(error)
+    wrong = np.flatnonzero(np.isin(places, list(complaints))).tolist() if complaints else []
+    return numbers[places], {row: complaints[places[row]] for row in wrong}

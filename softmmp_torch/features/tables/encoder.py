@@ -10,18 +10,19 @@ import torch
 from pandas.api import types
 from scipy import sparse
 from sklearn.utils import check_array
-from torch import Tensor
+from torch import Tensor, nn
 
 from softmmp_torch.checks import listed, warn
 from softmmp_torch.features.encoder import Encoder, Graph, as_numpy, as_tensor
-from softmmp_torch.features.tables import cells
-from softmmp_torch.features.tables.graph import table_graph
-from softmmp_torch.features.tables.kinds import Treatment, judge
-from softmmp_torch.features.tables.layout import Layout, find_names
+from softmmp_torch.features.tables.category import Category
+from softmmp_torch.features.tables.column import Column, ColumnKind
+from softmmp_torch.features.tables.layout import Layout, find_column
+from softmmp_torch.features.tables.number import Number
+from softmmp_torch.features.tables.registry import choose_kind, column_kind_named
+from softmmp_torch.features.tables.unused import Unused
 from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 
 MAX_VALUE = 1e300
-NUMBER = Treatment("number")
 
 
 class BadCells(ValueError):
@@ -56,7 +57,8 @@ class TableEncoder(Encoder):
     KIND = "table"
 
     layout_: Layout
-    treatments_: list[Treatment]
+    columns_: list[ColumnKind]
+    choose_kind = staticmethod(choose_kind)
 
     def __init__(self, categorical: Sequence[str | int] = (), numeric: Sequence[str | int] = ()) -> None:
         self.categorical = categorical
@@ -67,109 +69,132 @@ class TableEncoder(Encoder):
         self.layout_ = layout = Layout.of(table)
         wanted = self._wanted()
         if isinstance(table, pd.DataFrame) or wanted:
-            columns = enumerate(_as_frame(table).items())
-            self.treatments_ = [judge(each, layout.name(i), wanted.get(i)) for i, (_, each) in columns]
+            columns = (Column(layout.name(i), cells) for i, (_, cells) in enumerate(_as_frame(table).items()))
+            self.columns_ = [self.choose_kind(column, wanted.get(i)) for i, column in enumerate(columns)]
         else:
             has_gaps = np.isnan(np.asarray(table.sum(0), dtype=float)).ravel().tolist()
-            self.treatments_ = [replace(NUMBER, gaps=True) if gaps else NUMBER for gaps in has_gaps]
+            self.columns_ = [Number(gaps=gaps) for gaps in has_gaps]
 
-        unused = [i for i, treatment in enumerate(self.treatments_) if treatment.kind == "unused"]
-        reasons = "; ".join(f"{layout.describe(i)} ({self.treatments_[i].reason})" for i in unused[:12])
-        if len(unused) == len(self.treatments_):
+        unused = {i: kind.reason for i, kind in enumerate(self.columns_) if isinstance(kind, Unused)}
+        reasons = "; ".join(f"{layout.describe(i)} ({reason})" for i, reason in list(unused.items())[:12])
+        if len(unused) == len(self.columns_):
             raise ValueError(f"No column is left to learn from: {reasons}.")
         if unused:
             warn(f"Left out: {reasons}{f' and {len(unused) - 12} more' * (len(unused) > 12)}.")
-        self.layout_ = replace(layout, unused=unused)
+        self.layout_ = replace(layout, unused=list(unused))
         check_limit("features, each category's included", self.width, MAX_COLUMNS)
+        self.module_ = TableModule(self._used)
         return self
 
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def parse(self, X: Any) -> np.ndarray:
+        """`[rows, columns in use]`: one number for each cell, which is what the ONNX graph takes."""
         table = self.layout_.select(as_table(X))
-        plain = not isinstance(table, pd.DataFrame) or all(map(types.is_numeric_dtype, set(table.dtypes)))
-        if plain and self.width == table.shape[1]:
-            features = _as_floats(table)
+        is_numeric = not isinstance(table, pd.DataFrame) or all(
+            map(types.is_numeric_dtype, set(table.dtypes))
+        )
+        faults = dict[int, str]()
+        if is_numeric and all(type(kind) is Number for kind in self._used):
+            numbers = _as_floats(table)
         else:
-            features = self._column_by_column(_as_frame(table))
-        if (wild := np.fmax.reduce(np.abs(features), axis=1) > np.float64(MAX_VALUE)).any():
-            raise BadCells(self._wild_cells(features, wild), getattr(table, "index", range(len(features))))
-        return as_tensor(features).to(device)[None]
+            numbers, forgiven = np.empty(table.shape, order="F"), self._wanted()
+            columns = zip(self.layout_.used, _as_frame(table).items(), strict=True)
+            for place, (column, (_, cells)) in enumerate(columns):
+                numbers[:, place], wrong = self.columns_[column].parse(cells)
+                if column not in forgiven:
+                    faults = {
+                        r: f"{self.layout_.describe(column)}: {why}" for r, why in wrong.items()
+                    } | faults
+        for row, place in np.argwhere(np.abs(numbers) > np.float64(MAX_VALUE)).tolist():
+            name = self.layout_.describe(self.layout_.used[place])
+            faults.setdefault(row, f"{name}: {numbers[row, place]} is beyond ±{MAX_VALUE:g}")
+        if faults:
+            raise BadCells(faults, getattr(table, "index", range(len(numbers))))
+        return numbers
+
+    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        numbers = as_tensor(self.parse(X))
+        check_limit("values, each category's included", len(numbers) * self.width, MAX_VALUES)
+        return self.module_(numbers).to(device)[None]
 
     @property
     def width(self) -> int:
-        return sum(treatment.width for treatment in self.treatments_)
+        return sum(kind.width for kind in self.columns_)
+
+    @property
+    def is_users_own(self) -> bool:
+        return type(self) is not TableEncoder
 
     def values_needed(self, X: Any, copies: int) -> int:
         return (X.shape[0] if hasattr(X, "shape") else 0) * self.width
 
     def sources(self) -> list[str]:
-        return [self.layout_.name(i) for i, each in enumerate(self.treatments_) for _ in range(each.width)]
+        return [self.layout_.name(i) for i, kind in enumerate(self.columns_) for _ in range(kind.width)]
 
     def summary(self) -> list[str]:
         """What was made of the columns, a line for each kind."""
-        kinds: dict[str, list[str]] = {}
-        for column, treatment in enumerate(self.treatments_):
-            kind = {
-                "number": "Numbers"
-                + f" in {treatment.unit}" * bool(treatment.unit)
-                + " with gaps" * treatment.gaps,
-                "category": "Categories",
-                "unused": f"Left out ({treatment.reason})",
-            }[treatment.kind]
-            kinds.setdefault(kind, []).append(self.layout_.name(column))
-        return [f"{kind}: {listed(names)}" for kind, names in kinds.items()]
+        lines: dict[str, list[str]] = {}
+        for column, kind in enumerate(self.columns_):
+            lines.setdefault(kind.summary(), []).append(self.layout_.name(column))
+        return [f"{kind}: {listed(names)}" for kind, names in lines.items()]
 
     def graph(self) -> Graph:
-        used = self.layout_.used
-        return table_graph([self.layout_.name(i) for i in used], [self.treatments_[i] for i in used])
+        def sample(features: Tensor) -> tuple[Tensor, Any]:
+            parts = zip(self._used, features.split([kind.width for kind in self._used], 1), strict=True)
+            table = pd.DataFrame(dict(enumerate(kind.invert(part) for kind, part in parts)))
+            return as_tensor(self.parse(table)).float(), table
+
+        names = [self.layout_.name(column) for column in self.layout_.used]
+        description: dict[str, Any] = {"columns": names, "categories": {}}
+        for name, kind in zip(names, self._used, strict=True):
+            for key, value in kind.metadata().items():
+                description.setdefault(key, {})[name] = value
+        return Graph(self.module_, description, sample)
 
     def to_plain(self) -> dict[str, Any]:
-        usual = asdict(NUMBER)
-        unusual = [{k: v for k, v in vars(each).items() if v != usual[k]} for each in self.treatments_]
-        return super().to_plain() | {"treatments": unusual}
+        return super().to_plain() | {
+            "columns": [{"kind": kind.NAME, **asdict(kind)} for kind in self.columns_]
+        }
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
-        self.treatments_ = [replace(NUMBER, **unusual) for unusual in plain["treatments"]]
+        self.columns_ = [column_kind_named(each.pop("kind"))(**each) for each in map(dict, plain["columns"])]
+        self.module_ = TableModule(self._used)
         return super().restore(plain)
 
-    def _wanted(self) -> dict[int, str]:
-        wanted, count = dict[int, str](), len(self.layout_.positions)
-        for kind, columns in ("category", self.categorical), ("number", self.numeric):
+    @property
+    def _used(self) -> list[ColumnKind]:
+        return [kind for kind in self.columns_ if not isinstance(kind, Unused)]
+
+    def _wanted(self) -> dict[int, type[ColumnKind]]:
+        wanted, count = dict[int, type[ColumnKind]](), len(self.layout_.positions)
+        for kind, columns in (Category, self.categorical), (Number, self.numeric):
             for column in [columns] if isinstance(columns, str) else columns:
-                place = (
-                    find_names([column], self.layout_.names or [])[0] if isinstance(column, str) else column
-                )
-                if not -count <= place < count or wanted.setdefault(place % count, kind) != kind:
-                    raise ValueError(f"Column {column!r} does not exist, or is both categorical and numeric.")
+                place = find_column(column, self.layout_.names, count)
+                if wanted.setdefault(place, kind) != kind:
+                    raise ValueError(f"Column {column!r} is given two kinds.")
         return wanted
 
-    def _column_by_column(self, table: pd.DataFrame) -> np.ndarray:
-        check_limit("values, each category's included", len(table) * self.width, MAX_VALUES)
-        features, first, faults = np.zeros((len(table), self.width), order="F"), 0, dict[int, str]()
-        forgiven = self._wanted()
-        for column, (_, values) in zip(self.layout_.used, table.items(), strict=True):
-            treatment = self.treatments_[column]
-            if treatment.kind == "category":
-                features[np.arange(len(table)), first + _category_numbers(values, treatment)] = 1
-            else:
-                features[:, first], wrong = _numbers(values, treatment)
-                if treatment.gaps:
-                    features[:, first + 1] = np.isnan(features[:, first])
-                if column not in forgiven:
-                    faults = {
-                        row: f"{self.layout_.describe(column)}: {why}" for row, why in wrong.items()
-                    } | faults
-            first += treatment.width
-        if faults:
-            raise BadCells(faults, table.index)
-        return features
 
-    def _wild_cells(self, features: np.ndarray, wild: np.ndarray) -> dict[int, str]:
-        columns = np.repeat(np.arange(len(self.treatments_)), [each.width for each in self.treatments_])
-        worst = ((row, np.nanargmax(np.abs(features[row]))) for row in np.flatnonzero(wild).tolist())
-        return {
-            row: f"{self.layout_.describe(columns[at])}: {features[row, at]} is beyond ±{MAX_VALUE:g}"
-            for row, at in worst
-        }
+class TableModule(nn.Module):
+    """Hands each kind its columns, and puts the features back in the order of the columns."""
+
+    order: Tensor
+
+    def __init__(self, columns: list[ColumnKind]) -> None:
+        super().__init__()
+        by_kind: dict[type[ColumnKind], list[int]] = {}
+        for place, column in enumerate(columns):
+            by_kind.setdefault(type(column), []).append(place)
+        self.places = list(by_kind.values())
+        self.kinds = nn.ModuleList(kind.module([columns[p] for p in own]) for kind, own in by_kind.items())
+        sources = [place for own in self.places for place in own for _ in range(columns[place].width)]
+        self.register_buffer("order", torch.tensor(sources, device="cpu").argsort(stable=True))
+        self.is_identity = all(type(column) is Number and not column.gaps for column in columns)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.is_identity:
+            return input
+        parts = [module(input[:, own]) for module, own in zip(self.kinds, self.places, strict=True)]
+        return torch.cat(parts, dim=1)[:, self.order]
 
 
 def as_table(X: Any) -> Any:
@@ -195,24 +220,3 @@ def _as_floats(table: Any) -> np.ndarray:
         return table.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
     table = table.astype(np.float32 if table.dtype == np.float32 else np.float64, copy=False)
     return table.toarray() if sparse.issparse(table) else table
-
-
-def _category_numbers(values: pd.Series, treatment: Treatment) -> np.ndarray:
-    places, texts = cells.distinct_cells(values)
-    number = {category: i for i, category in enumerate(treatment.categories)}
-    return np.array([number.get(cells.as_category(text), len(number)) for text in texts])[places]
-
-
-def _numbers(values: pd.Series, treatment: Treatment) -> tuple[np.ndarray, dict[int, str]]:
-    """The column's numbers, with NaN for gaps and for bad cells, and what is wrong with the bad ones."""
-    if types.is_numeric_dtype(values):
-        return values.to_numpy(np.float64, na_value=np.nan), {}
-    places, texts = cells.distinct_cells(values)
-    numbers, complaints = np.full(len(texts), np.nan), {}
-    for place, text in enumerate(texts):
-        try:
-            numbers[place] = cells.as_number(text, treatment.unit, treatment.grouped)
-        except ValueError as error:
-            complaints[place] = str(error)
-    wrong = np.flatnonzero(np.isin(places, list(complaints))).tolist()
-    return numbers[places], {row: complaints[places[row]] for row in wrong}

@@ -1,5 +1,6 @@
 """Finding a model's columns in a later table: by name where both have names, else by position."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -83,6 +84,23 @@ def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     if twins := [name for name, places in found.items() if len(places) > 1]:
         raise ValueError(f"Several columns share a name: {listed(twins)}. Rename them.")
     return [found[name][0] for name in wanted]
+
+
+def find_column(wanted: str | int, names: Sequence[str] | None, count: int) -> int:
+    """The place of a column that a user names, or numbers from 0 or from the end. A name goes first."""
+    text = str(wanted)
+    if isinstance(wanted, str) and names:
+        alike = [place for place, name in enumerate(names) if folded(name) == folded(text)]
+        if text in names or len(alike) == 1:
+            return names.index(text) if text in names else alike[0]
+    if is_position(text) and -count <= int(text) < count:
+        return int(text) % count
+    known = f"The columns are {listed(names)}" if names else f"With no header, give a position below {count}"
+    raise ValueError(f"There is no column {wanted!r}. {known}.")
+
+
+def is_position(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+", text))
 
 
 def folded(name: str) -> str:

@@ -15,6 +15,8 @@ from torch import Tensor
 
 ENOUGH_HELD_OUT = 2000
 """Folds are added until this many samples, or all of them, are held out once."""
+MAX_FOLDS = 10
+"""Each fold is a whole model to train, however little it holds out."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def assign_folds(
     """`held_out_by`, with as many disjoint folds as scarce data calls for."""
     wanted = 0
     if fraction > 0:
-        wanted = min(int(1 / fraction), math.ceil(ENOUGH_HELD_OUT / (fraction * len(labels))))
+        wanted = min(MAX_FOLDS, int(1 / fraction), math.ceil(ENOUGH_HELD_OUT / (fraction * len(labels))))
     return hold_out(labels, fraction, wanted, generator, units)
 
 

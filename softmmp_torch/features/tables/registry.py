@@ -1,0 +1,30 @@
+"""The kinds of column, and the choice among them."""
+
+from softmmp_torch.features.tables.category import Category
+from softmmp_torch.features.tables.column import Column, ColumnKind
+from softmmp_torch.features.tables.number import Number
+from softmmp_torch.features.tables.unused import Unused
+
+COLUMN_KINDS: list[type[ColumnKind]] = [Unused, Number, Category]
+"""In the order in which they are asked. The last takes any column."""
+
+
+def register_column_kind(kind: type[ColumnKind]) -> type[ColumnKind]:
+    """A class decorator. `TableEncoder` then asks this kind first, and `load` knows it."""
+    COLUMN_KINDS.insert(0, kind)
+    return kind
+
+
+def column_kind_named(name: str) -> type[ColumnKind]:
+    if not (found := [kind for kind in COLUMN_KINDS if name == kind.NAME]):
+        raise ValueError(
+            f"The column kind {name!r} is not registered. Import the module that defines it first."
+        )
+    return found[0]
+
+
+def choose_kind(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
+    """The fitted kind of a column. `wanted` is the user's own choice."""
+    if wanted:
+        return wanted.fit(column)
+    return next(found for kind in COLUMN_KINDS if (found := kind.detect(column)))

@@ -1,0 +1,88 @@
+"""Maps that learn from the labels by kernel ridge regression. Its output for a class is the *evidence*.
+
+scaled -+-----------------------------------+-> projection -> z
+        +-> warp -> ensemble -> evidence ---+
+"""
+
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from softmmp_torch.linalg import principal_axes
+from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.feature_weights import fit_ensembles
+from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
+from softmmp_torch.maps.pca import PlainMap, principal_components
+from softmmp_torch.maps.projection import normalised
+
+MAX_KERNEL_CLASSES = 256
+MAX_KERNEL_COLUMNS = 4096
+"""With more classes or columns than these, the evidence would cost more than the rest of the model."""
+
+
+class EvidenceMap(PlainMap):
+    """The evidence alone."""
+
+    NAME = "evidence"
+    SELECTION_PENALTY = 1.0
+
+    warp: Warp
+    ensemble: KernelRidgeEnsemble
+
+    @classmethod
+    def suits(cls, data: MapData) -> bool:
+        return data.folds.n_classes <= MAX_KERNEL_CLASSES and data.features.shape[2] <= MAX_KERNEL_COLUMNS
+
+    @classmethod
+    def fit(cls, data: MapData) -> FoldMaps:
+        return replace(super().fit(data), cross_fitted=data.cached(fit_ensembles).evidence)
+
+    @classmethod
+    def fit_fold(cls, data: MapData, fold: int) -> Self:
+        fitted, (scaled, labels) = data.cached(fit_ensembles), data.training_set(fold)
+        evidence = fitted.evidence[fold, 0, data.rows[fold]].float()
+        both = torch.cat([scaled, evidence], dim=1)
+        warp, ensemble = fitted.models[fold]
+        projection = normalised(cls._axes(data, fold, both, labels), both, labels)
+        return cls(scaling=data.scalings[fold], projection=projection, warp=warp, ensemble=ensemble)
+
+    @classmethod
+    def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:
+        axes = _evidence_axes(both[:, -data.folds.n_classes :], labels, data.n_features)
+        return functional.pad(axes, (0, 0, both.shape[1] - len(axes), 0))
+
+    def transform(self, scaled: Tensor) -> Tensor:
+        return self.projection(torch.cat([scaled, evidence_of(scaled, self.warp, self.ensemble)], dim=1))
+
+    def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
+        assert cross_fitted is not None
+        of_scaled, of_evidence = self.projection.matrix.tensor_split([scaled.shape[1]])
+        return scaled @ of_scaled - self.projection.shift + cross_fitted.float() @ of_evidence
+
+    def multiply_adds(self) -> int:
+        distances = len(self.ensemble.feature_weights) * self.ensemble.landmarks.numel()
+        return self.projection.matrix.numel() + distances + self.ensemble.coefficients.numel()
+
+
+class MixedMap(EvidenceMap):
+    """The evidence beside the principal components."""
+
+    NAME = "mixed"
+    SELECTION_PENALTY = 1.02
+
+    @classmethod
+    def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:
+        of_evidence = _evidence_axes(both[:, -data.folds.n_classes :], labels, data.folds.n_classes)
+        axes = torch.block_diag(data.cached(principal_components, fold).matrix, of_evidence)
+        if axes.shape[1] > data.n_features:
+            axes = axes @ principal_axes((both - both.mean(0)) @ axes, data.n_features)
+        return axes
+
+
+def _evidence_axes(evidence: Tensor, labels: Tensor, most: int) -> Tensor:
+    """The classes' evidence sums to zero, so it has one axis less than there are classes."""
+    axes = principal_axes(evidence - evidence.mean(0), min(most, evidence.shape[1] - 1))
+    return normalised(axes, evidence, labels).matrix

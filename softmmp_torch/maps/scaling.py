@@ -1,0 +1,81 @@
+"""Min-max scaling that resists outliers: the first step of every map."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softmmp_torch.fitted import FittedModule
+from softmmp_torch.nn.tiling import slices
+
+CLIP_WIDTHS = 4.0
+"""Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""
+OUTLIER_SPANS = 5
+"""A value is left out of its column's range if it lies this many spans beyond the middle 98% of values."""
+SCALING_BLOCK = 2**20
+"""Values scaled at a time."""
+
+
+class Scaling(FittedModule):
+    """(x - middles) / widths, with `fills` for the gaps. It works in float64, as units may be any size.
+
+    Columns are scaled by their range, not their deviation, which would blow up a column that is
+    nearly always zero.
+    """
+
+    middles: Tensor
+    widths: Tensor
+    """Infinite for a constant column."""
+    fills: Tensor
+    """Already scaled."""
+
+    def forward(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
+        scaled = ((x - self.middles) / self.widths).clamp(-clip, clip).to(x.dtype)
+        return torch.where(x.isnan(), self.fills.to(x.dtype), scaled)
+
+    def in_blocks(self, x: Tensor) -> Tensor:
+        """In float32, and without a float64 copy of all the samples."""
+        scaled = x.new_empty(x.shape, dtype=torch.float32)
+        for rows in slices(len(x), max(1, SCALING_BLOCK // x.shape[1])):
+            scaled[rows] = self(x[rows])
+        return scaled
+
+
+def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool) -> Scaling:
+    """Each column's range, less far outliers, from `[samples, columns]` with NaN for gaps."""
+    columns, classes = x.T.cpu().numpy().copy(), labels.cpu().numpy()
+    gaps = np.isnan(columns)
+    for column in np.flatnonzero(gaps.any(1)):
+        known = columns[column, ~gaps[column]]
+        columns[column, gaps[column]] = np.median(known) if len(known) else 0
+    ordered = np.sort(columns)
+    ends = _usual_ranges(ordered)
+    if len(trimmed := np.flatnonzero((ends != ordered[:, [0, -1]]).any(1))):
+        # A rare class far from the others is no outlier.
+        members = (classes == k for k in np.flatnonzero(np.bincount(classes) > 1))
+        spans = np.column_stack(
+            [ends[trimmed], *(np.median(columns[trimmed][:, m], axis=1) for m in members)]
+        )
+        ends[trimmed] = np.column_stack([spans.min(1), spans.max(1)])
+
+    low, high = torch.from_numpy(ends).T
+    middles, widths = (low + high) / 2, high - low
+    widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
+    if shared_units and widths.isfinite().any():
+        widths = torch.full_like(widths, float(widths.nan_to_num(posinf=0).max()))
+    fills = (torch.from_numpy(ordered[:, len(x) // 2]) - middles) / widths
+    return Scaling(middles=middles, widths=widths, fills=fills.float()).to(x.device)
+
+
+def _usual_ranges(ordered: np.ndarray) -> np.ndarray:
+    """`[columns, 2]`: the least and the greatest value that is no outlier."""
+    places = np.cumsum(np.diff(ordered, prepend=ordered[:, :1]) > 0, axis=1, dtype=np.int32)
+    last = places[:, -1:]
+    trim = np.where(last > 2, 1 + (last + 1) // 100, 0)
+    low, high = (_at(ordered, (places < place).sum(1)) for place in (trim, last - trim))
+    slack = OUTLIER_SPANS * (high - low)
+    first, beyond = (ordered < low - slack).sum(1), (ordered <= high + slack).sum(1)
+    return np.hstack([_at(ordered, first), _at(ordered, beyond - 1)])
+
+
+def _at(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(rows, places[:, None], axis=1).astype(float)
