@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
@@ -16,7 +15,7 @@ from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
 from softmmp_torch.folds import Folds
-from softmmp_torch.linalg import class_means
+from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
@@ -260,5 +259,5 @@ def _whitened_means(folds: Folds) -> Tensor:
     """The class means, in coordinates in which the spread within a class is about round."""
     x = folds.x[0, 0]
     means = class_means(x, folds.labels, folds.n_classes, folds.sample_weights)
-    variances, axes = torch.linalg.eigh((x - means[folds.labels]).T @ (x - means[folds.labels]) / len(x))
+    variances, axes = pooled_covariance(x, folds.labels)
     return (means @ axes / (variances + WHITENING_RIDGE).sqrt()).cpu()
