@@ -196,7 +196,7 @@ class ECOCClassifier(Classifier):
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
             trainer = self._make_trainer(candidate.folds, start, seed)
             trainer.plan = replace(trainer.plan, epochs=TRIAL_EPOCHS, code_epochs=0)
-            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed) * candidate.maps[0].SELECTION_PENALTY
+            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed)
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 

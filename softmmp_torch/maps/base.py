@@ -67,8 +67,6 @@ class Map(FittedModule):
 
     NAME: ClassVar[str]
     """As the setting `map`, and in files."""
-    SELECTION_PENALTY: ClassVar[float] = 1.0
-    """A factor on its validation loss when `auto` compares maps."""
 
     scaling: Scaling
 

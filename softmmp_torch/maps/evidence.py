@@ -27,7 +27,6 @@ class EvidenceMap(PlainMap):
     """The evidence alone."""
 
     NAME = "evidence"
-    SELECTION_PENALTY = 1.0
 
     warp: Warp
     ensemble: KernelRidgeEnsemble
@@ -71,7 +70,6 @@ class MixedMap(EvidenceMap):
     """The evidence beside the principal components."""
 
     NAME = "mixed"
-    SELECTION_PENALTY = 1.02
 
     @classmethod
     def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ def principal_components(data: MapData, fold: int) -> Projection:
 
 class PlainMap(Map):
     NAME = "plain"
-    SELECTION_PENALTY = 1.05
 
     projection: Projection
 

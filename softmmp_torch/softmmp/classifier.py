@@ -217,7 +217,7 @@ class SoftMMPClassifier(Classifier):
             trainer = replace(
                 self._make_trainer(candidate.folds, start, seed), optimizer=adam, cuda_graph=False
             )
-            return trial(trainer, candidate.folds, TRIAL_STEPS, seed) * candidate.maps[0].SELECTION_PENALTY
+            return trial(trainer, candidate.folds, TRIAL_STEPS, seed)
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 

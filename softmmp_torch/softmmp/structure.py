@@ -83,8 +83,7 @@ class StructureSearch:
 
     @property
     def score(self) -> float:
-        """The best so far, with the selection penalty of its kind of map."""
-        return min(score for score, _ in self.trials.values()) * self.candidate.maps[0].SELECTION_PENALTY
+        return min(score for score, _ in self.trials.values())
 
     def add_components(self, rival: float) -> None:
         """Try more components, until that stops helping or cannot catch up with `rival`."""
