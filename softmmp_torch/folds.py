@@ -85,7 +85,7 @@ def hold_out(
     order = torch.randperm(len(labels), generator=generator).to(labels.device)
     order = order[labels[order].argsort(stable=True)]
     order = order[labels.bincount()[labels[order]] > 1]  # A class of one sample has none to spare.
-    # Deal the samples out like cards, class after class, to 1 / fraction places.
+    # Round robin, class after class, over 1 / fraction places.
     place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
     return torch.full_like(labels, -1).index_put_((order,), torch.where(place < parts, place + 1, -1))
 
@@ -93,7 +93,10 @@ def hold_out(
 def _assign_units(
     labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, generator: torch.Generator
 ) -> np.ndarray:
-    """The largest units first, each to the place that most lacks its classes."""
+    """The largest units first, each to the place that most lacks its classes.
+
+    `StratifiedGroupKFold` does the like, but only for equal parts, and it may put a whole class in one.
+    """
     shares = np.full(math.ceil(1 / fraction - 1e-9), fraction)
     shares[-1] = 1 - fraction * (len(shares) - 1)
     sizes, totals = np.bincount(units), np.bincount(labels)

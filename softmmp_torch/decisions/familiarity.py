@@ -1,7 +1,7 @@
-"""How ordinary an input is, judged from its features before the map has thrown any of them away.
+"""Familiarity: an out-of-distribution score, from the features before the map has dropped any.
 
-`Geometry` measures several ways of being strange. `Familiarity` puts them on the scale of the
-held-out samples, takes the worst, and tells which share of those samples was stranger still.
+`Geometry` takes several distances from the training data. `Familiarity` standardises them on the
+held-out samples, takes the largest, and turns it into a standard normal outlier score.
 """
 
 import torch
@@ -26,6 +26,17 @@ VARIANCE_RIDGE = 3.0
 """Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
 CLASS_COVARIANCE_SHARE = 0.97
 """The share of a class's covariance that is its own. The rest is pooled."""
+MAX_CLASS_SAMPLES = 2000
+DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
+"""As shares of the total variance: for the nearest exemplar, the span, and (over the rank) the centre."""
+CENTRAL_ONSET = 1.5
+"""From this many deviations below the usual distance to the centre, nearness to a class stops counting."""
+SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
+CENTRE_ONSET, CENTRE_DISCOUNT = 2.5, 1.0
+"""In deviations: where each of these rare outlier scores begins to count, and what is taken off it."""
+RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
+"""In column widths out of range, where that begins to count; and the score at one width."""
+MIN_DEVIATION = 0.03
 
 
 class Geometry(FittedModule):
@@ -43,7 +54,7 @@ class Geometry(FittedModule):
     means: Tensor
     """`[classes, axes]`, white."""
     class_axes: Tensor
-    """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is forgiven."""
+    """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is ordinary."""
     class_scales: Tensor
     exemplars: Tensor
     """`[exemplars, axes]`: some of the training samples."""
@@ -54,15 +65,15 @@ class Geometry(FittedModule):
         """`[samples, 5]`, given the predicted classes.
 
         The logs of the squared distances from that class, from the nearest exemplar, from the span
-        of the axes and from the centre; then how far the worst column is out of its range.
+        of the axes and from the centre; then how far the furthest column is out of its range.
         """
         scaled = scaling(x, MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
         white = turned / self.spreads - self.means[classes]
-        forgiven = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
-        from_class = (white.square().sum(1) - forgiven) * self.class_scales[classes]
+        explained = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
+        from_class = (white.square().sum(1) - explained) * self.class_scales[classes]
         to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
         from_exemplar = length + to_each.amin(1)
         whole = centred.square().sum(1)
@@ -71,16 +82,16 @@ class Geometry(FittedModule):
         return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
 
     def blame(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
-        """`[samples, columns]`: how much less strange a sample would be, were one column put right."""
+        """`[samples, columns]`: each column's share of a sample's distance from its class."""
         scaled = scaling(x, MAX_SCALED_VALUE)
         offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
         least = self.spreads.min().square()
-        relief = 1 / least - self.spreads**-2
-        pull = offset / least - (offset @ self.axes * relief) @ self.axes.T
-        stiffness = (1 / least - self.axes.square() @ relief).clamp(min=1e-6)
+        correction = 1 / least - self.spreads**-2
+        gradient = offset / least - (offset @ self.axes * correction) @ self.axes.T
+        curvature = (1 / least - self.axes.square() @ correction).clamp(min=1e-6)
         # Of columns that are tied together, the one that is further from its class is at fault.
         usual = (self.axes.square() @ self.spreads.square()).clamp(min=least)
-        share = pull.square() / stiffness + offset.square() / usual
+        share = gradient.square() / curvature + offset.square() / usual
         return (
             share / share.sum(1, keepdim=True).clamp(min=1e-12)
             + (self._excess(x, scaled, scaling) - 0.5).relu()
@@ -117,6 +128,7 @@ def fit_geometry(
     spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
     class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes)
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
+    floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
         lows=lows,
         highs=highs,
@@ -128,9 +140,7 @@ def fit_geometry(
         class_axes=class_axes,
         class_scales=class_scales,
         exemplars=turned[:n_exemplars] @ turn,
-        floors=torch.stack(
-            [torch.ones_like(total), 1e-2 * total, 1e-4 * total, (4 * total / rank).clamp(max=1e6)]
-        ),
+        floors=torch.stack([torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]),
     )
 
 
@@ -142,7 +152,7 @@ def _class_shapes(white: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor
     for k, rows in enumerate(white[labels.argsort(stable=True)].split(labels.bincount().tolist())):
         if len(rows) < 2:
             continue
-        rows = rows[:2000].double() / len(rows[:2000]) ** 0.5
+        rows = rows[:MAX_CLASS_SAMPLES].double() / min(len(rows), MAX_CLASS_SAMPLES) ** 0.5
         if len(rows) < size:  # The smaller of the two products has the same eigenvalues.
             variances, vectors = torch.linalg.eigh(rows @ rows.T)
             vectors = functional.normalize(rows.T @ vectors, dim=0)
@@ -150,8 +160,8 @@ def _class_shapes(white: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor
             variances, vectors = torch.linalg.eigh(rows.T @ rows)
         variances, widest = variances.flip(0).relu(), vectors.flip(1)[:, :own].T
         rest = 1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[own:].sum() / (size - own)
-        forgiven = 1 - rest / (1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own])
-        axes[k, : len(widest)], scales[k] = widest * forgiven.relu().sqrt()[:, None], 1 / rest
+        explained = 1 - rest / (1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own])
+        axes[k, : len(widest)], scales[k] = widest * explained.relu().sqrt()[:, None], 1 / rest
     return axes, scales
 
 
@@ -161,44 +171,44 @@ class Familiarity(FittedModule):
     medians: Tensor
     deviations: Tensor
     knots: Tensor
-    """Quantiles of the held-out samples' worst measure."""
+    """Quantiles of the held-out samples' largest measure."""
     scores: Tensor
     """The normal score at each knot. Past the last one, it goes on rising."""
 
     def forward(self, measures: Tensor) -> Tensor:
-        worst = self.worst(measures)
-        passed = ((worst[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
+        largest = self.largest(measures)
+        passed = ((largest[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
         return (
-            self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1]) + (worst - self.knots[-1]).relu()
+            self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1]) + (largest - self.knots[-1]).relu()
         )
 
-    def worst(self, measures: Tensor) -> Tensor:
+    def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, :4] - self.medians) / self.deviations
         from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
-        # The last three are rare ways to be strange, so they must be plainer before they count.
-        ways = [
+        excess = measures[:, 4]
+        scores = [
             # An ordinary sample near the centre is also near its class. Noise is not.
-            (from_class + from_exemplar) / 2 + (-from_centre - 1.5).relu(),
-            torch.where(from_span > 3, from_span - 1.5, -MAX_SCALED_VALUE),
-            torch.where(from_centre < -2.5, -from_centre - 1, -MAX_SCALED_VALUE),
+            (from_class + from_exemplar) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
+            torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
+            torch.where(-from_centre > CENTRE_ONSET, -from_centre - CENTRE_DISCOUNT, -torch.inf),
             torch.where(
-                measures[:, 4] > 0.25, 4 + 2 * measures[:, 4].clamp(min=0.25).log(), -MAX_SCALED_VALUE
+                excess > RANGE_ONSET, RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log(), -torch.inf
             ),
         ]
-        return torch.stack(ways).amax(0)
+        return torch.stack(scores).amax(0)
 
 
 def fit_familiarity(measures: Tensor) -> Familiarity:
     """From the measures of samples that their geometry never saw."""
     low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
-    deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=0.03)
+    deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=MIN_DEVIATION)
     scale = Familiarity(medians=medians, deviations=deviations, knots=medians, scores=medians)
-    worst, count = scale.worst(measures).sort().values, len(measures)
+    largest, count = scale.largest(measures).sort().values, len(measures)
 
     end = torch.special.ndtri(torch.tensor(count / (count + 1.0)))
     shares = torch.special.ndtr(torch.linspace(-float(end), float(end), SCORE_KNOTS)).to(measures)
-    knots = worst[(shares * (count + 1) - 1).round().long().clamp(0, count - 1)].unique()
+    knots = largest[(shares * (count + 1) - 1).round().long().clamp(0, count - 1)].unique()
     knots = knots[functional.pad(knots.diff(), (1, 0), value=1) > 1e-3]
     knots = torch.cat([knots[:1] - 1, knots])
-    below = (torch.searchsorted(worst, knots - 5e-4) + torch.searchsorted(worst, knots + 5e-4) + 1) / 2
+    below = (torch.searchsorted(largest, knots - 5e-4) + torch.searchsorted(largest, knots + 5e-4) + 1) / 2
     return scale.replace(knots=knots, scores=torch.special.ndtri(below / (count + 1)).to(measures))

@@ -28,7 +28,7 @@ STARTS = "class_means", *DESIGNS
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS = 3
-WHITENING_RIDGE = 0.1
+MEANS_RIDGE = 0.1
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
@@ -260,4 +260,4 @@ def _whitened_means(folds: Folds) -> Tensor:
     x = folds.x[0, 0]
     means = class_means(x, folds.labels, folds.n_classes, folds.sample_weights)
     variances, axes = pooled_covariance(x, folds.labels)
-    return (means @ axes / (variances + WHITENING_RIDGE).sqrt()).cpu()
+    return (means @ axes / (variances + MEANS_RIDGE).sqrt()).cpu()

@@ -53,9 +53,9 @@ class Frames:
         out[:, :, :size], out[:, :, size:-1], out[:, :, -1] = z * z, z, 1
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
-        """`evaluate(expressed, self.lift(x))`, for samples that are not needed again."""
+        """`lifted_log_density(expressed, self.lift(x))`, for samples that are not needed again."""
         if not self.shared:
-            return evaluate(expressed, self.lift(x))
+            return lifted_log_density(expressed, self.lift(x))
         z = self._turn(x)
         squares, linear, constant = expressed.flatten(1, 2).split(z.shape[1], dim=2)
         terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
@@ -101,7 +101,7 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
     return torch.cat([torch.div(-0.5, variances), linear, constant[..., None]], dim=-1)
 
 
-def evaluate(coefficients: Tensor, lifted: Tensor) -> Tensor:
+def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
     """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
     return mix((coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3]))
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from softmmp_torch.nn.mixture import statistics
 from softmmp_torch.softmmp.em import (
+    component_log_joint,
     fit_mixtures,
-    log_joint,
     maximize,
     posterior,
     seed_responsibilities,
@@ -28,7 +28,7 @@ def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator
             break
         start = seed_responsibilities(z, weights, sizes.clamp(max=count), 2, count, generator)
         estimate = fit_mixtures(z, start, floor=floor, full=False, iterations=10)
-        responsibilities = posterior(log_joint(estimate, statistics(z, full=False), floor))
+        responsibilities = posterior(component_log_joint(estimate, statistics(z, full=False), floor))
         evidence.append(cheeseman_stutz(z, weights, responsibilities, floor).amax(1))
     return sizes.new_tensor(AUTOCLASS_COUNTS)[torch.stack(evidence).argmax(0)].minimum(sizes)
 

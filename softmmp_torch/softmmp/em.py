@@ -55,12 +55,12 @@ def fit_mixtures(
     weights = responsibilities.sum(2, keepdim=True)
     estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     for _ in range(iterations):
-        responsibilities = posterior(log_joint(estimate, lifted, floor)).mul_(weights)
+        responsibilities = posterior(component_log_joint(estimate, lifted, floor)).mul_(weights)
         estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     return estimate
 
 
-def log_joint(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
+def component_log_joint(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
     """log wₖ + log N(z | k), shaped like the responsibilities."""
     coefficients = estimate.coefficients(floor)
     return (coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3])

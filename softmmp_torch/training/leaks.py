@@ -1,4 +1,4 @@
-"""What makes a held-out sample easier than a fresh one: copies, relatives, and a column that tells."""
+"""Data leakage: duplicates, near-duplicates, and columns that give the label away."""
 
 from typing import Any
 
@@ -72,7 +72,7 @@ def share_of_near_duplicates(folds: Folds) -> float:
 
 
 def leaking_columns(features: Tensor, labels: Tensor, sources: list[str]) -> list[str]:
-    """The columns that alone tell all but one label in two hundred, where guessing is far from that."""
+    """The columns that alone predict 99.5% of the labels, and 95% of those outside the largest class."""
     step = 1 + len(labels) // 20_000
     x, y = features[::step].cpu().numpy(), labels[::step].cpu().numpy()
     allowed, found = min(len(y) // 200, (len(y) - np.bincount(y).max()) // 20), []

@@ -10,7 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.decisions import thresholds
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.training.leaks import find_duplicates
 
 
 def shifted(samples, separation, seed=0):
@@ -121,3 +123,15 @@ def test_copies_of_a_sample_add_no_certainty(quick):
     with pytest.raises(ValueError, match="would take"):
         quick(map="plain").fit(np.tile(x, (8, 1)), np.tile(y, 8)).reject_threshold(0.01, certainty=0.95)
     assert quick(map="plain").fit(*shifted(1200, 9)).reject_threshold(0.01, certainty=0.95) < 1
+
+
+def test_an_outlier_score_multiplies_the_odds_of_a_mistake():
+    log_proba = torch.tensor([[0.8, 0.2]]).log()
+    ordinary, doubled = (Decision.confidence(log_proba, torch.tensor([score])) for score in (-5.0, 2.0))
+    assert (ordinary.item(), doubled.item()) == pytest.approx((0.8, 0.8 / 1.2), abs=2e-3)
+
+
+def test_rows_of_a_few_values_that_repeat_by_chance_are_no_duplicates():
+    rng = np.random.default_rng(0)
+    assert len(set(find_duplicates(rng.integers(2, size=(400, 3))))) == 400
+    assert len(set(find_duplicates(np.tile(rng.integers(2, size=(40, 30)), (10, 1))))) == 40

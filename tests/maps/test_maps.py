@@ -2,9 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import rankdata
 from sklearn.kernel_ridge import KernelRidge
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.folds import Folds
+from softmmp_torch.maps import MapData
+from softmmp_torch.maps.evidence import EvidenceMap
+from softmmp_torch.maps.kernel_ridge import fit_warp
 from softmmp_torch.maps.ridge_solvers import solve_exactly
 
 
@@ -69,3 +74,28 @@ def test_a_class_of_a_few_rows_among_thousands_is_found(kind):
     rng, y = np.random.default_rng(0), np.append(np.arange(2500) % 2, [2] * 55)
     x = rng.normal(size=(len(y), 6)) + 6 * np.eye(6)[y]
     assert np.mean(kind(max_iter=6, random_state=0).fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8
+
+
+def map_data(x, y, duplicates=None):
+    labels, x = torch.as_tensor(y), torch.as_tensor(x).float()
+    folds = Folds(labels, torch.ones(len(x)), torch.where(torch.arange(len(x)) % 5 == 0, 1, -1))
+    duplicates = torch.arange(len(x)) if duplicates is None else duplicates
+    return MapData(x[None], folds, duplicates, 10, False, torch.Generator().manual_seed(0))
+
+
+def test_a_folds_scaling_never_sees_what_it_holds_out():
+    x = torch.rand(100, 2)
+    x[0] = 3
+    whole, fold = map_data(x, np.arange(100) % 2).scalings
+    assert whole.widths.min() > 2.9 > 1 > fold.widths.max()
+
+
+def test_a_sample_is_not_known_by_its_duplicates():
+    x, y = torch.randn(150, 30).repeat(2, 1), torch.arange(300) % 2
+    evidence = EvidenceMap.fit(map_data(x, y, torch.arange(300) % 150)).cross_fitted[0, 0]
+    assert (evidence.argmax(1) == y).float().mean() < 0.7
+
+
+def test_a_skewed_column_also_enters_as_its_rank():
+    x = torch.randn(1000, 1).mul(2).exp()
+    assert np.corrcoef(fit_warp(x, shared_units=False)(x)[:, 1], rankdata(x[:, 0]))[0, 1] > 0.99

@@ -109,3 +109,11 @@ def test_digits_are_learned_and_an_unseen_one_is_doubted(digits):
     )
     features = GradientFeatures().transform(images[:50])
     np.testing.assert_array_equal(model.confidence(features), model.confidence(images[:50]))
+
+
+def test_of_floors_that_validate_alike_the_highest_is_taken():
+    y = np.arange(200) % 2
+    x = np.random.default_rng(0).normal(size=(200, 2)) + 30 * y[:, None]
+    assert (
+        SoftMMPClassifier(max_iter=0, map="plain", random_state=0).fit(x, y).structure_["variance_floor"] > 1
+    )
