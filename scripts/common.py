@@ -88,13 +88,13 @@ def load_photos(root: Path) -> Split:
     return Split(*parts)
 
 
-def load_table(name: str, root: Path, seed: int, size: int = 1500) -> Split:
-    """A table as it comes, less classes of under six rows. Half of it trains, `size` rows at most."""
-    file = "adult-train.csv.gz" if name == "adult" else f"{name}.arff"
-    table = read_labelled(root / "tables" / file, Query(label="-1"))
+def load_table(name: str, root: Path, seed: int, size: int = 1500, share: float = 0.5) -> Split:
+    """A table as it comes, less classes of under six rows. `share` of it trains, `size` rows at most."""
+    (file,) = (root / "tables").glob("adult-train.*" if name == "adult" else f"{name}.[ac]*")
+    table = read_labelled(file, Query(label="cut" if name == "diamonds" else "-1"))
     classes, sizes = np.unique(table.y, return_counts=True)
     table = table[np.isin(table.y, classes[sizes >= 6])]
-    size = min(size, len(table) // 2)
+    size = min(size, int(share * len(table)))
     x, test_x, y, test_y = train_test_split(
         table.x, table.y, train_size=size, stratify=table.y, random_state=seed
     )

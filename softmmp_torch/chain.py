@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.decisions.decision import Decision, confidence, p_value
+from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
 from softmmp_torch.states import group
@@ -82,15 +82,31 @@ class Chain(nn.Module):
         return self.network(self.map(features))
 
     def forward(self, features: Tensor) -> Answer:
+        return self.answer(*self.measure(features))
+
+    def measure(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores, and the measures that the confidence rests on. No held-out sample has a say in them."""
         scores = self.scores(features)
-        label, log_proba = scores.argmax(1), self.decision(scores)
-        outlier_score = self.familiarity(self.geometry(features, self.map.scaling, label)).double()
-        confidence = self.decision.confidence(log_proba, outlier_score)
-        return Answer(label, log_proba.exp(), confidence, self.decision.p_value(outlier_score))
+        return scores, self.geometry(features, self.map.scaling, scores.argmax(1))
+
+    def answer(self, scores: Tensor, measures: Tensor) -> Answer:
+        log_proba, outlier_score = self.decision(scores), self.familiarity(measures).double()
+        label = self.decision.label(log_proba)
+        sure = confidence(self.decision.odds_against(log_proba, label), outlier_score)
+        return Answer(label, log_proba.exp(), sure, p_value(outlier_score))
+
+    def fit_scale(self, measures: Tensor) -> None:
+        """Make these held-out samples the standard of what is ordinary."""
+        self.familiarity = fit_familiarity(measures)
+
+    def confidences(self, answer: Answer) -> Tensor:
+        """`[samples, classes]`: the confidence, shared out in proportion to the real probabilities."""
+        real = answer.probabilities.double() / self.decision.log_class_weights.exp()
+        return real / real.gather(1, answer.label[:, None]) * answer.confidence[:, None]
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:
         """Whether the outlier score, more than the other classes, is what lowers each confidence."""
-        odds = 1 / answer.probabilities.amax(1).double() - 1
+        odds = self.decision.odds_against(answer.probabilities.log(), answer.label)
         return (answer.familiarity < UNFAMILIAR_LEVEL) & (1 / answer.confidence - 1 > 2 * odds)
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
@@ -133,10 +149,16 @@ class ResemblanceChain(Chain):
     def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
         return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
 
-    def forward(self, features: Tensor) -> Answer:
+    def measure(self, features: Tensor) -> tuple[Tensor, Tensor]:
         z = self.map(features)
-        scores, confidence = self.network(z), self.network.resemblance(z)
-        return Answer(scores.argmax(1), self.decision(scores).exp(), confidence, confidence * torch.nan)
+        return self.network(z), self.network.resemblance(z)
+
+    def answer(self, scores: Tensor, measures: Tensor) -> Answer:
+        log_proba = self.decision(scores)
+        return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
+
+    def fit_scale(self, measures: Tensor) -> None:
+        """The resemblance has a scale of its own."""
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:
         """It knows only that the classes were not in doubt."""

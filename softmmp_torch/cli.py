@@ -21,6 +21,7 @@ OVERRIDES = """overrides:
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained                experiment=paper_softmmp|paper_ecoc
+  model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
   seed=N    max_iter=N    device=auto|cpu|cuda[:N]
 
 examples:
@@ -86,7 +87,7 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from softmmp_torch.runs import folders, launch, training
+    from softmmp_torch.runs import folders, launch, measures, rejection, training
 
     if arguments.resume:
         if any(value for name, value in vars(arguments).items() if name != "resume"):
@@ -104,7 +105,9 @@ def _train(arguments: argparse.Namespace) -> None:
         else:
             overrides.append(override)
     config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
-    request = launch.Request(overrides, data, config_dir, arguments.config_name or "train")
+    costs = arguments.costs and measures.read_costs(arguments.costs)
+    flags = {name: value for name in rejection.FLAGS if (value := getattr(arguments, name)) is not None}
+    request = launch.Request(overrides, data, config_dir, arguments.config_name or "train", costs, flags)
     if arguments.info:
         launch.inform(request, arguments.info)
     elif arguments.cfg:
@@ -164,6 +167,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             f"--{flag}", action="append", default=[], metavar="COLUMN", help=f"{purpose}; repeatable"
         )
     train.add_argument(
+        "--costs",
+        type=Path,
+        metavar="FILE",
+        help="a CSV matrix: a row for each true label, a column for each predicted one",
+    )
+    train.add_argument(
         "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
@@ -192,12 +201,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
-    for user in evaluate, predict:
+    calibrate = command("calibrate", "rest a model's promises on fresh labelled data, without training")
+    for user in evaluate, predict, calibrate:
         user.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
         user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
 
-    evaluate.add_argument("--data", type=Path, required=True, metavar="PATH", help=data)
-    evaluate.add_argument("--label", metavar="COLUMN", help=label)
+    for user in evaluate, calibrate:
+        user.add_argument("--data", type=Path, required=True, metavar="PATH", help=data)
+        user.add_argument("--label", metavar="COLUMN", help=label)
+    calibrate.add_argument("--groups", metavar="COLUMN", help="names a writer, patient or source")
+    calibrate.add_argument("--out", type=Path, required=True, metavar="FILE", help="the new model file")
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
     evaluate.add_argument("--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here")
 
@@ -206,7 +219,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "--top-k", type=int, metavar="N", help="add the N likeliest labels and their probabilities"
     )
-    for user in evaluate, predict:
+    predict.add_argument(
+        "--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the input; repeatable"
+    )
+    for user in train, evaluate, predict:
         rejection = user.add_mutually_exclusive_group()
         rejection.add_argument(
             "--reject", type=float, metavar="THRESHOLD", help="give no label below this confidence"
@@ -217,11 +233,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             metavar="RATE",
             help="reject just enough for this error rate, such as 0.01",
         )
+        rejection.add_argument(
+            "--max-miss",
+            action="append",
+            metavar="[LABEL=]RATE",
+            help="rule a class out for at most this share of its own samples; repeatable",
+        )
         user.add_argument(
             "--certainty",
             type=float,
             metavar="P",
-            help="make --max-error a bound that holds with this probability",
+            help="make --max-error or --max-miss a bound that holds with this probability",
         )
 
     export = command("export", "write a model as ONNX, and check the file")

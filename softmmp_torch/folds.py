@@ -15,6 +15,11 @@ from torch import Tensor
 
 ENOUGH_HELD_OUT = 2000
 """Folds are added until this many samples, or all of them, are held out once."""
+ENOUGH_INDEPENDENT = 200
+"""And until those are worth so many independent ones, and have so many of each rare class."""
+RARE_SHARE, MIN_RARE_SAMPLES = 0.5, 10
+"""A class is rare with less than this share of the average class's samples. With fewer than ten, no
+promise could be made for it anyway."""
 MAX_FOLDS = 10
 """Each fold is a whole model to train, however little it holds out."""
 
@@ -64,10 +69,16 @@ def assign_folds(
     labels: Tensor, fraction: float, generator: torch.Generator, units: Tensor | None = None
 ) -> Tensor:
     """`held_out_by`, with as many disjoint folds as scarce data calls for."""
-    wanted = 0
-    if fraction > 0:
-        wanted = min(MAX_FOLDS, int(1 / fraction), math.ceil(ENOUGH_HELD_OUT / (fraction * len(labels))))
-    return hold_out(labels, fraction, wanted, generator, units)
+    parts = hold_out(labels, fraction, min(MAX_FOLDS, int(1 / fraction)) if fraction else 0, generator, units)
+    sizes = labels.bincount()
+    rare = (sizes >= MIN_RARE_SAMPLES) & (sizes < RARE_SHARE * len(labels) / len(sizes))
+    for count in range(1, int(parts.max())):
+        held = (parts > 0) & (parts <= count)
+        samples, of_rare = int(held.sum()), labels[held].bincount(minlength=len(sizes))[rare]
+        independent = samples if units is None else samples**2 / int(units[held].bincount().square().sum())
+        if samples >= ENOUGH_HELD_OUT and min([independent, *of_rare.tolist()]) >= ENOUGH_INDEPENDENT:
+            return parts.where(held, -1)
+    return parts
 
 
 def hold_out(

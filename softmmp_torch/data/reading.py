@@ -64,8 +64,8 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
     empty = True
     try:
         reader = _choose_reader(path)
-        if query.ignore and reader is not read_table:
-            raise ValueError(f"{path} is not a table, so it has no columns to ignore.")
+        if (query.ignore or query.keep) and reader is not read_table:
+            raise ValueError(f"{path} is not a table, so it has no columns to ignore or keep.")
         if query.groups and reader not in (read_table, read_npz):
             raise ValueError(f"{path} is neither a table nor an npz file, so it has no groups to name.")
         if query.images_only and reader in (read_table, read_libsvm):

@@ -41,6 +41,8 @@ class Query:
     in_colour: bool = False
     groups: str | None = None
     """The column, or the array, that names each sample's group."""
+    keep: Sequence[str] = ()
+    """Columns to hand over as text, beside the features."""
     options: ReadOptions = field(default_factory=ReadOptions)
 
 
@@ -55,14 +57,16 @@ class Samples:
     groups: np.ndarray | None = None
     faults: Sequence[str] = ()
     """What is wrong with the rows that could not be read, and are not here."""
+    kept: np.ndarray | None = None
+    """`[samples, columns]`: the text of those that `Query.keep` names."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, rows: Any) -> "Samples":
-        y, groups = (None if part is None else part[rows] for part in (self.y, self.groups))
+        y, groups, kept = (None if part is None else part[rows] for part in (self.y, self.groups, self.kept))
         x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
-        return replace(self, x=x, y=y, names=self.names[rows], groups=groups)
+        return replace(self, x=x, y=y, names=self.names[rows], groups=groups, kept=kept)
 
 
 def numbered(prefix: object, numbers: Any) -> np.ndarray:

@@ -37,6 +37,7 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
                 return
             layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
             groups = head.find(query.groups) if query.groups else None
+            keep = [head.find(name) for name in query.keep]
         except ValueError as error:
             raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
         if query.labelled:
@@ -47,12 +48,12 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
                 MAX_VALUES,
             )
 
-        verbatim = {position for position in (layout.label_position, groups) if position is not None}
+        verbatim = {position for position in (layout.label_position, groups, *keep) if position is not None}
         blocks = grid.blocks(
             head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width), verbatim, layout.positions
         )
         for block in _without_totals(path, blocks, layout, query):
-            yield _samples(path, block, layout, groups, query)
+            yield _samples(path, block, layout, groups, keep, query)
 
 
 def refuse_header_as_sample(samples: Samples) -> None:
@@ -102,7 +103,9 @@ def _without_totals(path: Path, blocks: Iterator[Block], layout: Layout, query: 
     yield last
 
 
-def _samples(path: Path, block: Block, layout: Layout, groups: int | None, query: Query) -> Samples:
+def _samples(
+    path: Path, block: Block, layout: Layout, groups: int | None, keep: list[int], query: Query
+) -> Samples:
     cells, y = block.cells, None
     if query.labelled:
         labels = _as_written(cells[layout.label_position])
@@ -119,7 +122,10 @@ def _samples(path: Path, block: Block, layout: Layout, groups: int | None, query
     if members is not None and (members == "").any():
         raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
     faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
-    return Samples(x, y, numbered(path, cells.index.tolist()), layout, members, faults)
+    kept = (
+        np.column_stack([_as_written(cells[position]) for position in keep]).astype(object) if keep else None
+    )
+    return Samples(x, y, numbered(path, cells.index.tolist()), layout, members, faults, kept)
 
 
 def _as_written(column: pd.Series) -> np.ndarray:

@@ -1,8 +1,10 @@
-"""The last link: from class scores and an outlier score to probabilities and one confidence.
+"""The last link: from class scores and an outlier score to probabilities, a label and its confidence.
 
 A label may be wrong because the input is ambiguous between classes, or unfamiliar to them all.
 The confidence is low in either case.
 """
+
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,29 +17,47 @@ DOUBLING_SCORE = 2.0
 OUTLIER_SCORE = 3.3
 """The outlier score at which an input is as likely as not to belong to no class."""
 OUTLIER_SLOPE = 5.0
+"""Of the log-odds of belonging to no class, against the outlier score."""
 
 
 class Decision(FittedModule):
     calibration: Tensor
     """The temperature and the power of `calibrated_log_proba`."""
-
-    def forward(self, scores: Tensor) -> Tensor:
-        return calibrated_log_proba(scores, self.calibration)
-
-    @staticmethod
-    def odds_against(log_proba: Tensor, outlier_score: Tensor) -> tuple[Tensor, Tensor]:
-        """The odds against the label: for being ambiguous, and for being unfamiliar."""
-        ambiguous = (-log_proba.amax(1, keepdim=True) + log_proba).double().exp().sum(1) - 1
-        t = outlier_score.clamp(max=30)
-        return ambiguous, ambiguous * (2 * (t - DOUBLING_SCORE)).exp() + (
-            OUTLIER_SLOPE * (t - OUTLIER_SCORE)
-        ).exp()
+    biases: Tensor
+    log_class_weights: Tensor
+    """As in scikit-learn, `class_weight` moves the probabilities that are reported."""
+    offsets: Tensor
+    """`[classes]`: added to the log-probabilities to choose the label, in the role of the paper's log κ."""
+    costs: Tensor
+    """`[true, predicted]`, or empty. With costs, the label is that of the least expected cost."""
 
     @classmethod
-    def confidence(cls, log_proba: Tensor, outlier_score: Tensor) -> Tensor:
-        ambiguous, unfamiliar = cls.odds_against(log_proba, outlier_score)
-        return 1 / (1 + ambiguous + unfamiliar)
+    def neutral(cls, n_classes: int) -> Self:
+        """The softmax of the scores, and its most probable class."""
+        zeros = {name: torch.zeros(n_classes) for name in ("biases", "log_class_weights", "offsets")}
+        return cls(calibration=torch.ones(2), costs=torch.zeros(0, n_classes), **zeros)
 
-    @staticmethod
-    def p_value(outlier_score: Tensor) -> Tensor:
-        return torch.special.erfc(outlier_score / 2**0.5) / 2
+    def forward(self, scores: Tensor) -> Tensor:
+        """The log of `predict_proba`."""
+        return calibrated_log_proba(scores, self.calibration, self.biases + self.log_class_weights)
+
+    def label(self, log_proba: Tensor) -> Tensor:
+        if len(self.costs):
+            return (log_proba.exp() @ self.costs.to(log_proba.dtype)).argmin(1)
+        return (log_proba + self.offsets).argmax(1)
+
+    def odds_against(self, log_proba: Tensor, label: Tensor) -> Tensor:
+        """That another class than `label` is the true one, at the classes' real frequencies."""
+        real = (log_proba - self.log_class_weights).double()
+        return (real - real.gather(1, label[:, None])).clamp(max=600).exp().sum(1) - 1
+
+
+def confidence(odds_against: Tensor, outlier_score: Tensor) -> Tensor:
+    """The outlier score multiplies the odds of a mistake, and far out it rejects by itself."""
+    t = outlier_score.clamp(max=30)
+    unfamiliar = odds_against * (2 * (t - DOUBLING_SCORE)).exp() + (OUTLIER_SLOPE * (t - OUTLIER_SCORE)).exp()
+    return 1 / (1 + odds_against + unfamiliar)
+
+
+def p_value(outlier_score: Tensor) -> Tensor:
+    return torch.special.erfc(outlier_score / 2**0.5) / 2

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import pandas as pd
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The held-out samples, each as seen by a model that never trained on it."""
+    """Each sample as a model saw it that never trained on it. Most tensors are `[samples]`."""
 
     calibration: Tensor
     log_losses: Tensor
@@ -15,9 +17,66 @@ class HeldOut:
     confidence: Tensor
     wrong: Tensor
     weights: Tensor
-    repeats: Tensor
-    """How often a typical sample occurs, as its duplicates add no evidence."""
+    groups: Tensor
+    """A number shared by samples that are not independent: a group's, or else duplicates."""
+    copies: Tensor
+    """How often each sample occurs. Its duplicates add no evidence."""
+    fresh: Tensor
+    """Whether the final model itself saw the samples, and none of its settings was chosen on them."""
+    # A model that was saved without the rest gets it from `recalibrate`.
+    rows: Tensor | None = None
+    labels: Tensor | None = None
+    predicted: Tensor | None = None
+    probabilities: Tensor | None = None
+    """`[samples, 2]`: of the true label, and of the predicted one."""
+    label_confidence: Tensor | None = None
+    """The confidence that the true label would have had."""
+    familiarity: Tensor | None = None
 
     @property
     def error(self) -> float:
         return float((self.weights * self.wrong).double().sum() / self.weights.double().sum())
+
+    @property
+    def repeats(self) -> Tensor:
+        """How often a typical sample occurs."""
+        return self.copies.mean()
+
+    def weightings(self) -> np.ndarray:
+        """`[2, samples]`: the weights with every row counted, and with duplicates counted once.
+
+        Duplicates may be a common input or a mere copy, which cannot be told apart. So a promise
+        must hold both ways.
+        """
+        return self.weights.double().numpy() / np.stack([np.ones(len(self.copies)), self.copies.numpy()])
+
+    def effective_sizes(self, order: np.ndarray) -> np.ndarray:
+        """How many independent samples each first part of `order` is worth: Kish's size, over the groups.
+
+        It takes a group's mistakes for one. They may all be in a few groups that were not seen.
+        """
+        weights, groups = pd.Series(self.weightings()[1, order]), self.groups.numpy()[order]
+        squares = ((2 * weights.groupby(groups).cumsum() - weights) * weights).cumsum()
+        return np.minimum(
+            (weights.cumsum() ** 2 / squares).to_numpy(), np.cumsum(1 / self.copies.numpy()[order])
+        )
+
+    def to_frame(self, classes: np.ndarray) -> pd.DataFrame:
+        if self.rows is None or self.labels is None or self.predicted is None or self.probabilities is None:
+            raise ValueError(NEEDS_RECALIBRATION)
+        columns = {
+            "label": classes[self.labels.numpy()],
+            "prediction": classes[self.predicted.numpy()],
+            "probability": self.probabilities[:, 0],
+            "prediction_probability": self.probabilities[:, 1],
+            "confidence": self.confidence,
+            "familiarity": self.familiarity,
+            "weight": self.weights,
+        }
+        return pd.DataFrame(columns, pd.Index(self.rows.numpy(), name="row")).sort_index()
+
+
+NEEDS_RECALIBRATION = (
+    "This model was saved without its held-out samples' labels. Give it some labelled rows with "
+    "`softmmp calibrate` (in Python, `recalibrate`), or train it again."
+)

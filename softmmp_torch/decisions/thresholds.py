@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit, logit
-from scipy.stats import beta, rankdata
+from scipy.special import betaincinv, expit, logit
+from scipy.stats import rankdata
 
 from softmmp_torch.checks import warn
-from softmmp_torch.decisions.calibration import rejection_curve
 from softmmp_torch.decisions.held_out import HeldOut
 
 MIN_REJECTED_SHARE = 0.02
@@ -18,11 +17,27 @@ MAX_LOWEST_THRESHOLD = 0.95
 """A confidence that is not rejected merely for being among the lowest."""
 MIN_SAMPLES = 20
 """An error rate is not estimated from fewer."""
+MIN_SMOOTHED_CONFIDENCE = 0.4
+"""Samples below it are often unfamiliar but right, which says nothing about the confident ones."""
+SMOOTHING_PRECISIONS = 0.5, 8.0, 2.0
+"""Of the priors on the smooth curve's intercept, and on its slopes in the log-odds and the log-rank."""
 MAX_TESTS = 100
-"""The bound tests this many thresholds at most."""
+START_CAUTION = 1.5
+"""The first test allows for this many times the mistakes that the confidences predict, and one more."""
 UNSPENT_ALPHA = 0.5
-"""The share of the allowed chance that the tests leave unspent. They are exact for independent trials,
-but the folds' models share their samples, and their settings were chosen on those held out."""
+"""The share of the allowed chance that the tests leave unspent, unless the samples are fresh. The folds'
+models share their samples, and their settings were chosen on those held out."""
+
+
+def rejection_curve(
+    confidence: np.ndarray, wrong: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every distinct threshold, rising, with the share it rejects and the error among the rest."""
+    weights = np.ones(len(wrong)) if weights is None else weights.astype(np.float64)
+    thresholds, level = np.unique(confidence, return_inverse=True)
+    accepted = np.bincount(level, weights)[::-1].cumsum()[::-1]
+    errors = np.bincount(level, weights * wrong)[::-1].cumsum()[::-1]
+    return thresholds, 1 - accepted / accepted[0], errors / accepted
 
 
 @dataclass(frozen=True)
@@ -31,87 +46,100 @@ class Curve:
 
     thresholds: np.ndarray
     accepted: np.ndarray
-    mistakes: np.ndarray
+    """As shares of the weight."""
+    errors: np.ndarray
+    cautious_errors: np.ndarray
+    """The higher of the errors with duplicates counted, and counted once."""
+    predicted_errors: np.ndarray
+    """What the confidences alone predict."""
+    sizes: np.ndarray
+    """How many independent samples the accepted are worth."""
+
+    @classmethod
+    def of(cls, held_out: HeldOut) -> "Curve":
+        order = np.argsort(-held_out.confidence.numpy(), kind="stable")
+        confidence, weights = held_out.confidence.numpy()[order], held_out.weightings()[:, order]
+        ends = np.flatnonzero(np.diff(confidence, append=-np.inf))
+        totals = weights.cumsum(1)[:, ends]
+        errors, predicted = (
+            (weights * each).cumsum(1)[:, ends] / totals
+            for each in (held_out.wrong.numpy()[order], 1 - confidence)
+        )
+        sizes = held_out.effective_sizes(order)[ends]
+        return cls(
+            confidence[ends], totals[0] / totals[0, -1], errors[0], errors.max(0), predicted.max(0), sizes
+        )
 
 
-def curve_of(validation: HeldOut) -> Curve:
-    confidence, wrong = validation.confidence.numpy(), validation.wrong.numpy()
-    thresholds, rejected, errors = (part[::-1] for part in rejection_curve(confidence, wrong))
-    accepted = np.round((1 - rejected) * len(wrong))
-    return Curve(thresholds, accepted, np.round(errors * accepted))
-
-
-def lowest_threshold(validation: HeldOut, n_classes: int) -> float:
+def lowest_threshold(held_out: HeldOut, n_classes: int) -> float:
     """Whatever error is allowed, the clearly unfamiliar are turned away."""
-    rare = np.quantile(validation.confidence.numpy(), MIN_REJECTED_SHARE, method="lower")
+    rare = np.quantile(held_out.confidence.numpy(), MIN_REJECTED_SHARE, method="lower")
     return float(np.clip(rare, 0.5 / n_classes, MAX_LOWEST_THRESHOLD))
 
 
-def empirical(validation: HeldOut, max_error: float) -> float:
+def empirical(held_out: HeldOut, max_error: float) -> float:
     """The lowest threshold at which the held-out samples' own error is within `max_error`."""
-    thresholds, _, errors = rejection_curve(
-        *(t.double().numpy() for t in (validation.confidence, validation.wrong, validation.weights))
-    )
-    if errors.min() > max_error:
+    curve = Curve.of(held_out)
+    if curve.errors.min() > max_error:
         raise ValueError(
             f"No threshold brings the validation error down to {max_error:g}; "
-            f"the least within reach is {errors.min():.3g}."
+            f"the least within reach is {curve.errors.min():.3g}."
         )
-    return float(thresholds[(errors <= max_error).argmax()])
+    return float(curve.thresholds[curve.errors <= max_error][-1])
 
 
-def estimate(validation: HeldOut, max_error: float) -> float:
+def estimate(held_out: HeldOut, max_error: float) -> float:
     """The threshold that rejects least, with about `max_error` errors among the rest.
 
     Counting mistakes alone would favour a lucky run of right answers. So each sample counts half
     by its outcome, and half by a smooth curve of the error against the confidence.
     """
-    confidence, wrong, weights = (
-        t.double().numpy() for t in (validation.confidence, validation.wrong, validation.weights)
+    curve, confidence = Curve.of(held_out), held_out.confidence.numpy()
+    smooth = rejection_curve(confidence, _smooth_errors(held_out), held_out.weights.numpy())[2][::-1]
+    target = max(max_error, 0.1 / len(confidence))  # A smooth curve never reaches zero.
+    blend = np.where(
+        curve.sizes >= MIN_SAMPLES - 1e-6, (curve.errors + smooth) / 2, np.maximum(curve.errors, smooth)
     )
-    thresholds, _, counted = rejection_curve(confidence, wrong, weights)
-    smooth = rejection_curve(
-        confidence, _smooth_errors(confidence, wrong, weights, float(validation.repeats)), weights
-    )[2]
-    accepted = curve_of(validation).accepted[::-1] / float(validation.repeats)
-    target = max(max_error, 0.1 / len(wrong))  # A smooth curve never reaches zero.
-    good = np.where(accepted >= MIN_SAMPLES, (counted + smooth) / 2, np.maximum(counted, smooth)) <= target
-    if good.any():
-        return float(thresholds[good.argmax()])
-    empirical(validation, max_error)  # It raises if the rate is out of reach.
+    if (blend <= target).any():
+        return float(curve.thresholds[blend <= target][-1])
+    empirical(held_out, max_error)  # It raises if the rate is out of reach.
     warn(
         f"Hardly any input is sure enough for an error rate of {max_error:g}, so nearly all will be rejected."
     )
-    return max(float(thresholds[-1]), 1 - target / 2)
+    return max(float(curve.thresholds[0]), 1 - target / 2)
 
 
-def _smooth_errors(
-    confidence: np.ndarray, wrong: np.ndarray, weights: np.ndarray, repeats: float
-) -> np.ndarray:
-    """Logistic regression on the log-odds, drawn towards taking the confidence at its word.
+def _smooth_errors(held_out: HeldOut) -> np.ndarray:
+    """Logistic regression on the log-odds, with a prior that takes the confidence for a probability.
 
     It also sees the ranks, since saturated scores may order the surest samples but not tell how sure.
     """
-    ranks = np.log(rankdata(-confidence) / len(confidence) + 0.02)
+    confidence, wrong = held_out.confidence.numpy(), held_out.wrong.numpy()
+    ranks = np.log(rankdata(-confidence) / len(confidence) + MIN_REJECTED_SHARE)
     terms = np.stack([np.ones_like(ranks), logit(np.clip(1 - confidence, 1e-9, 0.9)), ranks - ranks.mean()])
-    prior, precisions = np.array([0.0, 1.0, 0.0]), np.array([0.5, 8.0, 2.0])
-    # Unfamiliar samples are often right all the same, which says nothing about the confident ones.
-    weights = weights / weights.mean() / repeats * (confidence > 0.4)
+    prior, (counted, once) = np.array([0.0, 1.0, 0.0]), held_out.weightings()
+    weights = once / counted.mean() * (confidence > MIN_SMOOTHED_CONFIDENCE)
 
     def loss(line: np.ndarray) -> float:
         fitted = line @ terms
-        return weights @ (np.logaddexp(0, fitted) - wrong * fitted) + precisions @ (line - prior) ** 2
+        return (
+            weights @ (np.logaddexp(0, fitted) - wrong * fitted) + (line - prior) ** 2 @ SMOOTHING_PRECISIONS
+        )
 
     return expit(minimize(loss, prior, bounds=[(None, None), (0, None), (0, None)]).x @ terms)
 
 
-def upper_bounds(mistakes: np.ndarray, accepted: np.ndarray, certainty: float, repeats: float) -> np.ndarray:
-    """At each threshold, the highest error rate that an exact binomial test leaves standing."""
-    wrong, right = mistakes / repeats, (accepted - mistakes) / repeats
-    return np.where(right > 0, beta.ppf(certainty, wrong + 1, np.maximum(right, 1e-9)), 1.0)
+def upper_bounds(errors: np.ndarray, sizes: np.ndarray | float, certainty: float) -> np.ndarray:
+    """The highest error rates that an exact binomial test (Clopper and Pearson) leaves standing."""
+    right = (1 - errors) * sizes
+    return np.where(right > 0, betaincinv(errors * sizes + 1, np.maximum(right, 1e-9), certainty), 1.0)
 
 
-def bound(validation: HeldOut, max_error: float, certainty: float) -> float:
+def tested_certainty(held_out: HeldOut, certainty: float) -> float:
+    return certainty if held_out.fresh else certainty + UNSPENT_ALPHA * (1 - certainty)
+
+
+def bound(held_out: HeldOut, max_error: float, certainty: float) -> float:
     """A threshold whose true error exceeds `max_error` with a chance of at most 1 - `certainty`.
 
     This is Learn then Test (Angelopoulos and others, 2021) with a fixed sequence: ever lower
@@ -119,30 +147,25 @@ def bound(validation: HeldOut, max_error: float, certainty: float) -> float:
     starts where the confidences, not the outcomes, promise the lowest bound.
     """
     claim = f"An error rate of {max_error:g} cannot be promised with a certainty of {certainty:g}"
-    certainty += UNSPENT_ALPHA * (1 - certainty)
-    curve, repeats = curve_of(validation), float(validation.repeats)
-    samples = int(curve.accepted[-1])
-    promised = np.cumsum((1 - curve.thresholds) * np.diff(curve.accepted, prepend=0))
-    # Allowing for a mistake more than promised keeps the start clear of one stroke of bad luck.
-    cautious = np.minimum(1.5 * promised + repeats, curve.accepted)
-    start = int(upper_bounds(cautious, curve.accepted, certainty, repeats).argmin())
-    grid = np.searchsorted(curve.accepted, np.linspace(0, samples, MAX_TESTS + 1))
+    certainty, curve = tested_certainty(held_out, certainty), Curve.of(held_out)
+    expected = np.minimum(START_CAUTION * curve.predicted_errors + 1 / curve.sizes, 1)
+    start = int(upper_bounds(expected, curve.sizes, certainty).argmin())
+    grid = np.searchsorted(curve.accepted, np.linspace(0, 1, MAX_TESTS + 1) - 1e-12)
     tested = np.unique([start, *grid[grid > start]])
-    bounds = upper_bounds(curve.mistakes[tested], curve.accepted[tested], certainty, repeats)
-    passed = np.logical_and.accumulate(bounds <= max_error)
-    if passed.any():
+    bounds = upper_bounds(curve.cautious_errors[tested], curve.sizes[tested], certainty)
+    if (passed := np.logical_and.accumulate(bounds <= max_error)).any():
         return float(curve.thresholds[tested[passed][-1]])
 
-    for times in np.geomspace(1, 1e5, 200):
-        if (
-            upper_bounds(curve.mistakes[start], curve.accepted[start], certainty, repeats / times)
-            <= max_error
-        ):
-            needed = math.ceil(times * samples)
-            raise ValueError(f"{claim} from {samples:,} held-out samples. It would take about {needed:,}.")
-    error, surest = curve.mistakes[start] / curve.accepted[start], int(curve.accepted[start])
+    error, samples, worth = curve.cautious_errors[start], len(held_out.wrong), curve.sizes[-1]
+    have, unit = f"{samples:,} held-out samples", "held-out samples"
+    if worth < samples - 1:
+        have += f", which their groups, weights or duplicates make worth {worth:,.0f} independent ones"
+        unit = "independent ones"
+    times = np.geomspace(1, 1e5, 200)
+    if (enough := upper_bounds(error, times * curve.sizes[start], certainty) <= max_error).any():
+        raise ValueError(f"{claim} from {have}. It would take about {math.ceil(times[enough][0] * worth):,}.")
     fewest = math.ceil(math.log1p(-certainty) / math.log1p(-min(0.5, max(max_error, 1e-12))))
     raise ValueError(
-        f"{claim}: of the {surest:,} surest held-out samples, {error:.1%} are wrong. "
-        f"Even without a mistake, it would take {fewest:,} held-out samples."
+        f"{claim}: of the surest {curve.accepted[start]:.0%} of the held-out samples, {error:.1%} are wrong. "
+        f"Even without a mistake, it would take {fewest:,} {unit}."
     )

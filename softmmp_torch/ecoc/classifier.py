@@ -121,6 +121,8 @@ class ECOCClassifier(Classifier):
         keep: str = "best",
         validation_fraction: float = 0.2,
         class_weight: Any = None,
+        metric: Any = "error",
+        costs: Any = None,
         map: str = "auto",
         scaling: str = "auto",
         n_features: int | None = 100,
@@ -151,6 +153,8 @@ class ECOCClassifier(Classifier):
         self.keep = keep
         self.validation_fraction = validation_fraction
         self.class_weight = class_weight
+        self.metric = metric
+        self.costs = costs
         self.map = map
         self.scaling = scaling
         self.n_features = n_features

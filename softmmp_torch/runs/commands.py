@@ -5,6 +5,8 @@ import logging
 import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 from softmmp_torch.checks import check_number
@@ -16,6 +18,7 @@ from softmmp_torch.loading import load
 from softmmp_torch.runs import comparison, evaluation, figures, terminal
 from softmmp_torch.runs.columns import query_for
 from softmmp_torch.runs.prediction import PredictionWriter, write_mistakes
+from softmmp_torch.runs.rejection import Rejection, warn_of_drift
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import Classifier
 
@@ -25,15 +28,16 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> int:
-    model = load(arguments.model).set_params(device=arguments.device)
-    threshold = _threshold(model, arguments)
+    model = _model(arguments)
+    policy = Rejection.of(model, vars(arguments))
     samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
-    result = evaluation.evaluate(model, samples)
+    result = evaluation.evaluate(model, samples, policy)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
         figures.save_all(figures.of_evaluation(result, model), arguments.figures)
         write_mistakes(result, arguments.figures / "mistakes.csv")
         log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
-    report = result.report() | ({} if threshold is None else {"accepted": result.selection(threshold)})
+    result.warn()
+    report = result.report()
     if arguments.json:
         print(json.dumps(report))
     else:
@@ -43,23 +47,22 @@ def evaluate(arguments: Namespace) -> int:
 
 def predict(arguments: Namespace) -> int:
     check_number("--top-k", arguments.top_k, whole=True, least=1, words=[None])
-    model = load(arguments.model).set_params(device=arguments.device)
-    threshold = _threshold(model, arguments)
+    model = _model(arguments)
+    policy = Rejection.of(model, vars(arguments))
 
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
-        sources = [arguments.model, arguments.model / MODEL_NAME, *arguments.inputs]
-        if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
-            raise ValueError(f"--out would overwrite {out}, which this command reads.")
+        _refuse_overwriting(out, arguments.model, *arguments.inputs)
         if out.suffix.lower() in {*OTHER_FORMATS, *SUFFIXES}:
             raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
         output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
     with output as file:
-        writer = PredictionWriter(model, file, arguments.top_k or 0, threshold)
+        writer = PredictionWriter(model, file, arguments.top_k or 0, policy, arguments.keep)
         writer.run(arguments.inputs)
         if not writer.written:
             raise ValueError("Nothing was predicted.")
-    if threshold is not None:
+    warn_of_drift(writer.monitor.result())
+    if policy:
         log.info("Accepted %d of %d samples.", writer.accepted, writer.written)
     if writer.failures:
         log.error(
@@ -68,6 +71,27 @@ def predict(arguments: Namespace) -> int:
             writer.failures,
         )
     return int(writer.failures > 0)
+
+
+def calibrate(arguments: Namespace) -> int:
+    _refuse_overwriting(arguments.out, arguments.model, arguments.data)
+    if arguments.out.is_dir():
+        raise ValueError(f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}.")
+    model = _model(arguments)
+    query = replace(query_for(model, label=arguments.label), groups=arguments.groups)
+    samples = read_labelled(arguments.data, query)
+    before = evaluation.evaluate(model, samples)
+    fresh = model.recalibrate(samples.x, before.truth, groups=samples.groups)
+    fresh.save(arguments.out)
+    assert fresh.validation_ is not None
+    errors, log_loss = (
+        map(terminal.percent, (before.error, fresh.validation_.error)),
+        fresh.validation_.log_losses[1],
+    )
+    print(f"Wrote {arguments.out}. Its promises now rest on these {len(samples):,} samples.")
+    print("  Error      {} before, {} after".format(*errors))
+    print(f"  Log-loss   {before.log_loss:.4f} before, {log_loss:.4f} after")
+    return 0
 
 
 def export(arguments: Namespace) -> int:
@@ -97,24 +121,11 @@ def compare(arguments: Namespace) -> int:
     return 0
 
 
-def _threshold(model: Classifier, arguments: Namespace) -> float | None:
-    """The least confidence that the flags accept, or None if they ask for no rejection."""
-    resolve_device(model.device)
-    check_number("--reject", arguments.reject, least=0, most=1, words=[None])
-    check_number("--max-error", arguments.max_error, least=0, most=1, words=[None])
-    threshold, rate = arguments.reject, arguments.max_error
-    if rate is None and arguments.certainty is not None:
-        raise ValueError("--certainty goes with --max-error.")
-    if rate is not None:
-        threshold = model.reject_threshold(rate, arguments.certainty)
-    if threshold is not None and model.validation_ is not None:
-        sure = model.validation_.confidence >= threshold
-        log.info(
-            "Rejecting below a confidence of %.9g. Judged from %d held-out samples, expect to accept %.1f%%.",
-            threshold,
-            len(sure),
-            100 * float(sure.double().mean()),
-        )
-        if rate is not None and len(sure) * rate < 1:
-            log.warning("That is too few to measure an error rate of %g.", rate)
-    return threshold
+def _model(arguments: Namespace) -> Classifier:
+    resolve_device(arguments.device)
+    return load(arguments.model).set_params(device=arguments.device)
+
+
+def _refuse_overwriting(out: Path, model: Path, *inputs: Path) -> None:
+    if out.exists() and any(s.exists() and out.samefile(s) for s in (model, model / MODEL_NAME, *inputs)):
+        raise ValueError(f"--out would overwrite {out}, which this command reads.")

@@ -46,6 +46,12 @@ class Comparison:
     def __init__(self, folders: Sequence[Path]) -> None:
         runs, pooled = _read_runs(folders), defaultdict(list)
         self.names = _differing([run.settings for run in runs])
+        self.figures = FIGURES | {
+            f"{split} {name}": (f"{split}_{name}", 1, ".4f")
+            for name in dict.fromkeys(run.metrics.get("measure", "error") for run in runs)
+            for split in ("val", "test")
+            if name != "error"
+        }
         for run in runs:
             pooled[str(sorted(run.settings.items()))].append(run)
         self.rows = [
@@ -54,10 +60,12 @@ class Comparison:
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the rows, for people."""
-        header, rows = [*self.names, "runs", *FIGURES], []
+        header, rows = [*self.names, "runs", *self.figures], []
         noted = any(run.kept_its_start for _, runs in self.rows for run in runs)
         for shown, runs in self.rows:
-            figures = (" ± ".join(filter(None, _pooled(runs, *figure))) or "-" for figure in FIGURES.values())
+            figures = (
+                " ± ".join(filter(None, _pooled(runs, *figure))) or "-" for figure in self.figures.values()
+            )
             untrained = sum(run.kept_its_start for run in runs)
             note = f"{untrained} kept iteration 0, the untrained start" if untrained else ""
             rows.append([*shown, str(len(runs)), *figures, *[note] * noted])
@@ -72,11 +80,11 @@ class Comparison:
     def write_csv(self, file: IO[str]) -> None:
         """With one number in each cell."""
         writer = csv.writer(file, lineterminator="\n")
-        columns = (f"{name}{part}" for name in FIGURES for part in ("", " deviation"))
+        columns = (f"{name}{part}" for name in self.figures for part in ("", " deviation"))
         writer.writerow([*map(as_text, self.names), "runs", *columns, "runs that kept iteration 0"])
         for shown, runs in self.rows:
             figures = (
-                part for key, scale, _ in FIGURES.values() for part in _pooled(runs, key, scale, ".6g")
+                part for key, scale, _ in self.figures.values() for part in _pooled(runs, key, scale, ".6g")
             )
             writer.writerow(
                 [*map(as_text, shown), len(runs), *figures, sum(run.kept_its_start for run in runs)]

@@ -38,6 +38,8 @@ def build_classifier(config: Config) -> Classifier:
         random_state=config["seed"],
     )
     model.set_params(**_settings(config["model"]))
+    if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
+        model.set_params(metric=_imported("model.metric", model.metric))
     if config["max_iter"] is not None:
         model.set_params(max_iter=config["max_iter"])
     model.set_params(
@@ -90,7 +92,7 @@ def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
     """The settings by the names that override them, such as `optimizer` and `optimizer.sigma`."""
     flat: Config = {}
     for name, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "costs":
             flat |= dotted(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}".removesuffix(".name")] = value
@@ -105,24 +107,23 @@ def _optimizer(config: Config) -> tuple[Any, Config]:
     for key in preset:
         check_choice("Each key of preset", key, [*sorted(known), *OPTIMIZERS])
     if target := own.pop("_target_", None):
-        return _import_class(str(target)), own
+        if not isinstance(found := _imported("optimizer._target_", str(target)), type):
+            raise ValueError(f"optimizer._target_ must name a class, and {target} is none.")
+        return found, own
     check_choice("optimizer", name, OPTIMIZERS)
     shared = {key: value for key, value in preset.items() if key in defaults_of(OPTIMIZERS[name])}
     return name, shared | preset.get(name, {}) | own
 
 
-def _import_class(target: str) -> type:
+def _imported(setting: str, target: str) -> Any:
     """From an installed module, or from one in the current folder. Nothing is called."""
     sys.path.append(here := str(Path.cwd()))
     try:
-        found = pkgutil.resolve_name(target)
+        return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"optimizer._target_={target} cannot be imported: {error}.") from None
+        raise ValueError(f"{setting}={target} cannot be imported: {error}.") from None
     finally:
         sys.path.remove(here)
-    if not isinstance(found, type):
-        raise ValueError(f"optimizer._target_ must name a class, and {target} is none.")
-    return found
 
 
 def _settings(group: Config) -> Config:

@@ -6,18 +6,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.labels import match_labels, natural_order
 from softmmp_torch.data.samples import Samples
-from softmmp_torch.decisions.calibration import rejection_curve
+from softmmp_torch.decisions.drift import Drift
+from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.tables.encoder import BadCells
 from softmmp_torch.runs.columns import name_cell
+from softmmp_torch.runs.measures import measure_name, measures
+from softmmp_torch.runs.rejection import Rejection, warn_of_drift
 from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.predictor import Explanation
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
+HIDDEN_RATIO = 2
+"""A class is warned of if it is surely wrong this many times as often as the average."""
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +37,28 @@ class Evaluation:
     samples: Samples
     classes: list[str]
     truth: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray
+    explanation: Explanation
+    """With nothing rejected."""
+    decided: Explanation
+    """Under the rejection flags."""
     log_loss: float
+    model: Classifier
+    policy: Rejection
+    drift: Drift
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.explanation.label.astype(str)
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return self.explanation.confidence
+
+    @cached_property
+    def measures(self) -> dict[str, float]:
+        known = self.model.classes_.astype(str).tolist()
+        order = [self.classes.index(label) for label in dict.fromkeys([*known, *self.classes])]
+        return measures(self.model, torch.from_numpy(self.confusion[np.ix_(order, order)]))
 
     @property
     def error(self) -> float:
@@ -51,17 +78,44 @@ class Evaluation:
     def rejection(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return rejection_curve(self.confidence, self.truth != self.predicted)
 
-    def selection(self, threshold: float) -> dict[str, Any]:
-        """How the samples fare that `threshold` accepts."""
-        wrong = (self.truth != self.predicted)[self.confidence >= threshold]
+    def selection(self) -> dict[str, Any]:
+        """How the samples fare under the rejection flags, together and by class."""
+        accepted = self.decided.reason == ""
+        wrong = accepted & (self.truth != self.decided.label.astype(str))
+        count, errors = int(accepted.sum()), int(wrong.sum())
+        outcomes = {"right": accepted & ~wrong, "wrong": wrong, "rejected": ~accepted}
+        if self.decided.sets is not None:
+            is_true = self.truth[:, None] == self.model.classes_.astype(str)
+            outcomes["missed"] = ~(self.decided.sets & is_true).any(1)
+        shares = pd.DataFrame(outcomes).groupby(self.truth).mean()
         return {
-            "threshold": threshold,
-            "share": len(wrong) / len(self.truth),
-            "samples": len(wrong),
-            "errors": int(wrong.sum()),
-            "error": float(wrong.mean()) if len(wrong) else None,
-            "error_interval": _interval(int(wrong.sum()), len(wrong)) if len(wrong) else [0.0, 1.0],
+            "threshold": self.policy.threshold,
+            "share": count / len(self.truth),
+            "samples": count,
+            "errors": errors,
+            "error": errors / count if count else None,
+            "error_interval": _interval(errors, count) if count else [0.0, 1.0],
+            "per_class": [{"label": c, **shares.loc[c].to_dict()} for c in self.classes if c in shares.index],
         }
+
+    def warn(self) -> None:
+        """Of drift, and of the classes whose mistakes the average hides."""
+        warn_of_drift(self.drift)
+        accepted = self.decided.reason == ""
+        wrong = accepted & (self.truth != self.decided.label.astype(str))
+        average, hidden = wrong.sum() / max(1, accepted.sum()), []
+        by_class = pd.Series(wrong).groupby(self.truth).agg(["mean", "sum", "size"])
+        for label, share, errors, samples in by_class.sort_values("mean", ascending=False).itertuples():
+            allowed = max(average, *(self.policy.max_miss or {None: 0}).values())
+            if self.policy and errors and _interval(errors, samples)[0] > HIDDEN_RATIO * allowed:
+                hidden.append(f"{share:.0%} of {label!r}")
+        if hidden:
+            log.warning(
+                "The error among the accepted is %.2f%%, but that hides some classes: %s were accepted under "
+                "a wrong label. --max-miss LABEL=RATE makes a promise for a class.",
+                100 * average,
+                ", ".join(hidden[:6]),
+            )
 
     def report(self) -> dict[str, Any]:
         """The figures of `softmmp evaluate --json`."""
@@ -74,6 +128,9 @@ class Evaluation:
             "errors": len(self.mistakes),
             "samples": len(self.truth),
             "log_loss": self.log_loss,
+            "measure": measure_name(self.model),
+            "measures": self.measures,
+            "drift": {"alarm": self.drift.alarm, "columns": self.drift.columns},
             "classes": self.classes,
             "per_class": [
                 {
@@ -90,23 +147,25 @@ class Evaluation:
                 {"threshold": float(thresholds[i]), "rejected": float(rejected[i]), "error": float(errors[i])}
                 for i in points
             ],
-        }
+        } | ({"accepted": self.selection()} if self.policy else {})
 
 
 def _interval(errors: int, samples: int) -> list[float]:
     return [float(end) for end in binomtest(errors, samples).proportion_ci(method="wilson")]
 
 
-def evaluate(model: Classifier, samples: Samples) -> Evaluation:
+def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = None) -> Evaluation:
     known = model.classes_.astype(str)
     truth = match_labels(np.asarray(samples.y), known)
     if unknown := sorted(set(truth.tolist()) - set(known.tolist())):
         log.warning("These labels were not trained on, and count as errors: %s", listed(unknown))
+    monitor, policy = model.drift_monitor(), policy or Rejection()
     try:
-        proba, confidence = model.assess(samples.x)
+        plain = model.explain(samples.x, monitor=monitor)
     except BadCells as error:
         raise ValueError(name_cell(samples, *min(error.faults.items()))) from None
-    of_truth = (proba * (truth[:, None] == known)).sum(1, dtype=np.float64)
+    of_truth = (plain.probabilities * (truth[:, None] == known)).sum(1, dtype=np.float64)
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())
     classes = sorted({*known.tolist(), *truth.tolist()}, key=natural_order)
-    return Evaluation(samples, classes, truth, known[proba.argmax(1)], confidence, log_loss)
+    decided = policy.explain(model, samples.x) if policy else plain
+    return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, monitor.result())

@@ -123,16 +123,13 @@ def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
     axes.plot(100 - 100 * rejected, 100 * errors, label="these samples", clip_on=False)
     top = max(errors[rejected < 0.9].max(), 0.005)
     if validation := model.validation_:
-        curve = thresholds.curve_of(validation)
-        share, bound = (
-            curve.accepted / curve.accepted[-1],
-            thresholds.upper_bounds(curve.mistakes, curve.accepted, 0.95, float(validation.repeats)),
-        )
-        axes.plot(100 * share, 100 * curve.mistakes / curve.accepted, color="grey", label="validation")
+        curve = thresholds.Curve.of(validation)
+        bound = thresholds.upper_bounds(curve.cautious_errors, curve.sizes, 0.95)
+        axes.plot(100 * curve.accepted, 100 * curve.errors, color="grey", label="validation")
         axes.fill_between(
-            100 * share, 100 * bound, color="grey", alpha=0.18, linewidth=0, label="its 95% bound"
+            100 * curve.accepted, 100 * bound, color="grey", alpha=0.18, linewidth=0, label="its 95% bound"
         )
-        top = max(top, bound[-1])
+        top = max(top, min(bound[-1], 2 * curve.errors[-1]))  # A loose bound must not flatten the curves.
     axes.set(
         xlabel="accepted (%)", ylabel="error among the accepted (%)", title="Error against the share accepted"
     )

@@ -50,6 +50,9 @@ class Request:
     """Paths and column names. They bypass Hydra's grammar, which would reject or alter them."""
     config_dir: str | None = None
     config_name: str = "train"
+    costs: dict[str, dict[str, float]] | None = None
+    rejection: dict[str, Any] = field(default_factory=dict)
+    """The flags, for the report on the test samples."""
 
 
 def compose(overrides: Sequence[str]) -> Config:
@@ -140,7 +143,7 @@ def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None
 
 
 def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConfig) -> float | None:
-    """Returns the validation error, for the sweeper to minimise."""
+    """Returns the validation loss, for the sweeper to minimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     if hydra.sweep.subdir == AUTOMATIC_FOLDER:
@@ -185,6 +188,8 @@ def _plain(composed: DictConfig, request: Request) -> Config:
             f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
         )
     config["data"] |= request.data
+    config["model"] |= {"costs": request.costs} if request.costs else {}
+    config |= {"rejection": request.rejection} if request.rejection else {}
     config["data"]["root"] = to_absolute_path(str(Path(config["data"]["root"]).expanduser()))
     return config
 

@@ -1,13 +1,16 @@
 """Predictions as CSV, streamed block by block."""
 
 import csv
+import io
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
@@ -17,6 +20,7 @@ from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.files import replacing
 from softmmp_torch.runs.columns import name_cell, query_for
 from softmmp_torch.runs.evaluation import Evaluation
+from softmmp_torch.runs.rejection import Rejection
 from softmmp_torch.runs.terminal import as_text
 from softmmp_torch.training.estimator import Classifier
 
@@ -28,14 +32,17 @@ log = logging.getLogger(__name__)
 class PredictionWriter:
     """Writes one row for each sample. What cannot be read is reported, counted and passed over."""
 
-    def __init__(self, model: Classifier, file: IO[str], top_k: int, threshold: float | None) -> None:
-        self.model, self.threshold, self.top_k = model, threshold, min(top_k, len(model.classes_))
-        self.labels = [as_text(str(label)) for label in model.classes_]
+    def __init__(
+        self, model: Classifier, file: IO[str], top_k: int, policy: Rejection, keep: Sequence[str]
+    ) -> None:
+        self.model, self.policy, self.top_k, self.keep = model, policy, min(top_k, len(model.classes_)), keep
+        self.labels = model.classes_.astype(str).astype(object)
         self.written = self.accepted = self.failures = 0
-        self.writer = csv.writer(file, lineterminator="\n")
+        self.writer, self.monitor = csv.writer(file, lineterminator="\n"), model.drift_monitor()
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
-        reasons = [] if threshold is None else ["reason"]
-        self.writer.writerow(["input", "label", "confidence", *ranks, *reasons])
+        header = ["input", "label", "confidence", *ranks, *["reason"] * bool(policy)]
+        header += ["candidates"] * bool(policy.max_miss)
+        self.writer.writerow(header + [as_text(f"input_{name}" if name in header else name) for name in keep])
 
     def run(self, inputs: Sequence[Path]) -> None:
         for are_pictures, paths in itertools.groupby(
@@ -48,7 +55,7 @@ class PredictionWriter:
 
     def _write(self, samples: Samples) -> None:
         try:
-            explanation = self.model.explain(samples.x, self.threshold or 0.0)
+            explanation = self.policy.explain(self.model, samples.x, self.monitor)
         except BadCells as error:
             for row, fault in sorted(error.faults.items()):
                 self._fail(name_cell(samples, row, fault))
@@ -58,29 +65,38 @@ class PredictionWriter:
         except ValueError as error:
             self._fail(f"{samples.names[0]}: {error}")
             return
-        proba = explanation.probabilities
-        ranked = np.argsort(-proba, axis=1, kind="stable")[:, : max(1, self.top_k)]
-        columns = (
+        accepted, proba = explanation.reason == "", explanation.probabilities
+        columns: list[Any] = [
             samples.names,
-            explanation.confidence.tolist(),
-            ranked.tolist(),
-            proba,
-            explanation.column,
-            explanation.reason.tolist(),
-        )
-        for name, sure, best, p, column, reason in zip(*columns, strict=True):
-            ranks = (cell for k in best[: self.top_k] for cell in (self.labels[k], f"{p[k]:.6g}"))
-            why = [] if self.threshold is None else [f"{reason}: {column}" if column else reason]
-            self.writer.writerow(
-                [as_text(name), "" if reason else self.labels[best[0]], f"{sure:.9g}", *ranks, *why]
-            )
+            np.where(accepted, explanation.label.astype(str), ""),
+            (f"{sure:.9g}" for sure in explanation.confidence.tolist()),
+        ]
+        for ranked in np.argsort(-proba, axis=1, kind="stable").T[: self.top_k]:
+            columns += [self.labels[ranked], [f"{p:.6g}" for p in proba[np.arange(len(proba)), ranked]]]
+        if self.policy:
+            reasons = zip(explanation.reason.tolist(), explanation.column, strict=True)
+            columns.append(f"{reason}: {column}" if column else reason for reason, column in reasons)
+        if explanation.sets is not None:
+            columns.append(map(self._candidates, explanation.sets, proba))
+        columns += [] if samples.kept is None else list(samples.kept.T)
+        self.writer.writerows(zip(*(map(as_text, column) for column in columns), strict=True))
         self.written += len(samples)
-        self.accepted += int((explanation.reason == "").sum())
+        self.accepted += int(accepted.sum())
+
+    def _candidates(self, members: np.ndarray, proba: np.ndarray) -> str:
+        """The likeliest first, as a row of CSV with bars between its cells."""
+        (places,), text = members.nonzero(), io.StringIO()
+        csv.writer(text, delimiter="|", lineterminator="").writerow(
+            self.labels[places[np.argsort(-proba[places])]]
+        )
+        return text.getvalue()
 
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         for path in paths:
             try:
-                for block in read_blocks(path, query_for(self.model, labelled=False)):
+                for block in read_blocks(
+                    path, replace(query_for(self.model, labelled=False), keep=self.keep)
+                ):
                     for fault in block.faults:
                         self._fail(fault)
                     yield block
@@ -102,6 +118,8 @@ class PredictionWriter:
     def _read_images(self, paths: Iterable[Path]) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(self.model.encoder_, TableEncoder):
             raise ValueError("This model was trained on rows of features, so it cannot read images.")
+        if self.keep:
+            raise ValueError("Images have no columns to keep.")
         for given in paths:
             found = 0
             for path in find_images(given) if given.is_dir() else [given]:
@@ -120,9 +138,19 @@ class PredictionWriter:
 
 def write_mistakes(evaluation: Evaluation, path: Path) -> None:
     """Every wrong sample, the most confident first."""
+    columns = evaluation.samples.names, evaluation.truth, evaluation.predicted, evaluation.confidence
+    table = pd.DataFrame(dict(zip(["input", "true", "label", "confidence"], columns, strict=True)))
+    _write_table(table.iloc[evaluation.mistakes], path)
+
+
+def write_held_out(model: Classifier, names: np.ndarray, path: Path) -> None:
+    """Every held-out sample. Those whose own label is least probable come first: they may be mislabelled."""
+    table = model.held_out_.drop(columns="weight").sort_values("probability", kind="stable")
+    table.insert(0, "input", names[table.index])
+    _write_table(table, path)
+
+
+def _write_table(table: pd.DataFrame, path: Path) -> None:
+    texts = {name: table[name].astype(str).map(as_text) for name in table.select_dtypes(exclude="number")}
     with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["input", "true", "label", "confidence"])
-        for i in evaluation.mistakes:
-            texts = evaluation.samples.names[i], evaluation.truth[i], evaluation.predicted[i]
-            writer.writerow([*map(as_text, texts), f"{evaluation.confidence[i]:.9g}"])
+        table.assign(**texts).to_csv(file, index=False, lineterminator="\n")

@@ -32,6 +32,10 @@ class TensorBoardLogger:
             if tag not in skipped:
                 self.writer.add_scalar(tag, value, progress.iteration)
 
+    def log_metric_search(self, values: list[float]) -> None:
+        for generation, value in enumerate(values):
+            self.writer.add_scalar("metric/val", value, generation)
+
     def log_figure(self, name: str, figure: Figure, step: int) -> None:
         figures.save(figure, png := io.BytesIO())
         self.writer.add_image(name, np.asarray(Image.open(png).convert("RGB")), step, dataformats="HWC")

@@ -45,14 +45,28 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.2f}%"
 
 
+def print_selection(accepted: dict[str, Any]) -> None:
+    low, high = map(percent, accepted["error_interval"])
+    threshold = accepted["threshold"]
+    rule = "with one class left" if threshold is None else f"from a confidence of {threshold:.6g}"
+    print(f"Accepted {percent(accepted['share'])}, {rule}")
+    print(f"Error among them {percent(accepted['error'])}, 95% interval {low} to {high}\n")
+    titles = {"right": "accepted and right", "wrong": "accepted and wrong", "rejected": "rejected"}
+    titles |= {"missed": "left out of the set"} if threshold is None else {}
+    rows = ([each["label"], *(percent(each[key]) for key in titles)] for each in accepted["per_class"])
+    print_table(["class", *titles.values()], rows)
+    print()
+
+
 def print_report(report: dict[str, Any]) -> None:
     low, high = map(percent, report["error_interval"])
     print(f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples")
-    print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}\n")
-    if accepted := report.get("accepted"):
-        low, high = map(percent, accepted["error_interval"])
-        print(f"Accepted {percent(accepted['share'])}, from a confidence of {accepted['threshold']:.6g}")
-        print(f"Error among them {percent(accepted['error'])}, 95% interval {low} to {high}\n")
+    print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}")
+    if (name := report["measure"]) != "error" and name in report["measures"]:
+        print(f"{printable(name)} {report['measures'][name]:.4f}")
+    print()
+    if "accepted" in report:
+        print_selection(report["accepted"])
     print_table(
         ["class", "samples", "errors", "recall", "precision"],
         (

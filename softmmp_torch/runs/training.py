@@ -25,10 +25,12 @@ from softmmp_torch.runs.folders import (
     locked,
     read_metrics,
 )
+from softmmp_torch.runs.measures import as_loss, measure_name, validation_measures
 from softmmp_torch.runs.monitor import Monitor
-from softmmp_torch.runs.prediction import write_mistakes
+from softmmp_torch.runs.prediction import write_held_out, write_mistakes
+from softmmp_torch.runs.rejection import Rejection, check_flags
 from softmmp_torch.runs.splits import fingerprint, load_splits
-from softmmp_torch.runs.terminal import log_file, logging_to, percent, printable
+from softmmp_torch.runs.terminal import log_file, logging_to, percent, print_selection, printable
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 
@@ -40,7 +42,7 @@ DIVERGENCE_RISE = 0.1
 
 
 def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float | None:
-    """Returns the validation error, if the run has one."""
+    """Returns the validation loss, if the run has one."""
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = claim(out, title)
@@ -54,7 +56,7 @@ def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float
         if not in_sweep:
             free_if_unused(folder, keep_folder=existed)
         raise
-    return read_metrics(folder)["val_error"]
+    return _sweep_value(folder)
 
 
 def resume_run(folder: Path) -> float | None:
@@ -66,7 +68,12 @@ def resume_run(folder: Path) -> float | None:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             _run_logged(config, folder, log_file(folder / LOG_NAME))
-    return read_metrics(folder)["val_error"]
+    return _sweep_value(folder)
+
+
+def _sweep_value(folder: Path) -> float | None:
+    metrics = read_metrics(folder)
+    return metrics.get("val_loss", metrics["val_error"])
 
 
 def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
@@ -87,6 +94,7 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
 def _run(config: Config, folder: Path) -> None:
     config = resolve(config)
     model = build_classifier(config)
+    check_flags(config.get("rejection", {}))
     write_config(folder, config)
     if model.ignores_patience and model.patience == model.PATIENCE:  # Otherwise `fit` warns.
         log.info("%s.", NO_PATIENCE.capitalize())
@@ -101,11 +109,12 @@ def _run(config: Config, folder: Path) -> None:
         seconds = checkpoints.seconds
         model.save(folder / MODEL_NAME)
 
-        tested = None if test is None else evaluate(model, test)
+        tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = _metrics(model, train, tested, seconds)
         pictures = figures.of_evaluation(tested or evaluate(model, train), model)
         for name, figure in pictures.items():
             monitor.board.log_figure(name, figure, model.n_iter_)
+        monitor.board.log_metric_search(model.metric_history_)
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
         monitor.board.log_result(dotted(config), finals, model.n_iter_)
 
@@ -116,24 +125,45 @@ def _run(config: Config, folder: Path) -> None:
     figures.save_all(pictures, folder / "figures")
     if tested:
         write_mistakes(tested, folder / "mistakes.csv")
+    if model.validation_:
+        write_held_out(model, train.names, folder / "held_out.csv")
     with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
         json.dump(metrics, file, indent=2)
     (folder / CHECKPOINT_NAME).unlink()
     summary = _summary(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
     print(summary, flush=True)
+    if metrics["accepted"]:
+        print("\nOn the test samples:")
+        print_selection(metrics["accepted"])
+    if tested:
+        tested.warn()
     if metrics["train_error"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
         log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
+
+
+def _policy(model: Classifier, config: Config) -> Rejection:
+    try:
+        return Rejection.of(model, config.get("rejection", {}))
+    except ValueError as error:  # The model is worth keeping all the same.
+        log.warning("%s", error)
+        return Rejection()
 
 
 def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, seconds: float) -> dict[str, Any]:
     kept = next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
     validation = model.validation_
     before, after = validation.log_losses.tolist() if validation else (None, None)
+    name, validated = measure_name(model), validation_measures(model)
     return {
         "train_error": kept["error/train"],
         "val_error": validation.error if validation else None,
         "test_error": tested.error if tested else None,
+        "measure": name,
+        "val_loss": as_loss(name, validated[name]) if validated else None,
+        **{f"val_{key}": value for key, value in validated.items() if key != "error"},
+        **{f"test_{key}": value for key, value in (tested.measures if tested else {}).items()},
+        "accepted": tested.selection() if tested and tested.policy else None,
         "objective": model.history_[-1]["objective/mean"],
         "objective_start": model.history_[0]["objective/mean"],
         "objective_kept": kept["objective/mean"],
@@ -163,6 +193,8 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
         f"{name} {percent(m[f'{key}_error'])}"
         for name, key in (("training", "train"), ("validation", "val"), ("test", "test"))
     )
+    parts = (("validation", m.get(f"val_{m['measure']}")), ("test", m.get(f"test_{m['measure']}")))
+    measured = ", ".join(f"{name} {value:.4f}" for name, value in parts if value is not None)
     weightiest = [
         f"{printable(name)} ({share:.0%})" for name, share in (m["columns"] or {}).items() if share >= 0.005
     ]
@@ -171,6 +203,7 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
             f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
             f"{m['train_samples']:,} training and {m['test_samples']:,} test samples",
             f"  Error        {', '.join(errors)}",
+            *[f"  Measure      {m['measure']}: {measured}"] * (m["measure"] != "error"),
             f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
             f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}",
             *[f"  Columns      {', '.join(weightiest[:6])}"] * bool(weightiest),

@@ -133,6 +133,8 @@ class SoftMMPClassifier(Classifier):
         keep: str = "best",
         validation_fraction: float = 0.2,
         class_weight: Any = None,
+        metric: Any = "error",
+        costs: Any = None,
         map: str = "auto",
         scaling: str = "auto",
         n_features: int | None = 100,
@@ -166,6 +168,8 @@ class SoftMMPClassifier(Classifier):
         self.keep = keep
         self.validation_fraction = validation_fraction
         self.class_weight = class_weight
+        self.metric = metric
+        self.costs = costs
         self.map = map
         self.scaling = scaling
         self.n_features = n_features

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
@@ -71,10 +72,12 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         "encoder": encoder,
         "map": fitted["structure_"].get("map", "plain"),
         "chain": "familiarity" if "geometry.axes" in tensors else "resemblance",
-        "fitted": fitted | {"read_options_": reading},
+        "fitted": fitted | {"read_options_": reading, "metric_history_": []},
     }
-    if "validation.wrong" in tensors:
-        tensors = {"validation.repeats": torch.tensor(1.0)} | tensors
+    tensors = Decision.neutral(len(header["classes"])).state_dict(prefix="decision.") | tensors
+    if (wrong := tensors.get("validation.wrong")) is not None:
+        tensors["validation.copies"] = torch.ones_like(wrong).double() * tensors.pop("validation.repeats", 1)
+        tensors |= {"validation.groups": torch.arange(len(wrong)), "validation.fresh": torch.tensor(False)}
     return header, _maps_2_to_3(tensors)
 
 

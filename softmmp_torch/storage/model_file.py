@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from softmmp_torch.chain import Chain, ResemblanceChain
+from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features.registry import ENCODERS, restore_encoder
 from softmmp_torch.maps.registry import map_named
@@ -16,7 +17,15 @@ from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, write_archive
 
 MODEL_NAME = "model.safetensors"
-PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "n_iter_", "best_iteration_", "history_", "read_options_"
+PLAIN_ATTRIBUTES = (
+    "n_features_in_",
+    "structure_",
+    "n_iter_",
+    "best_iteration_",
+    "history_",
+    "metric_history_",
+    "read_options_",
+)
 CHAINS = {kind.NAME: kind for kind in (Chain, ResemblanceChain)}
 
 
@@ -26,6 +35,10 @@ def save_model(model: Any, path: Path) -> None:
         "features": _plain_features(model.features),
     }
     parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
+    if callable(model.metric):
+        parameters["metric"] = f"function {getattr(model.metric, '__name__', type(model.metric).__name__)}"
+    for name in "class_weight", "costs":
+        parameters[name] = _with_text_keys(parameters[name])
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
     header = {
@@ -39,7 +52,10 @@ def save_model(model: Any, path: Path) -> None:
         "classes_dtype": model.classes_.dtype.str,
         "fitted": {name: getattr(model, name) for name in PLAIN_ATTRIBUTES},
     }
-    write_archive(path, "model", header, model.chain_.state_dict() | flatten(model.validation_, "validation"))
+    tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
+    if model.drift_reference_:
+        tensors |= model.drift_reference_.state_dict(prefix="drift.")
+    write_archive(path, "model", header, tensors)
 
 
 def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = None) -> Any:
@@ -64,6 +80,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
         model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
+        model.drift_reference_ = DriftReference(**drift) if (drift := group(tensors, "drift")) else None
         model.chain_ = CHAINS[header["chain"]].from_state_dict(
             map_named(header["map"]).from_state_dict(group(tensors, "map")),
             model.make_network(group(tensors, "network"), header["network"]),
@@ -72,6 +89,11 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
     return model
+
+
+def _with_text_keys(value: Any) -> Any:
+    """JSON takes no NumPy label for a key."""
+    return {str(k): _with_text_keys(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
 def _plain_features(features: Any) -> dict[str, Any] | None:

@@ -11,9 +11,11 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.chain import Network
+from softmmp_torch.chain import Chain, Network
 from softmmp_torch.checks import check_choice, check_number, listed, warn
 from softmmp_torch.data.labels import find_label
+from softmmp_torch.decisions.drift import fit_drift_reference
+from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix, tune_offsets
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.registry import check_encoder, choose_encoder
@@ -29,7 +31,7 @@ from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.rounds import Progress, Schedule, Trainer, train
 from softmmp_torch.training.setup import Setup, check_settings_kept
-from softmmp_torch.training.validation import finish
+from softmmp_torch.training.validation import Unseen, assemble, calibrate, record
 
 CHANGEABLE_ON_RESUME = (
     "device",
@@ -40,6 +42,8 @@ CHANGEABLE_ON_RESUME = (
     "random_state",
     "max_iter",
     "patience",
+    "metric",
+    "costs",
 )
 NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit runs to max_iter"
 
@@ -58,6 +62,10 @@ class Classifier(Predictor, abc.ABC):
         validation_fraction: The share that each validation fold holds out; 0 for no validation.
             The model itself trains on all the samples.
         class_weight: As in scikit-learn: "balanced", or a weight for some of the labels.
+        metric: What the labels should serve: "error", "balanced_accuracy", "f1_macro", "mcc",
+            "quadratic_kappa", or a function of confusion matrices `[..., true, predicted]` for which
+            higher is better. `predict_proba` stays calibrated to the real frequencies.
+        costs: `costs[true][predicted]`, to predict the label of least expected cost. Other mistakes cost 1.
         map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
             that is learned from the labels; that "mixed" with PCA; or "auto" for what validates best.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
@@ -77,6 +85,8 @@ class Classifier(Predictor, abc.ABC):
         n_iter_: The iterations run.
         best_iteration_: The iteration that was kept.
         history_: The objective and the errors at each review.
+        held_out_: A DataFrame of the held-out samples' predictions, by their position in `X`.
+        metric_history_: The validation metric after each generation of its search.
         validation_: What the held-out samples showed, or None without any.
     """
 
@@ -97,6 +107,8 @@ class Classifier(Predictor, abc.ABC):
     keep: str
     validation_fraction: float
     class_weight: Any
+    metric: Any
+    costs: Any
     map: str
     scaling: str
     n_features: int | None
@@ -106,6 +118,7 @@ class Classifier(Predictor, abc.ABC):
 
     n_features_in_: int
     structure_: dict[str, Any]
+    metric_history_: list[float]
 
     @default_torch_state()
     def fit(
@@ -132,6 +145,8 @@ class Classifier(Predictor, abc.ABC):
         seed = distributed.broadcast(draw_seed(self.random_state)) if resume is None else int(resume["seed"])
         encoder = migrations.adapt_encoder(choose_encoder(self.features, X), resume)
         examples = self._read(encoder, X, y, sample_weight, groups, seed)
+        costs = None if self.costs is None else cost_matrix(self.costs, examples.classes)
+        self._check_metric(examples.classes)
         self.read_options_, provenance = {}, migrations.provenance(resume)
         if resume is None:
             setup = self._set_up(examples, encoder, seed)
@@ -156,14 +171,17 @@ class Classifier(Predictor, abc.ABC):
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
 
         networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
-        self.chain_, self.validation_ = finish(
-            examples,
-            folds,
-            setup.chosen.maps,
-            networks,
-            self._shares_units(encoder),
-            seeded(seed, "geometry"),
+        chain, unseen = assemble(examples, setup.chosen, networks, seeded(seed, "geometry"))
+        self.validation_, self.metric_history_ = None, []
+        if unseen:
+            self._fit_decision(chain, unseen, costs, seed)
+            self.validation_ = record(chain, unseen, fresh=False)
+        elif self.metric != "error" or self.costs is not None:
+            raise ValueError("No sample could be held out, and metric and costs need some.")
+        self.drift_reference_ = fit_drift_reference(
+            examples.features[0], examples.duplicates, examples.groups
         )
+        self.chain_ = chain
         return self
 
     @default_torch_state()
@@ -208,6 +226,18 @@ class Classifier(Predictor, abc.ABC):
                 check_number("Each class_weight", weight, least=0)
         else:
             check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
+        if not callable(self.metric):
+            check_choice("metric, unless it is a function,", self.metric, ("error", *METRICS))
+        if self.costs is not None:
+            check_costs(self.costs)
+        if self.costs is not None and self.metric != "error":
+            raise ValueError("metric and costs each choose the label. Give one of them.")
+        if self.costs is not None and self.class_weight is not None:
+            raise ValueError("class_weight would count the costs twice. Put it into the costs.")
+        if (self.costs is not None or self.metric != "error") and not self.validation_fraction:
+            raise ValueError(
+                "metric and costs need held-out samples, so validation_fraction must be above 0."
+            )
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
@@ -277,24 +307,45 @@ class Classifier(Predictor, abc.ABC):
         shared_units, generator = self._shares_units(encoder), seeded(seed, "maps")
         return MapData(examples.features, folds, examples.duplicates, n_features, shared_units, generator)
 
+    def _class_weights(self, examples: TrainingData) -> Tensor:
+        wanted, classes = self.class_weight or {}, examples.classes
+        if wanted == "balanced":
+            return 1 / examples.weights.new_zeros(len(classes)).index_add_(
+                0, examples.labels, examples.weights
+            )
+        named = {find_label(label, classes): weight for label, weight in wanted.items()}
+        if None in named and len(named) <= len(classes):  # As in scikit-learn, unless all classes are named.
+            unknown = listed([label for label in wanted if find_label(label, classes) is None])
+            raise ValueError(f"class_weight names {unknown}, but the classes are {listed(classes.tolist())}.")
+        return examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(classes))])
+
     def _weights(self, examples: TrainingData) -> Tensor:
         """The samples' own, times those of their classes."""
-        if self.class_weight is None:
-            return examples.weights
-        wanted, labels = self.class_weight, examples.labels
-        if wanted == "balanced":
-            by_class = 1 / examples.weights.new_zeros(len(examples.classes)).index_add_(
-                0, labels, examples.weights
-            )
-        else:
-            named = {find_label(label, examples.classes): weight for label, weight in wanted.items()}
-            if None in named and len(named) <= len(examples.classes):  # As in scikit-learn.
-                unknown = [label for label in wanted if find_label(label, examples.classes) is None]
-                classes = listed(examples.classes.tolist())
-                raise ValueError(f"class_weight names {listed(unknown)}, but the classes are {classes}.")
-            by_class = examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(examples.classes))])
-        weights = examples.weights * by_class[labels]
+        weights = examples.weights * self._class_weights(examples)[examples.labels]
         return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
+
+    def _check_metric(self, classes: np.ndarray) -> None:
+        """Before the training, not after it."""
+        if callable(self.metric):
+            apply_metric(
+                self.metric, torch.ones(2, len(classes), len(classes), device=resolve_device(self.device))
+            )
+        if self.metric == "quadratic_kappa" and classes.dtype.kind in "OU":
+            warn(f"quadratic_kappa takes the grades in this order: {listed(classes.tolist())}.")
+
+    def _fit_decision(self, chain: Chain, unseen: Unseen, costs: Tensor | None, seed: int) -> None:
+        weights = self._class_weights(unseen.data).cpu()
+        weights = (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
+        chain.decision = chain.decision.replace(log_class_weights=weights.log())
+        calibrate(chain, unseen)
+        if costs is not None:
+            chain.decision = chain.decision.replace(costs=costs)
+        if self.metric != "error":
+            parts = chain.decision(unseen.scores), unseen.labels, unseen.weights
+            log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in parts)
+            metric = self.metric if callable(self.metric) else METRICS[self.metric]
+            offsets, self.metric_history_ = tune_offsets(metric, log_proba, labels, weights, seed)
+            chain.decision = chain.decision.replace(offsets=distributed.broadcast(offsets).cpu())
 
     def _shares_units(self, encoder: Encoder) -> bool:
         return self.scaling == "shared" or (self.scaling == "auto" and encoder.shared_units)

@@ -1,6 +1,6 @@
 """Turn what users pass to `fit` into checked tensors, within stated limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
 from softmmp_torch.checks import check_number, listed, warn
+from softmmp_torch.decisions.metrics import class_number
 from softmmp_torch.features.encoder import Encoder, as_numpy
 from softmmp_torch.limits import MAX_CLASSES, MAX_COLUMNS, MAX_PAIRS, MAX_VALUES, check_limit
 from softmmp_torch.training import leaks
@@ -30,6 +31,10 @@ class TrainingData:
     """A number that equal samples share."""
     units: Tensor
     """A number shared by samples that stay on one side of every split: duplicates, and a group's."""
+    groups: Tensor | None
+    """The user's own, as numbers."""
+    rows: Tensor
+    """Each sample's position in the user's `X`, on the CPU."""
 
 
 def draw_seed(random_state: Any) -> int:
@@ -64,27 +69,42 @@ def read_examples(
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
     features = encoder.expand(X, copies, generator, device)
-    if features.shape[1] != len(y):
-        raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
-    weights = _read_weights(sample_weight, len(y))
-    if not (used := weights > 0).all():
-        features, y, weights = features[:, torch.from_numpy(used).to(device)], y[used], weights[used]
-        groups = None if groups is None else np.asarray(as_numpy(groups))[used]
-    classes, numbers = np.unique(y, return_inverse=True)
-    if len(classes) < 2:
-        raise ValueError(f"The data has only one class ({classes[0]}); training needs at least two.")
-
-    duplicates = leaks.find_duplicates(features[0].cpu().numpy())
-    units = leaks.join_units(duplicates, as_numpy(groups))
-    relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
-    labels, *rest = (torch.from_numpy(each).to(device) for each in (numbers, relative, duplicates, units))
+    data = _training_data(features, y, sample_weight, groups)
+    if len(data.classes) < 2:
+        raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
     sources = encoder.sources() if isinstance(X, pd.DataFrame) else None
-    if sources and (telling := leaks.leaking_columns(features[0], labels, sources)):
+    if sources and (telling := leaks.leaking_columns(data.features[0], data.labels, sources)):
         warn(
             f"The label is given away by each of these columns alone: {listed(telling)}. "
             "Leave out any that will not be known when you predict."
         )
-    return TrainingData(features, classes, labels, *rest)
+    return data
+
+
+def read_fresh(
+    features: Tensor, y: Any, sample_weight: Any, groups: Any, classes: np.ndarray
+) -> TrainingData:
+    """Labelled samples for a fitted model, with its own classes and their numbers."""
+    data = _training_data(features[None], _read_labels(y), sample_weight, groups)
+    numbers = data.labels.new_tensor([class_number(label, classes, "y") for label in data.classes.tolist()])
+    return replace(data, classes=classes, labels=numbers[data.labels])
+
+
+def _training_data(features: Tensor, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
+    if features.shape[1] != len(y):
+        raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
+    weights, groups = _read_weights(sample_weight, len(y)), leaks.number_groups(as_numpy(groups), len(y))
+    if len(rows := np.flatnonzero(weights)) < len(y):
+        features, y, weights = features[:, torch.from_numpy(rows).to(features.device)], y[rows], weights[rows]
+        groups = None if groups is None else groups[rows]
+    classes, labels = np.unique(y, return_inverse=True)
+    duplicates = leaks.find_duplicates(features[0].cpu().numpy())
+    relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
+    arrays = labels, relative, duplicates, leaks.join_units(duplicates, groups), groups
+    tensors: list[Any] = [
+        None if each is None else torch.from_numpy(each).to(features.device) for each in arrays
+    ]
+    return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc]
 
 
 def _read_labels(y: Any) -> np.ndarray:

@@ -35,17 +35,24 @@ def _collisions(numbers: np.ndarray) -> float:
     return float(np.square(np.bincount(numbers) / len(numbers)).sum())
 
 
-def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:
-    """A number for each sample, shared by those that must stay on one side of every split."""
+def number_groups(groups: Any, samples: int) -> np.ndarray | None:
     if groups is None:
-        return duplicates
-    if np.shape(groups) != duplicates.shape:
-        raise ValueError(f"groups must name one group for each of the {len(duplicates):,} samples.")
+        return None
+    if np.shape(groups) != (samples,):
+        raise ValueError(f"groups must name one group for each of the {samples:,} samples.")
     numbers = pd.factorize(np.asarray(groups))[0]
     if (numbers < 0).any():
         raise ValueError(f"groups has {(numbers < 0).sum():,} gaps. Give every sample a group.")
+    return numbers
+
+
+def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:
+    """A number for each sample, shared by those that must stay on one side of every split."""
+    if (numbers := number_groups(groups, len(duplicates))) is None:
+        return duplicates
     size = 2 * len(numbers)
-    links = coo_array((np.ones(len(numbers)), (numbers, duplicates + len(numbers))), shape=(size, size))
+    ends = np.stack([numbers, duplicates + len(numbers)]).astype(np.int32)  # As scipy 1.11 needs them.
+    links = coo_array((np.ones(len(numbers)), ends), shape=(size, size))
     units = pd.factorize(csgraph.connected_components(links, directed=False)[1][numbers])[0]
     if not units.any():
         raise ValueError(

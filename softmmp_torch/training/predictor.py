@@ -1,10 +1,11 @@
 """The answers of a fitted classifier. It is a thin shell round an encoder and a chain."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from softmmp_torch.chain import Chain, Network
-from softmmp_torch.checks import check_number
+from softmmp_torch.checks import check_number, listed, warn
+from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.importance import permutation_importance
+from softmmp_torch.decisions.sets import MaxMiss, class_thresholds, prediction_sets
+from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold
 from softmmp_torch.devices import default_torch_state, resolve_device
 from softmmp_torch.features.encoder import Encoder, WrappedTransformer
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
@@ -25,6 +29,10 @@ from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import Map
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportedModel, ExportReport, export
+from softmmp_torch.training.inputs import read_fresh
+from softmmp_torch.training.validation import FAMILIARITY_FRACTION, Unseen, calibrate, record
+
+BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,10 @@ class Explanation:
     """"" if accepted, else "ambiguous" or "unfamiliar"."""
     column: np.ndarray
     """For an unfamiliar row of a table, the column most to blame; else ""."""
+    label: np.ndarray
+    """As `predict` gives it; or with `max_miss`, the one class that is left, if one is."""
+    sets: np.ndarray | None
+    """With `max_miss`, as `predict_set` gives them."""
 
 
 class Predictor(ClassifierMixin, BaseEstimator):
@@ -45,12 +57,13 @@ class Predictor(ClassifierMixin, BaseEstimator):
     encoder_: Encoder
     chain_: Chain
     validation_: HeldOut | None
+    drift_reference_: DriftReference | None
     read_options_: dict[str, Any]
     """How files must be read for this model, where that is not the usual way."""
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of the best score."""
-        (best,) = self._answer(X, lambda chain, x: [chain.scores(x).argmax(1)])
+        """The most probable label, or the one that serves `metric` or `costs` best."""
+        (best,) = self._answer(X, lambda chain, x: [chain.decision.label(chain.decision(chain.scores(x)))])
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -73,23 +86,65 @@ class Predictor(ClassifierMixin, BaseEstimator):
         probabilities, confidence = self._answer(X, lambda chain, x: chain(x)[1:3])
         return probabilities, confidence
 
-    def explain(self, X: Any, threshold: float) -> Explanation:
-        """`assess`, and why each sample with a confidence below `threshold` is rejected."""
+    def predict_set(self, X: Any, max_miss: MaxMiss = 0.05, certainty: float | None = None) -> np.ndarray:
+        """`[samples, classes]`: true for the classes that cannot be ruled out.
+
+        Each class is left out of at most `max_miss` of its own samples' sets: on average, or with a
+        `certainty`. A dict gives rates by label; a class without one is in the sets where it is predicted.
+        A clearly unfamiliar sample has no class in its set, or all of them.
+        """
+        return np.asarray(self.explain(X, max_miss=max_miss, certainty=certainty).sets)
+
+    def explain(
+        self,
+        X: Any,
+        threshold: float = 0.0,
+        *,
+        max_miss: MaxMiss | None = None,
+        certainty: float | None = None,
+        monitor: DriftMonitor | None = None,
+    ) -> Explanation:
+        """`assess`, and why a sample is rejected for a confidence below `threshold`, or for its set.
+
+        A `monitor`, from `drift_monitor`, gets to see the samples too.
+        """
         check_is_fitted(self)
-        sources = self.encoder_.sources()
+        sources, by_class, lowest = self.encoder_.sources(), None, 0.0
+        if max_miss is not None:
+            by_class = self.class_thresholds(max_miss, certainty)
+            lowest = lowest_threshold(self._held_out(), len(self.classes_))
 
         def judge(chain: Chain, x: Tensor) -> list[Tensor]:
-            answer = chain(x)
-            rejected = answer.confidence < threshold
-            unfamiliar, culprit = rejected & chain.is_unfamiliar(answer), torch.full_like(answer.label, -1)
+            label, probabilities, confidence, familiarity = answer = chain(x)
+            rejected, sets = confidence < threshold, label[:, None]
+            unfamiliar = (confidence < max(threshold, lowest)) & chain.is_unfamiliar(answer)
+            culprit = torch.full_like(label, -1)
             if sources and unfamiliar.any():
-                culprit[unfamiliar] = chain.blame(x[unfamiliar], answer.label[unfamiliar])
-            return [answer.probabilities, answer.confidence, rejected.long() + unfamiliar, culprit]
+                culprit[unfamiliar] = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
+            if by_class is not None:
+                confidences = chain.confidences(answer)
+                sets = prediction_sets(confidences, label, by_class, unfamiliar)
+                rejected |= sets.sum(1) != 1
+                label = torch.where(rejected, label, sets.byte().argmax(1))
+                confidence = confidences.gather(1, label[:, None])[:, 0]
+            if monitor:
+                monitor.update(x, familiarity)
+            return [probabilities, confidence, rejected.long() + unfamiliar, culprit, label, sets]
 
-        probabilities, confidence, reason, culprit = self._answer(X, judge)
-        reasons = np.array(["", "ambiguous", "unfamiliar"])
-        columns = np.array([*(sources or ()), ""], dtype=object)
-        return Explanation(probabilities, confidence, reasons[reason], columns[culprit])
+        probabilities, confidence, reason, culprit, label, sets = self._answer(X, judge)
+        return Explanation(
+            probabilities,
+            confidence,
+            reason=np.array(["", "ambiguous", "unfamiliar"])[reason],
+            column=np.array([*(sources or ()), ""], dtype=object)[culprit],
+            label=self.classes_[label],
+            sets=None if by_class is None else sets,
+        )
+
+    def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
+        """The least confidence at which `predict_set` keeps each class."""
+        check_number("certainty", certainty, least=0.5, most=0.999999, words=[None])
+        return class_thresholds(self._held_out(), self.classes_, max_miss, certainty)
 
     def reject_threshold(self, max_error: float, certainty: float | None = None) -> float:
         """The least `confidence` to accept, for at most `max_error` errors among the accepted.
@@ -97,12 +152,48 @@ class Predictor(ClassifierMixin, BaseEstimator):
         It is an estimate from the held-out samples, which new data meets on average. With a
         `certainty`, such as 0.95, it is a bound that holds with that probability.
         """
-        check_is_fitted(self)
         check_number("max_error", max_error, least=0, most=1)
         check_number("certainty", certainty, least=0.5, most=0.999999, words=[None])
-        if self.validation_ is None:
-            raise ValueError("This model was trained without validation data to fit a threshold on.")
-        return self.chain_.reject_threshold(self.validation_, max_error, certainty)
+        held_out = self._held_out()
+        return self.chain_.reject_threshold(held_out, max_error, certainty)
+
+    def drift(self, X: Any) -> Drift:
+        """Whether a batch, or an iterator of its blocks, is unlike the data that the promises rest on."""
+        monitor = self.drift_monitor()
+        for block in X if isinstance(X, Iterator) else [X]:
+            self.explain(block, monitor=monitor)
+        return monitor.result()
+
+    def drift_monitor(self) -> DriftMonitor:
+        check_is_fitted(self)
+        reference, held_out = self.drift_reference_, self.validation_
+        if held_out:
+            size = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
+        else:
+            size = FAMILIARITY_FRACTION * (float(reference.size) if reference else 1)
+        return DriftMonitor(reference, size, self.encoder_.sources())
+
+    @default_torch_state()
+    def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh samples.
+
+        Nothing is trained, and the metric's offsets stay.
+        """
+        check_is_fitted(self)
+        features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
+        data = read_fresh(features, y, sample_weight, groups, self.classes_)
+        if (count := len(data.labels)) < MIN_SAMPLES:
+            raise ValueError(f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}.")
+        if absent := sorted(set(range(len(self.classes_))) - set(data.labels.tolist())):
+            warn(f"With no sample here, these count as very rare: {listed(self.classes_[absent].tolist())}.")
+        with torch.no_grad():
+            parts = [self.chain_.like(x).measure(x) for x in data.features[0].split(BLOCK_ROWS)]
+        scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
+        unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
+        calibrate(chain := copy.deepcopy(self.chain_), unseen)
+        model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
+        model.drift_reference_ = fit_drift_reference(data.features[0], data.duplicates, data.groups)
+        return model
 
     @default_torch_state()
     def column_importance(self, X: Any) -> pd.Series:
@@ -138,6 +229,13 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return export(self, Path(path))
 
     @property
+    def held_out_(self) -> pd.DataFrame:
+        try:
+            return self._held_out().to_frame(self.classes_)
+        except ValueError as error:
+            raise AttributeError(str(error)) from None
+
+    @property
     def network_(self) -> Network:
         return self.chain_.network
 
@@ -162,6 +260,14 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "chain_")
 
+    def _held_out(self) -> HeldOut:
+        check_is_fitted(self)
+        if self.validation_ is None:
+            raise ValueError(
+                "This model was trained without validation data to fit a threshold on. Recalibrate it."
+            )
+        return self.validation_
+
     @default_torch_state()
     def _answer(self, X: Any, ask: Callable[[Chain, Tensor], Sequence[Tensor]]) -> list[np.ndarray]:
         """What `ask` gets from the chain, for all of `X`, a bounded number of samples at a time."""
@@ -174,7 +280,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def _blocks(self, X: Any, device: torch.device) -> Iterator[Tensor]:
         width = len(self.chain_.map.scaling.middles)
-        step = max(1, min(2048, 2**22 // width)) * (1 if device.type == "cpu" else 16)
+        step = max(1, min(BLOCK_ROWS, 2**22 // width)) * (1 if device.type == "cpu" else 16)
         pieces = [X]
         if sparse.issparse(X) and X.shape[0] > step:  # Too large, perhaps, to be made dense whole.
             rows = X.tocsr()

@@ -1,6 +1,7 @@
-"""What the held-out samples tell: the calibration, the scale of familiarity, and the reject thresholds."""
+"""What the held-out samples decide: the calibration, the label's rule, familiarity's scale and the record."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,72 +9,105 @@ from torch import Tensor
 from softmmp_torch.chain import Chain, Network
 from softmmp_torch.decisions.calibration import fit_calibration, log_loss
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import EXEMPLARS, MAX_AXES, Geometry, fit_familiarity, fit_geometry
+from softmmp_torch.decisions.familiarity import EXEMPLARS, MAX_AXES, Geometry, fit_geometry
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.folds import Folds, assign_folds
-from softmmp_torch.maps.base import Map
+from softmmp_torch.folds import assign_folds
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.training.inputs import TrainingData
 
+MIN_AXES, SAMPLES_PER_AXIS = 16, 8
+"""Familiarity takes so few axes that a fold's distances are like the final model's."""
+FAMILIARITY_FRACTION = 0.2
+"""Held out for familiarity alone, in a fit without validation."""
 
-def finish(
-    examples: TrainingData,
-    folds: Folds,
-    maps: Sequence[Map],
-    networks: Sequence[Network],
-    shared_units: bool,
-    generator: torch.Generator,
-) -> tuple[Chain, HeldOut | None]:
-    """Join fold 0's map and network into a chain, with what the other folds show on unseen samples."""
-    x, labels = examples.features[0], folds.labels
+
+@dataclass(frozen=True)
+class Unseen:
+    """What `Chain.measure` gives for samples that their model never trained on. All on the CPU."""
+
+    data: TrainingData
+    places: Tensor
+    """In `data`."""
+    scores: Tensor
+    measures: Tensor
+
+    @property
+    def labels(self) -> Tensor:
+        return self.data.labels.cpu()[self.places]
+
+    @property
+    def weights(self) -> Tensor:
+        return self.data.weights.cpu()[self.places]
+
+
+def assemble(
+    data: TrainingData, fitted: FoldMaps, networks: Sequence[Network], generator: torch.Generator
+) -> tuple[Chain, Unseen | None]:
+    """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds."""
+    x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
     order = torch.randperm(len(x), generator=generator).to(x.device)
-
-    # A fold's distances must be like the final model's: so few axes, and no more exemplars than a fold has.
-    unseen = (
-        folds.held_out_by if folds.n_folds > 1 else assign_folds(labels, 0.2, generator, examples.units)
-    ) == 1
-    sizes = min(MAX_AXES, max(16, len(x) // 8)), min(EXEMPLARS, int((~unseen).sum()))
+    validated = folds.n_folds > 1
+    parts = (
+        folds.held_out_by if validated else assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
+    )
+    sizes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS)), min(EXEMPLARS, int((parts != 1).sum()))
 
     def geometry(rows: Tensor, scaling: Scaling) -> Geometry:
         chosen = order[rows[order]]
         return fit_geometry(x[chosen], labels[chosen], scaling, folds.n_classes, *sizes)
 
     final = geometry(folds.weights[0] > 0, maps[0].scaling)
-    if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
-        seen, unseen = (~unseen, unseen) if unseen.any() else (~unseen, ~unseen)
-        scaling = fit_scaling(x[seen], labels[seen], shared_units)
-        familiarity = fit_familiarity(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))
-        decision = Decision(calibration=torch.ones(2))
-        return Chain(maps[0], networks[0], decision, geometry=final, familiarity=familiarity).cpu(), None
+    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=final)
+    if not validated:  # Familiarity needs unseen samples all the same, but no network for them.
+        seen = parts != 1
+        unseen = seen if seen.all() else ~seen
+        scaling = fit_scaling(x[seen], labels[seen], fitted.data.shared_units)
+        chain.fit_scale(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))
+        return chain.cpu(), None
 
-    parts = []
+    results = []
     for fold in range(1, folds.n_folds):
-        rows, scaling = folds.held_out_by == fold, maps[fold].scaling
+        rows, scaling = parts == fold, maps[fold].scaling
         scores = networks[fold](folds.x[fold, 0, rows])
-        parts.append((scores, _measure(geometry(~rows, scaling), scaling, x[rows], scores.argmax(1))))
-    scores, measures = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-    truth, weights, duplicates = (
-        t[folds.held_out].cpu() for t in (labels, examples.weights, examples.duplicates)
-    )
-
-    decision = Decision(
-        calibration=fit_calibration(scores, truth, folds.sample_weights[folds.held_out].cpu())
-    )
-    familiarity, log_proba = fit_familiarity(measures), decision(scores)
-    validation = HeldOut(
-        decision.calibration,
-        log_losses=torch.tensor(
-            [log_loss(each, truth, weights) for each in (scores.log_softmax(1), log_proba)]
-        ),
-        confidence=decision.confidence(log_proba, familiarity(measures).double()),
-        wrong=scores.argmax(1) != truth,
-        weights=weights,
-        repeats=duplicates.bincount()[duplicates].double().mean(),
-    )
-    return Chain(maps[0], networks[0], decision, geometry=final, familiarity=familiarity).cpu(), validation
+        results.append((scores, _measure(geometry(~rows, scaling), scaling, x[rows], scores.argmax(1))))
+    scores, measures = (torch.cat(each).cpu() for each in zip(*results, strict=True))
+    return chain.cpu(), Unseen(data, folds.held_out.cpu(), scores, measures)
 
 
 def _measure(geometry: Geometry, scaling: Scaling, x: Tensor, classes: Tensor) -> Tensor:
-    placed = Geometry(**{name: tensor.to(x.dtype) for name, tensor in geometry.state_dict().items()})
+    placed = geometry.double() if x.dtype == torch.float64 else geometry
     parts = zip(x.split(2048), classes.split(2048), strict=True)
     return torch.cat([placed(rows, scaling, predicted) for rows, predicted in parts]).float()
+
+
+def calibrate(chain: Chain, unseen: Unseen) -> None:
+    """Fit the chain's calibration and its familiarity's scale, in place."""
+    decision, labels, weights = chain.decision, unseen.labels, unseen.weights
+    shares = torch.zeros_like(decision.biases).index_add_(0, labels, weights / weights.mean()).log1p()
+    covariates = torch.stack([shares, decision.log_class_weights, decision.biases], dim=1)
+    calibration, biases = fit_calibration(unseen.scores, labels, weights, covariates)
+    chain.decision = decision.replace(calibration=calibration, biases=biases)
+    chain.fit_scale(unseen.measures)
+
+
+def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
+    data, labels, weights = unseen.data, unseen.labels, unseen.weights
+    answer, duplicates = chain.answer(unseen.scores, unseen.measures), data.duplicates.cpu()[unseen.places]
+    log_probas = unseen.scores.log_softmax(1), chain.decision(unseen.scores)
+    return HeldOut(
+        chain.decision.calibration,
+        log_losses=torch.tensor([log_loss(each, labels, weights) for each in log_probas]),
+        confidence=answer.confidence,
+        wrong=answer.label != labels,
+        weights=weights,
+        groups=duplicates if data.groups is None else data.groups.cpu()[unseen.places],
+        copies=duplicates.bincount()[duplicates].double(),
+        fresh=torch.tensor(fresh),
+        rows=data.rows[unseen.places],
+        labels=labels,
+        predicted=answer.label,
+        probabilities=answer.probabilities.gather(1, torch.stack([labels, answer.label], dim=1)),
+        label_confidence=chain.confidences(answer).gather(1, labels[:, None])[:, 0],
+        familiarity=answer.familiarity,
+    )

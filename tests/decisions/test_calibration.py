@@ -8,8 +8,8 @@ from softmmp_torch.decisions.calibration import (
     brier_score,
     calibrated_log_proba,
     fit_calibration,
-    rejection_curve,
 )
+from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.folds import Folds, assign_folds
 
 
@@ -21,9 +21,17 @@ def truth():
 
 def test_calibration_recovers_the_true_temperature(truth):
     logits, labels, weights = truth
-    calibration = fit_calibration(30 * logits, labels, weights)
+    calibration, biases = fit_calibration(30 * logits, labels, weights, torch.zeros(4, 1))
     assert calibration.tolist() == pytest.approx([30, 1], rel=0.1)
-    assert torch.equal(calibrated_log_proba(logits, calibration).argmax(1), logits.argmax(1))
+    assert biases.abs().max() < 0.1
+
+
+def test_each_class_gets_its_share_of_the_probability(truth):
+    logits, labels, weights = truth
+    scores = logits + torch.tensor([2.0, 0, 0, 0])
+    proba = calibrated_log_proba(scores, *fit_calibration(scores, labels, weights, torch.zeros(4, 1))).exp()
+    assert scores.softmax(1)[:, 0].mean() > 0.4
+    assert proba.mean(0).tolist() == pytest.approx((labels.bincount() / 5000).tolist(), abs=0.01)
 
 
 def test_the_brier_score_is_that_of_the_best_temperature(truth):

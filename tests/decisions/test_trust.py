@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.decisions.decision import Decision, confidence
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.folds import assign_folds
 from softmmp_torch.training.leaks import find_duplicates
 
 
@@ -21,11 +22,11 @@ def shifted(samples, separation, seed=0):
     return x, y
 
 
-def held_out(confidence, wrong):
-    confidence, one = torch.from_numpy(confidence), torch.tensor(1.0)
-    return HeldOut(
-        torch.ones(2), torch.ones(2), confidence, torch.from_numpy(wrong), torch.ones_like(confidence), one
-    )
+def held_out(confidence, wrong, weights=1.0, groups=None, copies=1.0):
+    confidence, ones = torch.from_numpy(confidence), torch.ones(len(wrong)).double()
+    groups = torch.arange(len(wrong)) if groups is None else torch.from_numpy(groups)
+    parts = confidence, torch.from_numpy(wrong), ones * weights, groups, ones * copies
+    return HeldOut(torch.ones(2), torch.ones(2), *parts, fresh=torch.tensor(False))
 
 
 def test_on_wide_data_a_held_out_row_fares_as_a_fresh_one(quick):
@@ -127,7 +128,8 @@ def test_copies_of_a_sample_add_no_certainty(quick):
 
 def test_an_outlier_score_multiplies_the_odds_of_a_mistake():
     log_proba = torch.tensor([[0.8, 0.2]]).log()
-    ordinary, doubled = (Decision.confidence(log_proba, torch.tensor([score])) for score in (-5.0, 2.0))
+    odds = Decision.neutral(2).odds_against(log_proba, torch.tensor([0]))
+    ordinary, doubled = (confidence(odds, torch.tensor([score])) for score in (-5.0, 2.0))
     assert (ordinary.item(), doubled.item()) == pytest.approx((0.8, 0.8 / 1.2), abs=2e-3)
 
 
@@ -135,3 +137,40 @@ def test_rows_of_a_few_values_that_repeat_by_chance_are_no_duplicates():
     rng = np.random.default_rng(0)
     assert len(set(find_duplicates(rng.integers(2, size=(400, 3))))) == 400
     assert len(set(find_duplicates(np.tile(rng.integers(2, size=(40, 30)), (10, 1))))) == 40
+
+
+def test_the_least_confident_are_rejected_at_any_error_rate():
+    record = held_out(np.linspace(0.4, 0.9, 1000), np.zeros(1000, dtype=bool))
+    assert (record.confidence < thresholds.lowest_threshold(record, 3)).sum() == 19
+
+
+def test_the_bound_is_on_the_weighted_error():
+    rng, doubt = np.random.default_rng(0), np.linspace(0, 0.08, 20_000)
+    wrong = rng.random(20_000) < doubt
+    weights = torch.tensor(1.0 + 5 * wrong)
+    sure = 1 - doubt >= thresholds.bound(held_out(1 - doubt, wrong, weights), 0.05, 0.95)
+    assert 0.02 < np.average(wrong[sure], weights=weights[sure]) < 0.05
+
+
+def test_a_group_counts_as_one_sample():
+    clean = np.full(2000, 0.999), np.zeros(2000, dtype=bool)
+    assert thresholds.bound(held_out(*clean, groups=np.arange(2000) // 10), 0.05, 0.95) == 0.999
+    with pytest.raises(ValueError, match=r"worth 40 independent ones\. It would take about 7"):
+        thresholds.bound(held_out(*clean, groups=np.arange(2000) // 50), 0.05, 0.95)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_one_common_row_neither_ruins_the_bound_nor_hides_in_it(is_wrong):
+    common = np.arange(3000) >= 2000
+    groups, copies = np.arange(3000).clip(max=2000), torch.tensor(1.0 + 999 * common)
+    record = held_out(np.where(common, 0.99, 0.999), common & is_wrong, groups=groups, copies=copies)
+    assert thresholds.bound(record, 0.01, 0.95) == (0.999 if is_wrong else 0.99)
+
+
+@pytest.mark.parametrize("case", ["rare class", "huge group", "neither"])
+def test_all_rows_are_held_out_in_turn_where_one_fold_would_tell_too_little(case):
+    rows = torch.arange(12_000)
+    labels = (rows % (100 if case == "rare class" else 2) == 0).long()
+    units = (rows - 2999).relu() if case == "huge group" else rows
+    held = (assign_folds(labels, 0.2, torch.Generator(), units) > 0).float().mean()
+    assert held == pytest.approx(0.2 if case == "neither" else 1)

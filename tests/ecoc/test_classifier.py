@@ -116,3 +116,9 @@ def test_from_two_classes_to_a_thousand(classes, bits, least_accuracy):
     model = ECOCClassifier(**settings).fit(x, y)
     assert check_code(model.code_).shape == (classes, bits)
     assert model.score(x, y) > least_accuracy
+
+
+def test_a_rare_class_is_shown_more_often():
+    x, y = make_blobs([1000, 2], centers=[[0, 0], [3, 3]], random_state=0)
+    trainer = ECOCClassifier(validation_fraction=0, random_state=0).make_trainer(x, y)
+    assert trainer.folds.labels[trainer.shown].bincount().tolist() == [1000, 26]

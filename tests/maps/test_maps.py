@@ -92,7 +92,9 @@ def test_a_folds_scaling_never_sees_what_it_holds_out():
 
 def test_a_sample_is_not_known_by_its_duplicates():
     x, y = torch.randn(150, 30).repeat(2, 1), torch.arange(300) % 2
-    evidence = EvidenceMap.fit(map_data(x, y, torch.arange(300) % 150)).cross_fitted[0, 0]
+    fitted = EvidenceMap.fit(map_data(x, y, torch.arange(300) % 150))
+    evidence = fitted.cross_fitted[0, 0]
+    assert len(fitted.maps[0].ensemble.landmarks) == 150
     assert (evidence.argmax(1) == y).float().mean() < 0.7
 
 

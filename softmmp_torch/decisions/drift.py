@@ -1,0 +1,105 @@
+"""Drift detection: Kolmogorov-Smirnov tests of a batch's familiarity and of each of its features.
+
+A test needs only the counts below a few fixed quantiles, so any number of rows can stream past.
+"""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from softmmp_torch.fitted import FittedModule
+
+QUANTILES = 19
+MAX_REFERENCE_SAMPLES = 20_000
+FALSE_ALARMS = 0.005
+"""The level of the familiarity's test, and of the features' tests together."""
+NEGLIGIBLE_SHIFT = 0.07
+"""A distance that no count of rows makes an alarm. The final model differs about so much from its folds'."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    alarm: bool
+    """Whether the batch is unlike the data that the model's promises rest on."""
+    columns: list[str]
+    """After an alarm, a table's columns that moved, the most shifted first."""
+    shifts: pd.Series
+    """By column: the largest difference between the two cumulative distributions."""
+    familiarity_shift: float
+    samples: int
+
+
+class DriftReference(FittedModule):
+    edges: Tensor
+    """`[features, quantiles]`. The last is infinite, so that only gaps lie above it."""
+    shares: Tensor
+    """Of the reference samples, at or below each edge."""
+    size: Tensor
+    """How many independent samples the reference is worth."""
+    group_size: Tensor
+    """How many rows of a batch count as one, as they come in groups."""
+
+
+def fit_drift_reference(x: Tensor, duplicates: Tensor, groups: Tensor | None) -> DriftReference:
+    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:MAX_REFERENCE_SAMPLES]
+    x, distinct = x[rows.to(x.device)].cpu().double(), len(duplicates.cpu()[rows].unique())
+    ordered = x.T.nan_to_num(torch.inf).sort().values
+    edges = ordered[:, torch.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
+    edges = edges.nan_to_num(posinf=1e300)
+    edges += 1e-6 * edges.abs()  # A value that many rows share must stay below its edge in any precision.
+    edges[:, -1] = torch.inf
+    members = torch.ones(len(x)) if groups is None else groups.cpu().bincount().float()
+    group_size = members.square().sum() / members.sum()
+    size = torch.minimum(members.sum() / group_size, torch.tensor(distinct))
+    return DriftReference(edges=edges, shares=_counts(x, edges) / len(x), size=size, group_size=group_size)
+
+
+def _counts(x: Tensor, edges: Tensor) -> Tensor:
+    """`[features, edges]`: the samples at or below each edge. A gap is below none."""
+    columns = x.T.cpu().double().contiguous()
+    bins = torch.searchsorted(edges, columns).masked_fill_(columns.isnan(), edges.shape[1])
+    counts = torch.zeros(len(edges), edges.shape[1] + 1, dtype=torch.long)
+    return counts.scatter_add_(1, bins, torch.ones_like(bins)).cumsum(1)[:, :-1]
+
+
+class DriftMonitor:
+    """`update` it with each block of a batch, and then ask for the `result`."""
+
+    def __init__(self, reference: DriftReference | None, held_out: float, sources: list[str] | None) -> None:
+        """`held_out` is the effective count of the samples that gave familiarity its scale."""
+        self.reference, self.held_out, self.sources = reference, held_out, sources
+        self.levels = torch.arange(1, QUANTILES + 1, dtype=torch.float64)[None] / (QUANTILES + 1)
+        self.samples, self.below_levels = 0, torch.zeros_like(self.levels)
+        self.below_edges = torch.zeros_like(self.levels[:0] if reference is None else reference.edges)
+
+    def update(self, features: Tensor, familiarity: Tensor) -> None:
+        self.samples += len(features)
+        self.below_levels += _counts(familiarity[:, None], self.levels)
+        if self.reference is not None:
+            self.below_edges += _counts(features, self.reference.edges)
+
+    def result(self) -> Drift:
+        samples, reference = max(1, self.samples), self.reference
+        size = samples / (1 if reference is None else float(reference.group_size))
+        # One-sided, as a batch that is more ordinary than usual breaks no promise.
+        shift = max(0.0, float((self.below_levels / samples - self.levels).max()))
+        alarm = shift > _critical_distance(size, self.held_out, FALSE_ALARMS)
+        shifts, moved = pd.Series(dtype=float), []
+        if reference is not None and self.samples:
+            distances = (self.below_edges / samples - reference.shares).abs().amax(1)
+            sizes = size, float(reference.size)
+            alarm |= float(distances.max()) > _critical_distance(*sizes, FALSE_ALARMS / 2 / len(distances))
+            if self.sources:
+                shifts = (
+                    pd.Series(distances, self.sources).groupby(level=0).max().sort_values(ascending=False)
+                )
+                moved = shifts.index[shifts > _critical_distance(*sizes, FALSE_ALARMS)].tolist()
+        return Drift(alarm, moved if alarm else [], shifts, shift, self.samples)
+
+
+def _critical_distance(size: float, other_size: float, level: float) -> float:
+    """Smirnov's, for a one-sided test, widened by the negligible shift."""
+    return math.hypot(math.sqrt(-math.log(level) / 2 * (1 / size + 1 / other_size)), NEGLIGIBLE_SHIFT)

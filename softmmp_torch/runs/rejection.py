@@ -1,0 +1,86 @@
+"""What the rejection flags ask of a model."""
+
+import logging
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+from softmmp_torch.checks import DataWarning, check_number, listed
+from softmmp_torch.decisions.drift import Drift, DriftMonitor
+from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.predictor import Explanation
+
+FLAGS = "reject", "max_error", "max_miss", "certainty"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """With neither a threshold nor `max_miss`, it accepts everything."""
+
+    threshold: float | None = None
+    max_miss: dict[str | None, float] | None = None
+    certainty: float | None = None
+
+    @classmethod
+    def of(cls, model: Classifier, flags: dict[str, Any]) -> Self:
+        check_flags(flags)
+        threshold, rate, misses, certainty = (flags.get(name) for name in FLAGS)
+        if misses:
+            model.class_thresholds(max_miss := parse_max_miss(misses), certainty)  # It warns, this once.
+            return cls(None, max_miss, certainty)
+        if rate is not None:
+            threshold = model.reject_threshold(rate, certainty)
+        if threshold is not None and model.validation_ is not None:
+            sure = model.validation_.confidence >= threshold
+            log.info(
+                "Rejecting below a confidence of %.9g. By %d held-out samples, expect to accept %.1f%%.",
+                threshold,
+                len(sure),
+                100 * float(sure.double().mean()),
+            )
+            if rate is not None and len(sure) * rate < 1:
+                log.warning("That is too few to measure an error rate of %g.", rate)
+        return cls(threshold)
+
+    def __bool__(self) -> bool:
+        return self.threshold is not None or self.max_miss is not None
+
+    def explain(self, model: Classifier, x: Any, monitor: DriftMonitor | None = None) -> Explanation:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "These classes have too few", DataWarning)
+            options: dict[str, Any] = {"max_miss": self.max_miss, "certainty": self.certainty}
+            return model.explain(x, self.threshold or 0.0, monitor=monitor, **options)
+
+
+def check_flags(flags: dict[str, Any]) -> None:
+    check_number("--reject", flags.get("reject"), least=0, most=1, words=[None])
+    check_number("--max-error", flags.get("max_error"), least=0, most=1, words=[None])
+    check_number("--certainty", flags.get("certainty"), least=0.5, most=0.999999, words=[None])
+    parse_max_miss(flags.get("max_miss") or [])
+    if flags.get("certainty") is not None and flags.get("max_error") is None and not flags.get("max_miss"):
+        raise ValueError("--certainty goes with --max-error or --max-miss.")
+
+
+def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
+    """From RATE and LABEL=RATE. A label may itself hold an equals sign."""
+    rates: dict[str | None, float] = {}
+    for flag in flags:
+        label, equals, rate = flag.rpartition("=")
+        try:
+            rates[label if equals else None] = number = float(rate)
+        except ValueError:
+            raise ValueError(f"--max-miss must be RATE or LABEL=RATE, such as 0.05; got {flag!r}.") from None
+        check_number("--max-miss", number, above=0, most=0.5)
+    return rates
+
+
+def warn_of_drift(drift: Drift) -> None:
+    if drift.alarm:
+        log.warning(
+            "These %d samples are unlike the training data.%s Error rates that were promised may not hold. "
+            "If this is the new normal, label some such samples and give them to `softmmp calibrate`.",
+            drift.samples,
+            f" The columns that moved most are {listed(drift.columns)}." * bool(drift.columns),
+        )
