@@ -20,7 +20,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev,onnx,pretrained]"
+	$(BIN)/pip install --quiet --editable ".[dev,onnx,pretrained,text]"
 	touch $@
 
 bench: install

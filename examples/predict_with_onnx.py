@@ -13,27 +13,32 @@ import numpy as np
 import onnxruntime
 
 GAPS = {"", "?", "NA", "NaN"}
+BOOLEANS = {"true": "1", "false": "0"}
 
 
 def number(cell: str, categories: list[str] | None) -> float:
     """A category goes in as its place in the model's list, or as -1 if it is not there."""
-    if cell in GAPS:
-        return np.nan
-    if categories is None:
-        return float({"True": 1, "False": 0}.get(cell, cell))
-    return categories.index(cell) if cell in categories else -1
+    plain = BOOLEANS.get(cell.lower(), cell)
+    if categories is None or (cell in GAPS and cell not in categories):
+        return np.nan if cell in GAPS else float(plain)
+    spellings = cell, plain, cell.removesuffix(".0")  # pandas writes 3.0 for 3 in a column with gaps.
+    return next((categories.index(each) for each in spellings if each in categories), -1)
+
+
+def encode(table: str, about: dict) -> np.ndarray:
+    """For columns of plain numbers and of categories. The metadata's `units` name any others."""
+    with Path(table).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    categories = about["categories"]
+    return np.array([[number(row[n].strip(), categories.get(n)) for n in about["columns"]] for row in rows])
 
 
 def predict(model: str, table: str, max_error: str = "0.02") -> list[object]:
     """Each row's label, or None for "I don't know"."""
     session = onnxruntime.InferenceSession(model)
     about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-    with Path(table).open(encoding="utf-8-sig", newline="") as file:
-        rows = [
-            [number(row[name], about["categories"].get(name)) for name in about["columns"]]
-            for row in csv.DictReader(file)
-        ]
-    label, confidence = session.run(["label", "confidence"], {"input": np.array(rows, dtype=np.float32)})
+    dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
+    label, confidence = session.run(["label", "confidence"], {"input": encode(table, about).astype(dtype)})
     accepted = confidence >= about["thresholds"][max_error]
     return [about["labels"][k] if sure else None for k, sure in zip(label, accepted, strict=True)]
 

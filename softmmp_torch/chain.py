@@ -82,15 +82,33 @@ class Chain(nn.Module):
         return self.network(self.map(features))
 
     def forward(self, features: Tensor) -> Answer:
-        return self.answer(*self.measure(features))
+        log_proba = self.log_proba(features)
+        return self.answer(log_proba, self.measure(features, log_proba.argmax(1)))
 
-    def measure(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores, and the measures that the confidence rests on. No held-out sample has a say in them."""
-        scores = self.scores(features)
-        return scores, self.geometry(features, self.map.scaling, scores.argmax(1))
+    def log_proba(self, features: Tensor) -> Tensor:
+        """A sample with gaps gets the mean over several imputations. So a gap costs confidence only as far
+        as the label depends on it."""
+        geometry, samples = self.geometry, features.shape[0]
+        if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
+            return self.decision(self.scores(features))
+        rows = geometry.gaps(features)
+        draws = geometry.impute(features[rows], self.map.scaling).where(
+            geometry.unmarked, features[rows, None]
+        )
+        log_proba = self.decision(self.scores(torch.cat([features, draws.flatten(0, 1)])))
+        means = log_proba[samples:].unflatten(0, draws.shape[:2]).logsumexp(1).log_softmax(1)
+        return log_proba[:samples].index_put((rows,), means)
 
-    def answer(self, scores: Tensor, measures: Tensor) -> Answer:
-        log_proba, outlier_score = self.decision(scores), self.familiarity(measures).double()
+    def watched(self, features: Tensor) -> Tensor:
+        """Without those whose change is no drift, such as the season."""
+        return features.masked_fill(self.geometry.ignored.to(features.device), 0)
+
+    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
+        """What the confidence rests on besides the probabilities, given the most probable classes."""
+        return self.geometry(features, self.map.scaling, classes)
+
+    def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
+        outlier_score = self.familiarity(measures).double()
         label = self.decision.label(log_proba)
         sure = confidence(self.decision.odds_against(log_proba, label), outlier_score)
         return Answer(label, log_proba.exp(), sure, p_value(outlier_score))
@@ -149,12 +167,16 @@ class ResemblanceChain(Chain):
     def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
         return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
 
-    def measure(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        z = self.map(features)
-        return self.network(z), self.network.resemblance(z)
+    def log_proba(self, features: Tensor) -> Tensor:
+        return self.decision(self.scores(features))
 
-    def answer(self, scores: Tensor, measures: Tensor) -> Answer:
-        log_proba = self.decision(scores)
+    def watched(self, features: Tensor) -> Tensor:
+        return features
+
+    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
+        return self.network.resemblance(self.map(features))
+
+    def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
         return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
 
     def fit_scale(self, measures: Tensor) -> None:

@@ -58,3 +58,7 @@ def require(module: str, purpose: str, command: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtra(f"{purpose} needs the package {error.name}. To install it: {command}") from None
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

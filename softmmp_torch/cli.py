@@ -33,6 +33,7 @@ COLUMN_FLAGS = {
     "ignore": "leave a column out",
     "categorical": "take a column for categories",
     "numeric": "take a column for numbers",
+    "text": "take a column for text",
 }
 
 
@@ -119,7 +120,10 @@ def _train(arguments: argparse.Namespace) -> None:
 def _files(arguments: argparse.Namespace) -> dict[str, Any]:
     """The path flags, as they go into the `data` group of the config."""
     if arguments.data is None:
-        if any(getattr(arguments, flag) for flag in ("test_data", "label", "groups", *COLUMN_FLAGS)):
+        if any(
+            getattr(arguments, flag)
+            for flag in ("test_data", "label", "groups", "text_model", "decimal", *COLUMN_FLAGS)
+        ):
             raise ValueError("--test-data and the flags that name columns go with --data.")
         return {}
     return {
@@ -128,7 +132,7 @@ def _files(arguments: argparse.Namespace) -> dict[str, Any]:
         "test_path": arguments.test_data and str(arguments.test_data.absolute()),
         "label": _label(arguments.data, arguments.label),
         "groups": arguments.groups,
-        **{flag: getattr(arguments, flag) for flag in COLUMN_FLAGS},
+        **{flag: getattr(arguments, flag) for flag in (*COLUMN_FLAGS, "text_model", "decimal")},
     }
 
 
@@ -166,6 +170,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         train.add_argument(
             f"--{flag}", action="append", default=[], metavar="COLUMN", help=f"{purpose}; repeatable"
         )
+    train.add_argument("--text-model", metavar="NAME", help="a sentence-transformers model for text columns")
+    train.add_argument(
+        "--decimal", choices=["point", "comma"], help="the mark, where the cells leave it open"
+    )
     train.add_argument(
         "--costs",
         type=Path,

@@ -1,55 +1,71 @@
-"""Weka's ARFF: a header that declares the columns, then rows as in CSV."""
+"""Weka's ARFF: a header that declares the columns, then the rows.
+
+SciPy's and liac-arff's readers lack instance weights, and cells that only spaces or tabs part.
+"""
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from softmmp_torch.data.delimited import Delimited, Line
-from softmmp_torch.data.grid import PREVIEW, Block
+import pandas as pd
 
-QUOTED = "|".join(rf"{quote}(?:\\.|[^{quote}\\])*{quote}" for quote in "'\"")
-ATTRIBUTE = re.compile(rf"(?i)@attribute\s+({QUOTED}|[^\s{{]+)\s*(\S.*)")
-VALUE = rf"(?:{QUOTED}|[^,{{}}]*)"
+from softmmp_torch.data.grid import Grid, Row
+from softmmp_torch.data.streams import count_lines
+
+TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{},]|[^\s{},%]+""")
+ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
 def is_arff(path: Path) -> bool:
     return ".arff" in (suffix.lower() for suffix in path.suffixes)
 
 
-class Arff(Delimited):
-    def __init__(self, path: Path, lines: Iterable[Line]) -> None:
-        lines = ((number, text.strip()) for number, text in lines if not text.lstrip().startswith("%"))
-        header = [text for _, text in itertools.takewhile(lambda line: line[1].lower() != "@data", lines)]
-        declared = [match for text in header if (match := ATTRIBUTE.fullmatch(text))]
-        self.nominal = [position for position, match in enumerate(declared) if match[2].startswith("{")]
+class Arff(Grid):
+    def __init__(self, path: Path, lines: Iterator[str]) -> None:
+        tokens = (
+            (number, [t for t in TOKEN.findall(text) if t[0] != "%"]) for number, text in enumerate(lines, 1)
+        )
+        filled = (line for line in tokens if line[1])
+        header = itertools.takewhile(
+            lambda words: words[0].lower() != "@data", (words for _, words in filled)
+        )
+        attributes = [words[1:] for words in header if words[0].lower() == "@attribute" and len(words) > 2]
+        self.path, self.kinds = path, [words[1].lower() for words in attributes]
         # A sparse row leaves out zeros, which for a category means its first value.
-        firsts = (re.match(rf"\{{\s*({VALUE})", match[2]) for match in declared)
-        zeros = [first[1] if first else "0" for first in firsts]
-        body = (
-            (number, (_dense(text, zeros) if text.startswith("{") else text) + "\n") for number, text in lines
-        )
+        self.zeros = [words[2] if words[1] == "{" else "0" for words in attributes]
+        names = [(0, [_unquoted(words[0]) for words in attributes])] * bool(attributes)
+        super().__init__(itertools.chain(names, itertools.starmap(self._row, filled)))
 
-        start = list(itertools.islice(body, PREVIEW))
-        quote = (
-            '"' if any(re.search(r'(^|[,{])\s*"', text) for text in [*header, *dict(start).values()]) else "'"
-        )
-        super().__init__(path, itertools.chain(start, body), delimiter=",", quotechar=quote, escapechar="\\")
-        if declared:
-            self.preview.insert(0, (0, [match[1].strip("'\"").replace("\\'", "'") for match in declared]))
+    def count_rows(self, most: int) -> int:
+        return count_lines(self.path, most, 1)
 
-    def blocks(
-        self, first: int, width: int, rows: int, verbatim: Collection[int], used: Collection[int]
-    ) -> Iterator[Block]:
-        for block in super().blocks(first, width, rows, {*verbatim, *self.nominal}, used=()):
-            for position in {*verbatim, *self.nominal}:
-                values = block.cells[position].str.strip()
-                block.cells[position] = values.mask(values == "?").astype(
-                    object if position in verbatim else "category"
-                )
-            yield block
+    def column(self, position: int, cells: Sequence[Any]) -> Any:
+        texts = super().column(position, cells)
+        if self.kinds[position] == "{":
+            return texts.astype("category")
+        numbers = pd.to_numeric(texts, errors="coerce")
+        is_numeric = self.kinds[position] in ("numeric", "real", "integer")
+        return numbers if is_numeric and numbers.count() == texts.count() else texts
+
+    def _row(self, number: int, words: list[str]) -> Row:
+        if words[-3::2] == ["{", "}"] and len(words) > 3:
+            self.weights[number], words = float(words[-2]), words[:-3]
+        values = [word for word in words if word not in "{},"]
+        if words[0] == "{":
+            given = dict(zip(map(int, values[::2]), values[1::2], strict=True))
+            values = [given.get(place, zero) for place, zero in enumerate(self.zeros)]
+        elif len(values) != len(self.zeros):  # Some cells are empty, or have spaces and no quotes.
+            cells = itertools.groupby(
+                zip(itertools.accumulate(w == "," for w in words), words, strict=True), lambda p: p[0]
+            )
+            parted = [" ".join(word for _, word in cell if word != ",") for _, cell in cells]
+            values = parted if len(parted) >= len(self.zeros) else values
+        return number, [None if value == "?" else _unquoted(value) for value in values]
 
 
-def _dense(text: str, zeros: list[str]) -> str:
-    values = {int(place): value for place, value in re.findall(rf"(\d+)\s+({VALUE})", text)}
-    return ",".join(values.get(place, zero) for place, zero in enumerate(zeros))
+def _unquoted(word: str) -> str:
+    if len(word) < 2 or word[0] not in "'\"" or word[-1] != word[0]:
+        return word
+    return re.sub(r"\\(.)", lambda match: ESCAPES.get(match[1], match[1]), word[1:-1])

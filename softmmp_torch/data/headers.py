@@ -1,19 +1,16 @@
 """Find where a table's body starts, and what its columns are called."""
 
 import logging
-import re
 from collections import Counter
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
 from softmmp_torch.data.grid import Row, filled
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS
+from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, looks_numeric
 from softmmp_torch.features.tables.layout import find_column, folded, is_position
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
-NUMERIC = re.compile(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
 log = logging.getLogger(__name__)
 
@@ -116,10 +113,6 @@ def _with_header(rows: list[Row], index: int, width: int) -> TableStart:
 def _names(cells: list[Any]) -> list[str]:
     first, *others = (str(cell) for cell in cells)
     return [first.removeprefix("# "), *others]  # numpy.savetxt writes its header as a comment.
-
-
-def looks_numeric(cell: Any) -> bool:
-    return bool(NUMERIC.fullmatch(cell)) if isinstance(cell, str) else isinstance(cell, Number)
 
 
 def _is_gap(cell: Any) -> bool:

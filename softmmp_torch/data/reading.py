@@ -4,6 +4,7 @@ import csv
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from softmmp_torch.data.arff import is_arff
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.images import SUFFIXES, read_folder
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
-from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples
 from softmmp_torch.data.streams import open_bytes
 from softmmp_torch.data.tables import read_table, refuse_header_as_sample
 from softmmp_torch.limits import MAX_VALUES, check_limit
@@ -39,15 +40,18 @@ def read_labelled(path: Path, query: Query) -> Samples:
             raise ValueError(block.faults[0])
         blocks.append(block)
         check_limit(f"values or more in {path}", values := values + block.x.size, MAX_VALUES)
-    x, y, names, groups = (
-        _joined([getattr(b, part) for b in blocks]) for part in ("x", "y", "names", "groups")
-    )
-    if not len(names):
+    samples = join(blocks)
+    if not len(samples):
         raise ValueError(f"{path} holds no labelled samples.")
-    samples = Samples(x, y, names, blocks[0].layout, groups)
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples
+
+
+def join(blocks: list[Samples]) -> Samples:
+    return replace(
+        blocks[0], **{p: _joined([getattr(block, p) for block in blocks]) for p in ("x", *PER_SAMPLE)}
+    )
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from softmmp_torch.features.tables.layout import Layout
 
+PER_SAMPLE = "y", "names", "groups", "kept", "weights"
 BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""
 
@@ -59,14 +60,16 @@ class Samples:
     """What is wrong with the rows that could not be read, and are not here."""
     kept: np.ndarray | None = None
     """`[samples, columns]`: the text of those that `Query.keep` names."""
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, rows: Any) -> "Samples":
-        y, groups, kept = (None if part is None else part[rows] for part in (self.y, self.groups, self.kept))
-        x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
-        return replace(self, x=x, y=y, names=self.names[rows], groups=groups, kept=kept)
+        parts = {name: part[rows] for name in PER_SAMPLE if (part := getattr(self, name)) is not None}
+        return replace(
+            self, x=self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows], **parts
+        )
 
 
 def numbered(prefix: object, numbers: Any) -> np.ndarray:

@@ -13,12 +13,13 @@ from softmmp_torch.checks import listed
 from softmmp_torch.data.arff import Arff, is_arff
 from softmmp_torch.data.delimited import Delimited
 from softmmp_torch.data.grid import Block, Grid
-from softmmp_torch.data.headers import find_head, looks_numeric
+from softmmp_torch.data.headers import find_head
 from softmmp_torch.data.layouts import find_layout, match_layout
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
 from softmmp_torch.data.totals import Totals
 from softmmp_torch.data.typed import Parquet, Workbook
+from softmmp_torch.features.tables.cells import looks_numeric
 from softmmp_torch.features.tables.layout import Layout
 from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 
@@ -33,13 +34,16 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
         check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
         try:
             head = replace(find_head(grid.preview, query), label_is_last=isinstance(grid, Arff))
-            if not head.body:
+            if not head.body and (query.labelled or not query.layout):
                 return
             layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
             groups = head.find(query.groups) if query.groups else None
             keep = [head.find(name) for name in query.keep]
         except ValueError as error:
             raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
+        if not head.body:
+            yield Samples(pd.DataFrame(), None, numbered(path, []), layout)
+            return
         if query.labelled:
             columns = len(layout.positions)
             check_limit(
@@ -48,12 +52,13 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
                 MAX_VALUES,
             )
 
-        verbatim = {position for position in (layout.label_position, groups, *keep) if position is not None}
-        blocks = grid.blocks(
-            head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width), verbatim, layout.positions
-        )
+        blocks = grid.blocks(head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width))
         for block in _without_totals(path, blocks, layout, query):
-            yield _samples(path, block, layout, groups, keep, query)
+            samples = _samples(path, block, layout, groups, keep, query)
+            weights = (
+                [grid.weights.get(row, 1.0) for row in samples.x.index] if isinstance(grid, Arff) else None
+            )
+            yield replace(samples, weights=None if weights is None else np.array(weights))
 
 
 def refuse_header_as_sample(samples: Samples) -> None:
@@ -73,7 +78,7 @@ def _open(path: Path, query: Query, stack: ExitStack) -> Grid:
         return Parquet(path, query)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         return Workbook(path)
-    lines = enumerate(stack.enter_context(open_text(path)), start=1)
+    lines = stack.enter_context(open_text(path))
     return Arff(path, lines) if is_arff(path) else Delimited(path, lines)
 
 

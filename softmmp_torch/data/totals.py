@@ -1,12 +1,17 @@
 """Telling a table's last row from a row of totals."""
 
+import re
+
 import numpy as np
 import pandas as pd
-from pandas.api import types
 
-SUMS = {"total", "totals", "grand total", "subtotal", "sum"}
-MEANS = {"mean", "average", "avg"}
-"""These could also be a category, so they count only outside the features."""
+from softmmp_torch.features.tables.cells import as_text
+from softmmp_torch.features.tables.column import Column
+
+TITLE = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average|avg):?")
+TOLERANCE = 1e-4
+TITLED_TOLERANCE = 5e-3
+"""A row that calls itself a total or a mean may be rounded further."""
 
 
 class Totals:
@@ -14,36 +19,33 @@ class Totals:
 
     def __init__(self, features: list[int]) -> None:
         self.features = features
-        self.sums, self.addends = np.zeros(len(features)), np.zeros(len(features))
-        self.rows, self.words = 0, set[tuple[int, str]]()
+        self.sums, self.filled, self.addends = np.zeros((3, 2, len(features)))
 
     def add(self, cells: pd.DataFrame) -> None:
-        values = self._numbers(cells)
-        counts = np.isfinite(values) & (values != 0)
-        self.sums += values.sum(0, where=counts)
-        self.addends += np.count_nonzero(counts, axis=0)
-        self.rows += len(cells)
-        self.words |= self._words(cells)
+        for place, values in enumerate(map(_numbers, (cells[p] for p in self.features))):
+            known = np.isfinite(values)
+            self.sums[:, place] += values.sum(1, where=known)
+            self.filled[:, place] += known.sum(1)
+            self.addends[:, place] += (known & (values != 0)).sum(1)
 
     def are_in(self, row: pd.DataFrame) -> bool:
-        """Whether `row`, which follows all that were added, names itself a total or adds them up."""
-        if self.rows < 2:
-            return False
-        if self._words(row) - self.words:
-            return True
-        values = self._numbers(row)[0]
-        summed = np.isclose(values, self.sums, rtol=1e-4, atol=0) & (self.addends > 2)
-        return bool(summed.sum() >= max(2, np.isfinite(values).sum() / 2))
+        """Whether the numbers in `row`, which follows all that were added, are their sums or their means."""
+        values = np.hstack([_numbers(row[p]) for p in self.features])
+        titled, numbers = (
+            any(TITLE.fullmatch(as_text(cell)) for cell in row.iloc[0]),
+            np.isfinite(values).any(0),
+        )
+        wanted = [self.sums, self.sums / self.filled.clip(1)][: 1 + titled]
+        close = np.isclose(values, wanted, TITLED_TOLERANCE if titled else TOLERANCE, 0)
+        matches = (close & (self.addends > 2 - titled)).any((0, 1)).sum()
+        return bool(matches > numbers.sum() / 2 if titled else matches >= max(2, numbers.sum() / 2))
 
-    def _numbers(self, cells: pd.DataFrame) -> np.ndarray:
-        table = cells[self.features]
-        if not all(map(types.is_numeric_dtype, set(table.dtypes))):
-            table = table.apply(lambda column: pd.to_numeric(column.astype(object), errors="coerce"))
-        return table.to_numpy(float, na_value=np.nan)
 
-    def _words(self, cells: pd.DataFrame) -> set[tuple[int, str]]:
-        texts = (p for p, dtype in enumerate(cells.dtypes) if not types.is_numeric_dtype(dtype))
-        found = {
-            (p, word.strip(" :").lower()) for p in texts for word in cells[p].dropna().astype(str).unique()
-        }
-        return {(p, word) for p, word in found if word in SUMS or (word in MEANS and p not in self.features)}
+def _numbers(cells: pd.Series) -> np.ndarray:
+    """`[2, rows]`: with a decimal point and with a decimal comma, as the reader does not decide that."""
+    column = Column("", cells)
+    if column.plain is not None:
+        return np.broadcast_to(column.plain, (2, len(cells)))
+    places, distinct = column.distinct
+    known = column.readings if Column("", cells[:20]).readings else {}
+    return np.array([known.get(cell, (None, None))[:2] for cell in distinct], dtype=float)[places].T

@@ -1,36 +1,23 @@
 """Tables whose cells have types of their own: xlsx workbooks and Parquet."""
 
 import itertools
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from softmmp_torch.data.grid import PREVIEW, Block, Row, filled, squared_up, tidy
-from softmmp_torch.data.headers import LABEL_NAMES, looks_numeric
+from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row, filled, tidy
+from softmmp_torch.data.headers import LABEL_NAMES
 from softmmp_torch.data.samples import Query
+from softmmp_torch.features.tables.cells import Percent, looks_numeric
 from softmmp_torch.features.tables.layout import folded
 
 
-class Workbook:
+class Workbook(Grid):
     def __init__(self, path: Path) -> None:
-        self.rows = _sheet_rows(path)
-        self.preview = list(itertools.islice(self.rows, PREVIEW))
-
-    def count_rows(self, most: int) -> int:
-        return 0  # A sheet's stated size cannot be trusted, so its rows are counted as they come.
-
-    def blocks(
-        self, first: int, width: int, rows: int, verbatim: Collection[int], used: Collection[int]
-    ) -> Iterator[Block]:
-        body = itertools.chain((row for row in self.preview if row[0] >= first), self.rows)
-        while block := dict(itertools.islice(body, rows)):
-            cells = pd.DataFrame(list(block.values()), index=list(block), dtype=object)
-            cells = cells.mask(cells.isna() | (cells == ""), np.nan)
-            typed = {p: cells[p] if p in verbatim else cells[p].infer_objects() for p in cells}
-            yield squared_up(pd.DataFrame(typed), width, {})
+        super().__init__(_sheet_rows(path))
 
 
 def _sheet_rows(path: Path) -> Iterator[Row]:
@@ -59,13 +46,15 @@ def _has_numbers(sheet: Any) -> bool:
 
 
 def _as_shown(cell: Any) -> Any:
-    """A spreadsheet stores the label 007 as the number 7 with the format 000."""
+    """A spreadsheet stores 90% as 0.9, and the label 007 as 7, each with its format."""
+    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
+        return Percent(cell.value)
     if isinstance(cell.value, int) and len(cell.number_format) > 1 and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
 
 
-class Parquet:
+class Parquet(Grid):
     def __init__(self, path: Path, query: Query) -> None:
         from pyarrow import parquet
 
@@ -86,20 +75,20 @@ class Parquet:
         ]
         first = itertools.islice(self.file.iter_batches(PREVIEW, columns=self.names), 1)
         rows = (row for batch in first for row in zip(*batch.to_pydict().values(), strict=True))
-        self.preview: list[Row] = [(0, tidy(self.names)), *enumerate(map(tidy, rows), start=1)]
+        super().__init__(enumerate(map(list, [self.names, *rows])))
 
     def count_rows(self, most: int) -> int:
         return self.file.metadata.num_rows
 
-    def blocks(
-        self, first: int, width: int, rows: int, verbatim: Collection[int], used: Collection[int]
-    ) -> Iterator[Block]:
+    def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
         number = 1
         with self.file:
-            for batch in self.file.iter_batches(rows, columns=self.names):
-                cells = batch.replace_schema_metadata().to_pandas().set_axis(range(width), axis=1)
-                for position in verbatim:  # pandas would turn whole numbers with a gap into floats.
-                    if batch.column(position).null_count:
-                        cells[position] = pd.Series(batch.column(position).to_pylist(), dtype=object)
-                yield Block(cells.set_axis(range(number, number + len(cells))))
-                number += len(cells)
+            for batch in self.file.iter_batches(size, columns=self.names):
+                yield Block(as_frame(batch).set_axis(range(number, number + len(batch))))
+                number += len(batch)
+
+
+def as_frame(batch: Any) -> pd.DataFrame:
+    """With its columns numbered. Whole numbers with a gap stay whole, or long codes would lose digits."""
+    frame = batch.replace_schema_metadata().to_pandas(integer_object_nulls=True)
+    return frame.set_axis(range(batch.num_columns), axis=1)

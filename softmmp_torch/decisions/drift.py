@@ -6,10 +6,13 @@ A test needs only the counts below a few fixed quantiles, so any number of rows 
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
+from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.fitted import FittedModule
 
 QUANTILES = 19
@@ -68,10 +71,20 @@ def _counts(x: Tensor, edges: Tensor) -> Tensor:
 class DriftMonitor:
     """`update` it with each block of a batch, and then ask for the `result`."""
 
-    def __init__(self, reference: DriftReference | None, held_out: float, sources: list[str] | None) -> None:
-        """`held_out` is the effective count of the samples that gave familiarity its scale."""
-        self.reference, self.held_out, self.sources = reference, held_out, sources
-        self.levels = torch.arange(1, QUANTILES + 1, dtype=torch.float64)[None] / (QUANTILES + 1)
+    def __init__(
+        self, reference: DriftReference | None, held_out: HeldOut | None, sources: list[str] | None
+    ) -> None:
+        self.reference, self.sources = reference, sources
+        self.levels = self.expected = torch.arange(1, QUANTILES + 1, dtype=torch.float64)[None] / (
+            QUANTILES + 1
+        )
+        self.held_out = FAMILIARITY_FRACTION * float(reference.size) if reference else 1.0
+        if held_out:
+            self.held_out = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
+        if held_out and held_out.familiarity is not None:  # It is uniform, but for the rows that tie.
+            step = self.levels[0, 0]
+            nearby = _counts(held_out.familiarity[:, None], self.levels + step) / len(held_out.wrong)
+            self.expected = self.levels.maximum(nearby - step)
         self.samples, self.below_levels = 0, torch.zeros_like(self.levels)
         self.below_edges = torch.zeros_like(self.levels[:0] if reference is None else reference.edges)
 
@@ -85,7 +98,7 @@ class DriftMonitor:
         samples, reference = max(1, self.samples), self.reference
         size = samples / (1 if reference is None else float(reference.group_size))
         # One-sided, as a batch that is more ordinary than usual breaks no promise.
-        shift = max(0.0, float((self.below_levels / samples - self.levels).max()))
+        shift = max(0.0, float((self.below_levels / samples - self.expected).max()))
         alarm = shift > _critical_distance(size, self.held_out, FALSE_ALARMS)
         shifts, moved = pd.Series(dtype=float), []
         if reference is not None and self.samples:

@@ -12,6 +12,7 @@ from softmmp_torch.fitted import FittedModule
 from softmmp_torch.folds import stratified_order
 from softmmp_torch.linalg import class_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
+from softmmp_torch.roles import Role
 
 MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
@@ -27,6 +28,7 @@ VARIANCE_RIDGE = 3.0
 CLASS_COVARIANCE_SHARE = 0.97
 """The share of a class's covariance that is its own. The rest is pooled."""
 MAX_CLASS_SAMPLES = 2000
+IMPUTATIONS = 12
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 """As shares of the total variance: for the nearest exemplar, the span, and (over the rank) the centre."""
 CENTRAL_ONSET = 1.5
@@ -37,6 +39,8 @@ CENTRE_ONSET, CENTRE_DISCOUNT = 2.5, 1.0
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """In column widths out of range, where that begins to count; and the score at one width."""
 MIN_DEVIATION = 0.03
+FAMILIARITY_FRACTION = 0.2
+"""Held out for familiarity alone, in a fit without validation."""
 
 
 class Geometry(FittedModule):
@@ -45,7 +49,13 @@ class Geometry(FittedModule):
     lows: Tensor
     highs: Tensor
     gapless: Tensor
-    """1 for the columns in which training saw no gap."""
+    """1 for the columns in which training saw no gap, if a gap there is to make an input unfamiliar."""
+    ignored: Tensor
+    """The features that can make no input unfamiliar."""
+    imputed: Tensor
+    """The features whose gaps are drawn from similar exemplars."""
+    unmarked: Tensor
+    """Those of them whose gaps the network never learned from, so that it is given the draws too."""
     centre: Tensor
     axes: Tensor
     """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes can."""
@@ -61,13 +71,40 @@ class Geometry(FittedModule):
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
+    def __init__(self, **parts: Tensor) -> None:
+        super().__init__(**parts)
+        self.imputes, self.ignores = bool(self.imputed.any()), bool(self.ignored.any())
+
+    def gaps(self, x: Tensor) -> Tensor:
+        """The places of the samples that `impute` would change."""
+        rows = (x.isnan() & self.imputed).any(1).nonzero()[:, 0]
+        # A traced graph cannot work on no samples, so it always takes the first as well.
+        return torch.cat([rows, rows.new_zeros(1)]) if torch.compiler.is_compiling() else rows
+
+    def impute(self, x: Tensor, scaling: Scaling) -> Tensor:
+        """`[samples, draws, columns]`: hot-deck imputation, from the nearest exemplars."""
+        donors = self.exemplars @ self.axes.T + self.centre
+        known = (~x.isnan() & ~self.ignored).to(x.dtype)
+        distances = known @ donors.square().T - 2 * (known * scaling.rescale(x)) @ donors.T
+        nearest = donors[distances.topk(min(IMPUTATIONS, len(donors)), largest=False).indices]
+        values = nearest.clamp(self.lows, self.highs) * scaling.widths.clamp(max=1e300) + scaling.middles
+        values = torch.where(scaling.widths.isinf(), scaling.middles, values).to(x.dtype)
+        return torch.where((x.isnan() & self.imputed)[:, None], values, x[:, None])
+
+    def _prepared(self, x: Tensor, scaling: Scaling) -> Tensor:
+        x = torch.where(self.ignored, scaling.middles.to(x.dtype), x) if self.ignores else x
+        if self.imputes and (torch.compiler.is_compiling() or x.isnan().any()):
+            rows = self.gaps(x)
+            x = x.index_put((rows,), self.impute(x[rows], scaling)[:, 0])
+        return x
+
     def forward(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
         """`[samples, 5]`, given the predicted classes.
 
         The logs of the squared distances from that class, from the nearest exemplar, from the span
         of the axes and from the centre; then how far the furthest column is out of its range.
         """
-        scaled = scaling(x, MAX_SCALED_VALUE)
+        scaled = scaling.rescale(x := self._prepared(x, scaling), MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
@@ -83,7 +120,7 @@ class Geometry(FittedModule):
 
     def blame(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
         """`[samples, columns]`: each column's share of a sample's distance from its class."""
-        scaled = scaling(x, MAX_SCALED_VALUE)
+        scaled = scaling.rescale(x := self._prepared(x, scaling), MAX_SCALED_VALUE)
         offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
         least = self.spreads.min().square()
         correction = 1 / least - self.spreads**-2
@@ -105,14 +142,22 @@ class Geometry(FittedModule):
         beyond = torch.where(
             changed, (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype), beyond
         )
-        return torch.where(x.isnan(), self.gapless, beyond)
+        return torch.where(x.isnan(), self.gapless, beyond).masked_fill(self.ignored, 0)
 
 
 def fit_geometry(
-    x: Tensor, labels: Tensor, scaling: Scaling, n_classes: int, n_axes: int, n_exemplars: int
+    x: Tensor,
+    labels: Tensor,
+    scaling: Scaling,
+    roles: Tensor | None,
+    n_classes: int,
+    n_axes: int,
+    n_exemplars: int,
 ) -> Geometry:
-    """From training samples `[samples, columns]` in a random order."""
-    scaled = scaling.in_blocks(x)
+    """From training samples `[samples, columns]` in a random order. Only a table's features have `roles`."""
+    kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
+    ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE)
+    scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
     lows, highs = scaled.aminmax(dim=0)
     order = stratified_order(labels)[:MAX_SAMPLES]
     scaled, labels = scaled[order], labels[order]
@@ -133,6 +178,9 @@ def fit_geometry(
         lows=lows,
         highs=highs,
         gapless=(~x.isnan().any(0)).float(),
+        ignored=ignored,
+        imputed=(kinds == Role.VALUE) | (kinds == Role.MARKED),
+        unmarked=kinds == Role.VALUE,
         centre=centre,
         axes=axes @ turn,
         spreads=spreads,

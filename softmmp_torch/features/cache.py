@@ -1,5 +1,6 @@
-"""Embeddings on disk, by a digest of the backbone and of the pixels. Runs may share the file at once."""
+"""Embeddings on disk, by a digest of the network and of its input. Runs may share the file at once."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +8,16 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from torch import nn
 
 from softmmp_torch.checks import warn
+
+
+def weights_digest(network: nn.Module, settings: str = "") -> str:
+    digest = hashlib.sha256(settings.encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class EmbeddingCache:

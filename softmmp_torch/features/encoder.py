@@ -1,6 +1,7 @@
 """The first link of a model's chain. An encoder knows the input's form, and makes features of it."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.roles import Role
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Graph:
     module: nn.Module
     description: dict[str, Any]
     """How to feed it, for the file's metadata."""
-    sample: Callable[[Tensor], tuple[Tensor, Any]]
-    """From plausible features: as many inputs for the module, and the same as the encoder takes them."""
+    sample: Callable[[Tensor], tuple[Tensor, Tensor]]
+    """From plausible features: inputs for the module, and the features that the encoder makes of those."""
     free_axes: dict[int, Any] = field(default_factory=dict)
     """Those besides the batch's, as `torch.export.Dim`s."""
 
@@ -76,6 +78,13 @@ class Encoder(TransformerMixin, BaseEstimator):
     def sources(self) -> list[str] | None:
         """For each feature, the user's column that it comes from."""
         return None
+
+    def roles(self) -> list[Role] | None:
+        """One for each feature, if they are not all plain measures."""
+        return None
+
+    def unseen(self, X: Any) -> Counter[str]:
+        return Counter()
 
     def graph(self) -> "Graph":
         """The same work as a module with one float32 input, for export."""

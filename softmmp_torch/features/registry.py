@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-import numpy as np
-
 from softmmp_torch.features.encoder import Encoder, WrappedTransformer, writes_expand
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.images.pixels import RawPixels
@@ -31,7 +29,7 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
         return WrappedTransformer(features)
     if are_images(X) and isinstance(features, TableEncoder):
         raise ValueError("The features are set up for a table, but the data are images.")
-    is_table = not are_images(X) and not getattr(features, "image_shape", None) and np.ndim(X) <= 2
+    is_table = not are_images(X) and not getattr(features, "image_shape", None)
     if is_table and isinstance(features, PretrainedFeatures):
         raise ValueError("Pretrained features need images, but the data are a table.")
     return (

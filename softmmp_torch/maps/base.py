@@ -11,10 +11,13 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmmp_torch.fitted import FittedModule
 from softmmp_torch.folds import Folds, stratified_order
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
+from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
+from softmmp_torch.roles import Role
 
 T = TypeVar("T")
 
@@ -28,6 +31,10 @@ class MapData:
     folds: Folds
     duplicates: Tensor
     """A number that equal samples share."""
+    units: Tensor
+    """A number shared by samples that stay on one side of every split."""
+    roles: Tensor
+    """`[columns]`: each feature's `Role`."""
     n_features: int
     """The most features that a map may give."""
     shared_units: bool
@@ -44,13 +51,40 @@ class MapData:
 
     @cached_property
     def scalings(self) -> list[Scaling]:
-        labels = self.folds.labels
-        return [fit_scaling(self.features[0, own], labels[own], self.shared_units) for own in self.rows]
+        x, labels, scalings = self.features[0], self.folds.labels, []
+        for own, weights in zip(self.rows, self.folds.weights, strict=True):
+            scalings.append(scaling := fit_scaling(x[own], labels[own], self.shared_units, self.roles))
+            if len(self._codes):
+                scaling.targets = fit_target_encoding(x, labels, weights, self._codes)
+        return scalings
+
+    @cached_property
+    def _codes(self) -> Tensor:
+        return (self.roles == Role.CODE).nonzero()[:, 0]
+
+    def scaled(
+        self, fold: int, rows: Tensor | slice, versions: int, scaling: Scaling | None = None
+    ) -> Tensor:
+        """`[versions, samples, columns]`, as a fold trains on them."""
+        x = self.features[:versions, rows]
+        scaled = (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        if len(self._codes):
+            scaled[..., x.shape[2] :] = self.cached(MapData._cross_fitted_targets, fold)[rows]
+        return scaled
+
+    def _cross_fitted_targets(self, fold: int) -> Tensor:
+        return cross_fit(
+            self.features[0], self.folds.labels, self.folds.weights[fold], self._codes, self.units
+        )
 
     def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
         """A fold's scaled training samples `[samples, columns]`, and their labels."""
-        rows = self.rows[fold]
-        return self.scalings[fold].in_blocks(self.features[0, rows]), self.folds.labels[rows]
+        return self.scaled(fold, self.rows[fold], 1)[0], self.folds.labels[self.rows[fold]]
+
+    def own_units(self, columns: int) -> Tensor:
+        """For each of the scaled columns, whether a map may standardise it by itself."""
+        own = functional.pad(self.roles != Role.EMBEDDING, (0, columns - len(self.roles)), value=False)
+        return own & (not self.shared_units)
 
     def cached(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(self, *arguments)`, computed once for all the maps that need it."""
@@ -116,6 +150,8 @@ class FoldMaps:
         features, x = self.data.features, []
         for fold, each in enumerate(self.maps):
             own = None if self.cross_fitted is None else self.cross_fitted[fold].flatten(0, 1)
-            z = each.transform_training(each.scaling.in_blocks(features.flatten(0, 1)), own)
+            z = each.transform_training(
+                self.data.scaled(fold, slice(None), len(features), each.scaling).flatten(0, 1), own
+            )
             x.append(z.unflatten(0, features.shape[:2]))
         return replace(self.data.folds, x=torch.stack(x))

@@ -50,11 +50,11 @@ class Ensembles:
 class EnsembleBuilder:
     """One fold's members, fitted one after the other."""
 
-    def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, shared_units: bool) -> None:
+    def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, own_units: Tensor) -> None:
         """`scaled` is `[versions, samples, columns]`, and its first samples become the landmarks."""
         columns = scaled.shape[2]
         self.targets, self.weights = targets, weights / weights.mean()
-        self.warp = fit_warp(scaled[0], shared_units)
+        self.warp = fit_warp(scaled[0], own_units)
         self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(0, scaled.shape[:2])
         self.exact = len(scaled) == 1 and len(targets) <= MAX_LANDMARKS
         most = MAX_LANDMARKS if self.exact or columns > WIDE_COLUMNS else NARROW_LANDMARKS
@@ -131,14 +131,14 @@ def fit_ensembles(data: MapData) -> Ensembles:
     rows = [own[first[own] == own][:MAX_KERNEL_ROWS] for own in data.rows]
 
     builders, versions = [], min(len(features), MAX_KERNEL_ROWS // len(rows[0]))
-    for own, scaling in zip(rows, data.scalings, strict=True):
-        scaled = scaling.in_blocks(features[:versions, own].flatten(0, 1)).unflatten(0, (versions, -1))
-        builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.shared_units))
+    for fold, own in enumerate(rows):
+        scaled = data.scaled(fold, own, versions)
+        builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.own_units(scaled.shape[2])))
     _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS)
 
     by_fold = []
-    for builder, own, scaling in zip(builders, rows, data.scalings, strict=True):
-        by_member = builder.predict_each(scaling.in_blocks(features.flatten(0, 1)))
+    for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
+        by_member = builder.predict_each(data.scaled(fold, slice(None), len(features)).flatten(0, 1))
         by_member = by_member.unflatten(1, features.shape[:2])
         corrections = torch.zeros_like(by_member[:, 0])
         corrections[:, own] = torch.stack([solution.correction for _, solution in builder.members])

@@ -55,10 +55,10 @@ class Warp(FittedModule):
         return torch.cat([standard, ((passed - 0.5) * self.rises).sum(2)], dim=1)
 
 
-def fit_warp(scaled: Tensor, shared_units: bool) -> Warp:
+def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
     """A column of two values stays as it is, or a rare category would outweigh all the rest."""
     ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.sort().values
-    measured = ((ordered.diff() > 0).sum(1) > 1) & (not shared_units)
+    measured = ((ordered.diff() > 0).sum(1) > 1) & own_units
     deviations = torch.where(measured, scaled.std(0, correction=0).clamp(min=1e-6), 1)
     centres = scaled.mean(0)
     skew = ((scaled - centres) / deviations).pow(3).mean(0).abs()

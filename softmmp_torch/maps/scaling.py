@@ -5,7 +5,9 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.fitted import FittedModule
+from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.roles import Role
 
 CLIP_WIDTHS = 4.0
 """Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""
@@ -27,20 +29,29 @@ class Scaling(FittedModule):
     """Infinite for a constant column."""
     fills: Tensor
     """Already scaled."""
+    targets: TargetEncoding
+    """Its outputs follow the scaled features."""
 
-    def forward(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        scaled = self.rescale(x)
+        return (
+            torch.cat([scaled, self.targets(x).to(x.dtype)], dim=1) if len(self.targets.columns) else scaled
+        )
+
+    def rescale(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
         scaled = ((x - self.middles) / self.widths).clamp(-clip, clip).to(x.dtype)
         return torch.where(x.isnan(), self.fills.to(x.dtype), scaled)
 
     def in_blocks(self, x: Tensor) -> Tensor:
         """In float32, and without a float64 copy of all the samples."""
-        scaled = x.new_empty(x.shape, dtype=torch.float32)
+        width = x.shape[1] + len(self.targets.columns) * self.targets.table.shape[1]
+        scaled = x.new_empty(len(x), width, dtype=torch.float32)
         for rows in slices(len(x), max(1, SCALING_BLOCK // x.shape[1])):
             scaled[rows] = self(x[rows])
         return scaled
 
 
-def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool) -> Scaling:
+def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
     """Each column's range, less far outliers, from `[samples, columns]` with NaN for gaps."""
     columns, classes = x.T.cpu().numpy().copy(), labels.cpu().numpy()
     gaps = np.isnan(columns)
@@ -60,10 +71,15 @@ def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool) -> Scaling:
     low, high = torch.from_numpy(ends).T
     middles, widths = (low + high) / 2, high - low
     widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
-    if shared_units and widths.isfinite().any():
-        widths = torch.full_like(widths, float(widths.nan_to_num(posinf=0).max()))
+    roles = torch.zeros(len(widths)) if roles is None else roles.cpu()
+    shared = (roles == Role.EMBEDDING) | shared_units
+    widths[roles == Role.CODE] = torch.inf
+    if (shared & widths.isfinite()).any():
+        widths[shared & (roles != Role.CODE)] = widths[shared].nan_to_num(posinf=0).max()
     fills = (torch.from_numpy(ordered[:, len(x) // 2]) - middles) / widths
-    return Scaling(middles=middles, widths=widths, fills=fills.float()).to(x.device)
+    return Scaling(middles=middles, widths=widths, fills=fills.float(), targets=TargetEncoding.none()).to(
+        x.device
+    )
 
 
 def _usual_ranges(ordered: np.ndarray) -> np.ndarray:

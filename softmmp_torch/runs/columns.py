@@ -3,21 +3,23 @@
 import hashlib
 import logging
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
 from torch import Tensor
 
 from softmmp_torch.checks import DataWarning
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.samples import Query, ReadOptions, Samples
 from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.tables.column import Table
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.features.tables.layout import Layout, find_column, folded, is_position
+from softmmp_torch.features.tables.number import Number, holds_numbers
 from softmmp_torch.storage import migrations
 from softmmp_torch.training.estimator import Classifier
 
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
-    """With `--categorical` and `--numeric`, whose positions count the file's columns."""
+    """With the flags that name columns, whose positions count the file's columns."""
     layout = samples.layout or Layout.of(samples.x)
 
     def find(column: str) -> str | int:
@@ -39,8 +41,12 @@ def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
             raise ValueError(f"Column {column} is not among the features.")
         return layout.positions.index(position)
 
+    columns = {
+        kind: [find(column) for column in data.get(kind, ())] for kind in ("categorical", "numeric", "text")
+    }
+    cache = str(Path(data["root"], "embeddings")) if data.get("text_model") else None
     return TableEncoder(
-        *([find(column) for column in data.get(kind, ())] for kind in ("categorical", "numeric"))
+        **columns, text_model=data.get("text_model"), decimal=data.get("decimal"), cache=cache
     )
 
 
@@ -57,7 +63,8 @@ def survey(samples: Samples, test: Samples | None, data: dict[str, Any], resume:
         return x.reshape(len(x), -1)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
         encoder = table_encoder(samples, data)
-        migrations.adapt_encoder(encoder, resume).fit(x)
+        migrations.adapt_encoder(encoder, resume)
+        encoder.detect(x)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():
@@ -85,11 +92,14 @@ def name_cell(samples: Samples, row: int, fault: str) -> str:
     return f"{file}, row {number}, {fault}."
 
 
-def row_hashes(table: pd.DataFrame) -> np.ndarray:
-    plain = table.apply(
-        lambda column: column if types.is_numeric_dtype(column) else column.map(str).astype(object)
-    )
-    return pd.util.hash_pandas_object(plain, index=False).to_numpy()
+def comparable(table: pd.DataFrame) -> np.ndarray:
+    """A table of numbers as those numbers, and any other as a hash of each row."""
+    whole = Table()
+    columns = [whole.add("", cells) for _, cells in table.items()]
+    with suppress(ValueError):
+        if all(column.plain is not None or holds_numbers(column) for column in columns):
+            return np.column_stack([Number.fit(column).parse(column)[0] for column in columns])
+    return pd.util.hash_pandas_object(table.astype(str), index=False).to_numpy()
 
 
 def fit_on(
@@ -104,7 +114,7 @@ def fit_on(
         model.set_params(features=table_encoder(train, data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `survey` has told.
-        model.fit(train.x, train.y, groups=train.groups, resume=resume, **options)
+        model.fit(train.x, train.y, train.weights, groups=train.groups, resume=resume, **options)
     model.read_options_ = migrations.model_read_options(resume)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)

@@ -21,6 +21,7 @@ from softmmp_torch.runs.prediction import PredictionWriter, write_mistakes
 from softmmp_torch.runs.rejection import Rejection, warn_of_drift
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.training.predictor import describe_unseen
 
 OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
 
@@ -59,8 +60,10 @@ def predict(arguments: Namespace) -> int:
     with output as file:
         writer = PredictionWriter(model, file, arguments.top_k or 0, policy, arguments.keep)
         writer.run(arguments.inputs)
-        if not writer.written:
+        if writer.failures and not writer.written:
             raise ValueError("Nothing was predicted.")
+    if writer.unseen:
+        log.warning("%s", describe_unseen(writer.unseen))
     warn_of_drift(writer.monitor.result())
     if policy:
         log.info("Accepted %d of %d samples.", writer.accepted, writer.written)
@@ -81,7 +84,7 @@ def calibrate(arguments: Namespace) -> int:
     query = replace(query_for(model, label=arguments.label), groups=arguments.groups)
     samples = read_labelled(arguments.data, query)
     before = evaluation.evaluate(model, samples)
-    fresh = model.recalibrate(samples.x, before.truth, groups=samples.groups)
+    fresh = model.recalibrate(samples.x, before.truth, samples.weights, groups=samples.groups)
     fresh.save(arguments.out)
     assert fresh.validation_ is not None
     errors, log_loss = (
@@ -102,6 +105,8 @@ def export(arguments: Namespace) -> int:
         f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} "
         f"inputs: probabilities and confidence agree within {checked.largest_difference:.1g}."
     )
+    if checked.input_type != "float32":
+        print(f"Feed it {checked.input_type}: float32 has too few digits for some of its columns.")
     return 0
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,7 @@ class PredictionWriter:
         self.model, self.policy, self.top_k, self.keep = model, policy, min(top_k, len(model.classes_)), keep
         self.labels = model.classes_.astype(str).astype(object)
         self.written = self.accepted = self.failures = 0
+        self.unseen = Counter[str]()
         self.writer, self.monitor = csv.writer(file, lineterminator="\n"), model.drift_monitor()
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
         header = ["input", "label", "confidence", *ranks, *["reason"] * bool(policy)]
@@ -65,6 +67,7 @@ class PredictionWriter:
         except ValueError as error:
             self._fail(f"{samples.names[0]}: {error}")
             return
+        self.unseen += self.model.encoder_.unseen(samples.x)
         accepted, proba = explanation.reason == "", explanation.probabilities
         columns: list[Any] = [
             samples.names,

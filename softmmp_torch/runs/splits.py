@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api import types
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.images import ImageFiles
@@ -23,7 +22,7 @@ from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import GAPS
 from softmmp_torch.folds import hold_out
 from softmmp_torch.limits import MAX_CLASSES, check_limit
-from softmmp_torch.runs.columns import Checkpoint, row_hashes, survey
+from softmmp_torch.runs.columns import Checkpoint, comparable, survey
 from softmmp_torch.storage import migrations
 from softmmp_torch.training.leaks import find_duplicates, join_units
 
@@ -119,6 +118,6 @@ def fingerprint(samples: Samples) -> str:
             digest.update(Path(path).read_bytes())
         return digest.hexdigest()
     if isinstance(x, pd.DataFrame):
-        x = x.to_numpy(float) if all(map(types.is_numeric_dtype, x.dtypes)) else row_hashes(x)
+        x = comparable(x)
     digest.update(np.ascontiguousarray(x).data)
     return digest.hexdigest()

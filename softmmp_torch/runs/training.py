@@ -138,6 +138,8 @@ def _run(config: Config, folder: Path) -> None:
         print_selection(metrics["accepted"])
     if tested:
         tested.warn()
+    if _only_guesses(model):
+        log.warning("The model does no better than always naming the commonest class.")
     if metrics["train_error"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
         log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
 
@@ -182,6 +184,15 @@ def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, secon
         "structure": model.structure_,
         "columns": model.column_importance(train.x).to_dict() if _has_few_columns(model) else None,
     }
+
+
+def _only_guesses(model: Classifier) -> bool:
+    """Within two standard errors, by validation. Other measures trade the error away on purpose."""
+    held_out = model.validation_
+    if held_out is None or held_out.labels is None or measure_name(model) != "error" or model.class_weight:
+        return False
+    guess = 1 - float(held_out.labels.bincount(held_out.weights).max() / held_out.weights.sum())
+    return held_out.error >= guess - 2 * (guess * (1 - guess) / len(held_out.labels)) ** 0.5
 
 
 def _has_few_columns(model: Classifier) -> bool:

@@ -14,10 +14,11 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.layout import Layout
-from softmmp_torch.features.tables.number import Number
 from softmmp_torch.folds import hold_out
+from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import encode_json
 from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive
+from softmmp_torch.storage.old_columns import kind_in_version_1, kind_in_version_2
 
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -66,7 +67,7 @@ def _model_1_to_2(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
 def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     encoder, fitted = header["encoder"], header["fitted"]
     if "treatments" in encoder:
-        encoder = encoder | {"columns": [{"kind": "number"} | each for each in encoder["treatments"]]}
+        encoder = encoder | {"columns": list(map(_column_2_to_3, encoder["treatments"]))}
     reading = {"transpose_emnist": False} if encoder["version"] == 1 else {}
     header = header | {
         "encoder": encoder,
@@ -75,10 +76,19 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         "fitted": fitted | {"read_options_": reading, "metric_history_": []},
     }
     tensors = Decision.neutral(len(header["classes"])).state_dict(prefix="decision.") | tensors
+    if "geometry.lows" in tensors:
+        names = "geometry.ignored", "geometry.imputed", "geometry.unmarked"
+        tensors |= dict.fromkeys(names, torch.zeros_like(tensors["geometry.lows"], dtype=torch.bool))
     if (wrong := tensors.get("validation.wrong")) is not None:
         tensors["validation.copies"] = torch.ones_like(wrong).double() * tensors.pop("validation.repeats", 1)
         tensors |= {"validation.groups": torch.arange(len(wrong)), "validation.fresh": torch.tensor(False)}
     return header, _maps_2_to_3(tensors)
+
+
+def _column_2_to_3(treatment: Header) -> Header:
+    kind = treatment.get("kind", "number")
+    extra = {"by_value": True} if kind == "category" else {"decimal": "."} if treatment.get("grouped") else {}
+    return treatment | extra | {"kind": kind}
 
 
 def first_version(checkpoint: Mapping[str, Tensor] | None) -> int:
@@ -113,13 +123,9 @@ def adapt_encoder(encoder: Encoder, checkpoint: Mapping[str, Tensor] | None) -> 
     """Set an unfitted encoder up to give the features that the checkpoint's fit began with."""
     if first_version(checkpoint) == 1 and isinstance(encoder, GradientFeatures):
         encoder.set_params(clean_paper=False)
-    if first_version(checkpoint) == 1 and isinstance(encoder, TableEncoder):
-        encoder.choose_kind = _always_a_number
+    if first_version(checkpoint) < FORMAT_VERSION and isinstance(encoder, TableEncoder):
+        encoder.choose_kind = kind_in_version_1 if first_version(checkpoint) == 1 else kind_in_version_2
     return encoder
-
-
-def _always_a_number(column: Any, wanted: Any) -> Number:
-    return Number.fit(column)
 
 
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor], labels: Tensor, fraction: float) -> Tensors:
@@ -154,4 +160,7 @@ def _maps_2_to_3(tensors: Tensors) -> Tensors:
         )
         return name.replace(".views.", ".ensemble.")
 
-    return {renamed(name): tensor for name, tensor in tensors.items()}
+    upgraded = {renamed(name): tensor for name, tensor in tensors.items()}
+    for name in filter(lambda name: name.endswith("scaling.middles"), tensors):
+        upgraded = TargetEncoding.none().state_dict(prefix=name.replace("middles", "targets.")) | upgraded
+    return upgraded

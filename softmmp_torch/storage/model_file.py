@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from softmmp_torch.chain import Chain, ResemblanceChain
 from softmmp_torch.decisions.drift import DriftReference
@@ -41,10 +42,11 @@ def save_model(model: Any, path: Path) -> None:
         parameters[name] = _with_text_keys(parameters[name])
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
+    tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
     header = {
         "classifier": model.KIND,
         "parameters": parameters,
-        "encoder": model.encoder_.to_plain(),
+        "encoder": _without_tensors(model.encoder_.to_plain(), tensors),
         "chain": model.chain_.NAME,
         "map": model.chain_.map.NAME,
         "network": model.chain_.network.settings(),
@@ -52,7 +54,6 @@ def save_model(model: Any, path: Path) -> None:
         "classes_dtype": model.classes_.dtype.str,
         "fitted": {name: getattr(model, name) for name in PLAIN_ATTRIBUTES},
     }
-    tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
     if model.drift_reference_:
         tensors |= model.drift_reference_.state_dict(prefix="drift.")
     write_archive(path, "model", header, tensors)
@@ -75,7 +76,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
         vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
-        model.encoder_ = restore_encoder(header["encoder"], own_encoder)
+        model.encoder_ = restore_encoder(_with_tensors(header["encoder"], tensors), own_encoder)
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
@@ -89,6 +90,24 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
     return model
+
+
+def _without_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Move the tensors out of nested plain data, and leave their names."""
+    if isinstance(value, Tensor):
+        tensors[name := f"encoder.{len(tensors)}"] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {key: _without_tensors(each, tensors) for key, each in value.items()}
+    return [_without_tensors(each, tensors) for each in value] if isinstance(value, list) else value
+
+
+def _with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, dict) and value.keys() == {"tensor"}:
+        return tensors[value["tensor"]]
+    if isinstance(value, dict):
+        return {key: _with_tensors(each, tensors) for key, each in value.items()}
+    return [_with_tensors(each, tensors) for each in value] if isinstance(value, list) else value
 
 
 def _with_text_keys(value: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.chain import Chain
+from softmmp_torch.chain import Answer, Chain
 from softmmp_torch.checks import require
 from softmmp_torch.devices import default_torch_state
 from softmmp_torch.files import replacing
@@ -21,7 +22,9 @@ from softmmp_torch.files import replacing
 OUTPUTS = "label", "probabilities", "confidence"
 ERROR_RATES = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2
 TOLERANCE = 1e-3
-CHECKED_SAMPLES = 64
+CHECKED_SAMPLES = 256
+MAX_BYTES = 2**31 - 2**27
+"""Of tensors. A file can hold 2 GiB, the graph itself included."""
 
 
 @dataclass(frozen=True)
@@ -32,55 +35,80 @@ class ExportReport:
     largest_difference: float
     size: int
     """In bytes."""
+    input_type: str = "float32"
 
 
 class ExportedModel(nn.Module):
-    """From a float32 input to the class's number, the probabilities and the confidence."""
+    """From the input to the class's number, the probabilities and the confidence, all computed in float32.
 
-    def __init__(self, encoder: nn.Module, chain: Chain) -> None:
+    An input in float64 is centred first, so that it loses no digit that matters.
+    """
+
+    middles: Tensor | None
+
+    def __init__(self, encoder: nn.Module, chain: Chain, dtype: torch.dtype) -> None:
         super().__init__()
-        self.encoder, self.chain = encoder, copy.deepcopy(chain)
+        self.encoder, self.chain, scaling = encoder, copy.deepcopy(chain), chain.map.scaling
+        middles = scaling.middles.index_fill(0, scaling.targets.columns, 0)
+        self.register_buffer("middles", middles if dtype == torch.float64 else None)
+        if self.middles is not None:
+            self.chain.map.scaling.middles = scaling.middles - middles
         self.eval()
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        label, probabilities, confidence, _ = self.chain(self.encoder(input))
+        features = self.encoder(input)
+        label, probabilities, confidence, _ = self.chain(
+            features if self.middles is None else (features - self.middles).float()
+        )
         return label, probabilities.float(), confidence.float()
 
 
 @default_torch_state()
+@torch.no_grad()
+def to_module(model: Any) -> tuple[ExportedModel, Tensor, Answer]:
+    """Also some inputs, in float32 if that can carry them, and the model's answers to their exact values."""
+    graph, chain = model.encoder_.graph(), model.chain_
+    if (
+        size := sum(t.nbytes for part in (graph.module, chain) for t in part.state_dict().values())
+    ) > MAX_BYTES:
+        raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and an ONNX file holds at most 2.")
+    inputs, features = graph.sample(_plausible_features(chain))
+    wanted, narrow = chain.like(features)(features), ExportedModel(graph.module, chain, torch.float32)
+    if inputs.dtype == torch.float32 or _difference(narrow(inputs.float()), wanted) <= TOLERANCE / 2:
+        return narrow, inputs.float(), wanted
+    return ExportedModel(graph.module, chain, torch.float64), inputs, wanted
+
+
+@default_torch_state()
 def export(model: Any, path: Path) -> ExportReport:
-    runtime = [
+    *_, runtime = (
         require(name, "Export", 'pip install ".[onnx]"') for name in ("onnx", "onnxscript", "onnxruntime")
-    ][-1]
-    graph = model.encoder_.graph()
-    inputs, same = graph.sample(_plausible_features(model.chain_))
-    program = _trace(
-        ExportedModel(graph.module, model.chain_), inputs, {0: torch.export.Dim("batch")} | graph.free_axes
     )
+    graph, (module, inputs, wanted) = model.encoder_.graph(), to_module(model)
+    program = _trace(module, inputs, {0: torch.export.Dim("batch")} | graph.free_axes)
     metadata = {"labels": model.classes_.tolist(), "thresholds": _thresholds(model)} | graph.description
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # The exporter's stack traces, with this machine's paths.
     content = program.model_proto.SerializeToString()
 
-    session, wanted = (
-        runtime.InferenceSession(content, providers=["CPUExecutionProvider"]),
-        model.assess(same),
-    )
-    differences = [
-        np.abs(got - expected[:size]).max()
-        for size in (1, len(inputs))
-        for got, expected in zip(
-            session.run(OUTPUTS[1:], {"input": inputs[:size].numpy()}), wanted, strict=True
-        )
-    ]
-    if not (largest := float(np.max(differences))) <= TOLERANCE:
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    answers = (session.run(OUTPUTS, {"input": inputs[:size].numpy()}) for size in (1, len(inputs)))
+    if not (largest := float(np.max([_difference(got, wanted) for got in answers]))) <= TOLERANCE:
         raise ValueError(
             f"The graph's answers differ from the model's by {largest:.2g}, so {path} was not written."
         )
     with replacing(path) as file:
         file.write(content)
-    return ExportReport(len(inputs), largest, len(content))
+    return ExportReport(len(inputs), largest, len(content), str(inputs.numpy().dtype))
+
+
+def _difference(got: Sequence[Any], wanted: Answer) -> float:
+    """In the probabilities and the confidence. The label follows from those."""
+    pairs = zip(got[1:], wanted[1:3], strict=True)
+    return float(
+        np.max([np.abs(np.asarray(mine) - theirs[: len(mine)].numpy()).max() for mine, theirs in pairs])
+    )
 
 
 def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> Any:
@@ -112,7 +140,7 @@ def _plausible_features(chain: Chain) -> Tensor:
         chain.map.scaling,
         chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)),
     )
-    return (scaled * scaling.widths.nan_to_num(posinf=0) + scaling.middles).float()
+    return (scaled * scaling.widths.nan_to_num(posinf=0) + scaling.middles).double()
 
 
 def _thresholds(model: Any) -> dict[str, float]:

@@ -25,6 +25,7 @@ from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.registry import MAPS, fit_maps
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
+from softmmp_torch.roles import Role
 from softmmp_torch.storage import migrations
 from softmmp_torch.training import leaks
 from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
@@ -171,7 +172,8 @@ class Classifier(Predictor, abc.ABC):
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
 
         networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
-        chain, unseen = assemble(examples, setup.chosen, networks, seeded(seed, "geometry"))
+        roles = setup.chosen.data.roles if encoder.roles() else None
+        chain, unseen = assemble(examples, setup.chosen, networks, roles, seeded(seed, "geometry"))
         self.validation_, self.metric_history_ = None, []
         if unseen:
             self._fit_decision(chain, unseen, costs, seed)
@@ -179,7 +181,7 @@ class Classifier(Predictor, abc.ABC):
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
         self.drift_reference_ = fit_drift_reference(
-            examples.features[0], examples.duplicates, examples.groups
+            chain.watched(examples.features[0]), examples.duplicates, examples.groups
         )
         self.chain_ = chain
         return self
@@ -305,7 +307,17 @@ class Classifier(Predictor, abc.ABC):
         check_limit(f"mapped values {advice}", rows * min(columns, n_features), 2 * MAX_VALUES)
         check_limit(f"pairs of a sample and a class {advice}", rows * folds.n_classes, 2 * MAX_PAIRS)
         shared_units, generator = self._shares_units(encoder), seeded(seed, "maps")
-        return MapData(examples.features, folds, examples.duplicates, n_features, shared_units, generator)
+        roles = torch.tensor(encoder.roles() or [Role.VALUE] * columns, device=held_out_by.device)
+        return MapData(
+            examples.features,
+            folds,
+            examples.duplicates,
+            examples.units,
+            roles,
+            n_features,
+            shared_units,
+            generator,
+        )
 
     def _class_weights(self, examples: TrainingData) -> Tensor:
         wanted, classes = self.class_weight or {}, examples.classes

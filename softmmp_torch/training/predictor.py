@@ -1,6 +1,7 @@
 """The answers of a fitted classifier. It is a thin shell round an encoder and a chain."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -28,9 +29,9 @@ from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import Map
 from softmmp_torch.storage.model_file import save_model
-from softmmp_torch.storage.onnx import ExportedModel, ExportReport, export
+from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.inputs import read_fresh
-from softmmp_torch.training.validation import FAMILIARITY_FRACTION, Unseen, calibrate, record
+from softmmp_torch.training.validation import Unseen, calibrate, record
 
 BLOCK_ROWS = 2048
 
@@ -51,6 +52,11 @@ class Explanation:
     """With `max_miss`, as `predict_set` gives them."""
 
 
+def describe_unseen(counts: Counter[str]) -> str:
+    columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(12))
+    return f"Some cells hold values that training never saw: {columns}."
+
+
 class Predictor(ClassifierMixin, BaseEstimator):
     device: str
     classes_: np.ndarray
@@ -63,12 +69,14 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label, or the one that serves `metric` or `costs` best."""
-        (best,) = self._answer(X, lambda chain, x: [chain.decision.label(chain.decision(chain.scores(x)))])
+        (best,) = self._answer(X, lambda chain, x: [chain.decision.label(chain.log_proba(x))])
+        if len(best) and (unseen := self.encoder_.unseen(X)):
+            warn(describe_unseen(unseen))
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities, calibrated on the held-out samples. Each row sums to 1."""
-        return self._answer(X, lambda chain, x: [chain.decision(chain.scores(x)).exp()])[0]
+        return self._answer(X, lambda chain, x: [chain.log_proba(x).exp()])[0]
 
     def confidence(self, X: Any) -> np.ndarray:
         """In [0, 1], and low if the label may be wrong: the input is ambiguous, or unfamiliar."""
@@ -128,7 +136,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 label = torch.where(rejected, label, sets.byte().argmax(1))
                 confidence = confidences.gather(1, label[:, None])[:, 0]
             if monitor:
-                monitor.update(x, familiarity)
+                monitor.update(chain.watched(x), familiarity)
             return [probabilities, confidence, rejected.long() + unfamiliar, culprit, label, sets]
 
         probabilities, confidence, reason, culprit, label, sets = self._answer(X, judge)
@@ -166,12 +174,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def drift_monitor(self) -> DriftMonitor:
         check_is_fitted(self)
-        reference, held_out = self.drift_reference_, self.validation_
-        if held_out:
-            size = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
-        else:
-            size = FAMILIARITY_FRACTION * (float(reference.size) if reference else 1)
-        return DriftMonitor(reference, size, self.encoder_.sources())
+        return DriftMonitor(self.drift_reference_, self.validation_, self.encoder_.sources())
 
     @default_torch_state()
     def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
@@ -187,12 +190,15 @@ class Predictor(ClassifierMixin, BaseEstimator):
         if absent := sorted(set(range(len(self.classes_))) - set(data.labels.tolist())):
             warn(f"With no sample here, these count as very rare: {listed(self.classes_[absent].tolist())}.")
         with torch.no_grad():
-            parts = [self.chain_.like(x).measure(x) for x in data.features[0].split(BLOCK_ROWS)]
+            old, blocks = self.chain_.like(features), data.features[0].split(BLOCK_ROWS)
+            parts = [(scores := old.scores(x), old.measure(x, scores.argmax(1))) for x in blocks]
         scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
         unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
         calibrate(chain := copy.deepcopy(self.chain_), unseen)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
-        model.drift_reference_ = fit_drift_reference(data.features[0], data.duplicates, data.groups)
+        model.drift_reference_ = fit_drift_reference(
+            chain.watched(data.features[0]), data.duplicates, data.groups
+        )
         return model
 
     @default_torch_state()
@@ -206,7 +212,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
             raise ValueError("Only a model of a table has columns.")
         x = self.encoder_.encode(X, resolve_device(self.device))
         chain = self.chain_.like(x)
-        return permutation_importance(lambda rows: chain.decision(chain.scores(rows)).exp(), x, sources)
+        return permutation_importance(lambda rows: chain.log_proba(rows).exp(), x, sources)
 
     def multiply_adds(self) -> int:
         """The work of one prediction from features, the map included."""
@@ -221,7 +227,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def to_module(self) -> torch.nn.Module:
         """The whole model as a module, with the input and the three outputs of `export`'s graph."""
         check_is_fitted(self)
-        return ExportedModel(self.encoder_.graph().module, self.chain_)
+        return to_module(self)[0]
 
     def export(self, path: str | PathLike[str]) -> ExportReport:
         """Write the whole model as ONNX, once the graph has given the model's own answers in onnxruntime."""
@@ -275,12 +281,16 @@ class Predictor(ClassifierMixin, BaseEstimator):
         if isinstance(self.encoder_, TableEncoder) and are_images(X):
             raise ValueError("This model was trained on rows of features, but was given images.")
         with torch.no_grad():
-            parts = [ask(self.chain_.like(x), x) for x in self._blocks(X, resolve_device(self.device))]
+            blocks = self._blocks(X, resolve_device(self.device))
+            parts = [ask(self.chain_.like(x), x) for x in blocks]
         return [torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)]
 
     def _blocks(self, X: Any, device: torch.device) -> Iterator[Tensor]:
         width = len(self.chain_.map.scaling.middles)
         step = max(1, min(BLOCK_ROWS, 2**22 // width)) * (1 if device.type == "cpu" else 16)
+        if (X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, Sequence) else None) == 0:
+            yield torch.zeros(0, width, device=device)
+            return
         pieces = [X]
         if sparse.issparse(X) and X.shape[0] > step:  # Too large, perhaps, to be made dense whole.
             rows = X.tocsr()

@@ -9,7 +9,13 @@ from torch import Tensor
 from softmmp_torch.chain import Chain, Network
 from softmmp_torch.decisions.calibration import fit_calibration, log_loss
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import EXEMPLARS, MAX_AXES, Geometry, fit_geometry
+from softmmp_torch.decisions.familiarity import (
+    EXEMPLARS,
+    FAMILIARITY_FRACTION,
+    MAX_AXES,
+    Geometry,
+    fit_geometry,
+)
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.folds import assign_folds
 from softmmp_torch.maps.base import FoldMaps
@@ -18,13 +24,11 @@ from softmmp_torch.training.inputs import TrainingData
 
 MIN_AXES, SAMPLES_PER_AXIS = 16, 8
 """Familiarity takes so few axes that a fold's distances are like the final model's."""
-FAMILIARITY_FRACTION = 0.2
-"""Held out for familiarity alone, in a fit without validation."""
 
 
 @dataclass(frozen=True)
 class Unseen:
-    """What `Chain.measure` gives for samples that their model never trained on. All on the CPU."""
+    """The scores and the measures of samples that their model never trained on. All on the CPU."""
 
     data: TrainingData
     places: Tensor
@@ -42,7 +46,11 @@ class Unseen:
 
 
 def assemble(
-    data: TrainingData, fitted: FoldMaps, networks: Sequence[Network], generator: torch.Generator
+    data: TrainingData,
+    fitted: FoldMaps,
+    networks: Sequence[Network],
+    roles: Tensor | None,
+    generator: torch.Generator,
 ) -> tuple[Chain, Unseen | None]:
     """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds."""
     x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
@@ -55,14 +63,14 @@ def assemble(
 
     def geometry(rows: Tensor, scaling: Scaling) -> Geometry:
         chosen = order[rows[order]]
-        return fit_geometry(x[chosen], labels[chosen], scaling, folds.n_classes, *sizes)
+        return fit_geometry(x[chosen], labels[chosen], scaling, roles, folds.n_classes, *sizes)
 
     final = geometry(folds.weights[0] > 0, maps[0].scaling)
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=final)
     if not validated:  # Familiarity needs unseen samples all the same, but no network for them.
         seen = parts != 1
         unseen = seen if seen.all() else ~seen
-        scaling = fit_scaling(x[seen], labels[seen], fitted.data.shared_units)
+        scaling = fit_scaling(x[seen], labels[seen], fitted.data.shared_units, roles)
         chain.fit_scale(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))
         return chain.cpu(), None
 
@@ -93,7 +101,10 @@ def calibrate(chain: Chain, unseen: Unseen) -> None:
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
     data, labels, weights = unseen.data, unseen.labels, unseen.weights
-    answer, duplicates = chain.answer(unseen.scores, unseen.measures), data.duplicates.cpu()[unseen.places]
+    answer, duplicates = (
+        chain.answer(chain.decision(unseen.scores), unseen.measures),
+        data.duplicates.cpu()[unseen.places],
+    )
     log_probas = unseen.scores.log_softmax(1), chain.decision(unseen.scores)
     return HeldOut(
         chain.decision.calibration,

@@ -63,14 +63,14 @@ def test_files_as_people_save_them_read_like_the_clean_one(form, label):
         (BODY.replace("-2", "x"), {"label": "-1"}, "row 1, column 1: 'x'"),
         (CLEAN + "1,2,a,4\n", {}, "row 6: it has 4 cells"),
         ("a;b\n1,234;x\n2;y\n", {}, "thousands or decimals"),
-        ("a;b\n1,5;x\n2.500;y\n", {}, "has a point"),
+        ("a;b\n1,5;x\n3,5;x\n2.5;y\n", {}, "row 4.*decimal comma"),
         (CLEAN.replace("NA", '"NA'), {}, "quotation marks"),
         (CLEAN.encode("cp1252"), {}, "not UTF-8"),
         (CLEAN, {"label": "species"}, "no column 'species'. The columns are 'width'"),
         (CLEAN.replace("height", "width"), {}, "share a name"),
         (CLEAN.replace("kind\n", "kind\ncm,cm,name\n"), {}, "both look like headers"),
         ("400,410,kind\n1,2,a\n3,4,a\n5,6,b\n7,8,b\n", {}, "may be a header"),
-        (CLEAN + "12,6,Total\n", {}, "no sample"),
+        (CLEAN + "12.625,6006.25,Total\n", {}, "no sample"),
         (
             CLEAN.replace("007", "x").replace("\n", ",note\n"),
             {},
@@ -89,12 +89,12 @@ def test_the_label_is_found_by_name_by_being_text_or_by_coming_last():
     assert read("Class,a\n1,2\n3,4\n").y.tolist() == ["1", "3"]
     assert read("x,1,2\ny,3,4\nx,5,6\n").y.tolist() == ["x", "y", "x"]
     assert read("1,2\n3,4\n").y.tolist() == ["2", "4"]
-    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.to_numpy().tolist() == [[1, 2], [3, 4]]
-    assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.to_numpy().tolist() == [[2], [4]]
+    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.to_numpy(float).tolist() == [[1, 2], [3, 4]]
+    assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.to_numpy(float).tolist() == [[2], [4]]
 
 
 def test_a_header_of_column_numbers_is_no_sample():
-    assert read("0,1,2,3\n9,8,7,0\n6,5,4,1\n").x.to_numpy().tolist() == [[9, 8, 7], [6, 5, 4]]
+    assert read("0,1,2,3\n9,8,7,0\n6,5,4,1\n").x.to_numpy(float).tolist() == [[9, 8, 7], [6, 5, 4]]
 
 
 def test_parquet_and_xlsx():
@@ -163,9 +163,9 @@ def test_gaps_words_and_quotes_come_through():
     samples = read('a,b,note,kind\n,2,"x, ""y""\nz",p\n?,NA,w,q\n3,4,w,\n5,6,,p\n', label="KIND")
     assert samples.names.tolist() == ["table.csv:2", "table.csv:4", "table.csv:6"]
     assert samples.x.astype(object).fillna(0).to_numpy().tolist() == [
-        [0, 2, 'x, "y"\nz'],
-        [0, 0, "w"],
-        [5, 6, 0],
+        [0, "2", 'x, "y"\nz'],
+        ["?", "NA", "w"],
+        ["5", "6", 0],
     ]
 
 
@@ -209,3 +209,41 @@ def test_too_much_is_refused_before_the_body_is_parsed(name, monkeypatch):
     monkeypatch.setattr(tables, "_without_totals", None)
     with pytest.raises(ValueError, match="over the limit of 700"):
         read_labelled(Path(name), Query())
+
+
+def test_arff_as_weka_allows_it():
+    header = "@relation 'r'\n@attribute a numeric % cm\n@attribute b {01,1,true,'?'}\n"
+    header += '@attribute y {p,"q\'s"}\n@data\n'
+    samples = read(
+        header + "1,01,p % note\n2\t1\t\"q's\",{2.5}\n3 true 'q\\'s'\n4,'?',p\n5,?,p\n", name="t.arff"
+    )
+    assert samples.y.tolist() == ["p", "q's", "q's", "p", "p"]
+    assert samples.weights.tolist() == [1, 2.5, 1, 1, 1]
+    assert TableEncoder().fit(samples.x).columns_[1].categories == ["", "01", "1", "?", "true"]
+
+
+def test_a_cell_that_shows_percent_is_that_many_percent():
+    book = openpyxl.Workbook()
+    for row in ["rate", "kind"], [0.9, "a"], [0.25, "b"]:
+        book.active.append(row)
+        book.active.cell(book.active.max_row, 1).number_format = "0%"
+    book.save("t.xlsx")
+    shown = read_labelled(Path("t.xlsx"), Query()).x
+    for trained, wanted in (["10%", "50%"], [90, 25]), ([0.1, 0.5], [0.9, 0.25]):
+        assert TableEncoder().fit(pd.DataFrame({"rate": trained})).transform(shown)[:, 0].tolist() == wanted
+
+
+@pytest.mark.parametrize("last", ["Sum,55,a", "total,30,b", "Lee,40,Total"])
+def test_a_word_alone_makes_no_row_of_totals(last):
+    assert len(read(f"name,age,kind\nLee,30,a\nKim,41,b\nRay,28,a\n{last}\n", label="kind")) == 4
+
+
+def test_parquet_and_csv_give_the_same_categories():
+    codes = pd.array([1234567890123456789, 1234567890123456788, None] * 4, dtype="Int64")
+    frame = pd.DataFrame({"dose": np.float32([0.1, 0.3, 2] * 4), "code": codes, "label": [0, 1] * 6})
+    frame.to_csv("t.csv", index=False), frame.to_parquet("t.parquet")
+    tables = [read_labelled(Path(name), Query()).x for name in ("t.csv", "t.parquet")]
+    for first, second in tables, tables[::-1]:
+        encoder = TableEncoder(categorical=[0, 1]).fit(first)
+        assert encoder.width == 8
+        np.testing.assert_array_equal(encoder.transform(second), encoder.transform(first))

@@ -58,7 +58,9 @@ def test_numbers_in_another_spelling_are_read_rightly(spell):
         ([*MEASURES[:9], "about 3", *MEASURES], "row 9, column 'x': 'about 3' is not a number"),
         ([1, 2, 3] * 40 + ["tow"], "'tow' is not a number"),
         ([f"{v:,.0f}" for v in MEASURES], "thousands or decimals"),
-        ([f"{v:_.1f}".replace(".", ",").replace("_", ".") for v in MEASURES], "thousands or decimals"),
+        ([f"{v:,.0f} €".replace(",", ".") for v in MEASURES] + ["212 €"], "thousands or decimals"),
+        (["8.766", "212", "1.250", "3.100"], "--decimal"),
+        ([f"{day:02}.01.2024" for day in range(1, 7)], "day or the month"),
         (
             [f"{v} {'mm' if i % 3 else 'cm'}" for i, v in enumerate(MEASURES)],
             "not in the column's unit, 'mm'",
@@ -80,10 +82,8 @@ def test_codes_are_categories(values):
     [
         ("n", RNG.permutation(60) + 151, "numbers the rows"),
         ("PassengerId", RNG.integers(10**6, size=60), "by its name"),
-        ("name", [f"Person {i}" for i in range(60)], "free text"),
-        ("ticket", [f"{i}" if i % 3 else f"PC {i}" for i in range(900, 1500, 10)], "free text"),
-        ("when", pd.date_range("2024", periods=6).repeat(10), "dates"),
-        ("when", [f"{day:02}.01.2024" for day in range(1, 7)] * 10, "dates"),
+        ("name", [f"Person {i}" for i in range(60)], "--text or --categorical"),
+        ("ticket", [f"{i}" if i % 3 else f"PC {i}" for i in range(900, 1500, 10)], "--text or --categorical"),
         ("nothing", [None] * 60, "empty"),
     ],
 )

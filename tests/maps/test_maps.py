@@ -80,7 +80,16 @@ def map_data(x, y, duplicates=None):
     labels, x = torch.as_tensor(y), torch.as_tensor(x).float()
     folds = Folds(labels, torch.ones(len(x)), torch.where(torch.arange(len(x)) % 5 == 0, 1, -1))
     duplicates = torch.arange(len(x)) if duplicates is None else duplicates
-    return MapData(x[None], folds, duplicates, 10, False, torch.Generator().manual_seed(0))
+    return MapData(
+        x[None],
+        folds,
+        duplicates,
+        duplicates,
+        torch.zeros(x.shape[1]),
+        10,
+        False,
+        torch.Generator().manual_seed(0),
+    )
 
 
 def test_a_folds_scaling_never_sees_what_it_holds_out():
@@ -100,4 +109,4 @@ def test_a_sample_is_not_known_by_its_duplicates():
 
 def test_a_skewed_column_also_enters_as_its_rank():
     x = torch.randn(1000, 1).mul(2).exp()
-    assert np.corrcoef(fit_warp(x, shared_units=False)(x)[:, 1], rankdata(x[:, 0]))[0, 1] > 0.99
+    assert np.corrcoef(fit_warp(x, torch.tensor([True]))(x)[:, 1], rankdata(x[:, 0]))[0, 1] > 0.99

@@ -57,7 +57,11 @@ def test_the_run_tells_what_it_made_of_the_columns_and_can_be_overruled(frame, s
     frame.assign(zip=[10115, 20095] * 150).to_csv("t.csv", index=False)
     errors = softmmp("train", "--data", "t.csv", "--label", "kind", "--categorical", "7", *QUICK)[2]
     assert "Categories: 'colour', 'zip'" in errors
-    assert errors.count("Left out (IDs, by its name): 'Id'") == errors.count("'Id'") == 1
+    assert (
+        errors.count("Left out (IDs, by its name; --numeric brings it back): 'Id'")
+        == errors.count("'Id'")
+        == 1
+    )
     shutil.rmtree("run")
     assert "'d', 'Id'" in softmmp("train", "--data", "t.csv", "--label", "kind", "--numeric", "id", *QUICK)[2]
 
@@ -148,3 +152,13 @@ def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, so
     status, _, errors = softmmp("train", "--resume", "run")
     assert (status, "Resuming at iteration 2" in errors) == (0, True), errors
     assert load("run").history_[-1]["error/train"] == pytest.approx(train_error, abs=0.03)
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_that_only_guesses_says_so_and_an_empty_table_gets_an_empty_answer(frame, softmmp):
+    frame.assign(kind=np.random.default_rng(0).integers(3, size=300)).to_csv("t.csv", index=False)
+    assert "commonest class" in softmmp("train", "--data", "t.csv", "--label", "kind", *QUICK)[2]
+    frame[:0].to_csv("none.csv", index=False)
+    assert softmmp("predict", "run", "none.csv")[:2] == (0, "input,label,confidence\n")
+    frame[:3].assign(colour="mauve").to_csv("new.csv", index=False)
+    assert "never saw: 3 in 'colour'" in softmmp("predict", "run", "new.csv")[2]

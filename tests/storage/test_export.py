@@ -7,11 +7,14 @@ import pandas as pd
 import pytest
 import torch
 
-from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier, TableEncoder, load
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query
 from softmmp_torch.storage import onnx as export
 
 onnxruntime = pytest.importorskip("onnxruntime")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "predict_with_onnx.py"
+TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0}
 
 
@@ -67,3 +70,40 @@ def test_a_version_1_model_exports_and_a_graph_that_disagrees_is_not_written(blo
     with pytest.raises(ValueError, match="was not written"):
         model.export("other.onnx")
     assert not Path("other.onnx").exists()
+
+
+@pytest.mark.parametrize(("fraction", "wanted"), [(True, "float64"), (False, "float32")])
+def test_a_column_that_float32_cannot_carry_takes_float64(fraction, wanted):
+    rng = np.random.default_rng(0)
+    days, shops = rng.random(300) if fraction else rng.integers(60, size=300), rng.integers(100, size=300)
+    frame = pd.DataFrame({"julian": 2_460_000 + days, "shop": [f"s{n}" for n in shops]})
+    frame["when"] = pd.Timestamp("2024") + pd.to_timedelta(rng.integers(400, size=300), "D")
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(frame, days > days.mean())
+    module, inputs = model.to_module(), model.encoder_.parse(frame).astype(wanted)
+    assert np.array_equal(module(torch.from_numpy(inputs))[0], model.predict(frame))
+    if fraction:
+        assert model.export("model.onnx").input_type == wanted
+        (label,) = onnxruntime.InferenceSession("model.onnx").run(["label"], {"input": inputs})
+        assert np.array_equal(label, model.predict(frame))
+
+
+def test_too_large_a_graph_is_refused_before_it_is_traced(monkeypatch):
+    monkeypatch.setattr(export, "MAX_BYTES", 10)
+    monkeypatch.setattr(export, "_trace", None)
+    with pytest.raises(ValueError, match="holds at most 2"):
+        load(Path(__file__).parents[1] / "stored" / "v1-softmmp.safetensors").export("model.onnx")
+
+
+@pytest.mark.parametrize(
+    "file", [None, *sorted(TABLES.glob("*"))], ids=lambda file: getattr(file, "name", "own")
+)
+def test_the_example_feeds_the_graph_what_the_model_sees(file):
+    table = pd.DataFrame({"paid": [True, False, None] * 9, "zip": ["02101", "10115", "2101"] * 9})
+    if file:
+        table = read_labelled(file, Query(label="-1")).x[:2000].rename(columns=str)
+    encoder = TableEncoder(categorical=[] if file else ["zip"]).fit(table)
+    table.to_csv("new.csv", index=False)
+    graph = encoder.graph()
+    inputs = runpy.run_path(str(EXAMPLE))["encode"]("new.csv", graph.description)
+    np.testing.assert_allclose(graph.module(torch.from_numpy(inputs)), encoder.transform(table))
+    assert file or inputs[:2].tolist() == [[1, 0], [0, 1]]

@@ -1,7 +1,6 @@
 """A frozen network with its own preprocessing, from timm or from the user."""
 
 import copy
-import hashlib
 import json
 from typing import Any
 
@@ -11,7 +10,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from softmmp_torch.checks import require
+from softmmp_torch.checks import first_line, require
+from softmmp_torch.features.cache import weights_digest
 
 IMAGENET = {
     "input_size": (3, 224, 224),
@@ -45,10 +45,7 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(own[name]).view(3, 1, 1))
         self.eval()
 
-        digest = hashlib.sha256(json.dumps(self.preprocessing).encode())
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        self.digest = digest.hexdigest()
+        self.digest = weights_digest(self, json.dumps(self.preprocessing))
 
     def crop(self, picture: Image.Image) -> Tensor:
         """Bring the shorter side to `resize`, and cut the middle out."""
@@ -81,7 +78,6 @@ def load_backbone(backbone: str | nn.Module, size: int | None) -> Backbone:
         sized = {"img_size": size} if size and timm.get_pretrained_cfg(name).fixed_input_size else {}
         return Backbone(timm.create_model(name, pretrained=True, num_classes=0, **sized), size)
     except Exception as error:  # The hub's client has errors of many kinds.
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ValueError(
-            f"Cannot get the weights of {name} from Hugging Face or its cache: {cause}"
+            f"Cannot get the weights of {name} from Hugging Face or its cache: {first_line(error)}"
         ) from None

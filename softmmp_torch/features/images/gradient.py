@@ -111,11 +111,11 @@ class GradientFeatures(Encoder):
         if max(shape) > MAX_SIDE:
             raise ValueError(f"Images of more than {MAX_SIDE} pixels a side cannot be exported.")
 
-        def sample(features: Tensor) -> tuple[Tensor, Any]:
+        def sample(features: Tensor) -> tuple[Tensor, Tensor]:
             noise = torch.rand(len(features), 1, 5, 5, generator=torch.Generator().manual_seed(0))
             blots = functional.interpolate(functional.pad(noise, (1, 1, 1, 1)), shape, mode="bilinear")[:, 0]
             images = (blots - 0.5).relu()
-            return images.flatten(1) if self.image_shape else images, images
+            return images.flatten(1) if self.image_shape else images, self.encode(images, torch.device("cpu"))
 
         module = GradientModule(self.grid, self.deslant, self.image_shape)
         if self.image_shape:

@@ -40,8 +40,8 @@ class RawPixels(Encoder):
         return len(X) * int(np.prod(self.shape_))
 
     def graph(self) -> Graph:
-        def sample(features: Tensor) -> tuple[Tensor, Any]:
-            return (features.view(-1, *self.shape_),) * 2
+        def sample(features: Tensor) -> tuple[Tensor, Tensor]:
+            return features.view(-1, *self.shape_), features
 
         return Graph(nn.Flatten(), {"image_shape": self.shape_}, sample)
 

@@ -82,10 +82,12 @@ class PretrainedFeatures(Encoder):
     def graph(self) -> Graph:
         backbone = self.backbone_.cpu()
 
-        def sample(features: Tensor) -> tuple[Tensor, Any]:
+        def sample(features: Tensor) -> tuple[Tensor, Tensor]:
             noise = torch.rand(min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0))
             images = list((255 * functional.interpolate(noise, 96, mode="bilinear")).byte())
-            return torch.stack([backbone.crop(as_picture(image)) for image in images]), images
+            return torch.stack([backbone.crop(as_picture(image)) for image in images]), self.encode(
+                images, torch.device("cpu")
+            )
 
         return Graph(backbone, backbone.preprocessing, sample)
 

@@ -1,27 +1,42 @@
-"""Columns of categories, one-hot encoded."""
+"""Columns of categories: one-hot encoded, and where they are many, target encoded too."""
 
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.features.tables import cells
-from softmmp_torch.features.tables.column import Column, ColumnKind
+from softmmp_torch.features.tables.cells import BOOLEANS, GAPS, as_text
+from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
+from softmmp_torch.features.tables.number import marks_gaps
 from softmmp_torch.fitted import FittedModule
+from softmmp_torch.roles import Role
 
 MAX_ONE_HOT = 64
-"""A column's rarer values share one feature with those that training never saw."""
+MIN_ONE_HOT_SHARE = 0.01
+"""Of more categories than `MAX_ONE_HOT`, only those with this share of the rows get a feature each."""
+MAX_CATEGORIES = 50_000
+UNSEEN = -1
 
 
 @dataclass(frozen=True)
 class Category(ColumnKind):
+    """A category is its text. "" stands for the gaps, if there were enough of them to learn from."""
+
     NAME = "category"
 
     categories: list[str]
+    """Each has a feature. One more stands for all others."""
+    rare: list[str] = field(default_factory=list)
+    """Known through the target encoding alone."""
+    by_value: bool = False
+    """Whether all spellings of a number are one category, and a gap that training never saw is unseen."""
 
     @classmethod
     def detect(cls, column: Column) -> Self:
@@ -29,39 +44,72 @@ class Category(ColumnKind):
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        places, texts = cells.distinct_cells(column.cells)
-        counts = pd.Series([cells.as_category(text) for text in texts]).iloc[places].value_counts()
-        commonest = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[:MAX_ONE_HOT]
-        return cls(sorted(str(value) for value, _ in commonest))
+        places, cells = column.distinct
+        counts, gaps = Counter[str](), {""} if column.is_declared_category else GAPS
+        for text, count in zip(map(as_text, cells), np.bincount(places).tolist(), strict=False):
+            counts["" if text in gaps else text] += count
+        if not marks_gaps(counts[""], len(places)):
+            del counts[""]
+        names = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
+        if len(names) <= MAX_ONE_HOT:
+            return cls(sorted(names))
+        common = min(MAX_ONE_HOT, sum(counts[name] >= MIN_ONE_HOT_SHARE * len(places) for name in names))
+        return cls(sorted(names[:common]), sorted(names[common:]))
 
     @property
-    def width(self) -> int:
-        return len(self.categories) + 1
+    def roles(self) -> list[Role]:
+        return [Role.VALUE] * (len(self.categories) + 1) + [Role.CODE] * bool(self.rare)
 
-    def parse(self, column: pd.Series) -> tuple[np.ndarray, dict[int, str]]:
-        places = {category: place for place, category in enumerate(self.categories)}
-        return cells.parse_each(column, lambda text: places.get(cells.as_category(text), -1))
+    def parse(self, column: Column) -> Parsed:
+        return column.parse_each(self._place)
+
+    def _place(self, cell: Any) -> float:
+        text = value_text(as_text(cell)) if self.by_value else as_text(cell)
+        if text in self._places:
+            return self._places[text]
+        if text in GAPS:
+            return self._gap
+        loose = _loose(text)
+        if not isinstance(cell, str) and loose not in self._alike:  # It may have lost its leading zeros.
+            return self._padded.get(loose, UNSEEN)
+        return UNSEEN if self.by_value else self._alike.get(loose, UNSEEN)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {category: place for place, category in enumerate(self.categories + self.rare)}
+
+    @cached_property
+    def _alike(self) -> dict[str, int]:
+        return _unique_places(list(map(_loose, self._places)))
+
+    @cached_property
+    def _padded(self) -> dict[str, int]:
+        return _unique_places([value_text(category) for category in self._places])
+
+    @property
+    def _gap(self) -> float:
+        return self._places.get("", UNSEEN if self.by_value else np.nan)
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
-        pairs = [(column, place) for column, each in enumerate(columns) for place in range(each.width)]
-        sources, places = torch.tensor(pairs).T
-        gaps = [each.categories.index("") if "" in each.categories else -1 for each in columns]
-        counts = [len(each.categories) for each in columns]
-        return OneHot(sources=sources, places=places, gaps=torch.tensor(gaps), counts=torch.tensor(counts))
+        sources, places = feature_sources(columns)
+        counts, gaps = torch.tensor([(len(each.categories), each._gap) for each in columns], device="cpu").T
+        return OneHot(sources=sources, places=places, gaps=gaps, counts=counts)
 
-    def invert(self, features: Tensor) -> Any:
-        return np.array([*self.categories, "\N{REPLACEMENT CHARACTER}"], dtype=object)[features.argmax(1)]
+    def invert(self, features: Tensor) -> Tensor:
+        places = features[:, : len(self.categories) + 1].argmax(1)
+        others = len(self.categories) + torch.arange(len(places)) % len(self.rare) if self.rare else UNSEEN
+        return torch.where(places < len(self.categories), places, others).double()
 
     def metadata(self) -> dict[str, Any]:
-        return {"categories": self.categories}
+        return {"categories": self.categories + self.rare}
 
     def summary(self) -> str:
-        return "Categories"
+        return "Many categories" if self.rare else "Categories"
 
 
 class OneHot(FittedModule):
-    """From each category's place in its list. Any other number sets a last feature."""
+    """From each category's place in its list. The features of a gap with no place are gaps too."""
 
     sources: Tensor
     """`[features]`: the column of each."""
@@ -71,6 +119,31 @@ class OneHot(FittedModule):
     counts: Tensor
 
     def forward(self, numbers: Tensor) -> Tensor:
-        x = torch.where(numbers.isnan(), self.gaps.to(numbers.dtype), numbers)
-        x = torch.where((x < 0) | (x >= self.counts) | (x != x.round()), self.counts.to(x.dtype), x)
-        return (x[:, self.sources] == self.places).to(x.dtype)
+        x = torch.where(numbers.isnan(), self.gaps.to(numbers.dtype), numbers)[:, self.sources]
+        counts = self.counts.to(x.dtype)[self.sources]
+        is_other = (x < 0) | (x >= counts) | (x != x.round())
+        flags = (torch.where(is_other, counts, x) == self.places).to(x.dtype)
+        return torch.where(x.isnan() | (self.places > counts), x, flags)
+
+
+def _loose(text: str) -> str:
+    """Without case, spaces and Unicode width; and as pandas writes booleans and whole numbers with gaps."""
+    text = "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return f"{BOOLEANS[text]:g}" if text in BOOLEANS else re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def _unique_places(keys: list[str]) -> dict[str, int]:
+    counts = Counter(keys)
+    return {key: place if counts[key] == 1 else UNSEEN for place, key in enumerate(keys)}
+
+
+def value_text(text: str) -> str:
+    """One spelling for each number and each boolean, and "" for a gap."""
+    if text in GAPS or text.lower() in BOOLEANS:
+        return "" if text in GAPS else f"{BOOLEANS[text.lower()]:g}"
+    if whole := re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text := text.replace("\N{MINUS SIGN}", "-")):
+        return whole[1] + whole[2]
+    try:
+        return text if "_" in text else repr(float(text))
+    except ValueError:
+        return text

@@ -1,108 +1,99 @@
-"""What a table's cells say: a gap, a number in one of its spellings, or a category."""
+"""What a table's cell says: a gap, a text, or a number in one of its spellings."""
 
+import datetime
 import re
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 GAPS = {"", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 """What pandas takes for a gap, and ARFF's mark. A file and its DataFrame must agree on these."""
-GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | {
-    "-",
-    "--",
-    "\N{EN DASH}",
-    ".",
-    "n.a.",
-    "missing",
-    "unknown",
-}
+GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | set("- -- \N{EN DASH} . n.a. missing unknown".split())  # noqa: SIM905
 """In any case. Among categories these are values like any other."""
+BOOLEANS = {"true": 1.0, "false": 0.0}
 
-SPELLED = re.compile(
-    r"(?P<sign>[-+]?)(?P<before>[$€£¥]?)\s?(?P<digits>[-+]?(?:"
-    r"[1-9]\d{0,2}(?:[,.'\u2019\s]\d{3})+(?:[.,]\d+)?|\d*[.,]?\d+(?:[eE][-+]?\d+)?"
-    r"))\s?(?P<after>(?:[^\W\d]|[%°$€£¥])(?:[^\W\d]|[/²³]){0,9}\.?)?"
+CURRENCY = r"[$¢-¥฿\u20a0-\u20c0]"
+NUMBER = re.compile(
+    rf"(?P<open>\()?(?P<sign>[-+]?)(?P<before>[A-Z]{{0,2}}{CURRENCY}|USD|EUR|GBP|CHF)?\s?(?P<late_sign>[-+]?)"
+    r"(?P<digits>[.,]?\d+(?:[.,'\u2019\s]\d+)*\.?)(?P<exponent>[eE][-+]?\d+)?"
+    rf"\s?(?P<after>(?:[^\W\d]|[%°]|{CURRENCY})(?:[^\W\d]|[/²³]){{0,9}}(?:(?<=[mt])[23])?\.?)?(?(open)\))"
 )
-"""A number with marks between its thousands, a decimal comma, a currency or a unit."""
-WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:[,'\u2019\s]\d{3})+|\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
-AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+"""With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's brackets."""
+WHOLE = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
+DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)")
+"""As pandas writes a timedelta."""
 
 
-def distinct_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """The column as places in a list of texts, so that each distinct cell is looked at once."""
-    try:
-        places, cells = pd.factorize(column)
-    except TypeError:  # Lists and the like have no hash.
-        places, cells = pd.factorize(column.map(str))
-    return places, [*map(_as_text, cells), ""]  # A gap's place is -1.
+@dataclass(frozen=True)
+class Percent:
+    """A workbook's cell that holds a share, and shows it in percent."""
+
+    share: float
+
+    def __str__(self) -> str:
+        return f"{100 * self.share:.15g}%"
 
 
-def _as_text(cell: Any) -> str:
-    text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-    return text.strip().replace("\N{MINUS SIGN}", "-")
+class Reading(NamedTuple):
+    """A cell's value with each decimal mark, or None where it cannot have that mark."""
+
+    with_point: float | None
+    with_comma: float | None
+    unit: str = ""
+
+    @property
+    def mark(self) -> str:
+        """The decimal mark that it proves; "" if either gives one value, and "?" if they give two."""
+        if self.with_point is None or self.with_comma is None:
+            return "," if self.with_point is None else "."
+        return "" if self.with_point == self.with_comma else "?"
 
 
-def as_category(text: str) -> str:
-    """One spelling for what tools write in several: 1 and 1.0, True and TRUE, a gap and its marks."""
-    if text in GAPS:
-        return ""
-    if text.lower() in ("true", "false"):
-        return str(int(text.lower() == "true"))
-    whole = re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text)
-    return whole[1] + whole[2] if whole else text if (number := plain_number(text)) is None else repr(number)
+def as_text(cell: Any) -> str:
+    """A whole number that became a float, because of a gap, is written as it was."""
+    if isinstance(cell, float | np.floating) and float(cell).is_integer() and abs(float(cell)) < 2**63:
+        return str(int(cell))
+    return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
 
 
-def plain_number(text: str) -> float | None:
-    try:
-        return None if "_" in text else float(text)
-    except ValueError:
+def read_number(cell: Any) -> Reading | None:
+    if isinstance(cell, Percent):
+        return Reading(100 * cell.share, 100 * cell.share, "%")
+    if isinstance(cell, datetime.timedelta | np.timedelta64):
+        cell = pd.Timedelta(cell).total_seconds()
+    if isinstance(cell, Real):
+        return Reading(float(cell), float(cell))
+    text = as_text(cell).replace("\N{MINUS SIGN}", "-")
+    if text.lower() in BOOLEANS or text.lower().lstrip("+-") in ("inf", "infinity"):
+        return read_number(BOOLEANS[text.lower()] if text.lower() in BOOLEANS else float(text))
+    if not (match := NUMBER.fullmatch(text)):
+        return read_number(pd.Timedelta(text)) if DURATION.fullmatch(text) else None
+    sign = "-" * bool(match["open"] or "-" in match["sign"] + match["late_sign"])
+    point, comma = (_value(sign, match["digits"], mark, match["exponent"] or "") for mark in ".,")
+    if point is not None and point != comma and match["before"] in ("$", "£", "¥", "₹"):
+        comma = None  # Who writes these before a number has a decimal point.
+    unit = (match["before"] or "") + (match["after"] or "")
+    return None if point is None and comma is None else Reading(point, comma, unit)
+
+
+def _value(sign: str, digits: str, mark: str, exponent: str) -> float | None:
+    whole, _, fraction = digits.partition(mark)
+    if (fraction and not fraction.isdecimal()) or not WHOLE.fullmatch(whole):
         return None
+    return float(f"{sign}{''.join(filter(str.isdecimal, whole))}.{fraction}{exponent}")
 
 
-def unit_of(text: str) -> str | None:
-    """What stands round a number: "" for a bare one, and None if the text is no number."""
-    if plain_number(text) is not None:
-        return ""
-    match = SPELLED.fullmatch(text)
-    return match and match["before"] + (match["after"] or "")
+def same_unit(unit: str) -> str:
+    """One name for "month" and "months"."""
+    return unit.rstrip(".").removesuffix("s") if len(unit) > 2 else unit
 
 
-def groups_thousands(text: str) -> bool:
-    """Whether the text shows that its column's commas stand between thousands."""
-    match = SPELLED.fullmatch(text)
-    if not match or "," not in match["digits"] or not WITH_POINT.fullmatch(match["digits"]):
-        return False
-    return not AMBIGUOUS.fullmatch(match["digits"]) or match["before"] in ("$", "£")
-
-
-def as_number(text: str, unit: str, grouped: bool) -> float:
-    """NaN for a gap. What is no number in this unit, or could be two, is a `ValueError` that says why."""
-    if text.lower() in GAPS_AMONG_NUMBERS:
-        return np.nan
-    if (number := plain_number(text)) is not None:
-        return number
-    if text.lower() in ("true", "false"):
-        return float(text.lower() == "true")
-    if not (match := SPELLED.fullmatch(text)) or (unit_of(text) and not unit):
-        raise ValueError(f"{text[:40]!r} is not a number")
-    if unit_of(text) not in ("", unit):
-        raise ValueError(f"{text!r} is not in the column's unit, {unit!r}")
-    digits = match["digits"]
-    if not WITH_POINT.fullmatch(digits) or (AMBIGUOUS.fullmatch(digits) and not grouped):
-        raise ValueError(f"the comma in {text!r} may mark thousands or decimals")
-    return float(re.sub(r"[,'\u2019\s]", "", digits)) * (-1 if match["sign"] == "-" else 1)
-
-
-def parse_each(column: pd.Series, parse: Callable[[str], float]) -> tuple[np.ndarray, dict[int, str]]:
-    """`ColumnKind.parse` from a parser of one text, which raises a `ValueError` for a bad one."""
-    places, texts = distinct_cells(column)
-    numbers, complaints = np.full(len(texts), np.nan), {}
-    for place, text in enumerate(texts):
-        try:
-            numbers[place] = parse(text)
-        except ValueError as error:
-            complaints[place] = str(error)
-    wrong = np.flatnonzero(np.isin(places, list(complaints))).tolist() if complaints else []
-    return numbers[places], {row: complaints[places[row]] for row in wrong}
+def looks_numeric(cell: Any) -> bool:
+    """Whether it is a number with at most a sign for a unit, which no header would be."""
+    if not isinstance(cell, str):
+        return isinstance(cell, Real | Percent)
+    match = NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-"))
+    return match is not None and not any(map(str.isalpha, match["after"] or ""))

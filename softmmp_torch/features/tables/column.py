@@ -1,38 +1,134 @@
-"""What a kind of column is. It owns its detection, its parsing, its features and its summary."""
+"""A table's column, and what a kind of column is: it owns its detection, parsing, features and summary."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import torch
+from pandas.api import types
+from pyarrow import compute
 from torch import Tensor, nn
 
-from softmmp_torch.features.tables import cells
+from softmmp_torch.features.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Reading, as_text, read_number
+from softmmp_torch.roles import Role
+
+Parsed = tuple[np.ndarray, dict[int, str]]
+"""A float for each cell, with NaN for a gap; and what is wrong with the bad cells, by position."""
+
+AMBIGUOUS_PER_PROOF = 20
+"""With more ambiguous cells than this for each that proves a decimal mark, those may be typing mistakes."""
 
 
-@dataclass(frozen=True)
+@dataclass
+class Table:
+    columns: list["Column"] = field(default_factory=list)
+    stated_decimal: str | None = None
+    """The user's own word on the decimal mark."""
+
+    def add(self, name: str, cells: pd.Series) -> "Column":
+        self.columns.append(Column(name, cells, self))
+        return self.columns[-1]
+
+    @cached_property
+    def decimal(self) -> str | None:
+        """The decimal mark, if some columns show it and none shows the other."""
+        marks = {column.decimal for column in self.columns} - {None}
+        return marks.pop() if len(marks) == 1 else None
+
+
+@dataclass(frozen=True, eq=False)
 class Column:
-    """A column of the training table."""
+    """Its properties look at each distinct cell once."""
 
     name: str
     cells: pd.Series
+    table: Table = field(default_factory=Table, repr=False)
+
+    @property
+    def is_declared_category(self) -> bool:
+        return isinstance(self.cells.dtype, pd.CategoricalDtype)
 
     @cached_property
-    def counts(self) -> Counter[str]:
-        """How often each text occurs, gaps aside."""
-        places, texts = cells.distinct_cells(self.cells)
-        counts = Counter[str]()
-        for text, count in zip(texts, np.bincount(places % len(texts)).tolist(), strict=False):
-            counts[text] += count
-        return Counter({t: n for t, n in counts.items() if t.lower() not in cells.GAPS_AMONG_NUMBERS})
+    def distinct(self) -> tuple[np.ndarray, list[Any]]:
+        """Each row's place in a list of the distinct cells. That list ends with "", for the gaps."""
+        try:
+            places, cells = pd.factorize(self.cells)
+        except TypeError:  # Lists and the like have no hash.
+            places, cells = pd.factorize(self.cells.map(str))
+        values = np.asarray(cells)
+        return places % (len(cells) + 1), [*(values if values.dtype.kind == "f" else cells.tolist()), ""]
+
+    @cached_property
+    def counts(self) -> Counter[Any]:
+        """How often each cell occurs, gaps aside."""
+        places, cells = self.distinct
+        pairs = zip(cells, np.bincount(places).tolist(), strict=False)
+        return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in GAPS_AMONG_NUMBERS})
+
+    @cached_property
+    def plain(self) -> np.ndarray | None:
+        """The numbers, if all the cells are numbers or plain text that can be read in one way only."""
+        if types.is_numeric_dtype(self.cells):
+            return self.cells.to_numpy(np.float64, na_value=np.nan)
+        try:
+            texts = pa.array(self.cells, pa.large_string(), from_pandas=True)
+            compute.cast(compute.filter(first := texts[:100], compute.invert(_is_gap(first))), pa.float64())
+            numbers = compute.cast(compute.if_else(_is_gap(texts), None, texts), pa.float64())
+        except (pa.ArrowException, UnicodeError):
+            return None
+        proofs = compute.match_substring_regex(first, r"\.(\d\d?|\d{4,})$|^-?0\.").to_pylist().count(True)
+        unmarked = proofs < 2 and not compute.any(compute.match_substring(texts, ".")).as_py()
+        return numbers.to_numpy(zero_copy_only=False) if proofs >= 2 or unmarked else None
+
+    @cached_property
+    def readings(self) -> dict[Any, Reading]:
+        """Of the cells that are numbers."""
+        return {cell: reading for cell in self.counts if (reading := read_number(cell))}
+
+    @cached_property
+    def marks(self) -> Counter[str]:
+        """How many cells have each `Reading.mark`."""
+        marks = Counter[str]()
+        for cell, reading in self.readings.items():
+            marks[reading.mark] += self.counts[cell]
+        return marks
+
+    @cached_property
+    def decimal(self) -> str | None:
+        """The decimal mark that the column's own text clearly shows."""
+        if self.plain is not None:
+            is_text = not types.is_numeric_dtype(self.cells)
+            return "." if is_text and (np.modf(self.plain)[0] > 0).any() else None
+        mark, other = sorted(".,", key=self.marks.__getitem__, reverse=True)
+        proofs, ambiguous = self.marks[mark], self.marks["?"]
+        enough = proofs >= max(min(2, ambiguous), ambiguous / AMBIGUOUS_PER_PROOF, self.marks[other] + 1)
+        return mark if enough and 2 * self.marks.total() > self.counts.total() else None
+
+    def parse_each(self, parse: Callable[[Any], float]) -> Parsed:
+        """From a parser of one cell, which raises a `ValueError` for a bad one."""
+        places, cells = self.distinct
+        numbers, complaints = np.full(len(cells), np.nan), {}
+        for place, cell in enumerate(cells):
+            try:
+                numbers[place] = parse(cell)
+            except ValueError as error:
+                complaints[place] = str(error)
+        wrong = np.flatnonzero(np.isin(places, list(complaints))).tolist() if complaints else []
+        return numbers[places], {row: complaints[places[row]] for row in wrong}
+
+
+def _is_gap(texts: pa.Array) -> pa.Array:
+    return compute.is_in(texts, pa.array(sorted(GAPS), pa.large_string()))
 
 
 @dataclass(frozen=True)
 class ColumnKind:
-    """A frozen dataclass whose fields are plain data, so that a model file can hold it.
+    """A frozen dataclass whose fields are plain data or tensors, so that a model file can hold it.
 
     Cells become features in two steps. `parse` makes one number of each cell, which is also what the
     ONNX graph takes. `module` makes the features of those numbers, in Python and in the graph alike.
@@ -52,12 +148,15 @@ class ColumnKind:
         raise NotImplementedError
 
     @property
-    def width(self) -> int:
-        """The count of its features."""
-        return 1
+    def roles(self) -> list[Role]:
+        """One for each of its features."""
+        return [Role.VALUE]
 
-    def parse(self, column: pd.Series) -> tuple[np.ndarray, dict[int, str]]:
-        """A float for each cell, with NaN for a gap; and what is wrong with the bad cells, by position."""
+    @property
+    def width(self) -> int:
+        return len(self.roles)
+
+    def parse(self, column: Column) -> Parsed:
         raise NotImplementedError
 
     @classmethod
@@ -65,9 +164,9 @@ class ColumnKind:
         """For all of a table's columns of this kind: from `[rows, columns]` to `[rows, features]`."""
         return nn.Identity()
 
-    def invert(self, features: Tensor) -> Any:
-        """Cells that have about these features `[rows, width]`. Export checks its graph on them."""
-        return features[:, 0].numpy()
+    def invert(self, features: Tensor) -> Tensor:
+        """Numbers as `parse` gives them, which have about these features. Export checks its graph on them."""
+        return features[:, 0]
 
     def metadata(self) -> dict[str, Any]:
         """What a user of the ONNX graph must know to parse a cell."""
@@ -75,3 +174,9 @@ class ColumnKind:
 
     def summary(self) -> str:
         return self.NAME.capitalize()
+
+
+def feature_sources(columns: Sequence[ColumnKind]) -> tuple[Tensor, Tensor]:
+    """For each feature of these columns: its column, and its place among that column's features."""
+    pairs = [(column, place) for column, kind in enumerate(columns) for place in range(kind.width)]
+    return torch.tensor(pairs, device="cpu").T.unbind()  # type: ignore[return-value]

@@ -2,10 +2,12 @@
 
 from softmmp_torch.features.tables.category import Category
 from softmmp_torch.features.tables.column import Column, ColumnKind
+from softmmp_torch.features.tables.date import Date
 from softmmp_torch.features.tables.number import Number
+from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
 
-COLUMN_KINDS: list[type[ColumnKind]] = [Unused, Number, Category]
+COLUMN_KINDS: list[type[ColumnKind]] = [Date, Text, Unused, Number, Category]
 """In the order in which they are asked. The last takes any column."""
 
 

@@ -1,0 +1,165 @@
+"""Columns of text: TF-IDF of n-grams reduced by a count sketch, or a sentence embedding."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from softmmp_torch.checks import first_line, require
+from softmmp_torch.features.cache import EmbeddingCache, weights_digest
+from softmmp_torch.features.tables.category import MAX_ONE_HOT
+from softmmp_torch.features.tables.cells import GAPS, as_text
+from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
+from softmmp_torch.features.tables.number import MAX_CODES
+from softmmp_torch.fitted import FittedModule
+from softmmp_torch.roles import Role
+
+WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
+"""In scripts without spaces, two characters count as one."""
+MIN_WORDS = 2.5
+"""On average, for a column to be taken for text."""
+N_GRAMS = {"ngram_range": (1, 2), "token_pattern": r"\w+"}, {"ngram_range": (3, 5), "analyzer": "char_wb"}
+BUCKETS = 2**20
+MAX_N_GRAMS = 100_000
+MAX_DIMENSIONS = 4096
+MAX_CHARACTERS = 10_000
+"""Of a cell. The rest is not read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Text(ColumnKind):
+    """Until it has learned its n-grams, a text's one feature is a hash, which tells only of duplicates."""
+
+    NAME = "text"
+
+    dimensions: int = 1
+    model: str | None = None
+    digest: str | None = None
+    """Of that model's weights."""
+    buckets: Tensor | None = None
+    """The hashes of the n-grams that several training texts have."""
+    idf: Tensor | None = None
+    """For each of those, and last for any other n-gram."""
+    ranks: Tensor | None = None
+    """By frequency. The n-grams take the dimensions in turn, so the commonest never share one."""
+
+    @classmethod
+    def detect(cls, column: Column) -> Self | None:
+        if column.is_declared_category or column.plain is not None:
+            return None
+        texts = list(map(as_text, column.counts))
+        varied = len(texts) > MAX_ONE_HOT or len(texts) >= max(MAX_CODES, column.counts.total() / 2)
+        some = texts[:: 1 + len(texts) // 500]
+        return cls() if varied and np.mean([len(WORD.findall(text)) for text in some]) >= MIN_WORDS else None
+
+    @classmethod
+    def fit(cls, column: Column) -> Self:
+        return cls()
+
+    def learn(self, column: Column, model: str | None) -> Self:
+        if model:
+            network, digest = _load(model)
+            return replace(self, dimensions=network.encode([""]).shape[1], model=model, digest=digest)
+        texts = _texts(column)
+        frequencies = np.bincount(_counts(texts).indices, minlength=1)
+        known = int(np.clip((frequencies > 1).sum(), 1, MAX_N_GRAMS))
+        buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
+        idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
+        return type(self)(
+            min(known, MAX_DIMENSIONS), None, None, buckets, torch.from_numpy(idf).float(), ranks
+        )
+
+    @property
+    def roles(self) -> list[Role]:
+        return [Role.EMBEDDING] * self.dimensions
+
+    def parse(self, column: Column) -> Parsed:
+        hashes = pd.util.hash_array(np.array(_texts(column), dtype=object)) >> 11
+        return hashes.astype(float)[column.distinct[0]], {}
+
+    def embed(self, column: Column, cache: str | None, device: torch.device) -> Tensor | None:
+        """`[rows, dimensions]`, or None before `learn`."""
+        if self.model:
+            return self._by_model(_texts(column), cache, device)[column.distinct[0]]
+        return None if self.buckets is None else self._sketch(_texts(column))[column.distinct[0]]
+
+    def _sketch(self, texts: list[str]) -> Tensor:
+        """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector."""
+        counts, buckets, idf = _counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
+        places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
+        known = buckets[places] == counts.indices
+        values = counts.data * idf[np.where(known, places, -1)]
+        rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
+        parts = len(N_GRAMS) * rows + counts.indices // BUCKETS  # Words and characters weigh alike.
+        values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
+        values *= 1 - 2 * (counts.indices % 2)  # With random signs, those that share a dimension cancel.
+        cells = rows[known], np.asarray(self.ranks)[places[known]] % self.dimensions
+        return torch.from_numpy(
+            sparse.coo_matrix((values[known], cells), (len(texts), self.dimensions)).toarray()
+        )
+
+    def _by_model(self, texts: list[str], folder: str | None, device: torch.device) -> Tensor:
+        network, digest = _load(self.model)
+        if digest != self.digest:
+            raise ValueError(
+                f"The weights found for {self.model} are not those that this model was trained on."
+            )
+        keys = [hashlib.sha256((digest + text).encode(errors="replace")).digest() for text in texts]
+        with EmbeddingCache(folder) as cache:
+            known = cache.get(keys)
+            if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in known}:
+                options = {"normalize_embeddings": True, "device": str(device), "show_progress_bar": False}
+                known |= cache.put(dict(zip(new, network.encode(list(new.values()), **options), strict=True)))
+        return torch.from_numpy(np.stack([known[key] for key in keys]))
+
+    @classmethod
+    def module(cls, columns: Sequence[Self]) -> nn.Module:
+        return Repeat(sources=feature_sources(columns)[0])
+
+    def metadata(self) -> dict[str, Any]:
+        raise ValueError(
+            "A model with a text column cannot be exported, as its graph could not split text into words. "
+            "Export `chain_`, which takes the encoder's features."
+        )
+
+    def summary(self) -> str:
+        return f"Text through {self.model}" if self.model else "Text"
+
+
+class Repeat(FittedModule):
+    """Holds the places that `Text.embed` fills."""
+
+    sources: Tensor
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return numbers[:, self.sources]
+
+
+def _texts(column: Column) -> list[str]:
+    return ["" if text in GAPS else text[:MAX_CHARACTERS] for text in map(as_text, column.distinct[1])]
+
+
+def _counts(texts: list[str]) -> sparse.csr_matrix:
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    usual = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
+    return sparse.hstack([HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr")
+
+
+@functools.lru_cache(2)
+def _load(name: str) -> tuple[Any, str]:
+    """The network and a digest of its weights. A name may come from a model file, so no code is fetched."""
+    library = require("sentence_transformers", "A text model", 'pip install ".[text]"')
+    try:
+        network = library.SentenceTransformer(name, device="cpu", model_kwargs={"use_safetensors": True})
+    except Exception as error:  # The hub's client has errors of many kinds.
+        raise ValueError(f"Cannot get the text model {name}: {first_line(error)}") from None
+    return network.float(), weights_digest(network)
