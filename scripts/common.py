@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from joblib import Parallel, delayed, parallel_config
 from PIL import Image
 from sklearn.model_selection import train_test_split
@@ -92,6 +93,7 @@ def load_table(name: str, root: Path, seed: int, size: int = 1500, share: float 
     """A table as it comes, less classes of under six rows. `share` of it trains, `size` rows at most."""
     (file,) = (root / "tables").glob("adult-train.*" if name == "adult" else f"{name}.[ac]*")
     table = read_labelled(file, Query(label="cut" if name == "diamonds" else "-1"))
+    table = replace(table, x=as_typed(table.x))
     classes, sizes = np.unique(table.y, return_counts=True)
     table = table[np.isin(table.y, classes[sizes >= 6])]
     size = min(size, int(share * len(table)))
@@ -99,6 +101,17 @@ def load_table(name: str, root: Path, seed: int, size: int = 1500, share: float 
         table.x, table.y, train_size=size, stratify=table.y, random_state=seed
     )
     return Split(x, y, test_x, test_y)
+
+
+def as_typed(table: pd.DataFrame) -> pd.DataFrame:
+    """With the columns of numbers as numbers, as pandas would give them to any model."""
+    numbers = table.apply(lambda cells: pd.to_numeric(cells.astype(object), errors="coerce"))
+    text = [
+        c
+        for c in table
+        if table[c].dtype == "category" or numbers[c].count() < table[c].dropna().ne("?").sum()
+    ]
+    return pd.concat([table[c] if c in text else numbers[c].astype(float) for c in table], axis=1)
 
 
 def blobs(samples: int, separation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

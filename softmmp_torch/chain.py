@@ -128,8 +128,8 @@ class Chain(nn.Module):
         return (answer.familiarity < UNFAMILIAR_LEVEL) & (1 / answer.confidence - 1 > 2 * odds)
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
-        """For each sample, the feature that makes it most unfamiliar."""
-        return self.geometry.blame(features, self.map.scaling, label).argmax(1)
+        """`[samples, features]`: how much each makes its sample unfamiliar."""
+        return self.geometry.blame(features, self.map.scaling, label)
 
     def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
         if certainty is None:
@@ -187,7 +187,7 @@ class ResemblanceChain(Chain):
         return answer.probabilities.amax(1) > 1 / 1.1
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
-        return torch.full_like(label, -1)
+        return torch.zeros_like(features)
 
     def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
         if certainty is None:

@@ -94,6 +94,17 @@ def default_torch_state() -> Iterator[None]:
             ) from error
 
 
+@contextmanager
+def exact_convolutions(x: torch.Tensor) -> Iterator[None]:
+    """cuDNN has a TF32 flag of its own. It is set only briefly, as torch.export cannot run under it."""
+    with ExitStack() as stack:
+        if x.is_cuda:
+            flags = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+            flags.fp32_precision = "ieee"
+        yield
+
+
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:
     """A generator for one purpose. No purpose's numbers depend on how many another one drew."""
     entropy = np.random.SeedSequence([seed, *purpose.encode()])

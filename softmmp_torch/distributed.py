@@ -44,6 +44,19 @@ def world_size() -> int:
     return _ranks
 
 
+def rank() -> int:
+    return _rank
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    values: list[Any] = [value] * _ranks
+    if _ranks > 1:
+        with connected():
+            dist.all_gather_object(values, value)
+    return values
+
+
 def shard(tensor: Tensor) -> Tensor:
     """This rank's part of the last axis."""
     return tensor.tensor_split(_ranks, dim=-1)[_rank]
@@ -54,7 +67,7 @@ def all_reduce(tensor: Tensor) -> Tensor:
     if _ranks == 1:
         return tensor
     tensor = tensor.clone(memory_format=torch.contiguous_format)
-    with _connected():
+    with connected():
         dist.all_reduce(tensor)
     return tensor
 
@@ -97,14 +110,18 @@ def broadcast(value: T) -> T:
 
 def _broadcast_object(value: Any) -> Any:
     parcel = [value]
-    with _connected():
+    with connected():
         dist.broadcast_object_list(parcel)
     return parcel[0]
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def connected() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
+        if _ranks == 1:
+            raise
         raise LostContact("Lost contact with another process of this run.") from error

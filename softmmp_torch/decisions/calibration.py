@@ -5,27 +5,9 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-BRIER_TOP_K = 12
-"""The Brier score looks at this many of a sample's best classes. The rest add next to nothing."""
 POWERS = 0.2, 2.0
 SLOPE_PRIOR, BIAS_PRIOR = 1.0, 0.3
 """The deviations of the normal priors on a covariate's slope, and on the rest of each class's bias."""
-
-
-def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
-    """The Brier score of `[samples, classes]` at their best temperature.
-
-    Models are chosen by this. It follows the error rate closely, but is far less noisy, and unlike
-    the log-loss it is not ruled by a few outliers.
-    """
-    best, classes = scores.topk(min(BRIER_TOP_K, scores.shape[1]))
-    gaps = (best[:, :1] - best).T.contiguous()
-    gaps = gaps / gaps[1].median().clamp(min=1e-12)
-    truth = (classes == labels[:, None]).T
-    sharpness = 2 ** torch.arange(-2, 7, 0.25, device=scores.device)[:, None, None]
-    p = (-sharpness * gaps).clamp_(min=-30).softmax(1)
-    losses = 1 + (p * (p - 2 * truth)).sum(1)
-    return float((losses @ weights).min() / weights.sum())
 
 
 def calibrated_log_proba(scores: Tensor, calibration: Tensor, biases: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ Each fold has its own, fitted on the samples that it trains on. So a held-out sa
 fold's model as a fresh one looks to the final model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,36 @@ from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
 from softmmp_torch.roles import Role
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class MapProgress:
+    """What the `map_callback` of `fit` is given while the network map trains."""
+
+    step: int
+    steps: int
+    scalars: dict[str, float]
+    """Named as in TensorBoard."""
+    checkpoint: dict[str, Tensor]
+    """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
+
+
+class Parts(Protocol):
+    """This rank's rows of a stream, shuffled into parts that fit in memory."""
+
+    rows: int
+    count: int
+
+    def read(self, part: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The features, the labels, the weights, and the fold that holds each row out, or -1."""
+
+
+class Stream(Protocol):
+    """All the training rows, of which `MapData` holds a sample."""
+
+    rows: int
+
+    def open(self, data: "MapData") -> AbstractContextManager[Parts]: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +70,9 @@ class MapData:
     """The most features that a map may give."""
     shared_units: bool
     generator: torch.Generator
+    stream: Stream | None = None
+    callback: Callable[[MapProgress], None] | None = None
+    resume: Mapping[str, Tensor] | None = None
     _results: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property

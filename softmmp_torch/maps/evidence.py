@@ -13,14 +13,14 @@ from torch.nn import functional
 
 from softmmp_torch.linalg import principal_axes
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.maps.feature_weights import fit_ensembles
+from softmmp_torch.maps.feature_weights import MAX_LANDMARKS, fit_ensembles
 from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
 from softmmp_torch.maps.pca import PlainMap, principal_components
 from softmmp_torch.maps.projection import normalised
 
 MAX_KERNEL_CLASSES = 256
-MAX_KERNEL_COLUMNS = 4096
-"""With more classes or columns than these, the evidence would cost more than the rest of the model."""
+MAX_LANDMARK_VALUES = 4096 * MAX_LANDMARKS
+"""With more classes or values than these, the evidence would cost more than the rest of the model."""
 
 
 class EvidenceMap(PlainMap):
@@ -33,7 +33,9 @@ class EvidenceMap(PlainMap):
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
-        return data.folds.n_classes <= MAX_KERNEL_CLASSES and data.features.shape[2] <= MAX_KERNEL_COLUMNS
+        _, samples, columns = data.features.shape
+        values = min(samples, MAX_LANDMARKS) * columns
+        return data.folds.n_classes <= MAX_KERNEL_CLASSES and values <= MAX_LANDMARK_VALUES
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.optimize import nnls
+from scipy.special import fdtrc
+from scipy.stats import false_discovery_control
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.folds import Folds
+from softmmp_torch.linalg import within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (
     KernelRidgeEnsemble,
@@ -23,6 +26,7 @@ from softmmp_torch.maps.ridge_solvers import Solution, solve_exactly, solve_on_l
 from softmmp_torch.nn.tiling import in_tiles
 
 MAX_MEMBERS = 4
+FALSE_DISCOVERIES = 0.05
 PENALTIES = 0.003, 0.03, 0.3, 2.0
 MAX_LANDMARKS = 1600
 """Up to this many samples, all are landmarks and the regression is exact."""
@@ -47,6 +51,29 @@ class Ensembles:
     """`[folds, versions, samples, classes]` in float16: leave-one-out predictions."""
 
 
+def screen(x: Tensor, labels: Tensor) -> Tensor:
+    """First feature weights for more columns than samples, where an even kernel would see only noise.
+
+    A column's squared weight is its F statistic's excess over chance, if Benjamini and Hochberg's
+    test finds it. The others share their mean excess, so that many weak columns still count.
+    """
+    (samples, columns), classes = x.shape, len(labels.unique())
+    within, total = within_class(x, labels).square().sum(0), (x - x.mean(0)).square().sum(0)
+    freedom = max(1, classes - 1), max(1, samples - classes)
+    ratios = (
+        (total - within) / within.maximum(1e-3 * total).clamp(min=1e-30) * freedom[1] / freedom[0]
+    ).cpu()
+    varies = (total > 0).cpu()
+    found = torch.from_numpy(
+        false_discovery_control(fdtrc(*freedom, ratios.relu().numpy())) < FALSE_DISCOVERIES
+    )
+    if not found.any():
+        return torch.ones(columns, device=x.device)
+    rest = (ratios[varies & ~found].mean().nan_to_num() - 1).clamp(min=1 / columns)
+    squares = (ratios - 1).where(found, rest)
+    return (squares / squares.max()).sqrt().to(x.device)
+
+
 class EnsembleBuilder:
     """One fold's members, fitted one after the other."""
 
@@ -61,6 +88,8 @@ class EnsembleBuilder:
         self.landmarks, self.variances = self.x.flatten(0, 1)[:most], self.x[0].var(0, correction=0)
         self.sources = torch.cat([torch.arange(columns, device=scaled.device), self.warp.ranked])
         self.feature_weights = (torch.arange(len(self.sources), device=scaled.device) < columns).float()
+        if columns > len(targets):
+            self.feature_weights[:columns] = screen(scaled[0], targets.argmax(1)).where(own_units, 1)
         self.members: list[tuple[Tensor, Solution]] = []
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:

@@ -5,9 +5,12 @@ from dataclasses import replace
 from softmmp_torch import distributed
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
+from softmmp_torch.maps.network import NetworkMap
 from softmmp_torch.maps.pca import PlainMap, PooledMap
 
-MAPS: dict[str, type[Map]] = {kind.NAME: kind for kind in (PlainMap, PooledMap, MixedMap, EvidenceMap)}
+MAPS: dict[str, type[Map]] = {
+    kind.NAME: kind for kind in (PlainMap, PooledMap, MixedMap, EvidenceMap, NetworkMap)
+}
 
 
 def register_map(kind: type[Map]) -> type[Map]:
@@ -27,6 +30,12 @@ def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
     if name != "auto":
         kinds = [MAPS[name]]
     else:
-        kinds = [kind for kind in MAPS.values() if kind.suits(data)] if data.folds.n_folds > 1 else [PlainMap]
-    fits = (kind.fit(data) for kind in kinds)
+        kinds = (
+            [kind for kind in MAPS.values() if kind.suits(data)]
+            if data.folds.n_folds > 1
+            else [NetworkMap if data.stream else PlainMap]
+        )
+    # The network goes first, as it alone has checkpoints.
+    fitted = {kind: kind.fit(data) for kind in sorted(kinds, key=lambda kind: kind is not NetworkMap)}
+    fits = map(fitted.__getitem__, kinds)
     return [replace(fit, maps=[distributed.broadcast(each) for each in fit.maps]) for fit in fits]

@@ -10,7 +10,7 @@ from softmmp_torch.checks import check_choice
 from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, no_statistics
 from softmmp_torch.nn.codes import DECODINGS, check_code, decode, nearness, to_outputs
 from softmmp_torch.nn.head import Head, across_ranks
-from softmmp_torch.nn.precision import full_precision, widened
+from softmmp_torch.nn.precision import full_precision, widened, widest_float
 
 
 def parallel_networks(
@@ -102,7 +102,9 @@ class ECOCHead(Head):
         """The scores, and each sample's nearness to the winning codeword, in [0, 1], for rejection."""
         activations = self.activations(features)
         scores = self._decode(activations)
-        return scores, nearness(to_outputs(activations.double(), self.hard), self.code[scores.argmax(1)])
+        return scores, nearness(
+            to_outputs(activations.to(widest_float(activations)), self.hard), self.code[scores.argmax(1)]
+        )
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The outputs' mean cross-entropy with the codewords, or with Eq. 7's posterior means."""
@@ -124,7 +126,7 @@ class ECOCHead(Head):
         if self.learning is None:
             raise ValueError("This head's code is fixed. Make it with learn_code=True.")
         # Seeded by the samples seen, the order differs from step to step, but not from rank to rank.
-        seed = int(self.statistics.abs().sum().double().mul(1000).remainder(2**31))
+        seed = int(self.statistics.abs().sum().cpu().double().mul(1000).remainder(2**31))
         order = torch.randperm(len(self.code), generator=torch.Generator().manual_seed(seed), device="cpu")
         with full_precision(self.code):
             code, priors = self.learning.update(self.code, self.priors, self.statistics, order)

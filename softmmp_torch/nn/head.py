@@ -74,6 +74,18 @@ class _Loss(nn.Module):
 
 def across_ranks(sums: Tensor) -> Tensor:
     """Add up a batch's statistics at once, as `DistributedDataParallel` overwrites buffers with rank 0's."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.all_reduce(sums)
-    return sums
+    together = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _SumOverRanks.apply(sums) if together else sums
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank's loss depends on every rank's share, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(context: Any, share: Tensor) -> Tensor:
+        torch.distributed.all_reduce(total := share.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _SumOverRanks.apply(gradient)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.nn.codes import hamming_distances
+from softmmp_torch.nn.precision import widest_float
 
 PRIOR_FLOOR = 1e-3
 """Eq. 9 is multiplicative, so a neighbour whose prior reached zero could never return."""
@@ -28,9 +29,10 @@ def owned_neighbours(code: Tensor, mean_outputs: Tensor) -> Tensor:
     distances = hamming_distances(code)
     ours, theirs = ((distances == 1) | (distances == 2)).nonzero().T
     # The one or two bits in which each close pair differs, found through sums of their indices.
-    place = torch.arange(code.shape[1], device=code.device).double()
+    place = torch.arange(code.shape[1], device=code.device, dtype=widest_float(code))
     sums, squares = (
-        ((power.sum() - (code * power) @ code.T.double()) / 2)[ours, theirs] for power in (place, place**2)
+        ((power.sum() - (code * power) @ code.T.to(place.dtype)) / 2)[ours, theirs]
+        for power in (place, place**2)
     )
     apart = distances[ours, theirs] == 2
     spread = (2 * squares - sums**2).clamp(min=0).sqrt()

@@ -20,3 +20,8 @@ def full_precision(x: Tensor) -> AbstractContextManager[Any]:
 def widened(x: Tensor, like: Tensor) -> Tensor:
     """An autocast backbone's output, in the type of a module's parameter."""
     return x.to(torch.promote_types(x.dtype, like.dtype))
+
+
+def widest_float(like: Tensor) -> torch.dtype:
+    """Apple's MPS has no float64."""
+    return torch.float32 if like.device.type == "mps" else torch.float64

@@ -44,7 +44,8 @@ class PseudoProbability(nn.Module):
 
     def score(self, log_density: Tensor) -> Tensor:
         """s = log κ + β·log p, which orders the classes as f does, without its ties."""
-        return self.log_kappa + self.log_beta.exp() * log_density
+        shape = (*self.log_kappa.shape[:-1], 1, -1) if self.log_kappa.ndim > 1 else (-1,)
+        return self.log_kappa.view(shape) + self.log_beta.exp().view(shape) * log_density
 
     def forward(self, log_density: Tensor) -> Tensor:
         return pseudo_probability(self.score(log_density))
@@ -64,12 +65,13 @@ class SoftMMPLoss(nn.Module):
         self.high_logit = nn.Parameter(torch.full((n_classes,), high).logit())
         self.low_logit = nn.Parameter(torch.full((n_classes,), low).logit())
 
-    def per_class(self, f: Tensor, labels: Tensor) -> Tensor:
+    def per_class(self, f: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """F of each class, for pseudo-probabilities `[samples, classes]` and labels `[samples]`."""
-        own, f = labels == torch.arange(f.shape[1], device=f.device)[:, None], widened(f, self.high_logit)
+        own, f = labels == torch.arange(f.shape[-1], device=f.device)[:, None], widened(f, self.high_logit)
         high, low = self.high_logit.sigmoid(), self.low_logit.sigmoid()
-        losses = soft_target_losses(f.T, 2 * own.to(f) - 1, high[:, None], low[:, None])
-        loss = (losses * balanced_weights(own, torch.ones_like(losses))).sum(1)  # Eq. 5
+        losses = soft_target_losses(f.mT, 2 * own.to(f) - 1, high[..., None], low[..., None])
+        weights = torch.ones_like(losses) if weights is None else weights[..., None, :]
+        loss = (losses * balanced_weights(own, weights)).sum(-1)  # Eq. 5
         return soft_mmp_objective(loss, high, low, self.omega)
 
     def forward(self, f: Tensor, labels: Tensor) -> Tensor:

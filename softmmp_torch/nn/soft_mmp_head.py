@@ -1,6 +1,7 @@
 """The Soft-MMP head: a mixture for each class, its pseudo-probability, and their loss."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,8 @@ from torch.nn import functional
 
 from softmmp_torch.checks import check_number
 from softmmp_torch.nn.head import Head, across_ranks
-from softmmp_torch.nn.mixture import diagonal_coefficients, mix
-from softmmp_torch.nn.precision import full_precision, widened
+from softmmp_torch.nn.mixture import diagonal_coefficients
+from softmmp_torch.nn.precision import full_precision, widened, widest_float
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
 RUNNING_SAMPLES = 32.0
@@ -21,6 +22,10 @@ PEAK_SCORE = 4.0
 """The first score at the centre of a class. The loss draws the class's samples up to it."""
 SOFT_MMP_WEIGHT, PEAK_WEIGHT = 0.3, 0.05
 """The weights beside the cross-entropy's. Much more of either kept a weak backbone from learning."""
+CLIP_RATIO = 4.0
+"""In training, a sample is drawn in to at most this many times the usual distance from the centre."""
+MAX_DEVIATIONS = 1e6
+"""Further values are clipped only so that their squares stay finite."""
 
 
 class SoftMMPHead(Head):
@@ -34,6 +39,7 @@ class SoftMMPHead(Head):
 
     The mixtures are diagonal. They start from the first batch and follow the backbone: in training
     mode, `loss` centres each class on its latest samples, and takes the features' scale from them.
+    As in batch renormalisation, the gradient goes through the batch's own centre and scale.
 
     Args:
         in_features: The width of the backbone's output.
@@ -64,21 +70,17 @@ class SoftMMPHead(Head):
 
     def forward(self, features: Tensor) -> Tensor:
         with full_precision(features):
-            total = self.sums.sum(0)
-            centre, square = (total[:-1] / total[-1].clamp(min=1)).split([len(total) - 2, 1])
-            variance = square - centre.square().mean()
-            scale = torch.where(variance > 1e-4 * square, variance, 1).rsqrt()
-            counts = self.sums[:, -1:]
-            anchors = (self.sums[:, :-2] - counts * centre) / counts.clamp(min=1e-6) * scale
-            z = (widened(features, self.offsets) - centre) * scale
+            centre, scale = _standardisation(self.sums)
+            counts = self.sums[..., -1:]
+            anchors = (self.sums[..., :-2] - counts * centre) / counts.clamp(min=1e-6) * scale
+            z = ((widened(features, self.offsets) - centre) * scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
             variances = self.log_variances.exp() + VARIANCE_FLOOR
-            coefficients = diagonal_coefficients(self.logits, anchors[:, None] + self.offsets, variances)
-            squares, linear, constant = coefficients.flatten(0, 1).split([z.shape[1], z.shape[1], 1], dim=1)
+            coefficients = diagonal_coefficients(self.logits, anchors[..., None, :] + self.offsets, variances)
+            lifted = torch.cat([z * z, z, torch.ones_like(z[..., :1])], dim=-1)
+            terms = (lifted @ coefficients.flatten(-3, -2).mT).unflatten(-1, self.logits.shape[-2:])
+            log_density = terms[..., 0] if terms.shape[-1] == 1 else terms.logsumexp(-1)
             # Measured from the peak of a standard normal density, so that β turns the score about it.
-            terms = torch.addmm(constant[:, 0] + z.shape[1] / 2 * math.log(2 * math.pi), z, linear.T).addmm(
-                z * z, squares.T
-            )
-            return self.pseudo.score(mix(terms.unflatten(1, self.logits.shape)))
+            return self.pseudo.score(log_density + z.shape[-1] / 2 * math.log(2 * math.pi))
 
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The confidence is Eq. 1 of the winner's score, times its share among the classes.
@@ -86,21 +88,61 @@ class SoftMMPHead(Head):
         That score is counted from just below `PEAK_SCORE`, or Eq. 1 would round to 1 for most inputs.
         """
         scores = self(features)
-        best, share = scores.amax(1).double(), scores.double().softmax(1).amax(1)
+        best, share = scores.amax(1).to(wide := widest_float(scores)), scores.to(wide).softmax(1).amax(1)
         return scores, pseudo_probability(best - (PEAK_SCORE - 1)) * share
 
-    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Eq. 6, plus the scores' cross-entropy, since Eq. 6 never compares one class with another."""
-        if self.training:
-            self._update_statistics(features.detach(), labels)
-        scores = self(features)
-        behind = (PEAK_SCORE - scores.gather(1, labels[:, None])).relu().log1p().mean()
-        eq_6 = self.objective(pseudo_probability(scores), labels)
-        return functional.cross_entropy(scores, labels) + SOFT_MMP_WEIGHT * eq_6 + PEAK_WEIGHT * behind
+        with full_precision(features):
+            x = widened(features, self.offsets)
+            weights = torch.ones_like(x[..., 0]) if weights is None else weights
+            own = functional.one_hot(labels, self.sums.shape[-2]).to(x.dtype)
+            scores = self(
+                self._renormalised(self._clipped(x), own * (weights > 0)[..., None]) if self.training else x
+            )
+            own_scores = (scores * own).sum(-1)
+            losses = (
+                scores.logsumexp(-1) - own_scores + PEAK_WEIGHT * (PEAK_SCORE - own_scores).relu().log1p()
+            )
+            eq_6 = self.objective.per_class(pseudo_probability(scores), labels, weights).mean(-1)
+            return (losses * weights).sum(-1) / max(1, len(labels)) + SOFT_MMP_WEIGHT * eq_6
 
-    def _update_statistics(self, features: Tensor, labels: Tensor) -> None:
-        x = features.to(self.sums.dtype)
-        rows = torch.cat([x, x.square().mean(1, keepdim=True), torch.ones_like(x[:, :1])], dim=1)
-        sums = across_ranks(torch.zeros_like(self.sums).index_add_(0, labels, rows))
-        sums = sums.nan_to_num(0.0, 0.0, 0.0)
-        self.sums.mul_((-sums[:, -1:] / RUNNING_SAMPLES).exp()).add_(sums)
+    def stacked(self, count: int) -> Self:
+        """Turn this into `count` independent heads, for features and weights with that leading axis."""
+        for module in self.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                setattr(module, name, nn.Parameter(torch.stack([parameter.detach()] * count)))
+        self.sums = torch.stack([self.sums] * count)
+        return self
+
+    def _clipped(self, x: Tensor) -> Tensor:
+        """One wild sample must not move the running statistics, nor the backbone."""
+        centre, scale = _standardisation(self.sums)
+        distances = (x.detach() - centre).abs().amax(-1, keepdim=True)
+        # The running scale has a vote, so that a batch of one has something to go by.
+        vote = torch.where(self.sums[..., -1:].sum(-2, keepdim=True) > 0, CLIP_RATIO / scale, torch.inf)
+        usual = torch.cat([distances, vote], dim=-2).sort(-2).values.narrow(-2, x.shape[-2] // 2, 1)
+        return centre + (x - centre) * (CLIP_RATIO * usual / distances).where(usual > 0, 1).clamp(max=1)
+
+    def _renormalised(self, x: Tensor, own: Tensor) -> Tensor:
+        """Update the running sums. Returns `x`, with the gradient of a standardisation by the batch.
+
+        Without it, the backbone would go on shifting and stretching its output, which the head undoes.
+        """
+        rows = torch.cat([x, x.square().mean(-1, keepdim=True), torch.ones_like(x[..., :1])], dim=-1)
+        sums = across_ranks(own.mT @ rows)
+        with torch.no_grad():
+            new = sums.where(sums.isfinite().all(-1, keepdim=True), 0)
+            self.sums.mul_((-new[..., -1:] / RUNNING_SAMPLES).exp()).add_(new)
+        centre, scale = _standardisation(sums)
+        # A lone sample is its own centre, and must keep its gradient.
+        share = 1 - 1 / new[..., -1:].sum(-2, keepdim=True).clamp(min=1)
+        return x.lerp((x - centre) * (scale / scale.detach()) + centre.detach(), share)
+
+
+def _standardisation(sums: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre `[..., 1, features]`, and one over the deviation."""
+    total = sums.sum(-2, keepdim=True)
+    centre, square = (total[..., :-1] / total[..., -1:].clamp(min=1)).tensor_split([-1], dim=-1)
+    variance = square - centre.square().mean(-1, keepdim=True)
+    return centre, torch.where(variance > 1e-4 * square, variance, 1).rsqrt()

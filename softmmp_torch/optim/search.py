@@ -78,6 +78,8 @@ class Search:
         self.x0 = x0 = torch.as_tensor(x0).detach()
         if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
             raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
+        if x0.device.type == "mps":
+            raise ValueError("The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU.")
         self.ipop, self.copies = restarts == "ipop", 1 if isinstance(restarts, str) else restarts
         self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.box = None if bounds is None else Box.of(bounds, x0)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.decisions.calibration import brier_score
 from softmmp_torch.folds import Folds
 from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 

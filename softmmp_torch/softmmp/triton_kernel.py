@@ -34,6 +34,7 @@ def fitness(  # type: ignore[no-untyped-def]
     OFFSPRING: tl.constexpr,
     SAMPLES: tl.constexpr,
     STATISTICS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     blocks = tl.cdiv(samples, SAMPLES)
     problem, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
@@ -51,7 +52,7 @@ def fitness(  # type: ignore[no-untyped-def]
             of_lifted = (((problem * sets + k % sets) * statistics + s) * samples)[:, None] + sample[None, :]
             left = tl.load(moves + of_moves, born[:, None] & (s < statistics)[None, :], 0.0)
             right = tl.load(lifted + of_lifted, (s < statistics)[:, None] & drawn[None, :], 0.0)
-            terms = tl.dot(left, right, terms, input_precision="tf32")
+            terms = tl.dot(left, right, terms, input_precision=PRECISION)
         terms += tl.load(mean_terms + (problem * components + k) * samples + sample, drawn, 0.0)[None, :]
         higher = tl.maximum(largest, terms)
         total = total * tl.exp2(largest - higher) + tl.exp2(terms - higher)
@@ -68,6 +69,11 @@ def fitness(  # type: ignore[no-untyped-def]
     losses = of_target * of_target * tl.load(weights + pair, drawn, 0.0)[None, :]
     losses += of_lead * of_lead * tl.load(rival_weights + pair, drawn, 0.0)[None, :]
     tl.store(sums + row * blocks + block, tl.sum(losses, 1), born)
+
+
+def precision_for(backend: str) -> str:
+    """Most of AMD's cards have no TF32."""
+    return "tf32" if backend == "cuda" else "ieee"
 
 
 def fused(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
@@ -98,5 +104,6 @@ def fused(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
             statistics,
             sets,
             **BLOCKS,
+            PRECISION=precision_for("hip" if torch.version.hip else "cuda"),
         )
     return sums.sum(2)

@@ -21,16 +21,17 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.registry import check_encoder, choose_encoder
 from softmmp_torch.folds import Folds, assign_folds
 from softmmp_torch.limits import MAX_FEATURES, MAX_PAIRS, MAX_VALUES, check_limit
-from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
 from softmmp_torch.maps.registry import MAPS, fit_maps
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
 from softmmp_torch.roles import Role
+from softmmp_torch.states import encode_json
 from softmmp_torch.storage import migrations
 from softmmp_torch.training import leaks
 from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.training.predictor import Predictor
-from softmmp_torch.training.rounds import Progress, Schedule, Trainer, train
+from softmmp_torch.training.rounds import OTHER_DATA, Progress, Schedule, Trainer, train
 from softmmp_torch.training.setup import Setup, check_settings_kept
 from softmmp_torch.training.validation import Unseen, assemble, calibrate, record
 
@@ -68,7 +69,8 @@ class Classifier(Predictor, abc.ABC):
             higher is better. `predict_proba` stays calibrated to the real frequencies.
         costs: `costs[true][predicted]`, to predict the label of least expected cost. Other mistakes cost 1.
         map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
-            that is learned from the labels; that "mixed" with PCA; or "auto" for what validates best.
+            that is learned from the labels; that "mixed" with PCA; a small "network"; or
+            "auto" for what validates best.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most principal components to keep; None for all.
@@ -131,11 +133,15 @@ class Classifier(Predictor, abc.ABC):
         groups: Any = None,
         callback: Callable[[Progress], None] | None = None,
         resume: Mapping[str, Tensor] | None = None,
+        map_callback: Callable[[MapProgress], None] | None = None,
+        stream: Callable[[Encoder, TrainingData, Tensor], Stream] | None = None,
     ) -> Self:
         """Train, calling `callback` after each round.
 
         `groups` names each sample's writer, patient or source. Validation holds a group out whole.
         `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
+        `map_callback` is called while the network map trains, which is before the first round.
+        `stream` gives that map more rows than `X`, from the encoder, the samples and the class weights.
         """
         self.check_settings()
         if self.ignores_patience and self.patience != self.PATIENCE:
@@ -149,8 +155,24 @@ class Classifier(Predictor, abc.ABC):
         costs = None if self.costs is None else cost_matrix(self.costs, examples.classes)
         self._check_metric(examples.classes)
         self.read_options_, provenance = {}, migrations.provenance(resume)
-        if resume is None:
-            setup = self._set_up(examples, encoder, seed)
+        if resume is None or "map_step" in resume:
+            identity = {
+                "seed": torch.tensor(seed),
+                "settings": encode_json(self.fixed_settings()),
+            } | provenance
+            identity["labels"] = examples.labels.cpu()
+            if resume is not None and not torch.equal(resume["labels"].cpu(), identity["labels"]):
+                raise ValueError(OTHER_DATA)
+            setup = self._set_up(
+                examples,
+                encoder,
+                seed,
+                stream=stream and stream(encoder, examples, self._class_weights(examples)),
+                callback=map_callback
+                and (lambda p: map_callback(replace(p, checkpoint=p.checkpoint | identity))),
+                resume=resume,
+            )
+            resume = None
         else:
             resume = migrations.upgrade_checkpoint(resume, examples.labels, self.validation_fraction)
             data = self._map_data(examples, encoder, resume["held_out_by"].to(examples.labels.device), seed)
@@ -286,11 +308,11 @@ class Classifier(Predictor, abc.ABC):
         generator, device = seeded(seed, "distortions"), resolve_device(self.device)
         return read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
 
-    def _set_up(self, examples: TrainingData, encoder: Encoder, seed: int) -> Setup:
+    def _set_up(self, examples: TrainingData, encoder: Encoder, seed: int, **for_maps: Any) -> Setup:
         held_out_by = assign_folds(
             examples.labels, self.validation_fraction, seeded(seed, "folds"), examples.units
         )
-        data = self._map_data(examples, encoder, held_out_by, seed)
+        data = replace(self._map_data(examples, encoder, held_out_by, seed), **for_maps)
         candidates = fit_maps(self.map, data)
         if (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES:
             warn(

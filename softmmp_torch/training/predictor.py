@@ -118,6 +118,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         sources, by_class, lowest = self.encoder_.sources(), None, 0.0
+        places, names = pd.factorize(np.array(sources or [], dtype=object))
+        columns = torch.from_numpy(places)
         if max_miss is not None:
             by_class = self.class_thresholds(max_miss, certainty)
             lowest = lowest_threshold(self._held_out(), len(self.classes_))
@@ -128,7 +130,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
             unfamiliar = (confidence < max(threshold, lowest)) & chain.is_unfamiliar(answer)
             culprit = torch.full_like(label, -1)
             if sources and unfamiliar.any():
-                culprit[unfamiliar] = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
+                blame = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
+                by_column = blame.new_zeros(len(blame), len(names)).index_add_(1, columns.to(x.device), blame)
+                culprit[unfamiliar] = by_column.argmax(1).where(by_column.any(1), -1)
             if by_class is not None:
                 confidences = chain.confidences(answer)
                 sets = prediction_sets(confidences, label, by_class, unfamiliar)
@@ -144,7 +148,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
             probabilities,
             confidence,
             reason=np.array(["", "ambiguous", "unfamiliar"])[reason],
-            column=np.array([*(sources or ()), ""], dtype=object)[culprit],
+            column=np.array([*names, ""], dtype=object)[culprit],
             label=self.classes_[label],
             sets=None if by_class is None else sets,
         )

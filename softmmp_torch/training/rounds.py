@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from softmmp_torch.decisions.calibration import brier_score
 from softmmp_torch.devices import seeded
 from softmmp_torch.folds import Folds
+from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.states import flatten, unflatten
 

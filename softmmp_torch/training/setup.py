@@ -55,7 +55,7 @@ class Setup:
 
 
 def check_settings_kept(checkpoint: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
-    if not {"seed", "iteration", "history"} <= checkpoint.keys():
+    if "seed" not in checkpoint or not {"iteration", "map_step"} & checkpoint.keys():
         raise ValueError("resume must be the `checkpoint` that a fit gave to its callback.")
     then = decode_json(checkpoint["settings"]) if "settings" in checkpoint else {}
     for name in sorted(then.keys() & settings.keys()):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from softmmp_torch.checks import first_line, require
+from softmmp_torch.devices import exact_convolutions
 from softmmp_torch.features.cache import weights_digest
 
 IMAGENET = {
@@ -57,7 +58,8 @@ class Backbone(nn.Module):
         return torch.from_numpy(np.array(square)).permute(2, 0, 1).float() / 255
 
     def forward(self, input: Tensor) -> Tensor:
-        embeddings = self.network((input - self.mean) / self.std)
+        with exact_convolutions(input):
+            embeddings = self.network((input - self.mean) / self.std)
         if not isinstance(embeddings, Tensor):
             raise ValueError(f"The backbone must return a tensor, but returns a {type(embeddings).__name__}.")
         if embeddings.ndim > 2:  # A feature map `[images, channels, height, width]`, or a row of tokens.

@@ -1,0 +1,70 @@
+"""Mini-batches for the network map: from memory, or from a stream of more rows than memory holds."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from softmmp_torch import distributed
+from softmmp_torch.devices import seeded
+from softmmp_torch.maps.base import MapData
+
+
+class Batch(NamedTuple):
+    """This rank's part of a batch."""
+
+    x: Tensor
+    """`[folds, samples, columns]`, through each fold's scaling."""
+    labels: Tensor
+    weights: Tensor
+    """`[folds, samples]`, with 0 where a fold holds a sample out."""
+    share: float
+    """Of the whole batch, times the count of ranks, whose gradients are averaged."""
+
+
+def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
+    """Those after number `done`. Each depends only on its number, so that a fit can resume anywhere."""
+    for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
+        yield Batch(x, labels, weights, len(labels) * distributed.world_size() / size)
+
+
+def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
+    folds, (versions, samples, _) = data.folds, data.features.shape
+    x = torch.stack([data.scaled(fold, slice(None), versions).flatten(0, 1) for fold in range(folds.n_folds)])
+    weights = folds.weights / folds.sample_weights.mean()
+    for rows in _shuffled(versions * samples, size, data.generator.initial_seed(), done, steps):
+        rows = distributed.shard(rows).to(x.device)
+        yield x[:, rows], folds.labels[rows % samples], weights[:, rows % samples]
+
+
+def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
+    """Each of the stream's parts is a random sample of this rank's rows, and serves an equal run of steps."""
+    assert data.stream is not None
+    device, folds = data.features.device, torch.arange(data.folds.n_folds)[:, None]
+    with data.stream.open(data) as parts:
+        own = math.ceil(size * parts.rows / sum(distributed.gather(parts.rows)))
+        ends = [steps * part // parts.count for part in range(parts.count + 1)]
+        for part, (first, last) in enumerate(itertools.pairwise(ends)):
+            if last > max(first, done):
+                features, labels, weights, held_out_by = parts.read(part)
+                seed = data.generator.initial_seed() + part
+                for rows in _shuffled(len(labels), own, seed, max(0, done - first), last - first):
+                    x = features[rows].to(device)
+                    scaled = torch.stack([scaling(x).float() for scaling in data.scalings])
+                    yield (
+                        scaled,
+                        labels[rows].to(device),
+                        (weights[rows] * (held_out_by[rows] != folds)).to(device),
+                    )
+
+
+def _shuffled(samples: int, size: int, seed: int, done: int, steps: int) -> Iterator[Tensor]:
+    per_epoch, order = max(1, samples // max(1, size)), None
+    for step in range(done, steps):
+        epoch, place = divmod(step, per_epoch)
+        if order is None or not place:
+            order = torch.randperm(samples, generator=seeded(seed, f"epoch {epoch}"))
+        yield order[place * size : (place + 1) * size]

@@ -1,0 +1,216 @@
+"""The network map: a small multilayer perceptron with a linear shortcut, trained through the Soft-MMP head.
+
+It holds no training samples, and learns in mini-batches. So it alone can use more rows than fit in memory.
+"""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from softmmp_torch import distributed
+from softmmp_torch.devices import seeded
+from softmmp_torch.fitted import FittedModule
+from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
+from softmmp_torch.maps.batches import Batch, batches
+from softmmp_torch.maps.binning import Ramps, fit_ramps
+from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
+from softmmp_torch.maps.projection import normalised
+from softmmp_torch.nn.brier import brier_score
+from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
+from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.roles import Role
+from softmmp_torch.states import flatten, group
+
+MIN_ROWS = 10_000
+"""With fewer, a kernel does as well, unless the features are a text's."""
+HIDDEN, MIN_OUTPUTS = 64, 16
+LEARNING_RATE, WARM_UP = 0.015, 0.1
+MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.99
+FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
+"""The weight decay grows at each review that finds the network overfitting."""
+EPOCHS, MIN_STEPS, MAX_STEPS = 40, 200, 1500
+"""Past `MAX_STEPS`, there are only as many as it takes to see every row once."""
+BATCH_SIZE, STREAM_BATCH_SIZE = 512, 1024
+REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
+MIN_DEVIATION = 0.1
+"""In column widths."""
+
+
+class Perceptron(FittedModule):
+    """With a leading axis of folds on every tensor, it is one network for each."""
+
+    ramps: Ramps
+    centres: Tensor
+    scales: Tensor
+    first: Tensor
+    """`[inputs, hidden + outputs]`: the first layer beside the shortcut."""
+    first_biases: Tensor
+    second: Tensor
+    second_biases: Tensor
+    last: Tensor
+
+    def forward(self, scaled: Tensor) -> Tensor:
+        x = torch.cat([(scaled - self.centres) * self.scales, self.ramps(scaled)], dim=-1)
+        hidden, shortcut = (x @ self.first + self.first_biases).tensor_split([self.second.shape[-1]], dim=-1)
+        hidden = (hidden.relu() @ self.second + self.second_biases).relu()
+        return hidden @ self.last + shortcut
+
+
+class NetworkMap(Map):
+    NAME = "network"
+
+    perceptron: Perceptron
+
+    @classmethod
+    def suits(cls, data: MapData) -> bool:
+        versions, samples, _ = data.features.shape
+        has_text = bool((data.roles == Role.EMBEDDING).any())
+        return versions == 1 and (bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS))
+
+    @classmethod
+    def fit(cls, data: MapData) -> FoldMaps:
+        trained, maps = _train(data).state_dict(), []
+        for fold, scaling in enumerate(data.scalings):
+            network = Perceptron.from_state_dict({name: t[fold].clone() for name, t in trained.items()})
+            scaled, labels = data.training_set(fold)
+            z = cls(scaling=scaling, perceptron=network).transform(scaled)
+            # The usual centring and scaling of a map's output go into the last layers.
+            projection = normalised(torch.eye(z.shape[1], device=z.device), z, labels)
+            for weights in network.last, network.first[:, HIDDEN:], network.first_biases[:, HIDDEN:]:
+                weights *= projection.matrix[0, 0]
+            network.first_biases[:, HIDDEN:] -= projection.shift
+            maps.append(cls(scaling=scaling, perceptron=network))
+        return FoldMaps(list(maps), data)
+
+    def transform(self, scaled: Tensor) -> Tensor:
+        return in_tiles(self.perceptron, scaled, 4 * len(self.perceptron.first))
+
+
+class Learner(nn.Module):
+    """All folds' networks as one batch, each with its own head. Calling it gives the losses."""
+
+    decay: Tensor
+    best: Tensor
+
+    def __init__(self, data: MapData) -> None:
+        super().__init__()
+        classes, generator = data.folds.n_classes, seeded(data.generator.initial_seed(), "network")
+        outputs = min(data.n_features, max(MIN_OUTPUTS, classes))
+        self.network = _initial_network(data, outputs, generator)
+        for name in "first", "first_biases", "second", "second_biases", "last":
+            setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
+        with torch.random.fork_rng(devices=[]):
+            self.head = SoftMMPHead(outputs, classes).stacked(data.folds.n_folds)
+        self.register_buffer("decay", torch.tensor(FIRST_DECAY))
+        self.register_buffer("best", torch.full((2,), torch.inf))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.head.loss(self.network(batch.x), batch.labels, batch.weights)
+
+    def review(self, x: Tensor, labels: Tensor, weights: Tensor) -> float:
+        """The Brier score of samples that fold 1 holds out, given as `[folds, samples, columns]`.
+
+        Fold 0 trains on them. If it does better on them than ever while fold 1 does not, both overfit.
+        """
+        scores = self.head(self.network(x))
+        brier = distributed.broadcast(torch.tensor([brier_score(s, labels, weights) for s in scores[:2]]))
+        seen, unseen = (brier < self.best.cpu()).tolist()
+        self.decay *= DECAY_GROWTH if seen and not unseen else 1
+        self.best.copy_(self.best.cpu().minimum(brier))
+        return float(brier[1])
+
+
+def _initial_network(data: MapData, outputs: int, generator: torch.Generator) -> Perceptron:
+    parts = []
+    for fold in range(data.folds.n_folds):
+        scaled, labels = data.training_set(fold)
+        own = data.own_units(scaled.shape[1])
+        # Features that share their units are scaled together. A rare category must not be blown up.
+        variances = scaled.var(0, correction=0)
+        spreads = variances.where(own, variances[~own].mean()).sqrt()
+        scale = 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)
+        parts.append((fit_ramps(scaled, labels, own), scaled.mean(0, keepdim=True), scale[None]))
+    ramps, centres, scales = zip(*parts, strict=True)
+    count = max(len(each.columns) for each in ramps)
+    stacked = {
+        name: torch.stack(
+            [functional.pad(getattr(each, name), (0, count - len(each.columns))) for each in ramps]
+        )
+        for name in ("columns", "middles", "slopes")
+    }
+
+    def layer(inputs: int, width: int, deviation: float) -> Tensor:
+        return (
+            (deviation * torch.randn(inputs, width, generator=generator)).to(scaled).repeat(len(parts), 1, 1)
+        )
+
+    return Perceptron(
+        ramps=Ramps(**stacked),
+        centres=torch.stack(centres),
+        scales=torch.stack(scales),
+        first=layer(scaled.shape[1] + count, HIDDEN + outputs, (scaled.shape[1] + count) ** -0.5),
+        first_biases=layer(1, HIDDEN + outputs, 0),
+        second=layer(HIDDEN, HIDDEN, HIDDEN**-0.5),
+        second_biases=layer(1, HIDDEN, 0),
+        last=layer(HIDDEN, outputs, HIDDEN**-0.5),
+    )
+
+
+class AdamW:
+    """As in `torch.optim`, whose first use would import a compiler, and take longer than a small fit."""
+
+    def __init__(self, parameters: list[Tensor], decayed: list[Tensor]) -> None:
+        self.parameters, self.decayed = parameters, decayed
+        self.moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
+
+    def step(self, number: int, rate: float, decay: float) -> None:
+        moments, slopes = list(self.moments.values()), [cast(Tensor, p.grad) for p in self.parameters]
+        means, squares = moments[: len(slopes)], moments[len(slopes) :]
+        torch._foreach_mul_(self.decayed, math.exp(-rate * decay))
+        torch._foreach_lerp_(means, slopes, 1 - MOMENTUM)
+        torch._foreach_mul_(squares, SQUARE_MOMENTUM)
+        torch._foreach_addcmul_(squares, slopes, slopes, 1 - SQUARE_MOMENTUM)
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, 1e-8)
+        rate *= math.sqrt(1 - SQUARE_MOMENTUM**number) / (1 - MOMENTUM**number)
+        torch._foreach_addcdiv_(self.parameters, means, roots, -rate)
+
+
+@torch.no_grad()
+def _train(data: MapData) -> Perceptron:
+    learner, folds, done = Learner(data).to(data.features.device), data.folds, 0
+    rows, size = (data.stream.rows, STREAM_BATCH_SIZE) if data.stream else (len(folds.labels), BATCH_SIZE)
+    steps = max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, math.ceil(rows / size))
+    network = learner.network
+    optimizer = AdamW(list(learner.parameters()), [network.first, network.second, network.last])
+    if data.resume:
+        learner.load_state_dict(group(data.resume, "learner"))
+        for name, moment in optimizer.moments.items():
+            moment.copy_(data.resume[f"moments.{name}"])
+        done = int(data.resume["map_step"])
+    together: nn.Module = learner
+    if distributed.world_size() > 1:
+        together = nn.parallel.DistributedDataParallel(learner, broadcast_buffers=False)
+    held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
+    unseen = torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]) if len(held) else None
+
+    decay = float(learner.decay)
+    for step, batch in enumerate(batches(data, size, done, steps), start=done + 1):
+        learner.zero_grad()
+        with torch.enable_grad(), distributed.connected():
+            losses = together(batch)
+            (losses.sum() * batch.share).backward()
+        cycle = min(step / steps / WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
+        optimizer.step(step, LEARNING_RATE * cycle, decay)
+        if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
+            scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
+            if unseen is not None:
+                scalars["map/brier"] = learner.review(unseen, folds.labels[held], folds.sample_weights[held])
+            decay, state = float(learner.decay), learner.state_dict(prefix="learner.")
+            state |= flatten(optimizer.moments, "moments") | {"map_step": torch.tensor(step)}
+            if data.callback:
+                data.callback(MapProgress(step, steps, scalars, state))
+    return network
