@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy rejection decisions images heads optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy rejection decisions text stream images heads optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -35,10 +35,11 @@ gpu: install
 	$(BIN)/python scripts/bench_gpu.py
 
 accuracy: install
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python scripts/bench_tables.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
 
-rejection decisions images heads: install
+rejection decisions text stream images heads: install
 	$(BIN)/python scripts/bench_$@.py --data-root $(DATA_ROOT)
 
 optimizers: install

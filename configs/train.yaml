@@ -17,6 +17,7 @@ data:
   root: ~/.cache/softmmp  # Where the named data sets lie, or are downloaded to.
   download: true
   test_fraction: 0.2      # Held out of --data when there is no --test-data.
+  max_rows: 100000        # A larger table is streamed, and half so many of its rows are sampled.
   per_class: null         # Train on at most this many samples of each class: the first ones.
 
 # A dot leaves the choice of the folder to the run.

@@ -118,6 +118,70 @@ def heads(root: Path) -> None:
     print_table("One small CNN", ["Measure", *HEADS], rows)
 
 
+class Rows(nn.Module):
+    """A recurrent network over an image's rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRU(56, WIDTH, batch_first=True)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.cell(images.view(len(images), 14, 56))[0][:, -1]
+
+
+def plain_backbone(kind: str, normalised: bool) -> nn.Module:
+    def norm(module: nn.Module) -> nn.Module:
+        return module if normalised else nn.Identity()
+
+    if kind == "GRU":
+        return nn.Sequential(Rows(), norm(nn.LayerNorm(WIDTH)))
+    if kind == "MLP":
+        first = nn.Flatten(), nn.Linear(784, 128), norm(nn.BatchNorm1d(128)), nn.ReLU()
+        return nn.Sequential(*first, nn.Linear(128, WIDTH), norm(nn.BatchNorm1d(WIDTH)), nn.ReLU())
+    first = nn.Conv2d(1, 8, 5, 2), norm(nn.BatchNorm2d(8)), nn.ReLU()
+    second = nn.Conv2d(8, 16, 3, 2), norm(nn.BatchNorm2d(16)), nn.ReLU()
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(400, WIDTH))
+
+
+def train_plain(root: Path, kind: str, normalised: bool, method: str, head_name: str) -> tuple[float, float]:
+    """At a constant step size. The error on seven classes, and the AUROC of telling them from the rest."""
+    torch.manual_seed(0)
+    x, y, test_x, test_y = images_of("mnist", root)
+    x, y, seen = x[y < 7], y[y < 7], test_y < 7
+    backbone, head = (
+        plain_backbone(kind, normalised),
+        (Linear if head_name == "linear" else SoftMMPHead)(WIDTH, 7),
+    )
+    parameters = [*backbone.parameters(), *head.parameters()]
+    optimizer = (
+        torch.optim.Adam(parameters, 0.002) if method == "Adam" else torch.optim.SGD(parameters, 0.02, 0.9)
+    )
+    for batch in (batch for _ in range(8) for batch in torch.randperm(len(x)).split(BATCH)):
+        optimizer.zero_grad()
+        head.loss(backbone(x[batch]), y[batch]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        scores, confidence = head.assess(backbone.eval()(test_x))
+    return 100 * float((scores.argmax(1) != test_y)[seen].float().mean()), roc_auc_score(seen, confidence)
+
+
+def backbones(root: Path) -> None:
+    cases = [
+        (kind, n, method)
+        for kind in ("MLP", "CNN", "GRU")
+        for n in (False, True)
+        for method in ("Adam", "SGD")
+    ]
+    runs = on_each_core(train_plain, [(root, *case, head) for case in cases for head in HEADS[:2]])
+    rows = [
+        [kind, "yes" if normalised else "no", method]
+        + [f"{runs[root, kind, normalised, method, head][i]:.{2 + i}f}" for i in (0, 1) for head in HEADS[:2]]
+        for kind, normalised, method in cases
+    ]
+    header = [f"{head}: {measure}" for measure in ("error (%)", "AUROC") for head in HEADS[:2]]
+    print_table("Three backbones", ["Backbone", "Normalised", "Optimizer", *header], rows)
+
+
 def step(root: Path) -> None:
     x, y = torch.rand(BATCH, 1, 28, 28), torch.arange(BATCH) % 10
 
@@ -177,4 +241,4 @@ def onnx(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [heads, step, short_codes, onnx])
+    run_parts(__doc__, [heads, backbones, step, short_codes, onnx])

@@ -1,9 +1,10 @@
-"""Both models, untuned, on raw tables, beside a tuned RBF SVC, gradient boosting and a random forest."""
+"""Both models, untuned, on raw tables, beside a tuned RBF SVC, LightGBM, CatBoost and a random forest."""
 
 import time
 from pathlib import Path
 
 import numpy as np
+from catboost import CatBoostClassifier
 from common import (
     MODELS,
     NEVER_TUNED_ON,
@@ -15,15 +16,20 @@ from common import (
     print_table,
     run_parts,
 )
+from lightgbm import LGBMClassifier
 from peers import encoded, scaled, searched, tuned_svc
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 SEEDS = 0, 1, 2
+LARGE = {"adult": 26_000, "diamonds": 40_000}
 PEERS = {
     "SVC": tuned_svc,
-    "Boosting": lambda data: HistGradientBoostingClassifier(random_state=0).fit(data.x, data.y),
+    "LightGBM": lambda data: LGBMClassifier(random_state=0, n_jobs=1, verbose=-1).fit(data.x, data.y),
+    "CatBoost": lambda data: CatBoostClassifier(thread_count=1, verbose=0, allow_writing_files=False).fit(
+        data.x, data.y
+    ),
     "Forest": lambda data: RandomForestClassifier(300, random_state=0).fit(data.x, data.y),
 }
 NOISES = {
@@ -35,7 +41,7 @@ NOISES = {
 
 
 def error_and_seconds(root: Path, name: str, who: str, seed: int) -> tuple[float, float]:
-    data = load_table(name, root, seed)
+    data = load_table(name, root, seed, LARGE[name], 0.8) if name in LARGE else load_table(name, root, seed)
     data, started = data if who in MODELS else encoded(data), time.process_time()
     model = (
         MODELS[who](random_state=seed, device="cpu").fit(data.x, data.y)
@@ -69,6 +75,36 @@ def tables(root: Path) -> None:
     print_table(f"Test error (%), mean of {len(SEEDS)} splits", ["Table", *racers], rows)
 
 
+def large_tables(root: Path) -> None:
+    racers = [*MODELS, "LightGBM", "CatBoost"]
+    results = on_each_core(
+        error_and_seconds, [(root, n, who, s) for n in LARGE for who in racers for s in SEEDS[:2]]
+    )
+    means = np.reshape(list(results.values()), (len(LARGE), len(racers), -1, 2)).mean(2)
+    for place, title in enumerate(["Test error (%)", "CPU seconds"]):
+        rows = [
+            [name, *(f"{v:.1f}" for v in row)] for name, row in zip(LARGE, means[..., place], strict=True)
+        ]
+        print_table(title, ["Table", *racers], rows)
+
+
+def wide_errors(seed: int) -> list[float]:
+    y = np.arange(2200) % 2
+    x = np.random.default_rng(seed).normal(size=(len(y), 5000)) + 2 * y[:, None] * (np.arange(5000) < 5)
+    data, lasso = (
+        Split(x[:200], y[:200], x[200:], y[200:]),
+        LogisticRegression(l1_ratio=1, solver="liblinear"),
+    )
+    ours = [data.error(model(random_state=seed).fit(data.x, data.y)) for model in MODELS.values()]
+    return [*ours, data.error(searched(lasso, {"C": [0.03, 0.1, 1]}, data))]
+
+
+def wide_table(root: Path) -> None:
+    errors = np.mean(list(on_each_core(wide_errors, [(seed,) for seed in SEEDS]).values()), 0)
+    title = "Test error (%): 200 rows of 5,000 columns, five of them strong"
+    print_table(title, [*MODELS, "L1 logistic regression"], [[f"{error:.1f}" for error in errors]])
+
+
 def diluted_errors(noise: str, columns: int, seed: int) -> list[float]:
     rng, (x, y) = np.random.default_rng(seed), blobs(4000, 3, seed)
     x = np.hstack([x, NOISES[noise](rng, (len(x), columns))])
@@ -100,4 +136,4 @@ def irrelevant_columns(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [tables, irrelevant_columns])
+    run_parts(__doc__, [tables, large_tables, wide_table, irrelevant_columns])

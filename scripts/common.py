@@ -47,7 +47,7 @@ class Split:
         return self.x.ndim == 3
 
     def mistakes(self, model: Any) -> np.ndarray:
-        return model.predict(self.test_x) != self.test_y
+        return np.ravel(model.predict(self.test_x)) != self.test_y
 
     def error(self, model: Any) -> float:
         """In percent."""

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.decisions.decision import Decision, confidence, p_value
+from softmmp_torch.decisions.decision import Decision, p_value
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
 from softmmp_torch.states import group
 
+WIDE_FEATURES = 128
+"""In fewer, an outlier is as often a plain case of its class as a stranger."""
 UNFAMILIAR_LEVEL = 0.05
 """An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
 
@@ -110,12 +112,15 @@ class Chain(nn.Module):
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
         outlier_score = self.familiarity(measures).double()
         label = self.decision.label(log_proba)
-        sure = confidence(self.decision.odds_against(log_proba, label), outlier_score)
+        sure = self.decision.confidence(self.decision.odds_against(log_proba, label), outlier_score)
         return Answer(label, log_proba.exp(), sure, p_value(outlier_score))
 
-    def fit_scale(self, measures: Tensor) -> None:
+    def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
         """Make these held-out samples the standard of what is ordinary."""
         self.familiarity = fit_familiarity(measures)
+        if len(self.geometry.axes) > WIDE_FEATURES:
+            outlier_score = self.familiarity(measures).double()
+            self.decision = self.decision.with_doubling_score(log_proba, outlier_score, labels)
 
     def confidences(self, answer: Answer) -> Tensor:
         """`[samples, classes]`: the confidence, shared out in proportion to the real probabilities."""
@@ -179,7 +184,7 @@ class ResemblanceChain(Chain):
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
         return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
 
-    def fit_scale(self, measures: Tensor) -> None:
+    def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
         """The resemblance has a scale of its own."""
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:

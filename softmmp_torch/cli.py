@@ -155,7 +155,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             name, help=purpose, description=purpose, epilog=epilog, formatter_class=style
         )
 
-    data = "an image folder, a table (CSV, TSV, xlsx, Parquet, ARFF), or an npz, IDX or LIBSVM file"
+    data = "a table (CSV, xlsx, Parquet, ARFF), a folder of tables or images, or an npz, IDX or LIBSVM file"
     label = "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
 
     train = command("train", "train a model and write a run folder", OVERRIDES)

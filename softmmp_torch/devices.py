@@ -108,4 +108,8 @@ def exact_convolutions(x: torch.Tensor) -> Iterator[None]:
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:
     """A generator for one purpose. No purpose's numbers depend on how many another one drew."""
     entropy = np.random.SeedSequence([seed, *purpose.encode()])
-    return torch.Generator(device).manual_seed(int(entropy.generate_state(1)[0]))
+    return make_generator(int(entropy.generate_state(1)[0]), device)
+
+
+def make_generator(seed: int, device: torch.device | str) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)

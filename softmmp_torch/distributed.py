@@ -5,15 +5,16 @@ its `shard` and the results are added up, so all ranks go on from the same numbe
 `process_group` there is one rank, and each function here is the identity.
 """
 
-import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch import distributed as dist
+
+from softmmp_torch.fitted import FittedModule
 
 T = TypeVar("T")
 _rank, _ranks = 0, 1
@@ -98,9 +99,10 @@ def broadcast(value: T) -> T:
     """Rank 0's `value`: for what only it knows, or what rounding could turn, such as an eigenvector."""
     if _ranks == 1:
         return value
-    if isinstance(value, nn.Module):
-        # A copy, as `cpu` works in place and would take along the children that other modules share.
-        return cast(T, _broadcast_object(copy.deepcopy(value).cpu()).to(next(value.buffers()).device))
+    if isinstance(value, FittedModule):  # As a state dict: `cpu` would move the children that others share.
+        state, device = value.state_dict(), next(value.buffers()).device
+        state = _broadcast_object({name: tensor.cpu() for name, tensor in state.items()})
+        return cast(T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()}))
     return (
         _broadcast_object(value.cpu()).to(value.device)
         if isinstance(value, Tensor)

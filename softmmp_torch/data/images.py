@@ -111,8 +111,8 @@ def find_images(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path
     """The image files at any depth, in a fixed order, without the litter of file managers."""
     paths = []
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
-        folders[:] = sorted(name for name in folders if not _is_litter(name))
-        paths += [Path(parent, name) for name in sorted(files) if not _is_litter(name)]
+        folders[:] = sorted(name for name in folders if not is_litter(name))
+        paths += [Path(parent, name) for name in sorted(files) if not is_litter(name)]
     _tell_passed_over(
         [path for path in paths if path.suffix.lower() not in suffixes], "as they are no images"
     )
@@ -147,7 +147,7 @@ def _tell_passed_over(paths: list[Path], reason: str) -> None:
         )
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 

@@ -16,6 +16,7 @@ from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.images import SUFFIXES, read_folder
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples
+from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.data.streams import open_bytes
 from softmmp_torch.data.tables import read_table, refuse_header_as_sample
 from softmmp_torch.limits import MAX_VALUES, check_limit
@@ -28,14 +29,14 @@ BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromk
 
 def read_labelled(path: Path, query: Query) -> Samples:
     """All the samples of a file or an image folder."""
-    if path.is_dir():
+    if path.is_dir() and not table_files(path):
         if query.label or query.ignore or query.groups:
             raise ValueError(
                 f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
             )
         return read_folder(path, query)
     blocks, values = [], 0
-    for block in read_blocks(path, query):
+    for block in _folder_blocks(path, query) if path.is_dir() else read_blocks(path, query):
         if block.faults:
             raise ValueError(block.faults[0])
         blocks.append(block)
@@ -46,6 +47,16 @@ def read_labelled(path: Path, query: Query) -> Samples:
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples
+
+
+def _folder_blocks(folder: Path, query: Query) -> Iterator[Samples]:
+    """The first file's columns are those of all."""
+    files = table_files(folder)
+    if query.layout is None:
+        shards = Shards(files, query)
+        files, query = shards.files, replace(query, layout=shards.layout)
+    for file in files:
+        yield from (replace(block, layout=query.layout) for block in read_blocks(file, query))
 
 
 def join(blocks: list[Samples]) -> Samples:
@@ -59,6 +70,7 @@ def _joined(parts: list[Any]) -> Any:
         return parts[0]
     if not isinstance(parts[0], pd.DataFrame):
         return np.concatenate(parts)
+    parts = [part.set_axis(parts[0].columns, axis=1) for part in parts]
     declared = parts[0].select_dtypes("category").columns  # Blocks with other values would lose the type.
     return pd.concat(parts).astype(dict.fromkeys(declared, "category")) if len(declared) else pd.concat(parts)
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def read_table(path: Path, query: Query) -> Iterator[Samples]:
     with ExitStack() as stack:
-        grid = _open(path, query, stack)
+        grid = open_grid(path, query, stack)
         if not grid.preview:
             return
         check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
@@ -54,7 +54,7 @@ def read_table(path: Path, query: Query) -> Iterator[Samples]:
 
         blocks = grid.blocks(head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width))
         for block in _without_totals(path, blocks, layout, query):
-            samples = _samples(path, block, layout, groups, keep, query)
+            samples = samples_of(path, block, layout, groups, keep, query)
             weights = (
                 [grid.weights.get(row, 1.0) for row in samples.x.index] if isinstance(grid, Arff) else None
             )
@@ -73,9 +73,10 @@ def refuse_header_as_sample(samples: Samples) -> None:
         )
 
 
-def _open(path: Path, query: Query, stack: ExitStack) -> Grid:
+def open_grid(path: Path, query: Query, stack: ExitStack) -> Grid:
     if path.suffix.lower() == ".parquet":
-        return Parquet(path, query)
+        stack.enter_context((grid := Parquet(path, query)).file)
+        return grid
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         return Workbook(path)
     lines = stack.enter_context(open_text(path))
@@ -108,12 +109,18 @@ def _without_totals(path: Path, blocks: Iterator[Block], layout: Layout, query: 
     yield last
 
 
-def _samples(
-    path: Path, block: Block, layout: Layout, groups: int | None, keep: list[int], query: Query
+def samples_of(
+    path: Path,
+    block: Block,
+    layout: Layout,
+    groups: int | None,
+    keep: list[int],
+    query: Query,
+    named: bool = True,
 ) -> Samples:
     cells, y = block.cells, None
     if query.labelled:
-        labels = _as_written(cells[layout.label_position])
+        labels = _as_text(cells[layout.label_position])
         if (unlabelled := labels == "").any():
             log.warning(
                 "%s: these rows have no label, and are left out: %s.",
@@ -123,17 +130,15 @@ def _samples(
             cells = cells[~unlabelled]
         y = labels[~unlabelled]
     x = cells[layout.positions].set_axis(layout.names or layout.positions, axis=1)
-    members = None if groups is None else _as_written(cells[groups])
+    members = None if groups is None else _as_text(cells[groups])
     if members is not None and (members == "").any():
         raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
     faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
-    kept = (
-        np.column_stack([_as_written(cells[position]) for position in keep]).astype(object) if keep else None
-    )
-    return Samples(x, y, numbered(path, cells.index.tolist()), layout, members, faults, kept)
+    kept = np.column_stack([_as_text(cells[position]) for position in keep]).astype(object) if keep else None
+    names = numbered(path, cells.index.tolist()) if named else cells.index.to_numpy()
+    return Samples(x, y, names, layout, members, faults, kept)
 
 
-def _as_written(column: pd.Series) -> np.ndarray:
-    texts = np.array([str(cell).strip() for cell in column.tolist()], dtype=str)
-    texts[column.isna().to_numpy()] = ""
-    return texts
+def _as_text(column: pd.Series) -> np.ndarray:
+    places, cells = pd.factorize(column.map(str, na_action="ignore") if column.dtype == object else column)
+    return np.array([*(str(cell).strip() for cell in cells.tolist()), ""])[places]

@@ -12,8 +12,10 @@ from torch import Tensor
 from softmmp_torch.decisions.calibration import calibrated_log_proba
 from softmmp_torch.fitted import FittedModule
 
-DOUBLING_SCORE = 2.0
-"""The outlier score at which the odds of a mistake count double, as in Xia and Bouganis's SIRC (2022)."""
+DOUBLING_SCORES = 1.0, 2.0
+MAX_AUROC_LOSS = 0.01
+"""The lower score knows unknown classes better. It is taken if it costs at most this in knowing mistakes."""
+MIN_MISTAKES = 10
 OUTLIER_SCORE = 3.3
 """The outlier score at which an input is as likely as not to belong to no class."""
 OUTLIER_SLOPE = 5.0
@@ -30,12 +32,19 @@ class Decision(FittedModule):
     """`[classes]`: added to the log-probabilities to choose the label, in the role of the paper's log κ."""
     costs: Tensor
     """`[true, predicted]`, or empty. With costs, the label is that of the least expected cost."""
+    doubling_score: Tensor
+    """The outlier score at which the odds of a mistake count double, as in Xia and Bouganis's SIRC (2022)."""
 
     @classmethod
     def neutral(cls, n_classes: int) -> Self:
         """The softmax of the scores, and its most probable class."""
         zeros = {name: torch.zeros(n_classes) for name in ("biases", "log_class_weights", "offsets")}
-        return cls(calibration=torch.ones(2), costs=torch.zeros(0, n_classes), **zeros)
+        return cls(
+            calibration=torch.ones(2),
+            costs=torch.zeros(0, n_classes),
+            doubling_score=torch.tensor(max(DOUBLING_SCORES)),
+            **zeros,
+        )
 
     def forward(self, scores: Tensor) -> Tensor:
         """The log of `predict_proba`."""
@@ -51,12 +60,20 @@ class Decision(FittedModule):
         real = (log_proba - self.log_class_weights).double()
         return (real - real.gather(1, label[:, None])).clamp(max=600).exp().sum(1) - 1
 
+    def confidence(self, odds_against: Tensor, outlier_score: Tensor) -> Tensor:
+        """The outlier score multiplies the odds of a mistake, and far out it rejects by itself."""
+        t = outlier_score.clamp(max=30)
+        foreign = (OUTLIER_SLOPE * (t - OUTLIER_SCORE)).exp()
+        return 1 / (1 + odds_against * (1 + (2 * (t - self.doubling_score)).exp()) + foreign)
 
-def confidence(odds_against: Tensor, outlier_score: Tensor) -> Tensor:
-    """The outlier score multiplies the odds of a mistake, and far out it rejects by itself."""
-    t = outlier_score.clamp(max=30)
-    unfamiliar = odds_against * (2 * (t - DOUBLING_SCORE)).exp() + (OUTLIER_SLOPE * (t - OUTLIER_SCORE)).exp()
-    return 1 / (1 + odds_against + unfamiliar)
+    def with_doubling_score(self, log_proba: Tensor, outlier_score: Tensor, labels: Tensor) -> Self:
+        """The one that suits these held-out samples."""
+        best = log_proba.argmax(1)
+        odds, right = self.odds_against(log_proba, best), best == labels
+        eager, usual = (self.replace(doubling_score=torch.tensor(score)) for score in DOUBLING_SCORES)
+        ranks = (each.confidence(odds, outlier_score).argsort().argsort() for each in (usual, eager))
+        lost = torch.sub(*ranks)[right].sum() / (right.sum() * (~right).sum()).clamp(min=1)
+        return eager if lost <= MAX_AUROC_LOSS and (~right).sum() >= MIN_MISTAKES else usual
 
 
 def p_value(outlier_score: Tensor) -> Tensor:

@@ -66,6 +66,8 @@ class Geometry(FittedModule):
     class_axes: Tensor
     """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is ordinary."""
     class_scales: Tensor
+    residual_weight: Tensor
+    """Of what lies outside the axes, in the distance from a class: as in probabilistic PCA."""
     exemplars: Tensor
     """`[exemplars, axes]`: some of the training samples."""
     floors: Tensor
@@ -110,10 +112,11 @@ class Geometry(FittedModule):
         length = turned.square().sum(1)
         white = turned / self.spreads - self.means[classes]
         explained = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
-        from_class = (white.square().sum(1) - explained) * self.class_scales[classes]
+        whole = centred.square().sum(1)
+        from_class = white.square().sum(1) - explained + self.residual_weight * (whole - length)
+        from_class = from_class * self.class_scales[classes]
         to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
         from_exemplar = length + to_each.amin(1)
-        whole = centred.square().sum(1)
         distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)
         excess = self._excess(x, scaled, scaling).amax(1, keepdim=True)
         return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
@@ -129,10 +132,8 @@ class Geometry(FittedModule):
         # Of columns that are tied together, the one that is further from its class is at fault.
         usual = (self.axes.square() @ self.spreads.square()).clamp(min=least)
         share = gradient.square() / curvature + offset.square() / usual
-        return (
-            share / share.sum(1, keepdim=True).clamp(min=1e-12)
-            + (self._excess(x, scaled, scaling) - 0.5).relu()
-        )
+        excess = self._excess(x, scaled, scaling)  # A value far out of its range outweighs all the shares.
+        return share / share.sum(1, keepdim=True).clamp(min=1e-12) + 2 * excess * (excess > 0.5)
 
     def _excess(self, x: Tensor, scaled: Tensor, scaling: Scaling) -> Tensor:
         """In column widths. A constant has none, so any change of it counts as at least one."""
@@ -187,6 +188,7 @@ def fit_geometry(
         means=means @ turn / spreads,
         class_axes=class_axes,
         class_scales=class_scales,
+        residual_weight=spreads.min() ** -2,
         exemplars=turned[:n_exemplars] @ turn,
         floors=torch.stack([torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]),
     )

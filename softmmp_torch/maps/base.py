@@ -70,6 +70,8 @@ class MapData:
     """The most features that a map may give."""
     shared_units: bool
     generator: torch.Generator
+    n_network_features: int = 256
+    """The network map wants one for each class, and may have more than the others by default."""
     stream: Stream | None = None
     callback: Callable[[MapProgress], None] | None = None
     resume: Mapping[str, Tensor] | None = None

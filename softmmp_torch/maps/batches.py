@@ -46,19 +46,18 @@ def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple
     device, folds = data.features.device, torch.arange(data.folds.n_folds)[:, None]
     with data.stream.open(data) as parts:
         own = math.ceil(size * parts.rows / sum(distributed.gather(parts.rows)))
-        ends = [steps * part // parts.count for part in range(parts.count + 1)]
-        for part, (first, last) in enumerate(itertools.pairwise(ends)):
+        # Several passes take the parts in turn, lest each be learned by heart before the next.
+        visits = parts.count * max(1, round(steps * size / data.stream.rows)) if parts.count > 1 else 1
+        for visit, (first, last) in enumerate(
+            itertools.pairwise(steps * v // visits for v in range(visits + 1))
+        ):
             if last > max(first, done):
-                features, labels, weights, held_out_by = parts.read(part)
-                seed = data.generator.initial_seed() + part
+                features, labels, weights, held_out_by = parts.read(visit % parts.count)
+                seed = data.generator.initial_seed() + visit
                 for rows in _shuffled(len(labels), own, seed, max(0, done - first), last - first):
-                    x = features[rows].to(device)
+                    x, trained = features[rows].to(device), weights[rows] * (held_out_by[rows] != folds)
                     scaled = torch.stack([scaling(x).float() for scaling in data.scalings])
-                    yield (
-                        scaled,
-                        labels[rows].to(device),
-                        (weights[rows] * (held_out_by[rows] != folds)).to(device),
-                    )
+                    yield scaled, labels[rows].to(device), trained.to(device)
 
 
 def _shuffled(samples: int, size: int, seed: int, done: int, steps: int) -> Iterator[Tensor]:

@@ -31,7 +31,7 @@ LEARNING_RATE, WARM_UP = 0.015, 0.1
 MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.99
 FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
 """The weight decay grows at each review that finds the network overfitting."""
-EPOCHS, MIN_STEPS, MAX_STEPS = 40, 200, 1500
+EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
 """Past `MAX_STEPS`, there are only as many as it takes to see every row once."""
 BATCH_SIZE, STREAM_BATCH_SIZE = 512, 1024
 REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
@@ -98,7 +98,7 @@ class Learner(nn.Module):
     def __init__(self, data: MapData) -> None:
         super().__init__()
         classes, generator = data.folds.n_classes, seeded(data.generator.initial_seed(), "network")
-        outputs = min(data.n_features, max(MIN_OUTPUTS, classes))
+        outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
         self.network = _initial_network(data, outputs, generator)
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_number
+from softmmp_torch.devices import make_generator
 from softmmp_torch.optim.base import State
 from softmmp_torch.optim.box import Box
 from softmmp_torch.optim.choice import make_optimizer
@@ -83,7 +84,7 @@ class Search:
         self.ipop, self.copies = restarts == "ipop", 1 if isinstance(restarts, str) else restarts
         self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.box = None if bounds is None else Box.of(bounds, x0)
-        self.generator = torch.Generator(x0.device).manual_seed(seed)
+        self.generator = make_generator(seed, x0.device)
 
         self.best_x, self.best_fun = x0, torch.full_like(x0[:, 0], torch.inf)
         self.worst_fun = -self.best_fun

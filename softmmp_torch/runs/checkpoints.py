@@ -25,9 +25,8 @@ class Checkpoints:
         if self.path.exists():
             self.header, self.resume = read_checkpoint(self.path)
 
-    @property
-    def iteration(self) -> int:
-        return int(self.resume["iteration"]) if self.resume else 0
+    def resumed_at(self, counter: str, ahead: int = 0) -> int:
+        return int(self.resume[counter]) + ahead if self.resume and counter in self.resume else 0
 
     def begin(self, model: Classifier, data_digest: str) -> None:
         """Start the clock. Beyond what `fit` checks, a run must keep its files, its seed and its length."""
@@ -48,8 +47,10 @@ class Checkpoints:
             changed = "settings"
         if changed:
             raise ValueError(f"The {changed} changed after {self.path} was written, so the run cannot go on.")
-        if self.resume:
-            log.info("Resuming at iteration %d.", self.iteration)
+        if self.resume and "map_step" in self.resume:
+            log.info("Resuming the network map at step %d.", self.resume["map_step"])
+        elif self.resume:
+            log.info("Resuming at iteration %d.", self.resume["iteration"])
         self.identity = {"data": data_digest, "settings": settings}
         self.started = time.perf_counter() - self.header["seconds"]
 

@@ -27,6 +27,7 @@ def build_classifier(config: Config) -> Classifier:
     check_number("seed", config["seed"], whole=True, least=0, most=2**32)
     check_number("data.test_fraction", config["data"]["test_fraction"], least=0, most=0.5)
     check_number("data.per_class", config["data"]["per_class"], whole=True, least=1, words=[None])
+    check_number("data.max_rows", config["data"].get("max_rows"), whole=True, least=100, words=[None])
     check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 

@@ -37,7 +37,8 @@ def validation_measures(model: Classifier) -> dict[str, float]:
     if held_out is None or held_out.labels is None or held_out.predicted is None:
         return {}
     cells = held_out.labels * classes + held_out.predicted
-    return measures(model, torch.bincount(cells, held_out.weights, classes**2).view(classes, classes))
+    confusion = torch.bincount(cells, held_out.weights, classes**2).view(classes, classes)
+    return measures(model, confusion) | {"error": held_out.error}
 
 
 def as_loss(name: str, value: float) -> float:

@@ -6,7 +6,9 @@ from typing import Self
 
 import rich.progress
 from rich.console import Console
+from torch import Tensor
 
+from softmmp_torch.maps.base import MapProgress
 from softmmp_torch.runs import figures
 from softmmp_torch.runs.checkpoints import Checkpoints
 from softmmp_torch.runs.tensorboard import TensorBoardLogger
@@ -38,13 +40,30 @@ class Monitor:
 
     def __exit__(self, *exception: object) -> None:
         self.bar.stop()
-        if "board" in vars(self):
-            self.board.writer.close()
+        for board in self._open_boards():
+            board.writer.close()
 
     @cached_property
     def board(self) -> TensorBoardLogger:
         """Opened by the first round, so that a fit which is refused leaves no curves."""
-        return TensorBoardLogger(self.checkpoints.path.parent, self.checkpoints.iteration)
+        return TensorBoardLogger(self.checkpoints.path.parent, self.checkpoints.resumed_at("iteration"))
+
+    @cached_property
+    def map_board(self) -> TensorBoardLogger:
+        """In a folder of its own, as a resumed run purges by step, and its steps are not the rounds'."""
+        return TensorBoardLogger(
+            self.checkpoints.path.parent / "map", self.checkpoints.resumed_at("map_step", 1)
+        )
+
+    def map_step(self, progress: MapProgress) -> None:
+        log.debug("Map step %d: loss %.4f", progress.step, progress.scalars["map/loss"])
+        done = progress.step == progress.steps
+        description, total = (
+            ("Preparing the start", None) if done else ("Training the network map", progress.steps)
+        )
+        self.bar.update(self.task, description=description, completed=progress.step, total=total)
+        self.map_board.log_scalars(progress.scalars, progress.step)
+        self._checkpoint(progress.checkpoint, always=done)
 
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars
@@ -53,12 +72,19 @@ class Monitor:
         )
         log.debug("Iteration %d: %s", progress.iteration, status)
         self.bar.update(self.task, description=status, completed=progress.iteration, total=progress.max_iter)
-        self.board.log(progress)
+        self.board.log_scalars(scalars, progress.iteration)
         if progress.iteration == 0 or progress.last:
             self.code_pictures = figures.of_code(progress.matrices, list(map(str, self.model.classes_)))
             for name, figure in self.code_pictures.items():
                 self.board.log_figure(name, figure, progress.iteration)
 
-        if self.checkpoints.due:
-            self.board.writer.flush()  # The curves must reach at least as far as the checkpoint.
-            self.checkpoints.write(progress.checkpoint)
+        self._checkpoint(progress.checkpoint)
+
+    def _open_boards(self) -> list[TensorBoardLogger]:
+        return [each for each in vars(self).values() if isinstance(each, TensorBoardLogger)]
+
+    def _checkpoint(self, tensors: dict[str, Tensor], always: bool = False) -> None:
+        if always or self.checkpoints.due:
+            for board in self._open_boards():  # The curves must reach at least as far as the checkpoint.
+                board.writer.flush()
+            self.checkpoints.write(tensors)

@@ -16,6 +16,7 @@ import pandas as pd
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
+from softmmp_torch.data.shards import table_files
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.files import replacing
@@ -47,6 +48,7 @@ class PredictionWriter:
         self.writer.writerow(header + [as_text(f"input_{name}" if name in header else name) for name in keep])
 
     def run(self, inputs: Sequence[Path]) -> None:
+        inputs = [file for path in inputs for file in (table_files(path) or [path])]
         for are_pictures, paths in itertools.groupby(
             inputs, lambda p: p.is_dir() or p.suffix.lower() in SUFFIXES
         ):

@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,38 +17,66 @@ from softmmp_torch.data.labels import look_alikes, match_labels, typed
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx, read_labelled
 from softmmp_torch.data.samples import Query, ReadOptions, Samples
+from softmmp_torch.data.shards import Shards, count_rows, table_files
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import GAPS
 from softmmp_torch.folds import hold_out
 from softmmp_torch.limits import MAX_CLASSES, check_limit
 from softmmp_torch.runs.columns import Checkpoint, comparable, survey
+from softmmp_torch.runs.sampling import draw_sample
+from softmmp_torch.runs.streaming import Remainder
 from softmmp_torch.storage import migrations
 from softmmp_torch.training.leaks import find_duplicates, join_units
 
 log = logging.getLogger(__name__)
 
 
-def load_splits(config: dict[str, Any], resume: Checkpoint = None) -> tuple[Samples, Samples | None]:
+class Splits(NamedTuple):
+    train: Samples
+    test: Samples | None
+    remainder: Remainder | None = None
+    """Where the training samples are only a sample."""
+
+
+def load_splits(config: dict[str, Any], resume: Checkpoint = None) -> Splits:
     """The samples that a config names, read as they were when the run began."""
     data, options = config["data"], ReadOptions(**migrations.read_options(resume))
     query = Query(in_colour=config["features"]["name"] == "pretrained", options=options)
-    train, test = (
-        _read_splits(data, query, resume)
-        if data.get("path")
-        else load_named(data["name"], Path(data["root"]), data["download"])
-    )
+    if data.get("path"):
+        splits = _read_splits(data, query, resume)
+    else:
+        splits = Splits(*load_named(data["name"], Path(data["root"]), data["download"]))
     if most := data["per_class"]:
-        firsts = [np.flatnonzero(train.y == label)[:most] for label in np.unique(np.asarray(train.y))]
-        train = train[np.sort(np.concatenate(firsts))]
-    return train, test
+        y = np.asarray(splits.train.y)
+        firsts = np.concatenate([np.flatnonzero(y == label)[:most] for label in np.unique(y)])
+        return Splits(splits.train[np.sort(firsts)], splits.test)
+    return splits
 
 
-def _read_splits(data: dict[str, Any], query: Query, resume: Checkpoint) -> tuple[Samples, Samples | None]:
-    path = Path(data["path"])
-    train = read_labelled(
-        path, replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
+def _read_splits(data: dict[str, Any], query: Query, resume: Checkpoint) -> Splits:
+    path, most = Path(data["path"]), data.get("max_rows")
+    labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
+    files = table_files(path) if most else []
+    if not (most and count_rows(files, most) > most):
+        return _split(read_labelled(path, labelled), data, query, resume)
+
+    sample = draw_sample(shards := Shards(files, labelled), most // 2)
+    rows = int(sample.counts.sum())
+    log.info(
+        "%s has %s rows. Only the network map sees them all; all else works on a sample of %s.",
+        path,
+        f"{rows:,}",
+        f"{len(sample.samples):,}",
     )
+    train, held, _ = _split(sample.samples, data, query, resume)
+    own = None if data["test_path"] else held
+    # The test must have the classes at their real shares.
+    test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else held
+    return Splits(train, test, Remainder(shards, rows, train, own, Path(data["root"])))
+
+
+def _split(train: Samples, data: dict[str, Any], query: Query, resume: Checkpoint) -> Splits:
     if train.layout and query.options.typed_labels:
         train = replace(train, y=typed(np.asarray(train.y)))
     labels = _check_classes(
@@ -57,23 +85,24 @@ def _read_splits(data: dict[str, Any], query: Query, resume: Checkpoint) -> tupl
     test = None
     if data["test_path"]:
         # For IDX data, --label is the training labels' file, which the test data must not get.
-        query = replace(query, label=None if holds_idx(path) else data["label"], layout=train.layout)
-        test = _check_alike(train, read_labelled(Path(data["test_path"]), query))
+        label = None if holds_idx(Path(data["path"])) else data["label"]
+        test = read_labelled(Path(data["test_path"]), replace(query, label=label, layout=train.layout))
+        test = _check_alike(train, test)
     fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data, resume))
     if count := len(duplicates) - 1 - duplicates.max():
         log.info("%d samples are duplicates of others. They stay on one side of every split.", count)
     if test is not None:
-        return train, test
+        return Splits(train, test)
     units = torch.from_numpy(join_units(duplicates, train.groups)) if query.options.split_by_groups else None
     # The same split for every seed, so that runs can be compared.
     held = (
         hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), units).numpy() > 0
     )
     if not held.any():
-        return train, None
+        return Splits(train, None)
     how = "evenly by class" if train.groups is None else "as whole groups"
     log.info("No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how)
-    return train[~held], train[held]
+    return Splits(train[~held], train[held])
 
 
 def _check_classes(train: Samples, guessed: bool) -> np.ndarray:

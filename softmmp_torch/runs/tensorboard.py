@@ -12,7 +12,6 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from softmmp_torch.runs import figures
-from softmmp_torch.training.rounds import Progress
 
 MAX_CLASS_CURVES = 64
 
@@ -25,12 +24,12 @@ class TensorBoardLogger:
         # Whatever a killed run logged from `first_step` on is about to be logged again.
         self.writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
 
-    def log(self, progress: Progress) -> None:
-        per_class = [tag for tag in progress.scalars if "_per_class/" in tag]
+    def log_scalars(self, scalars: dict[str, float], step: int) -> None:
+        per_class = [tag for tag in scalars if "_per_class/" in tag]
         skipped = set(per_class[MAX_CLASS_CURVES:])
-        for tag, value in progress.scalars.items():
+        for tag, value in scalars.items():
             if tag not in skipped:
-                self.writer.add_scalar(tag, value, progress.iteration)
+                self.writer.add_scalar(tag, value, step)
 
     def log_metric_search(self, values: list[float]) -> None:
         for generation, value in enumerate(values):

@@ -1,6 +1,6 @@
 """A run under `torchrun`. Rank 0 leads: it alone reads the run folder, prints and writes.
 
-It hands the other ranks a `Job`. They read the data for themselves and join in the fit.
+It hands the other ranks a `Job`. They read the data, or their share of it, and join in the fit.
 """
 
 import logging
@@ -21,7 +21,6 @@ from softmmp_torch.runs.splits import fingerprint, load_splits
 @dataclass(frozen=True)
 class Job:
     config: Config
-    data_digest: str
     resume: dict[str, Tensor] | None
 
 
@@ -43,13 +42,16 @@ def broadcast_job(job: Job) -> None:
         distributed.broadcast(job)
 
 
+def check_same_data(digest: str) -> None:
+    if others := [rank for rank, each in enumerate(distributed.gather(digest)) if each != digest]:
+        raise ValueError(f"Rank {others[0]} found other training data than rank {distributed.rank()}.")
+
+
 def _assist(job: Job) -> None:
     _check_device(job.config["device"])
-    model = build_classifier(job.config)
-    train, _ = load_splits(job.config, job.resume)
-    if fingerprint(train) != job.data_digest:
-        raise ValueError(f"Rank {torch.distributed.get_rank()} found other training data than rank 0.")
-    fit_on(model, train, job.config["data"], resume=job.resume)
+    train, _, remainder = load_splits(job.config, job.resume)
+    check_same_data(fingerprint(train))
+    fit_on(build_classifier(job.config), train, job.config["data"], job.resume, stream=remainder)
 
 
 def _check_device(name: str) -> None:

@@ -99,18 +99,27 @@ def _run(config: Config, folder: Path) -> None:
     if model.ignores_patience and model.patience == model.PATIENCE:  # Otherwise `fit` warns.
         log.info("%s.", NO_PATIENCE.capitalize())
     checkpoints = Checkpoints(folder, config["checkpoint_seconds"])
-    train, test = load_splits(config, checkpoints.resume)
+    torchrun.broadcast_job(torchrun.Job(config, checkpoints.resume))
+    train, test, remainder = load_splits(config, checkpoints.resume)
 
-    digest = fingerprint(train)
+    torchrun.check_same_data(digest := fingerprint(train))
     checkpoints.begin(model, digest)
     with Monitor(model, checkpoints) as monitor:
-        torchrun.broadcast_job(torchrun.Job(config, digest, checkpoints.resume))
-        fit_on(model, train, config["data"], callback=monitor, resume=checkpoints.resume)
+        fit_on(
+            model,
+            train,
+            config["data"],
+            callback=monitor,
+            map_callback=monitor.map_step,
+            stream=remainder,
+            resume=checkpoints.resume,
+        )
         seconds = checkpoints.seconds
         model.save(folder / MODEL_NAME)
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = _metrics(model, train, tested, seconds)
+        metrics["streamed_rows"] = remainder.rows if remainder else None
         pictures = figures.of_evaluation(tested or evaluate(model, train), model)
         for name, figure in pictures.items():
             monitor.board.log_figure(name, figure, model.n_iter_)
@@ -199,6 +208,12 @@ def _has_few_columns(model: Classifier) -> bool:
     return 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
 
 
+def _who_saw(metrics: dict[str, Any]) -> str:
+    if (name := metrics["structure"]["map"]) == "network":
+        return "the network map saw all but the test's, and the rest the sample"
+    return f"the model has the {name} map, which saw only the sample"
+
+
 def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
     errors = (
         f"{name} {percent(m[f'{key}_error'])}"
@@ -213,6 +228,7 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
         [
             f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
             f"{m['train_samples']:,} training and {m['test_samples']:,} test samples",
+            *([f"  Rows         {m['streamed_rows']:,} in all; {_who_saw(m)}"] if m["streamed_rows"] else []),
             f"  Error        {', '.join(errors)}",
             *[f"  Measure      {m['measure']}: {measured}"] * (m["measure"] != "error"),
             f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "

@@ -137,7 +137,7 @@ class SoftMMPClassifier(Classifier):
         costs: Any = None,
         map: str = "auto",
         scaling: str = "auto",
-        n_features: int | None = 100,
+        n_features: int | str | None = "auto",
         features: Any = None,
         n_distortions: int = 4,
         device: str = "auto",

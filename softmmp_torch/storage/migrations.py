@@ -77,6 +77,7 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     }
     tensors = Decision.neutral(len(header["classes"])).state_dict(prefix="decision.") | tensors
     if "geometry.lows" in tensors:
+        tensors["geometry.residual_weight"] = torch.tensor(0.0)
         names = "geometry.ignored", "geometry.imputed", "geometry.unmarked"
         tensors |= dict.fromkeys(names, torch.zeros_like(tensors["geometry.lows"], dtype=torch.bool))
     if (wrong := tensors.get("validation.wrong")) is not None:

@@ -47,6 +47,7 @@ CHANGEABLE_ON_RESUME = (
     "metric",
     "costs",
 )
+USUAL_FEATURES = 100
 NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit runs to max_iter"
 
 
@@ -73,7 +74,8 @@ class Classifier(Predictor, abc.ABC):
             "auto" for what validates best.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
-        n_features: The most principal components to keep; None for all.
+        n_features: The most features that the map keeps; None for all. "auto" is 100, or for the network
+            map one for each of up to 256 classes.
         features: The encoder: one of ours, or any transformer of your own. None is `TableEncoder` for
             a table and `GradientFeatures` for images.
         n_distortions: Distorted copies of each training image. Tables get none.
@@ -114,7 +116,7 @@ class Classifier(Predictor, abc.ABC):
     costs: Any
     map: str
     scaling: str
-    n_features: int | None
+    n_features: int | str | None
     features: Any
     n_distortions: int
     random_state: Any
@@ -265,7 +267,9 @@ class Classifier(Predictor, abc.ABC):
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
-        check_number("n_features", self.n_features, whole=True, least=1, most=MAX_FEATURES, words=[None])
+        check_number(
+            "n_features", self.n_features, whole=True, least=1, most=MAX_FEATURES, words=["auto", None]
+        )
         check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
         check_encoder(self.features)
 
@@ -276,6 +280,7 @@ class Classifier(Predictor, abc.ABC):
     def fixed_settings(self) -> dict[str, str]:
         """The settings that a resumed fit must keep."""
         settings = self.get_params(deep=False) | {
+            "n_features": self.n_features and self._n_features,
             "optimizer": describe(self.optimizer),
             "optimizer_options": describe(self.make_optimizer()),
         }
@@ -323,14 +328,14 @@ class Classifier(Predictor, abc.ABC):
 
     def _map_data(self, examples: TrainingData, encoder: Encoder, held_out_by: Tensor, seed: int) -> MapData:
         folds = Folds(examples.labels, self._weights(examples), held_out_by)
-        (versions, samples, columns), n_features = examples.features.shape, self.n_features or MAX_FEATURES
+        (versions, samples, columns), n_features = examples.features.shape, self._n_features
         # The limits allow for the model and one fold. Each further fold holds its own features and scores.
         rows, advice = folds.n_folds * versions * samples, "in all folds (raise validation_fraction)"
         check_limit(f"mapped values {advice}", rows * min(columns, n_features), 2 * MAX_VALUES)
         check_limit(f"pairs of a sample and a class {advice}", rows * folds.n_classes, 2 * MAX_PAIRS)
         shared_units, generator = self._shares_units(encoder), seeded(seed, "maps")
         roles = torch.tensor(encoder.roles() or [Role.VALUE] * columns, device=held_out_by.device)
-        return MapData(
+        data = MapData(
             examples.features,
             folds,
             examples.duplicates,
@@ -340,6 +345,11 @@ class Classifier(Predictor, abc.ABC):
             shared_units,
             generator,
         )
+        return data if self.n_features == "auto" else replace(data, n_network_features=n_features)
+
+    @property
+    def _n_features(self) -> int:
+        return USUAL_FEATURES if self.n_features == "auto" else int(self.n_features or MAX_FEATURES)
 
     def _class_weights(self, examples: TrainingData) -> Tensor:
         wanted, classes = self.class_weight or {}, examples.classes

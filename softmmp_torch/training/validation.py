@@ -14,6 +14,7 @@ from softmmp_torch.decisions.familiarity import (
     FAMILIARITY_FRACTION,
     MAX_AXES,
     Geometry,
+    fit_familiarity,
     fit_geometry,
 )
 from softmmp_torch.decisions.held_out import HeldOut
@@ -71,7 +72,9 @@ def assemble(
         seen = parts != 1
         unseen = seen if seen.all() else ~seen
         scaling = fit_scaling(x[seen], labels[seen], fitted.data.shared_units, roles)
-        chain.fit_scale(_measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen]))
+        chain.familiarity = fit_familiarity(
+            _measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen])
+        )
         return chain.cpu(), None
 
     results = []
@@ -96,7 +99,7 @@ def calibrate(chain: Chain, unseen: Unseen) -> None:
     covariates = torch.stack([shares, decision.log_class_weights, decision.biases], dim=1)
     calibration, biases = fit_calibration(unseen.scores, labels, weights, covariates)
     chain.decision = decision.replace(calibration=calibration, biases=biases)
-    chain.fit_scale(unseen.measures)
+    chain.fit_scale(unseen.measures, chain.decision(unseen.scores), labels)
 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:

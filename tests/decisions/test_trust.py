@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.decisions.decision import Decision, confidence
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.folds import assign_folds
 from softmmp_torch.training.leaks import find_duplicates
@@ -129,7 +129,7 @@ def test_copies_of_a_sample_add_no_certainty(quick):
 def test_an_outlier_score_multiplies_the_odds_of_a_mistake():
     log_proba = torch.tensor([[0.8, 0.2]]).log()
     odds = Decision.neutral(2).odds_against(log_proba, torch.tensor([0]))
-    ordinary, doubled = (confidence(odds, torch.tensor([score])) for score in (-5.0, 2.0))
+    ordinary, doubled = (Decision.neutral(2).confidence(odds, torch.tensor([score])) for score in (-5.0, 2.0))
     assert (ordinary.item(), doubled.item()) == pytest.approx((0.8, 0.8 / 1.2), abs=2e-3)
 
 
@@ -174,3 +174,11 @@ def test_all_rows_are_held_out_in_turn_where_one_fold_would_tell_too_little(case
     units = (rows - 2999).relu() if case == "huge group" else rows
     held = (assign_folds(labels, 0.2, torch.Generator(), units) > 0).float().mean()
     assert held == pytest.approx(0.2 if case == "neither" else 1)
+
+
+@pytest.mark.parametrize(("outliers_err", "wanted"), [(True, 1), (False, 2)])
+def test_the_outlier_score_counts_sooner_where_outliers_are_no_safer(outliers_err, wanted):
+    score, p = torch.randn(4000).double(), 0.6 + 0.4 * torch.rand(4000)
+    wrong = torch.rand(4000) < (1 - p) * ((score > 0) == outliers_err)
+    decision = Decision.neutral(2).with_doubling_score(torch.stack([p, 1 - p], 1).log(), score, wrong.long())
+    assert decision.doubling_score == wanted

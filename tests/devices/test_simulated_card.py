@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from softmmp_torch import GradientFeatures, SoftMMPClassifier, devices, linalg, load
+from softmmp_torch import GradientFeatures, SoftMMPClassifier, devices, distributed, linalg, load
 
 
 @pytest.mark.parametrize(
@@ -135,3 +138,33 @@ def test_eigh_gets_batches_that_cusolver_takes(card, monkeypatch):
     for count, size in (33_000, 2), (3, 40):
         assert linalg.eigh(torch.eye(size).repeat(count, 1, 1).to("cuda"))[1].is_cuda
     assert batches == [(16_384, True), (16_384, True), (232, True), (3, False)]
+
+
+def fit_as_rank(rank, x, y):
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{Path('store').absolute()}", rank=rank, world_size=2
+    )
+    distributed._rank, distributed._ranks = rank, 2
+    SoftMMPClassifier(max_iter=2, validation_fraction=0.5, device="cuda", random_state=0).fit(x, y).save(
+        f"rank{rank}"
+    )
+
+
+def test_two_ranks_fit_the_default_model(blobs, card):
+    torch.multiprocessing.start_processes(fit_as_rank, blobs, 2, start_method="fork")
+    np.testing.assert_allclose(*(load(f"rank{rank}").predict_proba(blobs[0]) for rank in (0, 1)), atol=1e-4)
+
+
+def test_a_table_with_gaps_many_categories_a_metric_and_the_network_map(blobs, card):
+    table = pd.DataFrame(blobs[0]).assign(shop=[f"s{n % 100}" for n in range(300)]).rename(columns=str)
+    settings = {"max_iter": 2, "validation_fraction": 0.5, "map": "network", "metric": "f1_macro"}
+    model = SoftMMPClassifier(device="cuda", random_state=0, **settings).fit(table, blobs[1])
+    table.loc[:9, "0"] = None
+    assert model.recalibrate(table, blobs[1]).predict_set(table, 0.1)[range(300), blobs[1]].mean() > 0.85
+    assert not model.drift(table).alarm
+
+
+def test_a_backbones_convolutions_leave_tf32_on_a_card(card):
+    with devices.exact_convolutions(torch.ones(1).to("cuda")):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"

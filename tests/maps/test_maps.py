@@ -5,9 +5,10 @@ import torch
 from scipy.stats import rankdata
 from sklearn.kernel_ridge import KernelRidge
 
-from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
 from softmmp_torch.folds import Folds
 from softmmp_torch.maps import MapData
+from softmmp_torch.maps.binning import fit_ramps
 from softmmp_torch.maps.evidence import EvidenceMap
 from softmmp_torch.maps.kernel_ridge import fit_warp
 from softmmp_torch.maps.ridge_solvers import solve_exactly
@@ -110,3 +111,35 @@ def test_a_sample_is_not_known_by_its_duplicates():
 def test_a_skewed_column_also_enters_as_its_rank():
     x = torch.randn(1000, 1).mul(2).exp()
     assert np.corrcoef(fit_warp(x, torch.tensor([True]))(x)[:, 1], rankdata(x[:, 0]))[0, 1] > 0.99
+
+
+def test_a_few_strong_columns_among_thousands_are_found():
+    rng, y = np.random.default_rng(0), np.arange(1200) % 2
+    x = rng.normal(size=(1200, 5000)) + 2 * y[:, None] * (np.arange(5000) < 5)
+    model = SoftMMPClassifier(max_iter=0, validation_fraction=0.5, random_state=0).fit(x[:200], y[:200])
+    assert model.score(x[200:], y[200:]) > 0.95
+
+
+def test_bins_end_where_the_label_changes():
+    x = torch.rand(4000, 1)
+    ramps = fit_ramps(x, ((x[:, 0] > 0.31) & (x[:, 0] < 0.34)).long(), torch.tensor([True]))
+    steps = ramps.middles[ramps.slopes > 500]
+    assert all((steps - edge).abs().min() < 0.003 for edge in (0.31, 0.34))
+    assert len(fit_ramps(x, torch.randint(2, (4000,)), torch.tensor([True])).columns) == 4
+
+
+def test_the_network_map_learns_holds_no_rows_and_exports(quick, diluted):
+    x, y = diluted[0].iloc[:, :6], diluted[1]
+    quick(map="network").fit(x[:700], y[:700]).save("model")
+    model = load("model")
+    assert model.score(x[700:], y[700:]) > 0.85
+    assert not any(700 in tensor.shape for tensor in model.projection_.state_dict().values())
+    assert np.array_equal(model.to_module()(torch.tensor(x.to_numpy()).float())[0], model.predict(x))
+
+
+def test_the_weight_decay_grows_where_the_network_overfits():
+    x, seen = np.random.default_rng(0).normal(size=(4000, 20)), []
+    model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
+    model.fit(x[:, 1:], x[:, 0] + x[:, 1] > 0, map_callback=seen.append)
+    assert seen[-1].scalars["map/weight_decay"] > seen[0].scalars["map/weight_decay"]
+    assert model.validation_.error < 0.32

@@ -4,12 +4,14 @@ import copy
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 from softmmp_torch.ecoc import make_code
 from softmmp_torch.nn import DiagonalMixture, ECOCHead, PseudoProbability, SoftMMPHead, SoftMMPLoss
 from softmmp_torch.nn.codes import pair_distances
+from softmmp_torch.states import group
 
 
 class Loose(nn.Module):
@@ -135,3 +137,35 @@ def test_refining_lowers_the_loss_in_place(kind, method):
     result = head.refine(x, labels, method, max_iter=10)
     assert head.loss(x, labels).item() == pytest.approx(result.fun.item())
     assert result.fun < before
+
+
+def test_a_state_dict_of_the_released_head_gives_its_answers():
+    stored = safetensors.torch.load_file(Path(__file__).parents[1] / "stored" / "v2-softmmp-head.safetensors")
+    (head := SoftMMPHead(5, 3, 2)).load_state_dict(group(stored, "state"))
+    wanted = stored["scores"], stored["confidence"]
+    torch.testing.assert_close(head.assess(stored["inputs"]), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("value", [1e4, 1e20, torch.inf])
+@pytest.mark.parametrize("size", [1, 32])
+def test_one_wild_row_leaves_the_head_as_it_was(value, size):
+    head, (x, labels) = SoftMMPHead(6, 4), batch()
+    head.loss(x, labels)
+    wild = x[:size].index_fill(0, torch.tensor(0), value)
+    head.loss(wild, labels[:size])
+    assert (head(x).argmax(1) == labels).float().mean() > 0.9
+    assert head.assess(wild)[1][0] < 1e-6
+
+
+def test_the_backbone_gets_no_push_to_shift_or_stretch_its_output():
+    head, (x, labels) = SoftMMPHead(6, 4), batch()
+    head.loss(x.requires_grad_(), labels).backward()
+    assert x.grad.sum(0).norm() < 0.01 * x.grad.abs().sum(0).norm()
+    assert (x.grad * x).sum().abs() < 0.01 * (x.grad * x).abs().sum()
+
+
+def test_stacked_heads_are_independent():
+    (x, labels), weights = batch(), (torch.rand(2, 200) < 0.8).float()
+    together = SoftMMPHead(6, 4).stacked(2).loss(torch.stack([x, 3 * x]), labels, weights)
+    apart = [SoftMMPHead(6, 4).loss(each, labels, own) for each, own in zip([x, 3 * x], weights, strict=True)]
+    torch.testing.assert_close(together, torch.stack(apart))

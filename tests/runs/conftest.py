@@ -1,3 +1,7 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
 import pytest
 
 from softmmp_torch.runs import figures
@@ -9,3 +13,25 @@ def no_pictures(monkeypatch):
     monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
     monkeypatch.setattr(figures, "of_code", lambda *_: {})
     monkeypatch.setattr(figures, "save_all", lambda *_: None)
+
+
+@pytest.fixture
+def shards():
+    """Writes a folder of unequal files that are sorted by label, with a category that comes late."""
+
+    def write(kind):
+        rng = np.random.default_rng(0)
+        table = pd.DataFrame(rng.normal(size=(6000, 2)), columns=["a", "b"]).assign(shop="early")
+        table["label"] = np.where(table["a"] * table["b"] > 0, "same", "other")
+        table.loc[:29, "a"], table.loc[:29, "label"] = 9 + rng.random(30), "rare"
+        table = table.sort_values("label", ignore_index=True)
+        table.loc[5500:, "shop"] = "late"
+        Path("shards").mkdir()
+        for number, (first, last) in enumerate([(0, 200), (200, 4000), (4000, 6000)]):
+            part = table[first:last][table.columns[:: 1 if number < 2 else -1]]
+            options = {"row_group_size": 1000} if kind == "parquet" else {}
+            getattr(part, f"to_{kind}")(f"shards/{number}.{kind}", index=False, **options)
+        Path("shards/_SUCCESS").touch()
+        return table
+
+    return write

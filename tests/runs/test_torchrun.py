@@ -1,7 +1,9 @@
 """Real processes under torchrun, talking over loopback."""
 
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -84,3 +86,30 @@ def rank_one(launcher):
         for pid in (task / "children").read_text().split()
     )
     return next(pid for pid in children if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes())
+
+
+def test_two_nodes_read_their_own_shards_and_one_process_resumes_their_run(softmmp, shards):
+    table = shards("parquet")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    node = *TORCHRUN[:3], "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    settings = (
+        "data.max_rows=1000",
+        "data.root=scratch",
+        "max_iter=0",
+        "model.map=network",
+        "checkpoint_seconds=0",
+    )
+    train = "-m", "softmmp_torch", "train", "--data", "shards", "--out", "run", "device=cpu", *settings
+    agents = [
+        subprocess.Popen([*node, f"--node-rank={rank}", *train], stderr=subprocess.DEVNULL) for rank in (0, 1)
+    ]
+    log = Path("run/train.log")
+    while agents[0].poll() is None and not (log.exists() and "Map step 100:" in log.read_text()):
+        time.sleep(0.005)
+    os.kill(rank_one(agents[1].pid), signal.SIGKILL)
+    assert [agent.wait(60) for agent in agents] == [1, 1]
+    assert "Resuming the network map" in softmmp("train", "--resume", "run")[2]
+    assert len(set(re.findall(r"map trains on ([\d,]+) rows", log.read_text()))) == 1
+    assert load("run").score(table, table["label"]) > 0.9

@@ -40,20 +40,21 @@ def test_the_triton_kernel_equals_the_plain_one_on_ragged_sizes():
     )
 
 
-@pytest.mark.parametrize("generation", [80, 90])
-def test_the_triton_kernel_compiles_for_tensor_cores(generation, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("backend", "generation"), [("cuda", 80), ("cuda", 90), ("hip", "gfx90a")])
+def test_the_triton_kernel_compiles_for_tensor_cores(backend, generation, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from softmmp_torch.softmmp.triton_kernel import BLOCKS, fitness
+    from softmmp_torch.softmmp.triton_kernel import BLOCKS, fitness, precision_for
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = BLOCKS | {"components": 3, "statistics": 201, "sets": 1}
+    constants = BLOCKS | {"components": 3, "statistics": 201, "sets": 1, "PRECISION": precision_for(backend)}
     kinds = dict.fromkeys(constants, "constexpr") | {"population": "i32", "samples": "i32"}
     source = triton.compiler.ASTSource(
         fitness, {n: kinds.get(n, "*fp32") for n in fitness.arg_names}, constants
     )
-    ptx = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", generation, 32)).asm["ptx"]
-    assert f".target sm_{generation}" in ptx
-    assert "mma" in ptx
+    target = triton.backends.compiler.GPUTarget(backend, generation, 32 if backend == "cuda" else 64)
+    code = triton.compile(source, target).asm["ptx" if backend == "cuda" else "amdgcn"]
+    assert str(generation) in code
+    assert ("mma" if backend == "cuda" else "mfma") in code
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])

@@ -158,7 +158,7 @@ def test_held_out_samples_are_really_unseen(quick):
     rng = np.random.default_rng(0)
     images, labels = rng.random((120, 8, 8)), np.arange(120) % 2
     model = quick(keep="last", map="plain").fit(images, labels)
-    assert model.score(images, labels) > 0.85
+    assert model.history_[-1]["error/train"] < 0.15
     assert model.validation_.error > 0.35
 
 

@@ -1,0 +1,109 @@
+"""Tables in many files, and past memory. Here "large" is a few thousand rows."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from softmmp_torch import load
+from softmmp_torch.data.samples import Query
+from softmmp_torch.data.shards import Shards, table_files
+from softmmp_torch.maps import network
+from softmmp_torch.runs import streaming
+from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.sampling import draw_sample
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+LARGE = (
+    "train",
+    "--data",
+    "shards",
+    "data.max_rows=1000",
+    "data.root=scratch",
+    "max_iter=0",
+    "model.map=network",
+)
+
+
+@pytest.fixture(autouse=True)
+def _few_steps(monkeypatch):
+    monkeypatch.setattr(network, "EPOCHS", 1)
+    monkeypatch.setattr(network, "MIN_STEPS", 100)
+    monkeypatch.setattr(streaming, "PART_VALUES", 20_000)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_sorted_unequal_files_train_a_model_of_all_their_rows(kind, shards, softmmp):
+    table = shards(kind)
+    status, output, errors = softmmp(*LARGE, "--out", "run")
+    assert (status, "6,000 in all; the network map saw" in output) == (0, True), errors
+    model = load("run")
+    assert model.score(table, table["label"]) > 0.9
+    assert "late" in model.encoder_.columns_[2].categories
+    assert (model.held_out_["label"] == "rare").sum() > 20
+    assert softmmp("predict", "run", "shards")[1].count("\n") == 6001
+    assert not list(Path("scratch").iterdir())
+
+
+def test_the_sample_keeps_the_rare_class_and_weighs_it_back(shards):
+    table = shards("parquet")
+    sample = draw_sample(Shards(table_files(Path("shards")), Query()), 500).samples
+    assert (sample.y == "rare").sum() == 30
+    shares = pd.Series(sample.weights).groupby(sample.y).sum() / sample.weights.sum()
+    pd.testing.assert_series_equal(
+        shares,
+        table["label"].value_counts(normalize=True).sort_index(),
+        check_names=False,
+        check_index_type=False,
+    )
+    file, _, row = sample.names[-1].rpartition(":")
+    assert pd.read_parquet(file)["a"][int(row) - 1] == sample.x["a"].iloc[-1]
+
+
+@pytest.mark.parametrize("by", ["groups", "duplicates"])
+def test_the_stream_keeps_relatives_on_their_side_of_every_split(by, softmmp):
+    rng, source = np.random.default_rng(0), np.arange(6000) % 300
+    x = rng.normal(size=(300, 20))[source] + (0.01 * rng.normal(size=(6000, 20)) if by == "groups" else 0)
+    table = (
+        pd.DataFrame(x)
+        .add_prefix("c")
+        .assign(label=source % 2, **{"source": source} if by == "groups" else {})
+    )
+    Path("shards").mkdir()
+    table.to_parquet("shards/all.parquet", row_group_size=1000)
+    softmmp(*LARGE, *["--groups", "source"] * (by == "groups"), "--out", "run")
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert min(metrics["val_error"], metrics["test_error"]) > 0.3 > metrics["train_error"]
+
+
+@pytest.mark.parametrize("most", [1000, 100_000])
+def test_a_file_with_other_columns_is_named(most, shards, softmmp):
+    shards("csv").rename(columns={"b": "c"})[:9].to_csv("shards/odd.csv", index=False)
+    assert "odd.csv has other columns" in softmmp(*LARGE, f"data.max_rows={most}")[2]
+
+
+def test_a_small_folder_is_one_table(shards, softmmp):
+    shards("csv")
+    assert "4,800 training" in softmmp("train", "--data", "shards", "max_iter=0", "model.map=plain")[1]
+
+
+def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch):
+    def interrupted(self, progress):
+        original(self, progress)
+        raise KeyboardInterrupt
+
+    shards("parquet")
+    softmmp(*LARGE, "--out", "whole")
+    with monkeypatch.context() as patch:
+        original = Monitor.map_step
+        patch.setattr(Monitor, "map_step", interrupted)
+        assert softmmp(*LARGE, "--out", "broken")[0] == 130
+    assert "network map at step 50" in softmmp("train", "--resume", "broken")[2]
+    torch.testing.assert_close(load("broken").chain_.state_dict(), load("whole").chain_.state_dict())
+    events = EventAccumulator("broken/map")
+    events.Reload()
+    assert [event.step for event in events.Tensors("map/loss")] == [50, 100]
