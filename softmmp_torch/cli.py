@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Intermixed, so that flags may stand between overrides or inputs.
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
 
+    # Before torch loads. Its idle threads would spin, and slow every run on a busy machine manyfold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from softmmp_torch.runs.terminal import logging_to, warnings_logged
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Predictions are UTF-8, whatever the locale.

@@ -1,4 +1,6 @@
-"""Eigendecompositions, and the class statistics that maps, familiarity and output codes share."""
+"""Products, eigendecompositions, and the class statistics that several links share."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -10,6 +12,22 @@ MAX_BATCH = 16_384
 MAX_EXACT_PCA = 1024
 """With more columns than this, the principal axes come from a randomised SVD."""
 RANK_TOLERANCE = 1e-6
+MIN_ONEDNN_WORK, MIN_ONEDNN_SIDE = 2**22, 16
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices or two equal batches. Large ones on the CPU go to oneDNN, which unlike
+    torch's usual MKL uses the whole width of an AMD processor, and is twice as fast there."""
+    if torch.compiler.is_compiling() or a.requires_grad or b.requires_grad or a.shape[:-2] != b.shape[:-2]:
+        return a @ b
+    sides = *a.shape[-2:], b.shape[-1]
+    is_large = math.prod(sides) >= MIN_ONEDNN_WORK and min(sides) >= MIN_ONEDNN_SIDE
+    if not (is_large and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return a @ b
+    if a.ndim > 2:
+        return matmul(a[0], b[0])[None] if len(a) == 1 else torch.stack(list(map(matmul, a, b)))
+    weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -72,6 +72,8 @@ class MapData:
     generator: torch.Generator
     n_network_features: int = 256
     """The network map wants one for each class, and may have more than the others by default."""
+    max_kernel_rows: int = 120_000
+    """Distorted copies included."""
     stream: Stream | None = None
     callback: Callable[[MapProgress], None] | None = None
     resume: Mapping[str, Tensor] | None = None
@@ -137,6 +139,8 @@ class Map(FittedModule):
 
     NAME: ClassVar[str]
     """As the setting `map`, and in files."""
+    SEPARATES_CLASSES: ClassVar[bool] = False
+    """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
 
     scaling: Scaling
 

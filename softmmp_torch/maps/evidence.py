@@ -27,6 +27,7 @@ class EvidenceMap(PlainMap):
     """The evidence alone."""
 
     NAME = "evidence"
+    SEPARATES_CLASSES = True
 
     warp: Warp
     ensemble: KernelRidgeEnsemble
@@ -72,6 +73,7 @@ class MixedMap(EvidenceMap):
     """The evidence beside the principal components."""
 
     NAME = "mixed"
+    SEPARATES_CLASSES = False
 
     @classmethod
     def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:

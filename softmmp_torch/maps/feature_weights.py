@@ -34,8 +34,6 @@ WIDE_COLUMNS, NARROW_LANDMARKS = 100, 1000
 """Fewer columns get fewer landmarks. More get one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
 """Feature weights that are this like the first member's would only repeat it."""
-MAX_KERNEL_ROWS = 120_000
-"""Distorted copies included."""
 GRADIENT_SAMPLES, GRADIENT_OUTPUTS = 400, 6
 EQUAL_SHARES_PRIOR = 120.0
 """The pull towards equal shares for the members, in typical squared errors."""
@@ -157,9 +155,9 @@ def fit_ensembles(data: MapData) -> Ensembles:
     numbers = torch.arange(len(twins), device=twins.device)
     first = torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
     weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
-    rows = [own[first[own] == own][:MAX_KERNEL_ROWS] for own in data.rows]
+    rows = [own[first[own] == own][: data.max_kernel_rows] for own in data.rows]
 
-    builders, versions = [], min(len(features), MAX_KERNEL_ROWS // len(rows[0]))
+    builders, versions = [], min(len(features), data.max_kernel_rows // len(rows[0]))
     for fold, own in enumerate(rows):
         scaled = data.scaled(fold, own, versions)
         builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.own_units(scaled.shape[2])))

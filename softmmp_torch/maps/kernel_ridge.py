@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.fitted import FittedModule
+from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.tiling import in_tiles
 
 QUANTILE_KNOTS = 12
@@ -30,9 +31,7 @@ def kernel(member: int, distances: Tensor) -> Tensor:
 
 
 def squared_distances(x: Tensor, landmarks: Tensor) -> Tensor:
-    return torch.addmm(landmarks.square().sum(1), x, landmarks.T, alpha=-2).add_(
-        x.square().sum(1, keepdim=True)
-    )
+    return matmul(x, -2 * landmarks.T).add_(landmarks.square().sum(1)).add_(x.square().sum(1, keepdim=True))
 
 
 class Warp(FittedModule):

@@ -4,7 +4,7 @@ It holds no training samples, and learns in mini-batches. So it alone can use mo
 """
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
 from softmmp_torch.fitted import FittedModule
+from softmmp_torch.linalg import matmul
 from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
 from softmmp_torch.maps.batches import Batch, batches
 from softmmp_torch.maps.binning import Ramps, fit_ramps
@@ -54,13 +55,30 @@ class Perceptron(FittedModule):
 
     def forward(self, scaled: Tensor) -> Tensor:
         x = torch.cat([(scaled - self.centres) * self.scales, self.ramps(scaled)], dim=-1)
-        hidden, shortcut = (x @ self.first + self.first_biases).tensor_split([self.second.shape[-1]], dim=-1)
+        product = _FirstLayer.apply if self.first.requires_grad else matmul
+        hidden, shortcut = (product(x, self.first) + self.first_biases).tensor_split(
+            [self.second.shape[-1]], dim=-1
+        )
         hidden = (hidden.relu() @ self.second + self.second_biases).relu()
         return hidden @ self.last + shortcut
 
 
+class _FirstLayer(torch.autograd.Function):
+    """Nearly all the work. Through `matmul` it is faster than autograd's, and `x` needs no gradient."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return matmul(x, weights.detach())
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[None, Tensor]:
+        return None, matmul(slope.mT, *context.saved_tensors).mT
+
+
 class NetworkMap(Map):
     NAME = "network"
+    SEPARATES_CLASSES = True
 
     perceptron: Perceptron
 

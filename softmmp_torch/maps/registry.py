@@ -5,7 +5,7 @@ from dataclasses import replace
 from softmmp_torch import distributed
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
-from softmmp_torch.maps.network import NetworkMap
+from softmmp_torch.maps.network import MIN_ROWS, NetworkMap
 from softmmp_torch.maps.pca import PlainMap, PooledMap
 
 MAPS: dict[str, type[Map]] = {
@@ -35,6 +35,8 @@ def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
             if data.folds.n_folds > 1
             else [NetworkMap if data.stream else PlainMap]
         )
+    if NetworkMap in kinds:  # More rows are the network's to gain from.
+        data = replace(data, max_kernel_rows=MIN_ROWS)
     # The network goes first, as it alone has checkpoints.
     fitted = {kind: kind.fit(data) for kind in sorted(kinds, key=lambda kind: kind is not NetworkMap)}
     fits = map(fitted.__getitem__, kinds)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.tiling import slices
 
 KERNEL_BLOCK = 2**22
@@ -59,9 +60,9 @@ def solve_on_landmarks(
         basis = x.new_ones(versions, len(roots[rows]), size + 1)
         torch.sub(kernel_of(x[:, rows].flatten(0, 1)).view(versions, -1, size), centre, out=basis[..., :-1])
         means[rows] = basis.mul_(roots[rows]).mean(0)
-        flat = basis.flatten(0, 1)
+        flat = basis.flatten(0, 1).T.contiguous()
         for band in _bands(size + 1):  # Cholesky reads only the lower half.
-            gram[band, : band.stop] += flat[:, band].T @ flat[:, : band.stop]
+            gram[band, : band.stop] += matmul(flat[band], flat[: band.stop].T)
     gram /= versions
     moments = (means.T @ (roots * targets)).double()
 
@@ -71,8 +72,10 @@ def solve_on_landmarks(
         root = _cholesky(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
         solved = torch.cholesky_solve(moments, root).float()
         # A sample and its copies are taken for one, at their mean.
-        white = torch.linalg.solve_triangular(root.float(), means[rows].T, upper=False)
-        leverage = white.square_().sum(0).clamp_(max=MAX_LEVERAGE)[:, None]
+        inverse = torch.linalg.solve_triangular(
+            root.float(), torch.eye(size + 1, device=x.device), upper=False
+        )
+        leverage = matmul(means[rows], inverse.T).square_().sum(1, keepdim=True).clamp_(max=MAX_LEVERAGE)
         residuals = targets[rows] - means[rows] @ solved / roots[rows]
         left_out = residuals / (1 - leverage)
         error = float(left_out.square().sum(1) @ weights[rows])

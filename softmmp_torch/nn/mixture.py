@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.tiling import slices, tile_shape
 
@@ -49,7 +50,7 @@ class Frames:
     def lift_diagonal(self, x: Tensor, out: Tensor) -> None:
         """Write [z², z, 1] in each set of axes to `[mixtures, sets, statistics, samples]`."""
         size = self.centres.shape[1]
-        z = (self.axes.mT.flatten(1, 2) @ (x - self.centres[..., None])).unflatten(1, (-1, size))
+        z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(1, (-1, size))
         out[:, :, :size], out[:, :, size:-1], out[:, :, -1] = z * z, z, 1
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
 
 def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
     """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
-    return mix((coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3]))
+    return mix(matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3]))
 
 
 def mix(terms: Tensor) -> Tensor:

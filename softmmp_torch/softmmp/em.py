@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 
 MIN_COMPONENT_WEIGHT = 1e-6
@@ -63,7 +64,7 @@ def fit_mixtures(
 def component_log_joint(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
     """log wₖ + log N(z | k), shaped like the responsibilities."""
     coefficients = estimate.coefficients(floor)
-    return (coefficients.flatten(1, 2) @ lifted).unflatten(1, coefficients.shape[1:3])
+    return matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3])
 
 
 def posterior(joint: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ def posterior(joint: Tensor) -> Tensor:
 
 def tally(lifted: Tensor, responsibilities: Tensor) -> Tensor:
     """The sum of each component's statistics: all that the M-step needs of the samples."""
-    return (responsibilities.flatten(1, 2) @ lifted.mT).unflatten(1, responsibilities.shape[1:3])
+    return matmul(responsibilities.flatten(1, 2), lifted.mT).unflatten(1, responsibilities.shape[1:3])
 
 
 def maximize(sums: Tensor, size: int, *, full: bool) -> Estimate:

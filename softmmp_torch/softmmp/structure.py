@@ -87,15 +87,15 @@ class StructureSearch:
 
     def add_components(self, rival: float) -> None:
         """Try more components, until that stops helping or cannot catch up with `rival`."""
-        kinds = [self.request.covariance == "full"]
-        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES:
+        kinds, simple = [self.request.covariance == "full"], self.candidate.maps[0].SEPARATES_CLASSES
+        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES and not simple:
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
             if self.request.n_components != "auto":
                 self._try(self.first, full)
                 continue
             last = self._try(self.first, full)
-            for count in FULL_COUNTS if full else DIAGONAL_COUNTS:
+            for count in FULL_COUNTS if full else (2,) if simple else DIAGONAL_COUNTS:
                 score = self._try(self._affordable(full).clamp(max=count), full)
                 if score > last * (1 - TIE_TOLERANCE) or score > ABANDON_RATIO * rival:
                     break

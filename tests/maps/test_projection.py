@@ -4,6 +4,7 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import minmax_scale
 
+from softmmp_torch.linalg import matmul
 from softmmp_torch.maps import projection
 from softmmp_torch.maps.pca import PlainMap
 from softmmp_torch.maps.scaling import fit_scaling
@@ -50,3 +51,10 @@ def test_far_classes_are_not_clipped_together(labels):
     x = torch.randn(len(labels), 1) + 100 * labels[:, None]
     z = fit_projection(x, labels, 1, shared_units=False)(x)
     assert torch.corrcoef(torch.cat([x, z], 1).T)[0, 1].abs() > 0.9999
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_the_fast_product_is_the_plain_one_in_any_layout(batch):
+    a, b = torch.randn(*batch, 200, 200), torch.randn(*batch, 200, 400)
+    for left, right in (a, b), (a.mT, b[..., ::2]), (a, b[..., :200].mT.contiguous().mT):
+        torch.testing.assert_close(matmul(left, right), left @ right, atol=1e-3, rtol=1e-4)
