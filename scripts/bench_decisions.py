@@ -1,6 +1,5 @@
 """Whether the user's measure is served, and promises hold: by class, under dependence and under drift."""
 
-import contextlib
 import warnings
 from pathlib import Path
 
@@ -103,37 +102,37 @@ def dependent(case: str, samples: int, seed: int) -> tuple[np.ndarray, np.ndarra
     return x, y, {}
 
 
-def bound_outcome(case: str, seed: int) -> tuple[float, float, float]:
-    """Whether a threshold was given, whether it was exceeded, and the share accepted."""
+def bound_outcomes(case: str, seed: int) -> list[tuple[float, float, float]]:
+    """For each draw, whether a threshold was given, whether it was exceeded, and the share accepted."""
     x, y, options = dependent(case, 1500, seed)
-    model = SoftMMPClassifier(map="plain", max_iter=20, random_state=seed)
     if case == "tripled rows":
         x, y = np.tile(x[:500], (3, 1)), np.tile(y[:500], 3)
-    model.fit(x, y, **options)
-    if case == "recalibrated":
-        model = model.recalibrate(*dependent(case, 500, 2 * DRAWS + seed)[:2])
+    models = [SoftMMPClassifier(map="plain", max_iter=20, random_state=seed).fit(x, y, **options)]
+    if case == "recalibrated":  # No training, so it can afford more draws.
+        models = [models[0].recalibrate(*blobs(500, 2.5, part * DRAWS + seed)) for part in range(2, 7)]
     x, y, options = dependent(case, 30_000, DRAWS + seed)
-    with contextlib.suppress(ValueError):
-        sure = model.confidence(x) >= model.reject_threshold(0.1 if case == "groups" else 0.05, 0.95)
-        error = np.average(
-            (model.predict(x) != y)[sure], weights=options.get("sample_weight", y * 0 + 1)[sure]
-        )
-        return 1, error > (0.1 if case == "groups" else 0.05), sure.mean()
-    return 0, 0, 0
+    rate, weights, outcomes = 0.1 if case == "groups" else 0.05, options.get("sample_weight", y * 0 + 1), []
+    for model in models:
+        try:
+            answer = model.explain(x, model.reject_threshold(rate, 0.95))
+        except ValueError:
+            outcomes.append((0.0, 0.0, 0.0))
+            continue
+        sure = answer.reason == ""
+        outcomes.append((1, np.average((answer.label != y)[sure], weights=weights[sure]) > rate, sure.mean()))
+    return outcomes
 
 
 def bounds(root: Path) -> None:
     cases = "weights", "groups", "tripled rows", "a common row", "recalibrated"
-    results = on_each_core(bound_outcome, [(case, seed) for case in cases for seed in range(DRAWS)])
-    sums = np.reshape(list(results.values()), (len(cases), DRAWS, 3)).sum(1)
-    rows = [
-        [c, int(g), int(e), f"{100 * a / max(g, 1):.0f}"] for c, (g, e, a) in zip(cases, sums, strict=True)
-    ]
-    print_table(
-        f"{DRAWS} draws at a certainty of 0.95",
-        ["Data", "Thresholds given", "Exceeded", "Accepted (%)"],
-        rows,
-    )
+    results = on_each_core(bound_outcomes, [(case, seed) for case in cases for seed in range(DRAWS)])
+    rows = []
+    for case in cases:
+        draws = np.concatenate([results[case, seed] for seed in range(DRAWS)])
+        given, exceeded, accepted = draws.sum(0)
+        rows.append([case, len(draws), int(given), int(exceeded), f"{100 * accepted / max(given, 1):.0f}"])
+    header = ["Data", "Draws", "Thresholds given", "Exceeded", "Accepted (%)"]
+    print_table("The bound at a certainty of 0.95", header, rows)
 
 
 def alarms(root: Path, name: str, seed: int) -> list[float]:

@@ -28,6 +28,8 @@ class ReadOptions:
     """Those that count in a training folder. None is all that can be read."""
     split_by_groups: bool = True
     """Whether the test split keeps duplicates and groups on one side."""
+    diverse_test: bool = True
+    """Whether one common row or large group is kept from being most of the test split."""
 
 
 @dataclass(frozen=True)

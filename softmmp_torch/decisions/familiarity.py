@@ -29,6 +29,7 @@ CLASS_COVARIANCE_SHARE = 0.97
 """The share of a class's covariance that is its own. The rest is pooled."""
 MAX_CLASS_SAMPLES = 2000
 IMPUTATIONS = 12
+TIED_DISTANCE = 1e-3
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 """As shares of the total variance: for the nearest exemplar, the span, and (over the rank) the centre."""
 CENTRAL_ONSET = 1.5
@@ -88,7 +89,10 @@ class Geometry(FittedModule):
         donors = self.exemplars @ self.axes.T + self.centre
         known = (~x.isnan() & ~self.ignored).to(x.dtype)
         distances = known @ donors.square().T - 2 * (known * scaling.rescale(x)) @ donors.T
-        nearest = donors[distances.topk(min(IMPUTATIONS, len(donors)), largest=False).indices]
+        # Whole numbers leave many donors equally near. The first of them wins, however a runtime rounds.
+        steps = ((distances - distances.amin(1, keepdim=True)) / TIED_DISTANCE).round()
+        order = steps + torch.arange(len(donors), device=x.device) / len(donors)
+        nearest = donors[order.topk(min(IMPUTATIONS, len(donors)), largest=False).indices]
         values = nearest.clamp(self.lows, self.highs) * scaling.widths.clamp(max=1e300) + scaling.middles
         values = torch.where(scaling.widths.isinf(), scaling.middles, values).to(x.dtype)
         return torch.where((x.isnan() & self.imputed)[:, None], values, x[:, None])

@@ -90,19 +90,40 @@ def _split(train: Samples, data: dict[str, Any], query: Query, resume: Checkpoin
         test = _check_alike(train, test)
     fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data, resume))
     if count := len(duplicates) - 1 - duplicates.max():
-        log.info("%d samples are duplicates of others. They stay on one side of every split.", count)
+        log.info(
+            "%d samples are duplicates of others. Validation never tests on a copy of what it trained on.",
+            count,
+        )
     if test is not None:
         return Splits(train, test)
-    units = torch.from_numpy(join_units(duplicates, train.groups)) if query.options.split_by_groups else None
-    # The same split for every seed, so that runs can be compared.
-    held = (
-        hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), units).numpy() > 0
-    )
+    held = _choose_test(labels, duplicates, train.groups, fraction, query.options)
     if not held.any():
         return Splits(train, None)
     how = "evenly by class" if train.groups is None else "as whole groups"
     log.info("No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how)
     return Splits(train[~held], train[held])
+
+
+def _choose_test(
+    labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float, options: ReadOptions
+) -> np.ndarray:
+    """Which samples are held out. The same for every seed, so that runs can be compared."""
+    numbers, wanted = np.arange(len(labels)), fraction * len(labels)
+    units = join_units(duplicates, groups) if options.split_by_groups else numbers
+    large = options.diverse_test & (np.bincount(units)[units] > max(1, wanted / 2))
+    eligible = np.ones(len(labels), bool)
+    if groups is None:  # So common a row is no stray copy. It will recur, so both sides get their share.
+        units = np.where(large, len(labels) + numbers, units)
+    elif large.any() and (~large).sum() >= 2 * wanted:
+        eligible, fraction = ~large, wanted / (~large).sum()
+    parts = hold_out(
+        torch.from_numpy(labels[eligible]),
+        fraction,
+        int(fraction > 0),
+        seeded(0, "test"),
+        torch.from_numpy(np.unique(units[eligible], return_inverse=True)[1]),
+    )
+    return np.isin(numbers, numbers[eligible][parts.numpy() > 0])
 
 
 def _check_classes(train: Samples, guessed: bool) -> np.ndarray:

@@ -24,7 +24,8 @@ Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 MAPS_OF_VERSION_2 = "plain", "pooled", "mixed", "evidence"
-READING_OF_VERSION_1 = {
+READING_OF_VERSION_2 = {"diverse_test": False}
+READING_OF_VERSION_1 = READING_OF_VERSION_2 | {
     "transpose_emnist": False,
     "typed_labels": False,
     "check_totals": False,
@@ -105,7 +106,8 @@ def provenance(checkpoint: Mapping[str, Tensor] | None) -> Tensors:
 
 
 def read_options(checkpoint: Mapping[str, Tensor] | None) -> dict[str, Any]:
-    return dict(READING_OF_VERSION_1) if first_version(checkpoint) == 1 else {}
+    by_version: dict[int, dict[str, Any]] = {1: READING_OF_VERSION_1, 2: READING_OF_VERSION_2}
+    return dict(by_version.get(first_version(checkpoint), {}))
 
 
 def model_read_options(checkpoint: Mapping[str, Tensor] | None) -> dict[str, Any]:

@@ -90,3 +90,17 @@ def test_the_summary_evaluate_and_compare_use_the_measure(softmmp):
 def test_a_cost_matrix_as_people_save_it(text):
     Path("costs.csv").write_bytes(text.encode())
     assert read_costs(Path("costs.csv")) == {"a": {"01": 2.5}, "01": {"a": 1}}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_one_common_row_or_large_group_is_not_the_whole_test_split(grouped, softmmp):
+    table = scans("scans.csv")
+    if grouped:
+        table["id"] = np.where(table.index < 600, 0, table.index // 5)
+    else:
+        table.loc[:599, ["a", "b", "finding"]] = 0.0, 0.0, "well"
+    table.to_csv("scans.csv", index=False)
+    _, _, errors = softmmp(*TRAIN[:5], "--groups" if grouped else "--ignore", *TRAIN[6:], "--out", "run")
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["test_samples"] == pytest.approx(300, abs=10)
+    assert "unlike" not in errors

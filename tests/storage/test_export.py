@@ -87,6 +87,15 @@ def test_a_column_that_float32_cannot_carry_takes_float64(fraction, wanted):
         assert np.array_equal(label, model.predict(frame))
 
 
+def test_donors_that_tie_for_a_gap_are_the_same_in_float32():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": rng.normal(size=400), "age": rng.integers(20, 30, size=400)})
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(frame, frame["size"] > 0)
+    later = frame.assign(size=np.nan)
+    confidence = model.to_module()(torch.from_numpy(model.encoder_.parse(later)).float())[2]
+    assert confidence.numpy() == pytest.approx(model.confidence(later), abs=1e-4)
+
+
 def test_too_large_a_graph_is_refused_before_it_is_traced(monkeypatch):
     monkeypatch.setattr(export, "MAX_BYTES", 10)
     monkeypatch.setattr(export, "_trace", None)
