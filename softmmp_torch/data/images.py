@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.features.images.pretrained import in_eight_bits
 
 FORMATS = [
     name
@@ -86,9 +87,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _to_colour(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):  # Converting would clip these to 8 bits.
-        levels = np.asarray(image, dtype=np.float32)
-        image = Image.fromarray((255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8))
+    image = in_eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))

@@ -20,6 +20,8 @@ class Box:
     low: Tensor
     high: Tensor
     """`[problems, 1, parameters]`, infinite where there is no bound."""
+    step: Tensor | float = 1.0
+    """The search's first step. A bend any wider would blur what lies near a wall."""
 
     @classmethod
     def of(cls, bounds: Any, x0: Tensor) -> "Box":
@@ -48,7 +50,9 @@ class Box:
     @property
     def margin(self) -> Tensor:
         width = self.high - self.low
-        return BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)
+        return (BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)).clamp(
+            max=torch.as_tensor(self.step).to(width)
+        )
 
     def inside(self, x: Tensor) -> Tensor:
         """Where the points `[problems, population, parameters]` of the search lie in the box."""
@@ -70,6 +74,7 @@ class Box:
     def outside(self, x: Tensor) -> Tensor:
         """Undo `inside`. A point on a wall is moved a little off it, where the map has no slope to follow."""
         margin = self.margin
-        above, below = ((gap.maximum(1e-6 * margin) * margin).sqrt() for gap in (x - self.low, self.high - x))
+        gaps = x - self.low, self.high - x
+        above, below = ((gap.where(gap > 0, 1e-6 * margin) * margin).sqrt() for gap in gaps)
         x = x.where(above >= margin, self.low - margin + 2 * above)
         return x.where(below >= margin, self.high + margin - 2 * below)

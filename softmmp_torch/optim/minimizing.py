@@ -56,7 +56,9 @@ def minimize(
         free: A mask like `x0`. Where it is false, a parameter keeps its starting value.
         check_every: Steps between looks at the iterate, the stop flags and `callback`.
         callback: Given the step count and the state at each look. Returning true ends the search.
-        options: The optimizer's settings, such as `sigma` or `lr`.
+        options: The optimizer's settings, such as `sigma` or `lr`. `sigma` may have a value for each
+            variable; between finite bounds, its default is a quarter of the range. A `tol` that you
+            give is absolute, and the default one shrinks with the spread of the first losses.
     """
     check_number("max_iter", max_iter, whole=True, least=0, words=[None])
     check_number("max_evaluations", max_evaluations, whole=True, least=1, words=[None])

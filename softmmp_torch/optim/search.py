@@ -1,9 +1,10 @@
 """A search of the user's own objective: its bounds, its restarts, its budget and its best points."""
 
 import enum
-import math
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ from softmmp_torch.optim.rates import population_size
 
 MAX_SIGMA_EXPANSIONS = 12
 """How often σ grows tenfold on a flat landscape before the search gives up."""
+MAX_FAILURES = 200
+"""So many generations in a row without a finite loss end a search."""
+MIN_SIGMA_SHARE = 1e-12
+"""Failures shrink σ no further than this."""
 MAX_POPULATION = 2**14
 STAGNATION_SHARE = 0.03
 """IPOP gives up a run whose losses vary by less than this share of their lag behind an earlier run's best."""
@@ -31,7 +36,7 @@ class Stop(enum.Enum):
 
     CONVERGED = "The offspring's losses lie within tol of each other."
     UNFINISHED = "max_iter, max_evaluations or the callback ended the search. Allow more to go further."
-    NOT_FINITE = "The objective was never finite. Check it at x0."
+    NOT_FINITE = "The objective was never finite, or has long ceased to be. Check it at x."
     FLAT = "The objective had one value wherever it was tried. Use float64, or start nearer the minimum."
 
 
@@ -51,10 +56,15 @@ class Search:
     """The bookkeeping round an optimizer, for `minimize` and `AskTell`."""
 
     state: State
+    units: Tensor
+    """`[problems, 1, parameters]`: the optimizer's points times these are the user's."""
     age: int
     """The steps since the last restart."""
-    informed: Tensor
-    """Whether a problem's offspring have ever differed in their losses."""
+    scale: Tensor
+    """The first spread of a problem's losses, at most 1. It is 0 until its offspring have differed."""
+    shrinkage: Tensor
+    """The share of σ that failures have left."""
+    failures: Tensor
     last: Tensor | None
     """The last generation's losses."""
 
@@ -68,7 +78,9 @@ class Search:
         bounds: Any,
         options: dict[str, Any],
     ) -> None:
-        self.optimizer = make_optimizer(method, **options)
+        sigma = options.get("sigma")
+        per_variable = sigma is not None and not isinstance(sigma, Real | str)
+        self.optimizer = make_optimizer(method, **(options | {"sigma": 1.0} if per_variable else options))
         check_number("restarts", restarts, whole=True, least=1, words=["ipop"])
         if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
             raise ValueError(
@@ -85,6 +97,16 @@ class Search:
         self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.box = None if bounds is None else Box.of(bounds, x0)
         self.generator = make_generator(seed, x0.device)
+        self.units = _sigmas(sigma, x0) if per_variable else torch.ones_like(x0[:, None])
+        self.tol = 0.0
+        if isinstance(method, str) and isinstance(self.optimizer, CMAES):
+            if self.box and not options.keys() & {"sigma", "lr"}:
+                width = self.box.high - self.box.low
+                self.units = (width / 4 / self.optimizer.sigma).where(width.isfinite() & (width > 0), 1)
+            if "tol" not in options:  # `stepped` applies it, in the objective's own scale.
+                self.tol, self.optimizer = self.optimizer.tol, replace(self.optimizer, tol=0.0)
+        if self.box:
+            self.box = replace(self.box, step=self.units * getattr(self.optimizer, "sigma", 1.0))
 
         self.best_x, self.best_fun = x0, torch.full_like(x0[:, 0], torch.inf)
         self.worst_fun = -self.best_fun
@@ -94,9 +116,9 @@ class Search:
 
     def inside(self, points: Tensor) -> Tensor:
         """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
-        points = points.reshape(len(self.x0), -1, points.shape[-1])
+        points = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units
         if self.box is None:
-            return points
+            return points.where(self.free[:, None] > 0, self.x0[:, None])
         return self.box.inside(points).where(
             self.free[:, None] > 0, self.x0[:, None].clamp(self.box.low, self.box.high)
         )
@@ -127,15 +149,22 @@ class Search:
         self.iterations, self.age = self.iterations + 1, self.age + 1
         if self.last is not None and hasattr(state, "sigma"):
             least, most = self.last.aminmax(dim=1)
-            self.informed |= least < most
-            flat = (least == most) & least.isfinite() & ~self.informed & (self.age <= MAX_SIGMA_EXPANSIONS)
-            lost = least == torch.inf  # Around a mean that was fine, so the steps are too long.
-            factor = torch.where(flat, 10.0, torch.where(lost, 0.5, 1.0))[:, None]
+            spread, lost = most - least, least == torch.inf
+            finite = self.last.where(self.last.isfinite(), least[:, None]).amax(1) - least
+            self.scale = self.scale.where(self.scale > 0, finite.nan_to_num(0, 0).clamp(max=1))
+            self.failures = (self.failures + 1) * lost
+            close = state.stopped | (spread <= self.tol * self.scale)
+            flat = (spread == 0) & (self.scale == 0) & (self.age <= MAX_SIGMA_EXPANSIONS)
+            # The mean was fine, so the steps were too long. But steps made short prove no convergence.
+            shrink, regrow = lost & (self.shrinkage > MIN_SIGMA_SHARE), close & ~lost & (self.shrinkage < 1)
+            factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(state.sigma)
+            self.shrinkage = (self.shrinkage * factor).clamp(max=1)
             changes: dict[str, Any] = {
-                "sigma": state.sigma * factor.to(state.sigma),
+                "sigma": state.sigma * factor[:, None],
                 "x": self.state.x.where((flat | lost)[:, None], state.x),
             }
-            state = replace(state, stopped=state.stopped & ~flat, **changes)
+            stopped = (close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES)
+            state = replace(state, stopped=stopped, **changes)
             self.history.append(least)
         self.state = state
 
@@ -151,25 +180,28 @@ class Search:
     def result(self) -> Result:
         stopped = self.state.stopped.view(len(self.x0), -1).any(1) | self.converged
         flat = (self.best_fun == self.worst_fun) & stopped & (self.iterations > 0)
-        outcomes = zip(self.best_fun.tolist(), flat.tolist(), stopped.tolist(), strict=True)
+        failed = (self.failures >= MAX_FAILURES).view(len(self.x0), -1).all(1) | (self.best_fun == torch.inf)
+        outcomes = zip(failed.tolist(), flat.tolist(), stopped.tolist(), strict=True)
         reasons = tuple(
             Stop.NOT_FINITE
-            if fun == math.inf
+            if has_failed
             else Stop.FLAT
             if is_flat
             else Stop.CONVERGED
             if ended
             else Stop.UNFINISHED
-            for fun, is_flat, ended in outcomes
+            for has_failed, is_flat, ended in outcomes
         )
         return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations)
 
     def _begin(self) -> None:
-        start = self.x0 if self.box is None else self.box.outside(self.x0[:, None])[:, 0]
+        start = self.x0[:, None] if self.box is None else self.box.outside(self.x0[:, None])
+        start = (start / self.units)[:, 0]
         self.state = self.optimizer.init(
             *(each.repeat_interleave(self.copies, 0) for each in (start, self.free))
         )
-        self.age, self.informed = 0, torch.zeros_like(self.state.stopped)
+        self.age, self.failures = 0, torch.zeros_like(self.state.stopped, dtype=torch.long)
+        self.scale, self.shrinkage = torch.zeros_like(self.state.x[:, 0]), torch.ones_like(self.state.x[:, 0])
         self.last, self.earlier_best = None, self.best_fun.repeat_interleave(self.copies)
         self.history: deque[Tensor] = deque(maxlen=2000)
 
@@ -182,9 +214,19 @@ class Search:
         if len(self.history) >= short:
             history = torch.stack(list(self.history), dim=1)
             least, most = history[:, -short:].aminmax(dim=1)
-            still = (1e-11 * least.abs().clamp(min=1)).maximum(STAGNATION_SHARE * (least - self.earlier_best))
+            still = (1e-11 * least.abs().maximum(self.scale)).maximum(
+                STAGNATION_SHARE * (least - self.earlier_best)
+            )
             settled = settled | (most - least <= still)
             if history.shape[1] >= 2 * long:
                 earlier, later = history[:, -2 * long : -long], history[:, -long:]
                 settled = settled | (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
         return settled
+
+
+def _sigmas(sigma: Any, x0: Tensor) -> Tensor:
+    with suppress(TypeError, ValueError, RuntimeError):
+        sigmas = torch.as_tensor(sigma, dtype=x0.dtype, device=x0.device).expand_as(x0)
+        if ((sigmas > 0) & sigmas.isfinite()).all():
+            return sigmas[:, None]
+    raise ValueError("sigma must be a number above 0, or such numbers that broadcast to x0.")

@@ -8,6 +8,7 @@ from torch import nn
 from torchvision import transforms
 
 from softmmp_torch import GradientFeatures, PretrainedFeatures, load
+from softmmp_torch.features.images.pretrained import as_picture
 
 
 def small_backbone(seed=0):
@@ -106,3 +107,8 @@ def test_a_transformer_is_built_for_the_size_that_is_asked_for(photos, monkeypat
 def test_gradient_features_point_out_photographs(photos):
     with pytest.warns(UserWarning, match="features=pretrained"):
         GradientFeatures().fit([np.asarray(picture.convert("L")) for picture in photos[0]])
+
+
+def test_a_16_bit_picture_from_python_is_not_white():
+    levels = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    assert np.array_equal(np.asarray(as_picture(Image.fromarray(levels * 257)))[..., 0], levels)

@@ -242,3 +242,39 @@ def test_a_class_of_torch_optim_steps_as_it_does_in_torch(kind):
         bowls(x[:, None]).sum().backward()
         reference.step()
     torch.testing.assert_close(minimize(bowls, START, kind, lr=0.01, max_iter=10).x, x.detach())
+
+
+@pytest.mark.parametrize("given", ["sigma", "bounds"])
+def test_variables_of_unlike_ranges_fare_as_if_scaled_by_hand(given):
+    ranges = torch.tensor([1e-3, 1.0, 2e4], dtype=torch.float64)
+
+    def search(units):
+        option = {"sigma": units / 4} if given == "sigma" else {"bounds": (0, units)}
+        return minimize(lambda x: (x / units - 0.3).square().sum(2), 0.6 * units[None], max_iter=20, **option)
+
+    assert search(ranges).fun.item() == pytest.approx(search(ranges**0).fun.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.5}, {"method": "adam"}], ids=str)
+def test_a_start_near_a_far_wall_stays(options):
+    result = minimize(lambda x: x.sum(2), torch.ones(1, 1), bounds=(0, 1e9), max_iter=0, **options)
+    assert result.x.item() == pytest.approx(1, rel=1e-3)
+
+
+def test_the_units_of_the_loss_do_not_decide_convergence():
+    result = minimize(lambda x: 1e-15 * (x - 3).square().sum(2), torch.zeros(1, 3).double())
+    assert result.reasons == (Stop.CONVERGED,)
+    assert result.x[0].tolist() == pytest.approx([3] * 3, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("failing", "reason"),
+    [(range(3, 90), Stop.CONVERGED), (range(999), Stop.NOT_FINITE), (range(3, 999), Stop.NOT_FINITE)],
+)
+def test_a_spell_of_nan_is_outlived_or_named(failing, reason):
+    search, generation = AskTell(torch.zeros(1, 3)), 0
+    while not search.done and generation < 900:
+        search.tell((search.ask() - 3).square().sum(2) * (torch.nan if generation in failing else 1))
+        generation += 1
+    assert (search.done, search.result().reasons) == (True, (reason,))
+    assert (search.result().fun < 1e-6) == (reason == Stop.CONVERGED)

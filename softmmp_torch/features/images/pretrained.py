@@ -132,9 +132,17 @@ class PretrainedFeatures(Encoder):
             yield torch.from_numpy(np.stack([known[key] for key in keys]))
 
 
+def in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip 16-bit and float levels, and leave the picture white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.asarray(image, dtype=np.float32)
+    return Image.fromarray((255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8))
+
+
 def as_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
-        return image.convert("RGB")
+        return in_eight_bits(image).convert("RGB")
     pixels = np.asarray(as_numpy(image))
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
