@@ -28,7 +28,7 @@ from softmmp_torch.data.samples import Query
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
-PROJECT, RELEASED = Path(__file__).parents[1], "82a5111"
+PROJECT, RELEASED = Path(__file__).parents[1], "1384954"
 
 
 def generation(root: Path) -> None:
@@ -73,7 +73,6 @@ def fits(root: Path) -> None:
         racers = {
             RELEASED: (folder, {}),
             "Today": (PROJECT, {}),
-            "Today, `map=plain`": (PROJECT, {"map": "plain"}),
         }
         rows = []
         for name in "mnist4k", "satimage":

@@ -95,7 +95,7 @@ def memory(root: Path) -> None:
 
 def ranks(root: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_shards(Path(folder, "shards"), 3_000_000)
+        write_shards(Path(folder, "shards"), 10_000_000)
         runs = {
             count: train(Path(folder, "shards"), count, 1, "model.map=network", "max_iter=0")
             for count in (1, 2)
@@ -104,7 +104,7 @@ def ranks(root: Path) -> None:
         [n, f"{r['map']:.0f}", f"{runs[1]['map'] / r['map']:.2f}×", f"{r['error']:.1f}"]
         for n, r in runs.items()
     ]
-    print_table("3,000,000 rows, a thread a rank", ["Ranks", "The map (s)", "Speed", "Test error (%)"], rows)
+    print_table("10,000,000 rows, a thread a rank", ["Ranks", "The map (s)", "Speed", "Test error (%)"], rows)
 
 
 if __name__ == "__main__":

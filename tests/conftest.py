@@ -7,6 +7,7 @@ from sklearn.datasets import load_digits, make_blobs
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
+from softmmp_torch.softmmp.kernels import in_place
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
 
@@ -46,6 +47,12 @@ def quick(request):
         return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings)
 
     return build
+
+
+@pytest.fixture
+def torch_kernel(monkeypatch):
+    """The CPU evaluates offspring in torch alone, as a card does."""
+    monkeypatch.setattr("softmmp_torch.softmmp.numba_kernel.finish", in_place)
 
 
 @pytest.fixture

@@ -54,16 +54,18 @@ def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple
             if last > max(first, done):
                 features, labels, weights, held_out_by = parts.read(visit % parts.count)
                 seed = data.generator.initial_seed() + visit
-                for rows in _shuffled(len(labels), own, seed, max(0, done - first), last - first):
+                # Whole batches that add up to the part, so that no row is left over.
+                even = len(labels) / max(1, min(last - first, round(len(labels) / max(1, own))))
+                for rows in _shuffled(len(labels), even, seed, max(0, done - first), last - first):
                     x, trained = features[rows].to(device), weights[rows] * (held_out_by[rows] != folds)
                     scaled = torch.stack([scaling(x).float() for scaling in data.scalings])
                     yield scaled, labels[rows].to(device), trained.to(device)
 
 
-def _shuffled(samples: int, size: int, seed: int, done: int, steps: int) -> Iterator[Tensor]:
-    per_epoch, order = max(1, samples // max(1, size)), None
+def _shuffled(samples: int, size: float, seed: int, done: int, steps: int) -> Iterator[Tensor]:
+    per_epoch, order = max(1, int(samples / max(1, size) + 1e-9)), None
     for step in range(done, steps):
         epoch, place = divmod(step, per_epoch)
         if order is None or not place:
             order = torch.randperm(samples, generator=seeded(seed, f"epoch {epoch}"))
-        yield order[place * size : (place + 1) * size]
+        yield order[round(place * size) : round((place + 1) * size)]

@@ -34,7 +34,8 @@ FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
 """The weight decay grows at each review that finds the network overfitting."""
 EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
 """Past `MAX_STEPS`, there are only as many as it takes to see every row once."""
-BATCH_SIZE, STREAM_BATCH_SIZE = 512, 1024
+BATCH_SIZE, STREAM_BATCH_SIZE, MAX_BATCH_VALUES = 512, 1024, 2**19
+"""A long stream gets larger batches before it gets more steps: ranks wait for each other at every step."""
 REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
 MIN_DEVIATION = 0.1
 """In column widths."""
@@ -200,7 +201,10 @@ class AdamW:
 @torch.no_grad()
 def _train(data: MapData) -> Perceptron:
     learner, folds, done = Learner(data).to(data.features.device), data.folds, 0
-    rows, size = (data.stream.rows, STREAM_BATCH_SIZE) if data.stream else (len(folds.labels), BATCH_SIZE)
+    rows, size = len(folds.labels), BATCH_SIZE
+    if data.stream:
+        rows = data.stream.rows
+        size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, MAX_BATCH_VALUES // data.features.shape[2]))
     steps = max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, math.ceil(rows / size))
     network = learner.network
     optimizer = AdamW(list(learner.parameters()), [network.first, network.second, network.last])

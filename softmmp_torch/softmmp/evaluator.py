@@ -33,6 +33,8 @@ def choose_kernel(name: str, compile: bool, statistics: int, device: torch.devic
         name == "auto" and statistics >= MIN_BFLOAT16_STATISTICS and has_fast_bfloat16(device)
     )
     finish = kernels.compiled() if compile else kernels.in_place
+    if device.type == "cpu" and not compile:
+        from softmmp_torch.softmmp.numba_kernel import finish  # Here, as predicting needs no compiler.
     return partial(kernels.in_bfloat16 if coarse else kernels.in_float32, finish=finish)
 
 

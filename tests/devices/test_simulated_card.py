@@ -78,7 +78,7 @@ def test_a_round_never_waits_for_the_card(optimizer, blobs, card):
     assert card.reads == 0
 
 
-def test_a_default_generation_takes_few_operations(digits):
+def test_a_default_generation_takes_few_operations(digits, torch_kernel):
     class Count(TorchDispatchMode):
         operations = 0
 

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import rankdata
+from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
@@ -137,9 +138,11 @@ def test_the_network_map_learns_holds_no_rows_and_exports(quick, diluted):
     assert np.array_equal(model.to_module()(torch.tensor(x.to_numpy()).float())[0], model.predict(x))
 
 
-def test_the_weight_decay_grows_where_the_network_overfits():
+def test_the_weight_decay_grows_where_the_network_overfits(monkeypatch):
     x, seen = np.random.default_rng(0).normal(size=(4000, 20)), []
     model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
     model.fit(x[:, 1:], x[:, 0] + x[:, 1] > 0, map_callback=seen.append)
     assert seen[-1].scalars["map/weight_decay"] > seen[0].scalars["map/weight_decay"]
-    assert model.validation_.error < 0.32
+    monkeypatch.setattr("softmmp_torch.maps.network.DECAY_GROWTH", 1)
+    fixed = clone(model).fit(x[:, 1:], x[:, 0] + x[:, 1] > 0)
+    assert model.validation_.error < fixed.validation_.error - 0.01

@@ -43,7 +43,7 @@ class Tape(TorchDispatchMode):
         ("hybrid", {"covariance": "full", "decompose_every": 4, "shift_in_paths": True}),
     ],
 )
-def test_replayed_steps_equal_plain_ones(optimizer, options, blobs, monkeypatch):
+def test_replayed_steps_equal_plain_ones(optimizer, options, blobs, monkeypatch, torch_kernel):
     tapes = []
 
     def capture(work, generator):

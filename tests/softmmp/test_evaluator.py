@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.nn import tiling
-from softmmp_torch.softmmp import kernels
+from softmmp_torch.softmmp import kernels, numba_kernel
 
 
 def trainer_for(blobs, **settings):
@@ -69,6 +69,21 @@ def test_the_kernel_without_a_gradient_equals_the_plain_one_far_and_near(blobs, 
     x = sigma * torch.randn(9, 5, state.x.shape[1])
     fast, plain = review.objective(x), review.objective(x.requires_grad_())
     torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("finish", [kernels.in_place, numba_kernel.finish], ids=["torch", "numba"])
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_each_way_to_finish_equals_the_plain_one_and_keeps_nan(blobs, finish, covariance):
+    _, state, review = trainer_for(blobs, covariance=covariance, n_components=3)
+    x = torch.randn(9, 6, state.x.shape[1]) * torch.logspace(-2, 1, 6)[:, None]
+    model = review.objective.space.decode(x)
+    coefficients = model.coefficients.clone()
+    coefficients[0, 0, 1] = torch.nan
+    candidates = kernels.CandidateBatch(coefficients, model.log_kappa, model.beta, model.high, model.low)
+    batch = kernels.SampleBatch(*(getattr(review.objective, n) for n in ("loss", "pairs", "lifted", "base")))
+    plain, fast = kernels.plain(candidates, batch), kernels.in_float32(candidates, batch, finish)
+    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6, equal_nan=True)
+    assert fast.isnan().sum() == 1
 
 
 def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
