@@ -139,6 +139,7 @@ def test_the_network_map_learns_holds_no_rows_and_exports(quick, diluted):
 
 
 def test_the_weight_decay_grows_where_the_network_overfits(monkeypatch):
+    monkeypatch.setattr("softmmp_torch.maps.network.REVIEW_EVERY", 10)  # So short a fit would get only four.
     x, seen = np.random.default_rng(0).normal(size=(4000, 20)), []
     model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
     model.fit(x[:, 1:], x[:, 0] + x[:, 1] > 0, map_callback=seen.append)
