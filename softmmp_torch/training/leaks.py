@@ -66,7 +66,9 @@ def share_of_near_duplicates(folds: Folds) -> float:
     if folds.n_folds == 1:
         return 0.0
     x, trained = folds.x[1, 0].double(), folds.held_out_by != 1
-    asked = (~trained).nonzero()[:200, 0]
+    asked = (~trained).nonzero()[:, 0]
+    firsts = np.unique(x[asked].cpu().numpy(), axis=0, return_index=True)[1]  # A common row counts once.
+    asked = asked[torch.from_numpy(np.sort(firsts)[:200]).to(asked.device)]
     if trained.sum() < 4 * N_NEIGHBOURS or len(asked) < N_NEIGHBOURS:
         return 0.0
     distances, places = torch.cdist(x[asked], x[trained]).topk(2 * N_NEIGHBOURS, largest=False)
