@@ -99,7 +99,7 @@ def finish(
     rival_weights: Tensor,
 ) -> Tensor:
     problems, population, components, count = terms.shape
-    rows = np.arange(problems * population * components)
+    rows: np.ndarray = np.arange(problems * population * components)
     if terms.is_contiguous():
         rows = rows.reshape(problems, population, components)
     else:  # Components with axes of their own come out of the product first.
