@@ -1,6 +1,10 @@
 """The callback of a run: the progress bar, the log, TensorBoard and the checkpoints."""
 
 import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Self
 
@@ -17,6 +21,21 @@ from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import Progress
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """An interrupt inside TensorBoard's queue can leave its lock held, and closing would then hang."""
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
 
 
 class Monitor:
@@ -55,6 +74,7 @@ class Monitor:
             self.checkpoints.path.parent / "map", self.checkpoints.resumed_at("map_step", 1)
         )
 
+    @signals_deferred()
     def map_step(self, progress: MapProgress) -> None:
         log.debug("Map step %d: loss %.4f", progress.step, progress.scalars["map/loss"])
         done = progress.step == progress.steps
@@ -65,6 +85,7 @@ class Monitor:
         self.map_board.log_scalars(progress.scalars, progress.step)
         self._checkpoint(progress.checkpoint, always=done)
 
+    @signals_deferred()
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars
         status = (

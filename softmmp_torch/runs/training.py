@@ -26,7 +26,7 @@ from softmmp_torch.runs.folders import (
     read_metrics,
 )
 from softmmp_torch.runs.measures import as_loss, measure_name, validation_measures
-from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.monitor import Monitor, signals_deferred
 from softmmp_torch.runs.prediction import write_held_out, write_mistakes
 from softmmp_torch.runs.rejection import Rejection, check_flags
 from softmmp_torch.runs.splits import fingerprint, load_splits
@@ -121,11 +121,12 @@ def _run(config: Config, folder: Path) -> None:
         metrics = _metrics(model, train, tested, seconds)
         metrics["streamed_rows"] = remainder.rows if remainder else None
         pictures = figures.of_evaluation(tested or evaluate(model, train), model)
-        for name, figure in pictures.items():
-            monitor.board.log_figure(name, figure, model.n_iter_)
-        monitor.board.log_metric_search(model.metric_history_)
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        monitor.board.log_result(dotted(config), finals, model.n_iter_)
+        with signals_deferred():
+            for name, figure in pictures.items():
+                monitor.board.log_figure(name, figure, model.n_iter_)
+            monitor.board.log_metric_search(model.metric_history_)
+            monitor.board.log_result(dotted(config), finals, model.n_iter_)
 
     if metrics["columns"]:
         pictures["columns"] = figures.of_columns(metrics["columns"])

@@ -19,6 +19,7 @@ from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import Request, compose, launch
+from softmmp_torch.runs.monitor import signals_deferred
 from softmmp_torch.runs.tensorboard import TensorBoardLogger
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
@@ -171,6 +172,15 @@ def test_no_run_is_overwritten(softmmp, table, monkeypatch):
     assert table.exists()
     monkeypatch.setattr(time, "strftime", lambda style: "noon")
     assert len({folders.claim(None, "run") for _ in range(3)}) == 3
+
+
+def test_an_interrupt_waits_until_the_curves_are_written():
+    before, written = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    with pytest.raises(KeyboardInterrupt), signals_deferred():
+        signal.raise_signal(signal.SIGINT)
+        written.append("curves")
+    signal.signal(signal.SIGINT, before)
+    assert written == ["curves"]
 
 
 @pytest.mark.usefixtures("no_pictures")
