@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits, make_blobs
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
-from softmmp_torch.softmmp.kernels import in_place
+from softmmp_torch.softmmp.kernels import plain
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
 
@@ -52,7 +52,7 @@ def quick(request):
 @pytest.fixture
 def torch_kernel(monkeypatch):
     """The CPU evaluates offspring in torch alone, as a card does."""
-    monkeypatch.setattr("softmmp_torch.softmmp.numba_kernel.finish", in_place)
+    monkeypatch.setattr("softmmp_torch.softmmp.numba_kernel.finish", plain)
 
 
 @pytest.fixture

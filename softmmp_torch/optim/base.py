@@ -4,6 +4,9 @@ An optimizer works on a batch of independent problems. It sees an objective that
 `[problems, population, parameters]` to losses `[problems, population]`, and knows nothing else.
 Its settings are one frozen dataclass and its state another, made of tensors alone, so a checkpoint
 is just that state. No routine step reads a value back from the device.
+
+An objective may offer two short cuts as methods: `gradient(x)` in the place of autograd's, and
+`mirrored(x, steps, population)` for the losses at `x` + `steps` and then at `x` - `steps`.
 """
 
 from collections.abc import Callable
@@ -48,10 +51,7 @@ class Optimizer(Protocol):
 
 
 def gradient(objective: Objective, x: Tensor) -> Tensor:
-    """Each problem's gradient at `x`, or zero where it is not finite.
-
-    An objective may offer a method `gradient` of its own, in the place of autograd's.
-    """
+    """Each problem's gradient at `x`, or zero where it is not finite."""
     if hasattr(objective, "gradient"):
         return objective.gradient(x).nan_to_num(0.0, 0.0, 0.0)
     with torch.enable_grad():

@@ -37,13 +37,18 @@ class EvolutionState(State):
 
 @dataclass(frozen=True)
 class Offspring:
-    """One generation, best first."""
+    """One generation. A mirrored pair has one row, with the weights of both."""
 
     noise: Tensor
-    """z of Eq. 9, `[problems, offspring, parameters]`."""
+    """z of Eq. 9, `[problems, rows, parameters]`."""
     steps: Tensor
     """The mutations before their scaling by σ."""
+    weights: Tensor
+    """`[problems, rows]`: Eq. 10's, by rank."""
+    negative: Tensor
+    """The active update's."""
     losses: Tensor
+    """`[problems, offspring]`, best first."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,8 @@ class CMAES:
         sigma: The first step size, σ₀.
         population: λ, the offspring of each problem in a generation. "auto" takes Table 4's.
         covariance: "full", "diagonal", or "auto" for a full matrix on small problems.
-        constants: "paper" for Table 4; "current" for today's rates and the active update.
+        constants: "paper" for Table 4; "current" for today's rates and the active update, and for
+            mirrored pairs of offspring if the objective can share their work.
         decompose_every: Generations between eigendecompositions. "auto" scales it to the problem.
         tol: ε of Table 1. A problem stops when its offspring's losses lie within it.
     """
@@ -105,22 +111,22 @@ class CMAES:
     @torch.no_grad()
     def select(self, objective: Objective, state: EvolutionState, generator: torch.Generator) -> Offspring:
         """Draw the offspring, evaluate them in one call and rank them."""
-        points, noise, steps = self.draw(state, generator)
-        return ranked(noise, steps, objective(points))
+        if self.constants == "paper" or not hasattr(objective, "mirrored"):
+            points, noise, steps = self.draw(state, generator)
+            return ranked(state.rates, noise, steps, objective(points))
+        population = len(state.rates.weights)
+        noise, steps = _mutations(state, generator, (population + 1) // 2)
+        losses = objective.mirrored(state.x, state.sigma[:, None] * steps, population)
+        return ranked(state.rates, noise, steps, losses)
 
     def draw(self, state: EvolutionState, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Eq. 9: the offspring, their noise and their steps."""
-        x, free = state.x[:, None], state.free[:, None]
-        shape = len(x), len(state.rates.weights), x.shape[2]
-        noise = torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device).mul_(free)
-        steps = state.covariance.color(noise)
-        if isinstance(state.covariance, FullCovariance):  # Its rounding would reach the fixed parameters.
-            steps.mul_(free)
-        return x.addcmul(state.sigma[:, None], steps), noise, steps
+        noise, steps = _mutations(state, generator, len(state.rates.weights))
+        return state.x[:, None].addcmul(state.sigma[:, None], steps), noise, steps
 
     def follow(self, state: EvolutionState, offspring: Offspring, iteration: int) -> EvolutionState:
         """Move to the parents' mean (Eq. 10), and adapt."""
-        step, white_step = recombine(state, offspring)
+        step, white_step = recombine(offspring)
         return self.adapt(state, offspring, state.x.addcmul(state.sigma, step), step, white_step, iteration)
 
     def adapt(
@@ -144,7 +150,9 @@ class CMAES:
 
         # Eq. 14. A negative weight is scaled by its step's length, to keep C positive.
         lengths = torch.linalg.vector_norm(offspring.noise, dim=2).square_().clamp_(min=1e-12)
-        weights = torch.cat([r.c_1, torch.addcdiv(r.positive, r.negative, lengths)], dim=1)
+        weights = torch.cat(
+            [r.c_1, (r.c_mu * offspring.weights.abs()).addcdiv_(offspring.negative, lengths)], dim=1
+        )
         steps = torch.cat([path_c[:, None], offspring.steps], dim=1)
         # Offspring that are all infinite or NaN have no order to follow.
         moves = (offspring.losses[:, :1] < math.inf) > state.stopped[:, None]
@@ -180,13 +188,41 @@ def check_full_covariance_fits(x0: Tensor) -> None:
         )
 
 
-def ranked(noise: Tensor, steps: Tensor, losses: Tensor) -> Offspring:
-    """Best first, and NaN last."""
-    losses, order = losses.sort(stable=True)
-    order = order[..., None].expand_as(noise)
-    return Offspring(noise.gather(1, order), steps.gather(1, order), losses)
+def _mutations(state: EvolutionState, generator: torch.Generator, count: int) -> tuple[Tensor, Tensor]:
+    x, free = state.x, state.free[:, None]
+    noise = torch.randn(len(x), count, x.shape[1], generator=generator, dtype=x.dtype, device=x.device)
+    steps = state.covariance.color(noise.mul_(free))
+    if isinstance(state.covariance, FullCovariance):  # Its rounding would reach the fixed parameters.
+        steps.mul_(free)
+    return noise, steps
 
 
-def recombine(state: EvolutionState, offspring: Offspring) -> tuple[Tensor, Tensor]:
+def both_signs(moves: Tensor, population: int, dim: int = 1) -> Tensor:
+    """`moves`, and then as many of their mirror images as fill the population."""
+    return torch.cat([moves, -moves.narrow(dim, 0, population - moves.shape[dim])], dim)
+
+
+def ranked(rates: Rates, noise: Tensor, steps: Tensor, losses: Tensor) -> Offspring:
+    """NaN comes last. The losses beyond the steps are those of their mirror images.
+
+    The worse of a pair ranks after all the better ones (Auger, Brockhoff and Hansen, 2011). Two parents
+    that cancel would shorten the step, and σ would shrink for no reason.
+    """
+    (losses, order), rows = losses.sort(stable=True), steps.shape[1]
+    ranks, pairs = order.argsort(), order.shape[1] - rows
+    if pairs:
+        first_is_worse = ranks[:, :pairs] > ranks[:, rows:]
+        ranks[:, :pairs].add_(first_is_worse, alpha=2 * rows)
+        ranks[:, rows:].add_(~first_is_worse, alpha=2 * rows)
+        ranks = ranks.argsort().argsort()
+    weights, negative = rates.weights[ranks], rates.negative.gather(1, ranks)
+    if pairs:
+        weights[:, :pairs].sub_(weights[:, rows:])
+        negative[:, :pairs].add_(negative[:, rows:])
+    return Offspring(noise, steps, weights[:, :rows], negative[:, :rows], losses)
+
+
+def recombine(offspring: Offspring) -> tuple[Tensor, Tensor]:
     """The parents' weighted mean step, and the same step whitened."""
-    return state.rates.weights @ offspring.steps, state.rates.weights @ offspring.noise
+    weights = offspring.weights[:, None]
+    return (weights @ offspring.steps)[:, 0], (weights @ offspring.noise)[:, 0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from softmmp_torch.linalg import eigh
 
@@ -97,9 +98,12 @@ class FullCovariance:
 
     def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
         _, generations, vectors = self.queued_weights.shape
+        # The paper's rule gives only the parents a weight, and mirrored pairs leave half the places empty.
+        places = weights.abs().topk(min(vectors, weights.shape[1])).indices
+        steps, empty = steps.take_along_dim(places[..., None], dim=1), vectors - places.shape[1]
         self.queued_decays.index_copy_(1, self.slot, decay[:, None])
-        self.queued_weights.index_copy_(1, self.slot, weights[:, None, :vectors])
-        self.queued_steps.index_copy_(1, self.slot, steps[:, None, :vectors])
+        self.queued_weights.index_copy_(1, self.slot, pad(weights.gather(1, places), (0, empty))[:, None])
+        self.queued_steps.index_copy_(1, self.slot, pad(steps, (0, 0, 0, empty))[:, None])
         self.slot.add_(1).remainder_(generations)
 
     def is_due(self, iteration: int) -> bool:

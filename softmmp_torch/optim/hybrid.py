@@ -46,7 +46,7 @@ class Hybrid(CMAES):
         self, objective: Objective, state: HybridState, generator: torch.Generator, iteration: int
     ) -> EvolutionState:
         offspring = self.select(objective, state, generator)  # Eq. 18
-        step, white_step = recombine(state, offspring)
+        step, white_step = recombine(offspring)
         mean = state.x.addcmul(state.sigma, step)
         descent = SHIFTS[self.shift](self.lr)
         shifted = descent.step(objective, replace(state.shift, x=mean), generator, iteration)

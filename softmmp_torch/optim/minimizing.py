@@ -129,7 +129,8 @@ class AskTell:
         losses = search.note(
             search.inside(points), torch.as_tensor(losses, dtype=points.dtype, device=points.device)
         )
-        search.stepped(search.optimizer.follow(search.state, ranked(noise, steps, losses), search.age + 1))
+        offspring = ranked(search.state.rates, noise, steps, losses)
+        search.stepped(search.optimizer.follow(search.state, offspring, search.age + 1))
         self._asked = None
         search.renewed()
 

@@ -40,9 +40,8 @@ class Rates:
     sigma_rate: Tensor
     sigma_drift: Tensor
     """log σ changes by drift + rate·‖path‖."""
-    positive: Tensor
     negative: Tensor
-    """`[problems, offspring]`: c_μ times the covariance weights of each sign; the negative times s."""
+    """`[problems, offspring]`: the negative covariance weights, times c_μ and s."""
     decay: Tensor
     stalled_decay: Tensor
 
@@ -94,6 +93,6 @@ def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool
     for rate in c_sigma, c_c:
         rates += [1 - rate, (rate * (2 - rate) * mu_eff).sqrt()]
     rates += [longest**2, c_sigma / d_sigma / chi, -c_sigma / d_sigma]
-    rates += [c_mu * covariance_weights.relu(), c_mu * s * covariance_weights.clamp(max=0)]
+    rates += [c_mu * s * covariance_weights.clamp(max=0)]
     rates += [decay, decay if paper else decay - c_1 * c_c * (2 - c_c)]
     return Rates(*(rate.to(free.dtype) for rate in rates))

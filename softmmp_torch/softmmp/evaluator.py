@@ -12,10 +12,11 @@ from softmmp_torch import distributed
 from softmmp_torch.checks import require
 from softmmp_torch.devices import has_fast_bfloat16
 from softmmp_torch.nn.tiling import slices, tile_shape
+from softmmp_torch.optim.cmaes import both_signs
 from softmmp_torch.softmmp import kernels
 from softmmp_torch.softmmp.kernels import CandidateBatch, Kernel, SampleBatch
 from softmmp_torch.softmmp.loss import Loss, Pairs
-from softmmp_torch.softmmp.space import Candidates, SearchSpace
+from softmmp_torch.softmmp.space import SearchSpace
 
 T = TypeVar("T")
 KERNELS = "auto", "float32", "bfloat16", "triton"
@@ -32,7 +33,7 @@ def choose_kernel(name: str, compile: bool, statistics: int, device: torch.devic
     coarse = name == "bfloat16" or (
         name == "auto" and statistics >= MIN_BFLOAT16_STATISTICS and has_fast_bfloat16(device)
     )
-    finish = kernels.compiled() if compile else kernels.in_place
+    finish = kernels.compiled() if compile else kernels.plain
     if device.type == "cpu" and not compile:
         from softmmp_torch.softmmp.numba_kernel import finish  # Here, as predicting needs no compiler.
     return partial(kernels.in_bfloat16 if coarse else kernels.in_float32, finish=finish)
@@ -46,19 +47,26 @@ class Evaluator:
     loss: Loss
     pairs: Pairs
     lifted: Tensor
-    """The samples of `pairs`, as in `SampleBatch`."""
     base: Tensor
+    """The samples of `pairs`, and the round's first coefficients, as in `SampleBatch`."""
     kernel: Kernel
     batches: dict[tuple[int, int], list[list[SampleBatch]]] = field(default_factory=dict)
     """By the shape of a tile."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return distributed.sum_over_ranks(self._share_of_objective, x)
+        return distributed.sum_over_ranks(self._of_points, x)
+
+    def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
+        """The losses at `x` + `steps` and then at `x` - `steps`, for half the product."""
+        candidates = CandidateBatch(*self.space.mirror(x, steps, population))
+        points = both_signs(steps, population).add_(x[:, None])
+        return distributed.all_reduce(self._share(self.kernel, candidates, points))
 
     def gradient(self, x: Tensor) -> Tensor:
         """`[problems, parameters]`, as autograd would give it."""
         model = self.space.decode(x[:, None])
-        by_rows = [map(_summed, zip(*parts, strict=True)) for parts in self._tiles(kernels.slopes, model)]
+        centre = CandidateBatch(model.coefficients.transpose(1, 2), model.logits.mT[..., :0], model.scalars)
+        by_rows = [map(_summed, zip(*parts, strict=True)) for parts in self._tiles(kernels.slopes, centre)]
         sums, along_score, along_product, along_targets = (
             distributed.all_reduce(_joined(part)) for part in zip(*by_rows, strict=True)
         )
@@ -75,31 +83,31 @@ class Evaluator:
         """The curvature of Eq. 6's first term, ω·(high - low - 1)², in the two soft targets."""
         return (2 * self.loss.omega) * (2 * torch.eye(2, device=self.lifted.device) - 1)
 
-    def _share_of_objective(self, x: Tensor) -> Tensor:
+    def _of_points(self, x: Tensor) -> Tensor:
         model = self.space.decode(x)
-        of_data = _joined(
-            [
-                _summed(parts)
-                for parts in self._tiles(kernels.plain if x.requires_grad else self.kernel, model)
-            ]
-        )
-        return of_data.add(self.loss.of_model(x, model, self._penalties), alpha=1 / distributed.world_size())
+        coefficients = model.coefficients.transpose(1, 2)
+        centre = coefficients.detach().nanmean(2, keepdim=True)
+        rows = torch.cat([centre, coefficients - centre], dim=2)
+        candidates = CandidateBatch(rows, torch.zeros_like(model.logits.mT), model.scalars)
+        return self._share(kernels.in_float32 if x.requires_grad else self.kernel, candidates, x)
+
+    def _share(self, kernel: Kernel, candidates: CandidateBatch, x: Tensor) -> Tensor:
+        """This process's part of the objective."""
+        of_data = _joined([_summed(parts) for parts in self._tiles(kernel, candidates)])
+        of_model = self.loss.of_model(x, candidates.scalars[..., 2:], self._penalties)
+        return of_data.add(of_model, alpha=1 / distributed.world_size())
 
     def _tiles(
-        self, kernel: Callable[[CandidateBatch, SampleBatch], T], model: Candidates
+        self, kernel: Callable[[CandidateBatch, SampleBatch], T], whole: CandidateBatch
     ) -> Iterator[list[T]]:
         """For a few problems at a time, what `kernel` makes of each batch of their samples."""
-        whole = CandidateBatch(model.coefficients, model.log_kappa, model.beta, model.high, model.low)
-        problems, population, components, _ = whole.coefficients.shape
+        problems, components, rows_each, _ = whole.rows.shape
         samples = max(1, self.lifted.shape[3])  # A process may have been dealt none.
-        shape = height, width = tile_shape(samples, population * components, self.lifted.device)
+        shape = height, width = tile_shape(samples, components * rows_each, self.lifted.device)
         if shape not in self.batches:
-            spare: dict[torch.Size, Tensor] = {}
             self.batches[shape] = [
                 [
-                    SampleBatch(
-                        self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows], spare
-                    )
+                    SampleBatch(self.loss, self.pairs[rows, p], self.lifted[rows, ..., p], self.base[rows])
                     for p in slices(samples, width)
                 ]
                 for rows in slices(problems, height)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.nn.soft_mmp import pseudo_probability, soft_target_losses
-from softmmp_torch.softmmp.space import Candidates, SearchSpace
+from softmmp_torch.softmmp.space import SearchSpace
 
 RIVAL_MARGIN = 1.0
 """The lead in score that a class should have. At the start the median lead is 2."""
@@ -55,7 +55,7 @@ class Loss:
         """The weight of each parameter's squared distance from the start."""
         return space.by_parameter(of_beta=self.beta_penalty, of_mixture=self.start_penalty)
 
-    def of_model(self, x: Tensor, model: Candidates, penalties: Tensor) -> Tensor:
+    def of_model(self, x: Tensor, targets: Tensor, penalties: Tensor) -> Tensor:
         """The terms that need no data, `[problems, population]`: the penalties, and Eq. 6's first."""
-        gap = (model.high - model.low)[..., 0] - 1
+        gap = targets[..., 0] - targets[..., 1] - 1
         return torch.addcmul(x.square() @ penalties, gap, gap, value=self.omega)

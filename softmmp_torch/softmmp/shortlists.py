@@ -53,8 +53,7 @@ class AllPairs:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        densities = fold_densities(self.frames, model.coefficients, self.x)
-        return densities.mul_(model.beta).add_(model.log_kappa)
+        return model.scores(fold_densities(self.frames, model.coefficients, self.x))
 
 
 class Shortlists:
@@ -77,7 +76,7 @@ class Shortlists:
         """`[problems, 1, samples]`, computed on the shortlists alone."""
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
         densities = distributed.map_samples(lambda part: self._densities(model.coefficients, part.T), lists.T)
-        scores = densities.mul_(model.beta).add_(model.log_kappa)
+        scores = model.scores(densities)
         return scores.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE).scatter_(
             2, lists[:, None], scores
         )

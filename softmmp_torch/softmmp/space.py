@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients
+from softmmp_torch.optim.cmaes import both_signs
 from softmmp_torch.softmmp.start import Mixtures
 
 SCALARS = 4
@@ -25,12 +26,10 @@ FULL_STEP_FEATURES = 100
 class Candidates:
     """Models in the paper's terms. Each tensor is `[problems, population, ...]`."""
 
-    level: Tensor
-    """The score at the pivot."""
-    log_kappa: Tensor
-    log_beta: Tensor
-    beta: Tensor
-    targets: Tensor
+    theta: Tensor
+    """The whole vector. In the place of log κ it has the score at the pivot."""
+    scalars: Tensor
+    """log κ, β, and the high and the low soft target."""
     logits: Tensor
     means: Tensor
     log_variances: Tensor
@@ -41,13 +40,13 @@ class Candidates:
         parts: dict[str, Any] = {name: getattr(self, name)[problems] for name in names}
         return replace(self, **parts)
 
-    @property
-    def high(self) -> Tensor:
-        return self.targets[..., :1]
+    def scores(self, log_densities: Tensor) -> Tensor:
+        """log κ + β·log p."""
+        return torch.addcmul(self.scalars[..., :1], self.scalars[..., 1:2], log_densities)
 
     @property
-    def low(self) -> Tensor:
-        return self.targets[..., 1:]
+    def targets(self) -> Tensor:
+        return self.scalars[..., 2:]
 
     @cached_property
     def own_variances(self) -> Tensor:
@@ -97,15 +96,39 @@ class SearchSpace:
 
     def decode(self, x: Tensor) -> Candidates:
         """The models at `[problems, population, parameters]`."""
-        theta = torch.addcmul(self.origin[:, None], x, self.units[:, None]).clamp(self.least, self.most)
-        scalars, *mixture = self._split(theta)
-        level, log_beta, targets = scalars.split([1, 1, 2], dim=-1)
-        beta = log_beta.exp()
-        log_kappa = torch.addcmul(level, beta, self.pivot, value=-1)
-        logits, means, log_variances = mixture
-        return Candidates(
-            level, log_kappa, log_beta, beta, targets.sigmoid(), logits, means, log_variances, self.floor
-        )
+        theta = self._bounded(torch.addcmul(self.origin[:, None], x, self.units[:, None]))
+        return Candidates(theta, self._scalars(theta), *self._split(theta)[1:], self.floor)
+
+    def mirror(self, x: Tensor, steps: Tensor, population: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The models at `x` + `steps` and then at `x` - `steps`, as the parts of a `CandidateBatch`.
+
+        A step moves the natural parameters, 1/variance and mean/variance, by an odd function of itself.
+        That is `decode` to first order, and puts a pair's coefficients evenly about those of `x`.
+        """
+        centre, moves = self.decode(x[:, None]), steps * self.units[:, None]
+        means, variances, (_, _, of_means, of_variances) = centre.means, centre.variances, self._split(moves)
+        shrinkage = of_variances.tanh().mul_(centre.own_variances / variances)  # Of the precision.
+        squares, pulls = shrinkage / (2 * variances), of_means / variances
+        linear = torch.addcmul(pulls, squares, means, value=-2)
+        odd = (linear + pulls).mul_(means).sum(3, keepdim=True).div_(-2)
+        rows = torch.cat([centre.coefficients, torch.cat([squares, linear, odd], dim=3)], dim=1)
+
+        # Only the scalars, the weights and the rest of the normalising constants differ within a pair.
+        firsts = slice(SCALARS + self.shape[0])
+        theta = self._bounded(centre.theta[..., firsts] + both_signs(moves[..., firsts], population))
+        kept, distances = both_signs(shrinkage, population).neg_().add_(1), pulls.mul_(of_means)
+        distances = torch.cat([distances, distances[:, : population - steps.shape[1]]], dim=1)
+        offsets = theta[..., SCALARS:].log_softmax(2) - centre.logits.log_softmax(2)
+        offsets.add_(kept.log().addcdiv_(distances, kept, value=-1).sum(3), alpha=0.5)
+        return rows.transpose(1, 2), offsets.mT, self._scalars(theta)
+
+    def _bounded(self, theta: Tensor) -> Tensor:
+        return theta.clamp(self.least[: theta.shape[2]], self.most[: theta.shape[2]])
+
+    def _scalars(self, theta: Tensor) -> Tensor:
+        beta = theta[..., 1:2].exp()
+        log_kappa = torch.addcmul(theta[..., :1], beta, self.pivot, value=-1)
+        return torch.cat([log_kappa, beta, theta[..., 2:SCALARS].sigmoid()], dim=2)
 
     def pull_back(
         self,
@@ -117,7 +140,9 @@ class SearchSpace:
     ) -> Tensor:
         """The chain rule through `decode`, from what `kernels.slopes` gives."""
         means, variances, targets = model.means[:, 0], model.variances[:, 0], model.targets[:, 0]
-        squares, linear, mass = (sums * model.beta).split([self.shape[1], self.shape[1], 1], dim=2)
+        squares, linear, mass = (sums * model.scalars[..., 1:2]).split(
+            [self.shape[1], self.shape[1], 1], dim=2
+        )
         off_centre = torch.addcmul(linear, mass, means, value=-1)
         scatter = torch.addcmul(squares, means, linear + off_centre, value=-1)
         along_variances = (
@@ -125,7 +150,7 @@ class SearchSpace:
         )
         parts = [
             along_score,
-            torch.addcmul(along_product, model.level[:, 0], along_score, value=-1),
+            torch.addcmul(along_product, model.theta[:, 0, :1], along_score, value=-1),
             along_targets.mul_(torch.addcmul(targets, targets, targets, value=-1)),
             torch.addcmul(mass[..., 0], model.logits[:, 0].softmax(1), mass.sum(1), value=-1),
             off_centre.div_(variances).flatten(1),
@@ -135,9 +160,8 @@ class SearchSpace:
 
     @cached_property
     def _slope_units(self) -> Tensor:
-        """From bits to nats, and with the -½ that a variance has in a log-density."""
+        """With the -½ that a variance has in a log-density."""
         units = self.units.clone()
-        units[:, SCALARS:] *= math.log(2)
         self._split(units)[3].div_(-2)
         return units
 

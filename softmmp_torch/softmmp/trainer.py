@@ -16,7 +16,7 @@ from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.replay import replay
 from softmmp_torch.softmmp.evaluator import Evaluator
-from softmmp_torch.softmmp.kernels import BITS, Kernel
+from softmmp_torch.softmmp.kernels import Kernel
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, fold_densities, shortlist_length, top_two
@@ -96,7 +96,7 @@ class SoftMMPTrainer:
 
         objectives, chosen, selected = [], [], []
         for rows, samples, pairs in self._all_pairs(scores):
-            tile = scores[rows].gather(2, samples), pairs, model.high[rows], model.low[rows]
+            tile = scores[rows].gather(2, samples), pairs, *model.targets[rows].split(1, dim=2)
             objectives.append(self.loss.of_pairs(*tile).sum((1, 2)))
             if self.data_selection:
                 places, pairs = select(*tile, self.loss, self.capacity, generator)
@@ -107,7 +107,8 @@ class SoftMMPTrainer:
         evaluator = self._prepare(torch.cat(chosen), pairs, model)
 
         objective = (
-            torch.cat(objectives) + self.loss.of_model(x, model, self.loss.penalties(self.space))[:, 0]
+            torch.cat(objectives)
+            + self.loss.of_model(x, model.targets, self.loss.penalties(self.space))[:, 0]
         )
         by_fold = scores.view(folds.n_folds, folds.n_classes, -1)[..., : len(folds.labels)].mT
         return self._report(state, model, evaluator, by_fold, objective[: folds.n_classes])
@@ -133,8 +134,8 @@ class SoftMMPTrainer:
             "mixture.centres": frames.centres,
             "mixture.axes": frames.axes,
             "mixture.variance_floor": model.new_tensor(decoded.floor),
-            "pseudo.log_kappa": decoded.log_kappa[classes, 0, 0],
-            "pseudo.log_beta": decoded.log_beta[classes, 0, 0],
+            "pseudo.log_kappa": decoded.scalars[classes, 0, 0],
+            "pseudo.log_beta": decoded.theta[classes, 0, 1],
         }, {}
 
     def _all_pairs(self, scores: Tensor) -> Iterator[tuple[slice, Tensor, Pairs]]:
@@ -169,7 +170,9 @@ class SoftMMPTrainer:
         for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (math.prod(self.lifted_shape[1:]) * used))):
             self.space.frames[rows].lift_diagonal(self.x[folds[rows], chosen[rows]].mT, out=lifted[rows])
         pairs = Pairs(*(column.contiguous() for column in columns))
-        return Evaluator(self.space, self.loss, pairs, lifted.mul_(BITS), model.coefficients, self.kernel)
+        return Evaluator(
+            self.space, self.loss, pairs, lifted, model.coefficients.transpose(1, 2), self.kernel
+        )
 
     def _report(
         self, state: State, model: Candidates, evaluator: Evaluator, scores: Tensor, objective: Tensor
@@ -177,8 +180,8 @@ class SoftMMPTrainer:
         classes = slice(self.folds.n_classes)
         selected = distributed.all_reduce((evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
         scalars = {
-            "soft_target/high": float(model.high[classes].mean()),
-            "soft_target/low": float(model.low[classes].mean()),
+            "soft_target/high": float(model.targets[classes, 0, 0].mean()),
+            "soft_target/low": float(model.targets[classes, 0, 1].mean()),
             "selected_share": float(selected) / len(self.labels),
         }
         if (sigma := getattr(state, "sigma", None)) is not None:

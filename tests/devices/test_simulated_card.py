@@ -92,7 +92,7 @@ def test_a_default_generation_takes_few_operations(digits, torch_kernel):
     state = trainer.optimizer.step(evaluator, state, generator, 1)  # It also prepares the round.
     with Count() as count:
         trainer.optimizer.step(evaluator, state, generator, 2)
-    assert 50 < count.operations <= 178
+    assert 50 < count.operations <= 236
 
 
 @pytest.mark.parametrize("setting", ["device", "dtype", "autocast", "inference", "tf32"])

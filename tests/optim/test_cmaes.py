@@ -4,7 +4,9 @@ import torch
 from cmaes import CMA
 
 from softmmp_torch.optim import minimize
+from softmmp_torch.optim.cmaes import CMAES, both_signs
 from softmmp_torch.optim.covariance import FullCovariance
+from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.rates import learning_rates
 
 N = 8
@@ -135,3 +137,34 @@ def test_a_long_shift_in_the_paths_does_not_make_sigma_run_away():
     )
     assert max(sigmas) < 100  # The distance to the minimum.
     assert result.fun < 1e-3
+
+
+class Mirrored:
+    def __init__(self, objective):
+        self.objective = objective
+
+    def mirrored(self, x, steps, population):
+        return self.objective(x[:, None] + both_signs(steps, population))
+
+
+@pytest.mark.parametrize("population", [9, 10])
+def test_mirrored_pairs_leave_sigma_unbiased_on_noise(population):
+    optimizer, generator, x0 = CMAES(1.0, population, "diagonal"), torch.Generator(), torch.zeros(200, 30)
+    noise = Mirrored(lambda x: torch.rand(x.shape[:2]))
+    state = advance(optimizer, noise, optimizer.init(x0, x0 + 1), generator, 0, 40)
+    assert state.sigma.log().mean().abs() < 0.1
+
+
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_mirrored_pairs_learn_an_ellipsoid_as_fast(covariance):
+    def ellipsoid(x):
+        return (x * torch.logspace(0, 2, 8)).square().sum(2)
+
+    optimizer, x0 = CMAES(covariance=covariance, tol=0), torch.ones(20, 8)
+    mirrored, independent = (
+        ellipsoid(advance(optimizer, each, optimizer.init(x0, x0), torch.Generator(), 0, 150).x[:, None])
+        .log()
+        .mean()
+        for each in (Mirrored(ellipsoid), ellipsoid)
+    )
+    assert mirrored < 0.9 * independent < -5

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import distributions
@@ -5,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.nn import tiling
-from softmmp_torch.softmmp import kernels, numba_kernel
+from softmmp_torch.optim.cmaes import both_signs
+from softmmp_torch.softmmp import kernels
 
 
 def trainer_for(blobs, **settings):
@@ -30,19 +33,18 @@ def one_at_a_time(trainer, review, x, problem, offspring):
     z = (trainer.x[fold] - frames.centres[problem]) @ frames.axes[problem]
     normal = distributions.Normal(m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None])
     log_p = (normal.log_prob(z).sum(2) + m.logits[at].log_softmax(0)[:, None]).logsumexp(0)
-    score = m.log_kappa[at] + m.log_beta[at].exp() * log_p
+    log_kappa, beta, high, low = m.scalars[at]
+    score = log_kappa + beta * log_p
     f = 1 - torch.exp(-score.exp())
 
     def mean(values, mask):
         return (values * weights)[mask].sum() / weights[mask].sum()
 
-    loss = mean((m.high[at] - f).relu() ** 2, own) + mean((f - m.low[at]).relu() ** 2, ~own)
+    loss = mean((high - f).relu() ** 2, own) + mean((f - low).relu() ** 2, ~own)
     lead = score - review.scores[fold][:, torch.arange(3) != k].amax(1)
     rival = 3 * mean((1 - torch.where(own, lead, -lead)).relu() ** 2, weights > 0)
-    penalty = (
-        0.01 * (m.log_beta[at] - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
-    )
-    return (0.01 * (1 - m.high[at] + m.low[at]) ** 2 + 0.99 * loss + rival + penalty)[0]
+    penalty = 0.01 * (beta.log() - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
+    return 0.01 * (1 - high + low) ** 2 + 0.99 * loss + rival + penalty
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
@@ -62,28 +64,25 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"n_components": 1}, {"rival_weight": 0}], ids=str)
-@pytest.mark.parametrize("sigma", [0.01, 1, 30])
-def test_the_kernel_without_a_gradient_equals_the_plain_one_far_and_near(blobs, settings, sigma):
-    _, state, review = trainer_for(blobs, **settings)
-    x = sigma * torch.randn(9, 5, state.x.shape[1])
-    fast, plain = review.objective(x), review.objective(x.requires_grad_())
-    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6)
-
-
-@pytest.mark.parametrize("finish", [kernels.in_place, numba_kernel.finish], ids=["torch", "numba"])
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
-def test_each_way_to_finish_equals_the_plain_one_and_keeps_nan(blobs, finish, covariance):
-    _, state, review = trainer_for(blobs, covariance=covariance, n_components=3)
-    x = torch.randn(9, 6, state.x.shape[1]) * torch.logspace(-2, 1, 6)[:, None]
-    model = review.objective.space.decode(x)
-    coefficients = model.coefficients.clone()
-    coefficients[0, 0, 1] = torch.nan
-    candidates = kernels.CandidateBatch(coefficients, model.log_kappa, model.beta, model.high, model.low)
-    batch = kernels.SampleBatch(*(getattr(review.objective, n) for n in ("loss", "pairs", "lifted", "base")))
-    plain, fast = kernels.plain(candidates, batch), kernels.in_float32(candidates, batch, finish)
-    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-6, equal_nan=True)
-    assert fast.isnan().sum() == 1
+@pytest.mark.parametrize(("population", "sigma"), [(4, 0.01), (7, 1.0)])
+def test_mirrored_offspring_are_models_of_the_space_near_their_steps(blobs, covariance, population, sigma):
+    trainer, state, review = trainer_for(blobs, covariance=covariance, n_components=3)
+    space, x = trainer.space, 0.3 * torch.randn_like(state.x)
+    half = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
+    steps, (rows, *_) = both_signs(half, population), space.mirror(x, half, population)
+    coefficients = (rows[:, :, :1] + both_signs(rows[:, :, 1:], population, dim=2)).transpose(1, 2).double()
+    squares, linear, _ = coefficients.split(4, dim=3)
+    mixture = torch.cat([(linear / -squares / 2).flatten(2), (-0.5 / squares - 0.2).log().flatten(2)], dim=2)
+    size, points = mixture.shape[2], x[:, None] + steps
+    points[..., -size:] = (mixture - space.origin[:, None, -size:]) / space.units[:, None, -size:]
+
+    evaluator = replace(review.objective, loss=replace(trainer.loss, start_penalty=0), batches={})
+    torch.testing.assert_close(
+        evaluator.mirrored(x, half, population), evaluator(points), rtol=1e-3, atol=1e-6
+    )
+    if sigma < 1:
+        assert (points - x[:, None] - steps).norm() < 0.02 * steps.norm()
 
 
 def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
