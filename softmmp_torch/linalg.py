@@ -3,6 +3,7 @@
 import math
 
 import torch
+from scipy.linalg import get_lapack_funcs
 from torch import Tensor
 
 MAX_BATCHED_SIZE = 32
@@ -42,6 +43,19 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = zip(*map(torch.linalg.eigh, batch.split(MAX_BATCH)), strict=True)
     shape = matrices.shape
     return torch.cat(values).view(shape[:-1]).to(matrices), torch.cat(vectors).reshape(shape).to(matrices)
+
+
+def inverse_root(matrix: Tensor) -> Tensor | None:
+    """L⁻¹, where the lower half of `matrix` is that of L·Lᵀ; or None if it is not positive definite.
+
+    torch cannot invert a triangle, and solving for the identity is three times the work.
+    """
+    if matrix.is_cpu:
+        factor, invert = get_lapack_funcs(("potrf", "trtri"), (array := matrix.numpy().T,))
+        root, failed = factor(array)
+        return None if failed else torch.from_numpy(invert(root, overwrite_c=True)[0].T)
+    root, failed = torch.linalg.cholesky_ex(matrix)
+    return None if failed else torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
 
 
 def class_means(x: Tensor, labels: Tensor, n_classes: int, weights: Tensor | None = None) -> Tensor:

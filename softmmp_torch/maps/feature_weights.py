@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.folds import Folds
-from softmmp_torch.linalg import within_class
+from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (
     KernelRidgeEnsemble,
@@ -30,8 +30,11 @@ FALSE_DISCOVERIES = 0.05
 PENALTIES = 0.003, 0.03, 0.3, 2.0
 MAX_LANDMARKS = 1600
 """Up to this many samples, all are landmarks and the regression is exact."""
-WIDE_COLUMNS, NARROW_LANDMARKS = 100, 1000
-"""Fewer columns get fewer landmarks. More get one member only, unless they differ in relevance."""
+MIN_LANDMARKS, LANDMARKS_PER_CLASS = 700, 12
+"""With more samples, or with copies. Drawn by their errors, so few do as well as twice as many at random."""
+PILOT_LANDMARKS = 200
+WIDE_COLUMNS = 100
+"""More columns get one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
 """Feature weights that are this like the first member's would only repeat it."""
 GRADIENT_SAMPLES, GRADIENT_OUTPUTS = 400, 6
@@ -76,26 +79,45 @@ class EnsembleBuilder:
     """One fold's members, fitted one after the other."""
 
     def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, own_units: Tensor) -> None:
-        """`scaled` is `[versions, samples, columns]`, and its first samples become the landmarks."""
+        """`scaled` is `[versions, samples, columns]`, in a random order."""
         columns = scaled.shape[2]
         self.targets, self.weights = targets, weights / weights.mean()
         self.warp = fit_warp(scaled[0], own_units)
         self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(0, scaled.shape[:2])
         self.exact = len(scaled) == 1 and len(targets) <= MAX_LANDMARKS
-        most = MAX_LANDMARKS if self.exact or columns > WIDE_COLUMNS else NARROW_LANDMARKS
-        self.landmarks, self.variances = self.x.flatten(0, 1)[:most], self.x[0].var(0, correction=0)
+        self.variances = self.x[0].var(0, correction=0)
         self.sources = torch.cat([torch.arange(columns, device=scaled.device), self.warp.ranked])
         self.feature_weights = (torch.arange(len(self.sources), device=scaled.device) < columns).float()
         if columns > len(targets):
             self.feature_weights[:columns] = screen(scaled[0], targets.argmax(1)).where(own_units, 1)
         self.members: list[tuple[Tensor, Solution]] = []
+        self.landmarks = self.x[0] if self.exact else self._draw_landmarks()
+
+    @property
+    def _scales(self) -> Tensor:
+        """The feature weights, at a total variance of 1."""
+        return self.feature_weights / (self.feature_weights.square() @ self.variances).sqrt().clamp(min=1e-12)
+
+    def _draw_landmarks(self) -> Tensor:
+        """By priority sampling on a small regression's errors, so they lie where support vectors would."""
+        x = self.x[:1] * self._scales
+        first = x[0, :PILOT_LANDMARKS]
+        pilot = solve_on_landmarks(
+            lambda rows: kernel(0, squared_distances(rows, first)),
+            x,
+            first,
+            self.targets,
+            self.weights,
+            PENALTIES[1:2],
+        )
+        draws = torch.rand(len(self.weights), generator=torch.Generator().manual_seed(0)).to(x)
+        priorities = pilot.left_out.square().sum(1) * self.weights / draws
+        count = min(MAX_LANDMARKS, max(MIN_LANDMARKS, LANDMARKS_PER_CLASS * self.targets.shape[1]))
+        return self.x[:, priorities.argsort(descending=True)[:count]].flatten(0, 1)[:count]
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:
         """Add a member with the penalty of least leave-one-out error, and return that penalty."""
-        scales = self.feature_weights / (self.feature_weights.square() @ self.variances).sqrt().clamp(
-            min=1e-12
-        )
-        landmarks = self.landmarks * scales
+        landmarks = self.landmarks * (scales := self._scales)
 
         def kernel_of(x: Tensor) -> Tensor:
             return kernel(len(self.members), squared_distances(x, landmarks))
@@ -120,8 +142,10 @@ class EnsembleBuilder:
             coefficients = coefficients @ mixtures.to(x)
         distances = squared_distances(x, landmarks)
         derivative = kernel(0, distances) if len(self.members) < 3 else (-distances.relu().sqrt()).exp()
-        terms = derivative * coefficients.T[:, None]
-        squares = (terms @ landmarks - terms.sum(2, keepdim=True) * x).square().mean((0, 1))
+        sums = matmul(derivative, (coefficients[..., None] * landmarks[:, None]).flatten(1)).view(
+            len(x), -1, x.shape[1]
+        )
+        squares = (sums - (derivative @ coefficients)[..., None] * x[:, None]).square().mean((0, 1))
         squares /= squares.max().clamp(min=1e-30)
         slopes = squares.sqrt() * scales
         # The first member has no ranks, which then start out as their columns do.
@@ -165,10 +189,20 @@ def fit_ensembles(data: MapData) -> Ensembles:
 
     by_fold = []
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
-        by_member = builder.predict_each(data.scaled(fold, slice(None), len(features)).flatten(0, 1))
-        by_member = by_member.unflatten(1, features.shape[:2])
+        solutions, scaled = (
+            [solution for _, solution in builder.members],
+            data.scaled(fold, slice(None), len(features)),
+        )
+        residuals, left_out = (
+            torch.stack([getattr(s, name) for s in solutions]) for name in ("residuals", "left_out")
+        )
+        by_member = scaled.new_empty(len(solutions), len(features), *targets.shape)
+        unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
+        if versions == 1:  # The solver has already predicted what it was fitted on.
+            by_member[:, 0, own], unknown[0, own] = targets[own] - residuals, False
+        by_member[:, unknown] = builder.predict_each(scaled[unknown])
         corrections = torch.zeros_like(by_member[:, 0])
-        corrections[:, own] = torch.stack([solution.correction for _, solution in builder.members])
+        corrections[:, own] = residuals - left_out
         # A class of one or two samples could not be known by the rest of them.
         numerous = folds.labels[own].bincount()[folds.labels, None] > 2
         by_member += (corrections[:, first] * numerous)[:, None]

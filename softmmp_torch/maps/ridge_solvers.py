@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmmp_torch.linalg import matmul
+from softmmp_torch.linalg import inverse_root, matmul
 from softmmp_torch.nn.tiling import slices
 
 KERNEL_BLOCK = 2**22
@@ -22,8 +22,10 @@ class Solution:
     coefficients: Tensor
     """`[landmarks, classes]`."""
     offset: Tensor
-    correction: Tensor
-    """`[samples, classes]`: how a sample's values would change, had it and its copies been left out."""
+    residuals: Tensor
+    """`[samples, classes]`."""
+    left_out: Tensor
+    """The same, had each sample and its copies been left out."""
     error: float
     """Of those left-out values."""
 
@@ -34,11 +36,11 @@ def solve_exactly(kernel: Tensor, targets: Tensor, weights: Tensor, penalties: S
     def solution(penalty: float) -> Solution:
         system, ridge = kernel + 1, (penalty / weights).clamp(1e-3, 1e6)
         system.diagonal().add_(ridge)
-        inverse = torch.cholesky_inverse(_cholesky(system.mT, rounding=1e-5))
-        coefficients = inverse @ targets
-        residuals, left_out = coefficients * ridge[:, None], coefficients / inverse.diagonal()[:, None]
+        inverse = _inverse_root(system, rounding=1e-5)
+        coefficients = ((targets.T @ inverse.T) @ inverse).T
+        residuals, left_out = coefficients * ridge[:, None], coefficients / inverse.square_().sum(0)[:, None]
         error = float(left_out.square().sum(1) @ weights)
-        return Solution(penalty, coefficients, coefficients.sum(0), residuals - left_out, error)
+        return Solution(penalty, coefficients, coefficients.sum(0), residuals, left_out, error)
 
     return _best(map(solution, penalties))
 
@@ -69,17 +71,14 @@ def solve_on_landmarks(
     def solution(penalty: float, rows: slice) -> Solution:
         system = gram.clone()
         system[:-1, :-1] += penalty * among_landmarks
-        root = _cholesky(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
-        solved = torch.cholesky_solve(moments, root).float()
+        inverse = _inverse_root(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
+        solved, inverse = (inverse.T @ (inverse @ moments)).float(), inverse.float()
         # A sample and its copies are taken for one, at their mean.
-        inverse = torch.linalg.solve_triangular(
-            root.float(), torch.eye(size + 1, device=x.device), upper=False
-        )
         leverage = matmul(means[rows], inverse.T).square_().sum(1, keepdim=True).clamp_(max=MAX_LEVERAGE)
         residuals = targets[rows] - means[rows] @ solved / roots[rows]
         left_out = residuals / (1 - leverage)
         error = float(left_out.square().sum(1) @ weights[rows])
-        return Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], residuals - left_out, error)
+        return Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], residuals, left_out, error)
 
     if len(penalties) > 1:
         some = slice(None, None, 1 + samples // PENALTY_SAMPLES)
@@ -97,14 +96,13 @@ def _best(solutions: Iterator[Solution]) -> Solution:
     return best
 
 
-def _cholesky(system: Tensor, rounding: float) -> Tensor:
+def _inverse_root(system: Tensor, rounding: float) -> Tensor:
     """Adds as little to the diagonal as outweighs the rounding of float32 products."""
     for growth in range(12):
         system.diagonal().add_(rounding * 10**growth)
-        root, failed = torch.linalg.cholesky_ex(system)
-        if not failed:
-            break
-    return root
+        if (inverse := inverse_root(system)) is not None:
+            return inverse
+    return torch.zeros_like(system)
 
 
 def _bands(size: int) -> list[slice]:

@@ -45,7 +45,7 @@ def test_left_out_values_equal_a_refit_without_the_sample():
     x, targets = torch.randn(30, 3), torch.randn(30, 2)
     kernel = (-torch.cdist(x, x).square() / 2).exp()
     solution = solve_exactly(kernel, targets, torch.ones(30), [0.3])
-    left_out = kernel @ solution.coefficients + solution.offset + solution.correction
+    left_out = kernel @ solution.coefficients + solution.offset + solution.residuals - solution.left_out
     reference = KernelRidge(0.3, kernel="precomputed").fit(kernel[1:, 1:] + 1, targets[1:])
     np.testing.assert_allclose(left_out[:1], reference.predict(kernel[:1, 1:] + 1), atol=1e-3)
 

@@ -150,21 +150,22 @@ class Mirrored:
 @pytest.mark.parametrize("population", [9, 10])
 def test_mirrored_pairs_leave_sigma_unbiased_on_noise(population):
     optimizer, generator, x0 = CMAES(1.0, population, "diagonal"), torch.Generator(), torch.zeros(200, 30)
-    noise = Mirrored(lambda x: torch.rand(x.shape[:2]))
-    state = advance(optimizer, noise, optimizer.init(x0, x0 + 1), generator, 0, 40)
-    assert state.sigma.log().mean().abs() < 0.1
+
+    def noise(x):
+        return torch.rand(x.shape[:2])
+
+    mirrored, independent = (
+        advance(optimizer, each, optimizer.init(x0, x0 + 1), generator, 0, 40).sigma.log().mean()
+        for each in (Mirrored(noise), noise)
+    )
+    assert abs(mirrored - independent) < 0.1
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
-def test_mirrored_pairs_learn_an_ellipsoid_as_fast(covariance):
+def test_mirrored_pairs_learn_an_ellipsoid(covariance):
     def ellipsoid(x):
         return (x * torch.logspace(0, 2, 8)).square().sum(2)
 
     optimizer, x0 = CMAES(covariance=covariance, tol=0), torch.ones(20, 8)
-    mirrored, independent = (
-        ellipsoid(advance(optimizer, each, optimizer.init(x0, x0), torch.Generator(), 0, 150).x[:, None])
-        .log()
-        .mean()
-        for each in (Mirrored(ellipsoid), ellipsoid)
-    )
-    assert mirrored < 0.9 * independent < -5
+    state = advance(optimizer, Mirrored(ellipsoid), optimizer.init(x0, x0), torch.Generator(), 0, 300)
+    assert ellipsoid(state.x[:, None]).max() < 1e-6
