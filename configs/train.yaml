@@ -5,12 +5,15 @@ defaults:
   - optimizer: hybrid
   - model: softmmp
   - experiment: null
+  - optional experiment_model@model: ${experiment}_${model}
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
 seed: 0
 device: auto           # auto, cpu or cuda[:N]
 max_iter: null         # Steps, generations or epochs. null takes the model's default.
+max_evaluations: null  # Budgets beside max_iter, which then has no default.
+max_seconds: null
 checkpoint_seconds: 5  # The least time between two checkpoints.
 
 data:

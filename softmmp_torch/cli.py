@@ -4,12 +4,14 @@ Heavy imports wait until the arguments are parsed, so that `--help` answers at o
 """
 
 import argparse
+import gc
 import io
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,17 @@ OVERRIDES = """overrides:
   model=softmmp|ecoc                              model.SETTING=VALUE
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
-  features=gradient|raw|pretrained                experiment=paper_softmmp|paper_ecoc
+  features=gradient|raw|pretrained                experiment=optimizer_study|paper_softmmp|paper_ecoc
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
-  seed=N    max_iter=N    device=auto|cpu|cuda[:N]
+  seed=N    max_iter=N    max_evaluations=N    max_seconds=S    device=auto|cpu|cuda[:N]
 
 examples:
   softmmp train --data flowers.csv --label species
-  softmmp train -m optimizer=gd,cmaes,hybrid
+  softmmp train -m experiment=optimizer_study optimizer=adam,cmaes,hybrid seed=0,1,2
 """
+WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000"}
+"""Torch's idle threads would spin, and slow every run on a busy machine manyfold. So they sleep; though
+only after a moment, or a batch of small decompositions would take thrice as long."""
 INFO = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 COLUMN_FLAGS = {
     "ignore": "leave a column out",
@@ -38,15 +43,13 @@ COLUMN_FLAGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    owns_process, argv = argv is None, list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # Ends with the help or with an error.
     # Intermixed, so that flags may stand between overrides or inputs.
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
 
-    # Before torch loads. Its idle threads would spin, and slow every run on a busy machine manyfold.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from softmmp_torch.runs.terminal import logging_to, warnings_logged
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Predictions are UTF-8, whatever the locale.
@@ -54,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
         with logging_to(logging.StreamHandler(), logging.INFO), warnings_logged():
+            if owns_process:
+                _start_up(argv[0])
             return _dispatch(argv[0], arguments)
     except KeyboardInterrupt as interruption:
         return 128 + (interruption.args or [signal.SIGINT])[0]
@@ -67,6 +72,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _start_up(command: str) -> None:
+    """Import what the command needs, with the settings that suit a process of its own."""
+    if not WAITING.keys() & os.environ.keys():
+        os.environ.update(WAITING)
+    gc.disable()  # The imports make a million lasting objects. Each collection would walk through them all.
+    import_module(f"softmmp_torch.runs.{'launch' if command == 'train' else 'commands'}")
+    gc.freeze()
+    gc.enable()
 
 
 def _terminate(number: int, frame: object) -> None:

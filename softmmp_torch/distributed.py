@@ -87,10 +87,14 @@ def sum_over_ranks(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def map_samples(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`function(x)`, where that maps `[samples, ...]` to `[..., samples]` sample by sample."""
+    return unshard(function(x.tensor_split(_ranks)[_rank]), len(x))
+
+
+def unshard(part: Tensor, length: int) -> Tensor:
+    """Undo `shard`, for a last axis of this length."""
     if _ranks == 1:
-        return function(x)
-    part = function(x.tensor_split(_ranks)[_rank])
-    whole = part.new_zeros(*part.shape[:-1], len(x))
+        return part
+    whole = part.new_zeros(*part.shape[:-1], length)
     shard(whole).copy_(part)
     return all_reduce(whole)
 

@@ -1,9 +1,12 @@
 """Products, eigendecompositions, and the class statistics that several links share."""
 
+import functools
 import math
+import threading
 
 import torch
 from scipy.linalg import get_lapack_funcs
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 MAX_BATCHED_SIZE = 32
@@ -14,6 +17,7 @@ MAX_EXACT_PCA = 1024
 """With more columns than this, the principal axes come from a randomised SVD."""
 RANK_TOLERANCE = 1e-6
 MIN_ONEDNN_WORK, MIN_ONEDNN_SIDE = 2**22, 16
+_LAPACK_LOCK = threading.Lock()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -45,6 +49,11 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(values).view(shape[:-1]).to(matrices), torch.cat(vectors).reshape(shape).to(matrices)
 
 
+@functools.cache
+def _openblas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
+
+
 def inverse_root(matrix: Tensor) -> Tensor | None:
     """L⁻¹, where the lower half of `matrix` is that of L·Lᵀ; or None if it is not positive definite.
 
@@ -52,8 +61,9 @@ def inverse_root(matrix: Tensor) -> Tensor | None:
     """
     if matrix.is_cpu:
         factor, invert = get_lapack_funcs(("potrf", "trtri"), (array := matrix.numpy().T,))
-        root, failed = factor(array)
-        return None if failed else torch.from_numpy(invert(root, overwrite_c=True)[0].T)
+        with _LAPACK_LOCK, _openblas().limit(limits=1):  # Its threads would go on spinning beside torch's.
+            root, failed = factor(array)
+            return None if failed else torch.from_numpy(invert(root, overwrite_c=True)[0].T)
     root, failed = torch.linalg.cholesky_ex(matrix)
     return None if failed else torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
 

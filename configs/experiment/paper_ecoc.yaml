@@ -19,6 +19,7 @@ model:
   code_share: 0.75
   epoch_size: 2000
   keep: last
+  patience: null
   validation_fraction: 0.0
   n_features: 194
   map: plain

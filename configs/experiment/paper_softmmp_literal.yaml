@@ -22,6 +22,7 @@ model:
   damping: 0.0
   scaled_search: false
   keep: last
+  patience: null
   validation_fraction: 0.0
   map: plain
   n_distortions: 0

@@ -25,9 +25,10 @@ from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import trial
 
 STARTS = "class_means", *DESIGNS
+SEARCHES = "cmaes", "cmaes_reference"
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
-TRIAL_EPOCHS = 3
+TRIAL_EPOCHS = 2
 MEANS_RIDGE = 0.1
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
@@ -67,7 +68,8 @@ class ECOCClassifier(Classifier):
         n_bits: The code's length. None takes the design's own; for "random", 8·⌈log₂ classes⌉.
         hidden: Hidden units for each bit.
         decoding: "euclidean" (Eq. 2), "hamming" or "likelihood".
-        network: "mlp", or "madaline" for the paper's hard thresholds, which need no optimizer.
+        network: "mlp", or "madaline" for the paper's hard thresholds. Those learn by their own rule,
+            unless the optimizer is "cmaes".
         code_objective: What the code step weighs. "margin" sets each bit's mean margin against the
             nearest codewords; "em" (Eq. 5) and "empirical" (Eq. 18) are the paper's, against Eq. 11.
         regularization: λ of Eq. 12, the pull towards distant codewords, as for ten classes.
@@ -95,6 +97,7 @@ class ECOCClassifier(Classifier):
         "cmaes_reference": {"sigma": 0.02},
     }
     ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
+    PATIENCE = 5
 
     def __init__(
         self,
@@ -113,11 +116,13 @@ class ECOCClassifier(Classifier):
         optimizer: Any = "adam",
         optimizer_options: Mapping[str, Any] | None = None,
         max_iter: int | None = None,
+        max_evaluations: int | None = None,
+        max_seconds: float | None = None,
         epoch_size: int | None = None,
         batch_size: int = 256,
         weight_decay: float = 1e-5,
         check_every: int = 1,
-        patience: int | None = None,
+        patience: int | None = PATIENCE,
         keep: str = "best",
         validation_fraction: float = 0.2,
         class_weight: Any = None,
@@ -145,6 +150,8 @@ class ECOCClassifier(Classifier):
         self.optimizer = optimizer
         self.optimizer_options = optimizer_options
         self.max_iter = max_iter
+        self.max_evaluations = max_evaluations
+        self.max_seconds = max_seconds
         self.epoch_size = epoch_size
         self.batch_size = batch_size
         self.weight_decay = weight_decay
@@ -168,6 +175,10 @@ class ECOCClassifier(Classifier):
         """The fitted code `[classes, bits]` of -1 and +1, with rows in the order of `classes_`."""
         return self.network_.state_dict()["head.code"].long().numpy()
 
+    @property
+    def has_optimizer(self) -> bool:
+        return self.network != "madaline" or self.optimizer in SEARCHES
+
     def check_settings(self) -> None:
         super().check_settings()
         for name, words in ("code", ("learned", *STARTS)), ("start_code", STARTS):
@@ -186,8 +197,15 @@ class ECOCClassifier(Classifier):
         check_choice("network", self.network, ("mlp", "madaline"))
         if self.network == "madaline" and self.hidden % 2 == 0:
             raise ValueError("A Madaline's neurons vote, so hidden must be odd.")
-        if self.network == "madaline" and (self.optimizer != "adam" or self.optimizer_options):
-            raise ValueError("Madalines learn by their own rule. To choose an optimizer, use network='mlp'.")
+        if (
+            self.network == "madaline"
+            and self.optimizer not in SEARCHES
+            and (self.optimizer != "adam" or self.optimizer_options)
+        ):
+            raise ValueError(
+                "Madalines have no gradient: they learn by their own rule, or by 'cmaes'. "
+                "For another optimizer, use network='mlp'."
+            )
 
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """Each map gets a short training, with its steps shrinking as in a whole one."""
@@ -199,8 +217,8 @@ class ECOCClassifier(Classifier):
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
             trainer = self._make_trainer(candidate.folds, start, seed)
-            trainer.plan = replace(trainer.plan, epochs=TRIAL_EPOCHS, code_epochs=0)
-            return trial(trainer, candidate.folds, TRIAL_EPOCHS, seed)
+            trainer.plan = replace(trainer.plan, code_share=0)
+            return min(trial(trainer, candidate.folds, TRIAL_EPOCHS, seed))
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 
@@ -226,19 +244,19 @@ class ECOCClassifier(Classifier):
                 "Lower n_bits, hidden or n_features."
             )
         if self.network == "madaline" and distributed.world_size() > 1:
-            raise ValueError("Madalines learn one sample at a time, so processes cannot share their work.")
+            raise ValueError("Processes cannot share the work of Madalines.")
         self.structure_ = {"n_bits": code.shape[1]}
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(
-            epochs=self.iterations(),
+            epochs=self.iterations() or 1,
             epoch_size=self.epoch_size or max(samples, MIN_BATCHES * batch_size),
             batch_size=batch_size,
-            code_epochs=int(self.code_share * self.iterations()) if self._learns_code else 0,
+            code_share=self.code_share if self._learns_code else 0,
             learning=self._code_learning(),
             decoding=self.decoding,
         )
         networks = (
-            Madalines(features, self.hidden)
+            Madalines(features, self.hidden, self.make_optimizer(), by_rule=not self.has_optimizer)
             if self.network == "madaline"
             else Perceptrons(features, self.hidden, self.weight_decay, self.make_optimizer())
         )

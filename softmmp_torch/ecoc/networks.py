@@ -3,17 +3,18 @@
 Both keep all their networks' parameters in one `[problems, parameters]` tensor.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.ecoc.fast_gradient import TrainedNetworks
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
-from softmmp_torch.nn.tiling import slices, tile_shape
-from softmmp_torch.optim.base import Optimizer, State
+from softmmp_torch.nn.tiling import CPU_TILE, tile_shape
+from softmmp_torch.optim.base import Objective, Optimizer, State
+from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.optim.loop import advance
 
 SAMPLE_NORM = 10.0
@@ -58,48 +59,72 @@ class Perceptrons:
         weights, biases, out_weights, out_biases = x.split(sizes, dim=1)
         return weights.unflatten(1, (self.hidden, -1)), biases, out_weights, out_biases[:, 0]
 
-    def objective(self, x: Tensor, batch: Batch) -> Tensor:
-        """The M-step's losses, `[problems, population]`, for `[problems, population, parameters]`."""
-        inputs, samples = distributed.shard(batch.x.mT).mT, batch.x.shape[1]
-        targets, weights = (
-            distributed.shard(each).unflatten(0, (len(inputs), -1)) for each in (batch.targets, batch.weights)
-        )
-        folds, bits, population = len(inputs), targets.shape[1], x.shape[1]
-
-        def data_term(x: Tensor) -> Tensor:
-            losses = []
-            for rows in slices(bits, max(1, 2**22 // (folds * population * self.hidden * samples))):
-                networks = self.layers(x.unflatten(0, (folds, bits))[:, rows].flatten(0, 2))
-                activations = TrainedNetworks.apply(inputs, *networks).unflatten(0, (folds, -1, population))
-                losses.append(bit_losses(activations, targets[:, rows, None]) @ weights[:, rows, :, None])
-            return torch.cat(losses, dim=1).flatten(0, 1)[..., 0]
-
-        return distributed.sum_over_ranks(data_term, x) / samples + self.weight_decay * x.square().sum(2)
-
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
-        """One optimizer step, of which the share `pace` is taken."""
-        before = state.x
-        state = advance(self.optimizer, lambda x: self.objective(x, batch), state, generator, step, step + 1)
-        # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
-        return replace(state, x=before.lerp(state.x, pace), stopped=torch.zeros_like(state.stopped))
+        return _step(self.optimizer, BatchLoss(self, batch), state, generator, step, pace)
+
+
+class BatchLoss:
+    """The M-step's objective on one batch."""
+
+    def __init__(self, networks: Perceptrons, batch: Batch) -> None:
+        self.networks, (self.folds, self.samples, _) = networks, batch.x.shape
+        self.inputs = distributed.shard(functional.pad(batch.x, (0, 1), value=1).mT)
+        self.targets, self.weights = (
+            distributed.shard(each)[:, None] for each in (batch.targets, batch.weights)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        height = max(1, CPU_TILE // (len(x) * self.networks.hidden * self.samples))
+
+        def of_data(x: Tensor) -> Tensor:
+            parts = (bit_losses(self._forward(part)[0], self.targets) for part in x.split(height, dim=1))
+            return torch.cat([part @ self.weights.mT for part in parts], dim=1)[..., 0]
+
+        penalty = self.networks.weight_decay * x.square().sum(2)
+        return distributed.sum_over_ranks(of_data, x) / self.samples + penalty
+
+    def gradient(self, x: Tensor) -> Tensor:
+        """Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work."""
+        activations, hidden, neurons, out_weights = self._forward(x[:, None])
+        slope = activations.tanh_().sub_(self.targets).mul_(self.weights)
+        passed = hidden.sign_().mul_(slope).unflatten(0, (self.folds, -1)).flatten(1, 2)
+        sums = (passed @ self.inputs.mT).view_as(neurons)
+        of_neurons, of_out_weights = sums * out_weights[..., None], (sums * neurons).sum(2)
+        parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, slope.sum(2)
+        of_data = distributed.all_reduce(torch.cat(parts, dim=1)).div_(self.samples)
+        return of_data.add_(x, alpha=2 * self.networks.weight_decay)
+
+    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The activations `[problems, population, samples]`; the hidden values, and both layers' weights."""
+        weights, biases, out_weights, out_biases = self.networks.layers(x.flatten(0, 1))
+        neurons = torch.cat([weights, biases[..., None]], dim=2)
+        sums = neurons.view(self.folds, -1, neurons.shape[2]) @ self.inputs
+        hidden = sums.relu_().view(*biases.shape, sums.shape[2])
+        activations = torch.baddbmm(out_biases[:, None, None], out_weights[:, None], hidden)
+        return activations.view(*x.shape[:2], sums.shape[2]), hidden, neurons, out_weights
 
 
 @dataclass(frozen=True)
 class Madalines:
-    """Hard-threshold neurons under a majority vote, trained online by minimal disturbance.
+    """Hard-threshold neurons under a majority vote, trained by their own rule or by a search.
 
-    This is Madaline Rule I (Widrow and Lehr, 1990). A network that answers rightly is left alone.
+    The rule is Madaline Rule I (Widrow and Lehr, 1990). A network that answers rightly is left alone.
     In one that does not, just enough neurons are turned to change the vote: those nearest their
     thresholds. Each moves by the α-LMS rule.
     """
 
     features: int
     hidden: int
+    optimizer: Optimizer = field(default_factory=CMAES)
+    by_rule: bool = True
+    """If so, the optimizer is not used."""
     hard = True
 
     def init(self, problems: int, generator: torch.Generator) -> State:
         size = self.hidden * (self.features + 1)
         x0 = torch.randn(problems, size, generator=generator, device=generator.device) / SAMPLE_NORM**2
+        if not self.by_rule:
+            return self.optimizer.init(x0, torch.ones_like(x0))
         return State(x0, torch.ones_like(x0), stopped=x0.new_zeros(problems, dtype=torch.bool))
 
     def layers(self, x: Tensor) -> Layers:
@@ -108,6 +133,19 @@ class Madalines:
         return (neurons[..., :-1], neurons[..., -1] * BIAS_INPUT, votes, torch.zeros_like(votes[:, 0]))
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
+        if self.by_rule:
+            return self._follow_rule(state, batch, pace)
+        return _step(self.optimizer, partial(self._losses, batch), state, generator, step, pace)
+
+    def _losses(self, batch: Batch, x: Tensor) -> Tensor:
+        """The votes' squared errors. They change in steps, so there is no gradient to follow."""
+        inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT).mT
+        sums = x.reshape(len(inputs), -1, self.features + 1) @ inputs
+        ayes = (sums > 0).view(*x.shape[:2], self.hidden, -1).sum(2, dtype=x.dtype)
+        errors = ayes.mul_(2 / self.hidden).sub_(1 + batch.targets[:, None]).square_()
+        return (errors @ batch.weights[..., None])[..., 0] / inputs.shape[2]
+
+    def _follow_rule(self, state: State, batch: Batch, pace: float) -> State:
         """Show the batch's samples one by one."""
         neurons = state.x.unflatten(1, (self.hidden, -1)).clone()
         inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT).transpose(0, 1)
@@ -121,6 +159,15 @@ class Madalines:
             turned = (support <= 0) & (support >= support.sort(1).values[:, self.hidden // 2, None])
             neurons.addcmul_(((sign - sums) * turned * rate)[..., None], x)
         return replace(state, x=neurons.flatten(1))
+
+
+def _step(
+    optimizer: Optimizer, loss: Objective, state: State, generator: torch.Generator, step: int, pace: float
+) -> State:
+    """One optimizer step, of which the share `pace` is taken."""
+    before, state = state.x, advance(optimizer, loss, state, generator, step, step + 1)
+    # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
+    return replace(state, x=before.lerp(state.x, pace), stopped=torch.zeros_like(state.stopped))
 
 
 def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from softmmp_torch.nn.code_learning import CodeLearning, initial_priors
 from softmmp_torch.nn.code_step import regulariser
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
+from softmmp_torch.optim.trace import Trace
 from softmmp_torch.training.rounds import Review
 
 OVERSAMPLING_SHARE = 0.05
@@ -32,10 +33,15 @@ class Plan:
     epochs: int
     epoch_size: int
     batch_size: int
-    code_epochs: int
-    """The code steps at the end of this many epochs. After them it is frozen."""
+    code_share: float
+    """The code steps at the end of this share of the epochs. After them it is frozen."""
     learning: CodeLearning
     decoding: str
+
+    @property
+    def batches(self) -> int:
+        """In an epoch."""
+        return math.ceil(self.epoch_size / self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -79,12 +85,21 @@ class ECOCTrainer:
         return self.first
 
     def advance(
-        self, state: ECOCState, review: Review, generator: torch.Generator, done: int, until: int
+        self,
+        state: ECOCState,
+        review: Review,
+        generator: torch.Generator,
+        done: int,
+        until: int,
+        total: int | None = None,
     ) -> ECOCState:
+        plan = self.plan = replace(self.plan, epochs=total or self.plan.epochs)
+        steps = range(done * plan.batches, until * plan.batches)
+        self.trace = Trace(self.networks.optimizer, steps, self.bits, state.code)
         state = replace(state, flips=torch.zeros_like(state.flips))
         for epoch in range(done, until):
             targets = state.code[self.folds.labels]
-            if 0 < epoch <= self.plan.code_epochs:
+            if 0 < epoch <= plan.code_share * plan.epochs:
                 state, targets = self._learn_code(state, generator)
             state = replace(state, search=self._fit_networks(state.search, targets, generator, epoch))
         return state
@@ -157,16 +172,17 @@ class ECOCTrainer:
             ]
         )
         version = torch.randint(versions, (plan.epoch_size,), generator=generator, device=targets.device)
-        batches = list(
-            zip(version.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True)
+        batches = zip(
+            version.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True
         )
-        for step, (versions_drawn, rows) in enumerate(batches, start=epoch * len(batches)):
+        networks = replace(self.networks, optimizer=self.trace)
+        for step, (versions_drawn, rows) in enumerate(batches, start=epoch * plan.batches):
             batch = Batch(
                 x=self.folds.x[:, versions_drawn, rows] / self.unit,
                 targets=targets[rows].T.repeat(self.folds.n_folds, 1),
                 weights=self.weights[:, rows].repeat_interleave(self.bits, dim=0),
             )
             # Steps shrink to nothing over the second half, which averages the batches' noise out.
-            pace = min(1.0, 2 * (1 - step / (plan.epochs * len(batches))))
-            search = self.networks.learn(search, batch, generator, step, pace)
+            pace = min(1.0, 2 * (1 - step / (plan.epochs * plan.batches)))
+            search = networks.learn(search, batch, generator, step, pace)
         return search

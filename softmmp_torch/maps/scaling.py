@@ -13,7 +13,7 @@ CLIP_WIDTHS = 4.0
 """Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""
 OUTLIER_SPANS = 5
 """A value is left out of its column's range if it lies this many spans beyond the middle 98% of values."""
-SCALING_BLOCK = 2**20
+SCALING_BLOCK = 2**18
 """Values scaled at a time."""
 
 
@@ -39,7 +39,7 @@ class Scaling(FittedModule):
         )
 
     def rescale(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
-        scaled = ((x - self.middles) / self.widths).clamp(-clip, clip).to(x.dtype)
+        scaled = (x - self.middles).div_(self.widths).clamp_(-clip, clip).to(x.dtype)
         return torch.where(x.isnan(), self.fills.to(x.dtype), scaled)
 
     def in_blocks(self, x: Tensor) -> Tensor:

@@ -45,26 +45,26 @@ class Frames:
 
     def lift(self, x: Tensor) -> Tensor:
         """Map `[mixtures or 1, features, samples]` to `[mixtures, statistics, samples]`."""
-        return statistics(self._turn(x) if self.shared else x - self.centres[..., None], full=not self.shared)
+        z = self.turn(x) if self.shared else (x - self.centres[..., None]).contiguous()
+        return statistics(z, full=not self.shared)
 
     def lift_diagonal(self, x: Tensor, out: Tensor) -> None:
         """Write [z², z, 1] in each set of axes to `[mixtures, sets, statistics, samples]`."""
         size = self.centres.shape[1]
         z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(1, (-1, size))
-        out[:, :, :size], out[:, :, size:-1], out[:, :, -1] = z * z, z, 1
+        torch.mul(z, z, out=out[:, :, :size])
+        out[:, :, size:-1], out[:, :, -1] = z, 1
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
         """`lifted_log_density(expressed, self.lift(x))`, for samples that are not needed again."""
         if not self.shared:
             return lifted_log_density(expressed, self.lift(x))
-        z = self._turn(x)
-        squares, linear, constant = expressed.flatten(1, 2).split(z.shape[1], dim=2)
-        terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
-        return mix(terms.unflatten(1, expressed.shape[1:3]))
+        return turned_log_density(expressed, self.turn(x))
 
-    def _turn(self, x: Tensor) -> Tensor:
+    def turn(self, x: Tensor) -> Tensor:
         turns = self.axes[:, 0].mT
-        return (turns @ x).sub_(turns @ self.centres[..., None])
+        z = matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2]) if len(x) == 1 else turns @ x
+        return z.sub_(turns @ self.centres[..., None])
 
     def express(self, coefficients: Tensor) -> Tensor:
         """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `lift`."""
@@ -83,8 +83,16 @@ def count_statistics(features: int, *, full: bool) -> int:
 
 def statistics(z: Tensor, *, full: bool) -> Tensor:
     """Stack [z², z, 1] along the feature axis, with every product zᵢ·zⱼ (i ≤ j) if `full`."""
-    products = [z[:, i : i + 1] * z[:, i:] for i in range(z.shape[1])] if full else [z * z]
-    return torch.cat([*products, z, torch.ones_like(z[:, :1])], dim=1)
+    size = z.shape[1]
+    factors = [(z[:, i : i + 1], z[:, i:]) for i in range(size)] if full else [(z, z)]
+    if z.requires_grad or torch.compiler.is_compiling():
+        return torch.cat([*(a * b for a, b in factors), z, torch.ones_like(z[:, :1])], dim=1)
+    lifted = z.new_empty(len(z), count_statistics(size, full=full), z.shape[2])  # In place is twice as fast.
+    *products, linear, constant = lifted.split([*(b.shape[1] for _, b in factors), size, 1], dim=1)
+    for (a, b), product in zip(factors, products, strict=True):
+        torch.mul(a, b, out=product)
+    linear[:], constant[:] = z, 1
+    return lifted
 
 
 def pack(form: Tensor) -> Tensor:
@@ -105,6 +113,13 @@ def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> T
 def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
     """Log-densities `[mixtures, candidates, samples]`: the product, then a log-sum-exp."""
     return mix(matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3]))
+
+
+def turned_log_density(coefficients: Tensor, z: Tensor) -> Tensor:
+    """The same, from samples `[mixtures, features, samples]` in each mixture's one set of axes."""
+    squares, linear, constant = coefficients.flatten(1, 2).split(z.shape[1], dim=2)
+    terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
+    return mix(terms.unflatten(1, coefficients.shape[1:3]))
 
 
 def mix(terms: Tensor) -> Tensor:

@@ -34,6 +34,10 @@ class State:
         """Whether step number `iteration` runs the same operations as most others, so can be replayed."""
         return True
 
+    def describe(self, problems: slice) -> dict[str, Tensor]:
+        """The `sigma` and the `spread` of these problems' search distributions, if they have any."""
+        return {}
+
 
 @runtime_checkable
 class Optimizer(Protocol):

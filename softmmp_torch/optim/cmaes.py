@@ -34,6 +34,12 @@ class EvolutionState(State):
     def is_routine(self, iteration: int) -> bool:
         return not self.covariance.is_due(iteration)
 
+    def describe(self, problems: slice) -> dict[str, Tensor]:
+        return {
+            "sigma": self.sigma[problems, 0],
+            "spread": self.covariance.spread(problems, self.free[problems]),
+        }
+
 
 @dataclass(frozen=True)
 class Offspring:

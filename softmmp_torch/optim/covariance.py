@@ -39,6 +39,9 @@ class DiagonalCovariance:
         )
         self.variances.clamp_(min=1e-30)
 
+    def spread(self, problems: slice, free: Tensor) -> Tensor:
+        return _spread(self.variances[problems, 0], free > 0).sqrt_()
+
     def is_due(self, iteration: int) -> bool:
         return False
 
@@ -106,6 +109,10 @@ class FullCovariance:
         self.queued_steps.index_copy_(1, self.slot, pad(steps, (0, 0, 0, empty))[:, None])
         self.slot.add_(1).remainder_(generations)
 
+    def spread(self, problems: slice, free: Tensor) -> Tensor:
+        reaches_free = (free[:, None] @ self.basis[problems])[:, 0].abs() > MIN_RATIO**0.5
+        return _spread(self.scales[problems, 0], reaches_free)
+
     def is_due(self, iteration: int) -> bool:
         """Whether this generation fills the queue, and must end with `renew`."""
         return iteration % self.queued_weights.shape[1] == 0
@@ -131,3 +138,8 @@ class FullCovariance:
         self.basis.copy_(vectors)
         self.scales.copy_(values.abs().clamp(min=floor).sqrt()[:, None])
         torch.bmm(self.basis * self.scales, self.basis.mT, out=self.root)
+
+
+def _spread(scales: Tensor, searched: Tensor) -> Tensor:
+    """The longest axis over the shortest, the padding's aside."""
+    return (scales * searched).amax(1) / scales.where(searched, torch.inf).amin(1)

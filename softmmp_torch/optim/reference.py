@@ -20,6 +20,9 @@ class ReferenceState(State):
     path_c: Tensor
     matrix: Tensor
 
+    def describe(self, problems: slice) -> dict[str, Tensor]:
+        return {"sigma": self.sigma[problems, 0].to(self.x)}
+
 
 @dataclass(frozen=True)
 class ReferenceCMAES:

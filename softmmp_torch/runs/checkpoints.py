@@ -37,6 +37,8 @@ class Checkpoints:
         }
         settings |= {
             "max_iter": str(model.iterations()),
+            "max_evaluations": str(model.max_evaluations),
+            "max_seconds": str(model.max_seconds),
             "patience": str(model.patience),
             "random_state": str(model.random_state),
         }

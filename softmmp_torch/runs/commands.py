@@ -17,6 +17,7 @@ from softmmp_torch.files import replacing
 from softmmp_torch.loading import load
 from softmmp_torch.runs import comparison, evaluation, figures, terminal
 from softmmp_torch.runs.columns import query_for
+from softmmp_torch.runs.folders import MISTAKES_NAME
 from softmmp_torch.runs.prediction import PredictionWriter, write_mistakes
 from softmmp_torch.runs.rejection import Rejection, warn_of_drift
 from softmmp_torch.storage.model_file import MODEL_NAME
@@ -35,7 +36,7 @@ def evaluate(arguments: Namespace) -> int:
     result = evaluation.evaluate(model, samples, policy)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
         figures.save_all(figures.of_evaluation(result, model), arguments.figures)
-        write_mistakes(result, arguments.figures / "mistakes.csv")
+        write_mistakes(result, arguments.figures / MISTAKES_NAME)
         log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
     result.warn()
     report = result.report()
@@ -117,12 +118,16 @@ def compare(arguments: Namespace) -> int:
     for out in arguments.out:
         if out.suffix.lower() == ".png":
             with replacing(out) as picture:
-                figures.save(figures.of_runs(runs.curves()), picture)
+                picture.write(figures.render(figures.of_runs(runs.curves())))
         else:
             with replacing(out, "w", encoding="utf-8", newline="") as file:
                 (runs.write_csv if out.suffix.lower() == ".csv" else runs.write_markdown)(file)
     header, rows = runs.table()
-    terminal.print_table(header, rows, left=header.index("runs"))
+    terminal.print_table(header, rows, left=len(runs.names))
+    header, rows = runs.paired_table()
+    if rows:
+        print(f"\n{comparison.PAIRING}\n")
+        terminal.print_table(header, rows, left=len(runs.names))
     return 0
 
 

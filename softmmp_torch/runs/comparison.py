@@ -1,18 +1,25 @@
-"""Runs side by side: one row for each combination of settings, with the seeds pooled."""
+"""Runs side by side: one row for each combination of settings, with the seeds pooled and paired."""
 
 import csv
 import json
 import logging
+import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+import pandas as pd
+
+from softmmp_torch.data.labels import natural_order
 from softmmp_torch.runs.config import dotted, read_config
-from softmmp_torch.runs.folders import CONFIG_NAME, read_metrics
+from softmmp_torch.runs.differences import Difference, of_errors, over_seeds
+from softmmp_torch.runs.folders import CONFIG_NAME, HISTORY_NAME, MISTAKES_NAME, read_metrics
+from softmmp_torch.runs.signatures import BUDGETS
 from softmmp_torch.runs.terminal import as_text, printable
 from softmmp_torch.storage.archive import read_archive
 from softmmp_torch.storage.model_file import MODEL_NAME
@@ -22,8 +29,11 @@ FIGURES = {
     "val error (%)": ("val_error", 100, ".2f"),
     "test error (%)": ("test_error", 100, ".2f"),
     "objective": ("objective", 1, ".4f"),
+    "iterations": ("iterations", 1, ".0f"),
     "fit (s)": ("fit_seconds", 1, ".1f"),
 }
+DIFFERENCES = {"test error (points)": (100, ".2f"), "objective": (1, ".4f")}
+PAIRING = "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
 IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
 
 log = logging.getLogger(__name__)
@@ -33,11 +43,24 @@ log = logging.getLogger(__name__)
 class Run:
     folder: Path
     settings: dict[str, Any]
+    seed: int
     metrics: dict[str, Any]
 
     @property
     def kept_its_start(self) -> bool:
         return self.metrics["best_iteration"] == 0 < self.metrics["iterations"]
+
+    def of(self, group: str) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name.partition(".")[0] == group}
+
+    def mistakes(self) -> set[str]:
+        return set(pd.read_csv(self.folder / MISTAKES_NAME, dtype=str, keep_default_na=False)["input"])
+
+    def history(self) -> pd.DataFrame:
+        if (self.folder / HISTORY_NAME).exists():
+            return pd.read_csv(self.folder / HISTORY_NAME)
+        rows = read_archive(self.folder / MODEL_NAME, "model")[0]["fitted"]["history_"]
+        return pd.DataFrame(rows).assign(evaluations=math.nan, seconds=math.nan)
 
 
 class Comparison:
@@ -71,43 +94,85 @@ class Comparison:
             rows.append([*shown, str(len(runs)), *figures, *[note] * noted])
         return header + ["note"] * noted, rows
 
+    @cached_property
+    def differences(self) -> list[list[Difference | None]]:
+        """For each row, its `DIFFERENCES` from the first on the same data."""
+        firsts = {str(runs[0].of("data")): runs for _, runs in reversed(self.rows)}
+        return [_differences(runs, firsts[str(runs[0].of("data"))]) for _, runs in self.rows]
+
+    def paired_table(self) -> tuple[list[str], list[list[str]]]:
+        rows = [
+            [*shown, *map(_written, differences, DIFFERENCES.values())]
+            for (shown, _), differences in zip(self.rows, self.differences, strict=True)
+            if any(differences)
+        ]
+        return [*self.names, *DIFFERENCES], rows
+
     def write_markdown(self, file: IO[str]) -> None:
-        header, rows = self.table()
-        for row in header, ["---"] * len(header), *rows:
-            cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
-            print("|", " | ".join(cells), "|", file=file)
+        _write_markdown(*self.table(), file)
+        if (paired := self.paired_table())[1]:
+            print(f"\n{PAIRING}\n", file=file)
+            _write_markdown(*paired, file)
 
     def write_csv(self, file: IO[str]) -> None:
         """With one number in each cell."""
         writer = csv.writer(file, lineterminator="\n")
         columns = (f"{name}{part}" for name in self.figures for part in ("", " deviation"))
-        writer.writerow([*map(as_text, self.names), "runs", *columns, "runs that kept iteration 0"])
-        for shown, runs in self.rows:
+        paired = (f"{name} {part}" for name in DIFFERENCES for part in ("difference", "margin"))
+        writer.writerow([*map(as_text, self.names), "runs", *columns, "runs that kept iteration 0", *paired])
+        for (shown, runs), differences in zip(self.rows, self.differences, strict=True):
             figures = (
                 part for key, scale, _ in self.figures.values() for part in _pooled(runs, key, scale, ".6g")
             )
-            writer.writerow(
-                [*map(as_text, shown), len(runs), *figures, sum(run.kept_its_start for run in runs)]
+            paired = (
+                "" if math.isnan(part) else f"{scale * part:.6g}"
+                for each, (scale, _) in zip(differences, DIFFERENCES.values(), strict=True)
+                for part in each or (math.nan, math.nan)
             )
+            untrained = sum(run.kept_its_start for run in runs)
+            writer.writerow([*map(as_text, shown), len(runs), *figures, untrained, *paired])
 
-    def curves(self) -> list[tuple[str, list[list[dict[str, float]]]]]:
+    def curves(self) -> list[tuple[str, list[pd.DataFrame]]]:
         """Each row's name, and the histories of its runs."""
-        return [
-            (
-                ", ".join(shown),
-                [read_archive(run.folder / MODEL_NAME, "model")[0]["fitted"]["history_"] for run in runs],
-            )
-            for shown, runs in self.rows
-        ]
+        return [(", ".join(shown), [run.history() for run in runs]) for shown, runs in self.rows]
+
+
+def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference | None]:
+    by_seed = {first.seed: first for first in firsts}
+    pairs = list({run.seed: (run, by_seed[run.seed]) for run in runs if run.seed in by_seed}.values())
+    if runs is firsts or not pairs:
+        return [None, None]
+    both = [run for pair in pairs for run in pair]
+    sizes = {run.metrics["test_samples"] for run in both}
+    tested = len(sizes) == 1 and all((run.folder / MISTAKES_NAME).exists() for run in both)
+    alike = all(both[0].of(group) == both[1].of(group) for group in ("model", "features"))
+    return [
+        of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes) if tested else None,
+        over_seeds([run.metrics["objective"] - first.metrics["objective"] for run, first in pairs])
+        if alike
+        else None,
+    ]
+
+
+def _written(difference: Difference | None, style: tuple[float, str]) -> str:
+    if difference is None:
+        return "-"
+    mean, margin = (style[0] * part for part in difference)
+    return f"{mean:+{style[1]}}" + f" ± {margin:{style[1]}}" * math.isfinite(margin)
+
+
+def _write_markdown(header: list[str], rows: list[list[str]], file: IO[str]) -> None:
+    for row in header, ["---"] * len(header), *rows:
+        cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
+        print("|", " | ".join(cells), "|", file=file)
 
 
 def _read_runs(folders: Sequence[Path]) -> list[Run]:
     found: dict[Path, Path] = {}
     for folder in folders:
-        if not (
-            configs := sorted(path for path in folder.rglob(CONFIG_NAME) if path.parent.name != ".hydra")
-        ):
+        if not (configs := [path for path in folder.rglob(CONFIG_NAME) if path.parent.name != ".hydra"]):
             raise ValueError(f"There is no run in {folder}.")
+        configs.sort(key=lambda path: natural_order(str(path)))
         found |= {config.parent.resolve(): config.parent for config in configs}
     runs = []
     for run in found.values():
@@ -116,9 +181,9 @@ def _read_runs(folders: Sequence[Path]) -> list[Run]:
         except (FileNotFoundError, json.JSONDecodeError):
             log.warning("%s is not finished, and is left out.", run)
             continue
-        runs.append(
-            Run(run, {k: v for k, v in dotted(read_config(run)).items() if k not in IRRELEVANT}, metrics)
-        )
+        settings = dotted(read_config(run))
+        relevant = {name: value for name, value in settings.items() if name not in IRRELEVANT}
+        runs.append(Run(run, dict.fromkeys(BUDGETS) | relevant, settings["seed"], metrics))
     if not runs:
         raise ValueError("None of these runs is finished.")
     return runs

@@ -15,7 +15,7 @@ from softmmp_torch.files import replacing
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.runs.folders import CONFIG_NAME, LOCK_NAME
-from softmmp_torch.runs.signatures import defaults_of
+from softmmp_torch.runs.signatures import BUDGETS, defaults_of
 from softmmp_torch.training.estimator import Classifier
 
 Config = dict[str, Any]
@@ -41,8 +41,7 @@ def build_classifier(config: Config) -> Classifier:
     model.set_params(**_settings(config["model"]))
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
         model.set_params(metric=_imported("model.metric", model.metric))
-    if config["max_iter"] is not None:
-        model.set_params(max_iter=config["max_iter"])
+    model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
     model.set_params(
         features=ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
     )
@@ -62,7 +61,7 @@ def resolve(config: Config) -> Config:
         name = "torch" if issubclass(model.optimizer, torch.optim.Optimizer) else "custom"
         resolved["optimizer"] = {"name": name, "_target_": config["optimizer"]["_target_"]}
         resolved["optimizer"] |= usual | dict(model.optimizer_options or {})
-    elif getattr(model, "network", None) != "madaline":  # Those have no optimizer.
+    elif model.has_optimizer:
         resolved["optimizer"] = {"name": model.optimizer} | asdict(model.make_optimizer())  # type: ignore[call-overload]
     return resolved
 

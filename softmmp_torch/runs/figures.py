@@ -1,15 +1,18 @@
 """The pictures of a run and of an evaluation."""
 
+import io
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
 from softmmp_torch.decisions import thresholds
@@ -18,18 +21,24 @@ from softmmp_torch.features.images.pretrained import as_picture
 from softmmp_torch.runs.evaluation import Evaluation
 from softmmp_torch.training.estimator import Classifier
 
+BUDGETS = "iteration", "evaluations", "seconds"
 MAX_TICKS = 40
 MAX_NUMBERED = 26
 
 
-def save(figure: Figure, target: Path | IO[bytes]) -> None:
-    figure.savefig(target, format="png", dpi=110)
+def render(figure: Figure) -> bytes:
+    """As a PNG file."""
+    figure.savefig(png := io.BytesIO(), format="png", dpi=110, pil_kwargs={"compress_level": 3})
+    return png.getvalue()
 
 
-def save_all(pictures: Mapping[str, Figure], folder: Path) -> None:
+def save_all(pictures: Mapping[str, Figure], folder: Path) -> dict[str, bytes]:
+    """Returns what it wrote."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, figure in pictures.items():
-        save(figure, folder / f"{name}.png")
+    rendered = {name: render(figure) for name, figure in pictures.items()}
+    for name, png in rendered.items():
+        (folder / f"{name}.png").write_bytes(png)
+    return rendered
 
 
 def of_evaluation(evaluation: Evaluation, model: Classifier) -> dict[str, Figure]:
@@ -86,20 +95,28 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     return figure
 
 
-def of_runs(rows: Sequence[tuple[str, Sequence[Sequence[Mapping[str, float]]]]]) -> Figure:
-    """The histories of each named row, in one colour."""
-    figure = Figure(figsize=(9, 3.6 + 0.2 * (len(rows) // 3)), layout="constrained")
-    left, right = figure.subplots(1, 2)
+def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
+    """The paper's Figure 1, against each kind of budget: the histories of each named row, in one colour."""
+    figure = Figure(figsize=(10, 5.6 + 0.2 * (len(rows) // 4)), layout="constrained")
+    grid, lines = figure.subplots(2, 3, sharex="col", sharey="row"), {}
     for number, (_, histories) in enumerate(rows):
-        for history in histories:
-            steps, style = [row["iteration"] for row in history], ("-", "--", ":")[number // 10 % 3]
-            for axes, name, scale in (left, "objective/mean", 1), (right, "error/val", 100):
-                axes.plot(steps, [scale * row[name] for row in history], f".{style}C{number % 10}", alpha=0.8)
-    left.set(xlabel="iteration", title="Objective", yscale="log")
-    right.set(xlabel="iteration", title="Validation error (%)")
-    firsts = np.cumsum([0, *(len(histories) for _, histories in rows)])[:-1]
+        style = ("-", "--", ":")[number // 10 % 3] + f"C{number % 10}"
+        for history, ((row, column), axes) in product(histories, np.ndenumerate(grid)):
+            height = 100 * history["error/val"] if row else history["objective/mean"]
+            (lines[number],) = axes.plot(
+                history[BUDGETS[column]], height, style, alpha=0.8, marker="." * (len(history) < 12)
+            )
+    for axes, budget in zip(grid[1], BUDGETS, strict=True):
+        axes.set_xlabel(budget)
+    grid[0, 0].set(ylabel="objective", yscale="log")
+    grid[0, 0].yaxis.set(
+        major_formatter="{x:g}", major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=""
+    )
+    grid[1, 0].set(ylabel="validation error (%)")
     names = [" " + _legible(name)[:60] for name, _ in rows]
-    legend = figure.legend([left.lines[i] for i in firsts], names, loc="outside lower center", ncols=3)
+    legend = figure.legend(
+        list(lines.values()), names, loc="outside lower center", ncols=4 if max(map(len, names)) < 25 else 2
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure

@@ -11,9 +11,11 @@ from typing import Any
 import filelock
 
 CONFIG_NAME = "config.yaml"
+HISTORY_NAME = "history.csv"
 LOCK_NAME = ".lock"
 LOG_NAME = "train.log"
 METRICS_NAME = "metrics.json"
+MISTAKES_NAME = "mistakes.csv"
 CHECKPOINT_NAME = "checkpoint.safetensors"
 SWEEP_NAME = "sweep.yaml"
 HYDRA_FILES = ".hydra", "softmmp.log"

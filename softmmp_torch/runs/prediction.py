@@ -155,6 +155,12 @@ def write_held_out(model: Classifier, names: np.ndarray, path: Path) -> None:
     _write_table(table, path)
 
 
+def write_history(model: Classifier, path: Path) -> None:
+    """A row for each review."""
+    table = pd.DataFrame(model.history_).join(pd.DataFrame(model.spent_))
+    _write_table(table.astype({"iteration": int, "evaluations": int}), path)
+
+
 def _write_table(table: pd.DataFrame, path: Path) -> None:
     texts = {name: table[name].astype(str).map(as_text) for name in table.select_dtypes(exclude="number")}
     with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:

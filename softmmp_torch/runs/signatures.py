@@ -9,7 +9,8 @@ from softmmp_torch.features.registry import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 
-RUN_ARGUMENTS = "optimizer", "optimizer_options", "max_iter", "features", "device", "random_state"
+BUDGETS = "max_iter", "max_evaluations", "max_seconds"
+RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
 """Arguments that a config sets outside the model's and the features' groups."""
 
 

@@ -17,8 +17,10 @@ from softmmp_torch.runs.config import Config, build_classifier, dotted, read_con
 from softmmp_torch.runs.evaluation import Evaluation, evaluate
 from softmmp_torch.runs.folders import (
     CHECKPOINT_NAME,
+    HISTORY_NAME,
     LOG_NAME,
     METRICS_NAME,
+    MISTAKES_NAME,
     FolderTaken,
     claim,
     free_if_unused,
@@ -26,8 +28,8 @@ from softmmp_torch.runs.folders import (
     read_metrics,
 )
 from softmmp_torch.runs.measures import as_loss, measure_name, validation_measures
-from softmmp_torch.runs.monitor import Monitor, signals_deferred
-from softmmp_torch.runs.prediction import write_held_out, write_mistakes
+from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.prediction import write_held_out, write_history, write_mistakes
 from softmmp_torch.runs.rejection import Rejection, check_flags
 from softmmp_torch.runs.splits import fingerprint, load_splits
 from softmmp_torch.runs.terminal import log_file, logging_to, percent, print_selection, printable
@@ -37,6 +39,9 @@ from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 log = logging.getLogger(__name__)
 
 MAX_COLUMNS_WEIGHED = 2000
+KEPT_START = """\
+               Training did not improve on its start, so the optimizer made no difference to this model.
+               To compare optimizers, add experiment=optimizer_study."""
 DIVERGENCE_RISE = 0.1
 """In the training error. Only a run that keeps its last iterate is likely to end so."""
 
@@ -121,20 +126,18 @@ def _run(config: Config, folder: Path) -> None:
         metrics = _metrics(model, train, tested, seconds)
         metrics["streamed_rows"] = remainder.rows if remainder else None
         pictures = figures.of_evaluation(tested or evaluate(model, train), model)
+        if metrics["columns"]:
+            pictures["columns"] = figures.of_columns(metrics["columns"])
+        pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
+        for name, png in figures.save_all(pictures | monitor.code_pictures, folder / "figures").items():
+            monitor.board.log_picture(name, png, model.n_iter_)
+        monitor.board.log_curves({"metric/val": model.metric_history_})
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        with signals_deferred():
-            for name, figure in pictures.items():
-                monitor.board.log_figure(name, figure, model.n_iter_)
-            monitor.board.log_metric_search(model.metric_history_)
-            monitor.board.log_result(dotted(config), finals, model.n_iter_)
+        monitor.board.log_result(dotted(config), finals, model.n_iter_)
 
-    if metrics["columns"]:
-        pictures["columns"] = figures.of_columns(metrics["columns"])
-    pictures |= monitor.code_pictures
-    pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
-    figures.save_all(pictures, folder / "figures")
+    write_history(model, folder / HISTORY_NAME)
     if tested:
-        write_mistakes(tested, folder / "mistakes.csv")
+        write_mistakes(tested, folder / MISTAKES_NAME)
     if model.validation_:
         write_held_out(model, train.names, folder / "held_out.csv")
     with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
@@ -180,6 +183,8 @@ def _metrics(model: Classifier, train: Samples, tested: Evaluation | None, secon
         "objective_start": model.history_[0]["objective/mean"],
         "objective_kept": kept["objective/mean"],
         "iterations": model.n_iter_,
+        "evaluations": int(model.spent_[-1]["evaluations"]),
+        "train_seconds": model.spent_[-1]["seconds"],
         "best_iteration": model.best_iteration_,
         "fit_seconds": seconds,
         "device": str(resolve_device(model.device)),
@@ -234,8 +239,10 @@ def _summary(config: Config, m: dict[str, Any], folder: Path) -> str:
             *[f"  Measure      {m['measure']}: {measured}"] * (m["measure"] != "error"),
             f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
             f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}",
+            *[KEPT_START] * (m["best_iteration"] == 0 < m["iterations"]),
             *[f"  Columns      {', '.join(weightiest[:6])}"] * bool(weightiest),
-            f"  Time         {m['fit_seconds']:.1f} s on {m['device']}",
+            f"  Time         {m['fit_seconds']:.1f} s on {m['device']}, "
+            f"{m['train_seconds']:.1f} s of it in the iterations",
             f"  Run folder   {folder}",
             f"  Curves       tensorboard --logdir {shlex.quote(str(folder.parent))}",
         ]

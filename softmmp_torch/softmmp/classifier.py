@@ -111,6 +111,8 @@ class SoftMMPClassifier(Classifier):
         *,
         optimizer_options: Mapping[str, Any] | None = None,
         max_iter: int | None = None,
+        max_evaluations: int | None = None,
+        max_seconds: float | None = None,
         n_components: int | str = "auto",
         covariance: str = "auto",
         variance_floor: float | str = "auto",
@@ -146,6 +148,8 @@ class SoftMMPClassifier(Classifier):
         self.optimizer = optimizer
         self.optimizer_options = optimizer_options
         self.max_iter = max_iter
+        self.max_evaluations = max_evaluations
+        self.max_seconds = max_seconds
         self.n_components = n_components
         self.covariance = covariance
         self.variance_floor = variance_floor
@@ -216,20 +220,20 @@ class SoftMMPClassifier(Classifier):
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            """By Adam, so that every optimizer gets the same start."""
+            """By Adam, so that every optimizer gets the same start. A whole fit gains twice as much."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
             trainer = replace(
                 self._make_trainer(candidate.folds, start, seed), optimizer=adam, cuda_graph=False
             )
-            return trial(trainer, candidate.folds, TRIAL_STEPS, seed)
+            before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)
+            return before - 2 * max(0, before - after)
 
         return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
 
     def _start_of(self, search: StructureSearch, log_priors: Tensor) -> dict[str, Tensor]:
         folds, chosen = search.folds, search.best()
-        fits = search.samples.fit(
-            range(folds.n_folds), chosen.counts, chosen.restarts, chosen.full, search.generator
-        )
+        own = search.samples.fit(range(1), chosen.counts, chosen.restarts, chosen.full, search.generator)
+        fits = Mixtures.joined([own, *chosen.fits])
         log_priors = tempered(log_priors, chosen.floor)
 
         log_beta, pivot = initial_scale(fits, chosen.floor, folds)

@@ -38,7 +38,8 @@ class Estimate:
         size = self.means.shape[-1]
         ridge = floor * torch.eye(size).to(self.means)
         root = torch.linalg.cholesky_ex((self.covariances + ridge).double()).L
-        precision = torch.cholesky_inverse(root).to(self.means)
+        inverse = torch.linalg.solve_triangular(root, torch.eye(size).to(root), upper=False).to(self.means)
+        precision = inverse.mT @ inverse
         linear = (precision @ self.means[..., None])[..., 0]
         log_root = root.diagonal(dim1=-2, dim2=-1).log().sum(-1).to(self.means)
         spread = (linear * self.means).sum(-1) + 2 * log_root + size * math.log(2 * math.pi)

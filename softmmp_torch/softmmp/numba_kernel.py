@@ -98,6 +98,8 @@ def _losses(terms: np.ndarray, offsets: np.ndarray, scalars: np.ndarray, columns
 
 with suppress(RuntimeError):  # With no folder that it can write to, each process compiles for itself.
     _losses.enable_caching()
+# Now, or the first generation would be charged for it in a budget of seconds.
+_losses.compile(tuple(numba.types.Array(numba.float32, axes, "C") for axes in (4, 3, 3, 3)))
 
 
 @functools.cache

@@ -5,18 +5,20 @@ nearly all of it goes into samples that a class could never be mistaken for. So 
 each watches a fixed shortlist: its own samples, and those for which it starts as a near rival.
 """
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.nn.mixture import Frames, log_density
+from softmmp_torch.nn.mixture import Frames, log_density, turned_log_density
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp.space import Candidates
 
 NEAR_RIVALS = 32
 """A shortlist is as long as this many average classes."""
+MAX_TURNED_FLOATS = 2**27
+"""The most that reviews keep of the samples in each class's axes: 512 MiB."""
 UNLISTED_SCORE = -1e6
 """Stands in for the score of a pair that is on no shortlist."""
 
@@ -53,7 +55,21 @@ class AllPairs:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        return model.scores(fold_densities(self.frames, model.coefficients, self.x))
+        if not self.frames.shared or self.frames.centres.numel() * self.length > MAX_TURNED_FLOATS:
+            return model.scores(fold_densities(self.frames, model.coefficients, self.x))
+        densities = torch.cat([turned_log_density(model.coefficients[rows], z) for rows, z in self._turned])
+        return model.scores(distributed.unshard(densities, self.length))
+
+    @cached_property
+    def _turned(self) -> list[tuple[slice, Tensor]]:
+        """This process's samples in each class's axes, a few classes at a time. That is most of a review."""
+        classes, tiles = len(self.frames.centres) // len(self.x), []
+        height, _ = tile_shape(self.length, self.x.shape[2], self.x.device)
+        for fold, x in enumerate(distributed.shard(self.x.mT)):
+            for first in range(fold * classes, (fold + 1) * classes, height):
+                rows = slice(first, min(first + height, (fold + 1) * classes))
+                tiles.append((rows, self.frames[rows].turn(x[None])))
+        return tiles
 
 
 class Shortlists:

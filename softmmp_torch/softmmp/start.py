@@ -3,7 +3,7 @@
 From here on a *problem* is one class in one fold, numbered fold after fold.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,14 @@ class Mixtures:
     means: Tensor
     variances: Tensor
     """Before the floor is added."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Mixtures"]) -> "Mixtures":
+        if len(parts) == 1:
+            return parts[0]
+        tensors = ((p.frames.centres, p.frames.axes, p.logits, p.means, p.variances) for p in parts)
+        centres, axes, *rest = map(torch.cat, zip(*tensors, strict=True))
+        return cls(Frames(centres, axes), *rest)
 
 
 class ClassSamples:
@@ -80,10 +88,9 @@ class ClassSamples:
             if full:
                 variances, turns = eigh(variances)
                 means, axes = (means[:, :, None] @ turns)[:, :, 0], axes @ turns
-            parts.append((axes, estimate.logits.flatten(1), means, variances.clamp(min=0)))
-        axes, logits, means, variances = map(torch.cat, zip(*parts, strict=True))
-        centres = self.frames.centres[problems.start : problems.stop]
-        return Mixtures(Frames(centres, axes), logits, means, variances)
+            frames = Frames(self.frames.centres[batch], axes)
+            parts.append(Mixtures(frames, estimate.logits.flatten(1), means, variances.clamp(min=0)))
+        return Mixtures.joined(parts)
 
     def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
         """Each class's component count by AutoClass's rule, up to `most`."""

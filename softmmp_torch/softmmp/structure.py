@@ -41,6 +41,8 @@ class Structure:
     restarts: int
     full: bool
     floor: float = UNVALIDATED_FLOOR
+    fits: tuple[Mixtures, ...] = ()
+    """Those of the validation folds, if there are any."""
 
     def cost(self, features: int) -> int:
         """Multiply-adds a sample, less the rotations."""
@@ -105,9 +107,9 @@ class StructureSearch:
         """Of those that validate about equally: the cheapest, or with plenty of data the most trainable."""
         good_enough = min(score for score, _ in self.trials.values()) * (1 + TIE_TOLERANCE) + 1e-6
         finalists = [structure for score, structure in self.trials.values() if score <= good_enough]
-        return (max if has_many_samples(self.folds) else min)(
-            finalists, key=lambda each: each.cost(self.features)
-        )
+        # Training gains by more diagonal components, but cannot turn the axes of full ones.
+        trainable = has_many_samples(self.folds) and not any(each.full for each in finalists)
+        return (max if trainable else min)(finalists, key=lambda each: each.cost(self.features))
 
     def _affordable(self, full: bool) -> Tensor:
         """Training overfits many diagonal components, however well their EM fits validate."""
@@ -138,7 +140,7 @@ class StructureSearch:
         # Of equal floors the highest, which leaves training less to overfit.
         bar = min(scores) * (1 + TIE_TOLERANCE) + 1e-6
         floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
-        return max(min(scores), 0) + 1e-4, replace(shape, floor=floor)
+        return max(min(scores), 0) + 1e-4, replace(shape, floor=floor, fits=(fits,))
 
 
 def find_finalists(
@@ -160,7 +162,9 @@ def find_finalists(
     outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL_FEATURES else []
     for search in dict.fromkeys([*leaders(), *outsiders]):
         search.add_components(rival=leaders()[0].score)
-    return leaders()
+    best, *others = leaders()
+    # A map that has learned to separate the classes leaves training little to gain. Others gain alike.
+    return [best, *others] if best.candidate.maps[0].SEPARATES_CLASSES else [best]
 
 
 def has_many_samples(folds: Folds) -> bool:

@@ -15,6 +15,7 @@ from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.replay import replay
+from softmmp_torch.optim.trace import Trace
 from softmmp_torch.softmmp.evaluator import Evaluator
 from softmmp_torch.softmmp.kernels import Kernel
 from softmmp_torch.softmmp.loss import Loss, Pairs
@@ -96,7 +97,8 @@ class SoftMMPTrainer:
 
         objectives, chosen, selected = [], [], []
         for rows, samples, pairs in self._all_pairs(scores):
-            tile = scores[rows].gather(2, samples), pairs, *model.targets[rows].split(1, dim=2)
+            high, low = model.targets[rows].split(1, dim=2)
+            tile = scores[rows].gather(2, samples), pairs, high, low
             objectives.append(self.loss.of_pairs(*tile).sum((1, 2)))
             if self.data_selection:
                 places, pairs = select(*tile, self.loss, self.capacity, generator)
@@ -114,11 +116,18 @@ class SoftMMPTrainer:
         return self._report(state, model, evaluator, by_fold, objective[: folds.n_classes])
 
     def advance(
-        self, state: State, review: Review, generator: torch.Generator, done: int, until: int
+        self,
+        state: State,
+        review: Review,
+        generator: torch.Generator,
+        done: int,
+        until: int,
+        total: int | None = None,
     ) -> State:
         assert review.objective is not None
         steps = replay if self.cuda_graph else advance
-        moved = steps(self.optimizer, review.objective, state, generator, done, until)
+        self.trace = Trace(self.optimizer, range(done, until), self.folds.n_classes, state.x)
+        moved = steps(self.trace, review.objective, state, generator, done, until)
         return replace(moved, x=moved.x.lerp(state.x, self.damping))
 
     def model(self, state: State) -> Tensor:

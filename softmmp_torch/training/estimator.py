@@ -29,6 +29,7 @@ from softmmp_torch.roles import Role
 from softmmp_torch.states import encode_json
 from softmmp_torch.storage import migrations
 from softmmp_torch.training import leaks
+from softmmp_torch.training.budget import Budget
 from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.rounds import OTHER_DATA, Progress, Schedule, Trainer, train
@@ -43,12 +44,14 @@ CHANGEABLE_ON_RESUME = (
     "features",
     "random_state",
     "max_iter",
+    "max_evaluations",
+    "max_seconds",
     "patience",
     "metric",
     "costs",
 )
 USUAL_FEATURES = 100
-NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit runs to max_iter"
+NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
 
 
 class Classifier(Predictor, abc.ABC):
@@ -59,7 +62,10 @@ class Classifier(Predictor, abc.ABC):
     images or their gradient features. Settings take effect in the next `fit`, `device` at once.
 
     Args:
-        patience: Stop after this many iterations without a better validation score; None never does.
+        max_evaluations: The most losses and gradients that the optimizer may ask for, of each class or bit.
+        max_seconds: The most time for the rounds, their reviews included. With either of these budgets,
+            `max_iter` has no default.
+        patience: Stop after this many iterations without a 1% gain in the validation score; None never does.
             It needs validation, and keep="best": a fit that keeps its last iterate runs to `max_iter`.
         keep: The iterate that becomes the model: the "best" by validation, or the "last".
         validation_fraction: The share that each validation fold holds out; 0 for no validation.
@@ -90,6 +96,7 @@ class Classifier(Predictor, abc.ABC):
         n_iter_: The iterations run.
         best_iteration_: The iteration that was kept.
         history_: The objective and the errors at each review.
+        spent_: The evaluations and the seconds up to each review. A model file does not keep them.
         held_out_: A DataFrame of the held-out samples' predictions, by their position in `X`.
         metric_history_: The validation metric after each generation of its search.
         validation_: What the held-out samples showed, or None without any.
@@ -101,12 +108,14 @@ class Classifier(Predictor, abc.ABC):
     """The settings that suit this model, where they differ from an optimizer's own."""
     ITERATIONS: ClassVar[dict[str, int]]
     """The default `max_iter` with each optimizer."""
-    PATIENCE: ClassVar[int | None] = None
+    PATIENCE: ClassVar[int]
     """The default `patience`."""
 
     optimizer: Any
     optimizer_options: Mapping[str, Any] | None
     max_iter: int | None
+    max_evaluations: int | None
+    max_seconds: float | None
     check_every: int
     patience: int | None
     keep: str
@@ -191,8 +200,11 @@ class Classifier(Predictor, abc.ABC):
 
         trainer = self._make_trainer(folds, setup.start, seed)
         self.structure_["map"] = setup.chosen.maps[0].NAME
-        schedule = Schedule(self.iterations(), self.check_every, self.patience, self.keep == "best", seed)
-        kept, self.history_ = train(trainer, folds, schedule, list(map(str, self.classes_)), report, resume)
+        budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
+        schedule = Schedule(budget, self.check_every, self.patience, self.keep == "best", seed)
+        kept, self.history_, self.spent_ = train(
+            trainer, folds, schedule, list(map(str, self.classes_)), report, resume
+        )
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
 
         networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
@@ -231,19 +243,19 @@ class Classifier(Predictor, abc.ABC):
         usual = self.OPTIMIZER_DEFAULTS.get(self.optimizer, {}) if isinstance(self.optimizer, str) else {}
         return make_optimizer(self.optimizer, **usual | dict(self.optimizer_options or {}))
 
-    def iterations(self) -> int:
-        """`max_iter`, or its default for this model and optimizer."""
-        return (
-            self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
-            if self.max_iter is None
-            else self.max_iter
-        )
+    def iterations(self) -> int | None:
+        """`max_iter`; or where there is no other budget, its default for this model and optimizer."""
+        if (self.max_iter, self.max_evaluations, self.max_seconds) != (None, None, None):
+            return self.max_iter
+        return self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
 
     def check_settings(self) -> None:
         """Raise a `ValueError` for the first bad setting, without needing any data."""
         self.make_optimizer()
         resolve_device(self.device)
         check_number("max_iter", self.max_iter, whole=True, least=0, words=[None])
+        check_number("max_evaluations", self.max_evaluations, whole=True, least=1, words=[None])
+        check_number("max_seconds", self.max_seconds, above=0, most=1e9, words=[None])
         check_number("check_every", self.check_every, whole=True, least=1)
         check_number("patience", self.patience, whole=True, least=1, words=[None])
         check_choice("map", self.map, ("auto", *MAPS))
@@ -272,6 +284,11 @@ class Classifier(Predictor, abc.ABC):
         )
         check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
         check_encoder(self.features)
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether the optimizer is what trains this model."""
+        return True
 
     @property
     def ignores_patience(self) -> bool:

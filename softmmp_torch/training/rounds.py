@@ -4,6 +4,7 @@ Each round draws from a generator seeded by its own number. So a checkpoint take
 holds all there is to know, and a resumed run repeats an unbroken one bit for bit.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,13 +12,20 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
 from softmmp_torch.folds import Folds
 from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.optim.base import Objective
+from softmmp_torch.optim.trace import Trace
 from softmmp_torch.states import flatten, unflatten
+from softmmp_torch.training.budget import Budget
 
 OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
+MIN_GAIN = 0.01
+"""Training goes on while the validation score falls by this share within `patience` iterations."""
+SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
+SPENT = "evaluations", "seconds"
 RESUME_TOLERANCE = 0.02
 """On the same data, a resumed iterate has its old training error within this."""
 
@@ -43,6 +51,7 @@ class Progress:
 
     iteration: int
     max_iter: int
+    """With a budget in evaluations or seconds, an estimate."""
     last: bool
     scalars: dict[str, float]
     """Named as in TensorBoard: "objective/mean", "error/train", "error/val" and the model's own."""
@@ -50,10 +59,17 @@ class Progress:
     """For pictures. In the last round they show the iterate that is kept."""
     checkpoint: dict[str, Tensor]
     """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
+    steps: range = range(0)
+    """The numbers of the optimizer's steps in the round before."""
+    generations: dict[str, list[float]] = field(default_factory=dict)
+    """A value for each of those steps, named as in TensorBoard."""
 
 
 class Trainer(Protocol):
     """One model's training on one `Folds`. Its state is a dataclass of tensors."""
+
+    trace: Trace
+    """Of the last `advance`."""
 
     def init(self) -> Any:
         """The state at step 0."""
@@ -61,8 +77,16 @@ class Trainer(Protocol):
     def review(self, state: Any, generator: torch.Generator) -> Review:
         """Look at all the data, and prepare the next round."""
 
-    def advance(self, state: Any, review: Review, generator: torch.Generator, done: int, until: int) -> Any:
-        """Take the iterations after number `done`, up to number `until`, on what `review` prepared."""
+    def advance(
+        self,
+        state: Any,
+        review: Review,
+        generator: torch.Generator,
+        done: int,
+        until: int,
+        total: int | None = None,
+    ) -> Any:
+        """Take the iterations after number `done`, up to number `until` of `total`, as `review` prepared."""
 
     def model(self, state: Any) -> Any:
         """The small part of the state that predicts: a tensor or a dataclass of tensors."""
@@ -73,7 +97,7 @@ class Trainer(Protocol):
 
 @dataclass(frozen=True)
 class Schedule:
-    max_iter: int
+    budget: Budget
     check_every: int
     patience: int | None
     keep_best: bool
@@ -97,20 +121,29 @@ def train(
     class_names: list[str],
     callback: Callable[[Progress], None],
     resume: Mapping[str, Tensor] | None,
-) -> tuple[KeptIterate, list[dict[str, float]]]:
-    """Run the rounds. Returns the kept iterate, and a row of `SUMMARY` figures for each review."""
+) -> tuple[KeptIterate, list[dict[str, float]], list[dict[str, float]]]:
+    """Run the rounds. Returns the kept iterate, and for each review its `SUMMARY` and what was `SPENT`."""
     state, done, history = trainer.init(), 0, torch.empty(0, len(SUMMARY), dtype=torch.float64)
     kept = KeptIterate(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
+    spent = history.new_zeros(1, len(SPENT))
     if resume is not None:
         rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
         resume = rates | dict(resume)  # They are constants, which a checkpoint need not hold.
         state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
         done, history = int(resume["iteration"]), resume["history"][:-1]
+        spent = resume.get("spent", spent.expand(len(history) + 1, -1)).cpu()
 
+    started, steps, generations = None, range(0), dict[str, list[float]]()
     while True:
         generator = seeded(schedule.seed, f"round {done}", folds.x.device)
         review = trainer.review(state, generator)
         scalars = _measure(review, folds, class_names)
+        if started is not None:
+            (evaluations, columns), steps = trainer.trace.read(), trainer.trace.steps
+            generations = {f"generation/{name}": column for name, column in columns.items()}
+            seconds = distributed.broadcast(time.perf_counter() - started)
+            spent = torch.cat([spent, spent[-1:] + spent.new_tensor([evaluations, seconds])])
+        total = max(done, schedule.budget.total(done, *spent[-1].tolist()))
         if resume is not None and done == resume["iteration"]:
             then = float(resume["history"][-1, SUMMARY.index("error/train")])
             if abs(then - scalars["error/train"]) > RESUME_TOLERANCE:
@@ -122,25 +155,36 @@ def train(
         validated = schedule.keep_best and folds.n_folds > 1
         if (brier < kept.brier) if validated else review.scores.isfinite().all():
             kept = KeptIterate(trainer.model(state), torch.tensor(done), brier, review.matrices)
-        out_of_patience = schedule.patience and done - int(kept.iteration) >= schedule.patience
-        last = bool(done >= schedule.max_iter or review.stopped or out_of_patience)
+        out_of_patience = validated and schedule.patience and _has_stalled(history, schedule.patience)
+        last = bool(done == total or review.stopped or out_of_patience)
 
         checkpoint = flatten(state, "state") | flatten(kept, "kept")
-        checkpoint |= {"iteration": torch.tensor(done), "history": history}
+        checkpoint |= {"iteration": torch.tensor(done), "history": history, "spent": spent}
         matrices = kept.matrices if last else review.matrices
-        callback(Progress(done, schedule.max_iter, last, scalars, matrices, checkpoint))
+        callback(Progress(done, total, last, scalars, matrices, checkpoint, steps, generations))
         if last:
-            return kept, [dict(zip(SUMMARY, row, strict=True)) for row in history.tolist()]
-        until = min(done + schedule.check_every, schedule.max_iter)
-        state, done = trainer.advance(state, review, generator, done, until), until
+            return kept, _named(history, SUMMARY), _named(spent, SPENT)
+        started, every = time.perf_counter(), schedule.check_every
+        until = min(every * (1 + done // every), total)
+        state, done = trainer.advance(state, review, generator, done, until, total), until
 
 
-def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> float:
-    """The validation score after one round, or before it if that is better."""
+def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
+    """The validation score before and after one round."""
     state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
     before = trainer.review(state, generator)
-    after = trainer.review(trainer.advance(state, before, generator, 0, iterations), generator)
-    return min(brier_score(*_held_out(review, folds)) for review in (before, after))
+    after = trainer.review(trainer.advance(state, before, generator, 0, iterations, iterations), generator)
+    return brier_score(*_held_out(before, folds)), brier_score(*_held_out(after, folds))
+
+
+def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:
+    return [dict(zip(names, row, strict=True)) for row in rows.tolist()]
+
+
+def _has_stalled(history: Tensor, patience: int) -> bool:
+    iterations, scores = history[:, 0], history[:, SUMMARY.index("brier/val")].nan_to_num(torch.inf)
+    earlier = scores[iterations <= iterations[-1] - patience]
+    return len(earlier) > 0 and bool(scores.min() >= (1 - MIN_GAIN) * earlier.min())
 
 
 def _held_out(review: Review, folds: Folds) -> tuple[Tensor, Tensor, Tensor]:
@@ -149,9 +193,6 @@ def _held_out(review: Review, folds: Folds) -> tuple[Tensor, Tensor, Tensor]:
         folds.labels[folds.held_out],
         folds.sample_weights[folds.held_out],
     )
-
-
-SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 
 
 def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, float]:

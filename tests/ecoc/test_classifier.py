@@ -122,3 +122,12 @@ def test_a_rare_class_is_shown_more_often():
     x, y = make_blobs([1000, 2], centers=[[0, 0], [3, 3]], random_state=0)
     trainer = ECOCClassifier(validation_fraction=0, random_state=0).make_trainer(x, y)
     assert trainer.folds.labels[trainer.shown].bincount().tolist() == [1000, 26]
+
+
+def test_hard_thresholds_learn_under_cmaes_and_refuse_a_gradient(blobs):
+    settings = {"network": "madaline", "hidden": 3, "map": "plain", "max_iter": 3, "validation_fraction": 0}
+    model = ECOCClassifier(optimizer="cmaes", random_state=0, **settings).fit(*blobs)
+    assert model.history_[-1]["error/train"] < 0.25 < model.history_[0]["error/train"]
+    assert model.spent_[-1]["evaluations"] >= 4 * 60  # The rule would take one for each of the 60 batches.
+    with pytest.raises(ValueError, match="no gradient"):
+        ECOCClassifier(optimizer="hybrid", **settings).fit(*blobs)

@@ -12,7 +12,9 @@ def no_pictures(monkeypatch):
     """They take longer than a quick run's training."""
     monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
     monkeypatch.setattr(figures, "of_code", lambda *_: {})
-    monkeypatch.setattr(figures, "save_all", lambda *_: None)
+    monkeypatch.setattr(figures, "of_history", lambda *_: None)
+    monkeypatch.setattr(figures, "of_columns", lambda *_: None)
+    monkeypatch.setattr(figures, "save_all", lambda *_: {})
 
 
 @pytest.fixture

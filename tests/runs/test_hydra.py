@@ -112,7 +112,7 @@ def test_compare_writes_tables_and_curves_and_names_an_untrained_model(softmmp, 
     output = softmmp("compare", "s", "--out", "t.csv", "--out", "t.md", "--out", "t.png")[1]
     rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
     assert (rows[1]["optimizer.sigma"], rows[1]["runs that kept iteration 0"]) == ("50", "1")
-    assert "kept iteration 0" in output.splitlines()[-1]
+    assert "kept iteration 0" in output.splitlines()[3]
     assert Path("t.md").read_text().startswith("| optimizer.sigma | runs |")
     assert Image.open("t.png").width > 500
 

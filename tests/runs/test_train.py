@@ -19,8 +19,8 @@ from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs import folders
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import Request, compose, launch
-from softmmp_torch.runs.monitor import signals_deferred
-from softmmp_torch.runs.tensorboard import TensorBoardLogger
+from softmmp_torch.runs.signatures import BUDGETS
+from softmmp_torch.runs.tensorboard import TensorBoardLogger, signals_deferred
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5"
@@ -32,7 +32,10 @@ def events(folder):
     return accumulator
 
 
-@pytest.mark.parametrize("choice", sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml")))
+@pytest.mark.parametrize(
+    "choice",
+    sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml") if "_" not in p.parent.name),
+)
 def test_every_config_builds_a_classifier(choice):
     assert ("ecoc" if "ecoc" in choice else "softmmp") == build_classifier(compose([choice])).KIND
 
@@ -45,7 +48,7 @@ def test_the_yaml_and_the_python_defaults_are_equal(kind):
         CLASSIFIERS[kind](features=GradientFeatures(), random_state=0).get_params(),
     )
     assert from_yaml | {"features": None} == from_python | {"features": None}
-    elsewhere = {"optimizer", "optimizer_options", "max_iter", "features", "device", "random_state"}
+    elsewhere = {"optimizer", "optimizer_options", "features", "device", "random_state", *BUDGETS}
     assert CLASSIFIERS[kind]().get_params().keys() - elsewhere == config["model"].keys() - {"name"}
 
 
@@ -73,7 +76,7 @@ def test_a_sweep_gives_runs_that_overlay_and_compare(softmmp, table):
         "_hparams_/session_start_info",
     }
 
-    header, _, *rows = softmmp("compare", "s=[1], é")[1].splitlines()
+    header, _, *rows = softmmp("compare", "s=[1], é")[1].splitlines()[:4]
     errors = [100 * json.loads((run / "metrics.json").read_text())["test_error"] for run in runs[:2]]
     assert header.split()[:2] == ["optimizer", "runs"]
     assert [row.split()[:2] for row in rows] == [["gd", "2"], ["hybrid", "2"]]

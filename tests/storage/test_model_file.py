@@ -26,7 +26,9 @@ def test_a_model_comes_back_whole(labels, quick, blobs, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba(x), model.predict_proba(x))
     assert loaded.get_params() == model.get_params() | {"device": "auto"}
     assert loaded.reject_threshold(0.1) == model.reject_threshold(0.1)
-    assert vars(loaded).keys() == vars(model).keys()
+    assert vars(loaded).keys() == vars(model).keys() - {
+        "spent_"
+    }  # With seconds, no two files would be equal.
 
 
 def test_the_image_features_travel_with_the_model(quick, digits):

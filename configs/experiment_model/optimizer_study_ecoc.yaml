@@ -1,0 +1,2 @@
+# The fixed structure of experiment=optimizer_study.
+code: class_means

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from softmmp_torch.optim.choice import make_optimizer
+from softmmp_torch.optim.loop import advance
+from softmmp_torch.optim.trace import Trace
+
+
+def run(name, steps, **options):
+    """On a narrow valley. Returns the trace's reading, the last state, and the losses of each call."""
+    x0, free, seen = torch.ones(2, 5), torch.tensor([[1.0, 1, 1, 1, 0]] * 2), []
+
+    def objective(x):
+        seen.append((x * torch.tensor([1, 1, 1, 30, 0])).square().sum(2))
+        return seen[-1]
+
+    optimizer = make_optimizer(name, **options)
+    trace = Trace(optimizer, range(steps), 1, x0)
+    traced, plain = (
+        advance(each, objective, each.init(x0, free), torch.Generator().manual_seed(0), 0, steps)
+        for each in (trace, optimizer)
+    )
+    assert torch.equal(traced.x, plain.x)
+    return *trace.read(), traced, seen
+
+
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_it_shows_the_offspring_and_the_shape_that_was_learned(covariance):
+    evaluations, columns, state, seen = run("cmaes", 60, population=9, covariance=covariance, tol=0)
+    assert evaluations == 60 * 9
+    assert columns["best"] == pytest.approx([float(losses[0].min()) for losses in seen[:60]])
+    assert columns["median"] == pytest.approx([float(losses[0].median()) for losses in seen[:60]])
+    assert columns["sigma"][-1] == state.sigma[0]
+    assert columns["spread"][0] < 2 < 15 < columns["spread"][-1] < 70
+    assert "shift" not in columns
+
+
+def test_it_tells_the_hybrids_two_moves_apart():
+    evaluations, columns, _, _ = run("hybrid", 1, population=6, sigma=1e-3, lr=0.1)
+    assert evaluations == 7
+    assert columns["shift"] == pytest.approx([0.2], rel=1e-4)  # Adam first moves each of the four by lr.
+    assert 0 < columns["selected_step"][0] < 0.01
