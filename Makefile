@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy rejection decisions text stream images heads optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy ablation rejection decisions text stream images heads optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -23,9 +23,12 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev,onnx,pretrained,text]"
 	touch $@
 
-bench: install
+bench: export OMP_WAIT_POLICY = PASSIVE
+bench: export GOMP_SPINCOUNT = 10000
+bench: install  ## With idle threads set as the command sets them.
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python scripts/bench_speed.py --data-root $(DATA_ROOT)
+	$(BIN)/python scripts/bench_commands.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_evaluations.py
 	$(BIN)/python scripts/bench_bbob.py
 	$(BIN)/python scripts/bench_scale.py
@@ -39,11 +42,8 @@ accuracy: install
 	$(BIN)/python scripts/bench_tables.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
 
-rejection decisions text stream images heads: install
+ablation rejection decisions text stream images heads optimizers: install
 	$(BIN)/python scripts/bench_$@.py --data-root $(DATA_ROOT)
-
-optimizers: install
-	$(BIN)/python scripts/bench_optimizers.py --data-root $(DATA_ROOT)
 
 paper: install
 	$(BIN)/python scripts/reproduce_softmmp.py --data-root $(DATA_ROOT)

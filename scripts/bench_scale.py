@@ -10,25 +10,9 @@ from typing import Any
 
 import torch
 from common import print_table, run_parts
-from workloads import clusters, evaluator_of, generation_time, make_trainer, offspring
+from workloads import clusters, evaluator_of, make_trainer, offspring
 
 from softmmp_torch import SoftMMPClassifier
-
-
-def tenfold(root: Path) -> None:
-    def per_class(samples: int = 4000, classes: int = 10, components: int = 3) -> float:
-        settings = {"n_components": components, "data_selection": False}
-        trainer = make_trainer(*clusters(samples, classes), optimizer_options={"population": 23}, **settings)
-        return generation_time(trainer, 10, 5) / classes
-
-    times = {
-        "Nothing": per_class(),
-        "Samples": per_class(samples=40_000),
-        "Classes": per_class(classes=100),
-        "Components": per_class(components=30),
-    }
-    rows = [[name, f"{ms:.1f}", f"{ms / times['Nothing']:.1f}×"] for name, ms in times.items()]
-    print_table("A hybrid generation on all samples", ["Ten times the", "ms for each class", "Ratio"], rows)
 
 
 def default_fit(samples: int) -> str:
@@ -84,4 +68,4 @@ def memory(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [memory, tenfold])
+    run_parts(__doc__, [memory])

@@ -1,4 +1,4 @@
-"""Speed on the CPU, each figure beside its peer in the same run. `generation` needs the extra `bench`."""
+"""Speed on the CPU, each figure beside its peer in the same run. `generation` and `growth` need the extra `bench`."""
 
 import io
 import json
@@ -29,33 +29,60 @@ from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
 PROJECT, RELEASED = Path(__file__).parents[1], "1384954"
+PEER_COLUMNS = (
+    "evosax (ms)",
+    "Ours in float32 (ms)",
+    "Ours by default (ms)",
+    "Speed in float32",
+    "Speed by default",
+)
 
 
 def generation(root: Path) -> None:
-    import peer_evosax
-
     data, rows = load_features("mnist4k", root), []
     for covariance, count, peer_count, repeats in ("diagonal", 50, 50, 9), ("full", 50, 5, 3):
         settings = REFERENCE | {
             "optimizer_options": REFERENCE["optimizer_options"] | {"covariance": covariance}
         }
-        trainers = [make_trainer(data.x, data.y, **settings, kernel=kernel) for kernel in ("float32", "auto")]
-        works = [
-            peer_evosax.generations_of(trainers[0], covariance == "full", peer_count),
-            *(generations_of(t, count) for t in trainers),
-        ]
-        totals = side_by_side(dict(enumerate(works)), repeats).values()
-        times = np.array(list(totals)) / [peer_count, count, count]
-        rows.append([covariance, *(f"{ms:.1f}" for ms in times), f"{times[0] / times[2]:.1f}×"])
-    header = ["Covariance", "evosax (ms)", "Ours in float32 (ms)", "Ours by default (ms)", "Speed"]
+        times = _generation_times(data.x, data.y, settings, count, peer_count, repeats)
+        rows.append([covariance, *_beside_peer(times)])
+    title = f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads"
+    print_table(title, ["Covariance", *PEER_COLUMNS], rows)
+
+
+def growth(root: Path) -> None:
+    rows, options = [], REFERENCE["optimizer_options"] | {"covariance": "diagonal"}
+    for classes, components, samples in (10, 3, 4000), (100, 3, 4000), (10, 16, 4000), (10, 3, 40_000):
+        settings = REFERENCE | {"optimizer_options": options, "n_components": components}
+        times = _generation_times(*clusters(samples, classes), settings, 10, 10, 5)
+        rows.append([classes, components, f"{samples:,}", *_beside_peer(times)])
     print_table(
-        f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads", header, rows
+        "A diagonal generation on generated data", ["Classes", "Components", "Samples", *PEER_COLUMNS], rows
     )
+
+
+def _generation_times(
+    x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int, repeats: int
+) -> np.ndarray:
+    """evosax's, ours in float32, and ours by default."""
+    import peer_evosax
+
+    trainers = [make_trainer(x, y, **settings, kernel=kernel) for kernel in ("float32", "auto")]
+    full = settings["optimizer_options"]["covariance"] == "full"
+    works = [
+        peer_evosax.generations_of(trainers[0], full, peer_count),
+        *(generations_of(t, count) for t in trainers),
+    ]
+    return np.array(list(side_by_side(dict(enumerate(works)), repeats).values())) / [peer_count, count, count]
+
+
+def _beside_peer(times: np.ndarray) -> list[str]:
+    return [*(f"{ms:.1f}" for ms in times), *(f"{times[0] / ms:.1f}×" for ms in times[1:])]
 
 
 @contextmanager
 def released() -> Iterator[str]:
-    """A folder with the first release, from git."""
+    """A folder with the last release, from git."""
     archive = subprocess.check_output(["git", "archive", RELEASED, "softmmp_torch"], cwd=PROJECT)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
@@ -128,6 +155,16 @@ def reasons(root: Path) -> None:
     print_table("A sample, from its raw form", ["Data", "`predict` (µs)", "`explain` (µs)", "Ratio"], rows)
 
 
+def one_row(root: Path) -> None:
+    table = root / "tables" / "penguins.csv"
+    with released() as folder:
+        times = np.median(
+            [[timed_in(home, "one_row", table) for home in (folder, PROJECT)] for _ in range(2)], 0
+        )
+    rows = [[name, f"{ms:.1f}"] for name, ms in zip((RELEASED, "Today"), times, strict=True)]
+    print_table("`assess` of one penguin in a DataFrame", ["Version", "ms"], rows)
+
+
 def features(root: Path) -> None:
     with released() as folder:
         rates = np.median(
@@ -191,4 +228,4 @@ def optimizer(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [generation, fits, reading, reasons, features, em, optimizer])
+    run_parts(__doc__, [generation, growth, fits, reading, reasons, one_row, features, em, optimizer])

@@ -1,4 +1,4 @@
-"""Time a fit or the features with whichever softmmp_torch is on the path. It uses only released names."""
+"""Time a fit, the features or an answer with whichever softmmp_torch is on the path. It uses only released names."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ import time
 import timeit
 
 import numpy as np
+import pandas as pd
 import torch
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
@@ -25,5 +26,15 @@ def features() -> float:
     return len(images) / min(timeit.repeat(lambda: encoder.transform(images), number=1, repeat=4))
 
 
+def one_row(file: str) -> float:
+    """Milliseconds."""
+    table = pd.read_csv(file)
+    model, row = (
+        SoftMMPClassifier(random_state=0).fit(table.iloc[:, 1:], table.iloc[:, 0]),
+        table.iloc[:1, 1:],
+    )
+    return 1000 * float(np.median(timeit.repeat(lambda: model.assess(row), number=1, repeat=300)))
+
+
 if __name__ == "__main__":
-    print(json.dumps({"fit": fit, "features": features}[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps({"fit": fit, "features": features, "one_row": one_row}[sys.argv[1]](*sys.argv[2:])))

@@ -10,6 +10,7 @@ from softmmp_torch.cli import main
 from softmmp_torch.softmmp.kernels import plain
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
+gc.set_threshold(50_000)  # Compilers and exporters are imported later, and make objects by the million.
 
 
 def pytest_collection_finish():

@@ -12,6 +12,7 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
+from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.layout import Layout
 from softmmp_torch.folds import hold_out
@@ -69,6 +70,8 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     encoder, fitted = header["encoder"], header["fitted"]
     if "treatments" in encoder:
         encoder = encoder | {"columns": list(map(_column_2_to_3, encoder["treatments"]))}
+    if encoder["kind"] == "pretrained":
+        encoder = encoder | {"square_crop": True}
     reading = {"transpose_emnist": False} if encoder["version"] == 1 else {}
     header = header | {
         "encoder": encoder,
@@ -128,6 +131,8 @@ def adapt_encoder(encoder: Encoder, checkpoint: Mapping[str, Tensor] | None) -> 
         encoder.set_params(clean_paper=False)
     if first_version(checkpoint) < FORMAT_VERSION and isinstance(encoder, TableEncoder):
         encoder.choose_kind = kind_in_version_1 if first_version(checkpoint) == 1 else kind_in_version_2
+    if first_version(checkpoint) < FORMAT_VERSION and isinstance(encoder, PretrainedFeatures):
+        encoder.square_crop = True
     return encoder
 
 

@@ -284,9 +284,12 @@ class Predictor(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         if isinstance(self.encoder_, TableEncoder) and are_images(X):
             raise ValueError("This model was trained on rows of features, but was given images.")
+        parts = []
         with torch.no_grad():
-            blocks = self._blocks(X, resolve_device(self.device))
-            parts = [ask(self.chain_.like(x), x) for x in blocks]
+            for x in self._blocks(X, resolve_device(self.device)):
+                chain = self.chain_.like(x)
+                with torch.inference_mode():
+                    parts.append(ask(chain, x))
         return [torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)]
 
     def _blocks(self, X: Any, device: torch.device) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 from torch import nn
@@ -112,3 +113,33 @@ def test_gradient_features_point_out_photographs(photos):
 def test_a_16_bit_picture_from_python_is_not_white():
     levels = np.arange(256, dtype=np.uint16).reshape(16, 16)
     assert np.array_equal(np.asarray(as_picture(Image.fromarray(levels * 257)))[..., 0], levels)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [{"crop_mode": "squash"}, {"crop_mode": "border"}, {"input_size": (3, 24, 40)}, {"crop_pct": 1.15}],
+    ids=str,
+)
+def test_a_backbone_gets_the_transform_that_timm_would_give_it(own, photos):
+    timm, network = pytest.importorskip("timm"), small_backbone()
+    network.pretrained_cfg |= {"interpolation": "bicubic"} | own
+    picture = photos[0][0].resize((90, 50))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    wanted = nn.functional.normalize(network(transform(picture)[None]).mean((2, 3))).detach()
+    np.testing.assert_allclose(PretrainedFeatures(network).transform([picture]), wanted, atol=1e-5)
+
+
+def test_a_long_strip_is_not_blown_up():
+    strip = np.zeros((1, 3_000_000, 3), np.uint8)
+    strip[:, 1_499_990:1_500_010] = 200
+    seen, wanted = PretrainedFeatures(small_backbone()).transform([strip, np.full((9, 9, 3), 200, np.uint8)])
+    np.testing.assert_allclose(seen, wanted, atol=1e-5)
+
+
+def test_a_version_2_model_keeps_its_crop_and_its_answers(photos):
+    network, stored = small_backbone(), Path(__file__).parents[1] / "stored"
+    network.load_state_dict(safetensors.torch.load_file(stored / "v2-photos-backbone.safetensors"))
+    network.pretrained_cfg |= {"crop_mode": "squash"}
+    load(stored / "v2-photos.safetensors", features=network).save("again")
+    confidence = load("again", features=network).confidence(photos[0][:4])
+    np.testing.assert_allclose(confidence, [0.9836, 0.9801, 0.9862, 0.9654], atol=1e-3)

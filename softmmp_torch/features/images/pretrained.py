@@ -30,7 +30,7 @@ class PretrainedFeatures(Encoder):
 
     Args:
         backbone: The name of one of timm's models, or any `nn.Module` from `[images, 3, height, width]`
-            to embeddings. A module gets the preprocessing of its `pretrained_cfg`, or else ImageNet's.
+            to embeddings. A module gets timm's transform for its `pretrained_cfg`, or else ImageNet's.
         size: The side that the images are brought to. None takes the backbone's own.
         batch_size: The images held at a time.
         cache: A folder that keeps the embeddings, so that no later fit computes them again.
@@ -39,6 +39,8 @@ class PretrainedFeatures(Encoder):
 
     KIND = "pretrained"
     in_colour = True
+    square_crop = False
+    """Set for a stored model that was trained on the middle square, whatever its backbone asked for."""
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class PretrainedFeatures(Encoder):
     @cached_property
     def backbone_(self) -> Backbone:
         check_number("size", self.size, whole=True, least=8, most=2048, words=[None])
-        return load_backbone(self.backbone, self.size)
+        return load_backbone(self.backbone, self.size, self.square_crop)
 
     @default_torch_state()
     def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
@@ -97,10 +99,11 @@ class PretrainedFeatures(Encoder):
         return super().plain_parameters() | {"backbone": name, "cache": None}
 
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"digest": self.backbone_.digest}
+        return super().to_plain() | {"digest": self.backbone_.digest, "square_crop": self.square_crop}
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.cache, self.backbone = None, getattr(own, "backbone", own) or self.backbone
+        self.square_crop = plain["square_crop"]
         if self.backbone is None:
             raise ValueError(
                 "This model was trained on a backbone of your own, which a file cannot hold. "

@@ -57,9 +57,9 @@ class Column:
     def distinct(self) -> tuple[np.ndarray, list[Any]]:
         """Each row's place in a list of the distinct cells. That list ends with "", for the gaps."""
         try:
-            places, cells = pd.factorize(self.cells)
+            places, cells = self.cells.array.factorize()
         except TypeError:  # Lists and the like have no hash.
-            places, cells = pd.factorize(self.cells.map(str))
+            places, cells = self.cells.map(str).array.factorize()
         values = np.asarray(cells)
         return places % (len(cells) + 1), [*(values if values.dtype.kind == "f" else cells.tolist()), ""]
 

@@ -120,11 +120,8 @@ class TableEncoder(Encoder):
     def parse(self, X: Any) -> np.ndarray:
         """`[rows, columns in use]`: one number for each cell, which is what the ONNX graph takes."""
         table = self.layout_.select(as_table(X))
-        is_numeric = not isinstance(table, pd.DataFrame) or all(
-            map(types.is_numeric_dtype, set(table.dtypes))
-        )
         faults, used = dict[int, str](), self.layout_.used
-        if is_numeric and all(type(kind) is Number and kind.bare for kind in self._used):
+        if all(type(kind) is Number and kind.bare for kind in self._used) and _is_numeric(table):
             numbers = _as_floats(table)
         else:
             numbers, forgiven = np.empty(table.shape, order="F"), self._wanted()
@@ -292,6 +289,10 @@ def as_table(X: Any) -> Any:
 def _is_texts(X: Any) -> bool:
     is_flat = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
     return is_flat and isinstance(next((cell for cell in X if not isinstance(cell, float | None)), None), str)
+
+
+def _is_numeric(table: Any) -> bool:
+    return not isinstance(table, pd.DataFrame) or all(map(types.is_numeric_dtype, set(table.dtypes)))
 
 
 def _as_frame(table: Any) -> pd.DataFrame:
