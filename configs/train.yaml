@@ -5,7 +5,6 @@ defaults:
   - optimizer: hybrid
   - model: softmmp
   - experiment: null
-  - optional experiment_model@model: ${experiment}_${model}
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 

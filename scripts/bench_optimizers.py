@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from common import TABLES, load, load_table, on_each_core, print_table, run_parts
+from sklearn.base import clone
 
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.differences import over_seeds
 from softmmp_torch.runs.launch import compose
+from softmmp_torch.training.estimator import Classifier
 
 OPTIMIZERS = "adam", "hybrid", "cmaes", "gd"
 FACTORS = 0.1, 0.3, 1, 3
@@ -20,13 +22,13 @@ EARLY = 20
 
 
 @functools.cache
-def study(*overrides: str) -> dict[str, Any]:
-    return compose(["experiment=optimizer_study", "device=cpu", *overrides])
+def study(*overrides: str, experiment: str = "optimizer_study") -> Classifier:
+    return build_classifier(compose([f"experiment={experiment}", "device=cpu", *overrides]))
 
 
-def run(root: Path, name: str, seed: int, factor: float, *overrides: str) -> dict[str, Any]:
+def run(root: Path, name: str, seed: int, factor: float, template: Classifier) -> dict[str, Any]:
     data = load_table(name, root, seed) if name in TABLES else load(name, root)
-    model = build_classifier(study(*overrides)).set_params(random_state=seed)
+    model = clone(template).set_params(random_state=seed)
     if model.has_optimizer:
         usual = model.OPTIMIZER_DEFAULTS[model.optimizer]
         model.set_params(
@@ -57,14 +59,14 @@ def soft_mmp(root: Path) -> None:
     cases = [(name, seed, 1) for name in TABLES for seed in (0, 1)]
     cases += [(name, 0, 6) for name in ("satimage", "letter", "usps", "mnist4k")]
     jobs = [
-        (root, name, seed, factor, f"optimizer={optimizer}", f"max_seconds={seconds}")
+        (root, name, seed, factor, study(f"optimizer={optimizer}", f"max_seconds={seconds}"))
         for name, seed, seconds in cases
         for optimizer in OPTIMIZERS
         for factor in FACTORS
     ]
     runs = pd.DataFrame(on_each_core(run, jobs).values())
     starts = pd.DataFrame(
-        on_each_core(run, [(root, name, seed, 1, "max_iter=0") for name, seed, _ in cases]).values()
+        on_each_core(run, [(root, name, seed, 1, study("max_iter=0")) for name, seed, _ in cases]).values()
     )
     errors = chosen(runs, "error").assign(start=starts.groupby("data")["error"].mean())
 
@@ -100,10 +102,13 @@ def soft_mmp(root: Path) -> None:
 
 def hard_thresholds(root: Path) -> None:
     """Madalines have no gradient."""
-    settings = "model=ecoc", "model.network=madaline", "model.hidden=5", "max_seconds=4"
-    racers = [(1, "optimizer=adam"), *((factor, "optimizer=cmaes") for factor in FACTORS)]
+    settings = "model.network=madaline", "model.hidden=5", "max_seconds=4"
+    rule, cmaes = (
+        study(*settings, *own, experiment="optimizer_study_ecoc") for own in ([], ["optimizer=cmaes"])
+    )
+    racers = [(1, rule), *((factor, cmaes) for factor in FACTORS)]
     names = "diabetes", "vehicle", "spambase", "satimage", "pendigits"
-    jobs = [(root, name, seed, *racer, *settings) for name in names for seed in (0, 1) for racer in racers]
+    jobs = [(root, name, seed, *racer) for name in names for seed in (0, 1) for racer in racers]
     errors = chosen(pd.DataFrame(on_each_core(run, jobs).values()), "error")
     rows = [[name, *(f"{errors.loc[name, who]:.1f}" for who in ("rule", "cmaes"))] for name in names]
     print_table("Test error (%)", ["Data", "Madaline rule", "cmaes"], rows)

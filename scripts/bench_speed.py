@@ -1,4 +1,4 @@
-"""Speed on the CPU, each figure beside its peer in the same run. `generation` and `growth` need the extra `bench`."""
+"""Speed on the CPU, each figure beside its peer in the same run. evosax comes with the extra `bench`."""
 
 import io
 import json

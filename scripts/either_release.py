@@ -1,4 +1,4 @@
-"""Time a fit, the features or an answer with whichever softmmp_torch is on the path. It uses only released names."""
+"""Time whichever softmmp_torch is on the path. This uses only released names."""
 
 import json
 import sys

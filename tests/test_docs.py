@@ -24,7 +24,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -38,9 +38,10 @@ def test_the_readme_runs():
 
 
 def test_the_pages_examples_run():
-    assert run_examples("docs/python.md")["accepted"].mean() > 0.5
-    assert run_examples("docs/optimizers.md")["result"].fun.max() < 1e-6
-    assert run_examples("docs/heads.md")["confidence"].shape == (32,)
+    names = run_examples("docs/python.md")
+    assert names["accepted"].mean() > 0.5
+    assert names["result"].fun.max() < 1e-6
+    assert names["confidence"].shape == (32,)
 
 
 def test_the_experiment_file_on_the_commands_page_works(softmmp):

@@ -1,4 +1,4 @@
-"""The layout that docs/contributing.md describes."""
+"""The layout that CONTRIBUTING.md describes."""
 
 import graphlib
 import re
@@ -13,7 +13,7 @@ from softmmp_torch import load
 from softmmp_torch.features.tables import registry as kinds
 from softmmp_torch.maps import registry as maps
 
-SOURCE, PAGE = Path(softmmp_torch.__file__).parent, Path(__file__).parents[1] / "docs" / "contributing.md"
+SOURCE, PAGE = Path(softmmp_torch.__file__).parent, Path(__file__).parents[1] / "CONTRIBUTING.md"
 
 
 def test_imports_go_one_way():

@@ -38,6 +38,11 @@ def build_classifier(config: Config) -> Classifier:
         device=config["device"],
         random_state=config["seed"],
     )
+    if foreign := sorted(_settings(config["model"]).keys() - model.get_params().keys()):
+        raise ValueError(
+            f"model={model.KIND} has no setting {foreign[0]!r}. If an experiment set it, that is for the "
+            "other model: ECOC's are optimizer_study_ecoc and paper_ecoc."
+        )
     model.set_params(**_settings(config["model"]))
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
         model.set_params(metric=_imported("model.metric", model.metric))

@@ -85,7 +85,7 @@ def export(model: Any, path: Path) -> ExportReport:
         require(name, "Export", 'pip install ".[onnx]"') for name in ("onnx", "onnxscript", "onnxruntime")
     )
     graph, (module, inputs, wanted) = model.encoder_.graph(), to_module(model)
-    program = _trace(module, inputs, {0: torch.export.Dim("batch")} | graph.free_axes)
+    program = _trace(module, inputs, {0: "batch"} | graph.free_axes)
     metadata = {"labels": model.classes_.tolist(), "thresholds": _thresholds(model)} | graph.description
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph.all_nodes():

@@ -9,7 +9,6 @@ from scipy.stats import ttest_rel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from softmmp_torch.runs.differences import of_errors, over_seeds
-from softmmp_torch.runs.launch import compose
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.training.budget import Budget
 
@@ -52,13 +51,11 @@ def test_a_study_has_one_start_one_budget_and_paired_differences(softmmp, table)
     assert float(row["test error (points) difference"]) == pytest.approx(gap, abs=1e-4)
 
 
-def test_the_study_suits_either_model_and_gives_way_to_overrides():
-    assert compose([STUDY[0], "model=ecoc"])["model"]["code"] == "class_means"
-    model = compose([STUDY[0], "model.n_components=5"])["model"]
-    assert (model["n_components"], model["covariance"], model["map"]) == (5, "diagonal", "plain")
+def test_the_study_of_the_wrong_model_names_the_right_one(softmmp):
+    assert "optimizer_study_ecoc" in softmmp("train", STUDY[0], "model=ecoc")[2]
 
 
-@pytest.mark.parametrize(("model", "folder", "steps"), [("softmmp", ".", 4), ("ecoc", "batches", 80)])
+@pytest.mark.parametrize(("model", "folder", "steps"), [("", ".", 4), ("_ecoc", "batches", 80)])
 def test_a_resumed_run_has_each_generation_once(model, folder, steps, softmmp, table, monkeypatch):
     original = Monitor._checkpoint
 
@@ -69,8 +66,8 @@ def test_a_resumed_run_has_each_generation_once(model, folder, steps, softmmp, t
         original(self, tensors, always=True)
 
     monkeypatch.setattr(Monitor, "_checkpoint", lose_the_third)
-    settings = f"model={model}", "max_iter=4", "model.check_every=1"
-    assert softmmp("train", "--data", table, *STUDY, *settings, "--out", "run")[0] == 130
+    settings = STUDY[0] + model, STUDY[1], "max_iter=4", "model.check_every=1"
+    assert softmmp("train", "--data", table, *settings, "--out", "run")[0] == 130
     assert softmmp("train", "--resume", "run")[0] == 0
     assert [step for step, _ in points(Path("run", folder))["shift"]] == list(range(steps))
     assert pd.read_csv("run/history.csv")["evaluations"].diff().nunique() == 1

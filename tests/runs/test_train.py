@@ -34,7 +34,7 @@ def events(folder):
 
 @pytest.mark.parametrize(
     "choice",
-    sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml") if "_" not in p.parent.name),
+    sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml")),
 )
 def test_every_config_builds_a_classifier(choice):
     assert ("ecoc" if "ecoc" in choice else "softmmp") == build_classifier(compose([choice])).KIND

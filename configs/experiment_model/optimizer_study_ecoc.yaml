@@ -1,2 +1,0 @@
-# The fixed structure of experiment=optimizer_study.
-code: class_means
