@@ -24,11 +24,12 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 bench: export OMP_WAIT_POLICY = PASSIVE
-bench: export GOMP_SPINCOUNT = 10000
+bench: export GOMP_SPINCOUNT = 1000
 bench: install  ## With idle threads set as the command sets them.
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python scripts/bench_speed.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_commands.py --data-root $(DATA_ROOT)
+	$(BIN)/python scripts/bench_heads.py onnx --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_evaluations.py
 	$(BIN)/python scripts/bench_bbob.py
 	$(BIN)/python scripts/bench_scale.py

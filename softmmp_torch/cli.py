@@ -30,9 +30,9 @@ examples:
   softmmp train --data flowers.csv --label species
   softmmp train -m experiment=optimizer_study optimizer=adam,cmaes,hybrid seed=0,1,2
 """
-WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000"}
+WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 """Torch's idle threads would spin, and slow every run on a busy machine manyfold. So they sleep; though
-only after a moment, or a batch of small decompositions would take thrice as long."""
+only after a moment, or waking them would slow a fit that has the machine to itself by half."""
 INFO = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 COLUMN_FLAGS = {
     "ignore": "leave a column out",

@@ -29,7 +29,8 @@ def of_errors(mistakes: Sequence[tuple[set[str], set[str]]], samples: int) -> Di
     by_seed = over_seeds([(len(own) - len(other)) / samples for own, other in mistakes])
     signs = [dict.fromkeys(own - other, 1) | dict.fromkeys(other - own, -1) for own, other in mistakes]
     by_sample = pd.DataFrame(signs).sum().to_numpy(float) / len(mistakes)
-    variance = max(0, by_sample @ by_sample / samples - by_seed.mean**2) / samples
+    # One disagreement more than was seen, or runs that happen to agree would seem equal for certain.
+    variance = ((by_sample @ by_sample + 1) / samples - by_seed.mean**2) / samples
     return Difference(
         by_seed.mean, float(np.hypot(np.nan_to_num(by_seed.margin), ndtri(QUANTILE) * variance**0.5))
     )

@@ -195,8 +195,8 @@ def test_a_text_model_is_cached_and_its_weights_are_checked(monkeypatch, tmp_pat
     import transformers
 
     words = sorted({word for line in tickets(300)[0] for word in line.split()})
-    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained("tiny")
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+    transformers.BertTokenizer("vocab.txt").save_pretrained("tiny")
     shape = transformers.BertConfig(
         vocab_size=30, hidden_size=32, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
     )

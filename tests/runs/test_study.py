@@ -103,3 +103,7 @@ def test_the_interval_of_an_error_difference_covers_the_truth_though_all_seeds_s
         covered.append(abs(mean) <= margin)
         by_seeds_alone.append(abs(mean) <= over_seeds(-np.diff(wrong.mean(2))[:, 0]).margin)
     assert np.mean(covered) >= 0.95 > 0.85 > np.mean(by_seeds_alone)
+
+
+def test_runs_that_agree_on_a_small_test_set_are_not_known_to_be_equal():
+    assert of_errors([({"a"}, {"a"})] * 3, 100) == pytest.approx((0, 0.0196), abs=1e-4)
