@@ -19,7 +19,8 @@ from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
-EM_ITERATIONS = 10
+EM_ITERATIONS = 5
+"""After the k-means steps. Twice as many gain about 1% of the validation score, for half again the time."""
 BATCH_FLOATS = 2**25
 
 
