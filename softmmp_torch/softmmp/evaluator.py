@@ -1,8 +1,9 @@
 """The population evaluator: all classes × all offspring × all selected samples, tile by tile."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -99,8 +100,11 @@ class Evaluator:
 
     def _tiles(
         self, kernel: Callable[[CandidateBatch, SampleBatch], T], whole: CandidateBatch
-    ) -> Iterator[list[T]]:
-        """For a few problems at a time, what `kernel` makes of each batch of their samples."""
+    ) -> Iterator[Iterator[T]]:
+        """For a few problems at a time, what `kernel` makes of each batch of their samples.
+
+        Nothing that lasts is allocated between two tiles, or the heap would fragment and grow with each.
+        """
         problems, components, rows_each, _ = whole.rows.shape
         samples = max(1, self.lifted.shape[3])  # A process may have been dealt none.
         shape = height, width = tile_shape(samples, components * rows_each, self.lifted.device)
@@ -112,12 +116,14 @@ class Evaluator:
                 ]
                 for rows in slices(problems, height)
             ]
+            for batch in chain(*self.batches[shape]):
+                batch.prepare(coarse=isinstance(kernel, partial) and kernel.func is kernels.in_bfloat16)
         for rows, batches in zip(slices(problems, height), self.batches[shape], strict=True):
             tile = whole if height >= problems else CandidateBatch(*(part[rows] for part in whole))
-            yield [kernel(tile, batch) for batch in batches]
+            yield map(partial(kernel, tile), batches)
 
 
-def _summed(parts: Sequence[Tensor]) -> Tensor:
+def _summed(parts: Iterable[Tensor]) -> Tensor:
     return reduce(torch.add, parts)
 
 

@@ -59,6 +59,10 @@ class SampleBatch:
         """The samples in bfloat16, and the terms of `base` in float32."""
         return self.lifted.bfloat16(), product(self.base, self.lifted)
 
+    def prepare(self, coarse: bool) -> None:
+        """Fill the caches that a kernel will ask for."""
+        _ = self.columns, coarse and self.coarse
+
 
 Kernel = Callable[[CandidateBatch, SampleBatch], Tensor]
 """The loss of each candidate: `[problems, candidates]`."""
