@@ -22,13 +22,13 @@ from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.rounds import trial
+from softmmp_torch.training.rounds import FINALIST_RATIO, has_many_samples, trial
 
 STARTS = "class_means", *DESIGNS
 SEARCHES = "cmaes", "cmaes_reference"
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
-TRIAL_EPOCHS = 2
+TRIAL_EPOCHS, FINALIST_EPOCHS = 2, 6
 MEANS_RIDGE = 0.1
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
@@ -208,19 +208,28 @@ class ECOCClassifier(Classifier):
             )
 
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
-        """Each map gets a short training, with its steps shrinking as in a whole one."""
-        starts = [
-            (each, self._first_code(each.folds, seed))
-            for each in candidates
-            if each.maps[0].NAME != "pooled" or len(candidates) < 3
-        ]
+        """Each map gets a short training, with its steps shrinking as in a whole one.
 
-        def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            trainer = self._make_trainer(candidate.folds, start, seed)
+        A map that separates the classes leads early and then gains little. So it must also beat the best
+        of the others in a longer training.
+        """
+        entrants = [each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3]
+        starts = [self._first_code(each.folds, seed) for each in entrants]
+        if len(entrants) == 1:
+            return entrants[0], starts[0]
+
+        def tried(place: int, epochs: int) -> float:
+            trainer = self._make_trainer(entrants[place].folds, starts[place], seed)
             trainer.plan = replace(trainer.plan, code_share=0)
-            return min(trial(trainer, candidate.folds, TRIAL_EPOCHS, seed))
+            return min(trial(trainer, entrants[place].folds, epochs, seed))
 
-        return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
+        scores = [tried(place, TRIAL_EPOCHS) for place in range(len(entrants))]
+        separates = [each.maps[0].SEPARATES_CLASSES for each in entrants]
+        best, *others = sorted(range(len(scores)), key=scores.__getitem__)
+        rivals = [p for p in others if not separates[p] and scores[p] <= FINALIST_RATIO * scores[best]]
+        if rivals and separates[best] and has_many_samples(entrants[best].folds):
+            best = min(best, rivals[0], key=lambda place: tried(place, FINALIST_EPOCHS))
+        return entrants[best], starts[best]
 
     def _first_code(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code

@@ -12,6 +12,7 @@ from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
+from softmmp_torch.training.rounds import FINALIST_RATIO, has_many_samples
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 ABANDON_RATIO = 2.0
@@ -26,10 +27,6 @@ MAX_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
 TIE_TOLERANCE = 0.02
 """Brier scores within this share of each other count as equal."""
-MIN_SAMPLES_FOR_TRIALS = 3000
-"""With this many samples, copies included, training gains enough to change which start is best."""
-FINALIST_RATIO = 1.25
-"""A map whose start is within this factor of the best may yet overtake it."""
 WORST_SCORE = 1e3
 """Worse than any Brier score."""
 
@@ -165,10 +162,6 @@ def find_finalists(
     best, *others = leaders()
     # A map that has learned to separate the classes leaves training little to gain. Others gain alike.
     return [best, *others] if best.candidate.maps[0].SEPARATES_CLASSES else [best]
-
-
-def has_many_samples(folds: Folds) -> bool:
-    return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:

@@ -24,6 +24,10 @@ from softmmp_torch.training.budget import Budget
 OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
+MIN_SAMPLES_FOR_TRIALS = 3000
+"""With this many samples, copies included, training gains enough to change which start is best."""
+FINALIST_RATIO = 1.25
+"""A map whose start is within this factor of the best may yet overtake it."""
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 SPENT = "evaluations", "seconds"
 RESUME_TOLERANCE = 0.02
@@ -167,6 +171,10 @@ def train(
         started, every = time.perf_counter(), schedule.check_every
         until = min(every * (1 + done // every), total)
         state, done = trainer.advance(state, review, generator, done, until, total), until
+
+
+def has_many_samples(folds: Folds) -> bool:
+    return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
 
 
 def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
