@@ -9,6 +9,7 @@ from torch import nn
 from torchvision import transforms
 
 from softmmp_torch import GradientFeatures, PretrainedFeatures, load
+from softmmp_torch.features.images.backbones import Backbone
 from softmmp_torch.features.images.pretrained import as_picture
 
 
@@ -127,6 +128,13 @@ def test_a_backbone_gets_the_transform_that_timm_would_give_it(own, photos):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     wanted = nn.functional.normalize(network(transform(picture)[None]).mean((2, 3))).detach()
     np.testing.assert_allclose(PretrainedFeatures(network).transform([picture]), wanted, atol=1e-5)
+
+
+def test_an_exported_graph_is_told_how_to_crop():
+    network = small_backbone()
+    network.pretrained_cfg |= {"crop_mode": "squash", "input_size": (3, 24, 40), "crop_pct": 0.5}
+    told = Backbone(network, size=None).preprocessing
+    assert (told["crop_mode"], told["resize"], told["crop"]) == ("squash", [48, 80], [24, 40])
 
 
 def test_a_long_strip_is_not_blown_up():
