@@ -139,9 +139,16 @@ def test_refining_lowers_the_loss_in_place(kind, method):
     assert result.fun < before
 
 
-def test_a_state_dict_of_the_released_head_gives_its_answers():
-    stored = safetensors.torch.load_file(Path(__file__).parents[1] / "stored" / "v2-softmmp-head.safetensors")
-    (head := SoftMMPHead(5, 3, 2)).load_state_dict(group(stored, "state"))
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("v2-softmmp", SoftMMPHead(5, 3, 2)),
+        ("v3-ecoc", ECOCHead(5, make_code("one_per_class", 3), hidden=2, learn_code=True)),
+    ],
+)
+def test_a_state_dict_of_a_released_head_gives_its_answers(name, head):
+    stored = safetensors.torch.load_file(Path(__file__).parents[1] / "stored" / f"{name}-head.safetensors")
+    head.load_state_dict(group(stored, "state"))
     wanted = stored["scores"], stored["confidence"]
     torch.testing.assert_close(head.assess(stored["inputs"]), wanted, atol=1e-4, rtol=1e-4)
 

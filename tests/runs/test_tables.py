@@ -132,12 +132,22 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
 
 @pytest.mark.parametrize(
     ("run", "train_error"),
-    [("v1-softmmp", 0.025), ("v1-ecoc", 0.125), ("v2-softmmp", 0.141), ("v2-ecoc", 0.181)],
+    [
+        ("v1-softmmp", 0.025),
+        ("v1-ecoc", 0.125),
+        ("v2-softmmp", 0.141),
+        ("v2-ecoc", 0.181),
+        ("v3-softmmp", 0),
+        ("v3-ecoc", 0.153),
+        ("v3-network", 0),
+        ("v3-stream", 0),
+    ],
 )
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, softmmp, monkeypatch):
     """The errors are those with which that release finished these runs."""
-    runpy.run_path(str(STORED / "tables.py"))["orders"]().to_csv("orders.csv", index=False)
+    for name in "orders", "ledger", "points":
+        runpy.run_path(str(STORED / "tables.py"))[name]().to_csv(f"{name}.csv", index=False)
     rows = (
         ",".join([str(i), *(f"{v:.4f}" for v in blobs[0][i]), ["1", "2", "10"][blobs[1][i]]])
         for i in range(300)
@@ -150,7 +160,8 @@ def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, so
         patch.setattr(Checkpoints, "write", interrupted(Checkpoints.write))
         assert softmmp("train", "--resume", "run")[0] == 130
     status, _, errors = softmmp("train", "--resume", "run")
-    assert (status, "Resuming at iteration 2" in errors) == (0, True), errors
+    place = "the network map at step 150" if run in ("v3-network", "v3-stream") else "at iteration 2"
+    assert (status, f"Resuming {place}" in errors) == (0, True), errors
     assert load("run").history_[-1]["error/train"] == pytest.approx(train_error, abs=0.03)
 
 

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,22 @@ def test_files_of_every_format_version_still_give_their_answers(name):
         assert answers["threshold"] is None or model.reject_threshold(0.2) == pytest.approx(
             answers["threshold"], rel=1e-9
         )
+
+
+@pytest.mark.parametrize("name", json.loads((STORED / "table_answers.json").read_text()))
+def test_stored_models_of_tables_keep_their_answers_and_their_promises(name):
+    answers = json.loads((STORED / "table_answers.json").read_text())[name]
+    table = runpy.run_path(str(STORED / "tables.py"))[answers["table"]]()
+    x, y = table.drop(columns="kind"), table["kind"]
+    load(STORED / f"{name}.safetensors").save("again")
+    for model in load(STORED / f"{name}.safetensors"), load("again"):
+        proba, confidence = model.assess(x[:8])
+        np.testing.assert_allclose(proba, answers["proba"], atol=1e-4)
+        np.testing.assert_allclose(confidence, answers["confidence"], atol=1e-4)
+        assert model.predict(x[:8]).tolist() == answers["labels"]
+        assert model.reject_threshold(0.2) == pytest.approx(answers["threshold"], rel=1e-9)
+        assert model.predict_set(x[:8], 0.2).tolist() == answers["sets"]
+        assert [model.drift(rows).alarm for rows in (x, x[y == y[0]])] == answers["drift"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The generated table that the stored version 2 run and model were trained on."""
+"""The generated tables that the stored runs and models of versions 2 and 3 were trained on."""
 
 import numpy as np
 import pandas as pd
@@ -20,3 +20,35 @@ def orders(rows=160):
             "kind": np.array(["low", "mid", "top"])[y],
         }
     )
+
+
+def ledger(rows=160):
+    """With columns that version 3 took for other kinds than they are, and some that it had right."""
+    rng = np.random.default_rng(1)
+    y = np.arange(rows) % 2
+    hours = rng.integers(0, 60, rows) * 24 + 3 + 9 * y + rng.integers(0, 9, rows)
+    moments = pd.Timestamp("2024-01-01", tz="Asia/Tokyo") + pd.to_timedelta(hours, "h")
+    return pd.DataFrame(
+        {
+            "size": np.where(rng.random(rows) < 0.03, np.nan, (rng.normal(size=rows) + y).round(2)),
+            "value_at_risk": rng.integers(10**9, 15 * 10**8, rows),
+            "created_at": 1_704_067_200 + 3600 * hours,
+            "booked": moments,
+            "due": (moments + pd.Timedelta(days=9)).strftime("%d/%m/%y"),
+            "payee": [f"{['ALDI', 'SHELL'][k]}{rng.integers(10**4, 10**5)}" for k in y],
+            "shop": [f"s{n}" for n in rng.integers(0, 40, rows) * 2 + y],
+            "kind": np.array(["food", "fuel"])[y],
+        }
+    )
+
+
+def reviews(rows=60):
+    rng = np.random.default_rng(2)
+    words = np.array([["good", "fine", "ok", "so"], ["bad", "poor", "ok", "so"]])
+    texts = [" ".join(rng.choice(words[n % 2], 5)) for n in range(rows)]
+    return pd.DataFrame({"text": texts, "kind": np.arange(rows) % 2})
+
+
+def points(rows=1200):
+    x = np.random.default_rng(3).normal(size=(rows, 2)).round(3)
+    return pd.DataFrame(x, columns=["a", "b"]).assign(kind=np.where(x.prod(1) > 0, "same", "other"))

@@ -1,0 +1,60 @@
+seed: 0
+device: auto
+max_iter: 4
+max_evaluations: null
+max_seconds: null
+checkpoint_seconds: 0
+data:
+  root: scratch
+  download: true
+  test_fraction: 0.2
+  max_rows: 100000
+  per_class: null
+  name: digits.npz
+  path: digits.npz
+  test_path: null
+  label: null
+  groups: null
+  ignore: []
+  categorical: []
+  numeric: []
+  text: []
+  text_model: null
+  decimal: null
+features:
+  name: gradient
+  grid: 2
+  deslant: true
+  distortion: 0.06
+  image_shape: null
+  clean_paper: true
+optimizer:
+  name: adam
+  lr: 0.01
+model:
+  name: ecoc
+  code: learned
+  start_code: class_means
+  n_bits: 3
+  hidden: 2
+  decoding: euclidean
+  network: mlp
+  code_objective: margin
+  regularization: 0.8
+  flip_threshold: 0.0
+  variance: 1.5
+  code_share: 0.5
+  epoch_size: null
+  batch_size: 256
+  weight_decay: 1.0e-05
+  check_every: 2
+  patience: 5
+  keep: last
+  validation_fraction: 0.5
+  class_weight: null
+  metric: error
+  costs: null
+  map: plain
+  scaling: auto
+  n_features: 4
+  n_distortions: 1
