@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import timeit
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,24 +29,17 @@ from softmmp_torch.data.samples import Query
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
 
-PROJECT, RELEASED = Path(__file__).parents[1], "1384954"
-PEER_COLUMNS = (
-    "evosax (ms)",
-    "Ours in float32 (ms)",
-    "Ours by default (ms)",
-    "Speed in float32",
-    "Speed by default",
-)
+PROJECT, RELEASED = Path(__file__).parents[1], "81f2f97"
+PEER_COLUMNS = "evosax (ms)", "Ours (ms)", "Speed"
 
 
 def generation(root: Path) -> None:
     data, rows = load_features("mnist4k", root), []
-    for covariance, count, peer_count, repeats in ("diagonal", 50, 50, 9), ("full", 50, 5, 3):
-        settings = REFERENCE | {
-            "optimizer_options": REFERENCE["optimizer_options"] | {"covariance": covariance}
-        }
-        times = _generation_times(data.x, data.y, settings, count, peer_count, repeats)
-        rows.append([covariance, *_beside_peer(times)])
+    for covariance, peer_count in ("diagonal", 50), ("full", 5):
+        options = REFERENCE["optimizer_options"] | {"covariance": covariance}
+        rows.append(
+            [covariance, *_beside_peer(data.x, data.y, {"optimizer_options": options}, 50, peer_count)]
+        )
     title = f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads"
     print_table(title, ["Covariance", *PEER_COLUMNS], rows)
 
@@ -53,31 +47,48 @@ def generation(root: Path) -> None:
 def growth(root: Path) -> None:
     rows, options = [], REFERENCE["optimizer_options"] | {"covariance": "diagonal"}
     for classes, components, samples in (10, 3, 4000), (100, 3, 4000), (10, 16, 4000), (10, 3, 40_000):
-        settings = REFERENCE | {"optimizer_options": options, "n_components": components}
-        times = _generation_times(*clusters(samples, classes), settings, 10, 10, 5)
-        rows.append([classes, components, f"{samples:,}", *_beside_peer(times)])
+        settings = {"optimizer_options": options, "n_components": components}
+        times = _beside_peer(*clusters(samples, classes), settings, 10, 10)
+        rows.append([classes, components, f"{samples:,}", *times])
     print_table(
         "A diagonal generation on generated data", ["Classes", "Components", "Samples", *PEER_COLUMNS], rows
     )
 
 
-def _generation_times(
-    x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int, repeats: int
-) -> np.ndarray:
-    """evosax's, ours in float32, and ours by default."""
+def _beside_peer(x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int) -> list[str]:
+    """Medians of five runs, each of `count` generations."""
     import peer_evosax
 
-    trainers = [make_trainer(x, y, **settings, kernel=kernel) for kernel in ("float32", "auto")]
-    full = settings["optimizer_options"]["covariance"] == "full"
-    works = [
-        peer_evosax.generations_of(trainers[0], full, peer_count),
-        *(generations_of(t, count) for t in trainers),
-    ]
-    return np.array(list(side_by_side(dict(enumerate(works)), repeats).values())) / [peer_count, count, count]
+    trainer, full = (
+        make_trainer(x, y, **REFERENCE | settings),
+        settings["optimizer_options"]["covariance"] == "full",
+    )
+    works = {
+        "peer": peer_evosax.generations_of(trainer, full, peer_count),
+        "ours": generations_of(trainer, count),
+    }
+    theirs, ours = np.array(list(side_by_side(works, 5).values())) / [peer_count, count]
+    return [f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}×"]
 
 
-def _beside_peer(times: np.ndarray) -> list[str]:
-    return [*(f"{ms:.1f}" for ms in times), *(f"{times[0] / ms:.1f}×" for ms in times[1:])]
+def compiled(root: Path) -> None:
+    """A small table: 15 classes, 8 features and 600 samples."""
+    settings, rows = {"n_components": 2, "rival_weight": 1.0}, []
+    for optimizer in "hybrid", "adam":
+        trainers = (
+            make_trainer(*clusters(600, 15, 8), optimizer=optimizer, compile=c, **settings)
+            for c in (False, True)
+        )
+        usual, fused = (generations_of(trainer, 20) for trainer in trainers)
+        waited = timeit.timeit(fused, number=1)
+        torch.testing.assert_close(fused().x, usual().x, rtol=0, atol=1e-3)
+        before, after = (ms / 20 for ms in side_by_side({"usual": usual, "fused": fused}, 25).values())
+        rows.append([optimizer, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}×", f"{waited:.0f}"])
+    print_table(
+        "A step on a small table",
+        ["Optimizer", "Default (ms)", "Compiled (ms)", "Speed", "Compiling (s)"],
+        rows,
+    )
 
 
 @contextmanager
@@ -228,4 +239,6 @@ def optimizer(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [generation, growth, fits, reading, reasons, one_row, features, em, optimizer])
+    run_parts(
+        __doc__, [generation, growth, compiled, fits, reading, reasons, one_row, features, em, optimizer]
+    )

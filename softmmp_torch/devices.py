@@ -38,13 +38,6 @@ def _runs_here(card: int) -> bool:
     return True
 
 
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether products in bfloat16 run in hardware. Emulated, they are slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
 class _ProcessState:
     """The default type and TF32 are the whole process's. So the first thread in sets them, and the last
     one out puts them back."""

@@ -6,7 +6,7 @@ its `shard` and the results are added up, so all ranks go on from the same numbe
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -73,16 +73,34 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def sum_over_ranks(part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """The sum of every rank's `part(x)`, with the sum's gradient."""
+def all_reduce_many(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`all_reduce` of each, in one message."""
     if _ranks == 1:
-        return part(x)
-    if not x.requires_grad:
-        return all_reduce(part(x))
-    x = x.view_as(x)
-    x.register_hook(all_reduce)
-    own = part(x)
-    return all_reduce(own.detach()) + (own - own.detach())
+        return list(tensors)
+    sums = all_reduce(torch.cat([each.flatten() for each in tensors])).split([t.numel() for t in tensors])
+    return [total.view_as(like) for total, like in zip(sums, tensors, strict=True)]
+
+
+def averaged(objective: Any) -> Any:
+    """The mean of the ranks' objectives, with the short cuts that this rank's has."""
+    return objective if _ranks == 1 else _Averaged(objective)
+
+
+class _Averaged:
+    def __init__(self, objective: Any) -> None:
+        self.objective = objective
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not x.requires_grad:
+            return all_reduce(self.objective(x)) / _ranks
+        x = x.view_as(x)
+        x.register_hook(all_reduce)  # Every rank gets the gradient of the whole sum.
+        own = self.objective(x)
+        return (all_reduce(own.detach()) + (own - own.detach())) / _ranks
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        method = getattr(self.objective, name)
+        return lambda *arguments: all_reduce(method(*arguments)) / _ranks
 
 
 def map_samples(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -39,9 +39,12 @@ def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch
 
 
 def group(
-    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu"
+    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str | None = None
 ) -> dict[str, Tensor]:
-    """Copies of the tensors whose names start with `prefix`, by the rest of their names."""
+    """Copies of the tensors whose names start with `prefix`, by the rest of their names.
+
+    Without a `device`, each stays where it is.
+    """
     names = (name for name in tensors if name.startswith(f"{prefix}."))
     return {name.removeprefix(f"{prefix}."): tensors[name].to(device, copy=True) for name in names}
 

@@ -7,10 +7,17 @@ from sklearn.datasets import load_digits, make_blobs
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
-from softmmp_torch.softmmp.kernels import plain
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
 gc.set_threshold(50_000)  # Compilers and exporters are imported later, and make objects by the million.
+# The first backward pass starts a thread for each device known by then, a simulated or a compiler's fake one
+# too. Autograd would then refuse to run in the processes that some tests fork.
+torch.ones((), requires_grad=True).backward()
+
+
+def pytest_collection_modifyitems(items):
+    """The simulated card stays torch's accelerator for good, so its tests come last."""
+    items.sort(key=lambda item: bool({"card", "simulated_card"} & set(getattr(item, "fixturenames", ()))))
 
 
 def pytest_collection_finish():
@@ -48,12 +55,6 @@ def quick(request):
         return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings)
 
     return build
-
-
-@pytest.fixture
-def torch_kernel(monkeypatch):
-    """The CPU evaluates offspring in torch alone, as a card does."""
-    monkeypatch.setattr("softmmp_torch.softmmp.numba_kernel.finish", plain)
 
 
 @pytest.fixture

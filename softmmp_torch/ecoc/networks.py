@@ -60,28 +60,27 @@ class Perceptrons:
         return weights.unflatten(1, (self.hidden, -1)), biases, out_weights, out_biases[:, 0]
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
-        return _step(self.optimizer, BatchLoss(self, batch), state, generator, step, pace)
+        return _step(
+            self.optimizer, distributed.averaged(BatchLoss(self, batch)), state, generator, step, pace
+        )
 
 
 class BatchLoss:
-    """The M-step's objective on one batch."""
+    """The M-step's objective on this process's share of one batch."""
 
     def __init__(self, networks: Perceptrons, batch: Batch) -> None:
-        self.networks, (self.folds, self.samples, _) = networks, batch.x.shape
+        self.networks, self.folds = networks, len(batch.x)
+        self.samples = batch.x.shape[1] / distributed.world_size()
         self.inputs = distributed.shard(functional.pad(batch.x, (0, 1), value=1).mT)
         self.targets, self.weights = (
             distributed.shard(each)[:, None] for each in (batch.targets, batch.weights)
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        height = max(1, CPU_TILE // (len(x) * self.networks.hidden * self.samples))
-
-        def of_data(x: Tensor) -> Tensor:
-            parts = (bit_losses(self._forward(part)[0], self.targets) for part in x.split(height, dim=1))
-            return torch.cat([part @ self.weights.mT for part in parts], dim=1)[..., 0]
-
-        penalty = self.networks.weight_decay * x.square().sum(2)
-        return distributed.sum_over_ranks(of_data, x) / self.samples + penalty
+        height = max(1, int(CPU_TILE / (len(x) * self.networks.hidden * self.samples)))
+        parts = (bit_losses(self._forward(part)[0], self.targets) for part in x.split(height, dim=1))
+        of_data = torch.cat([part @ self.weights.mT for part in parts], dim=1)[..., 0]
+        return of_data / self.samples + self.networks.weight_decay * x.square().sum(2)
 
     def gradient(self, x: Tensor) -> Tensor:
         """Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work."""
@@ -91,7 +90,7 @@ class BatchLoss:
         sums = (passed @ self.inputs.mT).view_as(neurons)
         of_neurons, of_out_weights = sums * out_weights[..., None], (sums * neurons).sum(2)
         parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, slope.sum(2)
-        of_data = distributed.all_reduce(torch.cat(parts, dim=1)).div_(self.samples)
+        of_data = torch.cat(parts, dim=1).div_(self.samples)
         return of_data.add_(x, alpha=2 * self.networks.weight_decay)
 
     def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

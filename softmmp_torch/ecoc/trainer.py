@@ -95,7 +95,7 @@ class ECOCTrainer:
     ) -> ECOCState:
         plan = self.plan = replace(self.plan, epochs=total or self.plan.epochs)
         steps = range(done * plan.batches, until * plan.batches)
-        self.trace = Trace(self.networks.optimizer, steps, self.bits, state.code)
+        self.trace = Trace(self.networks.optimizer, steps, self.bits)
         state = replace(state, flips=torch.zeros_like(state.flips))
         for epoch in range(done, until):
             targets = state.code[self.folds.labels]

@@ -22,13 +22,13 @@ class Batch(NamedTuple):
     weights: Tensor
     """`[folds, samples]`, with 0 where a fold holds a sample out."""
     share: float
-    """Of the whole batch, times the count of ranks, whose gradients are averaged."""
+    """Of the whole batch. The ranks' gradients are added up with these weights."""
 
 
 def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
     """Those after number `done`. Each depends only on its number, so that a fit can resume anywhere."""
     for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
-        yield Batch(x, labels, weights, len(labels) * distributed.world_size() / size)
+        yield Batch(x, labels, weights, len(labels) / size)
 
 
 def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:

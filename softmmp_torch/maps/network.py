@@ -4,7 +4,7 @@ It holds no training samples, and learns in mini-batches. So it alone can use mo
 """
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -123,6 +123,7 @@ class Learner(nn.Module):
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
         with torch.random.fork_rng(devices=[]):
             self.head = SoftMMPHead(outputs, classes).stacked(data.folds.n_folds)
+        self.head.sums_across_ranks = distributed.world_size() > 1  # Any other process group is the user's.
         self.register_buffer("decay", torch.tensor(FIRST_DECAY))
         self.register_buffer("best", torch.full((2,), torch.inf))
 
@@ -185,8 +186,8 @@ class AdamW:
         self.parameters, self.decayed = parameters, decayed
         self.moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
 
-    def step(self, number: int, rate: float, decay: float) -> None:
-        moments, slopes = list(self.moments.values()), [cast(Tensor, p.grad) for p in self.parameters]
+    def step(self, slopes: list[Tensor], number: int, rate: float, decay: float) -> None:
+        moments = list(self.moments.values())
         means, squares = moments[: len(slopes)], moments[len(slopes) :]
         torch._foreach_mul_(self.decayed, math.exp(-rate * decay))
         torch._foreach_lerp_(means, slopes, 1 - MOMENTUM)
@@ -213,20 +214,16 @@ def _train(data: MapData) -> Perceptron:
         for name, moment in optimizer.moments.items():
             moment.copy_(data.resume[f"moments.{name}"])
         done = int(data.resume["map_step"])
-    together: nn.Module = learner
-    if distributed.world_size() > 1:
-        together = nn.parallel.DistributedDataParallel(learner, broadcast_buffers=False)
     held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
     unseen = torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]) if len(held) else None
 
     decay = float(learner.decay)
     for step, batch in enumerate(batches(data, size, done, steps), start=done + 1):
-        learner.zero_grad()
         with torch.enable_grad(), distributed.connected():
-            losses = together(batch)
-            (losses.sum() * batch.share).backward()
+            losses = learner(batch)
+            gradients = torch.autograd.grad(losses.sum() * batch.share, optimizer.parameters)
         cycle = min(step / steps / WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
-        optimizer.step(step, LEARNING_RATE * cycle, decay)
+        optimizer.step(distributed.all_reduce_many(gradients), step, LEARNING_RATE * cycle, decay)
         if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
             scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
             if unseen is not None:

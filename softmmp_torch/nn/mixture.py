@@ -48,12 +48,11 @@ class Frames:
         z = self.turn(x) if self.shared else (x - self.centres[..., None]).contiguous()
         return statistics(z, full=not self.shared)
 
-    def lift_diagonal(self, x: Tensor, out: Tensor) -> None:
-        """Write [z², z, 1] in each set of axes to `[mixtures, sets, statistics, samples]`."""
-        size = self.centres.shape[1]
-        z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(1, (-1, size))
-        torch.mul(z, z, out=out[:, :, :size])
-        out[:, :, size:-1], out[:, :, -1] = z, 1
+    def in_each_set(self, x: Tensor) -> Tensor:
+        """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own samples."""
+        return matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(
+            1, self.axes.shape[1:3]
+        )
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
         """`lifted_log_density(expressed, self.lift(x))`, for samples that are not needed again."""

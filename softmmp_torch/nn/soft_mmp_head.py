@@ -49,6 +49,8 @@ class SoftMMPHead(Head):
 
     sums: Tensor
     """`[classes, features + 2]`: fading sums of the features, of their mean square, and of 1."""
+    sums_across_ranks = True
+    """Whether `loss` shares its statistics with the other ranks of torch's process group, if there is one."""
 
     def __init__(self, in_features: int, n_classes: int, n_components: int = 1) -> None:
         super().__init__()
@@ -130,7 +132,7 @@ class SoftMMPHead(Head):
         Without it, the backbone would go on shifting and stretching its output, which the head undoes.
         """
         rows = torch.cat([x, x.square().mean(-1, keepdim=True), torch.ones_like(x[..., :1])], dim=-1)
-        sums = across_ranks(own.mT @ rows)
+        sums = across_ranks(own.mT @ rows) if self.sums_across_ranks else own.mT @ rows
         with torch.no_grad():
             new = sums.where(sums.isfinite().all(-1, keepdim=True), 0)
             self.sums.mul_((-new[..., -1:] / RUNNING_SAMPLES).exp()).add_(new)

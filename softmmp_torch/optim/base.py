@@ -31,7 +31,7 @@ class State:
     """`[problems]`: true once a problem has met the stop rule. It then stays where it is."""
 
     def is_routine(self, iteration: int) -> bool:
-        """Whether step number `iteration` runs the same operations as most others, so can be replayed."""
+        """Whether step number `iteration` runs the same operations as most others, so can be compiled."""
         return True
 
     def describe(self, problems: slice) -> dict[str, Tensor]:

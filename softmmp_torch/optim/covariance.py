@@ -71,7 +71,7 @@ class FullCovariance:
     queued_steps: Tensor
     """`[problems, generations, vectors, parameters]`."""
     slot: Tensor
-    """The next place in the queue. A Python number would be frozen into a CUDA graph."""
+    """The next place in the queue. A Python number would be frozen into a compiled step."""
 
     @classmethod
     def identity(cls, x0: Tensor, generations: int, vectors: int) -> "FullCovariance":
@@ -114,8 +114,11 @@ class FullCovariance:
         return _spread(self.scales[problems, 0], reaches_free)
 
     def is_due(self, iteration: int) -> bool:
-        """Whether this generation fills the queue, and must end with `renew`."""
-        return iteration % self.queued_weights.shape[1] == 0
+        """Whether this generation fills the queue, and must end with `renew`.
+
+        A traced step has a tensor for its number, and only stands for generations that do not.
+        """
+        return not isinstance(iteration, Tensor) and iteration % self.queued_weights.shape[1] == 0
 
     def renew(self) -> None:
         self._fold_queue()

@@ -157,10 +157,10 @@ class Search:
             flat = (spread == 0) & (self.scale == 0) & (self.age <= MAX_SIGMA_EXPANSIONS)
             # The mean was fine, so the steps were too long. But steps made short prove no convergence.
             shrink, regrow = lost & (self.shrinkage > MIN_SIGMA_SHARE), close & ~lost & (self.shrinkage < 1)
-            factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(state.sigma)
+            factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(self.scale)
             self.shrinkage = (self.shrinkage * factor).clamp(max=1)
             changes: dict[str, Any] = {
-                "sigma": state.sigma * factor[:, None],
+                "sigma": state.sigma * factor[:, None].to(state.sigma),
                 "x": self.state.x.where((flat | lost)[:, None], state.x),
             }
             stopped = (close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES)

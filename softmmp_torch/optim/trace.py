@@ -7,51 +7,55 @@ from torch import Tensor
 
 from softmmp_torch.optim.base import Objective, Optimizer, State, gradient
 
-COLUMNS = "evaluations", "best", "median", "sigma", "spread", "selected_step", "shift"
+Row = dict[str, Tensor]
+"""One step's count of evaluations, and its figures for each problem."""
 
 
 class Trace:
     """Stands in for `optimizer` during `steps`, and keeps a row for each on the device.
 
-    A row holds the means over the first `problems`. Its place is a tensor, so a CUDA graph can replay this.
+    The rows describe the first `problems`, which are those of the model rather than of its validation folds.
     """
 
-    def __init__(self, optimizer: Optimizer, steps: range, problems: int, like: Tensor) -> None:
-        self.optimizer, self.steps, self.problems = optimizer, steps, problems
-        self.rows = like.new_full((len(steps), len(COLUMNS), problems), torch.nan)
-        self.place, self.blank = like.new_zeros(1, dtype=torch.long), like.new_full((problems,), torch.nan)
+    def __init__(self, optimizer: Optimizer, steps: range, problems: int) -> None:
+        self.optimizer, self.steps, self.problems, self.rows = optimizer, steps, problems, list[Row]()
 
     def init(self, x0: Tensor, free: Tensor) -> State:
         return self.optimizer.init(x0, free)
 
     def step(self, objective: Objective, state: State, generator: torch.Generator, iteration: int) -> State:
+        state, row = self.observe(objective, state, generator, iteration)
+        self.rows.append(row)
+        return state
+
+    def observe(
+        self, objective: Objective, state: State, generator: torch.Generator, iteration: int
+    ) -> tuple[State, Row]:
+        """Take a step, and return its row rather than keep it."""
         first = slice(self.problems)
         before, watched = state.x[first].clone(), WatchedObjective(objective)
         state = self.optimizer.step(watched, state, generator, iteration)
 
-        figures = {"evaluations": torch.full_like(self.blank, watched.evaluations)}
+        row = {"evaluations": before.new_full((), max(1, watched.evaluations))}
         selected = after = state.x[first]
         if watched.descended_from is not None:
             selected = watched.descended_from[first]
-            figures["shift"] = (after - selected).norm(dim=1)
+            row["shift"] = torch.linalg.vector_norm(after - selected, dim=1)
         if watched.losses is not None:
-            losses = watched.losses[first].nan_to_num(torch.inf)
-            figures |= {"best": losses.amin(1), "median": losses.sort().values[:, losses.shape[1] // 2]}
-            figures["selected_step"] = (selected - before).norm(dim=1)
-        figures |= state.describe(first)
-        row = torch.stack([figures.get(name, self.blank) for name in COLUMNS])
-        self.rows.index_copy_(0, self.place, row[None].to(self.rows))
-        self.place.add_(1)
-        return state
+            losses = watched.losses[first].nan_to_num(torch.inf).sort().values
+            row |= {"best": losses[:, 0], "median": losses[:, losses.shape[1] // 2]}
+            row["selected_step"] = torch.linalg.vector_norm(selected - before, dim=1)
+        return state, row | {name: value.clone() for name, value in state.describe(first).items()}
 
     def read(self) -> tuple[int, dict[str, list[float]]]:
-        """The evaluations of each problem, at least one a step; and the columns that this optimizer has."""
-        evaluations, *columns = self.rows.mean(2).T.cpu()
-        named = zip(COLUMNS[1:], columns, strict=True)
-        return (
-            int(evaluations.nan_to_num(1).clamp(min=1).round().long().sum()),
-            {name: column.tolist() for name, column in named if not column.isnan().all()},
-        )
+        """The evaluations of each problem, at least one a step; and each figure's mean over the problems."""
+        if not self.rows:  # A rule that needs no optimizer took the steps.
+            return len(self.steps), {}
+        blank = self.rows[0]["evaluations"].new_full((self.problems,), torch.nan)
+        names = {name: None for row in self.rows for name in row if name != "evaluations"}
+        columns = {name: torch.stack([row.get(name, blank) for row in self.rows]).mean(1) for name in names}
+        evaluations = torch.stack([row["evaluations"] for row in self.rows]).long().sum()
+        return int(evaluations), {name: column.tolist() for name, column in columns.items()}
 
 
 class WatchedObjective:

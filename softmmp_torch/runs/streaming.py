@@ -87,7 +87,7 @@ class ShardStream:
                         sides.reindex(self._units(block), fill_value=-1).to_numpy(),
                         classes.get_indexer(block.y),
                     )
-                    features = self.encoder.encode(block.x, torch.device("cpu"))
+                    features = self.encoder.encode(block.x, data.features.device).cpu()
                 except BadCells as error:
                     row, fault = min(error.faults.items())
                     raise ValueError(

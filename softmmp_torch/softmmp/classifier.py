@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch import distributed
 from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import seeded
@@ -18,8 +17,8 @@ from softmmp_torch.folds import Folds
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
+from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.descent import Adam
-from softmmp_torch.softmmp.evaluator import KERNELS, choose_kernel
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
@@ -85,10 +84,11 @@ class SoftMMPClassifier(Classifier):
             mistake in a round, each unaware of the other, and would overshoot.
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
-        kernel: How offspring are evaluated: in "float32", as differences in "bfloat16", or fused by
-            "triton", which has not yet run on a real card. "auto" takes bfloat16 where that is fast.
-        compile: Whether `torch.compile` fuses the fitness. Compiling takes a while, so it suits long runs.
-        cuda_graph: Whether generations are replayed as a CUDA graph. Not yet run on a real card.
+        kernel: How a GPU evaluates offspring: in "float32", as "auto" does; as differences in "bfloat16"; or
+            fused by "triton". The CPU has one compiled kernel, in float32.
+        compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits long
+            runs.
+        cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real card.
         check_every: Iterations between reviews, which validate and select anew.
 
     The other arguments, and the fitted attributes, are described in `Classifier`.
@@ -200,7 +200,7 @@ class SoftMMPClassifier(Classifier):
         for name in "rival_weight", "beta_penalty", "start_penalty":
             check_number(name, getattr(self, name), least=0)
         check_choice("covariance", self.covariance, ("auto", "diagonal", "full"))
-        check_choice("kernel", self.kernel, KERNELS)
+        check_choice("kernel", self.kernel, ("auto", "float32", "bfloat16", "triton"))
         check_choice("priors", self.priors, ("empirical", "uniform"))
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
@@ -222,9 +222,7 @@ class SoftMMPClassifier(Classifier):
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
             """By Adam, so that every optimizer gets the same start. A whole fit gains twice as much."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
-            trainer = replace(
-                self._make_trainer(candidate.folds, start, seed), optimizer=adam, cuda_graph=False
-            )
+            trainer = replace(self._make_trainer(candidate.folds, start, seed), optimizer=adam, compiled=None)
             before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)
             return before - 2 * max(0, before - after)
 
@@ -268,16 +266,20 @@ class SoftMMPClassifier(Classifier):
             fits, floor, start["log_kappa"], start["log_beta"], start["pivot"], self.scaled_search
         )
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
-        if self.cuda_graph and (
-            not folds.x.is_cuda or distributed.world_size() > 1 or self.optimizer == "cmaes_reference"
-        ):
-            raise ValueError("cuda_graph needs one process on a GPU, and any optimizer but cmaes_reference.")
+        if self.cuda_graph and not folds.x.is_cuda:
+            raise ValueError("cuda_graph needs a GPU.")
         if self.kernel == "triton" and not folds.x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError("kernel='triton' needs a GPU.")
-        optimizer = self.make_optimizer()
-        kernel = choose_kernel(self.kernel, self.compile, 2 * folds.x.shape[-1] + 1, folds.x.device)
+        compiled = CompiledSteps(self.compile, self.cuda_graph) if self.compile or self.cuda_graph else None
         return SoftMMPTrainer(
-            folds, space, loss, optimizer, self.data_selection, self.damping, kernel, self.cuda_graph
+            folds,
+            space,
+            loss,
+            self.make_optimizer(),
+            self.data_selection,
+            self.damping,
+            self.kernel,
+            compiled,
         )
 
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:

@@ -5,6 +5,7 @@ rivals' scores are held fixed between reviews, so the classes stay independent p
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +17,23 @@ RIVAL_MARGIN = 1.0
 """The lead in score that a class should have. At the start the median lead is 2."""
 
 
-@dataclass(frozen=True)
-class Pairs:
+class Pairs(NamedTuple):
     """(class, sample) pairs. Each tensor is `[problems, 1, samples]`."""
 
     sign: Tensor
     """+1 for a class's own sample, -1 for another's."""
-    weights: Tensor
-    """Eq. 5's 1/m or 1/n."""
     rivals: Tensor
     """The best score among the other classes."""
+    weights: Tensor
+    """The weight of missing the soft target: Eq. 5's 1/m or 1/n, times Eq. 6's 1 - ω."""
     rival_weights: Tensor
+    """The weight of leading the best rival by less than the margin."""
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "Pairs":
-        return Pairs(*(tensor[index[0], :, index[1]] for tensor in vars(self).values()))
+    def losses(self, scores: Tensor, high: Tensor, low: Tensor) -> Tensor:
+        """Each pair's share of the objective, shaped like the scores `[problems, population, samples]`."""
+        of_target = soft_target_losses(pseudo_probability(scores), self.sign, high, low)
+        of_lead = (RIVAL_MARGIN - self.sign * (scores - self.rivals)).relu_().square()
+        return (of_target * self.weights).addcmul_(of_lead, self.rival_weights)
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,11 @@ class Loss:
     beta_penalty: float
     start_penalty: float
 
-    def of_pairs(self, scores: Tensor, pairs: Pairs, high: Tensor, low: Tensor) -> Tensor:
-        """Each pair's share of the objective, shaped like `[problems, population, samples]`."""
-        losses = soft_target_losses(pseudo_probability(scores), pairs.sign, high, low)
-        losses = losses * ((1 - self.omega) * pairs.weights)
-        if self.rival_weight:
-            lead = pairs.sign * (scores - pairs.rivals)
-            shortfall = (RIVAL_MARGIN - lead).relu_()
-            losses = losses.addcmul_(shortfall.square(), pairs.rival_weights, value=self.rival_weight)
-        return losses
-
     def penalties(self, space: SearchSpace) -> Tensor:
         """The weight of each parameter's squared distance from the start."""
         return space.by_parameter(of_beta=self.beta_penalty, of_mixture=self.start_penalty)
 
     def of_model(self, x: Tensor, targets: Tensor, penalties: Tensor) -> Tensor:
         """The terms that need no data, `[problems, population]`: the penalties, and Eq. 6's first."""
-        gap = targets[..., 0] - targets[..., 1] - 1
-        return torch.addcmul(x.square() @ penalties, gap, gap, value=self.omega)
+        shortfall = 1 - (targets[..., 0] - targets[..., 1])
+        return torch.addcmul(x.square() @ penalties, shortfall, shortfall, value=self.omega)

@@ -1,117 +1,139 @@
-"""`kernels.plain` as one compiled loop, for the CPU.
+"""The evaluator on the CPU: it lays the samples out for the compiled loops, and runs those in threads."""
 
-The library's exp and log would stop LLVM from vectorising it, so both are polynomials here.
-"""
-
-import functools
-import math
-import os
+import ctypes
+from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, starmap
+from typing import Any
 
-import numba
-import numpy as np
 import torch
-from numpy import float32, int32
+from numpy import float32
 from torch import Tensor
+from torch.nn import functional
 
-from softmmp_torch.nn.tiling import slices
-from softmmp_torch.softmmp.kernels import CandidateBatch, SampleBatch
+from softmmp_torch.optim.compiled import as_operator
+from softmmp_torch.softmmp import numba_loops
+from softmmp_torch.softmmp.evaluator import Evaluator
+from softmmp_torch.softmmp.kernels import LOSS_COST, CandidateBatch, SampleBatch
 from softmmp_torch.softmmp.loss import RIVAL_MARGIN
+from softmmp_torch.softmmp.numba_loops import CHUNK
 
-LOG_2 = math.log(2)
-EXP2_SERIES = tuple(float32(LOG_2**n / math.factorial(n)) for n in range(5, -1, -1))
-LOG_SERIES = tuple(float32(2 / n) for n in (7, 5, 3, 1))
-"""Of the inverse hyperbolic tangent. Both are good to six digits, and start at the highest power."""
-MANTISSA_BITS, EXPONENT_BIAS = 23, 127
-ROOT_HALF = int(float32(0.5**0.5).view(int32))
-MIN_TERMS_PER_THREAD = 2**17
-"""Fewer are done before a thread would wake."""
-
-# Sums may be reordered, but NaN must survive: it is how a broken offspring comes last.
-jit = numba.njit(fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy", nogil=True)
+MIN_PARTS = 64
+"""The problems' samples are cut into at least this many parts in all, whatever the number of threads."""
+MIN_TASK = 2**24
+"""Fewer multiply-adds than this are done before another thread would wake."""
+_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+"""Runs a function on torch's own threads, on Linux. Those spin while they wait, and would slow any others."""
 
 
-@jit
-def _at_least(x: float32, least: float) -> float32:
-    return float32(least) if x < float32(least) else x
+@dataclass(frozen=True)
+class Chunks:
+    """A `SampleBatch` in chunks of samples. It holds z alone, which the loops square as they load it."""
+
+    pairs: Tensor
+    """`[problems, chunks, 4, CHUNK]`."""
+    z: Tensor
+    """`[problems, chunks, 1 or components, features, CHUNK]`."""
+
+    @classmethod
+    def of(cls, pairs: Tensor, blocks: Iterable[Tensor]) -> "Chunks":
+        def chunked(tensor: Tensor) -> Tensor:
+            padded = functional.pad(tensor, (0, -tensor.shape[-1] % CHUNK))
+            return padded.unflatten(-1, (padded.shape[-1] // CHUNK, CHUNK)).movedim(-2, 1).contiguous()
+
+        return cls(chunked(pairs), torch.cat(list(map(chunked, blocks))))
+
+    def joined(self) -> SampleBatch:
+        pairs, z = (tensor.movedim(1, -2).flatten(-2) for tensor in (self.pairs, self.z))
+        return SampleBatch.of(pairs, [z])
 
 
-@jit
-def _horner(series: tuple[float32, ...], x: float32) -> float32:
-    value = series[0]
-    for place in range(1, len(series)):
-        value = value * x + series[place]
-    return value
+@dataclass(frozen=True)
+class NumbaEvaluator(Evaluator):
+    samples: Any
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return Evaluator(self.space, self.loss, self.samples.joined())(x)
+        return super().__call__(x)
+
+    def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
+        space, shape = self.space, [population, *self.space.shape]
+        constants = [
+            space.origin,
+            space.units,
+            space.lower,
+            space.upper,
+            space.pivot.flatten(),
+            self.penalties,
+        ]
+        *candidates, of_model = numba_mirror(x, steps, constants, shape, space.floor, self.loss.omega)
+        return self.losses(CandidateBatch(*candidates)).add_(of_model)
+
+    def losses(self, candidates: CandidateBatch) -> Tensor:
+        return numba_losses(*candidates, self.samples.z, self.samples.pairs)
+
+    def gradient_sums(self, centre: CandidateBatch) -> Tensor:
+        return numba_gradient_sums(centre.rows, centre.scalars, self.samples.z, self.samples.pairs)
 
 
-@jit
-def _power_of_two(exponent: int32) -> float32:
-    return int32(exponent + EXPONENT_BIAS << MANTISSA_BITS).view(float32)
+def _empty_candidates(
+    x: Tensor, steps: Tensor, space: list[Tensor], shape: list[int], *_: float
+) -> list[Tensor]:
+    population, components, features = shape
+    rows = components, 1 + steps.shape[1], 2 * features + 1
+    return [
+        x.new_empty(len(x), *each) for each in (rows, (components, population), (population, 4), [population])
+    ]
 
 
-@jit
-def _exp(x: float32) -> float32:
-    bits = _at_least(x, -30) * float32(1 / LOG_2)
-    whole = np.rint(bits)
-    return _horner(EXP2_SERIES, bits - whole) * _power_of_two(int32(whole))
+@as_operator(_empty_candidates)
+def numba_mirror(
+    x: Tensor, steps: Tensor, space: list[Tensor], shape: list[int], floor: float, omega: float
+) -> list[Tensor]:
+    outputs = _empty_candidates(x, steps, space, shape)
+    arguments = x, steps, *space, float32(floor), float32(omega), *outputs
+    _in_threads(numba_loops.mirror, arguments, len(x), LOSS_COST * steps.numel())
+    return outputs
 
 
-@jit
-def _log(x: float32) -> float32:
-    whole = int32(float32(x).view(int32) - ROOT_HALF >> MANTISSA_BITS)
-    rest = x * _power_of_two(-whole)
-    z = (rest - float32(1)) / (rest + float32(1))
-    return float32(whole) * float32(LOG_2) + z * _horner(LOG_SERIES, z * z)
+@as_operator(lambda rows, offsets, scalars, *_: scalars.new_empty(scalars.shape[:2]))
+def numba_losses(rows: Tensor, offsets: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor) -> Tensor:
+    return _summed(numba_loops.losses, (rows, offsets, scalars, z, pairs), scalars.shape[1])
 
 
-@jit
-def _losses(terms: np.ndarray, offsets: np.ndarray, scalars: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    (problems, components, rows, samples), candidates = terms.shape, scalars.shape[1]
-    losses = np.empty((problems, candidates), float32)
-    top, total = np.empty(samples, float32), np.empty(samples, float32)
-    for p, c in np.ndindex(problems, candidates):
-        row, side = 1 + c % (rows - 1), float32(1 if c < rows - 1 else -1)
-        for k in range(components):  # A running log-sum-exp: the sum is total·exp(top).
-            centre, move, offset = terms[p, k, 0], terms[p, k, row], offsets[p, k, c]
-            for s in range(samples):
-                term = centre[s] + side * move[s] + offset
-                if k == 0:
-                    top[s], total[s] = term, 1
-                else:
-                    ratio, rises = _exp(-abs(term - top[s])), term > top[s]
-                    total[s] = total[s] * ratio + float32(1) if rises else total[s] + ratio
-                    top[s] = np.fmax(term, top[s])
-
-        log_kappa, beta, high, low = scalars[p, c]
-        signs, rivals, weights, rival_weights = columns[p, 0], columns[p, 1], columns[p, 2], columns[p, 3]
-        loss = float32(0)
-        for s in range(samples):
-            score = log_kappa + beta * (top[s] + _log(total[s]))
-            f = float32(1) - _exp(-_exp(-_at_least(-score, -4)))  # Eq. 1
-            of_target = _at_least(high - f if signs[s] > 0 else f - low, 0)
-            of_lead = _at_least(float32(RIVAL_MARGIN) - signs[s] * (score - rivals[s]), 0)
-            loss += weights[s] * of_target * of_target + rival_weights[s] * of_lead * of_lead
-        losses[p, c] = loss
-    return losses
+@as_operator(lambda rows, *_: rows.new_empty(len(rows), 4 + rows[0].numel()))
+def numba_gradient_sums(rows: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor) -> Tensor:
+    return _summed(numba_loops.gradient_sums, (rows, scalars, z, pairs), 4 + rows[0].numel())
 
 
-with suppress(RuntimeError):  # With no folder that it can write to, each process compiles for itself.
-    _losses.enable_caching()
-# Now, or the first generation would be charged for it in a budget of seconds.
-_losses.compile(tuple(numba.types.Array(numba.float32, axes, "C") for axes in (4, 3, 3, 3)))
+def _summed(loop: Any, inputs: tuple[Tensor, ...], width: int) -> Tensor:
+    """`[problems, width]`: what a loop adds up over the samples."""
+    rows, chunks = inputs[0], inputs[-1].shape[1]
+    parts = rows.new_zeros(len(rows), max(1, min(chunks, -(-MIN_PARTS // len(rows)))), width)
+    work = rows.shape[:3].numel() * (rows.shape[3] + LOSS_COST) * chunks * CHUNK
+    _in_threads(loop, (*inputs, float32(RIVAL_MARGIN), parts), parts.shape[:2].numel(), work)
+    return parts.sum(1)
 
 
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads. Numba's own pool would spin beside torch's."""
-    return ThreadPoolExecutor(os.cpu_count())
-
-
-def finish(terms: Tensor, candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
-    arrays = [part.contiguous().numpy() for part in (terms, *candidates[1:], batch.columns)]
-    threads = min(torch.get_num_threads(), 1 + terms.numel() // MIN_TERMS_PER_THREAD)
-    own, *others = slices(len(terms), -(-len(terms) // threads))
-    later = [_pool(os.getpid()).submit(_losses, *(each[part] for each in arrays)) for part in others]
-    first = _losses(*(each[own] for each in arrays))
-    return torch.from_numpy(np.concatenate([first, *(future.result() for future in later)]))
+def _in_threads(loop: Any, arguments: tuple[Any, ...], count: int, work: int) -> None:
+    """Share `range(count)` among as many threads as torch has. Each takes the next task when it is free."""
+    arrays = [each.contiguous().numpy() if isinstance(each, Tensor) else each for each in arguments]
+    threads, done = torch.get_num_threads(), deque[None]()
+    tasks = min(count, 8 * (threads - 1) + 1, 1 + work // MIN_TASK)
+    bounds = pairwise([count * task // tasks for task in range(tasks + 1)])
+    # No Python code runs in this, so no interrupt can be raised where OpenMP would swallow it.
+    take_tasks = partial(done.extend, starmap(partial(loop, *arrays), bounds))
+    if tasks == 1:
+        take_tasks()
+    elif _OPENMP_PARALLEL:
+        _OPENMP_PARALLEL(ctypes.CFUNCTYPE(None)(take_tasks), None, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            for _ in range(threads):
+                pool.submit(take_tasks)
+    if len(done) < tasks:  # Only an allocation can fail in the loops.
+        raise MemoryError("Out of memory. Lower the optimizer's population.")

@@ -8,7 +8,7 @@ and Thorup, 2007): the worst for certain, and a reweighted share of the mild one
 import torch
 from torch import Tensor
 
-from softmmp_torch.softmmp.loss import Loss, Pairs
+from softmmp_torch.softmmp.loss import Pairs
 
 SELECTION_MARGIN = 0.15
 """A sample stays selected if moving its score this far the wrong way would give it a loss."""
@@ -19,12 +19,11 @@ def select(
     pairs: Pairs,
     high: Tensor,
     low: Tensor,
-    loss: Loss,
     capacity: int,
     generator: torch.Generator,
 ) -> tuple[Tensor, Pairs]:
     """At most `capacity` sample indices for each problem, and their pairs, with weight 0 for padding."""
-    importance = loss.of_pairs(scores - SELECTION_MARGIN * pairs.sign, pairs, high, low).sqrt_().nan_to_num_()
+    importance = pairs.losses(scores - SELECTION_MARGIN * pairs.sign, high, low).sqrt_().nan_to_num_()
     draws = torch.rand(scores.shape, generator=generator, device=scores.device).clamp_(min=1e-12)
     priorities, chosen = (importance / draws).topk(min(capacity + 1, scores.shape[2]))
     cutoff = priorities[..., capacity:].sum(2, keepdim=True)  # Of the first left out, if there is one.

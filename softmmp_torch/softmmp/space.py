@@ -90,9 +90,9 @@ class SearchSpace:
             free.copy_(present[..., None])
 
         # Bounded, so that even a search gone astray gives finite numbers.
-        self.least, self.most = (torch.full_like(self.origin[0], end) for end in (-torch.inf, torch.inf))
-        self.least[1], self.most[1] = -30, 10
-        self._split(self.most)[3].fill_(30)
+        self.lower, self.upper = (torch.full_like(self.origin[0], end) for end in (-torch.inf, torch.inf))
+        self.lower[1], self.upper[1] = -30, 10
+        self._split(self.upper)[3].fill_(30)
 
     def decode(self, x: Tensor) -> Candidates:
         """The models at `[problems, population, parameters]`."""
@@ -116,52 +116,43 @@ class SearchSpace:
         # Only the scalars, the weights and the rest of the normalising constants differ within a pair.
         firsts = slice(SCALARS + self.shape[0])
         theta = self._bounded(centre.theta[..., firsts] + both_signs(moves[..., firsts], population))
-        kept, distances = both_signs(shrinkage, population).neg_().add_(1), pulls.mul_(of_means)
+        kept, distances = 1 - both_signs(shrinkage, population), pulls.mul_(of_means)
         distances = torch.cat([distances, distances[:, : population - steps.shape[1]]], dim=1)
         offsets = theta[..., SCALARS:].log_softmax(2) - centre.logits.log_softmax(2)
         offsets.add_(kept.log().addcdiv_(distances, kept, value=-1).sum(3), alpha=0.5)
         return rows.transpose(1, 2), offsets.mT, self._scalars(theta)
 
     def _bounded(self, theta: Tensor) -> Tensor:
-        return theta.clamp(self.least[: theta.shape[2]], self.most[: theta.shape[2]])
+        return theta.clamp(self.lower[: theta.shape[2]], self.upper[: theta.shape[2]])
 
     def _scalars(self, theta: Tensor) -> Tensor:
         beta = theta[..., 1:2].exp()
         log_kappa = torch.addcmul(theta[..., :1], beta, self.pivot, value=-1)
         return torch.cat([log_kappa, beta, theta[..., 2:SCALARS].sigmoid()], dim=2)
 
-    def pull_back(
-        self,
-        model: Candidates,
-        sums: Tensor,
-        along_score: Tensor,
-        along_product: Tensor,
-        along_targets: Tensor,
-    ) -> Tensor:
-        """The chain rule through `decode`, from what `kernels.slopes` gives."""
+    def pull_back(self, model: Candidates, sums: Tensor) -> Tensor:
+        """The chain rule through `decode`: from what `kernels.gradient_sums` gives to the gradient by x."""
         means, variances, targets = model.means[:, 0], model.variances[:, 0], model.targets[:, 0]
-        squares, linear, mass = (sums * model.scalars[..., 1:2]).split(
-            [self.shape[1], self.shape[1], 1], dim=2
-        )
+        by_score, by_product, by_targets, sums = sums.tensor_split([1, 2, SCALARS], dim=1)
+        sums = sums.unflatten(1, (self.shape[0], -1)) * model.scalars[..., 1:2]
+        squares, linear, mass = sums.split(self.shape[1], dim=2)
         off_centre = torch.addcmul(linear, mass, means, value=-1)
         scatter = torch.addcmul(squares, means, linear + off_centre, value=-1)
-        along_variances = (
-            torch.addcdiv(mass, scatter, variances, value=-1).mul_(model.own_variances[:, 0]).div_(variances)
-        )
+        by_variances = torch.addcdiv(mass, scatter, variances, value=-1).mul_(model.own_variances[:, 0])
         parts = [
-            along_score,
-            torch.addcmul(along_product, model.theta[:, 0, :1], along_score, value=-1),
-            along_targets.mul_(torch.addcmul(targets, targets, targets, value=-1)),
+            by_score,
+            torch.addcmul(by_product, model.theta[:, 0, :1], by_score, value=-1),
+            by_targets * torch.addcmul(targets, targets, targets, value=-1),
             torch.addcmul(mass[..., 0], model.logits[:, 0].softmax(1), mass.sum(1), value=-1),
             off_centre.div_(variances).flatten(1),
-            along_variances.flatten(1),
+            by_variances.div_(variances).flatten(1),
         ]
-        return torch.cat(parts, dim=1).mul_(self._slope_units)
+        return torch.cat(parts, dim=1).mul_(self._gradient_units)
 
     @cached_property
-    def _slope_units(self) -> Tensor:
-        """With the -½ that a variance has in a log-density."""
-        units = self.units.clone()
+    def _gradient_units(self) -> Tensor:
+        """With the 2 that the sums lack, and the -½ that a variance has in a log-density."""
+        units = 2 * self.units
         self._split(units)[3].div_(-2)
         return units
 

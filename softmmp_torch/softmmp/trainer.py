@@ -13,11 +13,11 @@ from softmmp_torch.folds import Folds
 from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
+from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.loop import advance
-from softmmp_torch.optim.replay import replay
 from softmmp_torch.optim.trace import Trace
-from softmmp_torch.softmmp.evaluator import Evaluator
-from softmmp_torch.softmmp.kernels import Kernel
+from softmmp_torch.softmmp.evaluator import Evaluator, make_evaluator
+from softmmp_torch.softmmp.kernels import LOSS_COST
 from softmmp_torch.softmmp.loss import Loss, Pairs
 from softmmp_torch.softmmp.selection import select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, fold_densities, shortlist_length, top_two
@@ -27,8 +27,6 @@ from softmmp_torch.training.rounds import Review
 
 TARGET_MULTIPLY_ADDS = 12_000_000
 """The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
-LOSS_COST = 100
-"""The steps after the product cost about as much as this many statistics in it."""
 MIN_SELECTED = 384
 MAX_LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
@@ -61,8 +59,8 @@ class SoftMMPTrainer:
     optimizer: Optimizer
     data_selection: bool
     damping: float
-    kernel: Kernel
-    cuda_graph: bool
+    kernel: str
+    compiled: CompiledSteps | None = None
 
     def __post_init__(self) -> None:
         self.x, self.labels = self.folds.x.flatten(1, 2), self.folds.labels.repeat(self.folds.x.shape[1])
@@ -98,22 +96,20 @@ class SoftMMPTrainer:
         objectives, chosen, selected = [], [], []
         for rows, samples, pairs in self._all_pairs(scores):
             high, low = model.targets[rows].split(1, dim=2)
-            tile = scores[rows].gather(2, samples), pairs, high, low
-            objectives.append(self.loss.of_pairs(*tile).sum((1, 2)))
+            tile = scores[rows].gather(2, samples)
+            objectives.append(pairs.losses(tile, high, low).sum((1, 2)))
             if self.data_selection:
-                places, pairs = select(*tile, self.loss, self.capacity, generator)
+                places, pairs = select(tile, pairs, high, low, self.capacity, generator)
                 samples = samples.gather(2, places[:, None])
             chosen.append(samples[:, 0])
-            selected.append(vars(pairs).values())
-        pairs = Pairs(*map(torch.cat, zip(*selected, strict=True)))
-        evaluator = self._prepare(torch.cat(chosen), pairs, model)
+            selected.append(torch.cat(pairs, dim=1))
+        all_pairs = torch.cat(selected)
+        counts = all_pairs[:, 2:].any(1).sum(1)  # Selection puts the padding, of weight 0, last.
+        evaluator = self._evaluator(torch.cat(chosen), all_pairs, int(counts.max()))
 
-        objective = (
-            torch.cat(objectives)
-            + self.loss.of_model(x, model.targets, self.loss.penalties(self.space))[:, 0]
-        )
+        objective = torch.cat(objectives) + self.loss.of_model(x, model.targets, evaluator.penalties)[:, 0]
         by_fold = scores.view(folds.n_folds, folds.n_classes, -1)[..., : len(folds.labels)].mT
-        return self._report(state, model, evaluator, by_fold, objective[: folds.n_classes])
+        return self._report(state, model, evaluator, by_fold, objective, counts)
 
     def advance(
         self,
@@ -125,9 +121,11 @@ class SoftMMPTrainer:
         total: int | None = None,
     ) -> State:
         assert review.objective is not None
-        steps = replay if self.cuda_graph else advance
-        self.trace = Trace(self.optimizer, range(done, until), self.folds.n_classes, state.x)
-        moved = steps(self.trace, review.objective, state, generator, done, until)
+        self.trace = Trace(self.optimizer, range(done, until), self.folds.n_classes)
+        if self.compiled:
+            moved = self.compiled.advance(self.trace, review.objective, state, generator)
+        else:
+            moved = advance(self.trace, distributed.averaged(review.objective), state, generator, done, until)
         return replace(moved, x=moved.x.lerp(state.x, self.damping))
 
     def model(self, state: State) -> Tensor:
@@ -155,39 +153,44 @@ class SoftMMPTrainer:
             first, second, winner = top_two(scores[problems.start : problems.stop, 0])
             sizes = self.folds.x.shape[1] * self.folds.class_weights[fold, :, None, None]
             m, n = (size.float().clamp(min=1e-30) for size in (sizes, sizes.sum() - sizes))
-            rival_weights = weights * (n_classes / weights.sum())
+            rival_weights = weights * (self.loss.rival_weight * n_classes / weights.sum())
             for block in slices(n_classes, max(1, BLOCK_PAIRS // self.watched.length)):
                 classes = torch.arange(n_classes, device=labels.device)[block, None, None]
                 samples = self.watched.samples(block)
                 own = labels[samples] == classes
                 pairs = Pairs(
                     sign=2.0 * own - 1,
-                    weights=weights[samples] / torch.where(own, m[block], n[block]),
                     rivals=torch.where(winner[samples] == classes, second[samples], first[samples]),
+                    weights=(1 - self.loss.omega) * weights[samples] / torch.where(own, m[block], n[block]),
                     rival_weights=rival_weights[samples].expand_as(own),
                 )
                 yield slice(problems[block].start, problems[block].stop), samples.expand_as(own), pairs
 
-    def _prepare(self, chosen: Tensor, pairs: Pairs, model: Candidates) -> Evaluator:
-        """Lift this process's share of the chosen samples, less the padding that all problems end with."""
-        used = 1 + int((pairs.weights > 0).any(0)[0].cumsum(0).argmax())
-        chosen, *columns = (
-            distributed.shard(tensor[..., :used]) for tensor in (chosen, *vars(pairs).values())
-        )
-        lifted = self.x.new_empty(*self.lifted_shape, chosen.shape[1])
+    def _evaluator(self, chosen: Tensor, pairs: Tensor, used: int) -> Evaluator:
+        """The objective on this process's share of the chosen samples, of which only `used` may count."""
+        if self.data_selection and not self.compiled:  # A compiled step needs one shape in every round.
+            chosen, pairs = chosen[:, : max(1, used)], pairs[..., : max(1, used)]
+        chosen, pairs = distributed.shard(chosen), distributed.shard(pairs).contiguous()
+        pairs[:, 2:] *= distributed.world_size()  # The processes' objectives are averaged.
         folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
-        for rows in slices(len(chosen), max(1, BLOCK_PAIRS // (math.prod(self.lifted_shape[1:]) * used))):
-            self.space.frames[rows].lift_diagonal(self.x[folds[rows], chosen[rows]].mT, out=lifted[rows])
-        pairs = Pairs(*(column.contiguous() for column in columns))
-        return Evaluator(
-            self.space, self.loss, pairs, lifted, model.coefficients.transpose(1, 2), self.kernel
+        height = max(1, BLOCK_PAIRS // max(1, math.prod(self.lifted_shape[1:]) * chosen.shape[1]))
+        blocks = (
+            self.space.frames[rows].in_each_set(self.x[folds[rows], chosen[rows]].mT)
+            for rows in slices(len(chosen), height)
         )
+        return make_evaluator(self.kernel, self.space, self.loss, pairs, blocks)
 
     def _report(
-        self, state: State, model: Candidates, evaluator: Evaluator, scores: Tensor, objective: Tensor
+        self,
+        state: State,
+        model: Candidates,
+        evaluator: Evaluator,
+        scores: Tensor,
+        objective: Tensor,
+        counts: Tensor,
     ) -> Review:
         classes = slice(self.folds.n_classes)
-        selected = distributed.all_reduce((evaluator.pairs.weights[classes] > 0).sum()) / self.folds.n_classes
+        objective, selected = objective[classes], counts[classes].sum() / self.folds.n_classes
         scalars = {
             "soft_target/high": float(model.targets[classes, 0, 0].mean()),
             "soft_target/low": float(model.targets[classes, 0, 1].mean()),

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from softmmp_torch.optim.cmaes import both_signs
+from softmmp_torch.optim.compiled import as_operator
 from softmmp_torch.softmmp.kernels import CandidateBatch, SampleBatch, product
 from softmmp_torch.softmmp.loss import RIVAL_MARGIN
 
@@ -24,7 +25,7 @@ def fitness(  # type: ignore[no-untyped-def]
     lifted,  # [problems, sets, statistics, samples]
     offsets,  # These two as in CandidateBatch
     scalars,
-    columns,  # As in SampleBatch
+    pairs,  # As in SampleBatch
     sums,  # [problems, population, blocks of samples]
     population,
     samples,
@@ -64,15 +65,15 @@ def fitness(  # type: ignore[no-untyped-def]
     log_kappa, beta = tl.load(scalars + 4 * row, born, 0.0), tl.load(scalars + 4 * row + 1, born, 0.0)
     high, low = tl.load(scalars + 4 * row + 2, born, 0.0), tl.load(scalars + 4 * row + 3, born, 0.0)
     pair = 4 * problem * samples + sample
-    sign, rivals = tl.load(columns + pair, drawn, 0.0), tl.load(columns + pair + samples, drawn, 0.0)
+    sign, rivals = tl.load(pairs + pair, drawn, 0.0), tl.load(pairs + pair + samples, drawn, 0.0)
     score = log_kappa[:, None] + beta[:, None] * (largest + tl.log(total))
     f = 1 - tl.exp(-tl.exp(tl.minimum(score, 4.0)))  # Eq. 1
     of_target = tl.where(sign[None, :] > 0, high[:, None] - f, f - low[:, None])
     of_lead = MARGIN - sign[None, :] * (score - rivals[None, :])
     # Unlike `maximum`, this keeps NaN, by which a broken offspring comes last.
     of_target, of_lead = tl.where(of_target < 0, 0.0, of_target), tl.where(of_lead < 0, 0.0, of_lead)
-    losses = of_target * of_target * tl.load(columns + pair + 2 * samples, drawn, 0.0)[None, :]
-    losses += of_lead * of_lead * tl.load(columns + pair + 3 * samples, drawn, 0.0)[None, :]
+    losses = of_target * of_target * tl.load(pairs + pair + 2 * samples, drawn, 0.0)[None, :]
+    losses += of_lead * of_lead * tl.load(pairs + pair + 3 * samples, drawn, 0.0)[None, :]
     tl.store(sums + row * blocks + block, tl.sum(losses, 1), born)
 
 
@@ -81,11 +82,11 @@ def precision_for(backend: str) -> str:
     return "tf32" if backend == "cuda" else "ieee"
 
 
-def fused(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
-    rows, offsets, scalars = candidates
-    (problems, components, population), (_, sets, statistics, samples) = offsets.shape, batch.lifted.shape
-    moves, centre_terms = both_signs(rows[:, :, 1:], population, dim=2), product(rows[:, :, :1], batch.lifted)
-    inputs = moves, centre_terms, batch.lifted, offsets, scalars, batch.columns
+@as_operator(lambda rows, offsets, scalars, *_: scalars.new_empty(scalars.shape[:2]))
+def triton_losses(rows: Tensor, offsets: Tensor, scalars: Tensor, lifted: Tensor, pairs: Tensor) -> Tensor:
+    (problems, components, population), (_, sets, statistics, samples) = offsets.shape, lifted.shape
+    moves, centre_terms = both_signs(rows[:, :, 1:], population, dim=2), product(rows[:, :, :1], lifted)
+    inputs = moves, centre_terms, lifted, offsets, scalars, pairs
     sums = scalars.new_empty(problems, population, triton.cdiv(samples, BLOCKS["SAMPLES"]))
     grid = problems * sums.shape[2], triton.cdiv(population, BLOCKS["OFFSPRING"])
     with torch.cuda.device_of(sums):
@@ -102,3 +103,7 @@ def fused(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
             MARGIN=RIVAL_MARGIN,
         )
     return sums.sum(2)
+
+
+def fused(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
+    return triton_losses(*candidates, batch.lifted, batch.pairs)

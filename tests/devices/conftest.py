@@ -1,102 +1,176 @@
-"""A simulated card. Its tensors claim to be on CUDA and refuse what it would, but use the CPU."""
+"""A simulated card, for machines without a real one.
 
+It is a device of its own at torch's dispatcher, so it sees every operation and every move, however that is
+spelled. Its tensors wrap CPU tensors, and refuse what CUDA would.
+"""
+
+import functools
+from contextlib import nullcontext
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import devices
 
-CUDA = torch.device("cuda", 0)
-PLACES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
-HOST_READS = {"item", "tolist", "__float__", "__int__", "__bool__", "__index__", "nonzero", "unique", "cpu"}
-MAY_MIX = {"copy_", "to", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
+aten = torch.ops.aten
+MOVES = {aten._to_copy, aten.copy_}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+WAITS = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.equal, aten.bincount, aten.masked_select}
+
+
+class DeviceFault(AssertionError):
+    """What would be an error on a real card."""
+
+
+@functools.cache
+def simulated_device():
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot add a device from Python")
+    backend_registration._setup_privateuseone_for_python_backend("simulated")
+    return torch.device("simulated", 0)
+
+
+@functools.cache
+def is_composite(operation):
+    return operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 class OnCard(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cuda = True
+
+    def __new__(cls, held):
+        alike = held.is_inference() == torch.is_inference_mode_enabled()
+        with nullcontext() if alike else torch.inference_mode(held.is_inference()):
+            layout = held.shape, held.stride(), held.storage_offset()
+            tensor = cls._make_wrapper_subclass(cls, *layout, dtype=held.dtype, device=simulated_device())
+        tensor.held = held
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return Card().__torch_dispatch__(operation, types, args, kwargs)
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def numpy(self, force=False):
+        if not force:
+            raise DeviceFault("NumPy got a tensor on the card")
+        return self.detach().cpu().numpy()
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
+    def __repr__(self):
+        return f"OnCard({self.held})"
 
 
 class CardGenerator(torch.Generator):
-    device = CUDA
+    device = property(lambda self: simulated_device())
+    made: ClassVar = {}
+    """By address, as the dispatcher hands over a plain `Generator`."""
 
-
-def is_card(value):
-    return isinstance(value, torch.device | str) and str(value).startswith("cuda")
-
-
-class Card(TorchFunctionMode):
     def __init__(self):
-        super().__init__()
-        self.uploads = self.reads = 0
+        self.made[self._cdata] = self
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-        there = any(isinstance(t, OnCard) for t in tensors)
-        if name == "__get__" and there and function.__self__.__name__ in PLACES:
-            return PLACES[function.__self__.__name__]
-        if name in ("device", "_parse_to", "__deepcopy__", "__set__"):
-            return function(*args, **kwargs)
-        self.refuse_what_cuda_would(name, args, kwargs, tensors, there)
-        self.reads += there and name in HOST_READS
 
-        named = [v for v in [*args[1:], kwargs.get("device")] if isinstance(v, torch.device) or is_card(v)]
-        if name == "to" and len(tensors) == 2:
-            there = isinstance(tensors[1], OnCard)
-        there = is_card(named[0]) if named else there and name != "cpu" and kwargs.get("device") != "cpu"
-        if generator := kwargs.get("generator"):
-            assert isinstance(generator, CardGenerator) == there, f"{name} got another device's generator"
-        self.uploads += name == "to" and there and not isinstance(args[0], OnCard)
+class Card(TorchDispatchMode):
+    """Counts the uploads, and the operations for which the host would wait."""
 
-        args, kwargs = [a if not is_card(a) else "cpu" for a in args], dict(kwargs)
-        kwargs |= {"device": "cpu"} if is_card(kwargs.get("device")) else {}
+    uploads = reads = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing is compiled here, and the guard against it would be most of the time.
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name, tensors = dict(kwargs or {}), operation.overloadpacket, []
+
+        def held(value):
+            if isinstance(value, (list, tuple)):
+                return type(value)(map(held, value))
+            if isinstance(value, torch.Tensor):
+                tensors.append(value)
+            return value.held if isinstance(value, OnCard) else value
+
+        if is_composite(operation):
+            with self:  # Inference mode hands over whole operations, such as `to`.
+                return operation.decompose(*args, **kwargs)
+        plain_args, plain_kwargs = held(args), {key: held(value) for key, value in kwargs.items()}
+        on_card = [tensor for tensor in tensors if isinstance(tensor, OnCard)]
+        there = kwargs["device"].type == "simulated" if kwargs.get("device") else bool(on_card)
+        if kwargs.get("generator") and (kwargs["generator"]._cdata in CardGenerator.made) != there:
+            raise DeviceFault(f"{name} got another device's generator")
+        if not on_card and not there:
+            return operation(*args, **kwargs)
+        self.refuse_what_cuda_would(operation, args, tensors)
+        self.reads += name in WAITS or (name in MOVES and not there)
+        self.uploads += name in MOVES and len(on_card) < len(tensors)
 
         def placed(value):
-            if not isinstance(value, torch.Tensor) or isinstance(value, OnCard) == there or name == "copy_":
+            if isinstance(value, (list, tuple)):
+                return type(value)(map(placed, value))
+            if not isinstance(value, torch.Tensor):
                 return value
-            return value.as_subclass(OnCard if there else torch.Tensor)
+            for given in tensors if operation._schema.is_mutable else ():
+                if getattr(given, "held", given) is value:
+                    return given
+            return OnCard(value) if there else value
 
-        result = function(*args, **kwargs)
-        return result if isinstance(result, torch.Size) else tree_map(placed, result)
+        if kwargs.get("device"):
+            plain_kwargs["device"] = torch.device("cpu")
+        return placed(operation(*plain_args, **plain_kwargs))
 
     @staticmethod
-    def refuse_what_cuda_would(name, args, kwargs, tensors, there):
-        if not there:
-            return
-        if name in ("__getitem__", "__setitem__"):  # Indices may stay on the CPU.
-            assert isinstance(args[0], OnCard), "a tensor on the card indexes one on the CPU"
-        elif name not in MAY_MIX:
-            assert all(isinstance(t, OnCard) or not t.ndim for t in tensors), f"{name} mixes devices"
-        assert name not in ("numpy", "__array__") or kwargs.get("force"), "NumPy got a tensor on the card"
-        assert name != "bincount" or len(tensors) == 1, "deterministic mode refuses a weighted bincount"
-        assert name != "median" or len(args) + len(kwargs) == 1, "deterministic mode refuses median(dim)"
+    def refuse_what_cuda_would(operation, args, tensors):
+        name = operation.overloadpacket
+        if name in INDEXING:  # Indices may stay on the CPU.
+            tensors = [args[0], *args[2:3]]
+            if not isinstance(args[0], OnCard):
+                raise DeviceFault("a tensor on the card indexes one on the CPU")
+        if name not in MOVES and len(tensors) > 1:
+            written = operation._schema.is_mutable and not isinstance(tensors[0], OnCard)
+            if written or any(tensor.ndim and not isinstance(tensor, OnCard) for tensor in tensors):
+                raise DeviceFault(f"{name} mixes devices")
+        if (name is aten.bincount and len(tensors) > 1) or operation is aten.median.dim:
+            raise DeviceFault(f"deterministic mode refuses this {name}")
 
 
 @pytest.fixture
-def card(monkeypatch):
-    def generator(device="cpu"):
-        return CardGenerator() if is_card(device) else torch.Generator()
+def simulated_card(monkeypatch, request):
+    """Makes `device="cuda"` name the simulated card."""
+    if torch.cuda.is_available():
+        pytest.skip("a simulated card would take the real one's place as torch's accelerator")
+    device = simulated_device()
 
-    cuda = SimpleNamespace(
-        device_count=lambda: 1, get_device_capability=lambda device: (9, 0), is_available=lambda: False
+    class Torch(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    stand_in = Torch(
+        device=lambda name: device if str(name) == "cuda" else torch.device(name),
+        Generator=lambda place: torch.Generator() if str(place) == "cpu" else CardGenerator(),
     )
-    monkeypatch.setattr(
-        devices,
-        "torch",
-        type(
-            "Torch",
-            (),
-            {
-                "__getattr__": lambda self, name: getattr(torch, name),
-                "cuda": cuda,
-                "Generator": staticmethod(generator),
-            },
-        )(),
-    )
+    monkeypatch.setattr(devices, "torch", stand_in)
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
-    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
-    with Card() as card:
+    # Otherwise `torch.tensor(..., device=card)` would move its data below the dispatcher's Python layer.
+    torch._C._set_only_lift_cpu_tensors(True)
+    request.addfinalizer(lambda: torch._C._set_only_lift_cpu_tensors(False))
+    with torch.autograd.set_multithreading_enabled(False), Card() as card:
+        card.device = device
         yield card
+
+
+@pytest.fixture
+def card(request):
+    """The real card if there is one, and else the simulated one."""
+    return (
+        torch.device("cuda")
+        if torch.cuda.is_available()
+        else request.getfixturevalue("simulated_card").device
+    )

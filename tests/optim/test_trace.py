@@ -15,7 +15,7 @@ def run(name, steps, **options):
         return seen[-1]
 
     optimizer = make_optimizer(name, **options)
-    trace = Trace(optimizer, range(steps), 1, x0)
+    trace = Trace(optimizer, range(steps), 1)
     traced, plain = (
         advance(each, objective, each.init(x0, free), torch.Generator().manual_seed(0), 0, steps)
         for each in (trace, optimizer)

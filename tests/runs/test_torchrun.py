@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from softmmp_torch import load
+from softmmp_torch import SoftMMPClassifier, load
 
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
 LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
@@ -25,7 +27,7 @@ def start(*arguments):
 
 def finish(*arguments):
     output, errors = (process := start(*arguments)).communicate(timeout=200)
-    assert process.returncode == 0, errors
+    assert (process.returncode, "Warning" in errors) == (0, False), errors
     return output
 
 
@@ -113,3 +115,16 @@ def test_two_nodes_read_their_own_shards_and_one_process_resumes_their_run(softm
     assert "Resuming the network map" in softmmp("train", "--resume", "run")[2]
     assert len(set(re.findall(r"map trains on ([\d,]+) rows", log.read_text()))) == 1
     assert load("run").score(table, table["label"]) > 0.9
+
+
+def fit_on_rank_zero_alone(rank, x, y):
+    store = f"file://{Path('store').absolute()}"
+    torch.distributed.init_process_group("gloo", store, timedelta(seconds=20), world_size=2, rank=rank)
+    if rank == 0:
+        SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0).fit(x, y).save("model")
+    torch.distributed.barrier()
+
+
+def test_a_fit_leaves_the_users_own_process_group_alone(blobs):
+    torch.multiprocessing.start_processes(fit_on_rank_zero_alone, blobs, 2, start_method="fork")
+    assert load("model").score(*blobs) > 0.8

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numba
 import pytest
 import torch
 from torch import distributions
@@ -8,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.nn import tiling
 from softmmp_torch.optim.cmaes import both_signs
-from softmmp_torch.softmmp import kernels
+from softmmp_torch.softmmp.evaluator import Evaluator
 
 
 def trainer_for(blobs, **settings):
@@ -48,9 +49,10 @@ def one_at_a_time(trainer, review, x, problem, offspring):
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
-@pytest.mark.parametrize("tile", [2**19, 1])
-def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, tile, monkeypatch):
+@pytest.mark.parametrize(("in_torch", "tile"), [(False, 2**19), (True, 2**19), (True, 1)])
+def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, in_torch, tile, monkeypatch):
     monkeypatch.setattr(tiling, "CPU_TILE", tile)
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", in_torch)
     trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
     x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
     plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
@@ -77,7 +79,7 @@ def test_mirrored_offspring_are_models_of_the_space_near_their_steps(blobs, cova
     size, points = mixture.shape[2], x[:, None] + steps
     points[..., -size:] = (mixture - space.origin[:, None, -size:]) / space.units[:, None, -size:]
 
-    evaluator = replace(review.objective, loss=replace(trainer.loss, start_penalty=0), batches={})
+    evaluator = replace(review.objective, loss=replace(trainer.loss, start_penalty=0))
     torch.testing.assert_close(
         evaluator.mirrored(x, half, population), evaluator(points), rtol=1e-3, atol=1e-6
     )
@@ -85,19 +87,20 @@ def test_mirrored_offspring_are_models_of_the_space_near_their_steps(blobs, cova
         assert (points - x[:, None] - steps).norm() < 0.02 * steps.norm()
 
 
-def test_the_compiler_gets_the_kernel_in_one_piece(blobs, monkeypatch):
-    graphs, compile = [], torch.compile
-
-    def backend(graph, inputs):  # The real one needs a C++ compiler; the speed benchmark checks its result.
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda kernel: compile(kernel, backend=backend, fullgraph=True))
-    monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
-    _, state, review = trainer_for(blobs, compile=True)
-    x = 0.3 * torch.randn(9, 5, state.x.shape[1])
-    torch.testing.assert_close(review.objective(x), review.objective(x.clone().requires_grad_()))
-    assert len(graphs) == 1
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+@pytest.mark.parametrize(("population", "sigma"), [(4, 0.01), (7, 1.0), (30, 0.2), (9, 4.0)])
+def test_the_compiled_mirror_equals_the_plain_one(blobs, covariance, population, sigma):
+    keep = (blobs[1] != 0) | (torch.arange(300) < 8).numpy()  # One class has components of padding.
+    _, state, review = trainer_for((blobs[0][keep], blobs[1][keep]), covariance=covariance, n_components=5)
+    compiled, x = review.objective, 0.3 * torch.randn_like(state.x)
+    steps = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
+    steps[0, 0, -1] = torch.nan
+    plain = Evaluator(compiled.space, compiled.loss, compiled.samples.joined())
+    wanted = plain.mirrored(x, steps, population)
+    assert wanted.isnan().sum() == 2
+    torch.testing.assert_close(
+        compiled.mirrored(x, steps, population), wanted, rtol=1e-3, atol=0, equal_nan=True
+    )
 
 
 def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monkeypatch):
@@ -110,6 +113,7 @@ def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monk
             return result
 
     monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
     _, state, review = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
     with Sizes():
         review.objective(torch.zeros(9, 100, state.x.shape[1]))
@@ -123,7 +127,7 @@ def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     for done in range(0, 200, 20):
         state = trainer.advance(state, review, torch.Generator(), done, done + 20)
         review = trainer.review(state, torch.Generator())
-    assert review.objective.lifted.shape[3] < len(y) / 2
+    assert review.objective.samples.z.shape[1] == 1  # One chunk of the three.
     assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(
         review.objective_value, rel=1e-4
     )
@@ -135,7 +139,7 @@ def test_a_sample_of_too_many_is_unbiased(blobs):
     for seed in range(100):
         review = trainer.review(state, torch.Generator().manual_seed(seed))
         estimates.append(review.objective(state.x[:, None])[:3].mean())
-    assert review.objective.lifted.shape[3] == 30
+    assert review.objective.samples.pairs[:, :, 2].count_nonzero((1, 2)).max() == 30
     assert torch.stack(estimates).mean().item() == pytest.approx(review.objective_value, rel=0.03)
 
 

@@ -1,0 +1,44 @@
+"""What the host may have set up, or may lack."""
+
+import numpy as np
+import pytest
+import torch
+
+from softmmp_torch import devices
+
+
+@pytest.mark.parametrize("setting", ["device", "dtype", "autocast", "inference", "tf32"])
+def test_the_callers_settings_change_nothing(setting, quick, blobs, request):
+    usual = quick().fit(*blobs).predict_proba(blobs[0])
+    if setting == "dtype":
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        torch.set_default_dtype(torch.float64)
+    if setting == "tf32":
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("medium")
+    contexts = {
+        "device": torch.device("meta"),
+        "autocast": torch.autocast("cpu"),
+        "inference": torch.inference_mode(),
+    }
+    with contexts.get(setting, torch.no_grad()):
+        np.testing.assert_array_equal(quick().fit(*blobs).predict_proba(blobs[0]), usual)
+
+
+def test_auto_passes_over_a_card_that_torch_cannot_run(monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 63)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.warns(UserWarning, match="no kernel image"):
+        assert devices.resolve_device("auto").type == "cpu"
+
+
+def test_a_full_card_gets_advice(quick, blobs):
+    def fill(progress):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(MemoryError, match="device=cpu"):
+        quick().fit(*blobs, callback=fill)
