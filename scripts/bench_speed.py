@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import timeit
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,8 +80,9 @@ def compiled(root: Path) -> None:
             for c in (False, True)
         )
         usual, fused = (generations_of(trainer, 20) for trainer in trainers)
-        waited = timeit.timeit(fused, number=1)
+        started = time.perf_counter()
         torch.testing.assert_close(fused().x, usual().x, rtol=0, atol=1e-3)
+        waited = time.perf_counter() - started
         before, after = (ms / 20 for ms in side_by_side({"usual": usual, "fused": fused}, 25).values())
         rows.append([optimizer, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}×", f"{waited:.0f}"])
     print_table(

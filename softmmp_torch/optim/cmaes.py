@@ -36,7 +36,7 @@ class EvolutionState(State):
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
         return {
-            "sigma": self.sigma[problems, 0],
+            "sigma": self.sigma[problems, 0].clone(),
             "spread": self.covariance.spread(problems, self.free[problems]),
         }
 

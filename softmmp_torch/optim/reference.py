@@ -21,7 +21,7 @@ class ReferenceState(State):
     matrix: Tensor
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
-        return {"sigma": self.sigma[problems, 0].to(self.x)}
+        return {"sigma": self.sigma[problems, 0].to(self.x, copy=True)}
 
 
 @dataclass(frozen=True)

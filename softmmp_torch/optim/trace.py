@@ -45,7 +45,7 @@ class Trace:
             losses = watched.losses[first].nan_to_num(torch.inf).sort().values
             row |= {"best": losses[:, 0], "median": losses[:, losses.shape[1] // 2]}
             row["selected_step"] = torch.linalg.vector_norm(selected - before, dim=1)
-        return state, row | {name: value.clone() for name, value in state.describe(first).items()}
+        return state, row | state.describe(first)
 
     def read(self) -> tuple[int, dict[str, list[float]]]:
         """The evaluations of each problem, at least one a step; and each figure's mean over the problems."""

@@ -123,7 +123,7 @@ def _in_threads(loop: Any, arguments: tuple[Any, ...], count: int, work: int) ->
     """Share `range(count)` among as many threads as torch has. Each takes the next task when it is free."""
     arrays = [each.contiguous().numpy() if isinstance(each, Tensor) else each for each in arguments]
     threads, done = torch.get_num_threads(), deque[None]()
-    tasks = min(count, 8 * (threads - 1) + 1, 1 + work // MIN_TASK)
+    tasks = min(count, 32 * threads, 1 + work // MIN_TASK) if threads > 1 else 1
     bounds = pairwise([count * task // tasks for task in range(tasks + 1)])
     # No Python code runs in this, so no interrupt can be raised where OpenMP would swallow it.
     take_tasks = partial(done.extend, starmap(partial(loop, *arrays), bounds))
