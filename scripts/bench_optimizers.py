@@ -9,8 +9,8 @@ import pandas as pd
 from common import TABLES, load, load_table, on_each_core, print_table, run_parts
 from sklearn.base import clone
 
+from softmmp_torch.reports.comparison import over_seeds
 from softmmp_torch.runs.config import build_classifier
-from softmmp_torch.runs.differences import over_seeds
 from softmmp_torch.runs.launch import compose
 from softmmp_torch.training.estimator import Classifier
 

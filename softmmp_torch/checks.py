@@ -1,4 +1,4 @@
-"""Checks of settings, with messages that name the setting and what it allows, and warnings about data."""
+"""Checks of settings and of the limits on data, with messages that say what is allowed; and warnings."""
 
 import importlib
 import math
@@ -6,6 +6,16 @@ import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
+
+# The largest data that training accepts. Each limit is checked before memory is allocated for it.
+MAX_VALUES = 1_000_000_000
+"""Samples × columns, distorted copies included."""
+MAX_PAIRS = 250_000_000
+"""Samples × classes, distorted copies included."""
+MAX_COLUMNS = 100_000
+MAX_CLASSES = 2000
+MAX_FEATURES = 1024
+"""Principal components kept."""
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -62,3 +72,8 @@ def require(module: str, purpose: str, command: str) -> Any:
 
 def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"There are {count:,} {what}, over the limit of {limit:,}.")

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Intermixed, so that flags may stand between overrides or inputs.
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
 
-    from softmmp_torch.runs.terminal import logging_to, warnings_logged
+    from softmmp_torch.runs.logs import logging_to, warnings_logged
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Predictions are UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -79,7 +79,7 @@ def _start_up(command: str) -> None:
     if not WAITING.keys() & os.environ.keys():
         os.environ.update(WAITING)
     gc.disable()  # The imports make a million lasting objects. Each collection would walk through them all.
-    import_module(f"softmmp_torch.runs.{'launch' if command == 'train' else 'commands'}")
+    import_module("softmmp_torch.runs.launch" if command == "train" else "softmmp_torch.reports.commands")
     gc.freeze()
     gc.enable()
 
@@ -90,7 +90,7 @@ def _terminate(number: int, frame: object) -> None:
 
 def _dispatch(command: str, arguments: argparse.Namespace) -> int:
     if command != "train":
-        from softmmp_torch.runs import commands
+        from softmmp_torch.reports import commands
 
         return getattr(commands, command)(arguments)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -105,7 +105,9 @@ def _dispatch(command: str, arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from softmmp_torch.runs import folders, launch, measures, rejection, training
+    from softmmp_torch.reports import measures, rejection
+    from softmmp_torch.runs import launch, training
+    from softmmp_torch.storage import folders
 
     if arguments.resume:
         if any(value for name, value in vars(arguments).items() if name != "resume"):

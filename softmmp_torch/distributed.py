@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
 _rank, _ranks = 0, 1

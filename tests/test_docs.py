@@ -7,8 +7,8 @@ import yaml
 
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
-from softmmp_torch.runs.config import dotted
 from softmmp_torch.runs.launch import compose
+from softmmp_torch.storage.folders import dotted
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from softmmp_torch.data.grid import Row, filled
 from softmmp_torch.data.samples import Query
+from softmmp_torch.features.layout import find_column, folded, is_position
 from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, looks_numeric
-from softmmp_torch.features.tables.layout import find_column, folded, is_position
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from softmmp_torch.checks import listed
-from softmmp_torch.limits import MAX_CLASSES, check_limit
+from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
 
 log = logging.getLogger(__name__)
 
@@ -84,3 +83,9 @@ def natural_order(label: str) -> tuple[list[Any], str]:
     """A sort key that puts "2" before "10"."""
     parts = re.split(r"(\d{1,18})", label)
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], label
+
+
+def class_number(label: Any, classes: np.ndarray, setting: str) -> int:
+    if (place := find_label(label, classes)) is None:
+        raise ValueError(f"{setting} names {label!r}, but the classes are {listed(classes.tolist())}.")
+    return place

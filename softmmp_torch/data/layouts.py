@@ -8,7 +8,7 @@ from dataclasses import replace
 from softmmp_torch.checks import listed
 from softmmp_torch.data.headers import LABEL_NAMES, TableStart, is_numeric
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.tables.layout import Layout, find_names, folded
+from softmmp_torch.features.layout import Layout, find_names, folded
 
 log = logging.getLogger(__name__)
 

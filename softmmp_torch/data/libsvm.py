@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit
 from softmmp_torch.data.labels import label_value
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
-from softmmp_torch.features.tables.layout import Layout
-from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
+from softmmp_torch.features.layout import Layout
 
 SparseRow = tuple[int, str, dict[int, float]]
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from softmmp_torch.checks import MAX_VALUES, check_limit
 from softmmp_torch.data.arff import is_arff
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.images import SUFFIXES, read_folder
@@ -19,7 +20,6 @@ from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples
 from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.data.streams import open_bytes
 from softmmp_torch.data.tables import read_table, refuse_header_as_sample
-from softmmp_torch.limits import MAX_VALUES, check_limit
 
 Reader = Callable[[Path, Query], Iterator[Samples]]
 BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromkeys(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.features.layout import Layout
 
 PER_SAMPLE = "y", "names", "groups", "kept", "weights"
 BLOCK_VALUES = 2**21

@@ -20,7 +20,7 @@ from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
 from softmmp_torch.data.streams import OPENERS, count_lines
 from softmmp_torch.data.tables import open_grid, read_table, samples_of
 from softmmp_torch.data.typed import as_frame
-from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.features.layout import Layout
 
 TABLE_SUFFIXES = ".parquet", ".csv", ".tsv"
 

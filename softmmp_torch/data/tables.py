@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.checks import listed
+from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit, listed
 from softmmp_torch.data.arff import Arff, is_arff
 from softmmp_torch.data.delimited import Delimited
 from softmmp_torch.data.grid import Block, Grid
@@ -19,9 +19,8 @@ from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
 from softmmp_torch.data.totals import Totals
 from softmmp_torch.data.typed import Parquet, Workbook
+from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.cells import looks_numeric
-from softmmp_torch.features.tables.layout import Layout
-from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 
 log = logging.getLogger(__name__)
 

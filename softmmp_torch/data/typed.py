@@ -11,8 +11,8 @@ import pandas as pd
 from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row, filled, tidy
 from softmmp_torch.data.headers import LABEL_NAMES
 from softmmp_torch.data.samples import Query
+from softmmp_torch.features.layout import folded
 from softmmp_torch.features.tables.cells import Percent, looks_numeric
-from softmmp_torch.features.tables.layout import folded
 
 
 class Workbook(Grid):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.states import FittedModule
 
 QUANTILES = 19
 MAX_REFERENCE_SAMPLES = 20_000

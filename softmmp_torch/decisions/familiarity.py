@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.folds import stratified_order
+from softmmp_torch.data.folds import stratified_order
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import class_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""

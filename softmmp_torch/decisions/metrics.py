@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.checks import check_number, listed
-from softmmp_torch.data.labels import find_label
+from softmmp_torch.checks import check_number
+from softmmp_torch.data.labels import class_number
 from softmmp_torch.nn.tiling import tile_shape
 from softmmp_torch.optim import State, minimize
 
@@ -140,9 +140,3 @@ def cost_matrix(costs: Mapping[Any, Mapping[Any, float]], classes: np.ndarray) -
         for predicted, cost in row.items():
             matrix[place, class_number(predicted, classes, "costs")] = float(cost)
     return matrix
-
-
-def class_number(label: Any, classes: np.ndarray, setting: str) -> int:
-    if (place := find_label(label, classes)) is None:
-        raise ValueError(f"{setting} names {label!r}, but the classes are {listed(classes.tolist())}.")
-    return place

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_number, warn
+from softmmp_torch.data.labels import class_number
 from softmmp_torch.decisions.held_out import NEEDS_RECALIBRATION, HeldOut
-from softmmp_torch.decisions.metrics import class_number
 from softmmp_torch.decisions.thresholds import tested_certainty, upper_bounds
 
 MaxMiss = float | Mapping[Any, float]

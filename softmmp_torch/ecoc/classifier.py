@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.data.folds import Folds
+from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
-from softmmp_torch.folds import Folds
 from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning

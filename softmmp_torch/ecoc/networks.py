@@ -13,9 +13,8 @@ from torch.nn import functional
 from softmmp_torch import distributed
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import CPU_TILE, tile_shape
-from softmmp_torch.optim.base import Objective, Optimizer, State
+from softmmp_torch.optim.base import Objective, Optimizer, State, advance
 from softmmp_torch.optim.cmaes import CMAES
-from softmmp_torch.optim.loop import advance
 
 SAMPLE_NORM = 10.0
 """The typical length that the samples are scaled to, so one step size suits any count of features."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.ecoc.networks import SAMPLE_NORM, Batch, Madalines, Perceptrons, activations
-from softmmp_torch.folds import Folds
 from softmmp_torch.nn.code_learning import CodeLearning, initial_priors
 from softmmp_torch.nn.code_step import regulariser
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs

@@ -1,6 +1,7 @@
 """The first link of a model's chain. An encoder knows the input's form, and makes features of it."""
 
 import copy
+import enum
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -14,8 +15,22 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor, nn
 
 from softmmp_torch.devices import resolve_device
-from softmmp_torch.features.tables.layout import Layout
-from softmmp_torch.roles import Role
+from softmmp_torch.features.layout import Layout
+
+
+class Role(enum.IntEnum):
+    """What an encoder tells the later links about one of its features."""
+
+    VALUE = 0
+    """A measure. A gap in it is imputed."""
+    MARKED = 1
+    """A measure whose gaps another feature marks, so that the network has learned what they mean."""
+    AUXILIARY = 2
+    """The network sees it, but it can make no input unfamiliar: a gap's mark, or a part of a date."""
+    CODE = 3
+    """A category's number, or -1. Each fold replaces it by what its own labels say of that category."""
+    EMBEDDING = 4
+    """All of these share their units."""
 
 
 @dataclass(frozen=True)

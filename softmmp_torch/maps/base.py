@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.folds import Folds, stratified_order
+from softmmp_torch.data.folds import Folds, stratified_order
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.states import FittedModule
 
 QUANTILE_BINS, MAX_SPLITS = 4, 31
 MIN_LEAF = 10

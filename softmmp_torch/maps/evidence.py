@@ -15,8 +15,7 @@ from softmmp_torch.linalg import principal_axes
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS, fit_ensembles
 from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
-from softmmp_torch.maps.pca import PlainMap, principal_components
-from softmmp_torch.maps.projection import normalised
+from softmmp_torch.maps.pca import PlainMap, normalised, principal_components
 
 MAX_KERNEL_CLASSES = 256
 MAX_LANDMARK_VALUES = 4096 * MAX_LANDMARKS

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (

@@ -8,9 +8,9 @@ the others interact. A skewed column also enters as its rank.
 import torch
 from torch import Tensor
 
-from softmmp_torch.fitted import FittedModule
 from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.states import FittedModule
 
 QUANTILE_KNOTS = 12
 QUANTILE_SAMPLES = 5000

@@ -12,18 +12,17 @@ from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import matmul
 from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
 from softmmp_torch.maps.batches import Batch, batches
 from softmmp_torch.maps.binning import Ramps, fit_ramps
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
-from softmmp_torch.maps.projection import normalised
+from softmmp_torch.maps.pca import normalised
 from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.roles import Role
-from softmmp_torch.states import flatten, group
+from softmmp_torch.states import FittedModule, flatten, group
 
 MIN_ROWS = 10_000
 """With fewer, a kernel does as well, unless the features are a text's."""

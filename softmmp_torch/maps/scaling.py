@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.nn.tiling import slices
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 CLIP_WIDTHS = 4.0
 """Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.fitted import FittedModule
+from softmmp_torch.states import FittedModule
 
 PRIOR_SAMPLES = 2.0
 """A category's frequencies are shrunk towards the overall ones as if by so many samples."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from softmmp_torch.runs.folders import CHECKPOINT_NAME
 from softmmp_torch.storage.archive import write_archive
+from softmmp_torch.storage.folders import CHECKPOINT_NAME
 from softmmp_torch.storage.migrations import read_checkpoint
 from softmmp_torch.training.estimator import Classifier
 

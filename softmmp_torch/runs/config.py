@@ -1,5 +1,6 @@
 """A run's settings, as a plain dict: from them to a classifier, and to and from `config.yaml`."""
 
+import inspect
 import pkgutil
 import sys
 from dataclasses import asdict
@@ -7,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
+from hydra.core.config_store import ConfigStore
 
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.features.registry import ENCODERS
-from softmmp_torch.files import replacing
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
-from softmmp_torch.runs.folders import CONFIG_NAME, LOCK_NAME
-from softmmp_torch.runs.signatures import BUDGETS, defaults_of
+from softmmp_torch.storage.folders import (
+    BUDGETS,
+    Config,
+)
 from softmmp_torch.training.estimator import Classifier
 
-Config = dict[str, Any]
+RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
+"""Arguments that a config sets outside the model's and the features' groups."""
 
 
 def build_classifier(config: Config) -> Classifier:
@@ -71,39 +74,6 @@ def resolve(config: Config) -> Config:
     return resolved
 
 
-def write_config(folder: Path, config: Config) -> None:
-    with replacing(folder / CONFIG_NAME, "w", encoding="utf-8") as file:
-        yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
-
-
-def read_config(folder: Path) -> Config:
-    """Read as plain YAML: nothing in it is interpolated or instantiated."""
-    path = folder / CONFIG_NAME
-    if not path.is_file():
-        hint = " Name one of the runs in it." if any(folder.glob(f"*/{CONFIG_NAME}")) else ""
-        if (folder / LOCK_NAME).exists() and not hint:
-            hint = " Its run ended before it had begun: give the same train command again."
-        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.{hint}")
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError:
-        config = None
-    if not isinstance(config, dict) or not {"data", "model", "optimizer", "seed"} <= config.keys():
-        raise ValueError(f"{path} is not the config of a softmmp run.")
-    return config
-
-
-def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
-    """The settings by the names that override them, such as `optimizer` and `optimizer.sigma`."""
-    flat: Config = {}
-    for name, value in config.items():
-        if isinstance(value, dict) and name != "costs":
-            flat |= dotted(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}".removesuffix(".name")] = value
-    return flat
-
-
 def _optimizer(config: Config) -> tuple[Any, Config]:
     """Its name or its class, and its options: an experiment's preset, with the user's own on top."""
     name, preset = config["optimizer"]["name"], config.get("preset") or {}
@@ -133,3 +103,17 @@ def _imported(setting: str, target: str) -> Any:
 
 def _settings(group: Config) -> Config:
     return {name: value for name, value in group.items() if name != "name"}
+
+
+def defaults_of(constructor: Any) -> dict[str, Any]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def register() -> None:
+    """Store `signatures/NAME` for the files in configs/ to build on."""
+    for name, constructor in (CLASSIFIERS | ENCODERS | OPTIMIZERS).items():
+        settings = {key: value for key, value in defaults_of(constructor).items() if key not in RUN_ARGUMENTS}
+        if name in OPTIMIZERS:  # Their values depend on the model. `resolve` fills them in.
+            settings = dict.fromkeys(settings)
+        ConfigStore.instance().store(name, {"name": name} | settings, group="signatures")

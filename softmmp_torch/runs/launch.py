@@ -29,10 +29,11 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from softmmp_torch.files import replacing
-from softmmp_torch.runs import folders
-from softmmp_torch.runs.config import Config, resolve
+from softmmp_torch.runs.config import resolve
 from softmmp_torch.runs.training import resume_run, start_run
+from softmmp_torch.storage import folders
+from softmmp_torch.storage.archive import replacing
+from softmmp_torch.storage.folders import Config
 
 CONFIGS = "pkg://softmmp_torch.configs"
 AUTOMATIC_FOLDER = "."

@@ -8,10 +8,10 @@ from rich.console import Console
 from torch import Tensor
 
 from softmmp_torch.maps.base import MapProgress
-from softmmp_torch.runs import figures
+from softmmp_torch.reports import figures
+from softmmp_torch.reports.terminal import percent
 from softmmp_torch.runs.checkpoints import Checkpoints
 from softmmp_torch.runs.tensorboard import TensorBoardLogger
-from softmmp_torch.runs.terminal import percent
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import Progress
 

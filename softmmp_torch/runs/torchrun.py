@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.data.splits import fingerprint
 from softmmp_torch.devices import resolve_device
-from softmmp_torch.runs.columns import fit_on
-from softmmp_torch.runs.config import Config, build_classifier
-from softmmp_torch.runs.splits import fingerprint, load_splits
+from softmmp_torch.runs.config import build_classifier
+from softmmp_torch.runs.inputs import fit_on, load_splits
+from softmmp_torch.storage.folders import Config
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.chain import Network
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.data.folds import Folds
+from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
-from softmmp_torch.folds import Folds
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability

@@ -1,6 +1,6 @@
-"""The training objective, term by term.
+"""The training objective term by term, and data selection, which drops the samples that add nothing to it.
 
-Besides Eq. 6, it has a term that compares a class with its best rival, and two penalties. The
+Besides Eq. 6, the objective has a term that compares a class with its best rival, and two penalties. The
 rivals' scores are held fixed between reviews, so the classes stay independent problems.
 """
 
@@ -15,6 +15,8 @@ from softmmp_torch.softmmp.space import SearchSpace
 
 RIVAL_MARGIN = 1.0
 """The lead in score that a class should have. At the start the median lead is 2."""
+SELECTION_MARGIN = 0.15
+"""A sample stays selected if moving its score this far the wrong way would give it a loss."""
 
 
 class Pairs(NamedTuple):
@@ -53,3 +55,31 @@ class Loss:
         """The terms that need no data, `[problems, population]`: the penalties, and Eq. 6's first."""
         shortfall = 1 - (targets[..., 0] - targets[..., 1])
         return torch.addcmul(x.square() @ penalties, shortfall, shortfall, value=self.omega)
+
+
+def select(
+    scores: Tensor,
+    pairs: Pairs,
+    high: Tensor,
+    low: Tensor,
+    capacity: int,
+    generator: torch.Generator,
+) -> tuple[Tensor, Pairs]:
+    """At most `capacity` sample indices for each problem, and their pairs, with weight 0 for padding.
+
+    A sample well past its soft target adds nothing to the objective or its gradient, so it is dropped until
+    the next review. Where too many are left, they are drawn by priority sampling (Duffield, Lund and Thorup,
+    2007): the worst for certain, and a reweighted share of the mild ones.
+    """
+    importance = pairs.losses(scores - SELECTION_MARGIN * pairs.sign, high, low).sqrt_().nan_to_num_()
+    draws = torch.rand(scores.shape, generator=generator, device=scores.device).clamp_(min=1e-12)
+    priorities, chosen = (importance / draws).topk(min(capacity + 1, scores.shape[2]))
+    cutoff = priorities[..., capacity:].sum(2, keepdim=True)  # Of the first left out, if there is one.
+    chosen, importance = chosen[..., :capacity], importance.gather(2, chosen[..., :capacity])
+    boost = torch.where(importance > 0, (cutoff / importance).clamp(min=1), 0)
+    return chosen[:, 0], Pairs(
+        sign=pairs.sign.gather(2, chosen),
+        weights=pairs.weights.gather(2, chosen) * boost,
+        rivals=pairs.rivals.gather(2, chosen),
+        rival_weights=pairs.rival_weights.gather(2, chosen) * boost,
+    )

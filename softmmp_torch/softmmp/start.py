@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.linalg import eigh
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
-from softmmp_torch.softmmp.autoclass import choose_counts
-from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
+from softmmp_torch.softmmp.em import choose_counts, fit_mixtures, seed_responsibilities
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""

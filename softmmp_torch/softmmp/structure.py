@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density

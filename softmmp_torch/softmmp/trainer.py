@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
-from softmmp_torch.optim.base import Optimizer, State
+from softmmp_torch.optim.base import Optimizer, State, advance
 from softmmp_torch.optim.compiled import CompiledSteps
-from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.softmmp.evaluator import Evaluator, make_evaluator
 from softmmp_torch.softmmp.kernels import LOSS_COST
-from softmmp_torch.softmmp.loss import Loss, Pairs
-from softmmp_torch.softmmp.selection import select
+from softmmp_torch.softmmp.loss import Loss, Pairs, select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, fold_densities, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.softmmp.start import Mixtures

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.folds import hold_out
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
+from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.features.tables.layout import Layout
-from softmmp_torch.folds import hold_out
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import encode_json
 from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from softmmp_torch.chain import Chain, ResemblanceChain
+from softmmp_torch.decisions.chain import Chain, ResemblanceChain
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features.registry import ENCODERS, restore_encoder

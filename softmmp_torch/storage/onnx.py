@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.chain import Answer, Chain
 from softmmp_torch.checks import require
+from softmmp_torch.decisions.chain import Answer, Chain
 from softmmp_torch.devices import default_torch_state
-from softmmp_torch.files import replacing
+from softmmp_torch.storage.archive import replacing
 
 OUTPUTS = "label", "probabilities", "confidence"
 ERROR_RATES = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2

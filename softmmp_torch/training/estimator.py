@@ -11,28 +11,34 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.chain import Chain, Network
-from softmmp_torch.checks import check_choice, check_number, listed, warn
+from softmmp_torch.checks import (
+    MAX_FEATURES,
+    MAX_PAIRS,
+    MAX_VALUES,
+    check_choice,
+    check_limit,
+    check_number,
+    listed,
+    warn,
+)
+from softmmp_torch.data import leaks
+from softmmp_torch.data.folds import Folds, assign_folds
+from softmmp_torch.data.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
+from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import fit_drift_reference
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix, tune_offsets
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
-from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
-from softmmp_torch.folds import Folds, assign_folds
-from softmmp_torch.limits import MAX_FEATURES, MAX_PAIRS, MAX_VALUES, check_limit
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
 from softmmp_torch.maps.registry import MAPS, fit_maps
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
-from softmmp_torch.roles import Role
 from softmmp_torch.states import encode_json
 from softmmp_torch.storage import migrations
-from softmmp_torch.training import leaks
-from softmmp_torch.training.budget import Budget
-from softmmp_torch.training.inputs import TrainingData, draw_seed, read_examples
 from softmmp_torch.training.predictor import Predictor
-from softmmp_torch.training.rounds import OTHER_DATA, Progress, Schedule, Trainer, train
+from softmmp_torch.training.rounds import OTHER_DATA, Budget, Progress, Schedule, Trainer, train
 from softmmp_torch.training.setup import Setup, check_settings_kept
 from softmmp_torch.training.validation import Unseen, assemble, calibrate, record
 

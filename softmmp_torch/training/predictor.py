@@ -16,8 +16,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from softmmp_torch.chain import Chain, Network
 from softmmp_torch.checks import check_number, listed, warn
+from softmmp_torch.data.inputs import read_fresh
+from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.importance import permutation_importance
@@ -30,7 +31,6 @@ from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import Map
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
-from softmmp_torch.training.inputs import read_fresh
 from softmmp_torch.training.validation import Unseen, calibrate, record
 
 BLOCK_ROWS = 2048

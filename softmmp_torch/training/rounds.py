@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.devices import seeded
-from softmmp_torch.folds import Folds
 from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.states import flatten, unflatten
-from softmmp_torch.training.budget import Budget
 
 OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
 MIN_GAIN = 0.01
@@ -32,6 +31,23 @@ SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 SPENT = "evaluations", "seconds"
 RESUME_TOLERANCE = 0.02
 """On the same data, a resumed iterate has its old training error within this."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The first limit to be reached ends the training. At least one is set."""
+
+    iterations: int | None
+    evaluations: int | None = None
+    seconds: float | None = None
+
+    def total(self, done: int, evaluations: float, seconds: float) -> int:
+        """The iterations that it allows, going by what the first `done` have taken. One tells the rate."""
+        rates = (self.evaluations, evaluations), (self.seconds, seconds)
+        limits = [
+            int(done * most / spent) if spent else done + 1 for most, spent in rates if most is not None
+        ]
+        return min(limits if self.iterations is None else [*limits, self.iterations])
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.registry import map_named
 from softmmp_torch.states import decode_json, encode_json, flatten, group
-from softmmp_torch.training.inputs import TrainingData
 from softmmp_torch.training.rounds import OTHER_DATA
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmmp_torch.chain import Chain, Network
-from softmmp_torch.decisions.calibration import fit_calibration, log_loss
-from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.data.folds import assign_folds
+from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.decisions.chain import Chain, Network
+from softmmp_torch.decisions.decision import Decision, fit_calibration, log_loss
 from softmmp_torch.decisions.familiarity import (
     EXEMPLARS,
     FAMILIARITY_FRACTION,
@@ -18,10 +19,8 @@ from softmmp_torch.decisions.familiarity import (
     fit_geometry,
 )
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.folds import assign_folds
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
-from softmmp_torch.training.inputs import TrainingData
 
 MIN_AXES, SAMPLES_PER_AXIS = 16, 8
 """Familiarity takes so few axes that a fold's distances are like the final model's."""

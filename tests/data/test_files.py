@@ -16,7 +16,7 @@ from softmmp_torch.data.labels import look_alikes, match_labels, typed
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.tables.layout import Layout
+from softmmp_torch.features.layout import Layout
 
 
 def read(name, **query):

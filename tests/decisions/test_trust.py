@@ -9,11 +9,11 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.data.folds import assign_folds
+from softmmp_torch.data.leaks import find_duplicates
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.folds import assign_folds
-from softmmp_torch.training.leaks import find_duplicates
 
 
 def shifted(samples, separation, seed=0):

@@ -110,7 +110,7 @@ def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
         return embed(self, column, cache, device)
 
     monkeypatch.setattr(Text, "embed", watched)
-    monkeypatch.setattr("softmmp_torch.runs.figures.save_all", lambda *_: {})
+    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
     TABLES["reviews"](600).to_csv("reviews.csv", index=False)
     settings = "device=cuda", "data.max_rows=300", "data.root=scratch", "max_iter=1", "model.map=network"
     status, _, errors = softmmp(

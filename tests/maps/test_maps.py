@@ -7,7 +7,7 @@ from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.maps import MapData
 from softmmp_torch.maps.binning import fit_ramps
 from softmmp_torch.maps.evidence import EvidenceMap

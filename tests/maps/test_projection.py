@@ -5,7 +5,7 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import minmax_scale
 
 from softmmp_torch.linalg import matmul
-from softmmp_torch.maps import projection
+from softmmp_torch.maps import pca
 from softmmp_torch.maps.pca import PlainMap
 from softmmp_torch.maps.scaling import fit_scaling
 
@@ -14,7 +14,7 @@ LABELS = torch.arange(200) % 2
 
 def fit_projection(x, labels, n_features, shared_units):
     scaling = fit_scaling(x, labels, shared_units)
-    return PlainMap(scaling=scaling, projection=projection.fit_projection(scaling(x), labels, n_features))
+    return PlainMap(scaling=scaling, projection=pca.fit_projection(scaling(x), labels, n_features))
 
 
 @pytest.mark.parametrize("columns", [10, 1100])

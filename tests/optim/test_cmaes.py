@@ -4,9 +4,9 @@ import torch
 from cmaes import CMA
 
 from softmmp_torch.optim import minimize
+from softmmp_torch.optim.base import advance
 from softmmp_torch.optim.cmaes import CMAES, both_signs
 from softmmp_torch.optim.covariance import FullCovariance
-from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.rates import learning_rates
 
 N = 8

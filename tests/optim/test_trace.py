@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from softmmp_torch.optim.base import advance
 from softmmp_torch.optim.choice import make_optimizer
-from softmmp_torch.optim.loop import advance
 from softmmp_torch.optim.trace import Trace
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from softmmp_torch.runs import figures
+from softmmp_torch.reports import figures
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from softmmp_torch import load
+from softmmp_torch.data import streaming
 from softmmp_torch.data.samples import Query
+from softmmp_torch.data.sampling import draw_sample
 from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.maps import network
-from softmmp_torch.runs import streaming
 from softmmp_torch.runs.monitor import Monitor
-from softmmp_torch.runs.sampling import draw_sample
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 LARGE = (

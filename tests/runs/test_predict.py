@@ -13,8 +13,8 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, log_loss
 
 from softmmp_torch import load
-from softmmp_torch.runs.figures import _legible
-from softmmp_torch.runs.prediction import as_text
+from softmmp_torch.reports.figures import _legible
+from softmmp_torch.reports.prediction import as_text
 
 
 def rows(text):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from softmmp_torch import load
-from softmmp_torch.runs.measures import read_costs
+from softmmp_torch.reports.measures import read_costs
 
 TRAIN = (
     "train",

@@ -8,9 +8,9 @@ import pytest
 from scipy.stats import ttest_rel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from softmmp_torch.runs.differences import of_errors, over_seeds
+from softmmp_torch.reports.comparison import of_errors, over_seeds
 from softmmp_torch.runs.monitor import Monitor
-from softmmp_torch.training.budget import Budget
+from softmmp_torch.training.rounds import Budget
 
 STUDY = "experiment=optimizer_study", "model.validation_fraction=0.5"
 pytestmark = pytest.mark.usefixtures("no_pictures")

@@ -16,11 +16,11 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from softmmp_torch import GradientFeatures, load
 from softmmp_torch.cli import main
 from softmmp_torch.loading import CLASSIFIERS
-from softmmp_torch.runs import folders
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import Request, compose, launch
-from softmmp_torch.runs.signatures import BUDGETS
 from softmmp_torch.runs.tensorboard import TensorBoardLogger, signals_deferred
+from softmmp_torch.storage import folders
+from softmmp_torch.storage.folders import BUDGETS
 
 CONFIGS = Path(str(resources.files("softmmp_torch.configs")))
 QUICK = "max_iter=4", "model.check_every=2", "model.validation_fraction=0.5"
@@ -277,7 +277,7 @@ def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
     [
         ("builtins.print", "metrics.json"),
         ("softmmp_torch.runs.checkpoints.write_archive", "config.yaml"),
-        ("softmmp_torch.runs.figures.save_all", "model.safetensors"),
+        ("softmmp_torch.reports.figures.save_all", "model.safetensors"),
     ],
 )
 def test_no_failure_removes_work(step, kept, table, monkeypatch):

@@ -5,8 +5,14 @@ from scipy import stats
 from sklearn.mixture import GaussianMixture
 
 from softmmp_torch.nn.mixture import ABSENT, statistics
-from softmmp_torch.softmmp.autoclass import cheeseman_stutz, choose_counts
-from softmmp_torch.softmmp.em import fit_mixtures, maximize, seed_responsibilities, tally
+from softmmp_torch.softmmp.em import (
+    cheeseman_stutz,
+    choose_counts,
+    fit_mixtures,
+    maximize,
+    seed_responsibilities,
+    tally,
+)
 
 
 def clusters(count, samples=240):

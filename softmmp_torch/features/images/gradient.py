@@ -14,8 +14,15 @@ from softmmp_torch.devices import default_torch_state
 from softmmp_torch.features.encoder import Encoder, Graph, as_numpy, as_tensor
 from softmmp_torch.features.images import paper
 from softmmp_torch.features.images.directions import direction_features
-from softmmp_torch.features.images.ink import MAX_SIDE, extract_ink, looks_like_a_photograph, shrink
-from softmmp_torch.features.images.normalization import moment_transform, random_warp, resample
+from softmmp_torch.features.images.normalization import (
+    MAX_SIDE,
+    extract_ink,
+    looks_like_a_photograph,
+    moment_transform,
+    random_warp,
+    resample,
+    shrink,
+)
 from softmmp_torch.nn.tiling import slices
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import BOOLEANS, GAPS, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.features.tables.number import marks_gaps
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 MAX_ONE_HOT = 64
 MIN_ONE_HOT_SHARE = 0.01

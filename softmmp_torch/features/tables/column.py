@@ -14,8 +14,8 @@ from pandas.api import types
 from pyarrow import compute
 from torch import Tensor, nn
 
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Reading, as_text, read_number
-from softmmp_torch.roles import Role
 
 Parsed = tuple[np.ndarray, dict[int, str]]
 """A float for each cell, with NaN for a gap; and what is wrong with the bad cells, by position."""

@@ -15,11 +15,11 @@ from dateutil import parser
 from pandas.api import types
 from torch import Tensor, nn
 
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.features.tables.number import marks_gaps
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 PERIODS = {"hour": 1.0, "weekday": 7.0, "season": 365.2425}
 """In days."""

@@ -13,17 +13,15 @@ from scipy import sparse
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from softmmp_torch.checks import check_choice, listed, warn
-from softmmp_torch.features.encoder import Encoder, Graph, as_numpy, as_tensor
+from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_limit, listed, warn
+from softmmp_torch.features.encoder import Encoder, Graph, Role, as_numpy, as_tensor
+from softmmp_torch.features.layout import Layout, find_column
 from softmmp_torch.features.tables.category import UNSEEN, Category
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
-from softmmp_torch.features.tables.layout import Layout, find_column
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.registry import choose_kind, column_kind_named
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
-from softmmp_torch.limits import MAX_COLUMNS, MAX_VALUES, check_limit
-from softmmp_torch.roles import Role
 
 MAX_VALUE = 1e300
 DECIMAL_MARKS = {"point": ".", "comma": ","}

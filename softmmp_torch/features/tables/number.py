@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, Percent, as_text, same_unit
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 MAX_CODES = 10
 """So few distinct values may be codes, even if most of them are numbers: 2, 3, 4 and "5 or more"."""

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from softmmp_torch.checks import first_line, require
 from softmmp_torch.features.cache import EmbeddingCache, weights_digest
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.category import MAX_ONE_HOT
 from softmmp_torch.features.tables.cells import GAPS, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.features.tables.number import MAX_CODES
-from softmmp_torch.fitted import FittedModule
-from softmmp_torch.roles import Role
+from softmmp_torch.states import FittedModule
 
 WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
 """In scripts without spaces, two characters count as one."""

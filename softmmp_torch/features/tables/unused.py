@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.column import Column, ColumnKind
 from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
-from softmmp_torch.roles import Role
 
 MIN_ROWS = 20
 """In fewer rows, numbers may all differ by chance."""

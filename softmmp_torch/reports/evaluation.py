@@ -13,13 +13,13 @@ from sklearn.metrics import confusion_matrix
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.labels import match_labels, natural_order
-from softmmp_torch.data.samples import Samples
+from softmmp_torch.data.samples import Query, ReadOptions, Samples
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
+from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.encoder import BadCells
-from softmmp_torch.runs.columns import name_cell
-from softmmp_torch.runs.measures import measure_name, measures
-from softmmp_torch.runs.rejection import Rejection, warn_of_drift
+from softmmp_torch.reports.measures import measure_name, measures
+from softmmp_torch.reports.rejection import Rejection, warn_of_drift
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.predictor import Explanation
 
@@ -169,3 +169,24 @@ def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = Non
     classes = sorted({*known.tolist(), *truth.tolist()}, key=natural_order)
     decided = policy.explain(model, samples.x) if policy else plain
     return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, monitor.result())
+
+
+def name_cell(samples: Samples, row: int, fault: str) -> str:
+    file, _, number = samples.names[row].rpartition(":")
+    return f"{file}, row {number}, {fault}."
+
+
+def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:
+    """How to read a file for this model."""
+    encoder = model.encoder_
+    layout, shape = encoder.layout_, getattr(encoder, "image_shape", None) or getattr(encoder, "shape_", None)
+    if layout is None and shape:
+        layout = Layout(list(range(int(np.prod(shape)))))
+    return Query(
+        labelled,
+        label,
+        layout=layout,
+        images_only=layout is None,
+        in_colour=encoder.in_colour,
+        options=ReadOptions(**model.read_options_),
+    )

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import yaml
+
+from softmmp_torch.storage.archive import replacing
 
 CONFIG_NAME = "config.yaml"
 HISTORY_NAME = "history.csv"
@@ -20,6 +23,8 @@ CHECKPOINT_NAME = "checkpoint.safetensors"
 SWEEP_NAME = "sweep.yaml"
 HYDRA_FILES = ".hydra", "softmmp.log"
 """What Hydra may have put in a job's folder before the run begins."""
+Config = dict[str, Any]
+BUDGETS = "max_iter", "max_evaluations", "max_seconds"
 
 
 class FolderTaken(ValueError):
@@ -75,3 +80,36 @@ def free_if_unused(folder: Path, keep_folder: bool) -> None:
 
 def read_metrics(folder: Path) -> dict[str, Any]:
     return json.loads((folder / METRICS_NAME).read_bytes())
+
+
+def write_config(folder: Path, config: Config) -> None:
+    with replacing(folder / CONFIG_NAME, "w", encoding="utf-8") as file:
+        yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
+
+
+def read_config(folder: Path) -> Config:
+    """Read as plain YAML: nothing in it is interpolated or instantiated."""
+    path = folder / CONFIG_NAME
+    if not path.is_file():
+        hint = " Name one of the runs in it." if any(folder.glob(f"*/{CONFIG_NAME}")) else ""
+        if (folder / LOCK_NAME).exists() and not hint:
+            hint = " Its run ended before it had begun: give the same train command again."
+        raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.{hint}")
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        config = None
+    if not isinstance(config, dict) or not {"data", "model", "optimizer", "seed"} <= config.keys():
+        raise ValueError(f"{path} is not the config of a softmmp run.")
+    return config
+
+
+def dotted(config: Config, prefix: str = "") -> dict[str, Any]:
+    """The settings by the names that override them, such as `optimizer` and `optimizer.sigma`."""
+    flat: Config = {}
+    for name, value in config.items():
+        if isinstance(value, dict) and name != "costs":
+            flat |= dotted(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}".removesuffix(".name")] = value
+    return flat

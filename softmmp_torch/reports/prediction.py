@@ -19,11 +19,10 @@ from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.data.shards import table_files
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
-from softmmp_torch.files import replacing
-from softmmp_torch.runs.columns import name_cell, query_for
-from softmmp_torch.runs.evaluation import Evaluation
-from softmmp_torch.runs.rejection import Rejection
-from softmmp_torch.runs.terminal import as_text
+from softmmp_torch.reports.evaluation import Evaluation, name_cell, query_for
+from softmmp_torch.reports.rejection import Rejection
+from softmmp_torch.reports.terminal import as_text
+from softmmp_torch.storage.archive import replacing
 from softmmp_torch.training.estimator import Classifier
 
 SCORES_IN_A_BLOCK = 2**22

@@ -1,19 +1,12 @@
 """What the commands print. Users' text is never read as markup."""
 
-import logging
 import re
-import sys
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-from softmmp_torch.checks import DataWarning
 
 MAX_CONFUSION_COLUMNS = 26
 
@@ -92,52 +85,3 @@ def print_report(report: dict[str, Any]) -> None:
         ["--reject", "rejected", "error among the rest"],
         ([f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])] for p in report["rejection"]),
     )
-
-
-@contextmanager
-def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
-    """Send the package's log to `handler` for a while."""
-    logger = logging.getLogger("softmmp_torch")
-    logger.setLevel(logging.DEBUG)
-    logger.propagate = False  # Hydra gives the root logger a handler of its own.
-    handler.setLevel(level)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        handler.close()
-
-
-@contextmanager
-def warnings_logged() -> Iterator[None]:
-    """Warnings about the data go to the log as plain lines, where the run folder keeps them too."""
-    with warnings.catch_warnings(action="always", category=DataWarning):
-        usual = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *place: Any) -> None:
-            if issubclass(category, DataWarning):
-                logging.getLogger("softmmp_torch").warning("%s", message)
-            else:
-                usual(message, category, *place)
-
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
-
-
-class _LogFile(logging.FileHandler):
-    """On a full disk it loses its lines quietly. The run's next write fails too, and says why."""
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        if not isinstance(sys.exception(), OSError):
-            super().handleError(record)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            super().close()
-
-
-def log_file(path: Path) -> logging.Handler:
-    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    return handler

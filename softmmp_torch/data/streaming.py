@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.data.shards import Shards
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.maps.base import MapData
-from softmmp_torch.training.inputs import TrainingData
 
 PART_VALUES = 2**23
 TEST = -2

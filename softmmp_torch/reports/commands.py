@@ -13,13 +13,13 @@ from softmmp_torch.checks import check_number
 from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.devices import resolve_device
-from softmmp_torch.files import replacing
 from softmmp_torch.loading import load
-from softmmp_torch.runs import comparison, evaluation, figures, terminal
-from softmmp_torch.runs.columns import query_for
-from softmmp_torch.runs.folders import MISTAKES_NAME
-from softmmp_torch.runs.prediction import PredictionWriter, write_mistakes
-from softmmp_torch.runs.rejection import Rejection, warn_of_drift
+from softmmp_torch.reports import comparison, evaluation, figures, terminal
+from softmmp_torch.reports.evaluation import query_for
+from softmmp_torch.reports.prediction import PredictionWriter, write_mistakes
+from softmmp_torch.reports.rejection import Rejection, warn_of_drift
+from softmmp_torch.storage.archive import replacing
+from softmmp_torch.storage.folders import MISTAKES_NAME
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.predictor import describe_unseen

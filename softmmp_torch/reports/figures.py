@@ -18,7 +18,7 @@ from PIL import Image
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.images.pretrained import as_picture
-from softmmp_torch.runs.evaluation import Evaluation
+from softmmp_torch.reports.evaluation import Evaluation
 from softmmp_torch.training.estimator import Classifier
 
 BUDGETS = "iteration", "evaluations", "seconds"

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch import distributed
+from softmmp_torch.checks import MAX_CLASSES, check_limit
 from softmmp_torch.data.reading import join
 from softmmp_torch.data.samples import Samples
 from softmmp_torch.data.shards import Shards
-from softmmp_torch.limits import MAX_CLASSES, check_limit
 
 MAX_SAMPLE_VALUES = 20_000_000
 RARE_ROWS = 2000

@@ -11,11 +11,19 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
-from softmmp_torch.checks import check_number, listed, warn
-from softmmp_torch.decisions.metrics import class_number
+from softmmp_torch.checks import (
+    MAX_CLASSES,
+    MAX_COLUMNS,
+    MAX_PAIRS,
+    MAX_VALUES,
+    check_limit,
+    check_number,
+    listed,
+    warn,
+)
+from softmmp_torch.data import leaks
+from softmmp_torch.data.labels import class_number
 from softmmp_torch.features.encoder import Encoder, as_numpy
-from softmmp_torch.limits import MAX_CLASSES, MAX_COLUMNS, MAX_PAIRS, MAX_VALUES, check_limit
-from softmmp_torch.training import leaks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 
-from softmmp_torch.folds import Folds
+from softmmp_torch.data.folds import Folds
 
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
