@@ -15,7 +15,7 @@ from common import FIGURES, load, on_each_core, print_table, run_parts, spread
 from matplotlib.figure import Figure
 from scipy.stats import ttest_rel
 
-from softmmp_torch.nn.brier import brier_score
+from softmmp_torch.data.folds import brier_score
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
 from softmmp_torch.training.rounds import Progress

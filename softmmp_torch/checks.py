@@ -27,22 +27,24 @@ def check_number(
     name: str,
     value: Any,
     *,
-    whole: bool = False,
+    integer: bool = False,
     above: float = -math.inf,
-    least: float = -math.inf,
-    most: float = math.inf,
-    words: Collection[str | None] = (),
+    min: float = -math.inf,
+    max: float = math.inf,
+    allow: Collection[str | None] = (),
 ) -> None:
-    """Accept a finite number within the bounds, or one of `words`."""
-    if isinstance(value, str | None) and value in words:
+    """Accept a finite number within the bounds, or one of the other values that `allow` lists."""
+    if isinstance(value, str | None) and value in allow:
         return
-    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if is_number and above < value < math.inf and least <= value <= most:
+    is_number = isinstance(value, Integral if integer else Real) and not isinstance(value, bool)
+    if is_number and above < value < math.inf and min <= value <= max:
         return
-    bounds = {"above": above, "at least": least, "at most": most}
+    bounds = {"above": above, "at least": min, "at most": max}
     limits = " and ".join(f"{word} {at:g}" for word, at in bounds.items() if math.isfinite(at))
-    others = "".join(f"{word!r} or " for word in words)
-    raise ValueError(f"{name} must be {others}a {'whole ' * whole}number, {limits}; got {value!r}.")
+    others = "".join(f"{word!r} or " for word in allow)
+    raise ValueError(
+        f"{name} must be {others}{'a whole' if integer else 'a'} number, {limits}; got {value!r}."
+    )
 
 
 class DataWarning(UserWarning):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 S = TypeVar("S")
+Tensors = dict[str, Tensor]
 
 
 def flatten(state: Any, prefix: str) -> dict[str, Tensor]:

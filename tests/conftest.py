@@ -1,4 +1,5 @@
 import gc
+import logging
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def pytest_collection_finish():
 def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("softmmp_torch"), "propagate", True)  # A command turns it off.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

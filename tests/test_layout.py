@@ -1,34 +1,27 @@
 """The layout that CONTRIBUTING.md describes."""
 
-import graphlib
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-import softmmp_torch
 from softmmp_torch import load
 from softmmp_torch.features.tables import registry as kinds
 from softmmp_torch.maps import registry as maps
 
-SOURCE, PAGE = Path(softmmp_torch.__file__).parent, Path(__file__).parents[1] / "CONTRIBUTING.md"
+PAGE = Path(__file__).parents[1] / "CONTRIBUTING.md"
 
 
-def test_imports_go_one_way():
-    graph = {}
-    for file in SOURCE.rglob("*.py"):
-        home = file.relative_to(SOURCE).parts[0].removesuffix(".py")
-        used = re.findall(r"^\s*from softmmp_torch(?:\.| import )(\w+)", file.read_text("utf-8"), re.M)
-        graph.setdefault(home, set()).update(set(used) - {home})
-    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a circle.
-    assert order.index("maps") < order.index("training") < order.index("runs")
-
-
-def test_only_storage_knows_of_format_versions():
-    knowing = [f for f in SOURCE.rglob("*.py") if re.search(r"(?i)version[ _]?\d", f.read_text("utf-8"))]
-    assert {file.parent.name for file in knowing} == {"storage"}
+def test_the_pages_table_has_the_layers_that_the_linter_holds():
+    settings = tomllib.loads(PAGE.with_name("pyproject.toml").read_text("utf-8"))
+    layers = [
+        re.findall(r"\w+", layer) for layer in settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    ]
+    rows = re.findall(r"^\| (`.*?) \|", PAGE.read_text("utf-8"), re.M)
+    assert [re.findall(r"`(\w+)", row) for row in reversed(rows)] == layers
 
 
 def test_a_map_and_a_column_kind_from_outside_train_resume_and_load(quick):

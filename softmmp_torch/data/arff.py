@@ -12,14 +12,9 @@ from typing import Any
 import pandas as pd
 
 from softmmp_torch.data.grid import Grid, Row
-from softmmp_torch.data.streams import count_lines
 
 TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{},]|[^\s{},%]+""")
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
-
-
-def is_arff(path: Path) -> bool:
-    return ".arff" in (suffix.lower() for suffix in path.suffixes)
 
 
 class Arff(Grid):
@@ -32,14 +27,11 @@ class Arff(Grid):
             lambda words: words[0].lower() != "@data", (words for _, words in filled)
         )
         attributes = [words[1:] for words in header if words[0].lower() == "@attribute" and len(words) > 2]
-        self.path, self.kinds = path, [words[1].lower() for words in attributes]
+        self.kinds = [words[1].lower() for words in attributes]
         # A sparse row leaves out zeros, which for a category means its first value.
         self.zeros = [words[2] if words[1] == "{" else "0" for words in attributes]
         names = [(0, [_unquoted(words[0]) for words in attributes])] * bool(attributes)
-        super().__init__(itertools.chain(names, itertools.starmap(self._row, filled)))
-
-    def count_rows(self, most: int) -> int:
-        return count_lines(self.path, most, 1)
+        super().__init__(path, itertools.chain(names, itertools.starmap(self._row, filled)))
 
     def column(self, position: int, cells: Sequence[Any]) -> Any:
         texts = super().column(position, cells)

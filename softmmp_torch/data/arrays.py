@@ -60,7 +60,7 @@ def read_idx(path: Path, query: Query) -> Iterator[Samples]:
     with open_bytes(path) as file:
         for block in _blocks(path, file, *_idx_header(path, file), y, query):
             # EMNIST alone stores its images column by column, and only its name tells.
-            turned = "emnist" in path.name.lower() and block.x.ndim == 3 and query.options.transpose_emnist
+            turned = "emnist" in path.name.lower() and block.x.ndim == 3 and query.transpose_emnist
             yield replace(block, x=block.x.transpose(0, 2, 1)) if turned else block
 
 

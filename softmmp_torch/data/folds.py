@@ -22,6 +22,8 @@ RARE_SHARE, MIN_RARE_SAMPLES = 0.5, 10
 promise could be made for it anyway."""
 MAX_FOLDS = 10
 """Each fold is a whole model to train, however little it holds out."""
+BRIER_TOP_K = 12
+"""The Brier score looks at this many of a sample's best classes. The rest add next to nothing."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Folds:
     held_out_by: Tensor
     """`[samples]`: the fold that holds a sample out, or -1."""
     x: Tensor = field(default_factory=Tensor)
-    """`[folds, versions, samples, features]`: through each fold's map, the samples and then their copies."""
+    """`[folds, augmentations, samples, features]`: the samples and their copies, through each map."""
 
     @cached_property
     def n_classes(self) -> int:
@@ -135,3 +137,19 @@ def stratified_order(labels: Tensor) -> Tensor:
     return by_class[
         ((turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)).argsort(stable=True)
     ]
+
+
+def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
+    """The Brier score of `[samples, classes]` at their best temperature.
+
+    Models are chosen by this. It follows the error rate closely, but is far less noisy, and unlike
+    the log-loss it is not ruled by a few outliers.
+    """
+    best, classes = scores.topk(min(BRIER_TOP_K, scores.shape[1]))
+    deficits = (best[:, :1] - best).T.contiguous()
+    deficits = deficits / deficits[1].median().clamp(min=1e-12)
+    truth = (classes == labels[:, None]).T
+    sharpness = 2 ** torch.arange(-2, 7, 0.25, device=scores.device)[:, None, None]
+    p = (-sharpness * deficits).clamp_(min=-30).softmax(1)
+    losses = 1 + (p * (p - 2 * truth)).sum(1)
+    return float((losses @ weights).min() / weights.sum())

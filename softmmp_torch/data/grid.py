@@ -1,11 +1,14 @@
 """A table file as a grid of cells as they are written, before anything is known about its columns."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from softmmp_torch.data.streams import count_lines
 
 PREVIEW = 200
 """The header and the label are judged from this many rows."""
@@ -21,35 +24,54 @@ Row 0 holds the names of a format that keeps them apart from the cells.
 class Block:
     cells: pd.DataFrame
     """Its index is the rows' numbers, and its columns are numbered from 0. An empty cell is a gap."""
+    written: pd.DataFrame
+    """The same cells with the spaces round them, to be copied as keys."""
     faults: Mapping[int, str] = field(default_factory=dict)
     """What is wrong with each row that is not here, by its number."""
+
+    def with_columns(self, constants: Iterable[str]) -> "Block":
+        for value in constants:
+            for frame in {id(frame): frame for frame in (self.cells, self.written)}.values():
+                frame[frame.shape[1]] = pd.Series(value or None, frame.index, "string[pyarrow]")
+        return self
 
 
 class Grid:
     """A format gives its rows that are not blank, and notes in `faults` those that it cannot read."""
 
-    def __init__(self, rows: Iterator[Row]) -> None:
-        self.rows, self.faults, self.weights = rows, dict[int, str](), dict[int, float]()
-        self.first_rows = list(itertools.islice(rows, PREVIEW))
-        self.preview = [(number, tidy(cells)) for number, cells in self.first_rows]
+    row_groups: list[int] | None = None
+    """The parts of the file to read, in a format that has parts. None is all."""
+
+    def __init__(self, path: Path, rows: Iterator[Row]) -> None:
+        self.path, self.faults, self.weights = path, dict[int, str](), dict[int, float]()
+        first_rows = list(itertools.islice(rows, PREVIEW))
+        self.preview = [(number, tidy(cells)) for number, cells in first_rows]
+        self.rows = itertools.chain(first_rows, rows)
 
     def count_rows(self, most: int) -> int:
         """Found cheaply, and exact only as to whether it is past `most`."""
-        return 0
+        return count_lines(self.path, most, 1)
 
     def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
-        """The body from row `first` on."""
-        body = itertools.chain((row for row in self.first_rows if row[0] >= first), self.rows)
+        """The body from row `first` on, `size` rows at a time."""
+        body = self.body(first, width)
         while (block := dict(itertools.islice(body, size))) or self.faults:
-            for number, cells in [row for row in block.items() if len(row[1]) != width]:
+            for number, cells in [r for r in block.items() if isinstance(r[1], list) and len(r[1]) != width]:
                 block[number] = cells[:width] + [None] * (width - len(cells))
                 if (count := len(filled(tidy(cells)))) > width:
                     self.faults[number] = f"it has {count} cells, but the table has {width} columns"
                     del block[number]
-            columns = zip(*block.values(), strict=True) if block else [()] * width
-            table = pd.DataFrame({place: self.column(place, cells) for place, cells in enumerate(columns)})
+            cells, written = (frame.set_axis(list(block)) for frame in self.frames(block.values(), width))
             faults, self.faults = self.faults, {}
-            yield Block(table.set_axis(list(block)), faults)
+            yield Block(cells, written, faults)
+
+    def body(self, first: int, width: int) -> Iterator[Row]:
+        return (row for row in self.rows if row[0] >= first)
+
+    def frames(self, rows: Iterable[Any], width: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A block's `cells`, and the same as they are `written`."""
+        written = pd.DataFrame(list(rows), columns=range(width), dtype=object)
+        return pd.DataFrame({place: self.column(place, cells) for place, cells in written.items()}), written
 
     def column(self, position: int, cells: Sequence[Any]) -> Any:
         return pd.Series([None if cell == "" else cell for cell in tidy(cells)], dtype=object)

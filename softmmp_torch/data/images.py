@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,26 +106,24 @@ def _to_grey(image: Image.Image) -> np.ndarray:
     return paper + (grey - paper) * alpha / 255
 
 
-def find_images(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
+def find_images(folder: Path) -> list[Path]:
     """The image files at any depth, in a fixed order, without the litter of file managers."""
     paths = []
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
         folders[:] = sorted(name for name in folders if not is_litter(name))
         paths += [Path(parent, name) for name in sorted(files) if not is_litter(name)]
-    _tell_passed_over(
-        [path for path in paths if path.suffix.lower() not in suffixes], "as they are no images"
-    )
-    return [path for path in paths if path.suffix.lower() in suffixes]
+    tell_passed_over([path for path in paths if path.suffix.lower() not in SUFFIXES], "as they are no images")
+    return [path for path in paths if path.suffix.lower() in SUFFIXES]
 
 
 def read_folder(folder: Path, query: Query) -> Samples:
     """A folder with one sub-folder for each class."""
-    found = find_images(folder, query.options.image_suffixes or SUFFIXES)
+    found = find_images(folder)
     if not (paths := [path for path in found if path.parent != folder]):
         raise ValueError(
             f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."
         )
-    _tell_passed_over(
+    tell_passed_over(
         [path for path in found if path.parent == folder], "as they are in no class's sub-folder"
     )
     labels = [path.relative_to(folder).parts[0] for path in paths]
@@ -139,7 +137,7 @@ def read_folder(folder: Path, query: Query) -> Samples:
     return Samples(files, np.array(labels), files.paths)
 
 
-def _tell_passed_over(paths: list[Path], reason: str) -> None:
+def tell_passed_over(paths: list[Path], reason: str) -> None:
     if paths:
         log.warning(
             "Passed over %d file%s, such as %s, %s.", len(paths), "s" * (len(paths) > 1), paths[0], reason

@@ -31,7 +31,7 @@ class TrainingData:
     """The samples that count: those of a weight above zero."""
 
     features: Tensor
-    """`[versions, samples, columns]`: the samples, then their distorted copies."""
+    """`[augmentations, samples, columns]`: the samples, then their distorted copies."""
     classes: np.ndarray
     labels: Tensor
     weights: Tensor
@@ -44,15 +44,31 @@ class TrainingData:
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
 
+    def sketches(self) -> dict[str, Tensor]:
+        """What a resumed fit must find unchanged, besides the features."""
+        return {
+            "labels": self.labels,
+            "weights": self.weights.log(),
+            "units": self.units.bincount()[self.units],
+        }
+
 
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
         return int(check_random_state(random_state).randint(2**31))
-    check_number("random_state", random_state, whole=True, least=0, most=2**32 - 1, words=[None])
+    check_number("random_state", random_state, integer=True, min=0, max=2**32 - 1, allow=[None])
     # Fresh entropy for None, rather than NumPy's global state.
     return int(
         random_state if isinstance(random_state, Integral) else np.random.default_rng().integers(2**31)
     )
+
+
+def check_inputs(X: Any, y: Any) -> np.ndarray:
+    """Refuse what is too large before anything is allocated for it. Returns the labels as an array."""
+    if len(shape := list(getattr(X, "shape", ()))) == 2:
+        check_limit("columns", shape[1], MAX_COLUMNS)
+        check_limit("values", shape[0] * shape[1], MAX_VALUES)
+    return _read_labels(y)
 
 
 def read_examples(
@@ -65,13 +81,8 @@ def read_examples(
     generator: torch.Generator,
     device: torch.device,
 ) -> TrainingData:
-    """Fit `encoder`, and put the samples through it."""
-    y = _read_labels(y)
-    if len(shape := list(getattr(X, "shape", ()))) == 2:
-        check_limit("columns", shape[1], MAX_COLUMNS)
-        check_limit("values", shape[0] * shape[1], MAX_VALUES)
-    encoder.fit(X)
-    with_copies = " with the distorted copies" * (encoder.distorts and copies > 0)
+    """Put the samples through the fitted `encoder`."""
+    with_copies = " with the distorted copies" if encoder.distorts and copies else ""
     check_limit(f"values{with_copies}", encoder.values_needed(X, copies), MAX_VALUES)
     pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
@@ -121,8 +132,8 @@ def _read_labels(y: Any) -> np.ndarray:
     if isinstance(y, pd.Series) and not y.hasnans:
         y = y.to_numpy()  # scikit-learn would turn nullable integers and booleans into floats.
     labels = column_or_1d(as_numpy(y), warn=True)
-    if (gaps := pd.isna(labels)).any():
-        raise ValueError(f"y has {gaps.sum():,} gaps (NaN). Leave out the samples without a label.")
+    if (missing := pd.isna(labels)).any():
+        raise ValueError(f"y has {missing.sum():,} gaps (NaN). Leave out the samples without a label.")
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = pd.Series(labels).infer_objects().to_numpy()
     check_limit("classes (are these the labels?)", len(pd.unique(labels)), MAX_CLASSES)

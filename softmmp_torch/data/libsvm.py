@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit
-from softmmp_torch.data.labels import label_value
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
 from softmmp_torch.data.streams import open_text
 from softmmp_torch.features.layout import Layout
@@ -36,8 +35,6 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
             known = [index for index in values if index in column_of]
             row[[column_of[index] for index in known]] = [values[index] for index in known]
         lines, labels, _ = zip(*block, strict=True)
-        if query.options.typed_labels:  # LIBSVM's labels are numbers, so +1, 1 and 1.0 are one class.
-            labels = tuple(str(label_value(label)) for label in labels)
         yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
 
 

@@ -1,8 +1,5 @@
 """One way in for all kinds of file."""
 
-import csv
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,31 +9,32 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, check_limit
-from softmmp_torch.data.arff import is_arff
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.images import SUFFIXES, read_folder
+from softmmp_torch.data.labels import label_value
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
-from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples
+from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples, numbered
 from softmmp_torch.data.shards import Shards, table_files
-from softmmp_torch.data.streams import open_bytes
-from softmmp_torch.data.tables import read_table, refuse_header_as_sample
+from softmmp_torch.data.streams import format_suffix, naming, open_bytes
+from softmmp_torch.data.tables import TableFile, refuse_header_as_sample
+from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 
 Reader = Callable[[Path, Query], Iterator[Samples]]
-BY_SUFFIX: dict[str, Reader] = {".npz": read_npz, ".npy": read_npy} | dict.fromkeys(
-    (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm"), read_table
-)
 
 
-def read_labelled(path: Path, query: Query) -> Samples:
-    """All the samples of a file or an image folder."""
-    if path.is_dir() and not table_files(path):
-        if query.label or query.ignore or query.groups:
-            raise ValueError(
-                f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
-            )
-        return read_folder(path, query)
+def read_labelled(path: Path, query: Query, shards: Shards | None = None) -> Samples:
+    """All the samples of a file or a folder. `shards` are its table's files, if they are known already."""
+    if shards is None and path.is_dir():
+        if not (files := table_files(path)):
+            if query.label or query.ignore or query.groups:
+                raise ValueError(
+                    f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
+                )
+            return read_folder(path, query)
+        shards = Shards(files, query, path)
+    found = (_named(shards.files[file], block) for file, block in shards.blocks()) if shards else None
     blocks, values = [], 0
-    for block in _folder_blocks(path, query) if path.is_dir() else read_blocks(path, query):
+    for block in found or read_blocks(path, query):
         if block.faults:
             raise ValueError(block.faults[0])
         blocks.append(block)
@@ -44,19 +42,21 @@ def read_labelled(path: Path, query: Query) -> Samples:
     samples = join(blocks)
     if not len(samples):
         raise ValueError(f"{path} holds no labelled samples.")
+    if path.is_file() and _choose_reader(path) is read_libsvm:
+        # Its labels are numbers, so +1, 1 and 1.0 are one class.
+        samples = replace(samples, y=np.array([str(label_value(label)) for label in np.asarray(samples.y)]))
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples
 
 
-def _folder_blocks(folder: Path, query: Query) -> Iterator[Samples]:
-    """The first file's columns are those of all."""
-    files = table_files(folder)
-    if query.layout is None:
-        shards = Shards(files, query)
-        files, query = shards.files, replace(query, layout=shards.layout)
-    for file in files:
-        yield from (replace(block, layout=query.layout) for block in read_blocks(file, query))
+def read_table(path: Path, query: Query) -> Iterator[Samples]:
+    with TableFile(path, query, path) as table:
+        yield from (_named(path, block) for block in table.blocks())
+
+
+def _named(path: Path, block: Samples) -> Samples:
+    return replace(block, names=numbered(path, block.names.tolist()))
 
 
 def join(blocks: list[Samples]) -> Samples:
@@ -78,7 +78,7 @@ def _joined(parts: list[Any]) -> Any:
 def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
     """A file's samples, a bounded number at a time."""
     empty = True
-    try:
+    with naming(path):
         reader = _choose_reader(path)
         if (query.ignore or query.keep) and reader is not read_table:
             raise ValueError(f"{path} is not a table, so it has no columns to ignore or keep.")
@@ -89,23 +89,6 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         for block in reader(path, query):
             empty = False
             yield block
-    except UnicodeDecodeError:
-        raise ValueError(
-            f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8' or as xlsx."
-        ) from None
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        KeyError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        zlib.error,
-        csv.Error,
-    ) as error:
-        if str(path) in str(error):
-            raise
-        raise ValueError(f"Cannot read {path}: {error}") from None
     if empty:
         raise ValueError(f"{path} holds no samples.")
 
@@ -116,10 +99,10 @@ def holds_idx(path: Path) -> bool:
 
 def _choose_reader(path: Path) -> Reader:
     suffix = path.suffix.lower()
-    if suffix in BY_SUFFIX:
-        return BY_SUFFIX[suffix]
-    if is_arff(path):
+    if is_parquet(path) or format_suffix(path) in (".csv", ".tsv", ".xlsx", ".xlsm", ".arff", *JSON_SUFFIXES):
         return read_table
+    if suffix in (".npz", ".npy"):
+        return read_npz if suffix == ".npz" else read_npy
     if suffix in SUFFIXES:
         raise ValueError(f"{path} is one image. Give a folder with a sub-folder for each class.")
     if suffix in (".xls", ".ods", ".numbers"):

@@ -1,7 +1,7 @@
 """What every reader is asked, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,6 @@ from softmmp_torch.features.layout import Layout
 PER_SAMPLE = "y", "names", "groups", "kept", "weights"
 BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """Rules that a model or a run must keep, to go on seeing its files as it was trained on them."""
-
-    transpose_emnist: bool = True
-    typed_labels: bool = True
-    """Whether labels that are written as numbers become numbers."""
-    check_totals: bool = True
-    drop_index: bool = True
-    """Whether a named index in a Parquet file is left out."""
-    image_suffixes: Sequence[str] | None = None
-    """Those that count in a training folder. None is all that can be read."""
-    split_by_groups: bool = True
-    """Whether the test split keeps duplicates and groups on one side."""
-    diverse_test: bool = True
-    """Whether one common row or large group is kept from being most of the test split."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +28,8 @@ class Query:
     """The column, or the array, that names each sample's group."""
     keep: Sequence[str] = ()
     """Columns to hand over as text, beside the features."""
-    options: ReadOptions = field(default_factory=ReadOptions)
+    transpose_emnist: bool = True
+    """Whether EMNIST's images are set upright. A model must see them as it was trained on them."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +49,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def describe_fault(self, row: int, fault: str) -> str:
+        file, _, number = self.names[row].rpartition(":")
+        return f"{file}, row {number}, {fault}."
 
     def __getitem__(self, rows: Any) -> "Samples":
         parts = {name: part[rows] for name in PER_SAMPLE if (part := getattr(self, name)) is not None}

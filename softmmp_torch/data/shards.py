@@ -1,144 +1,151 @@
-"""A table that is a folder of files, or one large file: read in batches, each rank its own share."""
+"""A table that is a folder of files, or one large file: read in blocks, each rank its own share."""
 
+import hashlib
+import logging
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
-from pyarrow import dataset
+import numpy as np
+import pandas as pd
+from pyarrow import parquet
 
 from softmmp_torch import distributed
-from softmmp_torch.checks import first_line, listed
-from softmmp_torch.data.grid import Block
-from softmmp_torch.data.headers import TableStart, find_head
-from softmmp_torch.data.images import SUFFIXES, is_litter
-from softmmp_torch.data.layouts import find_layout
-from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
-from softmmp_torch.data.streams import OPENERS, count_lines
-from softmmp_torch.data.tables import open_grid, read_table, samples_of
-from softmmp_torch.data.typed import as_frame
+from softmmp_torch.checks import listed
+from softmmp_torch.data.headers import TableStart
+from softmmp_torch.data.images import SUFFIXES, is_litter, tell_passed_over
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.streams import count_lines, format_suffix, naming
+from softmmp_torch.data.tables import TableFile
+from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 from softmmp_torch.features.layout import Layout
 
-TABLE_SUFFIXES = ".parquet", ".csv", ".tsv"
+TEXT_SUFFIXES = ".csv", ".tsv", *JSON_SUFFIXES
+VERSIONED = {"Delta": "_delta_log", "Iceberg": "metadata/*.metadata.json", "Hudi": ".hoodie"}
+"""The formats that keep removed files beside the live ones, with the pattern that tells each."""
+
+log = logging.getLogger(__name__)
 
 
 def table_files(path: Path) -> list[Path]:
     """The file itself, or those in a folder at any depth. A folder with images in it is no table."""
     if not path.is_dir():
-        return [path] if path.is_file() and _suffix(path) in TABLE_SUFFIXES else []
-    files = []
-    for file in path.glob("**/*"):
-        if not any(is_litter(part) or part.startswith("_") for part in file.relative_to(path).parts):
-            if file.suffix.lower() in SUFFIXES:
-                return []
-            files += [file] if _suffix(file) in TABLE_SUFFIXES and file.is_file() else []
+        return [path] if is_parquet(path) or (path.is_file() and format_suffix(path) in TEXT_SUFFIXES) else []
     # An image folder may have an index beside linked sub-folders, which this walk does not enter.
-    return [] if any(each.is_symlink() and each.is_dir() for each in path.iterdir()) else sorted(files)
-
-
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
-
-
-def count_rows(files: list[Path], most: int) -> int:
-    """Exact only as to whether it is past `most`."""
-    total = 0
-    for file in files:
-        with _naming(file):
-            is_parquet = _suffix(file) == ".parquet"
-            total += dataset.dataset(file).count_rows() if is_parquet else count_lines(file, most, 0)
-        if total > most:
-            break
-    return total
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A row group of a Parquet file, or a whole text file."""
-
-    file: int
-    size: int
-    row_group: Any = None
-    first_row: int = 0
+    links = [each for each in path.iterdir() if each.is_symlink() and each.is_dir()]
+    files, others = list[Path](), list[Path]()
+    for file in (file for folder in (path, *links) for file in folder.glob("**/*") if file.is_file()):
+        parts = file.relative_to(path).parts
+        # By Hadoop's custom, such files as _SUCCESS and the contents of _temporary are no data.
+        is_marked = any(part.startswith("_") and "=" not in part for part in parts)
+        if any(map(is_litter, parts)) or (is_marked and not file.suffix):
+            continue
+        if file.suffix.lower() in SUFFIXES and not is_marked:
+            return []
+        (files if table_files(file) and not is_marked else others).append(file)
+    for folder in {parent for file in files for parent in file.absolute().parents}:
+        if found := [name for name, pattern in VERSIONED.items() if any(folder.glob(pattern))]:
+            raise ValueError(
+                f"{folder} is a table of {found[0]}, which keeps removed rows in its files. "
+                "Export it to plain Parquet first."
+            )
+    tell_passed_over(sorted(others) if files else [], "as they are no tables, or their names start with _")
+    return sorted(files)
 
 
 class Shards:
-    def __init__(self, files: list[Path], query: Query) -> None:
-        self.query, starts = query, {file: _start(file, query) for file in files}
-        self.starts = {file: start for file, start in starts.items() if start}
-        if not self.starts:
-            raise ValueError(f"{files[0]} holds no samples.")
-        self.files, self.head = list(self.starts), next(iter(self.starts.values()))
-        for file, head in self.starts.items():
-            if others := sorted(set(_names(head)) ^ set(_names(self.head))):
-                raise ValueError(
-                    f"{file} has other columns than {self.files[0]}: only one has {listed(others)}."
-                )
-        with _naming(self.files[0]):
-            self.layout: Layout = find_layout(self.head, query)
-            self.groups = self.head.find(query.groups) if query.groups else None
+    """The first file's columns are those of all. Below `root`, Hive's `key=value` folders are columns too."""
 
-    def blocks(self) -> Iterator[tuple[int, Samples]]:
-        """This rank's rows, with the number of their file. They have no `names`: their index is the row."""
-        for piece in self._own_pieces:
-            file, row = self.files[piece.file], piece.first_row
-            with _naming(file):
-                if piece.row_group is None:  # Text goes through our reader, so that its size changes no rule.
-                    for block in read_table(file, replace(self.query, layout=self.layout)):
-                        if block.faults:
-                            raise ValueError(block.faults[0])
-                        yield piece.file, replace(block, names=block.x.index.to_numpy(), layout=self.layout)
-                    continue
-                options = {"batch_size": max(1, BLOCK_VALUES // self.head.width), "batch_readahead": 0}
-                for batch in piece.row_group.to_batches(
-                    columns=self.head.names, use_threads=False, **options
-                ):
-                    cells = Block(as_frame(batch).set_axis(range(row, row := row + len(batch))))
-                    yield (
-                        piece.file,
-                        samples_of(file, cells, self.layout, self.groups, [], self.query, named=False),
-                    )
+    def __init__(self, files: list[Path], query: Query, root: Path | None = None) -> None:
+        self.files, self.query, self.root = files, query, root
+        self.stamps = list(map(_stamp, files))
 
     @cached_property
-    def _own_pieces(self) -> list[Piece]:
-        """The largest first, each to the rank that has least."""
-        pieces, loads, own = list(self._pieces()), [0] * distributed.world_size(), []
-        for piece in sorted(pieces, key=lambda piece: -piece.size):
-            loads[rank := loads.index(min(loads))] += piece.size
-            own += [piece] if rank == distributed.rank() else []
-        return sorted(own, key=lambda piece: (piece.file, piece.first_row))
+    def heads(self) -> dict[Path, TableStart]:
+        """The first rows of each file that has any."""
+        heads: dict[Path, TableStart] = {}
+        for file in self.files:
+            with naming(file), TableFile(file, self.query, self.root) as table:
+                heads |= {file: table.head} if table.head and table.head.body else {}
+        if not heads:
+            raise ValueError(f"{self.files[0]} holds no samples.")
+        names = {file: set(head.names or map(str, range(head.width))) for file, head in heads.items()}
+        for file in heads if self.query.layout is None else ():
+            if others := sorted(names[file] ^ names[first := next(iter(heads))]):
+                raise ValueError(f"{file} has other columns than {first}: only one has {listed(others)}.")
+        return heads
 
-    def _pieces(self) -> Iterator[Piece]:
-        options = dataset.ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
+    @cached_property
+    def layout(self) -> Layout:
+        with naming(first := next(iter(self.heads))), TableFile(first, self.query, self.root) as table:
+            return self.query.layout or table.layout()
+
+    def count_rows(self, most: int) -> int:
+        """Exact only as to whether it is past `most`."""
+        total = 0
+        for file in self.files:
+            with naming(file):
+                total += (
+                    parquet.read_metadata(file).num_rows if is_parquet(file) else count_lines(file, most, 0)
+                )
+            if total > most:
+                break
+        return total
+
+    def blocks(self, own_share: bool = False) -> Iterator[tuple[int, Samples]]:
+        """All the rows or this rank's, with the number of their file. Their `names` are their row numbers."""
+        query, pieces = replace(self.query, layout=self.layout), self._own_pieces() if own_share else None
         for number, file in enumerate(self.files):
-            if _suffix(file) != ".parquet":
-                yield Piece(number, file.stat().st_size)
+            if file not in self.heads or (pieces is not None and number not in pieces):
                 continue
-            form, row = dataset.ParquetFileFormat(default_fragment_scan_options=options), 1
-            (whole,) = dataset.dataset(file, format=form).get_fragments()
-            for part in whole.split_by_row_group():
-                yield Piece(number, part.row_groups[0].total_byte_size, part, row)
-                row += part.row_groups[0].num_rows
+            with naming(file), TableFile(file, query, self.root) as table:
+                for block in table.blocks(pieces[number] if pieces else None):
+                    if own_share and block.faults:
+                        raise ValueError(block.faults[0])
+                    yield number, replace(block, layout=self.layout, y=self._alike(block.y))
+            if _stamp(file) != self.stamps[number]:
+                raise ValueError(f"{file} changed while the run was reading it.")
+
+    def digest(self) -> str:
+        """Changes with any byte of the files. Each rank reads some of them."""
+        digests = []
+        for file in self.files[distributed.rank() :: distributed.world_size()]:
+            with file.open("rb") as content:
+                digests.append(hashlib.file_digest(content, "sha256").digest())
+        return hashlib.sha256(b"".join(sorted(sum(distributed.gather(digests), [])))).hexdigest()  # noqa: RUF017
+
+    def _alike(self, labels: np.ndarray | None) -> np.ndarray | None:
+        """A missing label turns a file's whole numbers into floats. They are the other files' labels."""
+        if labels is None or not self._has_whole_labels:
+            return labels
+        places, distinct = pd.factorize(labels)
+        return np.array([re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in distinct], str)[places]
+
+    @cached_property
+    def _has_whole_labels(self) -> bool:
+        if self.root is None or len(self.heads) == 1 or self.query.layout:
+            return False
+        name = self.layout.label_name or str(self.layout.label_position)
+        cells = (cell for head in self.heads.values() for cell in head.column(head.find(name)))
+        return any(re.fullmatch(r"-?\d+", str(cell)) for cell in cells)
+
+    def _own_pieces(self) -> dict[int, list[int]]:
+        """By file, this rank's row groups. A text file is one. Each goes to the least loaded rank."""
+        pieces, loads, own = [], [0] * distributed.world_size(), dict[int, list[int]]()
+        for number, file in enumerate(self.files):
+            sizes = [file.stat().st_size]
+            if is_parquet(file):
+                metadata = parquet.read_metadata(file)
+                sizes = [metadata.row_group(g).total_byte_size for g in range(metadata.num_row_groups)]
+            pieces += [(-size, number, group) for group, size in enumerate(sizes)]
+        for size, number, group in sorted(pieces):
+            loads[rank := loads.index(min(loads))] -= size
+            if rank == distributed.rank():
+                own.setdefault(number, []).append(group)
+        return own
 
 
-def _start(file: Path, query: Query) -> TableStart | None:
-    """Its first rows, if it has any."""
-    with _naming(file), ExitStack() as stack:
-        preview = open_grid(file, query, stack).preview
-        return head if preview and (head := find_head(preview, query)).body else None
-
-
-def _names(head: TableStart) -> list[str]:
-    return head.names or list(map(str, range(head.width)))
-
-
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, pa.ArrowException, EOFError) as error:
-        message = first_line(error)
-        raise ValueError(message if str(file) in message else f"Cannot read {file}: {message}") from None
+def _stamp(file: Path) -> tuple[int, int]:
+    return (status := file.stat()).st_size, status.st_mtime_ns

@@ -1,15 +1,12 @@
 """The test split, and the checks of labelled samples that come before any training."""
 
-import hashlib
 import logging
 from collections import deque
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
@@ -17,36 +14,51 @@ from softmmp_torch.data.folds import hold_out
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.leaks import join_units
-from softmmp_torch.data.samples import ReadOptions, Samples
+from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.images.gradient import are_images
-from softmmp_torch.features.tables.cells import GAPS
-from softmmp_torch.features.tables.column import Table
-from softmmp_torch.features.tables.number import Number, holds_numbers
+from softmmp_torch.features.tables.cells import MISSING
 
 log = logging.getLogger(__name__)
 
 
-def choose_test(
-    labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float, options: ReadOptions
-) -> np.ndarray:
-    """Which samples are held out. The same for every seed, so that runs can be compared."""
-    numbers, wanted = np.arange(len(labels)), fraction * len(labels)
-    units = join_units(duplicates, groups) if options.split_by_groups else numbers
-    large = options.diverse_test & (np.bincount(units)[units] > max(1, wanted / 2))
-    eligible = np.ones(len(labels), bool)
-    if groups is None:  # So common a row is no stray copy. It will recur, so both sides get their share.
-        units = np.where(large, len(labels) + numbers, units)
-    elif large.any() and (~large).sum() >= 2 * wanted:
-        eligible, fraction = ~large, wanted / (~large).sum()
-    parts = hold_out(
-        torch.from_numpy(labels[eligible]),
-        fraction,
-        int(fraction > 0),
-        seeded(0, "test"),
-        torch.from_numpy(np.unique(units[eligible], return_inverse=True)[1]),
+class RunReader:
+    """How a run reads its files and holds out its test samples. `storage` has the older ways."""
+
+    transpose_emnist = True
+    typed_labels = True
+    """Whether labels that are written as numbers become numbers."""
+
+    def shards(self, path: Path, query: Query) -> Shards | None:
+        """The table's files, if `path` is a table that could be streamed."""
+        return Shards(files, query, path) if (files := table_files(path)) else None
+
+    def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
+        return read_labelled(path, query, shards)
+
+    def choose_test(
+        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
+    ) -> np.ndarray:
+        """Which samples are held out. No common row and no large group may be most of them."""
+        units, wanted = join_units(duplicates, groups), fraction * len(labels)
+        large, held = np.bincount(units)[units] > max(1, wanted / 2), np.zeros(len(labels), bool)
+        if groups is None:  # So common a row is no stray copy. It will recur, so both sides get their share.
+            units = np.where(large, len(labels) + np.arange(len(labels)), units)
+        elif large.any() and (~large).sum() >= 2 * wanted:
+            held[~large] = hold_out_for_testing(labels[~large], units[~large], wanted / (~large).sum())
+            return held
+        return hold_out_for_testing(labels, units, fraction)
+
+
+def hold_out_for_testing(labels: np.ndarray, units: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask that is the same for every seed, so that runs can be compared."""
+    numbers = torch.from_numpy(np.unique(units, return_inverse=True)[1])
+    return (
+        hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), numbers).numpy()
+        > 0
     )
-    return np.isin(numbers, numbers[eligible][parts.numpy() > 0])
 
 
 def check_classes(train: Samples, guessed: bool) -> np.ndarray:
@@ -65,7 +77,7 @@ def check_classes(train: Samples, guessed: bool) -> np.ndarray:
         log.warning(
             "These labels look alike, but count as different classes: %s", ", ".join(map(ascii, alike[:10]))
         )
-    if marks := sorted(GAPS.intersection(names)):
+    if marks := sorted(MISSING.intersection(names)):
         log.warning("These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks))
     return labels
 
@@ -81,26 +93,3 @@ def check_alike(train: Samples, test: Samples) -> Samples:
     if isinstance(test.x, ImageFiles):
         deque(test.x, maxlen=0)  # Reads every image.
     return replace(test, y=match_labels(np.asarray(test.y), np.unique(np.asarray(train.y))))
-
-
-def fingerprint(samples: Samples) -> str:
-    """Changes when the samples do, so that a run cannot resume on other data."""
-    digest, x = hashlib.sha256(np.asarray(samples.y).tobytes()), samples.x
-    if isinstance(x, ImageFiles):
-        for path in x.paths:
-            digest.update(Path(path).read_bytes())
-        return digest.hexdigest()
-    if isinstance(x, pd.DataFrame):
-        x = comparable(x)
-    digest.update(np.ascontiguousarray(x).data)
-    return digest.hexdigest()
-
-
-def comparable(table: pd.DataFrame) -> np.ndarray:
-    """A table of numbers as those numbers, and any other as a hash of each row."""
-    whole = Table()
-    columns = [whole.add("", cells) for _, cells in table.items()]
-    with suppress(ValueError):
-        if all(column.plain is not None or holds_numbers(column) for column in columns):
-            return np.column_stack([Number.fit(column).parse(column)[0] for column in columns])
-    return pd.util.hash_pandas_object(table.astype(str), index=False).to_numpy()

@@ -1,7 +1,7 @@
-"""All the rows of a large table, for the network map: encoded once, and shuffled through a scratch file.
+"""A table that is too large for memory: a bounded sample of it, and all its rows for the network map.
 
-The files may be in any order, even sorted by label. So each block of rows is shuffled and written
-out, and a *part* takes one slice of every block.
+The files may be in any order, even sorted by label. So each block of rows is encoded, shuffled and written to
+a scratch file, and a *part* takes one slice of every block.
 """
 
 import logging
@@ -9,9 +9,9 @@ import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
 import pandas as pd
@@ -19,59 +19,109 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.checks import MAX_CLASSES, check_limit
 from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.reading import join
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.data.shards import Shards
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
-from softmmp_torch.maps.base import MapData
 
 PART_VALUES = 2**23
 TEST = -2
+MAX_SAMPLE_VALUES = 20_000_000
+RARE_ROWS = 2000
+"""Each class keeps so many rows, or all that it has, as long as that at most doubles the sample."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Remainder:
-    """What a run knows of the rows that its samples were drawn from."""
+class Sample:
+    samples: Samples
+    """Their weights undo the favour shown to rare classes."""
+    is_uniform: np.ndarray
+    """Which samples a uniform draw would have had too. The others were added for their rare class."""
+    rows: int
+    """The count of all the table's labelled rows."""
+
+
+def draw_sample(shards: Shards, size: int) -> Sample:
+    """The rows whose position has the lowest hash, so the sample is the same with any number of ranks."""
+    size = max(
+        1,
+        min(
+            size,
+            MAX_SAMPLE_VALUES // sum(np.size(cell) for cell in next(iter(shards.heads.values())).body[0][1]),
+        ),
+    )
+    held, counts, bars = list[Samples](), pd.Series(dtype=float), pd.Series(dtype=np.uint64)
+    for file, block in shards.blocks(own_share=True):
+        counts = counts.add(pd.Series(block.y).value_counts(), fill_value=0)
+        check_limit("classes (does --label name the right column?)", len(counts), MAX_CLASSES)
+        block = replace(block, names=np.uint64(file << 40) + block.names.astype(np.uint64))
+        highest = bars.reindex(block.y, fill_value=np.iinfo(np.uint64).max).to_numpy(np.uint64)
+        held.append(block[pd.util.hash_array(block.names) <= highest])
+        if sum(map(len, held)) > 3 * size:
+            kept, _, bars = _lowest(join(held), size, len(counts))
+            held = [kept]
+    everyone = distributed.gather(([_lowest(join(held), size, len(counts))[0]] if held else [], counts))
+    counts = pd.concat([each for _, each in everyone]).groupby(level=0).sum().astype(int)
+    samples, is_uniform, _ = _lowest(
+        join([part for parts, _ in everyone for part in parts]), size, len(counts)
+    )
+    shares = (counts / pd.Series(samples.y).value_counts())[samples.y].to_numpy()
+    names = [f"{shards.files[place >> 40]}:{place % 2**40}" for place in samples.names.tolist()]
+    weights = None if is_uniform.all() else shares / shares.max()
+    return Sample(
+        replace(samples, names=np.array(names, dtype=object), weights=weights), is_uniform, int(counts.sum())
+    )
+
+
+def _lowest(samples: Samples, size: int, classes: int) -> tuple[Samples, np.ndarray, pd.Series]:
+    """The samples to keep, in the order of the files; which of them have the lowest hashes of all; and for
+    each class, the highest hash that could still be kept."""
+    samples = samples[np.argsort(samples.names)]
+    hashes, quota = pd.Series(pd.util.hash_array(samples.names)), max(1, min(RARE_ROWS, size // classes))
+    is_uniform, by_class = hashes.rank() <= size, hashes.groupby(samples.y)
+    kept = (is_uniform | (by_class.rank() <= quota)).to_numpy()
+    bars = hashes[kept].groupby(np.asarray(samples.y)[kept]).max()[by_class.size() >= quota]
+    bars = bars.clip(lower=hashes[is_uniform].max()) if len(samples) >= size else bars[:0]
+    return samples[kept], is_uniform.to_numpy()[kept], bars
+
+
+@dataclass
+class Stream:
+    """All the rows that a run's samples were drawn from. `fit` calls it, and the network map opens it."""
 
     shards: Shards
     rows: int
     train: Samples
     test: Samples | None
-    """If it was drawn from the same files."""
+    """The test samples, if they were drawn from the same files."""
     scratch: Path
 
-    def __call__(self, encoder: Encoder, data: TrainingData, class_weights: Tensor) -> "ShardStream":
+    def __call__(self, encoder: Encoder, sample: TrainingData, class_weights: Tensor) -> Self:
         assert isinstance(encoder, TableEncoder)
-        return ShardStream(self, encoder, data, class_weights.cpu(), self.rows)
-
-
-@dataclass(frozen=True)
-class ShardStream:
-    source: Remainder
-    encoder: TableEncoder
-    sample: TrainingData
-    class_weights: Tensor
-    rows: int
+        self.encoder, self.sample, self.class_weights = encoder, sample, class_weights.cpu()
+        return self
 
     @contextmanager
-    def open(self, data: MapData) -> Iterator["ScratchFile"]:
-        """The file has no name, so it goes with the process, however that ends."""
-        self.source.scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=self.source.scratch) as file:
-            parts = ScratchFile(
-                file, data.scalings[0].middles.index_fill(0, data.scalings[0].targets.columns, 0).cpu()
-            )
-            for rows in self._encoded(data):
+    def open(self, held_out_by: Tensor, middles: Tensor) -> Iterator["ScratchFile"]:
+        """This rank's rows, shuffled. The file has no name, so it goes with the process."""
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.scratch) as file:
+            parts = ScratchFile(file, middles.cpu())
+            for rows in self._encoded(held_out_by):
                 parts.append(*rows)
-            log.info("The network map trains on %s rows.", f"{sum(distributed.gather(parts.rows)):,}")
+            parts.all_rows = sum(distributed.gather(parts.rows))
+            log.info("The network map trains on %s rows.", f"{parts.all_rows:,}")
             yield parts
 
-    def _encoded(self, data: MapData) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        train, test = self.source.train, self.source.test
-        sides = pd.Series(data.folds.held_out_by.cpu().numpy(), self._units(train))
+    def _encoded(self, held_out_by: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """The features, the labels, the weights, and the fold that holds each row out, or -1."""
+        train, test = self.train, self.test
+        sides = pd.Series(held_out_by.cpu().numpy(), self._units(train))
         sides = pd.concat([pd.Series(TEST, self._units(test)), sides]) if test else sides
         # Rows of a few values repeat by chance, and are no relatives. Then nothing is kept from the network.
         by_chance = train.groups is None and sides.index.nunique() < len(self.sample.duplicates.unique()) / 2
@@ -80,33 +130,31 @@ class ShardStream:
         shares = self.sample.weights.cpu() / self.sample.weights.sum().cpu()
         weights = self.class_weights / (self.class_weights[self.sample.labels.cpu()] @ shares)
         step = max(1, BLOCK_VALUES // self.encoder.width)
-        for file, whole in self.source.shards.blocks():
-            for block in (whole[first : first + step] for first in range(0, len(whole), step)):
-                try:
-                    side, labels = (
-                        sides.reindex(self._units(block), fill_value=-1).to_numpy(),
-                        classes.get_indexer(block.y),
-                    )
-                    features = self.encoder.encode(block.x, data.features.device).cpu()
-                except BadCells as error:
-                    row, fault = min(error.faults.items())
-                    raise ValueError(
-                        f"{self.source.shards.files[file]}, row {block.names[row]}, {fault}."
-                    ) from None
-                kept = torch.from_numpy((side != TEST) & (labels >= 0))
-                numbers = torch.from_numpy(labels)[kept]
-                yield features[kept], numbers, weights[numbers], torch.tensor(side)[kept]
+        for file, block in self.shards.blocks(own_share=True):
+            try:
+                side = torch.tensor(sides.reindex(self._units(block), fill_value=-1).to_numpy())
+            except BadCells as error:
+                row, fault = min(error.faults.items())
+                raise ValueError(f"{self.shards.files[file]}, row {block.names[row]}, {fault}.") from None
+            labels = torch.from_numpy(classes.get_indexer(block.y))
+            slices = self.encoder.encode_slices(block.x, step, held_out_by.device)
+            for features, own, numbers in zip(slices, side.split(step), labels.split(step), strict=False):
+                kept = (own != TEST) & (numbers >= 0)
+                yield features.cpu()[kept], numbers[kept], weights[numbers[kept]], own[kept]
 
     def _units(self, samples: Samples) -> np.ndarray:
         """A hash of each row's group, or else of its cells. It tells a relative of a held-out row."""
+        numbers = np.nan_to_num(self.encoder.parse(samples.x).astype(float), nan=np.inf) + 0.0
         if samples.groups is not None:
             return pd.util.hash_array(samples.groups.astype(object))
-        numbers = np.nan_to_num(self.encoder.parse(samples.x).astype(float), nan=np.inf) + 0.0
         return pd.util.hash_pandas_object(pd.DataFrame(numbers), index=False).to_numpy()
 
 
 class ScratchFile:
     """Rows of float32: the features less `middles`, the label, the weight and the fold."""
+
+    all_rows: int
+    """The rows in all the ranks' files."""
 
     def __init__(self, file: IO[bytes], middles: Tensor) -> None:
         self.file, self.middles, self.width = file, middles, len(middles) + 3

@@ -5,59 +5,114 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit, listed
-from softmmp_torch.data.arff import Arff, is_arff
+from softmmp_torch.data.arff import Arff
 from softmmp_torch.data.delimited import Delimited
 from softmmp_torch.data.grid import Block, Grid
-from softmmp_torch.data.headers import find_head
-from softmmp_torch.data.layouts import find_layout, match_layout
-from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
-from softmmp_torch.data.streams import open_text
-from softmmp_torch.data.totals import Totals
-from softmmp_torch.data.typed import Parquet, Workbook
+from softmmp_torch.data.headers import find_head, find_layout, match_layout
+from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
+from softmmp_torch.data.streams import format_suffix, open_text
+from softmmp_torch.data.totals import without_totals
+from softmmp_torch.data.typed import JSON_SUFFIXES, JsonLines, Parquet, Workbook, is_parquet
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.cells import looks_numeric
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 log = logging.getLogger(__name__)
 
 
-def read_table(path: Path, query: Query) -> Iterator[Samples]:
-    with ExitStack() as stack:
-        grid = open_grid(path, query, stack)
-        if not grid.preview:
-            return
-        check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
-        try:
-            head = replace(find_head(grid.preview, query), label_is_last=isinstance(grid, Arff))
-            if not head.body and (query.labelled or not query.layout):
-                return
-            layout = match_layout(head, query, query.layout) if query.layout else find_layout(head, query)
-            groups = head.find(query.groups) if query.groups else None
-            keep = [head.find(name) for name in query.keep]
-        except ValueError as error:
-            raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
-        if not head.body:
-            yield Samples(pd.DataFrame(), None, numbered(path, []), layout)
-            return
-        if query.labelled:
-            columns = len(layout.positions)
-            check_limit(
-                f"values or more in {path}",
-                columns * grid.count_rows(MAX_VALUES // columns + 1),
-                MAX_VALUES,
-            )
+class TableFile(ExitStack):
+    """One open file of a table. Hive's `key=value` folders between `root` and it are its last columns."""
 
-        blocks = grid.blocks(head.body[0][0], head.width, max(1, BLOCK_VALUES // head.width))
-        for block in _without_totals(path, blocks, layout, query):
-            samples = samples_of(path, block, layout, groups, keep, query)
-            weights = (
-                [grid.weights.get(row, 1.0) for row in samples.x.index] if isinstance(grid, Arff) else None
-            )
-            yield replace(samples, weights=None if weights is None else np.array(weights))
+    def __init__(self, path: Path, query: Query, root: Path | None) -> None:
+        super().__init__()
+        self.path, self.query, self.head, self.keys = path, query, None, dict[str, str]()
+        self.grid = grid = self._open()
+        if grid.preview:
+            check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
+            head = find_head(grid.preview, query)
+            self.keys = _partition_keys(path, root, head.names, query.layout) if root else {}
+            self.head = replace(head.with_columns(self.keys), label_is_last=isinstance(grid, Arff))
+
+    def layout(self) -> Layout:
+        assert self.head is not None
+        if self.query.layout:
+            return match_layout(self.head, self.query, self.query.layout)
+        return replace(find_layout(self.head, self.query), partitions=len(self.keys))
+
+    def blocks(self, row_groups: list[int] | None = None) -> Iterator[Samples]:
+        """The samples, named by their row numbers. `row_groups` are a rank's share of a stream."""
+        head, query, grid = self.head, self.query, self.grid
+        if head is None or (not head.body and (query.labelled or not query.layout)):
+            return
+        layout, groups = self.layout(), head.find(query.groups) if query.groups else None
+        keep, width = [head.find(name) for name in query.keep], head.width - len(self.keys)
+        if not head.body:
+            yield Samples(pd.DataFrame(), None, np.empty(0, int), layout)
+            return
+        if query.labelled and not row_groups:
+            rows = grid.count_rows(MAX_VALUES // len(layout.positions) + 1)
+            check_limit(f"values or more in {self.path}", len(layout.positions) * rows, MAX_VALUES)
+        grid.row_groups = row_groups
+        blocks = (
+            block.with_columns(self.keys.values())
+            for block in grid.blocks(head.body[0][0], width, max(1, BLOCK_VALUES // head.width))
+        )
+        is_part = row_groups and isinstance(grid, Parquet)
+        for block in blocks if is_part else without_totals(self.path, blocks, layout, query.labelled):
+            yield self._samples(block, layout, groups, keep)
+
+    def _open(self) -> Grid:
+        path, suffix = self.path, format_suffix(self.path)
+        if is_parquet(path):
+            return Parquet(path, self.query, self)
+        if suffix in (".xlsx", ".xlsm"):
+            return Workbook(path)
+        lines = self.enter_context(open_text(path))
+        if suffix in JSON_SUFFIXES:
+            return JsonLines(path, lines, self.query)
+        return Arff(path, lines) if suffix == ".arff" else Delimited(path, lines)
+
+    def _samples(self, block: Block, layout: Layout, groups: int | None, keep: list[int]) -> Samples:
+        cells, y, path = block.cells, None, self.path
+        if self.query.labelled:
+            labels = _as_text(cells[layout.label_position])
+            if (unlabelled := labels == "").any():
+                rows = listed(cells.index[unlabelled].tolist())
+                log.warning("%s: these rows have no label, and are left out: %s.", path, rows)
+                cells = cells[~unlabelled]
+            y = labels[~unlabelled]
+        x = cells[layout.positions].set_axis(layout.names or layout.positions, axis=1)
+        members = None if groups is None else _as_text(cells[groups])
+        if members is not None and (members == "").any():
+            raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
+        faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
+        kept = [
+            block.written[place][cells.index].astype(object).map(str, na_action="ignore") for place in keep
+        ]
+        texts = pd.concat(kept, axis=1).to_numpy(object, na_value="") if keep else None
+        weights = cells.index.map(self.grid.weights).fillna(1.0) if isinstance(self.grid, Arff) else None
+        names = cells.index.to_numpy()
+        return Samples(
+            x, y, names, layout, members, faults, texts, None if weights is None else np.array(weights, float)
+        )
+
+
+def _partition_keys(
+    path: Path, root: Path, names: list[str] | None, trained: Layout | None
+) -> dict[str, str]:
+    """A model finds its columns in any of the file's folders. A column in the file itself goes first."""
+    folders = path.absolute().parts if trained else path.relative_to(root).parts
+    pairs = [tuple(map(unquote, folder.split("=", 1))) for folder in folders[:-1] if "=" in folder[1:]]
+    if trained and not (names and trained.names):
+        pairs = pairs[len(pairs) - trained.partitions :]
+    return {key: "" if value == HIVE_NULL else value for key, value in pairs if key not in (names or ())}
 
 
 def refuse_header_as_sample(samples: Samples) -> None:
@@ -70,72 +125,6 @@ def refuse_header_as_sample(samples: Samples) -> None:
             f"{samples.names[0]} is the only row labelled {first!r}, so it may be a header. "
             f"If it is, say --label {first}. If not, add a header."
         )
-
-
-def open_grid(path: Path, query: Query, stack: ExitStack) -> Grid:
-    if path.suffix.lower() == ".parquet":
-        stack.enter_context((grid := Parquet(path, query)).file)
-        return grid
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
-        return Workbook(path)
-    lines = stack.enter_context(open_text(path))
-    return Arff(path, lines) if is_arff(path) else Delimited(path, lines)
-
-
-def _without_totals(path: Path, blocks: Iterator[Block], layout: Layout, query: Query) -> Iterator[Block]:
-    totals, last = Totals(layout.positions), next(blocks, None)
-    if last is None:
-        return
-    for block in blocks:
-        if len(block.cells):
-            totals.add(last.cells)
-            yield last
-            last = block
-        else:
-            yield block
-    totals.add(last.cells.iloc[:-1])
-    if len(last.cells) and totals.are_in(last.cells.iloc[-1:]):
-        place = f"{path}, row {last.cells.index[-1]}"
-        if (
-            query.labelled
-            and query.options.check_totals
-            and pd.notna(last.cells.iloc[-1][layout.label_position])
-        ):
-            raise ValueError(f"{place} seems to hold totals, and to be no sample. Remove it.")
-        if not query.labelled or query.options.check_totals:
-            log.warning("%s seems to hold totals, and is passed over.", place)
-            last = replace(last, cells=last.cells.iloc[:-1])
-    yield last
-
-
-def samples_of(
-    path: Path,
-    block: Block,
-    layout: Layout,
-    groups: int | None,
-    keep: list[int],
-    query: Query,
-    named: bool = True,
-) -> Samples:
-    cells, y = block.cells, None
-    if query.labelled:
-        labels = _as_text(cells[layout.label_position])
-        if (unlabelled := labels == "").any():
-            log.warning(
-                "%s: these rows have no label, and are left out: %s.",
-                path,
-                listed(cells.index[unlabelled].tolist()),
-            )
-            cells = cells[~unlabelled]
-        y = labels[~unlabelled]
-    x = cells[layout.positions].set_axis(layout.names or layout.positions, axis=1)
-    members = None if groups is None else _as_text(cells[groups])
-    if members is not None and (members == "").any():
-        raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
-    faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
-    kept = np.column_stack([_as_text(cells[position]) for position in keep]).astype(object) if keep else None
-    names = numbered(path, cells.index.tolist()) if named else cells.index.to_numpy()
-    return Samples(x, y, names, layout, members, faults, kept)
 
 
 def _as_text(column: pd.Series) -> np.ndarray:

@@ -1,10 +1,16 @@
 """Telling a table's last row from a row of totals."""
 
+import logging
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from softmmp_torch.data.grid import Block
+from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.cells import as_text
 from softmmp_torch.features.tables.column import Column
 
@@ -12,6 +18,8 @@ TITLE = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average|avg):?")
 TOLERANCE = 1e-4
 TITLED_TOLERANCE = 5e-3
 """A row that calls itself a total or a mean may be rounded further."""
+
+log = logging.getLogger(__name__)
 
 
 class Totals:
@@ -31,10 +39,8 @@ class Totals:
     def are_in(self, row: pd.DataFrame) -> bool:
         """Whether the numbers in `row`, which follows all that were added, are their sums or their means."""
         values = np.hstack([_numbers(row[p]) for p in self.features])
-        titled, numbers = (
-            any(TITLE.fullmatch(as_text(cell)) for cell in row.iloc[0]),
-            np.isfinite(values).any(0),
-        )
+        titled = any(TITLE.fullmatch(as_text(cell)) for cell in row.iloc[0])
+        numbers = np.isfinite(values).any(0)
         wanted = [self.sums, self.sums / self.filled.clip(1)][: 1 + titled]
         close = np.isclose(values, wanted, TITLED_TOLERANCE if titled else TOLERANCE, 0)
         matches = (close & (self.addends > 2 - titled)).any((0, 1)).sum()
@@ -46,6 +52,27 @@ def _numbers(cells: pd.Series) -> np.ndarray:
     column = Column("", cells)
     if column.plain is not None:
         return np.broadcast_to(column.plain, (2, len(cells)))
+    if not Column("", cells[:20]).readings:
+        return np.full((2, len(cells)), np.nan)
     places, distinct = column.distinct
-    known = column.readings if Column("", cells[:20]).readings else {}
-    return np.array([known.get(cell, (None, None))[:2] for cell in distinct], dtype=float)[places].T
+    return np.array([column.readings.get(cell, (None, None))[:2] for cell in distinct], dtype=float)[places].T
+
+
+def without_totals(path: Path, blocks: Iterator[Block], layout: Layout, labelled: bool) -> Iterator[Block]:
+    """The blocks, less a last row of totals. If such a row has a label, it stays, and is a fault."""
+    totals, last = Totals(layout.positions), next(blocks, None)
+    if last is None:
+        return
+    for block in blocks:
+        if len(block.cells):
+            totals.add(last.cells)
+            block, last = last, block
+        yield block
+    totals.add(last.cells.iloc[:-1])
+    if len(last.cells) and totals.are_in(row := last.cells.iloc[-1:]):
+        if labelled and row[layout.label_position].notna().all():
+            last = replace(last, faults={**last.faults, row.index[0]: "it seems to hold totals. Remove it"})
+        else:
+            log.warning("%s, row %d seems to hold totals, and is passed over.", path, row.index[0])
+            last = replace(last, cells=last.cells.iloc[:-1])
+    yield last

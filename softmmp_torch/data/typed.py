@@ -1,23 +1,34 @@
-"""Tables whose cells have types of their own: xlsx workbooks and Parquet."""
+"""Tables whose cells have types of their own: xlsx workbooks, Parquet and JSON Lines."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
 
 from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row, filled, tidy
 from softmmp_torch.data.headers import LABEL_NAMES
 from softmmp_torch.data.samples import Query
+from softmmp_torch.data.streams import open_text
 from softmmp_torch.features.layout import folded
 from softmmp_torch.features.tables.cells import Percent, looks_numeric
+from softmmp_torch.features.tables.frames import as_frame, flattened
+
+JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 
 
 class Workbook(Grid):
     def __init__(self, path: Path) -> None:
-        super().__init__(_sheet_rows(path))
+        super().__init__(path, _sheet_rows(path))
+
+    def count_rows(self, most: int) -> int:
+        return 0  # Its file has no lines, and a sheet's rows are limited anyway.
 
 
 def _sheet_rows(path: Path) -> Iterator[Row]:
@@ -33,7 +44,7 @@ def _sheet_rows(path: Path) -> Iterator[Row]:
             titles = ", ".join(repr(each.title) for each in (sheet, *others))
             raise ValueError(f"{path} has numbers on several sheets: {titles}. Hide or delete all but one.")
         for number, row in enumerate(sheet.iter_rows(), start=1):
-            if filled(cells := tidy(map(_as_shown, row))):
+            if filled(tidy(cells := list(map(_as_shown, row)))):
                 yield number, cells
     finally:
         book.close()
@@ -46,49 +57,97 @@ def _has_numbers(sheet: Any) -> bool:
 
 
 def _as_shown(cell: Any) -> Any:
-    """A spreadsheet stores 90% as 0.9, and the label 007 as 7, each with its format."""
-    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
+    """A spreadsheet stores 90% as 0.9, and the label 007 as 7, each with its format.
+
+    In a format, a percent sign counts unless it is quoted, escaped, or only gives the width of a space.
+    """
+    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):
         return Percent(cell.value)
     if isinstance(cell.value, int) and len(cell.number_format) > 1 and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
 
 
-class Parquet(Grid):
-    def __init__(self, path: Path, query: Query) -> None:
-        from pyarrow import parquet
+def is_parquet(path: Path) -> bool:
+    """By its first bytes, whatever its name. A pipe cannot be looked into."""
+    if path.suffix.lower() == ".parquet" or not path.is_file():
+        return path.suffix.lower() == ".parquet" and path.is_file()
+    with path.open("rb") as file:
+        return file.read(5) in (b"PAR1\x15", b"PAR1\x19")  # The magic number, and the start of a page.
 
-        self.file = parquet.ParquetFile(path)
-        schema = self.file.schema_arrow
+
+class Parquet(Grid):
+    def __init__(self, path: Path, query: Query, stack: ExitStack) -> None:
+        self.file = stack.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
+        schema, self.asked = self.file.schema_arrow, _asked_for(query)
         # pandas stores its index as columns. They are no features, but may be asked for by name.
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        asked = [query.label, query.groups, *query.ignore, *LABEL_NAMES]
-        if query.layout:
-            asked += [query.layout.label_name, *(query.layout.names or ())]
-        wanted = {folded(name) for name in asked if name}
-        self.names = [
-            name
-            for name in schema.names
-            if name not in index
-            or folded(name) in wanted
-            or (not query.options.drop_index and not name.startswith("__"))
-        ]
-        first = itertools.islice(self.file.iter_batches(PREVIEW, columns=self.names), 1)
-        rows = (row for batch in first for row in zip(*batch.to_pydict().values(), strict=True))
-        super().__init__(enumerate(map(list, [self.names, *rows])))
+        self.stored = [name for name in schema.names if name not in index or folded(name) in self.asked]
+        first = next(self._batches(PREVIEW, None), self._flat(schema.empty_table().select(self.stored)))
+        rows = zip(*(column.to_pylist() for column in first.columns), strict=True)
+        super().__init__(path, enumerate(map(list, [first.column_names, *rows])))
 
     def count_rows(self, most: int) -> int:
         return self.file.metadata.num_rows
 
     def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
-        number = 1
-        with self.file:
-            for batch in self.file.iter_batches(size, columns=self.names):
-                yield Block(as_frame(batch).set_axis(range(number, number + len(batch))))
-                number += len(batch)
+        # A list's numbers count too.
+        numbers = sum(len(cell) for cell in self.preview[1][1] if isinstance(cell, list))
+        sizes = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
+        groups, ends = (
+            sorted(self.row_groups or range(len(sizes))),
+            list(itertools.accumulate(sizes, initial=1)),
+        )
+        rows = itertools.chain.from_iterable(range(ends[group], ends[group + 1]) for group in groups)
+        for batch in self._batches(max(1, size * width // (width + numbers)), groups):
+            cells = (
+                as_frame(batch).set_axis(range(width), axis=1).set_axis(np.fromiter(rows, int, len(batch)))
+            )
+            yield Block(cells, cells)
+
+    def _batches(self, size: int, groups: list[int] | None) -> Iterator[pa.Table]:
+        batches = self.file.iter_batches(size, groups, self.stored, use_threads=False)
+        return (self._flat(pa.table(batch)) for batch in batches)
+
+    def _flat(self, table: pa.Table) -> pa.Table:
+        return flattened(table, self.asked)
 
 
-def as_frame(batch: Any) -> pd.DataFrame:
-    """With its columns numbered. Whole numbers with a gap stay whole, or long codes would lose digits."""
-    frame = batch.replace_schema_metadata().to_pandas(integer_object_nulls=True)
-    return frame.set_axis(range(batch.num_columns), axis=1)
+class JsonLines(Grid):
+    """An object on each line. Arrow's reader would turn zoned times to UTC, and give up at a bad line."""
+
+    def __init__(self, path: Path, lines: Iterator[str], query: Query) -> None:
+        self.faults, asked = {}, _asked_for(query)
+        with open_text(path) as again:  # A key may come late.
+            names = list({key: None for _, record in self._records(again, asked) for key in record})
+        names = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+        if self.faults and not names:
+            raise ValueError("it is not JSON Lines, which has one object on each line")
+        rows = ((number, list(map(record.get, names))) for number, record in self._records(lines, asked))
+        super().__init__(path, itertools.chain([(0, names)] if names else [], rows))
+
+    def _records(self, lines: Iterator[str], asked: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(lines, start=1):
+            record = None
+            with suppress(json.JSONDecodeError):
+                record = json.loads(line)
+            if isinstance(record, dict):
+                yield number, dict(_fields(record, "", asked))
+            elif line.strip():
+                self.faults[number] = "it is no JSON object"
+
+
+def _fields(record: dict[str, Any], prefix: str, asked: set[str]) -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and folded(prefix + key) not in asked:
+            yield from _fields(value, f"{prefix}{key}.", asked)
+        else:
+            yield prefix + key, value
+
+
+def _asked_for(query: Query) -> set[str]:
+    """The names of the columns that are taken as they are, though they be an index or a struct."""
+    names = [query.label, query.groups, *query.ignore, *query.keep, *LABEL_NAMES]
+    if query.layout:
+        names += [query.layout.label_name, *(query.layout.names or ())]
+    return {folded(name) for name in names if name}

@@ -93,7 +93,7 @@ class Chain(nn.Module):
         geometry, samples = self.geometry, features.shape[0]
         if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
             return self.decision(self.scores(features))
-        rows = geometry.gaps(features)
+        rows = geometry.incomplete_rows(features)
         draws = geometry.impute(features[rows], self.map.scaling).where(
             geometry.unmarked, features[rows, None]
         )

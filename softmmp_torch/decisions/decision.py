@@ -27,13 +27,13 @@ SLOPE_PRIOR, BIAS_PRIOR = 1.0, 0.3
 
 
 def calibrated_log_proba(scores: Tensor, calibration: Tensor, biases: Tensor) -> Tensor:
-    """log softmax(bias - (gap / temperature) ^ power), a gap being a class's distance to the best score.
+    """log softmax(bias - (deficit / temperature) ^ power), for each class's deficit from the best score.
 
-    The power tames the long tail of a density's gaps.
+    The power tames the long tail of a density's deficits.
     """
     temperature, power = calibration
-    gaps = (scores.amax(1, keepdim=True) - scores).clamp(min=1e-30)  # At 0 the power has no gradient.
-    return (biases.to(scores.dtype) - (gaps / temperature) ** power).log_softmax(1)
+    deficits = (scores.amax(1, keepdim=True) - scores).clamp(min=1e-30)  # At 0 the power has no gradient.
+    return (biases.to(scores.dtype) - (deficits / temperature) ** power).log_softmax(1)
 
 
 @torch.enable_grad()

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.states import FittedModule
@@ -46,7 +47,9 @@ class DriftReference(FittedModule):
     """How many rows of a batch count as one, as they come in groups."""
 
 
-def fit_drift_reference(x: Tensor, duplicates: Tensor, groups: Tensor | None) -> DriftReference:
+def fit_drift_reference(x: Tensor, data: TrainingData) -> DriftReference:
+    """From the watched features `x` of the samples in `data`."""
+    duplicates, groups = data.duplicates, data.groups
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:MAX_REFERENCE_SAMPLES]
     x, distinct = x[rows.to(x.device)].cpu().double(), len(duplicates.cpu()[rows].unique())
     ordered = x.T.nan_to_num(torch.inf).sort().values

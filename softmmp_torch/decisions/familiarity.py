@@ -49,7 +49,7 @@ class Geometry(FittedModule):
 
     lows: Tensor
     highs: Tensor
-    gapless: Tensor
+    never_missing: Tensor
     """1 for the columns in which training saw no gap, if a gap there is to make an input unfamiliar."""
     ignored: Tensor
     """The features that can make no input unfamiliar."""
@@ -78,7 +78,7 @@ class Geometry(FittedModule):
         super().__init__(**parts)
         self.imputes, self.ignores = bool(self.imputed.any()), bool(self.ignored.any())
 
-    def gaps(self, x: Tensor) -> Tensor:
+    def incomplete_rows(self, x: Tensor) -> Tensor:
         """The places of the samples that `impute` would change."""
         rows = (x.isnan() & self.imputed).any(1).nonzero()[:, 0]
         # A traced graph cannot work on no samples, so it always takes the first as well.
@@ -100,7 +100,7 @@ class Geometry(FittedModule):
     def _prepared(self, x: Tensor, scaling: Scaling) -> Tensor:
         x = torch.where(self.ignored, scaling.middles.to(x.dtype), x) if self.ignores else x
         if self.imputes and (torch.compiler.is_compiling() or x.isnan().any()):
-            rows = self.gaps(x)
+            rows = self.incomplete_rows(x)
             x = x.index_put((rows,), self.impute(x[rows], scaling)[:, 0])
         return x
 
@@ -147,7 +147,7 @@ class Geometry(FittedModule):
         beyond = torch.where(
             changed, (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype), beyond
         )
-        return torch.where(x.isnan(), self.gapless, beyond).masked_fill(self.ignored, 0)
+        return torch.where(x.isnan(), self.never_missing, beyond).masked_fill(self.ignored, 0)
 
 
 def fit_geometry(
@@ -182,7 +182,7 @@ def fit_geometry(
     return Geometry(
         lows=lows,
         highs=highs,
-        gapless=(~x.isnan().any(0)).float(),
+        never_missing=(~x.isnan().any(0)).float(),
         ignored=ignored,
         imputed=(kinds == Role.VALUE) | (kinds == Role.MARKED),
         unmarked=kinds == Role.VALUE,

@@ -129,7 +129,7 @@ def check_costs(costs: Any) -> None:
         raise ValueError(f"costs must be a dict of dicts, costs[true][predicted]; got {costs!r}.")
     for row in costs.values():
         for cost in row.values():
-            check_number("Each cost", cost, least=-1e30, most=1e30)
+            check_number("Each cost", cost, min=-1e30, max=1e30)
 
 
 def cost_matrix(costs: Mapping[Any, Mapping[Any, float]], classes: np.ndarray) -> Tensor:

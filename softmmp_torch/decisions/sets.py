@@ -24,7 +24,7 @@ def miss_rates(max_miss: MaxMiss, classes: np.ndarray) -> dict[int, float]:
     """By class number. In a dict, the key None gives the rate of the classes that it does not name."""
     named = dict(max_miss) if isinstance(max_miss, Mapping) else {None: max_miss}
     for rate in named.values():
-        check_number("max_miss", rate, above=0, most=0.5)
+        check_number("max_miss", rate, above=0, max=0.5)
     rates = dict.fromkeys(range(len(classes)), named.pop(None)) if None in named else {}
     return rates | {class_number(label, classes, "max_miss"): rate for label, rate in named.items()}
 

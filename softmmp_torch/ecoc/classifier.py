@@ -1,35 +1,32 @@
 """`ECOCClassifier`: parallel small networks and a learned code, as an estimator."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from softmmp_torch import distributed
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
-from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan
-from softmmp_torch.linalg import class_means, pooled_covariance
+from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.rounds import FINALIST_RATIO, has_many_samples, trial
+from softmmp_torch.training.rounds import finalists, trial
 
 STARTS = "class_means", *DESIGNS
 SEARCHES = "cmaes", "cmaes_reference"
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS, FINALIST_EPOCHS = 2, 6
-MEANS_RIDGE = 0.1
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
@@ -52,6 +49,7 @@ class ECOCNetwork(Network):
         return self.head.weights.numel() + self.head.out_weights.numel() + self.head.code.numel()
 
 
+@dataclass(eq=False, repr=False)
 class ECOCClassifier(Classifier):
     """One small network for each bit of a code that is learned with them (Utschick and Nossek).
 
@@ -97,78 +95,25 @@ class ECOCClassifier(Classifier):
         "cmaes_reference": {"sigma": 0.02},
     }
     ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
-    PATIENCE = 5
 
-    def __init__(
-        self,
-        code: Any = "learned",
-        *,
-        start_code: Any = "class_means",
-        n_bits: int | None = None,
-        hidden: int = 32,
-        decoding: str = "euclidean",
-        network: str = "mlp",
-        code_objective: str = CodeLearning.code_objective,
-        regularization: float = CodeLearning.regularization,
-        flip_threshold: float = CodeLearning.flip_threshold,
-        variance: float = CodeLearning.variance,
-        code_share: float = 0.5,
-        optimizer: Any = "adam",
-        optimizer_options: Mapping[str, Any] | None = None,
-        max_iter: int | None = None,
-        max_evaluations: int | None = None,
-        max_seconds: float | None = None,
-        epoch_size: int | None = None,
-        batch_size: int = 256,
-        weight_decay: float = 1e-5,
-        check_every: int = 1,
-        patience: int | None = PATIENCE,
-        keep: str = "best",
-        validation_fraction: float = 0.2,
-        class_weight: Any = None,
-        metric: Any = "error",
-        costs: Any = None,
-        map: str = "auto",
-        scaling: str = "auto",
-        n_features: int | str | None = "auto",
-        features: Any = None,
-        n_distortions: int = 4,
-        device: str = "auto",
-        random_state: Any = None,
-    ) -> None:
-        self.code = code
-        self.start_code = start_code
-        self.n_bits = n_bits
-        self.hidden = hidden
-        self.decoding = decoding
-        self.network = network
-        self.code_objective = code_objective
-        self.regularization = regularization
-        self.flip_threshold = flip_threshold
-        self.variance = variance
-        self.code_share = code_share
-        self.optimizer = optimizer
-        self.optimizer_options = optimizer_options
-        self.max_iter = max_iter
-        self.max_evaluations = max_evaluations
-        self.max_seconds = max_seconds
-        self.epoch_size = epoch_size
-        self.batch_size = batch_size
-        self.weight_decay = weight_decay
-        self.check_every = check_every
-        self.patience = patience
-        self.keep = keep
-        self.validation_fraction = validation_fraction
-        self.class_weight = class_weight
-        self.metric = metric
-        self.costs = costs
-        self.map = map
-        self.scaling = scaling
-        self.n_features = n_features
-        self.features = features
-        self.n_distortions = n_distortions
-        self.device = device
-        self.random_state = random_state
+    code: Any = "learned"
+    _: KW_ONLY
+    start_code: Any = "class_means"
+    n_bits: int | None = None
+    hidden: int = 32
+    decoding: str = "euclidean"
+    network: str = "mlp"
+    code_objective: str = CodeLearning.code_objective
+    regularization: float = CodeLearning.regularization
+    flip_threshold: float = CodeLearning.flip_threshold
+    variance: float = CodeLearning.variance
+    code_share: float = 0.5
+    optimizer: Any = "adam"
+    epoch_size: int | None = None
+    batch_size: int = 256
+    weight_decay: float = 1e-5
+    check_every: int = 1
+    patience: int | None = 5
 
     @property
     def code_(self) -> np.ndarray:
@@ -186,13 +131,13 @@ class ECOCClassifier(Classifier):
                 check_choice(name, value, words)
             else:
                 check_code(value)
-        check_number("n_bits", self.n_bits, whole=True, least=1, most=MAX_BITS, words=[None])
-        check_number("hidden", self.hidden, whole=True, least=1)
-        check_number("epoch_size", self.epoch_size, whole=True, least=1, most=1e8, words=[None])
-        check_number("batch_size", self.batch_size, whole=True, least=1, most=1e6)
+        check_number("n_bits", self.n_bits, integer=True, min=1, max=MAX_BITS, allow=[None])
+        check_number("hidden", self.hidden, integer=True, min=1)
+        check_number("epoch_size", self.epoch_size, integer=True, min=1, max=1e8, allow=[None])
+        check_number("batch_size", self.batch_size, integer=True, min=1, max=1e6)
         self._code_learning()
-        check_number("code_share", self.code_share, least=0, most=1)
-        check_number("weight_decay", self.weight_decay, least=0)
+        check_number("code_share", self.code_share, min=0, max=1)
+        check_number("weight_decay", self.weight_decay, min=0)
         check_choice("decoding", self.decoding, DECODINGS)
         check_choice("network", self.network, ("mlp", "madaline"))
         if self.network == "madaline" and self.hidden % 2 == 0:
@@ -208,11 +153,7 @@ class ECOCClassifier(Classifier):
             )
 
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
-        """Each map gets a short training, with its steps shrinking as in a whole one.
-
-        A map that separates the classes leads early and then gains little. So it must also beat the best
-        of the others in a longer training.
-        """
+        """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a longer."""
         entrants = [each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3]
         starts = [self._first_code(each.folds, seed) for each in entrants]
         if len(entrants) == 1:
@@ -224,17 +165,15 @@ class ECOCClassifier(Classifier):
             return min(trial(trainer, entrants[place].folds, epochs, seed))
 
         scores = [tried(place, TRIAL_EPOCHS) for place in range(len(entrants))]
-        separates = [each.maps[0].SEPARATES_CLASSES for each in entrants]
-        best, *others = sorted(range(len(scores)), key=scores.__getitem__)
-        rivals = [p for p in others if not separates[p] and scores[p] <= FINALIST_RATIO * scores[best]]
-        if rivals and separates[best] and has_many_samples(entrants[best].folds):
-            best = min(best, rivals[0], key=lambda place: tried(place, FINALIST_EPOCHS))
+        best, *rival = finalists(entrants, scores)
+        if rival:
+            best = min(best, *rival, key=lambda place: tried(place, FINALIST_EPOCHS))
         return entrants[best], starts[best]
 
     def _first_code(self, folds: Folds, seed: int) -> dict[str, Tensor]:
         design = self.start_code if self._learns_code else self.code
         if isinstance(design, str) and design == "class_means":
-            return {"code": code_from_means(distributed.broadcast(_whitened_means(folds)), self.n_bits, seed)}
+            return {"code": code_from_means(whitened_means(folds), self.n_bits, seed)}
         if isinstance(design, str):
             return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
         code = check_code(design)
@@ -252,8 +191,6 @@ class ECOCClassifier(Classifier):
                 f"The networks would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
-        if self.network == "madaline" and distributed.world_size() > 1:
-            raise ValueError("Processes cannot share the work of Madalines.")
         self.structure_ = {"n_bits": code.shape[1]}
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(
@@ -284,11 +221,3 @@ class ECOCClassifier(Classifier):
         return ECOCNetwork(
             ECOCHead(features, tensors["head.code"], hidden, settings["decoding"], settings["hard"])
         )
-
-
-def _whitened_means(folds: Folds) -> Tensor:
-    """The class means, in coordinates in which the spread within a class is about round."""
-    x = folds.x[0, 0]
-    means = class_means(x, folds.labels, folds.n_classes, folds.sample_weights)
-    variances, axes = pooled_covariance(x, folds.labels)
-    return (means @ axes / (variances + MEANS_RIDGE).sqrt()).cpu()

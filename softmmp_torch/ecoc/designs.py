@@ -21,8 +21,8 @@ def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int 
     Without `n_bits`, each design takes its natural length.
     """
     check_choice("design", design, DESIGNS)
-    check_number("n_classes", n_classes, whole=True, least=2)
-    check_number("n_bits", n_bits, whole=True, least=1, most=MAX_BITS, words=[None])
+    check_number("n_classes", n_classes, integer=True, min=2)
+    check_number("n_bits", n_bits, integer=True, min=1, max=MAX_BITS, allow=[None])
     fewest = (n_classes - 1).bit_length()
     if n_bits is not None and n_bits < fewest:
         raise ValueError(

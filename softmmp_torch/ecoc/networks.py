@@ -84,11 +84,11 @@ class BatchLoss:
     def gradient(self, x: Tensor) -> Tensor:
         """Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work."""
         activations, hidden, neurons, out_weights = self._forward(x[:, None])
-        slope = activations.tanh_().sub_(self.targets).mul_(self.weights)
-        passed = hidden.sign_().mul_(slope).unflatten(0, (self.folds, -1)).flatten(1, 2)
+        grad = activations.tanh_().sub_(self.targets).mul_(self.weights)
+        passed = hidden.sign_().mul_(grad).unflatten(0, (self.folds, -1)).flatten(1, 2)
         sums = (passed @ self.inputs.mT).view_as(neurons)
         of_neurons, of_out_weights = sums * out_weights[..., None], (sums * neurons).sum(2)
-        parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, slope.sum(2)
+        parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, grad.sum(2)
         of_data = torch.cat(parts, dim=1).div_(self.samples)
         return of_data.add_(x, alpha=2 * self.networks.weight_decay)
 

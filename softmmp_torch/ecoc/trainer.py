@@ -15,15 +15,21 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.ecoc.networks import SAMPLE_NORM, Batch, Madalines, Perceptrons, activations
-from softmmp_torch.nn.code_learning import CodeLearning, initial_priors
-from softmmp_torch.nn.code_step import regulariser
-from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
+from softmmp_torch.linalg import class_means, pooled_covariance
+from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, regulariser
+from softmmp_torch.nn.codes import (
+    decode,
+    hamming_distances,
+    pair_distances,
+    to_outputs,
+)
 from softmmp_torch.optim.base import State
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.training.rounds import Review
 
 OVERSAMPLING_SHARE = 0.05
 """A class smaller than this share of the average is shown more often, or most batches would lack it."""
+MEANS_RIDGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class ECOCTrainer:
         plan: Plan,
         generator: torch.Generator,
     ) -> None:
+        if networks.hard and distributed.world_size() > 1:
+            raise ValueError("Processes cannot share the work of Madalines.")
         self.folds, self.networks, self.plan = folds, networks, plan
         self.bits = code.shape[1]
         self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / SAMPLE_NORM
@@ -162,8 +170,8 @@ class ECOCTrainer:
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
     def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
-        """One epoch of batches, each sample in a random one of its versions."""
-        plan, versions = self.plan, self.folds.x.shape[1]
+        """One epoch of batches, each sample in a random one of its augmentations."""
+        plan, augmentations = self.plan, self.folds.x.shape[1]
         passes = range(math.ceil(plan.epoch_size / len(self.shown)))
         order = torch.cat(
             [
@@ -171,14 +179,16 @@ class ECOCTrainer:
                 for _ in passes
             ]
         )
-        version = torch.randint(versions, (plan.epoch_size,), generator=generator, device=targets.device)
+        augmentation = torch.randint(
+            augmentations, (plan.epoch_size,), generator=generator, device=targets.device
+        )
         batches = zip(
-            version.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True
+            augmentation.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True
         )
         networks = replace(self.networks, optimizer=self.trace)
-        for step, (versions_drawn, rows) in enumerate(batches, start=epoch * plan.batches):
+        for step, (drawn, rows) in enumerate(batches, start=epoch * plan.batches):
             batch = Batch(
-                x=self.folds.x[:, versions_drawn, rows] / self.unit,
+                x=self.folds.x[:, drawn, rows] / self.unit,
                 targets=targets[rows].T.repeat(self.folds.n_folds, 1),
                 weights=self.weights[:, rows].repeat_interleave(self.bits, dim=0),
             )
@@ -186,3 +196,11 @@ class ECOCTrainer:
             pace = min(1.0, 2 * (1 - step / (plan.epochs * plan.batches)))
             search = networks.learn(search, batch, generator, step, pace)
         return search
+
+
+def whitened_means(folds: Folds) -> Tensor:
+    """The class means, in coordinates in which the spread within a class is about round."""
+    x = folds.x[0, 0]
+    means = class_means(x, folds.labels, folds.n_classes, folds.sample_weights)
+    variances, axes = pooled_covariance(x, folds.labels)
+    return distributed.broadcast((means @ axes / (variances + MEANS_RIDGE).sqrt()).cpu())

@@ -13,10 +13,11 @@ from torch import nn
 from softmmp_torch.checks import warn
 
 
-def weights_digest(network: nn.Module, settings: str = "") -> str:
+def weights_digest(network: nn.Module, settings: str = "", without: str | None = None) -> str:
     digest = hashlib.sha256(settings.encode())
-    for tensor in network.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    for name, tensor in network.state_dict().items():
+        if not (without and without in name):
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -3,7 +3,7 @@
 import copy
 import enum
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -14,6 +14,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from torch import Tensor, nn
 
+from softmmp_torch.checks import warn
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.layout import Layout
 
@@ -75,12 +76,16 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self
 
     def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
-        """`[versions, samples, features]`: of `X`, then of `copies` distorted copies, if it can make any."""
+        """`[augmentations, samples, features]`: of `X`, then of any distorted copies that it makes."""
         raise NotImplementedError
 
     def encode(self, X: Any, device: torch.device) -> Tensor:
         """`[samples, features]`, for a prediction."""
         return self.expand(X, 0, torch.Generator(), device)[0]
+
+    def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
+        """`encode`, for `step` samples at a time."""
+        return iter(self.encode(X, device).split(step))
 
     def transform(self, X: Any) -> np.ndarray:
         device = resolve_device(getattr(self, "device", "cpu"))
@@ -98,7 +103,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         """One for each feature, if they are not all plain measures."""
         return None
 
-    def unseen(self, X: Any) -> Counter[str]:
+    def remarks(self, X: Any) -> Counter[tuple[str, str]]:
+        """By a remark and a column: how many cells of `X` the model cannot take in full."""
         return Counter()
 
     def graph(self) -> "Graph":
@@ -185,6 +191,12 @@ class WrappedTransformer(Encoder):
         """Those of a `TableEncoder` whose `transform` was replaced, if it still gives as many features."""
         sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
         return sources if sources and len(sources) == self.width_ else None
+
+
+def warn_of(remarks: Counter[tuple[str, str]]) -> None:
+    for remark in dict.fromkeys(remark for remark, _ in remarks):
+        counts = [f"{count:,} in {name!r}" for (own, name), count in remarks.most_common() if own == remark]
+        warn(f"{remark}: {', '.join(counts[:12])}.")
 
 
 def writes_expand(transformer: Any) -> bool:

@@ -26,6 +26,8 @@ class Layout:
     from_libsvm: bool = False
     unused: Sequence[int] = ()
     """Which of `positions` the encoder left out, so that a later table may lack them."""
+    partitions: int = 0
+    """How many of the last columns were the names of folders."""
 
     @classmethod
     def of(cls, X: Any) -> "Layout":

@@ -5,16 +5,16 @@ fold's model as a fresh one looks to the final model.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.data.folds import Folds, stratified_order
+from softmmp_torch.data.streaming import Stream
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
@@ -35,30 +35,12 @@ class MapProgress:
     """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
 
 
-class Parts(Protocol):
-    """This rank's rows of a stream, shuffled into parts that fit in memory."""
-
-    rows: int
-    count: int
-
-    def read(self, part: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The features, the labels, the weights, and the fold that holds each row out, or -1."""
-
-
-class Stream(Protocol):
-    """All the training rows, of which `MapData` holds a sample."""
-
-    rows: int
-
-    def open(self, data: "MapData") -> AbstractContextManager[Parts]: ...
-
-
 @dataclass(frozen=True)
 class MapData:
     """What maps are fitted on."""
 
     features: Tensor
-    """`[versions, samples, columns]`: the samples, then their distorted copies."""
+    """`[augmentations, samples, columns]`: the samples, then their distorted copies."""
     folds: Folds
     duplicates: Tensor
     """A number that equal samples share."""
@@ -101,10 +83,10 @@ class MapData:
         return (self.roles == Role.CODE).nonzero()[:, 0]
 
     def scaled(
-        self, fold: int, rows: Tensor | slice, versions: int, scaling: Scaling | None = None
+        self, fold: int, rows: Tensor | slice, augmentations: int, scaling: Scaling | None = None
     ) -> Tensor:
-        """`[versions, samples, columns]`, as a fold trains on them."""
-        x = self.features[:versions, rows]
+        """`[augmentations, samples, columns]`, as a fold trains on them."""
+        x = self.features[:augmentations, rows]
         scaled = (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         if len(self._codes):
             scaled[..., x.shape[2] :] = self.cached(MapData._cross_fitted_targets, fold)[rows]
@@ -181,7 +163,7 @@ class FoldMaps:
     maps: list[Map]
     data: MapData
     cross_fitted: Tensor | None = None
-    """`[folds, versions, samples, ...]`: what a map that learns from the labels would give each sample,
+    """`[folds, augmentations, samples, ...]`: what a map that learns from the labels would give each sample,
     had it not trained on that one."""
 
     @cached_property

@@ -32,10 +32,12 @@ def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
 
 
 def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
-    folds, (versions, samples, _) = data.folds, data.features.shape
-    x = torch.stack([data.scaled(fold, slice(None), versions).flatten(0, 1) for fold in range(folds.n_folds)])
+    folds, (augmentations, samples, _) = data.folds, data.features.shape
+    x = torch.stack(
+        [data.scaled(fold, slice(None), augmentations).flatten(0, 1) for fold in range(folds.n_folds)]
+    )
     weights = folds.weights / folds.sample_weights.mean()
-    for rows in _shuffled(versions * samples, size, data.generator.initial_seed(), done, steps):
+    for rows in _shuffled(augmentations * samples, size, data.generator.initial_seed(), done, steps):
         rows = distributed.shard(rows).to(x.device)
         yield x[:, rows], folds.labels[rows % samples], weights[:, rows % samples]
 
@@ -44,8 +46,8 @@ def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple
     """Each of the stream's parts is a random sample of this rank's rows, and serves an equal run of steps."""
     assert data.stream is not None
     device, folds = data.features.device, torch.arange(data.folds.n_folds)[:, None]
-    with data.stream.open(data) as parts:
-        own = math.ceil(size * parts.rows / sum(distributed.gather(parts.rows)))
+    with data.stream.open(data.folds.held_out_by, data.scalings[0].origin) as parts:
+        own = math.ceil(size * parts.rows / parts.all_rows)
         # Several passes take the parts in turn, lest each be learned by heart before the next.
         visits = parts.count * max(1, round(steps * size / data.stream.rows)) if parts.count > 1 else 1
         for visit, (first, last) in enumerate(

@@ -16,13 +16,15 @@ from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (
     KernelRidgeEnsemble,
+    Solution,
     Warp,
     evidence_of,
     fit_warp,
     kernel,
+    solve_exactly,
+    solve_on_landmarks,
     squared_distances,
 )
-from softmmp_torch.maps.ridge_solvers import Solution, solve_exactly, solve_on_landmarks
 from softmmp_torch.nn.tiling import in_tiles
 
 MAX_MEMBERS = 4
@@ -49,7 +51,7 @@ class Ensembles:
     models: list[tuple[Warp, KernelRidgeEnsemble]]
     """For each fold."""
     evidence: Tensor
-    """`[folds, versions, samples, classes]` in float16: leave-one-out predictions."""
+    """`[folds, augmentations, samples, classes]` in float16: leave-one-out predictions."""
 
 
 def screen(x: Tensor, labels: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ class EnsembleBuilder:
     """One fold's members, fitted one after the other."""
 
     def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, own_units: Tensor) -> None:
-        """`scaled` is `[versions, samples, columns]`, in a random order."""
+        """`scaled` is `[augmentations, samples, columns]`, in a random order."""
         columns = scaled.shape[2]
         self.targets, self.weights = targets, weights / weights.mean()
         self.warp = fit_warp(scaled[0], own_units)
@@ -147,9 +149,9 @@ class EnsembleBuilder:
         )
         squares = (sums - (derivative @ coefficients)[..., None] * x[:, None]).square().mean((0, 1))
         squares /= squares.max().clamp(min=1e-30)
-        slopes = squares.sqrt() * scales
+        gradients = squares.sqrt() * scales
         # The first member has no ranks, which then start out as their columns do.
-        self.feature_weights = slopes[self.sources] if len(self.members) == 1 else slopes
+        self.feature_weights = gradients[self.sources] if len(self.members) == 1 else gradients
         before = scales.square() * self.variances
         return float((before @ squares).square() / (before @ squares.square()).clamp(min=1e-30))
 
@@ -181,9 +183,9 @@ def fit_ensembles(data: MapData) -> Ensembles:
     weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
     rows = [own[first[own] == own][: data.max_kernel_rows] for own in data.rows]
 
-    builders, versions = [], min(len(features), data.max_kernel_rows // len(rows[0]))
+    builders, augmentations = [], min(len(features), data.max_kernel_rows // len(rows[0]))
     for fold, own in enumerate(rows):
-        scaled = data.scaled(fold, own, versions)
+        scaled = data.scaled(fold, own, augmentations)
         builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.own_units(scaled.shape[2])))
     _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS)
 
@@ -198,7 +200,7 @@ def fit_ensembles(data: MapData) -> Ensembles:
         )
         by_member = scaled.new_empty(len(solutions), len(features), *targets.shape)
         unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
-        if versions == 1:  # The solver has already predicted what it was fitted on.
+        if augmentations == 1:  # The solver has already predicted what it was fitted on.
             by_member[:, 0, own], unknown[0, own] = targets[own] - residuals, False
         by_member[:, unknown] = builder.predict_each(scaled[unknown])
         corrections = torch.zeros_like(by_member[:, 0])

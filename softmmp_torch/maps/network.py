@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from softmmp_torch import distributed
+from softmmp_torch.data.folds import brier_score
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import matmul
@@ -19,7 +21,6 @@ from softmmp_torch.maps.batches import Batch, batches
 from softmmp_torch.maps.binning import Ramps, fit_ramps
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
 from softmmp_torch.maps.pca import normalised
-from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.states import FittedModule, flatten, group
@@ -28,7 +29,6 @@ MIN_ROWS = 10_000
 """With fewer, a kernel does as well, unless the features are a text's."""
 HIDDEN, MIN_OUTPUTS = 64, 16
 LEARNING_RATE, WARM_UP = 0.015, 0.1
-MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.99
 FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
 """The weight decay grows at each review that finds the network overfitting."""
 EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
@@ -72,8 +72,8 @@ class _FirstLayer(torch.autograd.Function):
         return matmul(x, weights.detach())
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[None, Tensor]:
-        return None, matmul(slope.mT, *context.saved_tensors).mT
+    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, matmul(grad.mT, *context.saved_tensors).mT
 
 
 class NetworkMap(Map):
@@ -84,9 +84,11 @@ class NetworkMap(Map):
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
-        versions, samples, _ = data.features.shape
+        augmentations, samples, _ = data.features.shape
         has_text = bool((data.roles == Role.EMBEDDING).any())
-        return versions == 1 and (bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS))
+        return augmentations == 1 and (
+            bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS)
+        )
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
@@ -178,24 +180,23 @@ def _initial_network(data: MapData, outputs: int, generator: torch.Generator) ->
     )
 
 
-class AdamW:
-    """As in `torch.optim`, whose first use would import a compiler, and take longer than a small fit."""
-
-    def __init__(self, parameters: list[Tensor], decayed: list[Tensor]) -> None:
-        self.parameters, self.decayed = parameters, decayed
-        self.moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
-
-    def step(self, slopes: list[Tensor], number: int, rate: float, decay: float) -> None:
-        moments = list(self.moments.values())
-        means, squares = moments[: len(slopes)], moments[len(slopes) :]
-        torch._foreach_mul_(self.decayed, math.exp(-rate * decay))
-        torch._foreach_lerp_(means, slopes, 1 - MOMENTUM)
-        torch._foreach_mul_(squares, SQUARE_MOMENTUM)
-        torch._foreach_addcmul_(squares, slopes, slopes, 1 - SQUARE_MOMENTUM)
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_add_(roots, 1e-8)
-        rate *= math.sqrt(1 - SQUARE_MOMENTUM**number) / (1 - MOMENTUM**number)
-        torch._foreach_addcdiv_(self.parameters, means, roots, -rate)
+def _adamw_step(
+    learner: Learner, gradients: list[Tensor], moments: list[Tensor], step: int, rate: float, decay: float
+) -> None:
+    """By torch's functional form. The class would import a compiler, and take longer than a small fit."""
+    network, parameters = learner.network, list(learner.parameters())
+    torch._foreach_mul_([network.first, network.second, network.last], math.exp(-rate * decay))
+    means, squares = moments[: len(parameters)], moments[len(parameters) :]
+    counts = list(moments[0].new_full((len(parameters),), step - 1))
+    options: dict[str, Any] = {
+        "weight_decay": 0,
+        "eps": 1e-8,
+        "amsgrad": False,
+        "maximize": False,
+        "fused": True,
+    }
+    gradients = [gradient.contiguous() for gradient in gradients]
+    adam(parameters, gradients, means, squares, [], counts, lr=rate, beta1=0.9, beta2=0.99, **options)  # type: ignore[arg-type]
 
 
 @torch.no_grad()
@@ -206,12 +207,11 @@ def _train(data: MapData) -> Perceptron:
         rows = data.stream.rows
         size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, MAX_BATCH_VALUES // data.features.shape[2]))
     steps = max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, math.ceil(rows / size))
-    network = learner.network
-    optimizer = AdamW(list(learner.parameters()), [network.first, network.second, network.last])
+    parameters = list(learner.parameters())
+    moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
     if data.resume:
         learner.load_state_dict(group(data.resume, "learner"))
-        for name, moment in optimizer.moments.items():
-            moment.copy_(data.resume[f"moments.{name}"])
+        moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
     held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
     unseen = torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]) if len(held) else None
@@ -220,15 +220,16 @@ def _train(data: MapData) -> Perceptron:
     for step, batch in enumerate(batches(data, size, done, steps), start=done + 1):
         with torch.enable_grad(), distributed.connected():
             losses = learner(batch)
-            gradients = torch.autograd.grad(losses.sum() * batch.share, optimizer.parameters)
+            gradients = torch.autograd.grad(losses.sum() * batch.share, parameters)
         cycle = min(step / steps / WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
-        optimizer.step(distributed.all_reduce_many(gradients), step, LEARNING_RATE * cycle, decay)
+        summed = distributed.all_reduce_many(gradients)
+        _adamw_step(learner, summed, list(moments.values()), step, LEARNING_RATE * cycle, decay)
         if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
             scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
             if unseen is not None:
                 scalars["map/brier"] = learner.review(unseen, folds.labels[held], folds.sample_weights[held])
             decay, state = float(learner.decay), learner.state_dict(prefix="learner.")
-            state |= flatten(optimizer.moments, "moments") | {"map_step": torch.tensor(step)}
+            state |= flatten(moments, "moments") | {"map_step": torch.tensor(step)}
             if data.callback:
                 data.callback(MapProgress(step, steps, scalars, state))
-    return network
+    return learner.network

@@ -18,7 +18,7 @@ SCALING_BLOCK = 2**18
 
 
 class Scaling(FittedModule):
-    """(x - middles) / widths, with `fills` for the gaps. It works in float64, as units may be any size.
+    """(x - middles) / widths, with `fills` for the missing. It works in float64, as units may be any size.
 
     Columns are scaled by their range, not their deviation, which would blow up a column that is
     nearly always zero.
@@ -31,6 +31,11 @@ class Scaling(FittedModule):
     """Already scaled."""
     targets: TargetEncoding
     """Its outputs follow the scaled features."""
+
+    @property
+    def origin(self) -> Tensor:
+        """What can be taken off the features so that float32 holds them. Categories' numbers must stay."""
+        return self.middles.index_fill(0, self.targets.columns, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.rescale(x)
@@ -52,12 +57,12 @@ class Scaling(FittedModule):
 
 
 def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
-    """Each column's range, less far outliers, from `[samples, columns]` with NaN for gaps."""
+    """Each column's range, less far outliers, from `[samples, columns]` with NaN for missing."""
     columns, classes = x.T.cpu().numpy().copy(), labels.cpu().numpy()
-    gaps = np.isnan(columns)
-    for column in np.flatnonzero(gaps.any(1)):
-        known = columns[column, ~gaps[column]]
-        columns[column, gaps[column]] = np.median(known) if len(known) else 0
+    missing = np.isnan(columns)
+    for column in np.flatnonzero(missing.any(1)):
+        known = columns[column, ~missing[column]]
+        columns[column, missing[column]] = np.median(known) if len(known) else 0
     ordered = np.sort(columns)
     ends = _usual_ranges(ordered)
     if len(trimmed := np.flatnonzero((ends != ordered[:, [0, -1]]).any(1))):

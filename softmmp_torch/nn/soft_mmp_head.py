@@ -59,7 +59,7 @@ class SoftMMPHead(Head):
             "n_classes": n_classes,
             "n_components": n_components,
         }.items():
-            check_number(name, value, whole=True, least=1)
+            check_number(name, value, integer=True, min=1)
         shape = n_classes, n_components, in_features
         self.logits = nn.Parameter(torch.zeros(shape[:2]))
         self.offsets = nn.Parameter(0.1 * torch.randn(shape) * (n_components > 1))

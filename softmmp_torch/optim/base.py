@@ -63,8 +63,8 @@ def gradient(objective: Objective, x: Tensor) -> Tensor:
         losses = objective(x[:, None])
         if not losses.requires_grad:
             raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
-        (slope,) = torch.autograd.grad(losses.sum(), x)
-    return slope.nan_to_num(0.0, 0.0, 0.0)
+        (grad,) = torch.autograd.grad(losses.sum(), x)
+    return grad.nan_to_num(0.0, 0.0, 0.0)
 
 
 def advance(

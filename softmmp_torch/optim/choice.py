@@ -8,8 +8,7 @@ import torch
 from softmmp_torch.checks import check_choice
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.cmaes import CMAES
-from softmmp_torch.optim.descent import Adam, GradientDescent
-from softmmp_torch.optim.from_torch import FromTorch
+from softmmp_torch.optim.descent import Adam, FromTorch, GradientDescent
 from softmmp_torch.optim.hybrid import Hybrid
 from softmmp_torch.optim.reference import ReferenceCMAES
 

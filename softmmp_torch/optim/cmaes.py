@@ -80,11 +80,11 @@ class CMAES:
 
     def __post_init__(self) -> None:
         check_number("sigma", self.sigma, above=0)
-        check_number("tol", self.tol, least=0)
+        check_number("tol", self.tol, min=0)
         check_choice("covariance", self.covariance, ("auto", "full", "diagonal"))
         check_choice("constants", self.constants, ("current", "paper"))
-        check_number("population", self.population, whole=True, least=4, most=100_000, words=["auto"])
-        check_number("decompose_every", self.decompose_every, whole=True, least=1, most=1000, words=["auto"])
+        check_number("population", self.population, integer=True, min=4, max=100_000, allow=["auto"])
+        check_number("decompose_every", self.decompose_every, integer=True, min=1, max=1000, allow=["auto"])
 
     def init(self, x0: Tensor, free: Tensor) -> EvolutionState:
         size = x0.shape[1]

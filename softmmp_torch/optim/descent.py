@@ -1,6 +1,8 @@
-"""Gradient steps: optimizers in their own right, and the second half of the hybrid."""
+"""Gradient steps: our own, which are also the second half of the hybrid, and those of `torch.optim`."""
 
-from dataclasses import dataclass, replace
+import inspect
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from softmmp_torch.optim.base import Objective, State, gradient
 @dataclass(frozen=True)
 class DescentState(State):
     last_x: Tensor
-    last_slope: Tensor
+    last_gradient: Tensor
     rate: Tensor
     """`[problems, 1]`: the last step size."""
 
@@ -43,19 +45,19 @@ class GradientDescent:
     def step(
         self, objective: Objective, state: DescentState, generator: torch.Generator, iteration: int
     ) -> DescentState:
-        slope, rate = state.free * gradient(objective, state.x), state.rate
+        grad, rate = state.free * gradient(objective, state.x), state.rate
         if self.adaptive:
             moved = (state.x - state.last_x).norm(dim=1, keepdim=True)
-            turned = (slope - state.last_slope).norm(dim=1, keepdim=True)
+            turned = (grad - state.last_gradient).norm(dim=1, keepdim=True)
             rate = (1.5 * rate).clamp(max=self.lr)
             rate = torch.where(moved > 0, rate.minimum(moved / turned), rate)
-        x = state.x - rate * slope
-        return replace(state, x=x, last_x=state.x, last_slope=slope, rate=rate)
+        x = state.x - rate * grad
+        return replace(state, x=x, last_x=state.x, last_gradient=grad, rate=rate)
 
 
 @dataclass(frozen=True)
 class AdamState(State):
-    mean_slope: Tensor
+    mean_gradient: Tensor
     mean_square: Tensor
     steps: Tensor
 
@@ -78,10 +80,61 @@ class Adam:
         self, objective: Objective, state: AdamState, generator: torch.Generator, iteration: int
     ) -> AdamState:
         beta1, beta2 = 0.9, 0.999
-        slope = state.free * gradient(objective, state.x)
+        grad = state.free * gradient(objective, state.x)
         steps = state.steps + 1
-        mean_slope = state.mean_slope.lerp(slope, 1 - beta1)
-        mean_square = state.mean_square.lerp(slope * slope, 1 - beta2)
+        mean_gradient = state.mean_gradient.lerp(grad, 1 - beta1)
+        mean_square = state.mean_square.lerp(grad * grad, 1 - beta2)
         scale = (mean_square / (1 - beta2**steps)).sqrt_().add_(1e-8)
-        x = state.x.addcdiv(mean_slope, scale.addcmul_(scale, beta1**steps, value=-1), value=-self.lr)
-        return replace(state, x=x, mean_slope=mean_slope, mean_square=mean_square, steps=steps)
+        x = state.x.addcdiv(mean_gradient, scale.addcmul_(scale, beta1**steps, value=-1), value=-self.lr)
+        return replace(state, x=x, mean_gradient=mean_gradient, mean_square=mean_square, steps=steps)
+
+
+@dataclass(frozen=True)
+class TorchState(State):
+    memory: dict[str, Tensor]
+    """The torch optimizer's own state for the one parameter."""
+
+    def is_routine(self, iteration: int) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class FromTorch:
+    """All the problems are one parameter. The optimizer is rebuilt in each step, so that runs can resume.
+
+    Attributes:
+        factory: The class, such as `torch.optim.RMSprop`.
+        options: Its keywords.
+    """
+
+    factory: Any
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        name = self.factory.__name__
+        try:
+            optimizer = self.factory([x := torch.zeros(2, 2, requires_grad=True)], **self.options)
+            x.grad = torch.ones_like(x)
+            if inspect.signature(optimizer.step).parameters["closure"].default is not None:
+                raise TypeError("it searches along lines, and so would tie the independent problems together")
+            optimizer.step()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{name} cannot be used so: {error}.") from None
+
+    def init(self, x0: Tensor, free: Tensor) -> TorchState:
+        return TorchState(x0, free, x0.new_zeros(len(x0), dtype=torch.bool), {})
+
+    def step(
+        self, objective: Objective, state: TorchState, generator: torch.Generator, iteration: int
+    ) -> TorchState:
+        x = state.x.clone().requires_grad_()
+        x.grad = state.free * gradient(objective, state.x)
+        optimizer = self.factory([x], **self.options)
+        saved = optimizer.state_dict()
+        if state.memory:  # Loading puts each tensor on the device where this class wants it.
+            optimizer.load_state_dict(saved | {"state": {0: state.memory}})
+        optimizer.step()
+        memory = {
+            name: torch.as_tensor(value) for name, value in optimizer.state[x].items() if value is not None
+        }
+        return replace(state, x=torch.where(state.free > 0, x.detach(), state.x), memory=memory)

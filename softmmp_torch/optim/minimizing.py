@@ -11,6 +11,7 @@ from torch import Tensor
 from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.cmaes import ranked
+from softmmp_torch.optim.domain import Domain
 from softmmp_torch.optim.search import Result, Search
 
 
@@ -60,14 +61,14 @@ def minimize(
             variable; between finite bounds, its default is a quarter of the range. A `tol` that you
             give is absolute, and the default one shrinks with the spread of the first losses.
     """
-    check_number("max_iter", max_iter, whole=True, least=0, words=[None])
-    check_number("max_evaluations", max_evaluations, whole=True, least=1, words=[None])
-    check_number("check_every", check_every, whole=True, least=1)
-    search = Search(x0, method, seed, restarts, free, bounds, options)
+    check_number("max_iter", max_iter, integer=True, min=0, allow=[None])
+    check_number("max_evaluations", max_evaluations, integer=True, min=1, allow=[None])
+    check_number("check_every", check_every, integer=True, min=1)
+    search = Search(Domain(x0, free, bounds), method, seed, restarts, options)
     last = max_iter if max_iter is not None else 1000 if max_evaluations is None else torch.inf
 
     def objective(points: Tensor) -> Tensor:
-        points = search.inside(points)
+        points = search.domain.inside(points)
         if max_evaluations and search.evaluations + points.shape[1] > max_evaluations:
             raise _Spent
         return search.note(points, fn(points))
@@ -76,7 +77,7 @@ def minimize(
         while True:
             with torch.no_grad():
                 objective(search.state.x[:, None])
-            shown = replace(search.state, x=search.inside(search.state.x).view_as(search.state.x))
+            shown = replace(search.state, x=search.domain.inside(search.state.x).view_as(search.state.x))
             if (callback and callback(search.iterations, shown)) or search.iterations == last:
                 break
             if not search.renewed() and search.state.stopped.all():
@@ -111,14 +112,14 @@ class AskTell:
         bounds: Any = None,
         **options: Any,
     ) -> None:
-        self._search = Search(x0, "cmaes", seed, restarts, free, bounds, options)
+        self._search = Search(Domain(x0, free, bounds), "cmaes", seed, restarts, options)
         self._asked: tuple[Tensor, Tensor, Tensor] | None = None
 
     def ask(self) -> Tensor:
         """The next generation. Until it is told, asking again gives the same one."""
         search: Any = self._search
         self._asked = self._asked or search.optimizer.draw(search.state, search.generator)
-        return search.inside(self._asked[0]).clone()
+        return search.domain.inside(self._asked[0]).clone()
 
     def tell(self, losses: Any) -> None:
         """The losses `[problems, population]` of the points last asked for. NaN marks a failure."""
@@ -127,7 +128,7 @@ class AskTell:
         search: Any = self._search
         points, noise, steps = self._asked
         losses = search.note(
-            search.inside(points), torch.as_tensor(losses, dtype=points.dtype, device=points.device)
+            search.domain.inside(points), torch.as_tensor(losses, dtype=points.dtype, device=points.device)
         )
         offspring = ranked(search.state.rates, noise, steps, losses)
         search.stepped(search.optimizer.follow(search.state, offspring, search.age + 1))

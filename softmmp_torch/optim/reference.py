@@ -38,8 +38,8 @@ class ReferenceCMAES:
 
     def __post_init__(self) -> None:
         check_number("sigma", self.sigma, above=0)
-        check_number("tol", self.tol, least=0)
-        check_number("population", self.population, whole=True, least=4, most=100_000, words=["auto"])
+        check_number("tol", self.tol, min=0)
+        check_number("population", self.population, integer=True, min=4, max=100_000, allow=["auto"])
 
     def init(self, x0: Tensor, free: Tensor) -> ReferenceState:
         check_full_covariance_fits(x0)

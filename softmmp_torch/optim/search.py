@@ -2,7 +2,6 @@
 
 import enum
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -13,11 +12,10 @@ from torch import Tensor
 from softmmp_torch.checks import check_number
 from softmmp_torch.devices import make_generator
 from softmmp_torch.optim.base import State
-from softmmp_torch.optim.box import Box
 from softmmp_torch.optim.choice import make_optimizer
 from softmmp_torch.optim.cmaes import CMAES
-from softmmp_torch.optim.descent import Adam, GradientDescent
-from softmmp_torch.optim.from_torch import FromTorch
+from softmmp_torch.optim.descent import Adam, FromTorch, GradientDescent
+from softmmp_torch.optim.domain import Domain
 from softmmp_torch.optim.rates import population_size
 
 MAX_SIGMA_EXPANSIONS = 12
@@ -52,79 +50,76 @@ class Result:
     """Of each problem."""
 
 
+class Safeguard:
+    """Mends σ after a generation with nothing to learn from, and applies `tol` in the objective's scale."""
+
+    def __init__(self, state: State, tol: float) -> None:
+        self.tol, self.failures = tol, torch.zeros_like(state.stopped, dtype=torch.long)
+        # The first spread of a problem's losses, at most 1. It is 0 until its offspring have differed.
+        self.scale = torch.zeros_like(state.x[:, 0])
+        self.shrinkage = torch.ones_like(self.scale)  # The share of σ that failures have left.
+
+    def __call__(self, before: State, state: Any, losses: Tensor, generations: int) -> State:
+        least, most = losses.aminmax(dim=1)
+        spread, lost = most - least, least == torch.inf
+        finite = losses.where(losses.isfinite(), least[:, None]).amax(1) - least
+        self.scale = self.scale.where(self.scale > 0, finite.nan_to_num(0, 0).clamp(max=1))
+        self.failures = (self.failures + 1) * lost
+        close = state.stopped | (spread <= self.tol * self.scale)
+        flat = (spread == 0) & (self.scale == 0) & (generations <= MAX_SIGMA_EXPANSIONS)
+        # The mean was fine, so the steps were too long. But steps made short prove no convergence.
+        shrink, regrow = lost & (self.shrinkage > MIN_SIGMA_SHARE), close & ~lost & (self.shrinkage < 1)
+        factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(self.scale)
+        self.shrinkage = (self.shrinkage * factor).clamp(max=1)
+        return replace(
+            state,
+            x=before.x.where((flat | lost)[:, None], state.x),
+            sigma=state.sigma * factor[:, None].to(state.sigma),
+            stopped=(close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES),
+        )
+
+
 class Search:
-    """The bookkeeping round an optimizer, for `minimize` and `AskTell`."""
+    """The restarts and the best points of `minimize` and `AskTell`, round an optimizer in a `Domain`."""
 
     state: State
-    units: Tensor
-    """`[problems, 1, parameters]`: the optimizer's points times these are the user's."""
     age: int
     """The steps since the last restart."""
-    scale: Tensor
-    """The first spread of a problem's losses, at most 1. It is 0 until its offspring have differed."""
-    shrinkage: Tensor
-    """The share of σ that failures have left."""
-    failures: Tensor
     last: Tensor | None
     """The last generation's losses."""
 
     def __init__(
-        self,
-        x0: Any,
-        method: Any,
-        seed: int,
-        restarts: int | str,
-        free: Tensor | None,
-        bounds: Any,
-        options: dict[str, Any],
+        self, domain: Domain, method: Any, seed: int, restarts: int | str, options: dict[str, Any]
     ) -> None:
-        sigma = options.get("sigma")
-        per_variable = sigma is not None and not isinstance(sigma, Real | str)
-        self.optimizer = make_optimizer(method, **(options | {"sigma": 1.0} if per_variable else options))
-        check_number("restarts", restarts, whole=True, least=1, words=["ipop"])
+        first_steps = None if isinstance(options.get("sigma"), Real | str) else options.get("sigma")
+        self.optimizer = make_optimizer(
+            method, **options if first_steps is None else options | {"sigma": 1.0}
+        )
+        check_number("restarts", restarts, integer=True, min=1, allow=["ipop"])
         if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
             raise ValueError(
                 f"{method} is not random, so its restarts would be alike. Give x0 several starts."
             )
         if restarts == "ipop" and not isinstance(self.optimizer, CMAES):
             raise ValueError("restarts='ipop' needs the method 'cmaes' or 'hybrid'.")
-        self.x0 = x0 = torch.as_tensor(x0).detach()
-        if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
-            raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
-        if x0.device.type == "mps":
-            raise ValueError("The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU.")
         self.ipop, self.copies = restarts == "ipop", 1 if isinstance(restarts, str) else restarts
-        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
-        self.box = None if bounds is None else Box.of(bounds, x0)
-        self.generator = make_generator(seed, x0.device)
-        self.units = _sigmas(sigma, x0) if per_variable else torch.ones_like(x0[:, None])
-        self.tol = 0.0
-        if isinstance(method, str) and isinstance(self.optimizer, CMAES):
-            if self.box and not options.keys() & {"sigma", "lr"}:
-                width = self.box.high - self.box.low
-                self.units = (width / 4 / self.optimizer.sigma).where(width.isfinite() & (width > 0), 1)
-            if "tol" not in options:  # `stepped` applies it, in the objective's own scale.
-                self.tol, self.optimizer = self.optimizer.tol, replace(self.optimizer, tol=0.0)
-        if self.box:
-            self.box = replace(self.box, step=self.units * getattr(self.optimizer, "sigma", 1.0))
 
-        self.best_x, self.best_fun = x0, torch.full_like(x0[:, 0], torch.inf)
-        self.worst_fun = -self.best_fun
+        # The defaults of a CMA-ES that is given by name adapt to the box and to the objective's scale.
+        self.tol, by_box = 0.0, False
+        if isinstance(method, str) and isinstance(self.optimizer, CMAES):
+            by_box = not options.keys() & {"sigma", "lr"}
+            if "tol" not in options:
+                self.tol, self.optimizer = self.optimizer.tol, replace(self.optimizer, tol=0.0)
+        domain.scale(getattr(self.optimizer, "sigma", 1.0), first_steps, by_box)
+
+        self.domain, self.x0, self.generator = domain, domain.x0, make_generator(seed, domain.x0.device)
+        self.best_x, self.best_fun = self.x0, torch.full_like(self.x0[:, 0], torch.inf)
+        self.worst_fun, self.converged = -self.best_fun, False
         self.iterations = self.evaluations = 0
-        self.converged = False
         self._begin()
 
-    def inside(self, points: Tensor) -> Tensor:
-        """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
-        points = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units
-        if self.box is None:
-            return points.where(self.free[:, None] > 0, self.x0[:, None])
-        return self.box.inside(points).where(
-            self.free[:, None] > 0, self.x0[:, None].clamp(self.box.low, self.box.high)
-        )
-
     def note(self, points: Tensor, losses: Tensor) -> Tensor:
-        """Remember the objective's answer for `inside(...)`, and shape it as the optimizer needs it."""
+        """Remember the objective's answer for these points, and shape it as the optimizer needs it."""
         if not isinstance(losses, Tensor) or losses.shape != points.shape[:2]:
             raise ValueError(
                 f"fn must map [problems, population, parameters] to [problems, population]; "
@@ -134,10 +129,8 @@ class Search:
         values = losses.detach().to(self.best_fun).nan_to_num(torch.inf, torch.inf, -torch.inf)
         fun, place = values.min(1)
         found = points.detach()[torch.arange(len(points), device=place.device), place]
-        self.best_x, self.best_fun = (
-            found.where((fun < self.best_fun)[:, None], self.best_x),
-            fun.minimum(self.best_fun),
-        )
+        self.best_x = found.where((fun < self.best_fun)[:, None], self.best_x)
+        self.best_fun = fun.minimum(self.best_fun)
         self.worst_fun = values.amax(1).maximum(self.worst_fun)
         losses = losses.reshape(len(self.state.x), -1)
         if losses.shape[1] > 1:
@@ -145,27 +138,11 @@ class Search:
         return losses
 
     def stepped(self, state: State) -> None:
-        """Take the optimizer's new state, and mend a generation that had nothing to learn from."""
+        """Take the optimizer's new state."""
         self.iterations, self.age = self.iterations + 1, self.age + 1
         if self.last is not None and hasattr(state, "sigma"):
-            least, most = self.last.aminmax(dim=1)
-            spread, lost = most - least, least == torch.inf
-            finite = self.last.where(self.last.isfinite(), least[:, None]).amax(1) - least
-            self.scale = self.scale.where(self.scale > 0, finite.nan_to_num(0, 0).clamp(max=1))
-            self.failures = (self.failures + 1) * lost
-            close = state.stopped | (spread <= self.tol * self.scale)
-            flat = (spread == 0) & (self.scale == 0) & (self.age <= MAX_SIGMA_EXPANSIONS)
-            # The mean was fine, so the steps were too long. But steps made short prove no convergence.
-            shrink, regrow = lost & (self.shrinkage > MIN_SIGMA_SHARE), close & ~lost & (self.shrinkage < 1)
-            factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(self.scale)
-            self.shrinkage = (self.shrinkage * factor).clamp(max=1)
-            changes: dict[str, Any] = {
-                "sigma": state.sigma * factor[:, None].to(state.sigma),
-                "x": self.state.x.where((flat | lost)[:, None], state.x),
-            }
-            stopped = (close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES)
-            state = replace(state, stopped=stopped, **changes)
-            self.history.append(least)
+            state = self.safeguard(self.state, state, self.last, self.age)
+            self.history.append(self.last.amin(1))
         self.state = state
 
     def renewed(self) -> bool:
@@ -180,28 +157,16 @@ class Search:
     def result(self) -> Result:
         stopped = self.state.stopped.view(len(self.x0), -1).any(1) | self.converged
         flat = (self.best_fun == self.worst_fun) & stopped & (self.iterations > 0)
-        failed = (self.failures >= MAX_FAILURES).view(len(self.x0), -1).all(1) | (self.best_fun == torch.inf)
-        outcomes = zip(failed.tolist(), flat.tolist(), stopped.tolist(), strict=True)
-        reasons = tuple(
-            Stop.NOT_FINITE
-            if has_failed
-            else Stop.FLAT
-            if is_flat
-            else Stop.CONVERGED
-            if ended
-            else Stop.UNFINISHED
-            for has_failed, is_flat, ended in outcomes
-        )
+        failed = (self.safeguard.failures >= MAX_FAILURES).view(len(self.x0), -1).all(1)
+        outcomes = torch.stack([failed | (self.best_fun == torch.inf), flat, stopped, stopped | True], dim=1)
+        names = Stop.NOT_FINITE, Stop.FLAT, Stop.CONVERGED, Stop.UNFINISHED  # The first that holds.
+        reasons = tuple(names[row.index(True)] for row in outcomes.tolist())
         return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations)
 
     def _begin(self) -> None:
-        start = self.x0[:, None] if self.box is None else self.box.outside(self.x0[:, None])
-        start = (start / self.units)[:, 0]
-        self.state = self.optimizer.init(
-            *(each.repeat_interleave(self.copies, 0) for each in (start, self.free))
-        )
-        self.age, self.failures = 0, torch.zeros_like(self.state.stopped, dtype=torch.long)
-        self.scale, self.shrinkage = torch.zeros_like(self.state.x[:, 0]), torch.ones_like(self.state.x[:, 0])
+        x, free = (each.repeat_interleave(self.copies, 0) for each in (self.domain.start(), self.domain.free))
+        self.state = self.optimizer.init(x, free)
+        self.age, self.safeguard = 0, Safeguard(self.state, self.tol)
         self.last, self.earlier_best = None, self.best_fun.repeat_interleave(self.copies)
         self.history: deque[Tensor] = deque(maxlen=2000)
 
@@ -214,7 +179,7 @@ class Search:
         if len(self.history) >= short:
             history = torch.stack(list(self.history), dim=1)
             least, most = history[:, -short:].aminmax(dim=1)
-            still = (1e-11 * least.abs().maximum(self.scale)).maximum(
+            still = (1e-11 * least.abs().maximum(self.safeguard.scale)).maximum(
                 STAGNATION_SHARE * (least - self.earlier_best)
             )
             settled = settled | (most - least <= still)
@@ -222,11 +187,3 @@ class Search:
                 earlier, later = history[:, -2 * long : -long], history[:, -long:]
                 settled = settled | (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
         return settled
-
-
-def _sigmas(sigma: Any, x0: Tensor) -> Tensor:
-    with suppress(TypeError, ValueError, RuntimeError):
-        sigmas = torch.as_tensor(sigma, dtype=x0.dtype, device=x0.device).expand_as(x0)
-        if ((sigmas > 0) & sigmas.isfinite()).all():
-            return sigmas[:, None]
-    raise ValueError("sigma must be a number above 0, or such numbers that broadcast to x0.")

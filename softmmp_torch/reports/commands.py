@@ -13,6 +13,7 @@ from softmmp_torch.checks import check_number
 from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.devices import resolve_device
+from softmmp_torch.features.encoder import warn_of
 from softmmp_torch.loading import load
 from softmmp_torch.reports import comparison, evaluation, figures, terminal
 from softmmp_torch.reports.evaluation import query_for
@@ -22,7 +23,6 @@ from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import MISTAKES_NAME
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.predictor import describe_unseen
 
 OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
 
@@ -48,7 +48,7 @@ def evaluate(arguments: Namespace) -> int:
 
 
 def predict(arguments: Namespace) -> int:
-    check_number("--top-k", arguments.top_k, whole=True, least=1, words=[None])
+    check_number("--top-k", arguments.top_k, integer=True, min=1, allow=[None])
     model = _model(arguments)
     policy = Rejection.of(model, vars(arguments))
 
@@ -63,16 +63,13 @@ def predict(arguments: Namespace) -> int:
         writer.run(arguments.inputs)
         if writer.failures and not writer.written:
             raise ValueError("Nothing was predicted.")
-    if writer.unseen:
-        log.warning("%s", describe_unseen(writer.unseen))
+    warn_of(writer.remarks)
     warn_of_drift(writer.monitor.result())
     if policy:
         log.info("Accepted %d of %d samples.", writer.accepted, writer.written)
     if writer.failures:
         log.error(
-            "Predicted %d samples; %d rows or inputs could not be read.",
-            writer.written,
-            writer.failures,
+            "Predicted %d samples; %d rows or inputs could not be read.", writer.written, writer.failures
         )
     return int(writer.failures > 0)
 
@@ -87,14 +84,11 @@ def calibrate(arguments: Namespace) -> int:
     before = evaluation.evaluate(model, samples)
     fresh = model.recalibrate(samples.x, before.truth, samples.weights, groups=samples.groups)
     fresh.save(arguments.out)
-    assert fresh.validation_ is not None
-    errors, log_loss = (
-        map(terminal.percent, (before.error, fresh.validation_.error)),
-        fresh.validation_.log_losses[1],
-    )
+    after = fresh.validation_
+    assert after is not None
     print(f"Wrote {arguments.out}. Its promises now rest on these {len(samples):,} samples.")
-    print("  Error      {} before, {} after".format(*errors))
-    print(f"  Log-loss   {before.log_loss:.4f} before, {log_loss:.4f} after")
+    print(f"  Error      {before.error:.2%} before, {after.error:.2%} after")
+    print(f"  Log-loss   {before.log_loss:.4f} before, {after.log_losses[1]:.4f} after")
     return 0
 
 
@@ -122,12 +116,9 @@ def compare(arguments: Namespace) -> int:
         else:
             with replacing(out, "w", encoding="utf-8", newline="") as file:
                 (runs.write_csv if out.suffix.lower() == ".csv" else runs.write_markdown)(file)
-    header, rows = runs.table()
-    terminal.print_table(header, rows, left=len(runs.names))
-    header, rows = runs.paired_table()
-    if rows:
-        print(f"\n{comparison.PAIRING}\n")
-        terminal.print_table(header, rows, left=len(runs.names))
+    for caption, table in runs.tables().items():
+        print(caption, end="")
+        terminal.print_table(list(table), table.to_numpy(), left=len(runs.names))
     return 0
 
 

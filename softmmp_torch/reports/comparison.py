@@ -1,15 +1,12 @@
 """Runs side by side: one row for each combination of settings, with the seeds pooled and paired."""
 
-import csv
 import json
 import logging
 import math
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -39,7 +36,8 @@ FIGURES = {
     "iterations": ("iterations", 1, ".0f"),
     "fit (s)": ("fit_seconds", 1, ".1f"),
 }
-DIFFERENCES = {"test error (points)": (100, ".2f"), "objective": (1, ".4f")}
+DIFFERENCES = {"test error (points)": (100, "+.2f"), "objective": (1, "+.4f")}
+UNTRAINED = "runs that kept iteration 0"
 PAIRING = "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
 IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
 QUANTILE = 0.975
@@ -48,8 +46,10 @@ log = logging.getLogger(__name__)
 
 
 class Difference(NamedTuple):
-    mean: float
-    margin: float
+    """A paired difference between runs, with its 95% interval."""
+
+    mean: float = math.nan
+    margin: float = math.nan
     """Half the interval's width, or NaN if it cannot be told."""
 
 
@@ -80,10 +80,6 @@ class Run:
     seed: int
     metrics: dict[str, Any]
 
-    @property
-    def kept_its_start(self) -> bool:
-        return self.metrics["best_iteration"] == 0 < self.metrics["iterations"]
-
     def of(self, group: str) -> dict[str, Any]:
         return {name: value for name, value in self.settings.items() if name.partition(".")[0] == group}
 
@@ -111,94 +107,83 @@ class Comparison:
         }
         for run in runs:
             pooled[str(sorted(run.settings.items()))].append(run)
-        self.rows = [
-            ([str(runs[0].settings.get(name, "-")) for name in self.names], runs) for runs in pooled.values()
-        ]
+        self.rows = list(pooled.values())
+        shown = ([str(runs[0].settings.get(name, "-")) for name in self.names] for runs in self.rows)
+        self.settings = pd.DataFrame(list(shown), columns=self.names)
+        firsts = {str(runs[0].of("data")): runs for runs in reversed(self.rows)}
+        self.numbers = pd.DataFrame(
+            self._numbers(runs, firsts[str(runs[0].of("data"))]) for runs in self.rows
+        )
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the rows, for people."""
-        header, rows = [*self.names, "runs", *self.figures], []
-        noted = any(run.kept_its_start for _, runs in self.rows for run in runs)
-        for shown, runs in self.rows:
-            figures = (
-                " ± ".join(filter(None, _pooled(runs, *figure))) or "-" for figure in self.figures.values()
-            )
-            untrained = sum(run.kept_its_start for run in runs)
-            note = f"{untrained} kept iteration 0, the untrained start" if untrained else ""
-            rows.append([*shown, str(len(runs)), *figures, *[note] * noted])
-        return header + ["note"] * noted, rows
+    def _numbers(self, runs: list[Run], firsts: list[Run]) -> dict[str, float]:
+        """One row of the CSV file. `firsts` are the runs of the first row on the same data."""
+        row: dict[str, float] = {"runs": len(runs)}
+        for name, (key, scale, _) in self.figures.items():
+            values = scale * pd.Series([run.metrics.get(key) for run in runs], dtype=float)
+            row |= {name: values.mean(), f"{name} deviation": values.std()}
+        row[UNTRAINED] = sum(run.metrics["best_iteration"] == 0 < run.metrics["iterations"] for run in runs)
+        for (name, (scale, _)), found in zip(DIFFERENCES.items(), _differences(runs, firsts), strict=True):
+            row |= {f"{name} difference": scale * found.mean, f"{name} margin": scale * found.margin}
+        return row
 
-    @cached_property
-    def differences(self) -> list[list[Difference | None]]:
-        """For each row, its `DIFFERENCES` from the first on the same data."""
-        firsts = {str(runs[0].of("data")): runs for _, runs in reversed(self.rows)}
-        return [_differences(runs, firsts[str(runs[0].of("data"))]) for _, runs in self.rows]
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """For people, by their captions: the means, and the paired differences if there are any."""
 
-    def paired_table(self) -> tuple[list[str], list[list[str]]]:
-        rows = [
-            [*shown, *map(_written, differences, DIFFERENCES.values())]
-            for (shown, _), differences in zip(self.rows, self.differences, strict=True)
-            if any(differences)
-        ]
-        return [*self.names, *DIFFERENCES], rows
+        def written(mean: str, margin: str, style: str) -> pd.Series:
+            plus_or_minus = self.numbers[margin].map(lambda m: f" ± {m:{style[-3:]}}" if m >= 0 else "")
+            return self.numbers[mean].map(lambda m: "-" if math.isnan(m) else f"{m:{style}}") + plus_or_minus
+
+        means = {
+            name: written(name, f"{name} deviation", style) for name, (*_, style) in self.figures.items()
+        }
+        if self.numbers[UNTRAINED].any():
+            note = "{} kept iteration 0, the untrained start"
+            means["note"] = self.numbers[UNTRAINED].map(lambda count: note.format(count) if count else "")
+        paired = pd.DataFrame(
+            {
+                name: written(f"{name} difference", f"{name} margin", style)
+                for name, (_, style) in DIFFERENCES.items()
+            }
+        )
+        tables = {"": self.settings.assign(runs=self.numbers["runs"], **means)}
+        if (has_any := (paired != "-").any(axis=1)).any():
+            tables[f"\n{PAIRING}\n\n"] = self.settings.join(paired)[has_any]
+        return tables
 
     def write_markdown(self, file: IO[str]) -> None:
-        _write_markdown(*self.table(), file)
-        if (paired := self.paired_table())[1]:
-            print(f"\n{PAIRING}\n", file=file)
-            _write_markdown(*paired, file)
+        for caption, table in self.tables().items():
+            file.write(caption)
+            for row in list(table), ["---"] * table.shape[1], *table.to_numpy():
+                cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
+                print("|", " | ".join(cells), "|", file=file)
 
     def write_csv(self, file: IO[str]) -> None:
-        """With one number in each cell."""
-        writer = csv.writer(file, lineterminator="\n")
-        columns = (f"{name}{part}" for name in self.figures for part in ("", " deviation"))
-        paired = (f"{name} {part}" for name in DIFFERENCES for part in ("difference", "margin"))
-        writer.writerow([*map(as_text, self.names), "runs", *columns, "runs that kept iteration 0", *paired])
-        for (shown, runs), differences in zip(self.rows, self.differences, strict=True):
-            figures = (
-                part for key, scale, _ in self.figures.values() for part in _pooled(runs, key, scale, ".6g")
-            )
-            paired = (
-                "" if math.isnan(part) else f"{scale * part:.6g}"
-                for each, (scale, _) in zip(differences, DIFFERENCES.values(), strict=True)
-                for part in each or (math.nan, math.nan)
-            )
-            untrained = sum(run.kept_its_start for run in runs)
-            writer.writerow([*map(as_text, shown), len(runs), *figures, untrained, *paired])
+        table = self.settings.map(as_text).rename(columns=as_text).join(self.numbers)
+        table.to_csv(file, index=False, lineterminator="\n", float_format="%.6g")
 
     def curves(self) -> list[tuple[str, list[pd.DataFrame]]]:
         """Each row's name, and the histories of its runs."""
-        return [(", ".join(shown), [run.history() for run in runs]) for shown, runs in self.rows]
+        rows = zip(self.settings.to_numpy(), self.rows, strict=True)
+        return [(", ".join(shown), [run.history() for run in runs]) for shown, runs in rows]
 
 
-def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference | None]:
+def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
     by_seed = {first.seed: first for first in firsts}
     pairs = list({run.seed: (run, by_seed[run.seed]) for run in runs if run.seed in by_seed}.values())
     if runs is firsts or not pairs:
-        return [None, None]
+        return [Difference(), Difference()]
     both = [run for pair in pairs for run in pair]
     sizes = {run.metrics["test_samples"] for run in both}
     tested = len(sizes) == 1 and all((run.folder / MISTAKES_NAME).exists() for run in both)
     alike = all(both[0].of(group) == both[1].of(group) for group in ("model", "features"))
     return [
-        of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes) if tested else None,
+        of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes)
+        if tested
+        else Difference(),
         over_seeds([run.metrics["objective"] - first.metrics["objective"] for run, first in pairs])
         if alike
-        else None,
+        else Difference(),
     ]
-
-
-def _written(difference: Difference | None, style: tuple[float, str]) -> str:
-    if difference is None:
-        return "-"
-    mean, margin = (style[0] * part for part in difference)
-    return f"{mean:+{style[1]}}" + f" ± {margin:{style[1]}}" * math.isfinite(margin)
-
-
-def _write_markdown(header: list[str], rows: list[list[str]], file: IO[str]) -> None:
-    for row in header, ["---"] * len(header), *rows:
-        cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
-        print("|", " | ".join(cells), "|", file=file)
 
 
 def _read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -242,10 +227,3 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
     return sorted(
         (name for name in names if varies(name, choices_behind(name))), key=lambda name: "." in name
     )
-
-
-def _pooled(runs: list[Run], key: str, scale: float, style: str) -> tuple[str, str]:
-    """The mean and the deviation, each empty if there are too few values for it."""
-    values = [scale * run.metrics[key] for run in runs if run.metrics.get(key) is not None]
-    mean = f"{statistics.fmean(values):{style}}" if values else ""
-    return mean, f"{statistics.stdev(values):{style}}" if len(values) > 1 else ""

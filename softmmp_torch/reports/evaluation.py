@@ -13,12 +13,12 @@ from sklearn.metrics import confusion_matrix
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.labels import match_labels, natural_order
-from softmmp_torch.data.samples import Query, ReadOptions, Samples
+from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.encoder import BadCells
-from softmmp_torch.reports.measures import measure_name, measures
+from softmmp_torch.reports.measures import Measures
 from softmmp_torch.reports.rejection import Rejection, warn_of_drift
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.predictor import Explanation
@@ -55,10 +55,11 @@ class Evaluation:
         return self.explanation.confidence
 
     @cached_property
-    def measures(self) -> dict[str, float]:
+    def measures(self) -> Measures:
         known = self.model.classes_.astype(str).tolist()
         order = [self.classes.index(label) for label in dict.fromkeys([*known, *self.classes])]
-        return measures(self.model, torch.from_numpy(self.confusion[np.ix_(order, order)]))
+        confusion = torch.from_numpy(self.confusion[np.ix_(order, order)])
+        return Measures.of(self.model, confusion, self.log_loss, len(self.truth))
 
     @property
     def error(self) -> float:
@@ -78,10 +79,15 @@ class Evaluation:
     def rejection(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return rejection_curve(self.confidence, self.truth != self.predicted)
 
+    @cached_property
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Under the rejection flags: which samples are accepted, and which are accepted and wrong."""
+        accepted = self.decided.reason == ""
+        return accepted, accepted & (self.truth != self.decided.label.astype(str))
+
     def selection(self) -> dict[str, Any]:
         """How the samples fare under the rejection flags, together and by class."""
-        accepted = self.decided.reason == ""
-        wrong = accepted & (self.truth != self.decided.label.astype(str))
+        accepted, wrong = self.outcomes
         count, errors = int(accepted.sum()), int(wrong.sum())
         outcomes = {"right": accepted & ~wrong, "wrong": wrong, "rejected": ~accepted}
         if self.decided.sets is not None:
@@ -101,8 +107,7 @@ class Evaluation:
     def warn(self) -> None:
         """Of drift, and of the classes whose mistakes the average hides."""
         warn_of_drift(self.drift)
-        accepted = self.decided.reason == ""
-        wrong = accepted & (self.truth != self.decided.label.astype(str))
+        accepted, wrong = self.outcomes
         average, hidden = wrong.sum() / max(1, accepted.sum()), []
         by_class = pd.Series(wrong).groupby(self.truth).agg(["mean", "sum", "size"])
         for label, share, errors, samples in by_class.sort_values("mean", ascending=False).itertuples():
@@ -128,8 +133,8 @@ class Evaluation:
             "errors": len(self.mistakes),
             "samples": len(self.truth),
             "log_loss": self.log_loss,
-            "measure": measure_name(self.model),
-            "measures": self.measures,
+            "measure": self.measures.name,
+            "measures": self.measures.values,
             "drift": {"alarm": self.drift.alarm, "columns": self.drift.columns},
             "classes": self.classes,
             "per_class": [
@@ -163,17 +168,12 @@ def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = Non
     try:
         plain = model.explain(samples.x, monitor=monitor)
     except BadCells as error:
-        raise ValueError(name_cell(samples, *min(error.faults.items()))) from None
+        raise ValueError(samples.describe_fault(*min(error.faults.items()))) from None
     of_truth = (plain.probabilities * (truth[:, None] == known)).sum(1, dtype=np.float64)
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())
     classes = sorted({*known.tolist(), *truth.tolist()}, key=natural_order)
     decided = policy.explain(model, samples.x) if policy else plain
     return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, monitor.result())
-
-
-def name_cell(samples: Samples, row: int, fault: str) -> str:
-    file, _, number = samples.names[row].rpartition(":")
-    return f"{file}, row {number}, {fault}."
 
 
 def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:
@@ -188,5 +188,5 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
         layout=layout,
         images_only=layout is None,
         in_colour=encoder.in_colour,
-        options=ReadOptions(**model.read_options_),
+        **model.read_options_,
     )

@@ -1,13 +1,15 @@
 """The measure that a run is judged by: the error, the user's metric, or the mean cost."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from softmmp_torch.data.streams import open_text
-from softmmp_torch.decisions.metrics import METRICS, accuracy, apply_metric
+from softmmp_torch.decisions.metrics import METRICS, apply_metric
 from softmmp_torch.training.estimator import Classifier
 
 
@@ -18,32 +20,46 @@ def measure_name(model: Classifier) -> str:
     return getattr(metric, "__name__", "metric") if callable(metric) else metric.removeprefix("function ")
 
 
-def measures(model: Classifier, confusion: Tensor) -> dict[str, float]:
-    """The named measures and the model's own, of a matrix whose first rows are the model's classes."""
-    confusion, classes = confusion.double(), len(model.classes_)
-    values = {"error": 1 - accuracy(confusion)} | {
-        name: metric(confusion) for name, metric in METRICS.items()
-    }
-    if len(costs := model.chain_.decision.costs):
-        unknown = confusion[classes:].sum()  # Like any mistake that the costs do not name, these cost 1.
-        values["cost"] = ((confusion[:classes, :classes] * costs).sum() + unknown) / confusion.sum()
-    elif callable(model.metric):
-        values[measure_name(model)] = apply_metric(model.metric, confusion[None, :classes, :classes])[0]
-    return {name: float(value) for name, value in values.items()}
+@dataclass(frozen=True)
+class Measures:
+    """How a model fares on some labelled samples. metrics.json, `evaluate` and the summary all show this."""
+
+    name: str
+    """The measure that the run is judged by."""
+    values: dict[str, float]
+    """The error, each named metric, and the model's own metric or mean cost."""
+    log_loss: float
+    samples: int
+
+    @classmethod
+    def of(cls, model: Classifier, confusion: Tensor, log_loss: float, samples: int) -> Self:
+        """From a confusion matrix whose first rows are the model's classes."""
+        confusion, classes = confusion.double(), len(model.classes_)
+        values = {"error": (confusion.sum() - confusion.trace()) / confusion.sum()}
+        values |= {name: metric(confusion) for name, metric in METRICS.items()}
+        if len(costs := model.chain_.decision.costs):
+            unknown = confusion[classes:].sum()  # Like any mistake that the costs do not name, these cost 1.
+            values["cost"] = ((confusion[:classes, :classes] * costs).sum() + unknown) / confusion.sum()
+        elif callable(model.metric):
+            values[measure_name(model)] = apply_metric(model.metric, confusion[None, :classes, :classes])[0]
+        return cls(measure_name(model), {name: float(v) for name, v in values.items()}, log_loss, samples)
+
+    @property
+    def loss(self) -> float:
+        """The run's own measure for a sweeper, which minimises."""
+        return self.values[self.name] if self.name in ("error", "cost") else 1 - self.values[self.name]
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.values | {"log_loss": self.log_loss, "samples": self.samples}
 
 
-def validation_measures(model: Classifier) -> dict[str, float]:
+def validation_measures(model: Classifier) -> Measures | None:
     held_out, classes = model.validation_, len(model.classes_)
     if held_out is None or held_out.labels is None or held_out.predicted is None:
-        return {}
+        return None
     cells = held_out.labels * classes + held_out.predicted
-    confusion = torch.bincount(cells, held_out.weights, classes**2).view(classes, classes)
-    return measures(model, confusion) | {"error": held_out.error}
-
-
-def as_loss(name: str, value: float) -> float:
-    """For a sweeper, which minimises."""
-    return value if name in ("error", "cost") else 1 - value
+    confusion = torch.bincount(cells, held_out.weights.double(), classes**2).view(classes, classes)
+    return Measures.of(model, confusion, float(held_out.log_losses[1]), len(cells))
 
 
 def read_costs(path: Path) -> dict[str, dict[str, float]]:

@@ -19,7 +19,7 @@ from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.data.shards import table_files
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
-from softmmp_torch.reports.evaluation import Evaluation, name_cell, query_for
+from softmmp_torch.reports.evaluation import Evaluation, query_for
 from softmmp_torch.reports.rejection import Rejection
 from softmmp_torch.reports.terminal import as_text
 from softmmp_torch.storage.archive import replacing
@@ -39,7 +39,7 @@ class PredictionWriter:
         self.model, self.policy, self.top_k, self.keep = model, policy, min(top_k, len(model.classes_)), keep
         self.labels = model.classes_.astype(str).astype(object)
         self.written = self.accepted = self.failures = 0
-        self.unseen = Counter[str]()
+        self.remarks = Counter[tuple[str, str]]()
         self.writer, self.monitor = csv.writer(file, lineterminator="\n"), model.drift_monitor()
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
         header = ["input", "label", "confidence", *ranks, *["reason"] * bool(policy)]
@@ -61,14 +61,14 @@ class PredictionWriter:
             explanation = self.policy.explain(self.model, samples.x, self.monitor)
         except BadCells as error:
             for row, fault in sorted(error.faults.items()):
-                self._fail(name_cell(samples, row, fault))
+                self._fail(samples.describe_fault(row, fault))
             if len(rest := np.setdiff1d(np.arange(len(samples)), list(error.faults))):
                 self._write(samples[rest])
             return
         except ValueError as error:
             self._fail(f"{samples.names[0]}: {error}")
             return
-        self.unseen += self.model.encoder_.unseen(samples.x)
+        self.remarks += self.model.encoder_.remarks(samples.x)
         accepted, proba = explanation.reason == "", explanation.probabilities
         columns: list[Any] = [
             samples.names,

@@ -55,9 +55,9 @@ class Rejection:
 
 
 def check_flags(flags: dict[str, Any]) -> None:
-    check_number("--reject", flags.get("reject"), least=0, most=1, words=[None])
-    check_number("--max-error", flags.get("max_error"), least=0, most=1, words=[None])
-    check_number("--certainty", flags.get("certainty"), least=0.5, most=0.999999, words=[None])
+    check_number("--reject", flags.get("reject"), min=0, max=1, allow=[None])
+    check_number("--max-error", flags.get("max_error"), min=0, max=1, allow=[None])
+    check_number("--certainty", flags.get("certainty"), min=0.5, max=0.999999, allow=[None])
     parse_max_miss(flags.get("max_miss") or [])
     if flags.get("certainty") is not None and flags.get("max_error") is None and not flags.get("max_miss"):
         raise ValueError("--certainty goes with --max-error or --max-miss.")
@@ -72,7 +72,7 @@ def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
             rates[label if equals else None] = number = float(rate)
         except ValueError:
             raise ValueError(f"--max-miss must be RATE or LABEL=RATE, such as 0.05; got {flag!r}.") from None
-        check_number("--max-miss", number, above=0, most=0.5)
+        check_number("--max-miss", number, above=0, max=0.5)
     return rates
 
 

@@ -26,11 +26,11 @@ RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device"
 
 def build_classifier(config: Config) -> Classifier:
     """The unfitted classifier that `config` describes, with its settings checked."""
-    check_number("checkpoint_seconds", config["checkpoint_seconds"], least=0)
-    check_number("seed", config["seed"], whole=True, least=0, most=2**32)
-    check_number("data.test_fraction", config["data"]["test_fraction"], least=0, most=0.5)
-    check_number("data.per_class", config["data"]["per_class"], whole=True, least=1, words=[None])
-    check_number("data.max_rows", config["data"].get("max_rows"), whole=True, least=100, words=[None])
+    check_number("checkpoint_seconds", config["checkpoint_seconds"], min=0)
+    check_number("seed", config["seed"], integer=True, min=0, max=2**32)
+    check_number("data.test_fraction", config["data"]["test_fraction"], min=0, max=0.5)
+    check_number("data.per_class", config["data"]["per_class"], integer=True, min=1, allow=[None])
+    check_number("data.max_rows", config["data"].get("max_rows"), integer=True, min=100, allow=[None])
     check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
@@ -117,3 +117,14 @@ def register() -> None:
         if name in OPTIMIZERS:  # Their values depend on the model. `resolve` fills them in.
             settings = dict.fromkeys(settings)
         ConfigStore.instance().store(name, {"name": name} | settings, group="signatures")
+
+
+def run_facts(model: Classifier) -> dict[str, str]:
+    """What a resumed run must keep beyond what `fit` asks: its encoder, the seed and the budget."""
+    settings = model.get_params() | {"max_iter": model.iterations()}
+    names = [
+        name
+        for name in settings
+        if name.startswith("features__") and not name.endswith(("cache", "batch_size"))
+    ]
+    return {name: str(settings[name]) for name in (*names, *BUDGETS, "patience", "random_state")}

@@ -3,108 +3,170 @@
 import hashlib
 import logging
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from softmmp_torch.checks import DataWarning
+from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.labels import typed
 from softmmp_torch.data.leaks import find_duplicates
 from softmmp_torch.data.named import load_named
-from softmmp_torch.data.reading import holds_idx, read_labelled
-from softmmp_torch.data.samples import Query, ReadOptions, Samples
-from softmmp_torch.data.sampling import draw_sample
-from softmmp_torch.data.shards import Shards, count_rows, table_files
-from softmmp_torch.data.splits import check_alike, check_classes, choose_test
-from softmmp_torch.data.streaming import Remainder
+from softmmp_torch.data.reading import holds_idx
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.splits import check_alike, check_classes
+from softmmp_torch.data.streaming import Stream, draw_sample
+from softmmp_torch.features.encoder import as_tensor
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
-from softmmp_torch.reports.evaluation import name_cell
-from softmmp_torch.storage import migrations
+from softmmp_torch.storage.checkpoint import Checkpoint
+from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
-
-Checkpoint = dict[str, Tensor] | None
 
 log = logging.getLogger(__name__)
 
 
-class Splits(NamedTuple):
+@dataclass(frozen=True)
+class Splits:
     train: Samples
     test: Samples | None
-    remainder: Remainder | None = None
-    """Where the training samples are only a sample."""
+    digest: str
+    """Changes when the training data does, so that a run cannot resume on other data."""
+    stream: Stream | None = None
+    """All the rows, where `train` is only a sample of them."""
 
 
-def load_splits(config: dict[str, Any], resume: Checkpoint = None) -> Splits:
+def load_splits(config: Config, checkpoint: Checkpoint) -> Splits:
     """The samples that a config names, read as they were when the run began."""
-    data, options = config["data"], ReadOptions(**migrations.read_options(resume))
-    query = Query(in_colour=config["features"]["name"] == "pretrained", options=options)
+    data = config["data"]
     if data.get("path"):
-        splits = _read_splits(data, query, resume)
-    else:
-        splits = Splits(*load_named(data["name"], Path(data["root"]), data["download"]))
-    if most := data["per_class"]:
-        y = np.asarray(splits.train.y)
-        firsts = np.concatenate([np.flatnonzero(y == label)[:most] for label in np.unique(y)])
-        return Splits(splits.train[np.sort(firsts)], splits.test)
-    return splits
+        query = Query(in_colour=config["features"]["name"] == "pretrained")
+        return _read_splits(
+            data, replace(query, transpose_emnist=checkpoint.reader.transpose_emnist), checkpoint
+        )
+    train, test = load_named(data["name"], Path(data["root"]), data["download"])
+    train = _first_of_each_class(train, data["per_class"])
+    return Splits(train, test, _digest(train, train.x))
 
 
-def _read_splits(data: dict[str, Any], query: Query, resume: Checkpoint) -> Splits:
-    path, most = Path(data["path"]), data.get("max_rows")
+def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoint, **callbacks: Any) -> None:
+    """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
+    train = splits.train
+    if not (are_images(train.x) or getattr(model.features, "image_shape", None) or model.features.in_colour):
+        model.set_params(features=_table_encoder(train, data))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
+        options = {"groups": train.groups, "resume": checkpoint, "stream": splits.stream, **callbacks}
+        model.fit(train.x, train.y, train.weights, **options)
+    model.read_options_ = {} if checkpoint.reader.transpose_emnist else {"transpose_emnist": False}
+    if train.layout and model.encoder_.layout_:
+        model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
+
+
+def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
+    path, most, reader = Path(data["path"]), data.get("max_rows"), checkpoint.reader
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
-    files = table_files(path) if most else []
-    if not (most and count_rows(files, most) > most):
-        return _split(read_labelled(path, labelled), data, query, resume)
+    shards = reader.shards(path, labelled)
+    if not (shards and most and shards.count_rows(most) > most):
+        return _split(reader.read(path, labelled, shards), data, query, checkpoint)
 
-    sample = draw_sample(shards := Shards(files, labelled), most // 2)
-    rows = int(sample.counts.sum())
-    log.info(
-        "%s has %s rows. Only the network map sees them all; all else works on a sample of %s.",
-        path,
-        f"{rows:,}",
-        f"{len(sample.samples):,}",
-    )
-    train, held, _ = _split(sample.samples, data, query, resume)
-    own = None if data["test_path"] else held
+    sample = draw_sample(shards, most // 2)
+    message = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
+    log.info(message, path, f"{sample.rows:,}", f"{len(sample.samples):,}")
+    splits = _split(sample.samples, data, query, checkpoint)
+    own = None if data["test_path"] else splits.test
     # The test must have the classes at their real shares.
-    test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else held
-    return Splits(train, test, Remainder(shards, rows, train, own, Path(data["root"])))
+    test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else splits.test
+    stream = None if data["per_class"] else Stream(shards, sample.rows, splits.train, own, Path(data["root"]))
+    return Splits(splits.train, test, splits.digest + shards.digest(), stream)
 
 
-def _split(train: Samples, data: dict[str, Any], query: Query, resume: Checkpoint) -> Splits:
-    if train.layout and query.options.typed_labels:
+def _split(train: Samples, data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
+    reader, test = checkpoint.reader, None
+    if train.layout and reader.typed_labels:
         train = replace(train, y=typed(np.asarray(train.y)))
     labels = check_classes(train, guessed=bool(train.layout and train.layout.width and data["label"] is None))
-    test = None
     if data["test_path"]:
         # For IDX data, --label is the training labels' file, which the test data must not get.
         label = None if holds_idx(Path(data["path"])) else data["label"]
-        test = read_labelled(Path(data["test_path"]), replace(query, label=label, layout=train.layout))
+        test = reader.read(Path(data["test_path"]), replace(query, label=label, layout=train.layout), None)
         test = check_alike(train, test)
-    fraction, duplicates = data["test_fraction"], find_duplicates(survey(train, test, data, resume))
+    numbers, features = _survey(train, test, data, checkpoint)
+    duplicates, rows = find_duplicates(features), replace(train, x=numbers)
     if count := len(duplicates) - 1 - duplicates.max():
         log.info(
             "%d samples are duplicates of others. Validation never tests on a copy of what it trained on.",
             count,
         )
+    if (
+        test is None
+        and (held := reader.choose_test(labels, duplicates, train.groups, data["test_fraction"])).any()
+    ):
+        how = "evenly by class" if train.groups is None else "as whole groups"
+        log.info(
+            "No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how
+        )
+        train, test, rows = train[~held], train[held], rows[~held]
+    train, rows = (_first_of_each_class(each, data["per_class"]) for each in (train, rows))
+    return Splits(train, test, _digest(train, rows.x))
+
+
+def _first_of_each_class(samples: Samples, count: int | None) -> Samples:
+    y = pd.Series(samples.y)
+    return samples[np.flatnonzero(y.groupby(y).cumcount() < count)] if count else samples
+
+
+def _digest(samples: Samples, numbers: Any) -> str:
+    digest = hashlib.sha256(np.asarray(samples.y).tobytes())
+    for part in (
+        map(Path.read_bytes, map(Path, numbers.paths)) if isinstance(numbers, ImageFiles) else [numbers]
+    ):
+        digest.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
+    return digest.hexdigest()
+
+
+def _survey(
+    samples: Samples, test: Samples | None, data: Config, checkpoint: Checkpoint
+) -> tuple[Any, np.ndarray]:
+    """Say what a table's columns are taken for, and refuse bad cells before any training.
+
+    Returns the samples with a table's cells parsed; and rows that are equal where a model would see the same
+    input, whatever the IDs.
+    """
+    x = samples.x
+    if isinstance(x, ImageFiles):
+        digests = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in x.paths)
+        return x, np.frombuffer(digests, np.uint64).reshape(len(x), -1)
+    if not isinstance(x, pd.DataFrame):
+        return x, x.reshape(len(x), -1)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
+        encoder = checkpoint.detect_columns(_table_encoder(samples, data), x)
+    if samples.layout:
+        encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
+    for line in encoder.summary():
+        log.info("%s", line)
+
+    def parse(part: Samples) -> np.ndarray:
+        try:
+            return encoder.parse(part.x)
+        except BadCells as error:
+            raise ValueError(
+                f"{part.describe_fault(*min(error.faults.items()))} Mend it, or give the column to --numeric "
+                "(such cells become gaps), --categorical or --ignore."
+            ) from None
+
+    numbers = parse(samples)
     if test is not None:
-        return Splits(train, test)
-    held = choose_test(labels, duplicates, train.groups, fraction, query.options)
-    if not held.any():
-        return Splits(train, None)
-    how = "evenly by class" if train.groups is None else "as whole groups"
-    log.info("No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how)
-    return Splits(train[~held], train[held])
+        parse(test)
+    check_limit("values, each category's included", len(numbers) * encoder.width, MAX_VALUES)
+    return numbers, encoder.module_(as_tensor(numbers)).numpy()
 
 
-def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
+def _table_encoder(samples: Samples, data: Config) -> TableEncoder:
     """With the flags that name columns, whose positions count the file's columns."""
     layout = samples.layout or Layout.of(samples.x)
 
@@ -124,58 +186,3 @@ def table_encoder(samples: Samples, data: dict[str, Any]) -> TableEncoder:
     return TableEncoder(
         **columns, text_model=data.get("text_model"), decimal=data.get("decimal"), cache=cache
     )
-
-
-def survey(samples: Samples, test: Samples | None, data: dict[str, Any], resume: Checkpoint) -> np.ndarray:
-    """Say what a table's columns are taken for, and refuse bad cells before any training.
-
-    Returns a row for each sample. Those are equal where a model would see the same input, whatever the IDs.
-    """
-    x = samples.x
-    if isinstance(x, ImageFiles):
-        digests = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in x.paths)
-        return np.frombuffer(digests, np.uint64).reshape(len(x), -1)
-    if not isinstance(x, pd.DataFrame):
-        return x.reshape(len(x), -1)
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = table_encoder(samples, data)
-        migrations.adapt_encoder(encoder, resume)
-        encoder.detect(x)
-    if samples.layout:
-        encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
-    for line in encoder.summary():
-        log.info("%s", line)
-    features = _features(encoder, samples)
-    if test is not None:
-        _features(encoder, test)
-    return features
-
-
-def _features(encoder: TableEncoder, samples: Samples) -> np.ndarray:
-    """Or an error that names the file and the row."""
-    try:
-        return encoder.transform(samples.x)
-    except BadCells as error:
-        row = min(error.faults)
-        raise ValueError(
-            f"{name_cell(samples, row, error.faults[row])} Mend it, or give the column to --numeric "
-            "(such cells become gaps), --categorical or --ignore."
-        ) from None
-
-
-def fit_on(
-    model: Classifier, train: Samples, data: dict[str, Any], resume: Checkpoint, **options: Any
-) -> None:
-    """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
-    if (
-        not are_images(train.x)
-        and not getattr(model.features, "image_shape", None)
-        and not model.features.in_colour
-    ):
-        model.set_params(features=table_encoder(train, data))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Left out", DataWarning)  # `survey` has told.
-        model.fit(train.x, train.y, train.weights, groups=train.groups, resume=resume, **options)
-    model.read_options_ = migrations.model_read_options(resume)
-    if train.layout and model.encoder_.layout_:
-        model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import logging
 import re
 import shlex
@@ -14,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
+from hydra import initialize_config_module
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -25,7 +24,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.utils import to_absolute_path
-from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -35,7 +33,8 @@ from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import Config
 
-CONFIGS = "pkg://softmmp_torch.configs"
+Hydra = Any
+"""The object behind `hydra.main`. Hydra has no public way to launch a run, so a test guards our use of it."""
 AUTOMATIC_FOLDER = "."
 """As one of Hydra's folders in train.yaml."""
 
@@ -94,7 +93,13 @@ def show(request: Request, part: str, multirun: bool) -> None:
             parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
             if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
                 raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
-            (jobs,) = BasicSweeper.split_arguments(parsed, None)
+            choices = {
+                (key := each.get_key_element()): [f"{key}={value}" for value in each.sweep_string_iterator()]
+                if each.is_sweep_override()
+                else [str(each.input_line)]
+                for each in parsed
+            }
+            jobs = list(map(list, itertools.product(*choices.values())))
         documents = []
         for overrides in jobs:
             composed = _compose(hydra, request, overrides)
@@ -201,14 +206,16 @@ def _application(request: Request) -> Iterator[Hydra]:
     for override in request.overrides:
         if "=" not in override and not override.startswith("~"):
             raise ValueError(f"{override!r} is no override. One is NAME=VALUE, and a file goes after --data.")
-    search_path = create_config_search_path(CONFIGS)
-    if request.config_dir:
-        if not Path(request.config_dir).is_dir():
-            raise ValueError(f"--config-dir must name a folder; got {request.config_dir}.")
-        search_path.prepend("command-line", f"file://{request.config_dir}", SearchPathQuery("schema"))
-    setbase("1.3")
+    if request.config_dir and not Path(request.config_dir).is_dir():
+        raise ValueError(f"--config-dir must name a folder; got {request.config_dir}.")
     try:
-        yield Hydra.create_main_hydra2("softmmp", search_path)
+        initialize_config_module("softmmp_torch.configs", job_name="softmmp", version_base="1.3")
+        hydra: Hydra = GlobalHydra.instance().hydra
+        if request.config_dir:
+            search_path = hydra.config_loader.get_search_path()
+            search_path.prepend("command-line", f"file://{request.config_dir}", SearchPathQuery("schema"))
+            hydra.config_loader.repository.initialize_sources(search_path)
+        yield hydra
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
             message = (

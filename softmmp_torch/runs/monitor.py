@@ -1,26 +1,87 @@
 """The callback of a run: the progress bar, the log, TensorBoard and the checkpoints."""
 
+import io
 import logging
-from typing import Self
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import rich.progress
+from PIL import Image
 from rich.console import Console
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
+from torch.utils.tensorboard.summary import hparams
 
 from softmmp_torch.maps.base import MapProgress
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.terminal import percent
-from softmmp_torch.runs.checkpoints import Checkpoints
-from softmmp_torch.runs.tensorboard import TensorBoardLogger
+from softmmp_torch.storage.checkpoint import Checkpoint, write_checkpoint
+from softmmp_torch.storage.folders import CHECKPOINT_NAME
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import Progress
+
+MAX_CLASS_CURVES = 64
 
 log = logging.getLogger(__name__)
 
 
+class TensorBoardLogger:
+    """Appends to the file at once. `SummaryWriter` has a queue and a thread, which an interrupt can hang."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        # TensorBoard reads the files in the order of their names.
+        self.path = folder / "events.out.tfevents.{}.{:09}".format(*divmod(time.time_ns(), 10**9))
+        # The start of a session purges what a killed run had logged from `first_step` on.
+        start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        version = Event(step=first_step, file_version="brain.Event:2")
+        self._write([version, start])
+
+    def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        skipped = set([tag for tag in scalars if "_per_class/" in tag][MAX_CLASS_CURVES:])
+        self._write([_event(step, {tag: v for tag, v in scalars.items() if tag not in skipped})])
+
+    def log_curves(self, curves: Mapping[str, Sequence[float]], first_step: int = 0) -> None:
+        points = enumerate(zip(*curves.values(), strict=True), first_step)
+        self._write([_event(step, dict(zip(curves, values, strict=True))) for step, values in points])
+
+    def log_picture(self, name: str, png: bytes, step: int) -> None:
+        width, height = Image.open(io.BytesIO(png)).size
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        self._write([Event(step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))])
+
+    def log_result(self, settings: dict[str, Any], metrics: dict[str, float], step: int) -> None:
+        """The run's row in the HParams tab."""
+        plain = {k: v if isinstance(v, bool | int | float) else str(v) for k, v in settings.items()}
+        finals = {f"final/{name}": value for name, value in metrics.items()}
+        # The first summary would fix the tab's columns, and hide those of other optimizers.
+        rows = [Event(step=step, summary=summary) for summary in hparams(plain, finals)[1:]]
+        self._write([*rows, _event(step, finals)])
+
+    def _write(self, events: Sequence[Event]) -> None:
+        with self.path.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _event(step: int, scalars: Mapping[str, float]) -> Event:
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+    return Event(step=step, summary=Summary(value=values))
+
+
 class Monitor:
-    def __init__(self, model: Classifier, checkpoints: Checkpoints) -> None:
-        self.model, self.checkpoints = model, checkpoints
+    """Goes on from the checkpoint `resumed`, after `seconds` of fitting, and writes one every `interval`."""
+
+    def __init__(
+        self, model: Classifier, folder: Path, resumed: Checkpoint, seconds: float, interval: float
+    ) -> None:
+        self.model, self.folder, self.resumed, self.interval = model, folder, resumed, interval
+        self.started, self.saved = time.perf_counter() - seconds, -float("inf")
         self.boards: dict[str, TensorBoardLogger] = {}
         console = Console(stderr=True)
         self.bar = rich.progress.Progress(
@@ -40,12 +101,15 @@ class Monitor:
 
     def __exit__(self, *exception: object) -> None:
         self.bar.stop()
-        for board in self.boards.values():
-            board.writer.close()
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on the fit, before an interruption included."""
+        return time.perf_counter() - self.started
 
     @property
     def board(self) -> TensorBoardLogger:
-        return self._board("", self.checkpoints.resumed_at("iteration"))
+        return self._board("", self.resumed.iteration or 0)
 
     def map_step(self, progress: MapProgress) -> None:
         log.debug("Map step %d: loss %.4f", progress.step, progress.scalars["map/loss"])
@@ -54,9 +118,7 @@ class Monitor:
             ("Preparing the start", None) if done else ("Training the network map", progress.steps)
         )
         self.bar.update(self.task, description=description, completed=progress.step, total=total)
-        self._board("map", self.checkpoints.resumed_at("map_step", 1)).log_scalars(
-            progress.scalars, progress.step
-        )
+        self._board("map", progress.step).log_scalars(progress.scalars, progress.step)
         self._checkpoint(progress.checkpoint, always=done)
 
     def __call__(self, progress: Progress) -> None:
@@ -83,11 +145,10 @@ class Monitor:
         Steps that are not the rounds' iterations need a folder of their own, as a resumed run purges by step.
         """
         if folder not in self.boards:
-            self.boards[folder] = TensorBoardLogger(self.checkpoints.path.parent / folder, first_step)
+            self.boards[folder] = TensorBoardLogger(self.folder / folder, first_step)
         return self.boards[folder]
 
     def _checkpoint(self, tensors: dict[str, Tensor], always: bool = False) -> None:
-        if always or self.checkpoints.due:
-            for board in self.boards.values():  # The curves must reach at least as far as the checkpoint.
-                board.flush()
-            self.checkpoints.write(tensors)
+        if always or time.perf_counter() - self.saved >= self.interval:
+            write_checkpoint(self.folder / CHECKPOINT_NAME, tensors, self.seconds)
+            self.saved = time.perf_counter()

@@ -1,28 +1,21 @@
 """A run under `torchrun`. Rank 0 leads: it alone reads the run folder, prints and writes.
 
-It hands the other ranks a `Job`. They read the data, or their share of it, and join in the fit.
+It hands the other ranks the config and the checkpoint. They read the data, or their share of it, and join in
+the fit.
 """
 
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.splits import fingerprint
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.inputs import fit_on, load_splits
+from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
-
-
-@dataclass(frozen=True)
-class Job:
-    config: Config
-    resume: dict[str, Tensor] | None
 
 
 def run_on_ranks(command: Callable[[], None]) -> None:
@@ -34,25 +27,26 @@ def run_on_ranks(command: Callable[[], None]) -> None:
         else:
             logging.getLogger("softmmp_torch").setLevel(logging.ERROR)
             while job := distributed.broadcast(None):
-                _assist(job)
+                _assist(*job)
 
 
-def broadcast_job(job: Job) -> None:
+def broadcast_job(config: Config, checkpoint: Checkpoint) -> None:
     if distributed.world_size() > 1:
-        _check_device(job.config["device"])
-        distributed.broadcast(job)
+        _check_device(config["device"])
+        distributed.broadcast((config, checkpoint))
 
 
-def check_same_data(digest: str) -> None:
+def same_on_all_ranks(digest: str) -> str:
     if others := [rank for rank, each in enumerate(distributed.gather(digest)) if each != digest]:
         raise ValueError(f"Rank {others[0]} found other training data than rank {distributed.rank()}.")
+    return digest
 
 
-def _assist(job: Job) -> None:
-    _check_device(job.config["device"])
-    train, _, remainder = load_splits(job.config, job.resume)
-    check_same_data(fingerprint(train))
-    fit_on(build_classifier(job.config), train, job.config["data"], job.resume, stream=remainder)
+def _assist(config: Config, checkpoint: Checkpoint) -> None:
+    _check_device(config["device"])
+    splits = load_splits(config, checkpoint)
+    same_on_all_ranks(splits.digest)
+    fit_on(build_classifier(config), splits, config["data"], checkpoint)
 
 
 def _check_device(name: str) -> None:

@@ -5,26 +5,19 @@ import logging
 import shlex
 from pathlib import Path
 
-from softmmp_torch import distributed
-from softmmp_torch.data.splits import fingerprint
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.evaluation import evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
 from softmmp_torch.reports.rejection import Rejection, check_flags
-from softmmp_torch.reports.summary import (
-    DIVERGENCE_RISE,
-    _metrics,
-    _only_guesses,
-    _summary,
-)
-from softmmp_torch.reports.terminal import percent, print_selection
+from softmmp_torch.reports.summary import run_metrics, summarise, warn_of_failure
+from softmmp_torch.reports.terminal import print_selection
 from softmmp_torch.runs import torchrun
-from softmmp_torch.runs.checkpoints import Checkpoints
-from softmmp_torch.runs.config import build_classifier, resolve
+from softmmp_torch.runs.config import build_classifier, resolve, run_facts
 from softmmp_torch.runs.inputs import fit_on, load_splits
 from softmmp_torch.runs.logs import log_file, logging_to
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.storage.archive import replacing
+from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
 from softmmp_torch.storage.folders import (
     CHECKPOINT_NAME,
     HISTORY_NAME,
@@ -89,7 +82,7 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
         except KeyboardInterrupt:
             log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
-        except distributed.LostContact:
+        except ConnectionError:  # With another rank.
             log.warning("To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
         except Exception as error:
@@ -102,30 +95,28 @@ def _run(config: Config, folder: Path) -> None:
     model = build_classifier(config)
     check_flags(config.get("rejection", {}))
     write_config(folder, config)
-    if model.ignores_patience and model.patience == model.PATIENCE:  # Otherwise `fit` warns.
+    if model.ignores_patience and model.patience == model.default_patience:  # Otherwise `fit` warns.
         log.info("%s.", NO_PATIENCE.capitalize())
-    checkpoints = Checkpoints(folder, config["checkpoint_seconds"])
-    torchrun.broadcast_job(torchrun.Job(config, checkpoints.resume))
-    train, test, remainder = load_splits(config, checkpoints.resume)
+    checkpoint, seconds = Checkpoint(config["seed"]), 0.0
+    if (folder / CHECKPOINT_NAME).exists():
+        checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
+    checkpoint = checkpoint.agreeing_with(run_facts(model))
+    torchrun.broadcast_job(config, checkpoint)
+    splits = load_splits(config, checkpoint)
+    checkpoint = checkpoint.agreeing_with({"data": torchrun.same_on_all_ranks(splits.digest)})
+    if checkpoint.map_step is not None:
+        log.info("Resuming the network map at step %d.", checkpoint.map_step)
+    if checkpoint.iteration is not None:
+        log.info("Resuming at iteration %d.", checkpoint.iteration)
 
-    torchrun.check_same_data(digest := fingerprint(train))
-    checkpoints.begin(model, digest)
-    with Monitor(model, checkpoints) as monitor:
-        fit_on(
-            model,
-            train,
-            config["data"],
-            callback=monitor,
-            map_callback=monitor.map_step,
-            stream=remainder,
-            resume=checkpoints.resume,
-        )
-        seconds = checkpoints.seconds
+    train, test, stream = splits.train, splits.test, splits.stream
+    with Monitor(model, folder, checkpoint, seconds, config["checkpoint_seconds"]) as monitor:
+        fit_on(model, splits, config["data"], checkpoint, callback=monitor, map_callback=monitor.map_step)
+        of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
         model.save(folder / MODEL_NAME)
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
-        metrics = _metrics(model, train, tested, seconds)
-        metrics["streamed_rows"] = remainder.rows if remainder else None
+        metrics = run_metrics(model, train, tested) | of_run
         pictures = figures.of_evaluation(tested or evaluate(model, train), model)
         if metrics["columns"]:
             pictures["columns"] = figures.of_columns(metrics["columns"])
@@ -144,7 +135,7 @@ def _run(config: Config, folder: Path) -> None:
     with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
         json.dump(metrics, file, indent=2)
     (folder / CHECKPOINT_NAME).unlink()
-    summary = _summary(config, metrics, folder)
+    summary = summarise(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
     print(summary, flush=True)
     if metrics["accepted"]:
@@ -152,10 +143,7 @@ def _run(config: Config, folder: Path) -> None:
         print_selection(metrics["accepted"])
     if tested:
         tested.warn()
-    if _only_guesses(model):
-        log.warning("The model does no better than always naming the commonest class.")
-    if metrics["train_error"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
-        log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
+    warn_of_failure(model, metrics["train_error"])
 
 
 def _policy(model: Classifier, config: Config) -> Rejection:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from softmmp_torch.optim.descent import Adam
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.softmmp.structure import StructureSearch, StructureSettings, find_finalists, tempered
+from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer, initial_scale
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import trial
@@ -52,6 +52,7 @@ class SoftMMPNetwork(Network):
         return classes * (products + components * (products + features + 1))
 
 
+@dataclass(eq=False, repr=False)
 class SoftMMPClassifier(Classifier):
     """A Gaussian mixture for each class, trained by Soft-MMP (Chen, Liu and Jia, 2009).
 
@@ -103,84 +104,28 @@ class SoftMMPClassifier(Classifier):
         "cmaes_reference": {"sigma": 0.04},
     }
     ITERATIONS: ClassVar = {"gd": 200, "adam": 200, "cmaes": 200, "hybrid": 200, "cmaes_reference": 100}
-    PATIENCE = 40
 
-    def __init__(
-        self,
-        optimizer: Any = "hybrid",
-        *,
-        optimizer_options: Mapping[str, Any] | None = None,
-        max_iter: int | None = None,
-        max_evaluations: int | None = None,
-        max_seconds: float | None = None,
-        n_components: int | str = "auto",
-        covariance: str = "auto",
-        variance_floor: float | str = "auto",
-        n_restarts: int | str = "auto",
-        priors: str = "empirical",
-        kappa: float | str = "auto",
-        beta: float | str = "auto",
-        omega: float = 0.01,
-        rival_weight: float = 1.0,
-        beta_penalty: float = 0.01,
-        start_penalty: float = 1e-5,
-        damping: float = 0.5,
-        scaled_search: bool = True,
-        data_selection: bool = True,
-        kernel: str = "auto",
-        compile: bool = False,
-        cuda_graph: bool = False,
-        check_every: int = 20,
-        patience: int | None = PATIENCE,
-        keep: str = "best",
-        validation_fraction: float = 0.2,
-        class_weight: Any = None,
-        metric: Any = "error",
-        costs: Any = None,
-        map: str = "auto",
-        scaling: str = "auto",
-        n_features: int | str | None = "auto",
-        features: Any = None,
-        n_distortions: int = 4,
-        device: str = "auto",
-        random_state: Any = None,
-    ) -> None:
-        self.optimizer = optimizer
-        self.optimizer_options = optimizer_options
-        self.max_iter = max_iter
-        self.max_evaluations = max_evaluations
-        self.max_seconds = max_seconds
-        self.n_components = n_components
-        self.covariance = covariance
-        self.variance_floor = variance_floor
-        self.n_restarts = n_restarts
-        self.priors = priors
-        self.kappa = kappa
-        self.beta = beta
-        self.omega = omega
-        self.rival_weight = rival_weight
-        self.beta_penalty = beta_penalty
-        self.start_penalty = start_penalty
-        self.damping = damping
-        self.scaled_search = scaled_search
-        self.data_selection = data_selection
-        self.kernel = kernel
-        self.compile = compile
-        self.cuda_graph = cuda_graph
-        self.check_every = check_every
-        self.patience = patience
-        self.keep = keep
-        self.validation_fraction = validation_fraction
-        self.class_weight = class_weight
-        self.metric = metric
-        self.costs = costs
-        self.map = map
-        self.scaling = scaling
-        self.n_features = n_features
-        self.features = features
-        self.n_distortions = n_distortions
-        self.device = device
-        self.random_state = random_state
+    optimizer: Any = "hybrid"
+    _: KW_ONLY
+    n_components: int | str = "auto"
+    covariance: str = "auto"
+    variance_floor: float | str = "auto"
+    n_restarts: int | str = "auto"
+    priors: str = "empirical"
+    kappa: float | str = "auto"
+    beta: float | str = "auto"
+    omega: float = 0.01
+    rival_weight: float = 1.0
+    beta_penalty: float = 0.01
+    start_penalty: float = 1e-5
+    damping: float = 0.5
+    scaled_search: bool = True
+    data_selection: bool = True
+    kernel: str = "auto"
+    compile: bool = False
+    cuda_graph: bool = False
+    check_every: int = 20
+    patience: int | None = 40
 
     def pseudo_proba(self, X: Any) -> np.ndarray:
         """Eq. 1 for each class. The values lie in [0, 1] and need not sum to 1: all may be low."""
@@ -189,16 +134,16 @@ class SoftMMPClassifier(Classifier):
     def check_settings(self) -> None:
         super().check_settings()
         check_number(
-            "n_components", self.n_components, whole=True, least=1, most=256, words=("auto", "autoclass")
+            "n_components", self.n_components, integer=True, min=1, max=256, allow=("auto", "autoclass")
         )
-        check_number("n_restarts", self.n_restarts, whole=True, least=1, most=32, words=("auto",))
-        check_number("variance_floor", self.variance_floor, least=1e-4, most=1e4, words=("auto",))
-        check_number("kappa", self.kappa, above=0, words=("auto",))
-        check_number("beta", self.beta, above=0, words=("auto",))
-        check_number("damping", self.damping, least=0, most=0.99)
-        check_number("omega", self.omega, least=0, most=1)
+        check_number("n_restarts", self.n_restarts, integer=True, min=1, max=32, allow=("auto",))
+        check_number("variance_floor", self.variance_floor, min=1e-4, max=1e4, allow=("auto",))
+        check_number("kappa", self.kappa, above=0, allow=("auto",))
+        check_number("beta", self.beta, above=0, allow=("auto",))
+        check_number("damping", self.damping, min=0, max=0.99)
+        check_number("omega", self.omega, min=0, max=1)
         for name in "rival_weight", "beta_penalty", "start_penalty":
-            check_number(name, getattr(self, name), least=0)
+            check_number(name, getattr(self, name), min=0)
         check_choice("covariance", self.covariance, ("auto", "diagonal", "full"))
         check_choice("kernel", self.kernel, ("auto", "float32", "bfloat16", "triton"))
         check_choice("priors", self.priors, ("empirical", "uniform"))
@@ -215,8 +160,7 @@ class SoftMMPClassifier(Classifier):
         shares = split.class_weights[0].float() / split.sample_weights.sum()
         log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
 
-        request = StructureSettings(self.n_components, self.covariance, self.variance_floor, self.n_restarts)
-        finalists = find_finalists(request, candidates, log_priors, generator)
+        finalists = find_finalists(self, candidates, log_priors, generator)
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:

@@ -46,9 +46,9 @@ class ClassSamples:
     """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
 
     def __init__(self, folds: Folds, generator: torch.Generator) -> None:
-        _, versions, samples, _ = folds.x.shape
+        _, augmentations, samples, _ = folds.x.shape
         self.x = folds.x.flatten(0, 2)
-        labels = folds.labels.repeat(versions)
+        labels = folds.labels.repeat(augmentations)
         order = torch.randperm(len(labels), generator=generator, device=labels.device)
         order = order[labels[order].argsort(stable=True)]
         sizes = labels.bincount()[:, None]

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.maps.base import FoldMaps
-from softmmp_torch.nn.brier import brier_score
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
-from softmmp_torch.training.rounds import FINALIST_RATIO, has_many_samples
+from softmmp_torch.training.rounds import FINALIST_RATIO, finalists, has_many_samples
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 ABANDON_RATIO = 2.0
@@ -47,9 +47,8 @@ class Structure:
         return components * count_statistics(features, full=self.full)
 
 
-@dataclass(frozen=True)
-class StructureSettings:
-    """The user's wishes, as the classifier's parameters of the same names."""
+class StructureSettings(Protocol):
+    """The user's wishes: the classifier's parameters of these names."""
 
     n_components: int | str
     covariance: str
@@ -63,12 +62,8 @@ class StructureSearch:
     def __init__(
         self, request: StructureSettings, candidate: FoldMaps, log_priors: Tensor, generator: torch.Generator
     ) -> None:
-        self.request, self.candidate, self.log_priors, self.generator = (
-            request,
-            candidate,
-            log_priors,
-            generator,
-        )
+        self.request, self.candidate = request, candidate
+        self.log_priors, self.generator = log_priors, generator
         self.folds, self.samples = candidate.folds, ClassSamples(candidate.folds, generator)
         self.features, self.sizes = self.folds.x.shape[-1], self.folds.labels.bincount()
         self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
@@ -103,10 +98,10 @@ class StructureSearch:
     def best(self) -> Structure:
         """Of those that validate about equally: the cheapest, or with plenty of data the most trainable."""
         good_enough = min(score for score, _ in self.trials.values()) * (1 + TIE_TOLERANCE) + 1e-6
-        finalists = [structure for score, structure in self.trials.values() if score <= good_enough]
+        equals = [structure for score, structure in self.trials.values() if score <= good_enough]
         # Training gains by more diagonal components, but cannot turn the axes of full ones.
-        trainable = has_many_samples(self.folds) and not any(each.full for each in finalists)
-        return (max if trainable else min)(finalists, key=lambda each: each.cost(self.features))
+        trainable = has_many_samples(self.folds) and not any(each.full for each in equals)
+        return (max if trainable else min)(equals, key=lambda each: each.cost(self.features))
 
     def _affordable(self, full: bool) -> Tensor:
         """Training overfits many diagonal components, however well their EM fits validate."""
@@ -159,9 +154,7 @@ def find_finalists(
     outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL_FEATURES else []
     for search in dict.fromkeys([*leaders(), *outsiders]):
         search.add_components(rival=leaders()[0].score)
-    best, *others = leaders()
-    # A map that has learned to separate the classes leaves training little to gain. Others gain alike.
-    return [best, *others] if best.candidate.maps[0].SEPARATES_CLASSES else [best]
+    return [searches[place] for place in finalists(candidates, [search.score for search in searches])]
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:

@@ -2,42 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.folds import hold_out
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.devices import seeded
-from softmmp_torch.features.encoder import Encoder
-from softmmp_torch.features.images.gradient import GradientFeatures
-from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.layout import Layout
-from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.target_encoding import TargetEncoding
-from softmmp_torch.states import encode_json
-from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive
-from softmmp_torch.storage.old_columns import kind_in_version_1, kind_in_version_2
+from softmmp_torch.states import Tensors, encode_json
+from softmmp_torch.storage.old_columns import DateOfVersion3, NumberOfVersion3, TextOfVersion3
 
 Header = dict[str, Any]
-Tensors = dict[str, Tensor]
 
 MAPS_OF_VERSION_2 = "plain", "pooled", "mixed", "evidence"
-READING_OF_VERSION_2 = {"diverse_test": False}
-READING_OF_VERSION_1 = READING_OF_VERSION_2 | {
-    "transpose_emnist": False,
-    "typed_labels": False,
-    "check_totals": False,
-    "drop_index": False,
-    "image_suffixes": [".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"],
-    "split_by_groups": False,
+RENAMED = {
+    ".views.gains": ".views.feature_weights",
+    ".views.kinds": ".views.kernels",
+    ".views.": ".ensemble.",
+    ".mean_slope": ".mean_gradient",
+    ".last_slope": ".last_gradient",
+    "geometry.gapless": "geometry.never_missing",
 }
+"""Parts of tensors' names, as they were and as they are."""
 
 
 def upgrade_model(header: Header, tensors: Tensors, version: int) -> tuple[Header, Tensors]:
-    for step in (_model_1_to_2, _model_2_to_3)[version - 1 :]:
+    for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[version - 1 :]:
         header, tensors = step(header, tensors)
     return header, tensors
 
@@ -87,7 +78,7 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     if (wrong := tensors.get("validation.wrong")) is not None:
         tensors["validation.copies"] = torch.ones_like(wrong).double() * tensors.pop("validation.repeats", 1)
         tensors |= {"validation.groups": torch.arange(len(wrong)), "validation.fresh": torch.tensor(False)}
-    return header, _maps_2_to_3(tensors)
+    return header, _with_target_encodings(tensors)
 
 
 def _column_2_to_3(treatment: Header) -> Header:
@@ -96,59 +87,40 @@ def _column_2_to_3(treatment: Header) -> Header:
     return treatment | extra | {"kind": kind}
 
 
-def first_version(checkpoint: Mapping[str, Tensor] | None) -> int:
-    """The format version that a fit began in. Its data must still be read and encoded as it was then."""
-    if checkpoint is None or "first_version" in checkpoint:
-        return FORMAT_VERSION if checkpoint is None else int(checkpoint["first_version"])
-    return 1 if {"projection.matrix", "began_in_version_1"} & checkpoint.keys() else 2
+def _model_3_to_4(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
+    if "columns" in (encoder := header["encoder"]):
+        encoder = encoder | {"columns": list(map(_column_3_to_4, encoder["columns"]))}
+    return header | {"encoder": encoder}, _renamed(tensors)
 
 
-def provenance(checkpoint: Mapping[str, Tensor] | None) -> Tensors:
-    """What every checkpoint of a fit must hold for this module, given the one that it resumed from."""
-    return {"first_version": torch.tensor(first_version(checkpoint))}
+def _column_3_to_4(column: Header) -> Header:
+    if column["kind"] in ("number", "date"):
+        column = {"marks_missing" if name == "gaps" else name: value for name, value in column.items()}
+    old_kinds: Header = {"number": NumberOfVersion3, "date": DateOfVersion3, "text": TextOfVersion3}
+    kind = old_kinds.get(column["kind"])
+    is_as_today = column["kind"] == "number" and column.get("decimal") != ","
+    return column if kind is None or is_as_today else column | {"kind": kind.NAME}
 
 
-def read_options(checkpoint: Mapping[str, Tensor] | None) -> dict[str, Any]:
-    by_version: dict[int, dict[str, Any]] = {1: READING_OF_VERSION_1, 2: READING_OF_VERSION_2}
-    return dict(by_version.get(first_version(checkpoint), {}))
-
-
-def model_read_options(checkpoint: Mapping[str, Tensor] | None) -> dict[str, Any]:
-    """Those of `read_options` that also hold for the files that the model predicts."""
-    return {name: value for name, value in read_options(checkpoint).items() if name == "transpose_emnist"}
-
-
-def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
-    header, tensors, version = read_archive(path, "checkpoint")
-    if version == 2:  # It digested tables in another way. `fit` checks the data by the sketch in the tensors.
-        header.pop("data", None)
-    return header, tensors
-
-
-def adapt_encoder(encoder: Encoder, checkpoint: Mapping[str, Tensor] | None) -> Encoder:
-    """Set an unfitted encoder up to give the features that the checkpoint's fit began with."""
-    if first_version(checkpoint) == 1 and isinstance(encoder, GradientFeatures):
-        encoder.set_params(clean_paper=False)
-    if first_version(checkpoint) < FORMAT_VERSION and isinstance(encoder, TableEncoder):
-        encoder.choose_kind = kind_in_version_1 if first_version(checkpoint) == 1 else kind_in_version_2
-    if first_version(checkpoint) < FORMAT_VERSION and isinstance(encoder, PretrainedFeatures):
-        encoder.square_crop = True
-    return encoder
-
-
-def upgrade_checkpoint(checkpoint: Mapping[str, Tensor], labels: Tensor, fraction: float) -> Tensors:
-    tensors = dict(checkpoint)
-    if "held_out_by" not in tensors:  # Version 1 did not keep its folds, and they shared one projection.
-        wanted = int(fraction > 0) and min(int(1 / fraction), int(-(-2000 // (fraction * len(labels)))))
-        held_out_by = hold_out(labels, fraction, wanted, seeded(int(tensors["seed"]), "folds"))
-        tensors |= {"held_out_by": held_out_by, "map_kind": torch.tensor(0)}
-        for fold in range(1 + max(0, int(held_out_by.max()))):
-            tensors |= _map_1_to_2(checkpoint, f"maps.{fold}")
+def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
+    began_in_1 = {"projection.matrix", "began_in_version_1"} & checkpoint.keys()
+    tensors = {"first_version": torch.tensor(1 if began_in_1 else 2), "settings": encode_json({})}
+    tensors |= checkpoint
+    if "projection.matrix" in tensors:
+        tensors |= _map_1_to_2(checkpoint, "maps.0") | {"map_kind": torch.tensor(0)}
     if "map_kind" in tensors:
-        tensors["map"] = encode_json(MAPS_OF_VERSION_2[int(tensors.pop("map_kind"))])
-        if "evidence" in tensors:
-            tensors["cross_fitted"] = tensors.pop("evidence")
-    return _maps_2_to_3(tensors)
+        tensors["map"] = encode_json(MAPS_OF_VERSION_2[int(tensors["map_kind"])])
+    if "history" in tensors and "spent" not in tensors:
+        tensors["spent"] = tensors["history"].new_zeros(len(tensors["history"]), 2)
+    for old, new in ("evidence", "cross_fitted"), ("labels", "data.labels"):
+        if old in tensors:
+            tensors[new] = tensors.pop(old)
+    return _renamed(_with_target_encodings(tensors))
+
+
+def run_facts(header: Header, version: int) -> dict[str, str]:
+    """What a run's checkpoint file had in its header. Versions 2 and 3 digested their data in other ways."""
+    return header.get("settings", {}) | ({"data": header["data"]} if version == 1 else {})
 
 
 def _map_1_to_2(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
@@ -161,14 +133,13 @@ def _map_1_to_2(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
     }
 
 
-def _maps_2_to_3(tensors: Tensors) -> Tensors:
-    def renamed(name: str) -> str:
-        name = name.replace(".views.gains", ".views.feature_weights").replace(
-            ".views.kinds", ".views.kernels"
-        )
-        return name.replace(".views.", ".ensemble.")
+def _with_target_encodings(tensors: Tensors) -> Tensors:
+    for name in [name for name in tensors if name.endswith("scaling.middles")]:
+        tensors = TargetEncoding.none().state_dict(prefix=name.replace("middles", "targets.")) | tensors
+    return tensors
 
-    upgraded = {renamed(name): tensor for name, tensor in tensors.items()}
-    for name in filter(lambda name: name.endswith("scaling.middles"), tensors):
-        upgraded = TargetEncoding.none().state_dict(prefix=name.replace("middles", "targets.")) | upgraded
-    return upgraded
+
+def _renamed(tensors: Tensors) -> Tensors:
+    for old, new in RENAMED.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return tensors

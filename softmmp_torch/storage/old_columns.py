@@ -1,17 +1,22 @@
-"""How earlier versions chose each column's kind. Their checkpoints do not hold that choice."""
+"""How earlier versions read cells, and chose the columns' kinds, which their checkpoints do not hold."""
 
 import re
 from collections import Counter
 from dataclasses import replace
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.tables.category import Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, Percent, as_text
-from softmmp_torch.features.tables.column import Column, ColumnKind
-from softmmp_torch.features.tables.date import MONTH
+from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
+from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
 from softmmp_torch.features.tables.number import Number, holds_numbers
+from softmmp_torch.features.tables.registry import COLUMN_KINDS, STORED_KINDS
+from softmmp_torch.features.tables.text import MIN_WORDS, Text
 from softmmp_torch.features.tables.unused import Unused
 
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|index|idx|row|no|nr|key)\.?|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]")
@@ -20,7 +25,70 @@ TIMESTAMP = re.compile(
     rf"(?i)(\w{{3,9}},? )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{2,4}}|\d{{4}}[-/]\d\d?[-/]\d|\d\d?:\d\d"
     rf"|\d\d?[- ]{MONTH}[- ]\d\d|{MONTH} \d\d?,? \d{{4}}).*"
 )
+TIME_NAME_OF_VERSION_3 = re.compile(r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch|at)([\W_].*)?")
+WORD_OF_VERSION_3 = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
 NO_NUMBER = re.compile(r"[(₹]|[a-z]\d$|days? ")
+
+
+class NumberOfVersion3(Number):
+    """It read a typed decimal as text, so that beside decimal commas, 1.250 was 1250."""
+
+    NAME = "number of version 3"
+
+    def parse(self, column: Column) -> Parsed:
+        return super().parse(replace(column, cells=typed_cells_as_text(column.cells)))
+
+
+class DateOfVersion3(Date):
+    """It kept every cell on its own clock, and all Unix time in one unit."""
+
+    NAME = "date of version 3"
+
+    @staticmethod
+    def may_start_with_year(texts: list[str]) -> bool:
+        return False
+
+    def unix_days(self, times: Any) -> Any:
+        return times / self.per_day
+
+
+class TextOfVersion3(Text):
+    """Its digest covers the pooler. A random one, whose biases are all 0, leaves nothing to check."""
+
+    NAME = "text of version 3"
+
+    def was_trained_on(self, network: Any, digest: str) -> bool:
+        biases = [
+            tensor for name, tensor in network.state_dict().items() if name.endswith("pooler.dense.bias")
+        ]
+        return any(not bias.any() for bias in biases) or self.digest == weights_digest(network)
+
+
+STORED_KINDS.extend([NumberOfVersion3, DateOfVersion3, TextOfVersion3])
+
+
+def typed_cells_as_text(cells: pd.Series) -> pd.Series:
+    is_typed = isinstance(Column("", cells).first, Decimal | list | np.ndarray | dict)
+    return cells.astype(object).map(str, na_action="ignore") if is_typed else cells
+
+
+def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
+    if wanted:
+        return (NumberOfVersion3 if wanted is Number else wanted).fit(column)
+    if isinstance(column.first, int) and column.cells.dtype == object and column.plain is not None:
+        return Number.fit(column)  # Whole numbers with a missing one were no times and no IDs.
+    if column.plain is not None and TIME_NAME_OF_VERSION_3.fullmatch(column.name):
+        column = replace(column, name="time" if (unix_unit(column.plain) or 0) <= UNITS_PER_DAY[1] else "")
+    texts = list(map(as_text, column.counts)) if column.plain is None else []
+    words = [len(WORD_OF_VERSION_3.findall(text)) for text in texts[:: 1 + len(texts) // 500]]
+    kinds: list[Any] = [
+        DateOfVersion3,
+        *([Text] if words and np.mean(words) >= MIN_WORDS else []),
+        Unused,
+        NumberOfVersion3,
+    ]
+    own = [kind for kind in COLUMN_KINDS if not kind.__module__.startswith("softmmp_torch.")]
+    return next(found for kind in [*own, *kinds, Category] if (found := kind.detect(column)))
 
 
 def kind_in_version_1(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
@@ -55,7 +123,7 @@ def _number(column: Column) -> Number:
     )
     if column.plain is None and any(isinstance(cell, Percent) for cell in column.counts):
         kind = replace(kind, unit="")
-    return replace(kind, gaps=bool(np.isnan(kind.parse(column)[0]).any()))
+    return replace(kind, marks_missing=bool(np.isnan(kind.parse(column)[0]).any()))
 
 
 def _category(column: Column) -> Category:
@@ -74,3 +142,6 @@ def _is_no_measure(column: Column) -> bool:
         or (ID_NAME.fullmatch(column.name) and distinct > 0.8 * len(values))
         or (distinct == len(values) and np.mean(np.diff(np.sort(values)) == 1) > 0.5)
     )
+
+
+KINDS_BY_VERSION = {1: kind_in_version_1, 2: kind_in_version_2, 3: kind_in_version_3}

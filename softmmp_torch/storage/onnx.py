@@ -49,7 +49,7 @@ class ExportedModel(nn.Module):
     def __init__(self, encoder: nn.Module, chain: Chain, dtype: torch.dtype) -> None:
         super().__init__()
         self.encoder, self.chain, scaling = encoder, copy.deepcopy(chain), chain.map.scaling
-        middles = scaling.middles.index_fill(0, scaling.targets.columns, 0)
+        middles = scaling.origin
         self.register_buffer("middles", middles if dtype == torch.float64 else None)
         if self.middles is not None:
             self.chain.map.scaling.middles = scaling.middles - middles

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from sklearn.utils import Tags
 from torch import Tensor
 
-from softmmp_torch import distributed
 from softmmp_torch.checks import (
     MAX_FEATURES,
     MAX_PAIRS,
@@ -22,12 +21,12 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds, assign_folds
-from softmmp_torch.data.inputs import TrainingData, draw_seed, read_examples
+from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import fit_drift_reference
-from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix, tune_offsets
+from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
@@ -35,12 +34,10 @@ from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
 from softmmp_torch.maps.registry import MAPS, fit_maps
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
-from softmmp_torch.states import encode_json
-from softmmp_torch.storage import migrations
+from softmmp_torch.storage.checkpoint import Checkpoint, Setup
 from softmmp_torch.training.predictor import Predictor
-from softmmp_torch.training.rounds import OTHER_DATA, Budget, Progress, Schedule, Trainer, train
-from softmmp_torch.training.setup import Setup, check_settings_kept
-from softmmp_torch.training.validation import Unseen, assemble, calibrate, record
+from softmmp_torch.training.rounds import Budget, Progress, Schedule, Trainer, train
+from softmmp_torch.training.validation import assemble, calibrate, record
 
 CHANGEABLE_ON_RESUME = (
     "device",
@@ -60,6 +57,7 @@ USUAL_FEATURES = 100
 NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Classifier(Predictor, abc.ABC):
     """Input handling, validation, calibration, rejection and saving, for any `Network`.
 
@@ -114,31 +112,26 @@ class Classifier(Predictor, abc.ABC):
     """The settings that suit this model, where they differ from an optimizer's own."""
     ITERATIONS: ClassVar[dict[str, int]]
     """The default `max_iter` with each optimizer."""
-    PATIENCE: ClassVar[int]
-    """The default `patience`."""
 
     optimizer: Any
-    optimizer_options: Mapping[str, Any] | None
-    max_iter: int | None
-    max_evaluations: int | None
-    max_seconds: float | None
+    optimizer_options: Mapping[str, Any] | None = None
+    max_iter: int | None = None
+    max_evaluations: int | None = None
+    max_seconds: float | None = None
     check_every: int
     patience: int | None
-    keep: str
-    validation_fraction: float
-    class_weight: Any
-    metric: Any
-    costs: Any
-    map: str
-    scaling: str
-    n_features: int | str | None
-    features: Any
-    n_distortions: int
-    random_state: Any
-
-    n_features_in_: int
-    structure_: dict[str, Any]
-    metric_history_: list[float]
+    keep: str = "best"
+    validation_fraction: float = 0.2
+    class_weight: Any = None
+    metric: Any = "error"
+    costs: Any = None
+    map: str = "auto"
+    scaling: str = "auto"
+    n_features: int | str | None = "auto"
+    features: Any = None
+    n_distortions: int = 4
+    device: str = "auto"
+    random_state: Any = None
 
     @default_torch_state()
     def fit(
@@ -149,7 +142,7 @@ class Classifier(Predictor, abc.ABC):
         *,
         groups: Any = None,
         callback: Callable[[Progress], None] | None = None,
-        resume: Mapping[str, Tensor] | None = None,
+        resume: Mapping[str, Tensor] | Checkpoint | None = None,
         map_callback: Callable[[MapProgress], None] | None = None,
         stream: Callable[[Encoder, TrainingData, Tensor], Stream] | None = None,
     ) -> Self:
@@ -161,80 +154,43 @@ class Classifier(Predictor, abc.ABC):
         `stream` gives that map more rows than `X`, from the encoder, the samples and the class weights.
         """
         self.check_settings()
-        if self.ignores_patience and self.patience != self.PATIENCE:
+        if self.ignores_patience and self.patience != self.default_patience:
             warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # Nothing of an older fit may answer, even if this one fails.
-        if resume is not None:
-            check_settings_kept(resume, self.fixed_settings())
-        seed = distributed.broadcast(draw_seed(self.random_state)) if resume is None else int(resume["seed"])
-        encoder = migrations.adapt_encoder(choose_encoder(self.features, X), resume)
-        examples = self._read(encoder, X, y, sample_weight, groups, seed)
-        costs = None if self.costs is None else cost_matrix(self.costs, examples.classes)
-        self._check_metric(examples.classes)
-        self.read_options_, provenance = {}, migrations.provenance(resume)
-        if resume is None or "map_step" in resume:
-            identity = {
-                "seed": torch.tensor(seed),
-                "settings": encode_json(self.fixed_settings()),
-            } | provenance
-            identity["labels"] = examples.labels.cpu()
-            if resume is not None and not torch.equal(resume["labels"].cpu(), identity["labels"]):
-                raise ValueError(OTHER_DATA)
-            setup = self._set_up(
-                examples,
-                encoder,
-                seed,
-                stream=stream and stream(encoder, examples, self._class_weights(examples)),
-                callback=map_callback
-                and (lambda p: map_callback(replace(p, checkpoint=p.checkpoint | identity))),
-                resume=resume,
-            )
-            resume = None
-        else:
-            resume = migrations.upgrade_checkpoint(resume, examples.labels, self.validation_fraction)
-            data = self._map_data(examples, encoder, resume["held_out_by"].to(examples.labels.device), seed)
-            setup = Setup.restore(resume, examples, data)
-        self.encoder_, self.classes_, folds = encoder, examples.classes, setup.chosen.folds
-        self.n_features_in_ = (
-            len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
-        )
-        lasting = setup.to_tensors(examples, self.fixed_settings()) | provenance
+        checkpoint = Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
+        checkpoint = checkpoint.agreeing_with(self.fixed_settings())
 
-        def report(progress: Progress) -> None:
-            if callback:
-                callback(replace(progress, checkpoint=progress.checkpoint | lasting))
+        # 1. The encoder turns X into features.
+        examples = self._encode(X, y, sample_weight, groups, checkpoint)
+        checkpoint = checkpoint.agreeing_with(sketches=examples.sketches())
 
-        trainer = self._make_trainer(folds, setup.start, seed)
-        self.structure_["map"] = setup.chosen.maps[0].NAME
-        budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
-        schedule = Schedule(budget, self.check_every, self.patience, self.keep == "best", seed)
-        kept, self.history_, self.spent_ = train(
-            trainer, folds, schedule, list(map(str, self.classes_)), report, resume
-        )
-        self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
+        # 2. The samples go into folds.
+        data = self._make_folds(examples, checkpoint)
 
-        networks = [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
-        roles = setup.chosen.data.roles if encoder.roles() else None
-        chain, unseen = assemble(examples, setup.chosen, networks, roles, seeded(seed, "geometry"))
-        self.validation_, self.metric_history_ = None, []
-        if unseen:
-            self._fit_decision(chain, unseen, costs, seed)
-            self.validation_ = record(chain, unseen, fresh=False)
-        elif self.metric != "error" or self.costs is not None:
-            raise ValueError("No sample could be held out, and metric and costs need some.")
-        self.drift_reference_ = fit_drift_reference(
-            chain.watched(examples.features[0]), examples.duplicates, examples.groups
-        )
-        self.chain_ = chain
+        # 3. Validation picks a map, and the network's start.
+        def report_map(progress: MapProgress) -> None:
+            if map_callback:
+                whole = replace(checkpoint, network_map=progress.checkpoint)
+                map_callback(replace(progress, checkpoint=whole.to_tensors()))
+
+        more_rows = stream and stream(self.encoder_, examples, self._class_weights(examples))
+        data = replace(data, stream=more_rows, callback=report_map, resume=checkpoint.network_map)
+        setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
+
+        # 4. Rounds train all folds' networks.
+        networks = self._train(setup, checkpoint.with_setup(setup), callback)
+
+        # 5. The held-out predictions fit the decision.
+        self.chain_ = self._validate(examples, setup.chosen, networks, checkpoint.seed)
         return self
 
     @default_torch_state()
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The `Trainer` that `fit` would drive, for tests and benchmarks that take its rounds by hand."""
         self.check_settings()
-        seed, encoder = draw_seed(self.random_state), choose_encoder(self.features, X)
-        setup = self._set_up(self._read(encoder, X, y, sample_weight, None, seed), encoder, seed)
-        return self._make_trainer(setup.chosen.folds, setup.start, seed)
+        new = Checkpoint(draw_seed(self.random_state))
+        setup = self._set_up(self._make_folds(self._encode(X, y, sample_weight, None, new), new), new.seed)
+        return self._make_trainer(setup.chosen.folds, setup.start, new.seed)
 
     def make_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
         """The network with this state dict."""
@@ -259,15 +215,15 @@ class Classifier(Predictor, abc.ABC):
         """Raise a `ValueError` for the first bad setting, without needing any data."""
         self.make_optimizer()
         resolve_device(self.device)
-        check_number("max_iter", self.max_iter, whole=True, least=0, words=[None])
-        check_number("max_evaluations", self.max_evaluations, whole=True, least=1, words=[None])
-        check_number("max_seconds", self.max_seconds, above=0, most=1e9, words=[None])
-        check_number("check_every", self.check_every, whole=True, least=1)
-        check_number("patience", self.patience, whole=True, least=1, words=[None])
+        check_number("max_iter", self.max_iter, integer=True, min=0, allow=[None])
+        check_number("max_evaluations", self.max_evaluations, integer=True, min=1, allow=[None])
+        check_number("max_seconds", self.max_seconds, above=0, max=1e9, allow=[None])
+        check_number("check_every", self.check_every, integer=True, min=1)
+        check_number("patience", self.patience, integer=True, min=1, allow=[None])
         check_choice("map", self.map, ("auto", *MAPS))
         if isinstance(self.class_weight, Mapping):
             for weight in self.class_weight.values():
-                check_number("Each class_weight", weight, least=0)
+                check_number("Each class_weight", weight, min=0)
         else:
             check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
         if not callable(self.metric):
@@ -284,17 +240,21 @@ class Classifier(Predictor, abc.ABC):
             )
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
-        check_number("validation_fraction", self.validation_fraction, least=0, most=0.5)
+        check_number("validation_fraction", self.validation_fraction, min=0, max=0.5)
         check_number(
-            "n_features", self.n_features, whole=True, least=1, most=MAX_FEATURES, words=["auto", None]
+            "n_features", self.n_features, integer=True, min=1, max=MAX_FEATURES, allow=["auto", None]
         )
-        check_number("n_distortions", self.n_distortions, whole=True, least=0, most=100)
+        check_number("n_distortions", self.n_distortions, integer=True, min=0, max=100)
         check_encoder(self.features)
 
     @property
     def has_optimizer(self) -> bool:
         """Whether the optimizer is what trains this model."""
         return True
+
+    @property
+    def default_patience(self) -> Any:
+        return self.__dataclass_fields__["patience"].default
 
     @property
     def ignores_patience(self) -> bool:
@@ -330,45 +290,92 @@ class Classifier(Predictor, abc.ABC):
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
         """A network with the shapes of this state dict."""
 
-    def _read(
-        self, encoder: Encoder, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
+    def _encode(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, checkpoint: Checkpoint
     ) -> TrainingData:
-        generator, device = seeded(seed, "distortions"), resolve_device(self.device)
-        return read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
-
-    def _set_up(self, examples: TrainingData, encoder: Encoder, seed: int, **for_maps: Any) -> Setup:
-        held_out_by = assign_folds(
-            examples.labels, self.validation_fraction, seeded(seed, "folds"), examples.units
+        y, device = check_inputs(X, y), resolve_device(self.device)
+        self.encoder_ = encoder = checkpoint.fit_encoder(choose_encoder(self.features, X), X)
+        generator = seeded(checkpoint.seed, "distortions")
+        examples = read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
+        self.classes_, self.read_options_ = examples.classes, {}
+        self.n_features_in_ = (
+            len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
         )
-        data = replace(self._map_data(examples, encoder, held_out_by, seed), **for_maps)
+        # A metric or costs that do not suit these classes are found before the training, not after it.
+        if self.costs is not None:
+            cost_matrix(self.costs, self.classes_)
+        if callable(self.metric):
+            apply_metric(self.metric, torch.ones(2, len(self.classes_), len(self.classes_), device=device))
+        if self.metric == "quadratic_kappa" and self.classes_.dtype.kind in "OU":
+            warn(f"quadratic_kappa takes the grades in this order: {listed(self.classes_.tolist())}.")
+        return examples
+
+    def _make_folds(self, examples: TrainingData, checkpoint: Checkpoint) -> MapData:
+        weights = _relative(examples.weights * self._class_weights(examples)[examples.labels])
+        folds = Folds(examples.labels, weights, checkpoint.folds(examples, self.validation_fraction))
+        (augmentations, samples, columns), n_features = examples.features.shape, self._n_features
+        # The limits allow for the model and one fold. Each further fold holds its own features and scores.
+        rows, advice = folds.n_folds * augmentations * samples, "in all folds (raise validation_fraction)"
+        check_limit(f"mapped values {advice}", rows * min(columns, n_features), 2 * MAX_VALUES)
+        check_limit(f"pairs of a sample and a class {advice}", rows * folds.n_classes, 2 * MAX_PAIRS)
+        data = MapData(
+            examples.features,
+            folds,
+            examples.duplicates,
+            examples.units,
+            roles=examples.labels.new_tensor(self.encoder_.roles() or [Role.VALUE] * columns),
+            n_features=n_features,
+            shared_units=self.scaling == "shared" or (self.scaling == "auto" and self.encoder_.shared_units),
+            generator=seeded(checkpoint.seed, "maps"),
+        )
+        return data if self.n_features == "auto" else replace(data, n_network_features=n_features)
+
+    def _set_up(self, data: MapData, seed: int) -> Setup:
         candidates = fit_maps(self.map, data)
         if (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES:
             warn(
                 f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation may "
                 "look too good. If samples share a source, name it with groups (--groups)."
             )
-        return Setup(seed, *self._find_start(candidates, seed))
+        return Setup(*self._find_start(candidates, seed))
 
-    def _map_data(self, examples: TrainingData, encoder: Encoder, held_out_by: Tensor, seed: int) -> MapData:
-        folds = Folds(examples.labels, self._weights(examples), held_out_by)
-        (versions, samples, columns), n_features = examples.features.shape, self._n_features
-        # The limits allow for the model and one fold. Each further fold holds its own features and scores.
-        rows, advice = folds.n_folds * versions * samples, "in all folds (raise validation_fraction)"
-        check_limit(f"mapped values {advice}", rows * min(columns, n_features), 2 * MAX_VALUES)
-        check_limit(f"pairs of a sample and a class {advice}", rows * folds.n_classes, 2 * MAX_PAIRS)
-        shared_units, generator = self._shares_units(encoder), seeded(seed, "maps")
-        roles = torch.tensor(encoder.roles() or [Role.VALUE] * columns, device=held_out_by.device)
-        data = MapData(
-            examples.features,
-            folds,
-            examples.duplicates,
-            examples.units,
-            roles,
-            n_features,
-            shared_units,
-            generator,
-        )
-        return data if self.n_features == "auto" else replace(data, n_network_features=n_features)
+    def _train(
+        self, setup: Setup, checkpoint: Checkpoint, callback: Callable[[Progress], None] | None
+    ) -> list[Network]:
+        """Each fold's network, at the iterate that is kept."""
+
+        def report(progress: Progress) -> None:
+            whole = checkpoint.with_rounds(progress.checkpoint)
+            if callback:
+                callback(replace(progress, checkpoint=whole.to_tensors()))
+
+        folds, names = setup.chosen.folds, list(map(str, self.classes_))
+        trainer = self._make_trainer(folds, setup.start, checkpoint.seed)
+        self.structure_["map"] = setup.chosen.maps[0].NAME
+        budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
+        schedule = Schedule(budget, self.check_every, self.patience, self.keep == "best", checkpoint.seed)
+        kept, self.history_, self.spent_ = train(trainer, folds, schedule, names, report, checkpoint.rounds)
+        self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
+        return [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
+
+    def _validate(
+        self, examples: TrainingData, chosen: FoldMaps, networks: list[Network], seed: int
+    ) -> Chain:
+        """Join fold 0's links into the chain, and rest its promises on the other folds' predictions."""
+        roles = chosen.data.roles if self.encoder_.roles() else None
+        chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"))
+        self.validation_, self.metric_history_ = None, []
+        if unseen:
+            class_weights = _relative(self._class_weights(examples).cpu())
+            chain.decision = chain.decision.replace(log_class_weights=class_weights.log())
+            if self.costs is not None:
+                chain.decision = chain.decision.replace(costs=cost_matrix(self.costs, self.classes_))
+            self.metric_history_ = calibrate(chain, unseen, self.metric, seed)
+            self.validation_ = record(chain, unseen, fresh=False)
+        elif self.metric != "error" or self.costs is not None:
+            raise ValueError("No sample could be held out, and metric and costs need some.")
+        self.drift_reference_ = fit_drift_reference(chain.watched(examples.features[0]), examples)
+        return chain
 
     @property
     def _n_features(self) -> int:
@@ -386,33 +393,7 @@ class Classifier(Predictor, abc.ABC):
             raise ValueError(f"class_weight names {unknown}, but the classes are {listed(classes.tolist())}.")
         return examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(classes))])
 
-    def _weights(self, examples: TrainingData) -> Tensor:
-        """The samples' own, times those of their classes."""
-        weights = examples.weights * self._class_weights(examples)[examples.labels]
-        return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
 
-    def _check_metric(self, classes: np.ndarray) -> None:
-        """Before the training, not after it."""
-        if callable(self.metric):
-            apply_metric(
-                self.metric, torch.ones(2, len(classes), len(classes), device=resolve_device(self.device))
-            )
-        if self.metric == "quadratic_kappa" and classes.dtype.kind in "OU":
-            warn(f"quadratic_kappa takes the grades in this order: {listed(classes.tolist())}.")
-
-    def _fit_decision(self, chain: Chain, unseen: Unseen, costs: Tensor | None, seed: int) -> None:
-        weights = self._class_weights(unseen.data).cpu()
-        weights = (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)
-        chain.decision = chain.decision.replace(log_class_weights=weights.log())
-        calibrate(chain, unseen)
-        if costs is not None:
-            chain.decision = chain.decision.replace(costs=costs)
-        if self.metric != "error":
-            parts = chain.decision(unseen.scores), unseen.labels, unseen.weights
-            log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in parts)
-            metric = self.metric if callable(self.metric) else METRICS[self.metric]
-            offsets, self.metric_history_ = tune_offsets(metric, log_proba, labels, weights, seed)
-            chain.decision = chain.decision.replace(offsets=distributed.broadcast(offsets).cpu())
-
-    def _shares_units(self, encoder: Encoder) -> bool:
-        return self.scaling == "shared" or (self.scaling == "auto" and encoder.shared_units)
+def _relative(weights: Tensor) -> Tensor:
+    """Scaled to a largest weight of 1, and kept above 0."""
+    return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)

@@ -1,7 +1,6 @@
 """The answers of a fitted classifier. It is a thin shell round an encoder and a chain."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -21,11 +20,10 @@ from softmmp_torch.data.inputs import read_fresh
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.decisions.importance import permutation_importance
 from softmmp_torch.decisions.sets import MaxMiss, class_thresholds, prediction_sets
 from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold
 from softmmp_torch.devices import default_torch_state, resolve_device
-from softmmp_torch.features.encoder import Encoder, WrappedTransformer
+from softmmp_torch.features.encoder import Encoder, WrappedTransformer, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import Map
@@ -34,6 +32,8 @@ from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
 
 BLOCK_ROWS = 2048
+MAX_PREDICTIONS = 20_000
+"""For all the columns together."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,13 @@ class Explanation:
     """With `max_miss`, as `predict_set` gives them."""
 
 
-def describe_unseen(counts: Counter[str]) -> str:
-    columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(12))
-    return f"Some cells hold values that training never saw: {columns}."
-
-
 class Predictor(ClassifierMixin, BaseEstimator):
     device: str
+    metric: Any
     classes_: np.ndarray
+    n_features_in_: int
+    structure_: dict[str, Any]
+    metric_history_: list[float]
     encoder_: Encoder
     chain_: Chain
     validation_: HeldOut | None
@@ -70,8 +69,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label, or the one that serves `metric` or `costs` best."""
         (best,) = self._answer(X, lambda chain, x: [chain.decision.label(chain.log_proba(x))])
-        if len(best) and (unseen := self.encoder_.unseen(X)):
-            warn(describe_unseen(unseen))
+        if len(best):
+            warn_of(self.encoder_.remarks(X))
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -155,7 +154,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
         """The least confidence at which `predict_set` keeps each class."""
-        check_number("certainty", certainty, least=0.5, most=0.999999, words=[None])
+        check_number("certainty", certainty, min=0.5, max=0.999999, allow=[None])
         return class_thresholds(self._held_out(), self.classes_, max_miss, certainty)
 
     def reject_threshold(self, max_error: float, certainty: float | None = None) -> float:
@@ -164,8 +163,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         It is an estimate from the held-out samples, which new data meets on average. With a
         `certainty`, such as 0.95, it is a bound that holds with that probability.
         """
-        check_number("max_error", max_error, least=0, most=1)
-        check_number("certainty", certainty, least=0.5, most=0.999999, words=[None])
+        check_number("max_error", max_error, min=0, max=1)
+        check_number("certainty", certainty, min=0.5, max=0.999999, allow=[None])
         held_out = self._held_out()
         return self.chain_.reject_threshold(held_out, max_error, certainty)
 
@@ -198,11 +197,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
             parts = [(scores := old.scores(x), old.measure(x, scores.argmax(1))) for x in blocks]
         scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
         unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
-        calibrate(chain := copy.deepcopy(self.chain_), unseen)
+        calibrate(chain := copy.deepcopy(self.chain_), unseen, "error", 0)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
-        model.drift_reference_ = fit_drift_reference(
-            chain.watched(data.features[0]), data.duplicates, data.groups
-        )
+        model.drift_reference_ = fit_drift_reference(chain.watched(data.features[0]), data)
         return model
 
     @default_torch_state()
@@ -303,9 +300,24 @@ class Predictor(ClassifierMixin, BaseEstimator):
             rows = X.tocsr()
             pieces = [rows[first : first + step] for first in range(0, X.shape[0], step)]
         for piece in pieces:
-            features = self.encoder_.encode(piece, device)
-            if features.shape[1] != width:
-                raise ValueError(
-                    f"The encoder gives {features.shape[1]} features, but the model needs {width}."
-                )
-            yield from features.split(step)
+            for features in self.encoder_.encode_slices(piece, step, device):
+                if features.shape[1] != width:
+                    raise ValueError(
+                        f"The encoder gives {features.shape[1]} features, but the model needs {width}."
+                    )
+                yield features
+
+
+def permutation_importance(
+    probabilities: Callable[[Tensor], Tensor], x: Tensor, sources: list[str]
+) -> pd.Series:
+    """For each column, the probability that moves to other classes when it is shuffled among the rows."""
+    columns = pd.Series(sources).groupby(sources, sort=False).indices
+    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    x = x[rows[: min(1000, max(32, MAX_PREDICTIONS // len(columns)))].to(x.device)]
+    usual, effects = probabilities(x), {}
+    for name, features in columns.items():
+        shuffled = x.clone()
+        shuffled[:, features] = x[:, features].roll(1, 0)
+        effects[name] = float((probabilities(shuffled) - usual).relu().sum(1).mean())
+    return pd.Series(effects).sort_values(ascending=False, kind="stable")

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.devices import seeded
-from softmmp_torch.nn.brier import brier_score
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.states import flatten, unflatten
 
-OTHER_DATA = "The data changed after the checkpoint was written, so the fit cannot go on."
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
 MIN_SAMPLES_FOR_TRIALS = 3000
@@ -29,8 +28,6 @@ FINALIST_RATIO = 1.25
 """A map whose start is within this factor of the best may yet overtake it."""
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 SPENT = "evaluations", "seconds"
-RESUME_TOLERANCE = 0.02
-"""On the same data, a resumed iterate has its old training error within this."""
 
 
 @dataclass(frozen=True)
@@ -140,18 +137,18 @@ def train(
     schedule: Schedule,
     class_names: list[str],
     callback: Callable[[Progress], None],
-    resume: Mapping[str, Tensor] | None,
+    resume: Mapping[str, Tensor],
 ) -> tuple[KeptIterate, list[dict[str, float]], list[dict[str, float]]]:
     """Run the rounds. Returns the kept iterate, and for each review its `SUMMARY` and what was `SPENT`."""
     state, done, history = trainer.init(), 0, torch.empty(0, len(SUMMARY), dtype=torch.float64)
     kept = KeptIterate(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
     spent = history.new_zeros(1, len(SPENT))
-    if resume is not None:
+    if resume:
         rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
         resume = rates | dict(resume)  # They are constants, which a checkpoint need not hold.
         state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
         done, history = int(resume["iteration"]), resume["history"][:-1]
-        spent = resume.get("spent", spent.expand(len(history) + 1, -1)).cpu()
+        spent = resume["spent"].cpu()
 
     started, steps, generations = None, range(0), dict[str, list[float]]()
     while True:
@@ -164,10 +161,6 @@ def train(
             seconds = distributed.broadcast(time.perf_counter() - started)
             spent = torch.cat([spent, spent[-1:] + spent.new_tensor([evaluations, seconds])])
         total = max(done, schedule.budget.total(done, *spent[-1].tolist()))
-        if resume is not None and done == resume["iteration"]:
-            then = float(resume["history"][-1, SUMMARY.index("error/train")])
-            if abs(then - scalars["error/train"]) > RESUME_TOLERANCE:
-                raise ValueError(OTHER_DATA)
         row = [{"iteration": done, **scalars}.get(name, torch.nan) for name in SUMMARY]
         history = torch.cat([history, history.new_tensor([row])])
 
@@ -191,6 +184,18 @@ def train(
 
 def has_many_samples(folds: Folds) -> bool:
     return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
+
+
+def finalists(candidates: list[FoldMaps], scores: list[float]) -> list[int]:
+    """The place of the map that validates best; and of a rival, if training may reverse their order.
+
+    A map that has learned to separate the classes leads early, and leaves training little to gain. Any other
+    gains about as much as the rest, so its lead holds.
+    """
+    best, *others = sorted(range(len(scores)), key=scores.__getitem__)
+    separates = [each.maps[0].SEPARATES_CLASSES for each in candidates]
+    rivals = [p for p in others if not separates[p] and scores[p] <= FINALIST_RATIO * scores[best]]
+    return [best, *rivals[:1]] if separates[best] and has_many_samples(candidates[best].folds) else [best]
 
 
 def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:

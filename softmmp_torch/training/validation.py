@@ -19,6 +19,7 @@ from softmmp_torch.decisions.familiarity import (
     fit_geometry,
 )
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.decisions.metrics import METRICS, Metric, tune_offsets
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 
@@ -91,14 +92,25 @@ def _measure(geometry: Geometry, scaling: Scaling, x: Tensor, classes: Tensor) -
     return torch.cat([placed(rows, scaling, predicted) for rows, predicted in parts]).float()
 
 
-def calibrate(chain: Chain, unseen: Unseen) -> None:
-    """Fit the chain's calibration and its familiarity's scale, in place."""
+def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
+    """Fit the chain's calibration, its familiarity's scale and the offsets that serve `metric`, in place.
+
+    Returns the metric after each generation of the offsets' search.
+    """
     decision, labels, weights = chain.decision, unseen.labels, unseen.weights
     shares = torch.zeros_like(decision.biases).index_add_(0, labels, weights / weights.mean()).log1p()
     covariates = torch.stack([shares, decision.log_class_weights, decision.biases], dim=1)
     calibration, biases = fit_calibration(unseen.scores, labels, weights, covariates)
     chain.decision = decision.replace(calibration=calibration, biases=biases)
-    chain.fit_scale(unseen.measures, chain.decision(unseen.scores), labels)
+    chain.fit_scale(unseen.measures, log_proba := chain.decision(unseen.scores), labels)
+    if metric == "error":
+        return []
+    log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in (log_proba, labels, weights))
+    offsets, history = tune_offsets(
+        metric if callable(metric) else METRICS[metric], log_proba, labels, weights, seed
+    )
+    chain.decision = chain.decision.replace(offsets=offsets.cpu())
+    return history
 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:

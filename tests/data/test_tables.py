@@ -206,7 +206,7 @@ def test_too_much_is_refused_before_the_body_is_parsed(name, monkeypatch):
     frame = pd.DataFrame(X * 100).add_prefix("c").assign(kind=Y * 100)
     (frame.to_csv if name == "t.csv" else frame.to_parquet)(name, index=False)
     monkeypatch.setattr(tables, "MAX_VALUES", 700)
-    monkeypatch.setattr(tables, "_without_totals", None)
+    monkeypatch.setattr(tables, "without_totals", None)
     with pytest.raises(ValueError, match="over the limit of 700"):
         read_labelled(Path(name), Query())
 

@@ -4,10 +4,9 @@ import torch
 from sklearn.datasets import make_blobs
 from sklearn.metrics import brier_score_loss, log_loss
 
-from softmmp_torch.data.folds import Folds, assign_folds
+from softmmp_torch.data.folds import Folds, assign_folds, brier_score
 from softmmp_torch.decisions.decision import calibrated_log_proba, fit_calibration
 from softmmp_torch.decisions.thresholds import rejection_curve
-from softmmp_torch.nn.brier import brier_score
 
 
 @pytest.fixture

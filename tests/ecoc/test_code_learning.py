@@ -9,12 +9,12 @@ from softmmp_torch.ecoc.designs import code_from_means
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
 from softmmp_torch.linalg import class_means
 from softmmp_torch.nn import neighbourhoods
-from softmmp_torch.nn.code_step import (
+from softmmp_torch.nn.code_learning import (
     CONFUSION_DECAY,
-    crowding_slope,
-    expectation_slope,
+    crowding_gradient,
+    expectation_gradient,
     regulariser,
-    regulariser_slope,
+    regulariser_gradient,
     step_code,
 )
 from softmmp_torch.nn.codes import check_code, hamming_distances, pair_distances
@@ -69,14 +69,14 @@ def test_equations_11_and_15_to_17_against_plain_loops():
     pairs = itertools.combinations(code, 2)
     assert regulariser(code) == pytest.approx(sum(math.log(math.dist(a, b)) for a, b in pairs))
     for k, j in itertools.product(range(6), range(5)):
-        assert expectation_slope(priors)[k, j] == pytest.approx((priors[k, 1 + j] - priors[k, 0]) / 2)
+        assert expectation_gradient(priors)[k, j] == pytest.approx((priors[k, 1 + j] - priors[k, 0]) / 2)
         wanted = sum(
             (math.dist(flipped(code[k], j), other) - math.dist(code[k], other))
             / 2
             / math.dist(code[k], other)
             for other in code[torch.arange(6) != k]
         )
-        assert regulariser_slope(code, code[k])[j] == pytest.approx(wanted, abs=1e-6)
+        assert regulariser_gradient(code, code[k])[j] == pytest.approx(wanted, abs=1e-6)
 
 
 @pytest.mark.parametrize("code", [make_code("one_per_class", 5), *(make_code("random", *s) for s in SHAPES)])
@@ -161,4 +161,4 @@ def test_the_crowding_slope_is_the_fall_in_the_chances_of_confusion():
         return sum(math.exp(-CONFUSION_DECAY * float((word != other).sum())) for other in code[1:])
 
     falls = [crowding(code[0]) - crowding(code[0] * flip) for flip in 1 - 2 * torch.eye(6)]
-    assert crowding_slope(code, code[0]).tolist() == pytest.approx(falls, abs=1e-5)
+    assert crowding_gradient(code, code[0]).tolist() == pytest.approx(falls, abs=1e-5)

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 from softmmp_torch import GradientFeatures
-from softmmp_torch.features.images.directions import direction_features
+from softmmp_torch.features.images.gradient import direction_features
 from softmmp_torch.features.images.normalization import moment_transform, resample
 
 extract = GradientFeatures(device="cpu").transform

@@ -11,8 +11,7 @@ from softmmp_torch.data.folds import Folds
 from softmmp_torch.maps import MapData
 from softmmp_torch.maps.binning import fit_ramps
 from softmmp_torch.maps.evidence import EvidenceMap
-from softmmp_torch.maps.kernel_ridge import fit_warp
-from softmmp_torch.maps.ridge_solvers import solve_exactly
+from softmmp_torch.maps.kernel_ridge import fit_warp, solve_exactly
 
 
 @pytest.fixture(scope="module")

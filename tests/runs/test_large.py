@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from softmmp_torch import load
 from softmmp_torch.data import streaming
 from softmmp_torch.data.samples import Query
-from softmmp_torch.data.sampling import draw_sample
 from softmmp_torch.data.shards import Shards, table_files
+from softmmp_torch.data.streaming import draw_sample
 from softmmp_torch.maps import network
 from softmmp_torch.runs.monitor import Monitor
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from softmmp_torch import load
-from softmmp_torch.runs.checkpoints import Checkpoints
+from softmmp_torch.runs import monitor
 
 TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
 STORED = Path(__file__).parents[1] / "stored"
@@ -156,8 +156,7 @@ def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, so
     np.savez("digits.npz", x=digits[0][:90], y=digits[1][:90] % 3)
     shutil.copytree(STORED / f"{run}-run", "run")
     with monkeypatch.context() as patch:  # It must also resume from the checkpoint that it writes itself.
-        patch.setattr(Checkpoints, "due", True)
-        patch.setattr(Checkpoints, "write", interrupted(Checkpoints.write))
+        patch.setattr(monitor, "write_checkpoint", interrupted(monitor.write_checkpoint))
         assert softmmp("train", "--resume", "run")[0] == 130
     status, _, errors = softmmp("train", "--resume", "run")
     place = "the network map at step 150" if run in ("v3-network", "v3-stream") else "at iteration 2"

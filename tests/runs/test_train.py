@@ -18,7 +18,7 @@ from softmmp_torch.cli import main
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import Request, compose, launch
-from softmmp_torch.runs.tensorboard import TensorBoardLogger, signals_deferred
+from softmmp_torch.runs.monitor import TensorBoardLogger
 from softmmp_torch.storage import folders
 from softmmp_torch.storage.folders import BUDGETS
 
@@ -177,15 +177,6 @@ def test_no_run_is_overwritten(softmmp, table, monkeypatch):
     assert len({folders.claim(None, "run") for _ in range(3)}) == 3
 
 
-def test_an_interrupt_waits_until_the_curves_are_written():
-    before, written = signal.signal(signal.SIGINT, signal.default_int_handler), []
-    with pytest.raises(KeyboardInterrupt), signals_deferred():
-        signal.raise_signal(signal.SIGINT)
-        written.append("curves")
-    signal.signal(signal.SIGINT, before)
-    assert written == ["curves"]
-
-
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, table):
     arguments = (
@@ -263,12 +254,9 @@ def test_a_feature_is_not_taken_for_the_label(softmmp):
     assert softmmp("train", "--data", "first.csv", "--label", "grape", "max_iter=0")[0] == 0
 
 
-def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
-    for process, steps in (9, range(5)), (1, range(3, 8)):
-        monkeypatch.setattr("os.getpid", lambda process=process: process)
-        with TensorBoardLogger(Path("run"), steps[0]).writer as writer:
-            for step in steps:
-                writer.add_scalar("curve", 1, step)
+def test_a_resume_within_the_second_keeps_its_curve():
+    for steps in range(5), range(3, 8):
+        TensorBoardLogger(Path("run"), steps[0]).log_curves({"curve": list(steps)}, steps[0])
     assert [event.step for event in events("run").Tensors("curve")] == list(range(8))
 
 
@@ -276,7 +264,7 @@ def test_a_resume_within_the_second_keeps_its_curve(monkeypatch):
     ("step", "kept"),
     [
         ("builtins.print", "metrics.json"),
-        ("softmmp_torch.runs.checkpoints.write_archive", "config.yaml"),
+        ("softmmp_torch.storage.checkpoint.write_archive", "config.yaml"),
         ("softmmp_torch.reports.figures.save_all", "model.safetensors"),
     ],
 )

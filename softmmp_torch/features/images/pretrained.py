@@ -66,12 +66,12 @@ class PretrainedFeatures(Encoder):
 
     @cached_property
     def backbone_(self) -> Backbone:
-        check_number("size", self.size, whole=True, least=8, most=2048, words=[None])
+        check_number("size", self.size, integer=True, min=8, max=2048, allow=[None])
         return load_backbone(self.backbone, self.size, self.square_crop)
 
     @default_torch_state()
     def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
-        check_number("batch_size", self.batch_size, whole=True, least=1)
+        check_number("batch_size", self.batch_size, integer=True, min=1)
         if not are_images(X):
             raise ValueError(
                 f"This model was trained on images, but was given the shape {list(np.shape(X))}."

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import BOOLEANS, GAPS, as_text
+from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
-from softmmp_torch.features.tables.number import marks_gaps
+from softmmp_torch.features.tables.number import can_learn_missing
 from softmmp_torch.states import FittedModule
 
 MAX_ONE_HOT = 64
@@ -27,7 +27,7 @@ UNSEEN = -1
 
 @dataclass(frozen=True)
 class Category(ColumnKind):
-    """A category is its text. "" stands for the gaps, if there were enough of them to learn from."""
+    """A category is its text. "" stands for the missing, if there were enough of them to learn from."""
 
     NAME = "category"
 
@@ -45,10 +45,10 @@ class Category(ColumnKind):
     @classmethod
     def fit(cls, column: Column) -> Self:
         places, cells = column.distinct
-        counts, gaps = Counter[str](), {""} if column.is_declared_category else GAPS
+        counts, missing = Counter[str](), {""} if column.is_declared_category else MISSING
         for text, count in zip(map(as_text, cells), np.bincount(places).tolist(), strict=False):
-            counts["" if text in gaps else text] += count
-        if not marks_gaps(counts[""], len(places)):
+            counts["" if text in missing else text] += count
+        if not can_learn_missing(counts[""], len(places)):
             del counts[""]
         names = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
         if len(names) <= MAX_ONE_HOT:
@@ -63,12 +63,21 @@ class Category(ColumnKind):
     def parse(self, column: Column) -> Parsed:
         return column.parse_each(self._place)
 
+    @property
+    def suffixes(self) -> list[str]:
+        return [*(f"_{name}" for name in self.categories), "[other]", "[number]"][: self.width]
+
+    def remarks(self, column: Column) -> dict[str, int]:
+        return {
+            "Some cells hold values that training never saw": int((self.parse(column)[0] == UNSEEN).sum())
+        }
+
     def _place(self, cell: Any) -> float:
         text = value_text(as_text(cell)) if self.by_value else as_text(cell)
         if text in self._places:
             return self._places[text]
-        if text in GAPS:
-            return self._gap
+        if text in MISSING:
+            return self._missing
         loose = _loose(text)
         if not isinstance(cell, str) and loose not in self._alike:  # It may have lost its leading zeros.
             return self._padded.get(loose, UNSEEN)
@@ -87,14 +96,16 @@ class Category(ColumnKind):
         return _unique_places([value_text(category) for category in self._places])
 
     @property
-    def _gap(self) -> float:
+    def _missing(self) -> float:
         return self._places.get("", UNSEEN if self.by_value else np.nan)
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        counts, gaps = torch.tensor([(len(each.categories), each._gap) for each in columns], device="cpu").T
-        return OneHot(sources=sources, places=places, gaps=gaps, counts=counts)
+        counts, missing = torch.tensor(
+            [(len(each.categories), each._missing) for each in columns], device="cpu"
+        ).T
+        return OneHot(sources=sources, places=places, missing=missing, counts=counts)
 
     def invert(self, features: Tensor) -> Tensor:
         places = features[:, : len(self.categories) + 1].argmax(1)
@@ -114,12 +125,12 @@ class OneHot(FittedModule):
     sources: Tensor
     """`[features]`: the column of each."""
     places: Tensor
-    gaps: Tensor
+    missing: Tensor
     """`[columns]`: the place that NaN stands for."""
     counts: Tensor
 
     def forward(self, numbers: Tensor) -> Tensor:
-        x = torch.where(numbers.isnan(), self.gaps.to(numbers.dtype), numbers)[:, self.sources]
+        x = torch.where(numbers.isnan(), self.missing.to(numbers.dtype), numbers)[:, self.sources]
         counts = self.counts.to(x.dtype)[self.sources]
         is_other = (x < 0) | (x >= counts) | (x != x.round())
         flags = (torch.where(is_other, counts, x) == self.places).to(x.dtype)
@@ -139,8 +150,8 @@ def _unique_places(keys: list[str]) -> dict[str, int]:
 
 def value_text(text: str) -> str:
     """One spelling for each number and each boolean, and "" for a gap."""
-    if text in GAPS or text.lower() in BOOLEANS:
-        return "" if text in GAPS else f"{BOOLEANS[text.lower()]:g}"
+    if text in MISSING or text.lower() in BOOLEANS:
+        return "" if text in MISSING else f"{BOOLEANS[text.lower()]:g}"
     if whole := re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text := text.replace("\N{MINUS SIGN}", "-")):
         return whole[1] + whole[2]
     try:

@@ -3,15 +3,18 @@
 import datetime
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-GAPS = {"", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
+MISSING = {"", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 """What pandas takes for a gap, and ARFF's mark. A file and its DataFrame must agree on these."""
-GAPS_AMONG_NUMBERS = {gap.lower() for gap in GAPS} | set("- -- \N{EN DASH} . n.a. missing unknown".split())  # noqa: SIM905
+MISSING_AMONG_NUMBERS = set(map(str.lower, MISSING))
+MISSING_AMONG_NUMBERS |= {"-", "--", "\N{EN DASH}", ".", "n.a.", "missing", "unknown"}
 """In any case. Among categories these are values like any other."""
 BOOLEANS = {"true": 1.0, "false": 0.0}
 
@@ -64,7 +67,7 @@ def read_number(cell: Any) -> Reading | None:
         return Reading(100 * cell.share, 100 * cell.share, "%")
     if isinstance(cell, datetime.timedelta | np.timedelta64):
         cell = pd.Timedelta(cell).total_seconds()
-    if isinstance(cell, Real):
+    if isinstance(cell, Real | Decimal):
         return Reading(float(cell), float(cell))
     text = as_text(cell).replace("\N{MINUS SIGN}", "-")
     if text.lower() in BOOLEANS or text.lower().lstrip("+-") in ("inf", "infinity"):
@@ -94,6 +97,10 @@ def same_unit(unit: str) -> str:
 def looks_numeric(cell: Any) -> bool:
     """Whether it is a number with at most a sign for a unit, which no header would be."""
     if not isinstance(cell, str):
-        return isinstance(cell, Real | Percent)
+        return isinstance(cell, Real | Decimal | Percent)
     match = NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-"))
     return match is not None and not any(map(str.isalpha, match["after"] or ""))
+
+
+def is_number_type(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)

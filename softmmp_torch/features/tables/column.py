@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -10,12 +11,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from pandas.api import types
 from pyarrow import compute
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Reading, as_text, read_number
+from softmmp_torch.features.tables.cells import (
+    MISSING,
+    MISSING_AMONG_NUMBERS,
+    Reading,
+    as_text,
+    is_number_type,
+    read_number,
+)
 
 Parsed = tuple[np.ndarray, dict[int, str]]
 """A float for each cell, with NaN for a gap; and what is wrong with the bad cells, by position."""
@@ -58,7 +65,7 @@ class Column:
         """Each row's place in a list of the distinct cells. That list ends with "", for the gaps."""
         try:
             places, cells = self.cells.array.factorize()
-        except TypeError:  # Lists and the like have no hash.
+        except (TypeError, NotImplementedError):  # Lists and the like have no hash.
             places, cells = self.cells.map(str).array.factorize()
         values = np.asarray(cells)
         return places % (len(cells) + 1), [*(values if values.dtype.kind == "f" else cells.tolist()), ""]
@@ -68,22 +75,43 @@ class Column:
         """How often each cell occurs, gaps aside."""
         places, cells = self.distinct
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
-        return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in GAPS_AMONG_NUMBERS})
+        return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS})
+
+    @cached_property
+    def first(self) -> Any:
+        """The first cell that is not missing, or None."""
+        return next(iter(self.cells[self.cells.notna()][:1]), None)
+
+    @cached_property
+    def array(self) -> pa.ChunkedArray | None:
+        """The cells in Arrow, if they have one type. Text is `large_string`."""
+        try:
+            array = pa.array(self.cells, from_pandas=True)
+        except (pa.ArrowException, UnicodeError, OverflowError, TypeError, ValueError):
+            return None
+        array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        return array.cast(pa.large_string() if kind in (pa.string(), pa.string_view(), pa.null()) else kind)
+
+    @property
+    def is_text(self) -> bool:
+        return self.array is not None and self.array.type == pa.large_string()
 
     @cached_property
     def plain(self) -> np.ndarray | None:
-        """The numbers, if all the cells are numbers or plain text that can be read in one way only."""
-        if types.is_numeric_dtype(self.cells):
+        """The numbers, if the cells are typed as numbers, or are text that can be read in one way only."""
+        if self.cells.dtype.kind in "biuf":
             return self.cells.to_numpy(np.float64, na_value=np.nan)
-        try:
-            texts = pa.array(self.cells, pa.large_string(), from_pandas=True)
-            compute.cast(compute.filter(first := texts[:100], compute.invert(_is_gap(first))), pa.float64())
-            numbers = compute.cast(compute.if_else(_is_gap(texts), None, texts), pa.float64())
-        except (pa.ArrowException, UnicodeError):
+        if (texts := self.array) is None or not (self.is_text or is_number_type(texts.type)):
+            return None
+        if not self.is_text:  # A decimal's digits give the nearest float, and Arrow's division does not.
+            exact = texts.cast(pa.string()) if pa.types.is_decimal(texts.type) else texts
+            return exact.cast(pa.float64(), safe=False).to_numpy()
+        if _as_floats(first := texts[:100]) is None or (numbers := _as_floats(texts)) is None:
             return None
         proofs = compute.match_substring_regex(first, r"\.(\d\d?|\d{4,})$|^-?0\.").to_pylist().count(True)
         unmarked = proofs < 2 and not compute.any(compute.match_substring(texts, ".")).as_py()
-        return numbers.to_numpy(zero_copy_only=False) if proofs >= 2 or unmarked else None
+        return numbers if proofs >= 2 or unmarked else None
 
     @cached_property
     def readings(self) -> dict[Any, Reading]:
@@ -102,8 +130,7 @@ class Column:
     def decimal(self) -> str | None:
         """The decimal mark that the column's own text clearly shows."""
         if self.plain is not None:
-            is_text = not types.is_numeric_dtype(self.cells)
-            return "." if is_text and (np.modf(self.plain)[0] > 0).any() else None
+            return "." if self.is_text and (np.modf(self.plain)[0] > 0).any() else None
         mark, other = sorted(".,", key=self.marks.__getitem__, reverse=True)
         proofs, ambiguous = self.marks[mark], self.marks["?"]
         enough = proofs >= max(min(2, ambiguous), ambiguous / AMBIGUOUS_PER_PROOF, self.marks[other] + 1)
@@ -122,8 +149,14 @@ class Column:
         return numbers[places], {row: complaints[places[row]] for row in wrong}
 
 
-def _is_gap(texts: pa.Array) -> pa.Array:
-    return compute.is_in(texts, pa.array(sorted(GAPS), pa.large_string()))
+def _as_floats(texts: pa.ChunkedArray) -> np.ndarray | None:
+    for marks in [], sorted(MISSING):  # Looking for the marks of missing values takes as long as the parsing.
+        is_missing = compute.is_in(texts, pa.array(marks, pa.large_string())) if marks else None
+        with suppress(pa.ArrowInvalid):
+            return (
+                (compute.if_else(is_missing, None, texts) if marks else texts).cast(pa.float64()).to_numpy()
+            )
+    return None
 
 
 @dataclass(frozen=True)
@@ -156,8 +189,22 @@ class ColumnKind:
     def width(self) -> int:
         return len(self.roles)
 
+    @property
+    def suffixes(self) -> list[str]:
+        """What follows the column's name in the name of each feature."""
+        return [""] if self.width == 1 else [f"[{place}]" for place in range(self.width)]
+
+    @property
+    def inputs(self) -> int:
+        """How many numbers `parse` makes of a cell."""
+        return 1
+
     def parse(self, column: Column) -> Parsed:
         raise NotImplementedError
+
+    def remarks(self, column: Column) -> dict[str, int]:
+        """What a user should be told of these cells, and of how many of them."""
+        return {}
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:

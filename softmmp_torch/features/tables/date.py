@@ -5,20 +5,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from dateutil import parser
-from pandas.api import types
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, as_text
+from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
-from softmmp_torch.features.tables.number import marks_gaps
+from softmmp_torch.features.tables.number import can_learn_missing
 from softmmp_torch.states import FittedModule
 
 PERIODS = {"hour": 1.0, "weekday": 7.0, "season": 365.2425}
@@ -34,16 +34,23 @@ TIMESTAMP = re.compile(
     rf"(?i){CLOCK}|([a-z]{{3,9}},? )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d)"
     rf"|\d\d?\.?[- ]{MONTH}[- ](\d{{4}}|\d\d)|{MONTH} \d\d?,? \d{{4}})(,?[ t]{CLOCK}\s?([-+]\d\d:?(\d\d)?)?)?"
 )
-TIME_NAME = re.compile(r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch|at)([\W_].*)?")
-UNITS_PER_DAY = 86_400, 86_400_000
-"""Of Unix time, in seconds and in milliseconds."""
+TIME_NAME = re.compile(
+    r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch)([\W_].*)?|.+[\W_]at([\W_](utc|[mun]?s))?"
+)
+OFFSET = re.compile(r"(?i):\d\d\S*?\s?(?:[ap]m\s?)?(z|utc|gmt|([-+])(\d\d):?(\d\d)?)$")
+VERSION = re.compile(r"(\d\.\d\d?|\d\d?\.\d)\.\d\d")
+"""Such as 1.1.10, which is a date only if other cells show that the day comes first."""
+SHORT_DATE = re.compile(r"(\d\d)([-/.])(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])\b")
+"""Such as 24-02-10, which may start with the year."""
+UNITS_PER_DAY = 86_400 * 1000 ** np.arange(4)
+"""Unix time is in seconds, milliseconds, microseconds or nanoseconds. Until 2243, its size tells which."""
 UNIX_DAYS = 7305, 25_567
 """From 1990 to 2040."""
 
 
 @dataclass(frozen=True)
 class Date(ColumnKind):
-    """A cell is parsed to the days since 1970, on its own clock: a time zone is not converted."""
+    """A cell is parsed to the days since 1970, on the clock that training had."""
 
     NAME = "date"
 
@@ -51,31 +58,50 @@ class Date(ColumnKind):
     day_first: bool | None = None
     """In a spelling such as 01/02/2024, if training had it."""
     per_day: int | None = None
-    """For Unix time."""
-    gaps: bool = False
+    """The unit of Unix time in training, if the column is such."""
+    marks_missing: bool = False
+    zone: str | None = None
+    """The one time zone that training had. Later times are converted to it."""
+    offsets: list[str] | None = None
+    """Where training had several offsets from UTC, each cell stays on its own clock. A new one is refused."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
         if column.plain is not None:
-            days = column.plain[~np.isnan(column.plain)] if TIME_NAME.fullmatch(column.name) else np.zeros(1)
-            fits = (
-                u
-                for u in UNITS_PER_DAY
-                if days.size and UNIX_DAYS[0] < days.min() / u <= days.max() / u < UNIX_DAYS[1]
-            )
-            return cls([], per_day=unit)._with_cycles(column) if (unit := next(fits, None)) else None
-        if not types.is_datetime64_any_dtype(column.cells):
-            dates = sum(n for cell, n in column.counts.items() if TIMESTAMP.fullmatch(as_text(cell)))
-            if column.is_declared_category or dates <= MIN_DATE_SHARE * column.counts.total():
-                return None
+            unit = unix_unit(column.plain) if TIME_NAME.fullmatch(column.name) else None
+            return cls([], per_day=unit, zone="UTC")._with_cycles(column) if unit else None
+        if column.is_declared_category:
+            return None
+        if _moments(column) is not None:
+            return cls([], zone=getattr(getattr(column.array, "type", None), "tz", None))._with_cycles(column)
+        texts = [as_text(cell) for cell in column.counts]
+        dates = sum(
+            n for text, n in zip(texts, column.counts.values(), strict=True) if TIMESTAMP.fullmatch(text)
+        )
+        if dates <= MIN_DATE_SHARE * column.counts.total():
+            return None
         orders = _orders(column)
-        if orders[None] and not (orders[True] or orders[False]):
-            example = next(text for text in map(as_text, column.counts) if DAY_AND_MONTH.match(text))
+        if any(map(VERSION.fullmatch, texts)) and (orders[False] or not orders[True]):
+            return None
+        in_doubt = "the day or the month" if orders[None] and not (orders[True] or orders[False]) else None
+        if doubt := "the year or the day" if cls.may_start_with_year(texts) else in_doubt:
+            example = next(filter(DAY_AND_MONTH.match, texts))
             raise ValueError(
-                f"In column {column.name!r}, {example!r} may start with the day or the month. "
+                f"In column {column.name!r}, {example!r} may start with {doubt}. "
                 "Write the dates as 2024-01-31, or give the column to --ignore."
             )
-        return cls([], orders[True] >= orders[False] if orders else None)._with_cycles(column)
+        kind = cls([], orders[True] >= orders[False] if orders else None)
+        offsets = sorted(set(map(_offset, filter(TIMESTAMP.fullmatch, texts))))
+        if len(offsets) > 1:
+            return replace(kind, offsets=offsets)._with_cycles(column)
+        return replace(kind, zone=offsets[0] or None)._with_cycles(column)
+
+    @staticmethod
+    def may_start_with_year(texts: list[str]) -> bool:
+        """Whether all can, and their first number does not vary far more than their last, as days would."""
+        matches = [SHORT_DATE.match(text) for text in texts if DAY_AND_MONTH.match(text)]
+        firsts, lasts = ({match[place] for match in matches if match} for place in (1, 4))
+        return bool(matches) and all(matches) and len(firsts) < 2 * len(lasts)
 
     def _with_cycles(self, column: Column) -> Self | None:
         days, _ = self.parse(column)
@@ -83,32 +109,47 @@ class Date(ColumnKind):
         span = np.ptp(known) + 1 if known.size else 0
         cycles = [name for name, period in PERIODS.items() if span >= MIN_COVERED * period]
         cycles = cycles if (known % 1).any() else cycles[1:]
-        gaps = marks_gaps(len(days) - len(known), len(days))
-        return type(self)(cycles, self.day_first, self.per_day, gaps) if cycles else None
+        missing = can_learn_missing(len(days) - len(known), len(days))
+        return replace(self, cycles=cycles, marks_missing=missing) if cycles else None
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.AUXILIARY] * (2 * len(self.cycles) + self.gaps)
+        return [Role.AUXILIARY] * (2 * len(self.cycles) + self.marks_missing)
+
+    @property
+    def suffixes(self) -> list[str]:
+        return [*(f"_{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")), "_missing"][
+            : self.width
+        ]
 
     def parse(self, column: Column) -> Parsed:
         if self.per_day and column.plain is not None:
-            return column.plain / self.per_day, {}
-        if types.is_datetime64_any_dtype(column.cells):
-            return ((column.cells.dt.tz_localize(None) - EPOCH) / pd.Timedelta(days=1)).to_numpy(
+            return self.unix_days(column.plain), {}
+        moments = _moments(column)
+        if moments is not None and not self.offsets and (moments.dt.tz or not self.zone or self.per_day):
+            if self.zone and moments.dt.tz:
+                moments = moments.dt.tz_convert(self.zone)
+            return ((moments.dt.tz_localize(None) - EPOCH) / pd.Timedelta(days=1)).to_numpy(
                 float, na_value=np.nan
             ), {}
         orders, day_first = _orders(column), self.day_first
         if day_first is None or orders[not day_first] > max(1, orders[day_first]):  # Another spelling.
             proven = [order for order in (True, False) if orders[order]]
             day_first = proven[0] if len(proven) == 1 else None
-        return column.parse_each(lambda cell: self._days(as_text(cell), day_first))
+        year_first = self.day_first is None and self.may_start_with_year(list(map(as_text, column.counts)))
+        return column.parse_each(lambda cell: self._days(as_text(cell), day_first, year_first))
 
-    def _days(self, text: str, day_first: bool | None) -> float:
-        if text.lower() in GAPS_AMONG_NUMBERS:
+    def unix_days(self, times: Any) -> Any:
+        return times / UNITS_PER_DAY[np.searchsorted(100_000 * UNITS_PER_DAY[:-1], np.abs(times))]
+
+    def _days(self, text: str, day_first: bool | None, year_in_doubt: bool) -> float:
+        if text.lower() in MISSING_AMONG_NUMBERS:
             return np.nan
         if self.per_day and text.isdecimal():
-            return int(text) / self.per_day
+            return self.unix_days(float(text))
         if numbers := DAY_AND_MONTH.match(text):
+            if year_in_doubt:
+                raise ValueError(f"{text!r} may start with the year or the day")
             if (
                 (order := _order(numbers)) is None
                 and day_first is None
@@ -123,6 +164,13 @@ class Date(ColumnKind):
             moment = _moment(text, bool(numbers and (day_first or order)))
         except (ValueError, OverflowError):
             raise ValueError(f"{text[:40]!r} is not a date or a time") from None
+        if self.zone and moment.tzinfo:
+            moment = pd.Timestamp(moment).tz_convert(self.zone).to_pydatetime()
+        elif (self.zone and not self.per_day) or (self.offsets and _offset(text) not in self.offsets):
+            had = self.zone or ", ".join(filter(None, self.offsets or ()))
+            raise ValueError(
+                f"{text!r} has no time zone that training had ({had}), so its hour cannot be told"
+            )
         return (moment.replace(tzinfo=None) - EPOCH) / datetime.timedelta(days=1)
 
     @classmethod
@@ -131,7 +179,7 @@ class Date(ColumnKind):
         periods = [
             p
             for each in columns
-            for p in [*np.repeat([PERIODS[c] for c in each.cycles], 2), *[0.0] * each.gaps]
+            for p in [*np.repeat([PERIODS[c] for c in each.cycles], 2), *[0.0] * each.marks_missing]
         ]
         return Circles(
             sources=sources,
@@ -144,7 +192,7 @@ class Date(ColumnKind):
         return days if "hour" in self.cycles else days.round()
 
     def metadata(self) -> dict[str, Any]:
-        return {"units": "days since 1970-01-01"}
+        return {"units": "days since 1970-01-01"} | ({"zones": self.zone} if self.zone else {})
 
     def summary(self) -> str:
         return f"Dates ({', '.join(self.cycles)})"
@@ -164,11 +212,39 @@ class Circles(FittedModule):
         return torch.where(periods > 0, waves.masked_fill(days.isnan(), 0), days.isnan().to(days.dtype))
 
 
+def unix_unit(times: np.ndarray) -> int | None:
+    """The unit in which all these numbers are plausible as Unix time, if there is one."""
+    days = times[~np.isnan(times), None] / UNITS_PER_DAY
+    fits = UNITS_PER_DAY[((UNIX_DAYS[0] < days) & (days < UNIX_DAYS[1])).all(0)]
+    return int(fits[0]) if len(fits) == 1 else None
+
+
+def _moments(column: Column) -> pd.Series | None:
+    """The cells as timestamps, if they are typed as dates, or are ISO 8601 without a zone."""
+    if isinstance(column.cells.dtype, pd.PeriodDtype):
+        return column.cells.dt.to_timestamp()
+    array = column.array
+    if array is None or not (
+        column.is_text or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
+    ):
+        return None
+    try:
+        return array.cast(pa.timestamp("us", getattr(array.type, "tz", None)), safe=False).to_pandas()
+    except pa.ArrowInvalid:
+        return None
+
+
+def _offset(text: str) -> str:
+    """A cell's offset from UTC, as in "+09:00"; or "" if it has none."""
+    found = OFFSET.search(text)
+    return f"{found[2] or '+'}{found[3] or '00'}:{found[4] or '00'}" if found else ""
+
+
 def _moment(text: str, day_first: bool) -> datetime.datetime:
     try:
         return datetime.datetime.fromisoformat(text)
     except ValueError:
-        return parser.parse(text, default=EPOCH, dayfirst=day_first, ignoretz=True)
+        return parser.parse(text, default=EPOCH, dayfirst=day_first)
 
 
 def _order(numbers: re.Match[str]) -> bool | None:
@@ -179,7 +255,7 @@ def _order(numbers: re.Match[str]) -> bool | None:
 def _orders(column: Column) -> Counter[bool | None]:
     """How many cells prove each order. Under None are those that would change with it."""
     orders = Counter[bool | None]()
-    for cell, count in ({} if types.is_datetime64_any_dtype(column.cells) else column.counts).items():
+    for cell, count in column.counts.items():
         if (numbers := DAY_AND_MONTH.match(as_text(cell))) and int(numbers[1]) != int(numbers[3]):
             orders[_order(numbers)] += count
     return orders

@@ -1,7 +1,9 @@
 """`TableEncoder`: numbers, categories, dates and text in, one row of features out."""
 
+import itertools
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, Self, cast
 
@@ -10,18 +12,20 @@ import pandas as pd
 import torch
 from pandas.api import types
 from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_limit, listed, warn
-from softmmp_torch.features.encoder import Encoder, Graph, Role, as_numpy, as_tensor
+from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, warn_of
 from softmmp_torch.features.layout import Layout, find_column
-from softmmp_torch.features.tables.category import UNSEEN, Category
+from softmmp_torch.features.tables.category import Category
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
+from softmmp_torch.features.tables.frames import as_table, is_texts
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.registry import choose_kind, column_kind_named
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
+from softmmp_torch.features.tables.vector import Vector
 
 MAX_VALUE = 1e300
 DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -63,7 +67,6 @@ class TableEncoder(Encoder):
 
     layout_: Layout
     columns_: list[ColumnKind]
-    choose_kind = staticmethod(choose_kind)
 
     def __init__(
         self,
@@ -82,27 +85,35 @@ class TableEncoder(Encoder):
         self.cache = cache
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self.detect(X)
+        return self.detect(X).learn(X)
+
+    def learn(self, X: Any) -> Self:
+        """The slow part of `fit`: each text column's n-grams, or its model."""
         for place, column in self._columns_of(Text, X):
             self.columns_[place] = cast(Text, self.columns_[place]).learn(column, self.text_model)
         if self.text_model and not any(isinstance(kind, Text) for kind in self.columns_):
             raise ValueError("There is a text model, but no column was taken for text. Name one with --text.")
         self.module_ = TableModule(self._used)
+        warn_of(self.remarks(X, Text))
         return self
 
-    def detect(self, X: Any) -> Self:
+    def detect(self, X: Any, choose: Callable[[Column, Any], ColumnKind] = choose_kind) -> Self:
         """The quick part of `fit`: decide each column's kind."""
         check_choice("decimal", self.decimal, (None, *DECIMAL_MARKS))
         table = as_table(X)
         self.layout_ = layout = Layout.of(table)
-        wanted = {0: Text} | self._wanted() if _is_texts(X) else self._wanted()
+        wanted = {0: Text} | self._wanted() if is_texts(X) else self._wanted()
         if isinstance(table, pd.DataFrame) or wanted:
             columns = self._columns(table, range(table.shape[1]))
-            self.columns_ = [self.choose_kind(column, wanted.get(i)) for i, column in enumerate(columns)]
+            self.columns_ = [choose(column, wanted.get(i)) for i, column in enumerate(columns)]
         else:
-            gaps = np.zeros(table.shape[1]) if sparse.issparse(table) else np.isnan(table).sum(0)
-            by_gaps = {n: self._array_kind(n, table.shape[0]) for n in set(gaps.tolist())}
-            self.columns_ = [by_gaps[count] for count in gaps.tolist()]
+            # An array's columns are all numbers, which differ only in how many are missing.
+            missing = [0] * table.shape[1] if sparse.issparse(table) else np.isnan(table).sum(0).tolist()
+            stand_ins = {
+                n: pd.Series(np.where(np.arange(table.shape[0]) < n, np.nan, 0.5)) for n in set(missing)
+            }
+            kinds = {count: choose(Column("", cells), Number) for count, cells in stand_ins.items()}
+            self.columns_ = [kinds[count] for count in missing]
 
         unused = {i: kind.reason for i, kind in enumerate(self.columns_) if isinstance(kind, Unused)}
         reasons = "; ".join(f"{layout.describe(i)} ({reason})" for i, reason in list(unused.items())[:12])
@@ -116,49 +127,74 @@ class TableEncoder(Encoder):
         return self
 
     def parse(self, X: Any) -> np.ndarray:
-        """`[rows, columns in use]`: one number for each cell, which is what the ONNX graph takes."""
-        table = self.layout_.select(as_table(X))
-        faults, used = dict[int, str](), self.layout_.used
+        """`[rows, inputs]`: each cell's number, or an embedding's numbers, as the ONNX graph takes them."""
+        check_is_fitted(self, "columns_")
+        table, faults, used = self._table(X), dict[int, str](), self.layout_.used
         if all(type(kind) is Number and kind.bare for kind in self._used) and _is_numeric(table):
             numbers = _as_floats(table)
         else:
-            numbers, forgiven = np.empty(table.shape, order="F"), self._wanted()
-            for place, (column, cells) in enumerate(zip(used, self._columns(table, used), strict=True)):
-                numbers[:, place], wrong = self.columns_[column].parse(cells)
-                if forgiven.get(column) is not Number:
+            parts, forgiven = [], self._wanted()
+            for place, column in zip(used, self._columns(table, used), strict=True):
+                values, wrong = self.columns_[place].parse(column)
+                parts.append(np.transpose(values))
+                if forgiven.get(place) is not Number:
                     faults = {
-                        r: f"{self.layout_.describe(column)}: {why}" for r, why in wrong.items()
+                        row: f"{self.layout_.describe(place)}: {why}" for row, why in wrong.items()
                     } | faults
+            numbers = np.vstack(parts, dtype=float).T
         for row, place in np.argwhere(np.abs(numbers) > np.float64(MAX_VALUE)).tolist():
-            name = self.layout_.describe(used[place])
+            name = self.layout_.describe(np.repeat(used, [kind.inputs for kind in self._used])[place])
             faults.setdefault(row, f"{name}: {numbers[row, place]} is beyond ±{MAX_VALUE:g}")
         if faults:
             raise BadCells(faults, getattr(table, "index", range(len(numbers))))
         return numbers
 
     def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
-        numbers = as_tensor(self.parse(X))
-        check_limit("values, each category's included", len(numbers) * self.width, MAX_VALUES)
-        features = self.module_(numbers)
-        for place, column in self._columns_of(Text, X):
-            if (vectors := cast(Text, self.columns_[place]).embed(column, self.cache, device)) is not None:
-                first = sum(kind.width for kind in self.columns_[:place])
-                features[:, first : first + vectors.shape[1]] = vectors
-        return (features.float() if self.shared_units else features).to(device)[None]
+        return next(self._slices(X, sys.maxsize, device))[None]
 
-    def unseen(self, X: Any) -> Counter[str]:
-        """By column, how many cells hold a category that training never saw."""
-        parsed = (
-            (column.name, self.columns_[i].parse(column)[0]) for i, column in self._columns_of(Category, X)
+    def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
+        return super().encode_slices(X, step, device) if self.is_users_own else self._slices(X, step, device)
+
+    def _slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
+        """Whole columns are parsed, as they tell their spelling. The wider features come in slices."""
+        numbers, texts = self.parse(X), self._columns_of(Text, X)
+        check_limit("values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES)
+        for rows in (slice(first, first + step) for first in range(0, len(numbers), step)):
+            features = self.module_(as_tensor(numbers[rows]))
+            for place, column in texts:
+                kind, first = (
+                    cast(Text, self.columns_[place]),
+                    sum(each.width for each in self.columns_[:place]),
+                )
+                if (
+                    vectors := kind.embed(Column(column.name, column.cells.iloc[rows]), self.cache, device)
+                ) is not None:
+                    features[:, first : first + kind.width] = vectors
+            yield (features.float() if self.shared_units else features).to(device)
+
+    def remarks(self, X: Any, kind: Any = Category | Text) -> Counter[tuple[str, str]]:
+        columns = self._columns_of(kind, X)
+        return +Counter(
+            {(remark, c.name): n for i, c in columns for remark, n in self.columns_[i].remarks(c).items()}
         )
-        return +Counter({name: int((places == UNSEEN).sum()) for name, places in parsed})
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """A name for each feature, as in `size`, `size_missing`, `colour_red` and `when_hour_sin`."""
+        check_is_fitted(self, "columns_")
+        names = self.layout_.names or (input_features if input_features is not None else [])
+        pairs = (
+            (names[i] if len(names) else f"x{i}", suffix)
+            for i, kind in enumerate(self.columns_)
+            for suffix in kind.suffixes
+        )
+        return np.array([f"{name}{suffix}" for name, suffix in pairs], dtype=object)
 
     def roles(self) -> list[Role]:
         return [role for kind in self.columns_ for role in kind.roles]
 
     @property
     def shared_units(self) -> bool:
-        return all(isinstance(kind, Text | Unused) for kind in self.columns_)
+        return all(isinstance(kind, Text | Vector | Unused) for kind in self.columns_)
 
     def plain_parameters(self) -> dict[str, Any]:
         return super().plain_parameters() | {"cache": None}
@@ -179,6 +215,7 @@ class TableEncoder(Encoder):
 
     def summary(self) -> list[str]:
         """What was made of the columns, a line for each kind."""
+        check_is_fitted(self, "columns_")
         lines: dict[str, list[str]] = {}
         for column, kind in enumerate(self.columns_):
             lines.setdefault(kind.summary(), []).append(self.layout_.name(column))
@@ -187,13 +224,16 @@ class TableEncoder(Encoder):
     def graph(self) -> Graph:
         def sample(features: Tensor) -> tuple[Tensor, Tensor]:
             parts = zip(self._used, features.split([kind.width for kind in self._used], 1), strict=True)
-            numbers = torch.stack([kind.invert(part).double() for kind, part in parts], dim=1)
+            numbers = torch.column_stack([kind.invert(part).double() for kind, part in parts])
             numbers[-len(numbers) // 8 :].fill_diagonal_(torch.nan)
             return numbers, self.module_(numbers)
 
         names = [self.layout_.name(column) for column in self.layout_.used]
-        description: dict[str, Any] = {"columns": names, "categories": {}}
+        description: dict[str, Any] = {"columns": [], "categories": {}}
         for name, kind in zip(names, self._used, strict=True):
+            description["columns"] += (
+                [name] if kind.inputs == 1 else [name + suffix for suffix in kind.suffixes]
+            )
             for key, value in kind.metadata().items():
                 description.setdefault(key, {})[name] = value
         return Graph(self.module_, description, sample)
@@ -215,19 +255,19 @@ class TableEncoder(Encoder):
     def _used(self) -> list[ColumnKind]:
         return [kind for kind in self.columns_ if not isinstance(kind, Unused)]
 
-    def _array_kind(self, gaps: int, rows: int) -> ColumnKind:
-        """An array's columns are all numbers, which differ only in their count of gaps."""
-        return self.choose_kind(Column("", pd.Series(np.where(np.arange(rows) < gaps, np.nan, 0.5))), Number)
+    def _table(self, X: Any) -> Any:
+        """The columns in use, in the order of training."""
+        return self.layout_.select(as_table(X, self.layout_.names or ()))
 
     def _columns(self, table: Any, places: Sequence[int]) -> list[Column]:
         """`places` are those in the training table."""
         whole, cells = Table(stated_decimal=DECIMAL_MARKS.get(self.decimal or "")), _as_frame(table).items()
         return [whole.add(self.layout_.name(i), each) for i, (_, each) in zip(places, cells, strict=True)]
 
-    def _columns_of(self, kind: type[ColumnKind], X: Any) -> list[tuple[int, Column]]:
+    def _columns_of(self, kind: Any, X: Any) -> list[tuple[int, Column]]:
         if not any(isinstance(each, kind) for each in self.columns_):
             return []
-        table, used = self.layout_.select(as_table(X)), self.layout_.used
+        table, used = self._table(X), self.layout_.used
         return [
             (i, c)
             for i, c in zip(used, self._columns(table, used), strict=True)
@@ -254,39 +294,20 @@ class TableModule(nn.Module):
         by_kind: dict[type[ColumnKind], list[int]] = {}
         for place, column in enumerate(columns):
             by_kind.setdefault(type(column), []).append(place)
-        self.places = list(by_kind.values())
+        ends = list(itertools.accumulate((column.inputs for column in columns), initial=0))
+        self.inputs = [
+            [i for place in own for i in range(ends[place], ends[place + 1])] for own in by_kind.values()
+        ]
         self.kinds = nn.ModuleList(kind.module([columns[p] for p in own]) for kind, own in by_kind.items())
-        sources = [place for own in self.places for place in own for _ in range(columns[place].width)]
+        sources = [place for own in by_kind.values() for place in own for _ in range(columns[place].width)]
         self.register_buffer("order", torch.tensor(sources, device="cpu").argsort(stable=True))
-        self.is_identity = all(type(column) is Number and not column.gaps for column in columns)
+        self.is_identity = all(type(column) is Number and not column.marks_missing for column in columns)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.is_identity:
             return input
-        parts = [module(input[:, own]) for module, own in zip(self.kinds, self.places, strict=True)]
+        parts = [module(input[:, own]) for module, own in zip(self.kinds, self.inputs, strict=True)]
         return torch.cat(parts, dim=1)[:, self.order]
-
-
-def as_table(X: Any) -> Any:
-    """A DataFrame, a sparse matrix, or an array of numbers."""
-    if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Arrow and Polars
-        X = X.to_pandas()
-    if isinstance(X, Sequence) and X and isinstance(X[0], Mapping):
-        X = pd.DataFrame(list(X), dtype=object).infer_objects()
-    elif _is_texts(X):
-        X = pd.DataFrame({getattr(X, "name", None) or "text": list(X)})
-    if isinstance(X, pd.DataFrame) and X.size:
-        return X
-    X = as_numpy(X)
-    if isinstance(X, Sequence) and (array := np.asarray(X)).dtype.kind in "US":
-        X = array.astype(object)
-    table = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
-    return table if table.dtype.kind in "biuf" else pd.DataFrame(table).infer_objects()
-
-
-def _is_texts(X: Any) -> bool:
-    is_flat = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
-    return is_flat and isinstance(next((cell for cell in X if not isinstance(cell, float | None)), None), str)
 
 
 def _is_numeric(table: Any) -> bool:

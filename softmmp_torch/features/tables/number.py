@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import GAPS_AMONG_NUMBERS, Percent, as_text, same_unit
+from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, Percent, as_text, same_unit
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.states import FittedModule
 
@@ -18,7 +18,7 @@ MAX_CODES = 10
 """So few distinct values may be codes, even if most of them are numbers: 2, 3, 4 and "5 or more"."""
 MAX_TYPO_SHARE, MAX_STRAY_SHARE = 0.01, 0.05
 """Of the cells: the words that count as mistakes among a few distinct numbers, and among many."""
-MIN_MARKED_GAPS, MIN_MARKED_SHARE = 10, 0.05
+MIN_MARKED_COUNT, MIN_MARKED_SHARE = 10, 0.05
 """From this many gaps on, or this share, a network can learn what they mean."""
 OTHER_MARK = {".": ",", ",": "."}
 MARK_NAMES = {".": "point", ",": "comma"}
@@ -31,7 +31,7 @@ class Number(ColumnKind):
     unit: str = ""
     grouped: bool = False
     """Whether the other mark stands between thousands."""
-    gaps: bool = False
+    marks_missing: bool = False
     """Whether a second feature marks the gaps."""
     decimal: str | None = None
     """The decimal mark, unless training left it open."""
@@ -51,8 +51,10 @@ class Number(ColumnKind):
         decimal = table.stated_decimal or column.decimal or table.decimal
         if values is not None:
             whole = not (np.modf(values)[0] != 0)[~np.isnan(values)].any()
-            gaps = marks_gaps(int(np.isnan(values).sum()), len(values))
-            return cls("", bool(table.stated_decimal), gaps, decimal if whole else ".", table.decimal, whole)
+            missing = can_learn_missing(int(np.isnan(values).sum()), len(values))
+            return cls(
+                "", bool(table.stated_decimal), missing, decimal if whole else ".", table.decimal, whole
+            )
         if decimal is None and column.marks["?"]:
             if cell := _ambiguous_cell(column):
                 raise ValueError(
@@ -64,14 +66,18 @@ class Number(ColumnKind):
         usual = max(units, key=units.__getitem__, default="")
         unit = next((r.unit for r in column.readings.values() if same_unit(r.unit) == usual), "")
         grouped = bool(decimal and (table.stated_decimal or _groups_thousands(column, decimal)))
-        gaps = marks_gaps(len(column.cells) - column.marks.total(), len(column.cells))
+        missing = can_learn_missing(len(column.cells) - column.marks.total(), len(column.cells))
         values_read = ((r.with_comma if decimal == "," else r.with_point) for r in column.readings.values())
         whole = all(value is None or value.is_integer() for value in values_read)
-        return cls(unit, grouped, gaps, decimal, table.decimal, whole, bare="" in units)
+        return cls(unit, grouped, missing, decimal, table.decimal, whole, bare="" in units)
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.MARKED, Role.AUXILIARY] if self.gaps else [Role.VALUE]
+        return [Role.MARKED, Role.AUXILIARY] if self.marks_missing else [Role.VALUE]
+
+    @property
+    def suffixes(self) -> list[str]:
+        return ["", "_missing"][: self.width]
 
     def parse(self, column: Column) -> Parsed:
         if column.plain is not None and (self.bare or self.unit != "%"):
@@ -81,7 +87,7 @@ class Number(ColumnKind):
 
         def parse(cell: Any) -> float:
             text, reading = as_text(cell), column.readings.get(cell)
-            if text.lower() in GAPS_AMONG_NUMBERS:
+            if text.lower() in MISSING_AMONG_NUMBERS:
                 return np.nan
             if isinstance(cell, Percent) and not self.unit:
                 return cell.share
@@ -116,20 +122,20 @@ class Number(ColumnKind):
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        return WithGapMarks(sources=sources, is_mark=places.bool())
+        return WithMissingMarks(sources=sources, is_mark=places.bool())
 
     def invert(self, features: Tensor) -> Tensor:
         numbers = features[:, 0].round() if self.whole else features[:, 0]
-        return numbers.masked_fill((features[:, -1] > 0.5) & self.gaps, torch.nan)
+        return numbers.masked_fill((features[:, -1] > 0.5) & self.marks_missing, torch.nan)
 
     def metadata(self) -> dict[str, Any]:
         return {"units": self.unit} if self.unit else {}
 
     def summary(self) -> str:
-        return "Numbers" + f" in {self.unit}" * bool(self.unit) + " with gaps" * self.gaps
+        return "Numbers" + f" in {self.unit}" * bool(self.unit) + " with gaps" * self.marks_missing
 
 
-class WithGapMarks(FittedModule):
+class WithMissingMarks(FittedModule):
     sources: Tensor
     """`[features]`: the column of each."""
     is_mark: Tensor
@@ -139,8 +145,8 @@ class WithGapMarks(FittedModule):
         return torch.where(self.is_mark, x.isnan().to(x.dtype), x)
 
 
-def marks_gaps(gaps: int, rows: int) -> bool:
-    return gaps >= min(MIN_MARKED_GAPS, max(1, MIN_MARKED_SHARE * rows))
+def can_learn_missing(gaps: int, rows: int) -> bool:
+    return gaps >= min(MIN_MARKED_COUNT, max(1, MIN_MARKED_SHARE * rows))
 
 
 def holds_numbers(column: Column) -> bool:

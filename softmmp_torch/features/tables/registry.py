@@ -6,9 +6,12 @@ from softmmp_torch.features.tables.date import Date
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
+from softmmp_torch.features.tables.vector import Vector
 
-COLUMN_KINDS: list[type[ColumnKind]] = [Date, Text, Unused, Number, Category]
+COLUMN_KINDS: list[type[ColumnKind]] = [Vector, Date, Text, Unused, Number, Category]
 """In the order in which they are asked. The last takes any column."""
+STORED_KINDS: list[type[ColumnKind]] = []
+"""Kinds that a model file may name, but that no new column is given."""
 
 
 def register_column_kind(kind: type[ColumnKind]) -> type[ColumnKind]:
@@ -18,7 +21,7 @@ def register_column_kind(kind: type[ColumnKind]) -> type[ColumnKind]:
 
 
 def column_kind_named(name: str) -> type[ColumnKind]:
-    if not (found := [kind for kind in COLUMN_KINDS if name == kind.NAME]):
+    if not (found := [kind for kind in COLUMN_KINDS + STORED_KINDS if name == kind.NAME]):
         raise ValueError(
             f"The column kind {name!r} is not registered. Import the module that defines it first."
         )

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -17,13 +18,15 @@ from softmmp_torch.checks import first_line, require
 from softmmp_torch.features.cache import EmbeddingCache, weights_digest
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.category import MAX_ONE_HOT
-from softmmp_torch.features.tables.cells import GAPS, as_text
+from softmmp_torch.features.tables.cells import MISSING, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
-from softmmp_torch.features.tables.number import MAX_CODES
+from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
 from softmmp_torch.states import FittedModule
 
-WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
-"""In scripts without spaces, two characters count as one."""
+WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
+"""In the scripts without spaces, from Thai to Chinese, two characters count as a word."""
+STEM = re.compile(r"(?i)(?=.*[^\W\d_a-f])[^\W\d_]{3,}")
+"""A name within a code, as in ALDI40213. The digits of a hexadecimal ID make none."""
 MIN_WORDS = 2.5
 """On average, for a column to be taken for text."""
 N_GRAMS = {"ngram_range": (1, 2), "token_pattern": r"\w+"}, {"ngram_range": (3, 5), "analyzer": "char_wb"}
@@ -58,7 +61,13 @@ class Text(ColumnKind):
         texts = list(map(as_text, column.counts))
         varied = len(texts) > MAX_ONE_HOT or len(texts) >= max(MAX_CODES, column.counts.total() / 2)
         some = texts[:: 1 + len(texts) // 500]
-        return cls() if varied and np.mean([len(WORD.findall(text)) for text in some]) >= MIN_WORDS else None
+        if varied and np.mean([len(WORD.findall(text)) for text in some]) >= MIN_WORDS:
+            return cls()
+        # Codes that hardly repeat are still text if several names in them do. An ID has one prefix, or none.
+        names = Counter(" ".join(STEM.findall(text)) for text in some)
+        common = [count for name, count in names.items() if name and count > 2]
+        is_named = len(texts) > max(MAX_CODES, column.counts.total() / 2) and len(common) > 1
+        return cls() if is_named and 2 * sum(common) > len(some) and not holds_numbers(column) else None
 
     @classmethod
     def fit(cls, column: Column) -> Self:
@@ -85,6 +94,17 @@ class Text(ColumnKind):
         hashes = pd.util.hash_array(np.array(_texts(column), dtype=object)) >> 11
         return hashes.astype(float)[column.distinct[0]], {}
 
+    def remarks(self, column: Column) -> dict[str, int]:
+        texts = list(map(as_text, column.distinct[1]))
+        limit, lengths, unit = MAX_CHARACTERS, np.array(list(map(len, texts))), "characters"
+        if self.model:
+            network, _ = _load(self.model)
+            tokens = network.tokenizer(_texts(column), verbose=False)["input_ids"]
+            limit, lengths, unit = network.max_seq_length, np.array(list(map(len, tokens))), "tokens"
+        return {
+            f"Some texts are cut after {limit:,} {unit}": int((lengths > limit)[column.distinct[0]].sum())
+        }
+
     def embed(self, column: Column, cache: str | None, device: torch.device) -> Tensor | None:
         """`[rows, dimensions]`, or None before `learn`."""
         if self.model:
@@ -108,7 +128,7 @@ class Text(ColumnKind):
 
     def _by_model(self, texts: list[str], folder: str | None, device: torch.device) -> Tensor:
         network, digest = _load(self.model)
-        if digest != self.digest:
+        if not self.was_trained_on(network, digest):
             raise ValueError(
                 f"The weights found for {self.model} are not those that this model was trained on."
             )
@@ -119,6 +139,9 @@ class Text(ColumnKind):
                 options = {"normalize_embeddings": True, "device": str(device), "show_progress_bar": False}
                 known |= cache.put(dict(zip(new, network.encode(list(new.values()), **options), strict=True)))
         return torch.from_numpy(np.stack([known[key] for key in keys]))
+
+    def was_trained_on(self, network: Any, digest: str) -> bool:
+        return digest == self.digest
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
@@ -144,7 +167,7 @@ class Repeat(FittedModule):
 
 
 def _texts(column: Column) -> list[str]:
-    return ["" if text in GAPS else text[:MAX_CHARACTERS] for text in map(as_text, column.distinct[1])]
+    return ["" if text in MISSING else text[:MAX_CHARACTERS] for text in map(as_text, column.distinct[1])]
 
 
 def _counts(texts: list[str]) -> sparse.csr_matrix:
@@ -156,10 +179,13 @@ def _counts(texts: list[str]) -> sparse.csr_matrix:
 
 @functools.lru_cache(2)
 def _load(name: str) -> tuple[Any, str]:
-    """The network and a digest of its weights. A name may come from a model file, so no code is fetched."""
+    """The network and a digest of its weights. A name may come from a model file, so no code is fetched.
+
+    The embeddings do not use the pooler, and where a model has none, each load makes up a random one.
+    """
     library = require("sentence_transformers", "A text model", 'pip install ".[text]"')
     try:
         network = library.SentenceTransformer(name, device="cpu", model_kwargs={"use_safetensors": True})
     except Exception as error:  # The hub's client has errors of many kinds.
         raise ValueError(f"Cannot get the text model {name}: {first_line(error)}") from None
-    return network.float(), weights_digest(network)
+    return network.float(), weights_digest(network, without="pooler.")

@@ -1,6 +1,7 @@
-"""Bounds, as a smooth map from all of space onto the box. The search itself stays unbounded."""
+"""From the optimizer's points to the user's. The search itself is unbounded, and alike in every variable."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,7 +75,51 @@ class Box:
     def outside(self, x: Tensor) -> Tensor:
         """Undo `inside`. A point on a wall is moved a little off it, where the map has no slope to follow."""
         margin = self.margin
-        gaps = x - self.low, self.high - x
-        above, below = ((gap.where(gap > 0, 1e-6 * margin) * margin).sqrt() for gap in gaps)
+        distances = x - self.low, self.high - x
+        above, below = (
+            (distance.where(distance > 0, 1e-6 * margin) * margin).sqrt() for distance in distances
+        )
         x = x.where(above >= margin, self.low - margin + 2 * above)
         return x.where(below >= margin, self.high + margin - 2 * below)
+
+
+class Domain:
+    """The user's variables: where they start, their units, their bounds, and which of them are searched."""
+
+    def __init__(self, x0: Any, free: Tensor | None, bounds: Any) -> None:
+        self.x0 = x0 = torch.as_tensor(x0).detach()
+        if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
+            raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
+        if x0.device.type == "mps":
+            raise ValueError("The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU.")
+        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
+        self.box = None if bounds is None else Box.of(bounds, x0)
+        self.units = torch.ones_like(x0[:, None])
+
+    def scale(self, sigma: float, first_steps: Any = None, by_box: bool = False) -> None:
+        """Choose the units in which the optimizer's `sigma` makes these steps, or a quarter of the box."""
+        if first_steps is not None:
+            self.units = _sigmas(first_steps, self.x0) / sigma
+        elif by_box and self.box:
+            width = self.box.high - self.box.low
+            self.units = (width / 4 / sigma).where(width.isfinite() & (width > 0), 1)
+        self.box = self.box and replace(self.box, step=self.units * sigma)
+
+    def start(self) -> Tensor:
+        """`x0` as the optimizer sees it."""
+        return ((self.box.outside(self.x0[:, None]) if self.box else self.x0[:, None]) / self.units)[:, 0]
+
+    def inside(self, points: Tensor) -> Tensor:
+        """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
+        points, fixed = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units, self.x0[:, None]
+        if self.box:
+            points, fixed = self.box.inside(points), fixed.clamp(self.box.low, self.box.high)
+        return points.where(self.free[:, None] > 0, fixed)
+
+
+def _sigmas(sigma: Any, x0: Tensor) -> Tensor:
+    with suppress(TypeError, ValueError, RuntimeError):
+        sigmas = torch.as_tensor(sigma, dtype=x0.dtype, device=x0.device).expand_as(x0)
+        if ((sigmas > 0) & sigmas.isfinite()).all():
+            return sigmas[:, None]
+    raise ValueError("sigma must be a number above 0, or such numbers that broadcast to x0.")

@@ -1,0 +1,69 @@
+"""From whatever users pass as a table to a DataFrame whose columns keep their types."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.utils import check_array
+
+from softmmp_torch.features.encoder import as_numpy
+from softmmp_torch.features.layout import folded
+
+
+def as_table(X: Any, whole: Collection[str] = ()) -> Any:
+    """A DataFrame, a sparse matrix, or an array of numbers. Structs not in `whole` become their fields."""
+    if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Arrow and Polars
+        X = as_frame(pa.table(X)) if hasattr(X, "columns") else X.to_pandas()
+    if isinstance(X, Sequence) and X and isinstance(X[0], Mapping):
+        X = pd.DataFrame(list(X), dtype=object).infer_objects()
+    elif is_texts(X):
+        X = pd.DataFrame({getattr(X, "name", None) or "text": list(X)})
+    if isinstance(X, pd.DataFrame) and X.size:
+        return _with_fields(X, whole)
+    X = as_numpy(X)
+    if isinstance(X, Sequence) and (array := np.asarray(X)).dtype.kind in "US":
+        X = array.astype(object)
+    table = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
+    return table if table.dtype.kind in "biuf" else pd.DataFrame(table).infer_objects()
+
+
+def is_texts(X: Any) -> bool:
+    is_flat = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
+    return is_flat and isinstance(next((cell for cell in X if not isinstance(cell, float | None)), None), str)
+
+
+def as_frame(table: pa.Table) -> pd.DataFrame:
+    """Decimals stay Arrow's. Whole numbers with a missing one stay whole, or long codes would lose digits."""
+    return table.replace_schema_metadata().to_pandas(
+        integer_object_nulls=True,
+        types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_decimal(kind) else None,
+    )
+
+
+def flattened(table: pa.Table, whole: Collection[str]) -> pa.Table:
+    """With each struct's fields in its place, as `struct.field`, unless its folded name is in `whole`."""
+    for place, field in enumerate(table.schema):
+        if pa.types.is_struct(field.type) and folded(field.name) not in whole:
+            fields, table = table.select([place]).flatten(), table.remove_column(place)
+            for offset, name in enumerate(fields.column_names):
+                table = table.add_column(place + offset, name, fields[offset])
+            return flattened(table, whole)
+    return table
+
+
+def _with_fields(frame: pd.DataFrame, whole: Collection[str]) -> pd.DataFrame:
+    for place, (name, kind) in enumerate(frame.dtypes.items()):
+        may_nest = pd.api.types.is_object_dtype(kind) or kind.type is dict
+        if (
+            may_nest
+            and name not in whole
+            and isinstance(next(iter(frame.iloc[:, place].dropna()), None), dict)
+        ):
+            records = [cell if isinstance(cell, dict) else {} for cell in frame.iloc[:, place]]
+            fields = pd.DataFrame(records, frame.index).add_prefix(f"{name}.")
+            return _with_fields(
+                pd.concat([frame.iloc[:, :place], fields, frame.iloc[:, place + 1 :]], axis=1), whole
+            )
+    return frame

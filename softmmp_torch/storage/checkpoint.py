@@ -1,0 +1,165 @@
+"""A checkpoint: all that a fit has worked out so far, and the facts that it was worked out for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.data.folds import assign_folds
+from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.splits import RunReader
+from softmmp_torch.devices import seeded
+from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.tables.encoder import TableEncoder
+from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.registry import map_named
+from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
+from softmmp_torch.storage import migrations, old_runs
+from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_archive
+
+CHANGED = "The {} changed after the checkpoint was written, so the fit cannot go on{}."
+SKETCH_TOLERANCE, ERROR_TOLERANCE = 0.01, 0.02
+"""On the same data, a sketch and the training error are as they were, within these."""
+STAGES = {
+    "network_map": ("learner", "moments", "map_step"),
+    "setup": ("held_out_by", "map", "maps", "cross_fitted", "start"),
+    "rounds": ("state", "kept", "iteration", "history", "spent"),
+}
+"""How the names of each stage's tensors begin."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a fit works out before its first round.
+
+    On other hardware PCA and EM could end elsewhere, so a resumed fit reads their results back.
+    """
+
+    chosen: FoldMaps
+    start: Tensors
+    """The network's own start: the EM fit, or the first code."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A new fit begins with an empty one, and each of its steps takes what it finds here for done."""
+
+    seed: int
+    facts: dict[str, str] = field(default_factory=dict)
+    """What must not change before a resume, by name: the settings, and a run's digest of its "data"."""
+    sketches: Tensors = field(default_factory=dict)
+    """A few numbers for each sample that change with it. Unlike a digest, they survive rounding."""
+    network_map: Tensors = field(default_factory=dict)
+    """The network map and its optimizer, while that trains."""
+    setup: Tensors = field(default_factory=dict)
+    rounds: Tensors = field(default_factory=dict)
+    first_version: int = FORMAT_VERSION
+    """The format in which the fit began. Its data must still be read and encoded as it was then."""
+
+    @classmethod
+    def of(cls, saved: "Mapping[str, Tensor] | Checkpoint") -> "Checkpoint":
+        """From what a callback was given, by this release or an earlier one."""
+        if isinstance(saved, Checkpoint):
+            return saved
+        if "seed" not in saved or not {"iteration", "map_step"} & saved.keys():
+            raise ValueError("resume must be the `checkpoint` that a fit gave to its callback.")
+        tensors = migrations.upgrade_checkpoint(saved)
+        stages = {
+            stage: {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in names}
+            for stage, names in STAGES.items()
+        }
+        facts, version = decode_json(tensors["settings"]), int(tensors["first_version"])
+        return cls(int(tensors["seed"]), facts, group(tensors, "data"), **stages, first_version=version)
+
+    def to_tensors(self) -> Tensors:
+        identity = {"seed": torch.tensor(self.seed), "first_version": torch.tensor(self.first_version)}
+        identity |= {"settings": encode_json(self.facts)} | flatten(self.sketches, "data")
+        return identity | self.network_map | self.setup | self.rounds
+
+    @property
+    def map_step(self) -> int | None:
+        return int(self.network_map["map_step"]) if self.network_map else None
+
+    @property
+    def iteration(self) -> int | None:
+        return int(self.rounds["iteration"]) if self.rounds else None
+
+    def agreeing_with(self, facts: Mapping[str, str] | None = None, sketches: Tensors | None = None) -> Self:
+        """Refuse facts and sketches that differ from those of the same name, and take the new ones up."""
+        for name, now in sorted((facts or {}).items()):
+            if (then := self.facts.get(name, now)) != now:
+                detail = (
+                    ("data", "") if name == "data" else ("settings", f": {name} was {then}, and is {now}")
+                )
+                raise ValueError(CHANGED.format(*detail))
+        for name, sketch in (sketches or {}).items():
+            before = self.sketches.get(name, sketch).to(sketch.device)
+            if before.shape != sketch.shape or (before - sketch).abs().max() > SKETCH_TOLERANCE:
+                raise ValueError(CHANGED.format("data", ""))
+        return replace(self, facts=self.facts | dict(facts or {}), sketches=self.sketches | (sketches or {}))
+
+    @property
+    def reader(self) -> RunReader:
+        return old_runs.READERS.get(self.first_version, RunReader)()
+
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
+        return old_runs.detect_columns(encoder, X, self.first_version)
+
+    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+        return old_runs.fit_encoder(encoder, X, self.first_version)
+
+    def folds(self, examples: TrainingData, fraction: float) -> Tensor:
+        """The fold that holds each sample out: as it was saved, or else newly drawn."""
+        labels, generator = examples.labels, seeded(self.seed, "folds")
+        if not self.setup:
+            return assign_folds(labels, fraction, generator, examples.units)
+        if "held_out_by" not in self.setup:
+            return old_runs.folds_of_version_1(labels, fraction, generator)
+        return self.setup["held_out_by"].to(labels.device)
+
+    def restore(self, data: MapData) -> Setup | None:
+        """The saved set-up, if there is one, on the device of `data`."""
+        if not self.setup:
+            return None
+        device, kind = data.features.device, map_named(decode_json(self.setup["map"]))
+        states = [group(self.setup, f"maps.{fold}", device) for fold in range(data.folds.n_folds)]
+        maps = [kind.from_state_dict(state or states[0]) for state in states]  # Version 1's folds shared one.
+        if len(maps[0].scaling.middles) != data.features.shape[2]:
+            raise ValueError(CHANGED.format("data", ""))
+        cross_fitted = self.setup["cross_fitted"].to(device) if "cross_fitted" in self.setup else None
+        return Setup(FoldMaps(maps, data, cross_fitted), group(self.setup, "start", device))
+
+    def with_setup(self, setup: Setup) -> Self:
+        chosen, first = setup.chosen, setup.chosen.maps[0]
+        tensors = flatten(setup.start, "start") | flatten(chosen.cross_fitted, "cross_fitted")
+        tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
+        for fold, each in enumerate(chosen.maps):
+            tensors |= each.state_dict(prefix=f"maps.{fold}.")
+        scaled = first.scaling.in_blocks(chosen.data.features[0])
+        mixture = torch.randn(scaled.shape[1], generator=torch.Generator().manual_seed(0)).to(scaled)
+        sketch = scaled @ mixture * (10 / len(mixture) ** 0.5)
+        return replace(self.agreeing_with(sketches={"features": sketch}), network_map={}, setup=tensors)
+
+    def with_rounds(self, rounds: Tensors) -> Self:
+        """A resumed fit first repeats its last review, which must find the training error that it found."""
+        if self.iteration == int(rounds["iteration"]):
+            then, now = (each["history"][-1, 2] for each in (self.rounds, rounds))
+            if abs(then - now) > ERROR_TOLERANCE:
+                raise ValueError(CHANGED.format("data", ""))
+        return replace(self, rounds=rounds)
+
+
+def read_checkpoint(path: Path) -> tuple[Checkpoint, float]:
+    """A run's checkpoint, and the seconds that its fit had taken."""
+    header, tensors, version = read_archive(path, "checkpoint")
+    checkpoint = Checkpoint.of(tensors)
+    return replace(checkpoint, facts=checkpoint.facts | migrations.run_facts(header, version)), header[
+        "seconds"
+    ]
+
+
+def write_checkpoint(path: Path, tensors: Tensors, seconds: float) -> None:
+    write_archive(path, "checkpoint", {"seconds": seconds}, tensors)

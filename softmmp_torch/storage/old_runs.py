@@ -1,0 +1,101 @@
+"""How earlier versions read, split and encoded their data. A fit that began then must go on that way."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from pyarrow import parquet
+from torch import Tensor
+
+from softmmp_torch.data.folds import hold_out
+from softmmp_torch.data.images import ImageFiles
+from softmmp_torch.data.leaks import join_units
+from softmmp_torch.data.reading import join, read_blocks
+from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.shards import Shards, table_files
+from softmmp_torch.data.splits import RunReader, hold_out_for_testing
+from softmmp_torch.data.typed import is_parquet
+from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.images.gradient import GradientFeatures
+from softmmp_torch.features.images.pretrained import PretrainedFeatures
+from softmmp_torch.features.tables.encoder import TableEncoder
+from softmmp_torch.storage.old_columns import KINDS_BY_VERSION, typed_cells_as_text
+
+TABLES_OF_VERSION_3 = tuple(f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for b in ("", ".gz", ".bz2"))
+IMAGES_OF_VERSION_1 = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"
+
+
+class Version3Reader(RunReader):
+    """It knew fewer kinds of file, no partitions and no structs."""
+
+    def shards(self, path: Path, query: Query) -> Shards | None:
+        files = [file for file in table_files(path) if file.name.lower().endswith(TABLES_OF_VERSION_3)]
+        whole = self.taken_whole(parquet.read_schema(files[0])) if files and is_parquet(files[0]) else []
+        return Shards(files, replace(query, keep=whole)) if files else None
+
+    def taken_whole(self, schema: pa.Schema) -> list[str]:
+        """The columns to ask for by name, which the reader would otherwise flatten or leave out."""
+        return [field.name for field in schema if pa.types.is_struct(field.type)]
+
+
+class Version2Reader(Version3Reader):
+    def choose_test(
+        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
+    ) -> np.ndarray:
+        return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
+
+
+class Version1Reader(Version3Reader):
+    """It left EMNIST transposed and labels as text, kept a named index, and knew no duplicates or totals."""
+
+    transpose_emnist = typed_labels = False
+
+    def taken_whole(self, schema: pa.Schema) -> list[str]:
+        return [name for name in schema.names if not name.startswith("__")]
+
+    def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
+        if not path.is_dir():
+            return join(list(read_blocks(path, shards.query if shards else query)))
+        samples = super().read(path, query, None)
+        assert isinstance(samples.x, ImageFiles)
+        return samples[
+            np.flatnonzero([name.lower().endswith(IMAGES_OF_VERSION_1) for name in samples.x.paths])
+        ]
+
+    def choose_test(
+        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
+    ) -> np.ndarray:
+        return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
+
+
+READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader}
+
+
+def detect_columns(encoder: TableEncoder, X: Any, version: int) -> TableEncoder:
+    if version not in KINDS_BY_VERSION:
+        return encoder.detect(X)
+    return encoder.detect(
+        X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X, KINDS_BY_VERSION[version]
+    )
+
+
+def fit_encoder(encoder: Encoder, X: Any, version: int) -> Encoder:
+    """Fit it to give the features that it gave in `version`."""
+    if isinstance(encoder, TableEncoder) and version in KINDS_BY_VERSION:
+        return detect_columns(encoder, X, version).learn(X)
+    if isinstance(encoder, GradientFeatures) and version == 1:
+        encoder.set_params(clean_paper=False)
+    if isinstance(encoder, PretrainedFeatures) and version < 3:
+        encoder.square_crop = True
+    encoder.fit(X)
+    return encoder
+
+
+def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:
+    """Its checkpoints did not keep them."""
+    count = min(int(1 / fraction), int(-(-2000 // (fraction * len(labels))))) if fraction else 0
+    return hold_out(labels, fraction, count, generator)
