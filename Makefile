@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy ablation rejection decisions text stream images heads optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy ablation rejection promises decisions text stream images heads optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -43,7 +43,7 @@ accuracy: install
 	$(BIN)/python scripts/bench_tables.py --data-root $(DATA_ROOT)
 	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
 
-ablation rejection decisions text stream images heads optimizers: install
+ablation rejection promises decisions text stream images heads optimizers: install
 	$(BIN)/python scripts/bench_$@.py --data-root $(DATA_ROOT)
 
 paper: install

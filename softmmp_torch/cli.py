@@ -258,7 +258,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             "--max-error",
             type=float,
             metavar="RATE",
-            help="reject just enough for this error rate, such as 0.01",
+            help="reject enough for this error rate, such as 0.01, and always the least confident 2%%",
         )
         rejection.add_argument(
             "--max-miss",

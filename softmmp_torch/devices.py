@@ -69,7 +69,7 @@ _PROCESS_STATE = _ProcessState()
 @contextmanager
 def default_torch_state() -> Iterator[None]:
     """Set aside what the calling program has told torch: its default type and device, TF32, autocast
-    and inference mode. Any of them would change a fit, or break it. Also explain a GPU that is full."""
+    and inference mode. Any of them would change a fit, or break it. Also explain memory that is full."""
     with ExitStack() as stack:
         stack.enter_context(_PROCESS_STATE)
         if torch.get_default_device().type != "cpu":
@@ -85,6 +85,10 @@ def default_torch_state() -> Iterator[None]:
                 "The GPU ran out of memory. Lower n_distortions, n_features or the optimizer's population, "
                 "or use device=cpu. A run resumes there if you edit its config.yaml."
             ) from error
+        except RuntimeError as error:
+            if "DefaultCPUAllocator" not in str(error):
+                raise
+            raise MemoryError("Out of memory. Use fewer rows, such as by a lower data.max_rows.") from error
 
 
 @contextmanager

@@ -130,6 +130,19 @@ def _assign_units(
     return np.where(part > 0, np.searchsorted(np.unique(part[part > 0]), part) + 1, -1)
 
 
+def resample(weights: Tensor, count: int | None = None) -> Tensor:
+    """Indices in which each sample occurs in proportion to its weight. Equal weights give each once."""
+    count, ends = count or len(weights), weights.cpu().double().cumsum(0)
+    return torch.searchsorted(ends, (torch.arange(count).double() + 0.5) * (ends[-1] / count)).to(
+        weights.device
+    )
+
+
+def effective_size(weights: Tensor) -> int:
+    """How many samples of equal weight these are worth (Kish, 1965)."""
+    return round(float(weights.double().sum() ** 2 / weights.double().square().sum()))
+
+
 def stratified_order(labels: Tensor) -> Tensor:
     """An order in which any first part has the classes in proportion, and some of even the rarest."""
     by_class, sizes = labels.argsort(stable=True), labels.bincount()

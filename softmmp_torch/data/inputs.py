@@ -43,6 +43,13 @@ class TrainingData:
     """The user's own, as numbers."""
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
+    left_out: Tensor | None = None
+    """`[samples, columns]`: each sample's features had the encoder not learned from it, if they differ."""
+
+    @property
+    def as_fresh(self) -> Tensor:
+        """The samples as fresh ones like them would look. Every promise rests on this."""
+        return self.features[0] if self.left_out is None else self.left_out
 
     def sketches(self) -> dict[str, Tensor]:
         """What a resumed fit must find unchanged, besides the features."""
@@ -91,6 +98,14 @@ def read_examples(
     data = _training_data(features, y, sample_weight, groups)
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
+    if (left_out := encoder.encode_left_out(X, device)) is not None:
+        data = replace(data, left_out=left_out[data.rows.to(device)])
+    first, sizes = data.classes[:2].tolist(), data.labels.bincount()
+    if first == [-1, 0] and len(sizes) > 2 and (len(sizes) > 3 or sizes[0] > sizes[1:].max()):
+        warn(
+            f"{int(sizes[0]):,} samples have the label -1, which is learned as a class like any other. "
+            "If it marks unlabelled samples, leave those out."
+        )
     sources = encoder.sources() if isinstance(X, pd.DataFrame) else None
     if sources and (telling := leaks.leaking_columns(data.features[0], data.labels, sources)):
         warn(

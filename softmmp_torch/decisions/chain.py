@@ -94,9 +94,7 @@ class Chain(nn.Module):
         if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
             return self.decision(self.scores(features))
         rows = geometry.incomplete_rows(features)
-        draws = geometry.impute(features[rows], self.map.scaling).where(
-            geometry.unmarked, features[rows, None]
-        )
+        draws = geometry.impute(features[rows]).where(geometry.unmarked, features[rows, None])
         log_proba = self.decision(self.scores(torch.cat([features, draws.flatten(0, 1)])))
         means = log_proba[samples:].unflatten(0, draws.shape[:2]).logsumexp(1).log_softmax(1)
         return log_proba[:samples].index_put((rows,), means)
@@ -107,7 +105,7 @@ class Chain(nn.Module):
 
     def measure(self, features: Tensor, classes: Tensor) -> Tensor:
         """What the confidence rests on besides the probabilities, given the most probable classes."""
-        return self.geometry(features, self.map.scaling, classes)
+        return self.geometry(features, classes)
 
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
         outlier_score = self.familiarity(measures).double()
@@ -134,7 +132,7 @@ class Chain(nn.Module):
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
         """`[samples, features]`: how much each makes its sample unfamiliar."""
-        return self.geometry.blame(features, self.map.scaling, label)
+        return self.geometry.blame(features, label)
 
     def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
         if certainty is None:
@@ -144,11 +142,11 @@ class Chain(nn.Module):
         return max(threshold, thresholds.lowest_threshold(held_out, self.network.n_classes))
 
     def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
-        """Scaled features near and between training samples, where no answer is 0 or 1 for certain."""
+        """Features near and between training samples, where no answer is 0 or 1 for certain."""
         exemplars = self.geometry.exemplars
         first, second = exemplars[torch.randint(len(exemplars), (2, count), generator=generator)]
         between = first.lerp(second, torch.linspace(0, 0.5, count)[:, None])
-        return between @ self.geometry.axes.T + self.geometry.centre
+        return self.geometry.scaling.restore(between @ self.geometry.axes.T + self.geometry.centre)
 
     def like(self, features: Tensor) -> "Chain":
         """This chain on the device and in the precision of `features`. A copy lasts till a weight changes."""
@@ -161,46 +159,6 @@ class Chain(nn.Module):
             moved = copy.deepcopy(self).to(features.device)
             copies[place] = moved.double() if features.dtype == torch.float64 else moved
         return copies[place]
-
-
-class ResemblanceChain(Chain):
-    """A chain without familiarity. Its confidence is the papers' own: the network's resemblance."""
-
-    NAME = "resemblance"
-
-    @classmethod
-    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
-
-    def log_proba(self, features: Tensor) -> Tensor:
-        return self.decision(self.scores(features))
-
-    def watched(self, features: Tensor) -> Tensor:
-        return features
-
-    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
-        return self.network.resemblance(self.map(features))
-
-    def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
-        return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
-
-    def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
-        """The resemblance has a scale of its own."""
-
-    def is_unfamiliar(self, answer: Answer) -> Tensor:
-        """It knows only that the classes were not in doubt."""
-        return answer.probabilities.amax(1) > 1 / 1.1
-
-    def blame(self, features: Tensor, label: Tensor) -> Tensor:
-        return torch.zeros_like(features)
-
-    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
-        if certainty is None:
-            return thresholds.empirical(held_out, max_error)
-        return thresholds.bound(held_out, max_error, certainty)
-
-    def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
-        return 0.2 * torch.randn(count, len(self.map.scaling.middles), generator=generator)
 
 
 _COPIES: weakref.WeakKeyDictionary[Chain, tuple[list[Tensor], dict[Any, Chain]]] = weakref.WeakKeyDictionary()

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
@@ -49,9 +50,11 @@ class DriftReference(FittedModule):
 
 def fit_drift_reference(x: Tensor, data: TrainingData) -> DriftReference:
     """From the watched features `x` of the samples in `data`."""
-    duplicates, groups = data.duplicates, data.groups
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:MAX_REFERENCE_SAMPLES]
-    x, distinct = x[rows.to(x.device)].cpu().double(), len(duplicates.cpu()[rows].unique())
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    count, groups = min(MAX_REFERENCE_SAMPLES, len(x)), data.groups
+    rows = order[resample(data.weights.cpu()[order], count)]
+    x, copies = x[rows.to(x.device)].cpu().double(), data.duplicates.cpu()[rows].unique()
+    distinct = min(len(copies), effective_size(rows.bincount()))
     ordered = x.T.nan_to_num(torch.inf).sort().values
     edges = ordered[:, torch.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
     edges = edges.nan_to_num(posinf=1e300)
@@ -86,7 +89,9 @@ class DriftMonitor:
             self.held_out = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
         if held_out and held_out.familiarity is not None:  # It is uniform, but for the rows that tie.
             step = self.levels[0, 0]
-            nearby = _counts(held_out.familiarity[:, None], self.levels + step) / len(held_out.wrong)
+            nearby = _counts(
+                held_out.familiarity[resample(held_out.weights), None], self.levels + step
+            ) / len(held_out.wrong)
             self.expected = self.levels.maximum(nearby - step)
         self.samples, self.below_levels = 0, torch.zeros_like(self.levels)
         self.below_edges = torch.zeros_like(self.levels[:0] if reference is None else reference.edges)

@@ -4,6 +4,8 @@
 held-out samples, takes the largest, and turns it into a standard normal outlier score.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +14,7 @@ from softmmp_torch.data.folds import stratified_order
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import class_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
+from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
 MAX_AXES = 64
@@ -35,8 +38,7 @@ DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 CENTRAL_ONSET = 1.5
 """From this many deviations below the usual distance to the centre, nearness to a class stops counting."""
 SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
-CENTRE_ONSET, CENTRE_DISCOUNT = 2.5, 1.0
-"""In deviations: where each of these rare outlier scores begins to count, and what is taken off it."""
+"""In deviations: where the distance from the span begins to count, and what is taken off it."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """In column widths out of range, where that begins to count; and the score at one width."""
 MIN_DEVIATION = 0.03
@@ -45,8 +47,9 @@ FAMILIARITY_FRACTION = 0.2
 
 
 class Geometry(FittedModule):
-    """Where the training samples lie, in the scaled features."""
+    """Where some training samples lie. It has a scaling of its own, fitted on those samples alone."""
 
+    scaling: Scaling
     lows: Tensor
     highs: Tensor
     never_missing: Tensor
@@ -74,7 +77,7 @@ class Geometry(FittedModule):
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
-    def __init__(self, **parts: Tensor) -> None:
+    def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
         self.imputes, self.ignores = bool(self.imputed.any()), bool(self.ignored.any())
 
@@ -84,33 +87,32 @@ class Geometry(FittedModule):
         # A traced graph cannot work on no samples, so it always takes the first as well.
         return torch.cat([rows, rows.new_zeros(1)]) if torch.compiler.is_compiling() else rows
 
-    def impute(self, x: Tensor, scaling: Scaling) -> Tensor:
+    def impute(self, x: Tensor) -> Tensor:
         """`[samples, draws, columns]`: hot-deck imputation, from the nearest exemplars."""
-        donors = self.exemplars @ self.axes.T + self.centre
+        scaling, donors = self.scaling, self.exemplars @ self.axes.T + self.centre
         known = (~x.isnan() & ~self.ignored).to(x.dtype)
         distances = known @ donors.square().T - 2 * (known * scaling.rescale(x)) @ donors.T
         # Whole numbers leave many donors equally near. The first of them wins, however a runtime rounds.
         steps = ((distances - distances.amin(1, keepdim=True)) / TIED_DISTANCE).round()
         order = steps + torch.arange(len(donors), device=x.device) / len(donors)
         nearest = donors[order.topk(min(IMPUTATIONS, len(donors)), largest=False).indices]
-        values = nearest.clamp(self.lows, self.highs) * scaling.widths.clamp(max=1e300) + scaling.middles
-        values = torch.where(scaling.widths.isinf(), scaling.middles, values).to(x.dtype)
+        values = scaling.restore(nearest.clamp(self.lows, self.highs)).to(x.dtype)
         return torch.where((x.isnan() & self.imputed)[:, None], values, x[:, None])
 
-    def _prepared(self, x: Tensor, scaling: Scaling) -> Tensor:
-        x = torch.where(self.ignored, scaling.middles.to(x.dtype), x) if self.ignores else x
+    def _prepared(self, x: Tensor) -> Tensor:
+        x = torch.where(self.ignored, self.scaling.middles.to(x.dtype), x) if self.ignores else x
         if self.imputes and (torch.compiler.is_compiling() or x.isnan().any()):
             rows = self.incomplete_rows(x)
-            x = x.index_put((rows,), self.impute(x[rows], scaling)[:, 0])
+            x = x.index_put((rows,), self.impute(x[rows])[:, 0])
         return x
 
-    def forward(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
+    def forward(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, 5]`, given the predicted classes.
 
         The logs of the squared distances from that class, from the nearest exemplar, from the span
         of the axes and from the centre; then how far the furthest column is out of its range.
         """
-        scaled = scaling.rescale(x := self._prepared(x, scaling), MAX_SCALED_VALUE)
+        scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
@@ -122,12 +124,12 @@ class Geometry(FittedModule):
         to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
         from_exemplar = length + to_each.amin(1)
         distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)
-        excess = self._excess(x, scaled, scaling).amax(1, keepdim=True)
+        excess = self._excess(x, scaled).amax(1, keepdim=True)
         return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
 
-    def blame(self, x: Tensor, scaling: Scaling, classes: Tensor) -> Tensor:
+    def blame(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, columns]`: each column's share of a sample's distance from its class."""
-        scaled = scaling.rescale(x := self._prepared(x, scaling), MAX_SCALED_VALUE)
+        scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
         offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
         least = self.spreads.min().square()
         correction = 1 / least - self.spreads**-2
@@ -136,11 +138,12 @@ class Geometry(FittedModule):
         # Of columns that are tied together, the one that is further from its class is at fault.
         usual = (self.axes.square() @ self.spreads.square()).clamp(min=least)
         share = gradient.square() / curvature + offset.square() / usual
-        excess = self._excess(x, scaled, scaling)  # A value far out of its range outweighs all the shares.
+        excess = self._excess(x, scaled)  # A value far out of its range outweighs all the shares.
         return share / share.sum(1, keepdim=True).clamp(min=1e-12) + 2 * excess * (excess > 0.5)
 
-    def _excess(self, x: Tensor, scaled: Tensor, scaling: Scaling) -> Tensor:
-        """In column widths. A constant has none, so any change of it counts as at least one."""
+    def _excess(self, x: Tensor, scaled: Tensor) -> Tensor:
+        """How far each value is out of range, in column widths. A changed constant counts as one or more."""
+        scaling = self.scaling
         beyond = torch.maximum(self.lows - scaled, scaled - self.highs).relu()
         change = (x - scaling.middles).abs()
         changed = scaling.widths.isinf() & (change > 1e-6 * scaling.middles.abs())
@@ -180,6 +183,7 @@ def fit_geometry(
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
+        scaling=scaling.replace(targets=TargetEncoding.none()).to(x.device),
         lows=lows,
         highs=highs,
         never_missing=(~x.isnan().any(0)).float(),
@@ -244,7 +248,6 @@ class Familiarity(FittedModule):
             # An ordinary sample near the centre is also near its class. Noise is not.
             (from_class + from_exemplar) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
             torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
-            torch.where(-from_centre > CENTRE_ONSET, -from_centre - CENTRE_DISCOUNT, -torch.inf),
             torch.where(
                 excess > RANGE_ONSET, RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log(), -torch.inf
             ),

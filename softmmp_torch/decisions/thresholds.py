@@ -9,6 +9,7 @@ from scipy.special import betaincinv, expit, logit
 from scipy.stats import rankdata
 
 from softmmp_torch.checks import warn
+from softmmp_torch.data.folds import resample
 from softmmp_torch.decisions.held_out import HeldOut
 
 MIN_REJECTED_SHARE = 0.02
@@ -73,7 +74,9 @@ class Curve:
 
 def lowest_threshold(held_out: HeldOut, n_classes: int) -> float:
     """Whatever error is allowed, the clearly unfamiliar are turned away."""
-    rare = np.quantile(held_out.confidence.numpy(), MIN_REJECTED_SHARE, method="lower")
+    rare = np.quantile(
+        held_out.confidence[resample(held_out.weights)].numpy(), MIN_REJECTED_SHARE, method="lower"
+    )
     return float(np.clip(rare, 0.5 / n_classes, MAX_LOWEST_THRESHOLD))
 
 
@@ -107,6 +110,18 @@ def estimate(held_out: HeldOut, max_error: float) -> float:
         f"Hardly any input is sure enough for an error rate of {max_error:g}, so nearly all will be rejected."
     )
     return max(float(curve.thresholds[0]), 1 - target / 2)
+
+
+def warn_if_unsupported(held_out: HeldOut, threshold: float, max_error: float) -> None:
+    """Warn if so few held-out samples are accepted that twice the rate could have passed for it."""
+    accepted = np.flatnonzero(held_out.confidence.numpy() >= threshold)
+    if max_error and len(accepted):
+        size = held_out.effective_sizes(accepted)[-1]
+        if (possible := float(upper_bounds(np.array(max_error), size, 0.95))) > 2 * max_error:
+            warn(
+                f"The {size:,.0f} independent held-out samples that are accepted are too few to support an "
+                f"error rate of {max_error:g}: it may well be {possible:.2g}. Label more samples."
+            )
 
 
 def _smooth_errors(held_out: HeldOut) -> np.ndarray:

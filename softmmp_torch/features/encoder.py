@@ -48,7 +48,8 @@ class Graph:
 class Encoder(TransformerMixin, BaseEstimator):
     """A scikit-learn transformer that answers with tensors, and can be saved as plain data.
 
-    It never sees the labels, and learns nothing that a held-out sample could leak into.
+    It never sees the labels. If it learns from single samples, as a vocabulary does, it has
+    `encode_left_out`.
     """
 
     KIND: ClassVar[str]
@@ -82,6 +83,10 @@ class Encoder(TransformerMixin, BaseEstimator):
     def encode(self, X: Any, device: torch.device) -> Tensor:
         """`[samples, features]`, for a prediction."""
         return self.expand(X, 0, torch.Generator(), device)[0]
+
+    def encode_left_out(self, X: Any, device: torch.device) -> Tensor | None:
+        """The features of each sample of `fit`, had it been left out; or None if they are the same."""
+        return None
 
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
         """`encode`, for `step` samples at a time."""

@@ -47,6 +47,10 @@ class Scaling(FittedModule):
         scaled = (x - self.middles).div_(self.widths).clamp_(-clip, clip).to(x.dtype)
         return torch.where(x.isnan(), self.fills.to(x.dtype), scaled)
 
+    def restore(self, scaled: Tensor) -> Tensor:
+        """Undo `rescale`, in float64."""
+        return (scaled * self.widths.masked_fill(self.widths.isinf(), 0) + self.middles).double()
+
     def in_blocks(self, x: Tensor) -> Tensor:
         """In float32, and without a float64 copy of all the samples."""
         width = x.shape[1] + len(self.targets.columns) * self.targets.table.shape[1]

@@ -47,7 +47,9 @@ class Result:
     iterations: int
     reasons: tuple[Stop, ...]
     evaluations: int = 0
-    """Of each problem."""
+    """The count of points that the objective was asked about, for each problem."""
+    mean: Tensor | None = None
+    """Where the search itself ended. On a noisy objective use this: `x` is only the luckiest draw."""
 
 
 class Safeguard:
@@ -161,7 +163,14 @@ class Search:
         outcomes = torch.stack([failed | (self.best_fun == torch.inf), flat, stopped, stopped | True], dim=1)
         names = Stop.NOT_FINITE, Stop.FLAT, Stop.CONVERGED, Stop.UNFINISHED  # The first that holds.
         reasons = tuple(names[row.index(True)] for row in outcomes.tolist())
-        return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations)
+        means = self.domain.inside(
+            self.state.x
+        )  # Of several searches, the one with the best last generation.
+        losses = means[..., :1] * 0 if self.last is None else self.last.view(*means.shape[:2], -1)
+        mean = means.take_along_dim(
+            losses.sort().values[..., losses.shape[2] // 2].argmin(1)[:, None, None], 1
+        )
+        return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations, mean[:, 0])
 
     def _begin(self) -> None:
         x, free = (each.repeat_interleave(self.copies, 0) for each in (self.domain.start(), self.domain.free))

@@ -12,6 +12,7 @@ from typing import IO
 from softmmp_torch.checks import check_number
 from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.shards import table_files
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.encoder import warn_of
 from softmmp_torch.loading import load
@@ -52,15 +53,16 @@ def predict(arguments: Namespace) -> int:
     model = _model(arguments)
     policy = Rejection.of(model, vars(arguments))
 
+    inputs = [file for path in arguments.inputs for file in table_files(path) or [path]]
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
-        _refuse_overwriting(out, arguments.model, *arguments.inputs)
+        _refuse_overwriting(out, arguments.model, *inputs)
         if out.suffix.lower() in {*OTHER_FORMATS, *SUFFIXES}:
             raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
         output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
     with output as file:
         writer = PredictionWriter(model, file, arguments.top_k or 0, policy, arguments.keep)
-        writer.run(arguments.inputs)
+        writer.run(inputs)
         if writer.failures and not writer.written:
             raise ValueError("Nothing was predicted.")
     warn_of(writer.remarks)
@@ -75,7 +77,7 @@ def predict(arguments: Namespace) -> int:
 
 
 def calibrate(arguments: Namespace) -> int:
-    _refuse_overwriting(arguments.out, arguments.model, arguments.data)
+    _refuse_overwriting(arguments.out, arguments.model, arguments.data, *table_files(arguments.data))
     if arguments.out.is_dir():
         raise ValueError(f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}.")
     model = _model(arguments)

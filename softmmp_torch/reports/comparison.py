@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.special import ndtri, stdtrit
 
 from softmmp_torch.data.labels import natural_order
-from softmmp_torch.reports.terminal import as_text, printable
+from softmmp_torch.reports.terminal import CsvFile, as_text, printable
 from softmmp_torch.storage.archive import read_archive
 from softmmp_torch.storage.folders import (
     BUDGETS,
@@ -159,7 +159,7 @@ class Comparison:
 
     def write_csv(self, file: IO[str]) -> None:
         table = self.settings.map(as_text).rename(columns=as_text).join(self.numbers)
-        table.to_csv(file, index=False, lineterminator="\n", float_format="%.6g")
+        table.to_csv(CsvFile(file), index=False, lineterminator="\r\n", float_format="%.6g")
 
     def curves(self) -> list[tuple[str, list[pd.DataFrame]]]:
         """Each row's name, and the histories of its runs."""

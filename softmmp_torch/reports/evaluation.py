@@ -12,6 +12,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
 from softmmp_torch.checks import listed
+from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.labels import match_labels, natural_order
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.decisions.drift import Drift
@@ -173,7 +174,11 @@ def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = Non
     log_loss = float(-np.log(of_truth.clip(1e-15)).mean())
     classes = sorted({*known.tolist(), *truth.tolist()}, key=natural_order)
     decided = policy.explain(model, samples.x) if policy else plain
-    return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, monitor.result())
+    drift = monitor.result()
+    if samples.weights is not None:  # They stand for other rows than they are, as in training.
+        weights = torch.tensor(samples.weights)
+        drift = model.drift(samples[resample(weights, effective_size(weights)).numpy()].x)
+    return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, drift)
 
 
 def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:

@@ -16,12 +16,11 @@ import pandas as pd
 from softmmp_torch.data.images import SUFFIXES, find_images, read_image
 from softmmp_torch.data.reading import read_blocks
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
-from softmmp_torch.data.shards import table_files
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.reports.evaluation import Evaluation, query_for
 from softmmp_torch.reports.rejection import Rejection
-from softmmp_torch.reports.terminal import as_text
+from softmmp_torch.reports.terminal import CsvFile, as_text
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.training.estimator import Classifier
 
@@ -40,14 +39,13 @@ class PredictionWriter:
         self.labels = model.classes_.astype(str).astype(object)
         self.written = self.accepted = self.failures = 0
         self.remarks = Counter[tuple[str, str]]()
-        self.writer, self.monitor = csv.writer(file, lineterminator="\n"), model.drift_monitor()
+        self.writer, self.monitor = csv.writer(CsvFile(file)), model.drift_monitor()
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
         header = ["input", "label", "confidence", *ranks, *["reason"] * bool(policy)]
         header += ["candidates"] * bool(policy.max_miss)
         self.writer.writerow(header + [as_text(f"input_{name}" if name in header else name) for name in keep])
 
     def run(self, inputs: Sequence[Path]) -> None:
-        inputs = [file for path in inputs for file in (table_files(path) or [path])]
         for are_pictures, paths in itertools.groupby(
             inputs, lambda p: p.is_dir() or p.suffix.lower() in SUFFIXES
         ):
@@ -90,10 +88,8 @@ class PredictionWriter:
     def _candidates(self, members: np.ndarray, proba: np.ndarray) -> str:
         """The likeliest first, as a row of CSV with bars between its cells."""
         (places,), text = members.nonzero(), io.StringIO()
-        csv.writer(text, delimiter="|", lineterminator="").writerow(
-            self.labels[places[np.argsort(-proba[places])]]
-        )
-        return text.getvalue()
+        csv.writer(text, delimiter="|").writerow(self.labels[places[np.argsort(-proba[places])]])
+        return text.getvalue().removesuffix("\r\n")
 
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
         for path in paths:
@@ -163,4 +159,4 @@ def write_history(model: Classifier, path: Path) -> None:
 def _write_table(table: pd.DataFrame, path: Path) -> None:
     texts = {name: table[name].astype(str).map(as_text) for name in table.select_dtypes(exclude="number")}
     with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        table.assign(**texts).to_csv(file, index=False, lineterminator="\n")
+        table.assign(**texts).to_csv(CsvFile(file), index=False, lineterminator="\r\n")

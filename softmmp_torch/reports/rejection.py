@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from softmmp_torch.checks import DataWarning, check_number, listed
 from softmmp_torch.decisions.drift import Drift, DriftMonitor
+from softmmp_torch.decisions.thresholds import lowest_threshold
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.predictor import Explanation
 
@@ -32,16 +33,16 @@ class Rejection:
             return cls(None, max_miss, certainty)
         if rate is not None:
             threshold = model.reject_threshold(rate, certainty)
-        if threshold is not None and model.validation_ is not None:
-            sure = model.validation_.confidence >= threshold
-            log.info(
-                "Rejecting below a confidence of %.9g. By %d held-out samples, expect to accept %.1f%%.",
-                threshold,
-                len(sure),
-                100 * float(sure.double().mean()),
+        if threshold is not None and (held_out := model.validation_):
+            share = float(
+                ((held_out.confidence >= threshold) * held_out.weights).sum() / held_out.weights.sum()
             )
-            if rate is not None and len(sure) * rate < 1:
-                log.warning("That is too few to measure an error rate of %g.", rate)
+            message = "Rejecting below a confidence of %.9g. By %d held-out samples, expect to accept %.1f%%."
+            log.info(message, threshold, len(held_out.wrong), 100 * share)
+            if rate is not None and threshold == lowest_threshold(held_out, len(model.classes_)):
+                log.info(
+                    "The error rate alone would reject less. But junk can hide among the least confident 2%."
+                )
         return cls(threshold)
 
     def __bool__(self) -> bool:

@@ -38,6 +38,7 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
     has_few_columns = 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
     return metrics | {
         "val_loss": validated and validated.loss,
+        "val_error_uncalibrated": validated and kept["error/val"],
         "val_log_loss_uncalibrated": model.validation_ and float(model.validation_.log_losses[0]),
         "accepted": tested.selection() if tested and tested.policy else None,
         "objective": model.history_[-1]["objective/mean"],
@@ -68,6 +69,10 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
         lines.append(f"  Rows         {m['streamed_rows']:,} in all; {who}")
     splits = {"train": "training", "val": "validation", "test": "test"}
     lines.append("  Error        " + ", ".join(f"{splits[s]} {percent(m[f'{s}_error'])}" for s in splits))
+    if m["val_error"] is not None and percent(raw := m["val_error_uncalibrated"]) != percent(m["val_error"]):
+        lines.append(
+            f"               The curves' validation error, {percent(raw)}, is from before calibration."
+        )
     if (name := m["measure"]) != "error":
         values = (f"{splits[s]} {m[f'{s}_{name}']:.4f}" for s in splits if f"{s}_{name}" in m)
         lines.append(f"  Measure      {name}: {', '.join(values)}")

@@ -1,8 +1,9 @@
 """What the commands print. Users' text is never read as markup."""
 
+import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 from rich import box
 from rich.console import Console
@@ -32,6 +33,16 @@ def as_text(cell: str) -> str:
         r"[-+]\d+\.?\d*", cell
     )
     return f"'{cell}" if is_formula else cell
+
+
+class CsvFile(io.TextIOBase):
+    """Takes the carriage return off each row. `csv` quotes one in a cell only if rows end with one."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.file = file
+
+    def write(self, row: str) -> int:
+        return self.file.write(row.removesuffix("\r\n") + "\n")
 
 
 def percent(share: float | None) -> str:

@@ -81,6 +81,7 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
     own = None if data["test_path"] else splits.test
     # The test must have the classes at their real shares.
     test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else splits.test
+    test = replace(test, weights=None) if own and test else test
     stream = None if data["per_class"] else Stream(shards, sample.rows, splits.train, own, Path(data["root"]))
     return Splits(splits.train, test, splits.digest + shards.digest(), stream)
 

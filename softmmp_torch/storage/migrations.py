@@ -10,7 +10,7 @@ from torch import Tensor
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.maps.target_encoding import TargetEncoding
-from softmmp_torch.states import Tensors, encode_json
+from softmmp_torch.states import Tensors, encode_json, flatten, group
 from softmmp_torch.storage.old_columns import DateOfVersion3, NumberOfVersion3, TextOfVersion3
 
 Header = dict[str, Any]
@@ -90,6 +90,9 @@ def _column_2_to_3(treatment: Header) -> Header:
 def _model_3_to_4(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     if "columns" in (encoder := header["encoder"]):
         encoder = encoder | {"columns": list(map(_column_3_to_4, encoder["columns"]))}
+    if header["chain"] == "familiarity":  # Its geometry had the map's scaling.
+        tensors = tensors | flatten(group(tensors, "map.scaling"), "geometry.scaling")
+        tensors["familiarity.centre_onset"] = torch.tensor(2.5)
     return header | {"encoder": encoder}, _renamed(tensors)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from softmmp_torch.decisions.chain import Chain, ResemblanceChain
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features.registry import ENCODERS, restore_encoder
@@ -16,6 +15,7 @@ from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import flatten, group
 from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, write_archive
+from softmmp_torch.storage.old_chains import restore_chain
 
 MODEL_NAME = "model.safetensors"
 PLAIN_ATTRIBUTES = (
@@ -27,7 +27,6 @@ PLAIN_ATTRIBUTES = (
     "metric_history_",
     "read_options_",
 )
-CHAINS = {kind.NAME: kind for kind in (Chain, ResemblanceChain)}
 
 
 def save_model(model: Any, path: Path) -> None:
@@ -82,7 +81,8 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
         model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
         model.drift_reference_ = DriftReference(**drift) if (drift := group(tensors, "drift")) else None
-        model.chain_ = CHAINS[header["chain"]].from_state_dict(
+        model.chain_ = restore_chain(
+            header["chain"],
             map_named(header["map"]).from_state_dict(group(tensors, "map")),
             model.make_network(group(tensors, "network"), header["network"]),
             tensors,

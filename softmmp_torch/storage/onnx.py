@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from softmmp_torch.checks import require
 from softmmp_torch.decisions.chain import Answer, Chain
 from softmmp_torch.devices import default_torch_state
+from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.storage.archive import replacing
 
 OUTPUTS = "label", "probabilities", "confidence"
@@ -51,8 +52,9 @@ class ExportedModel(nn.Module):
         self.encoder, self.chain, scaling = encoder, copy.deepcopy(chain), chain.map.scaling
         middles = scaling.origin
         self.register_buffer("middles", middles if dtype == torch.float64 else None)
-        if self.middles is not None:
-            self.chain.map.scaling.middles = scaling.middles - middles
+        for each in self.chain.modules() if self.middles is not None else ():
+            if isinstance(each, Scaling):
+                each.middles = each.middles - middles
         self.eval()
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,7 +74,7 @@ def to_module(model: Any) -> tuple[ExportedModel, Tensor, Answer]:
         size := sum(t.nbytes for part in (graph.module, chain) for t in part.state_dict().values())
     ) > MAX_BYTES:
         raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and an ONNX file holds at most 2.")
-    inputs, features = graph.sample(_plausible_features(chain))
+    inputs, features = graph.sample(chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)))
     wanted, narrow = chain.like(features)(features), ExportedModel(graph.module, chain, torch.float32)
     if inputs.dtype == torch.float32 or _difference(narrow(inputs.float()), wanted) <= TOLERANCE / 2:
         return narrow, inputs.float(), wanted
@@ -135,18 +137,11 @@ def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> A
             chatter.setLevel(level)
 
 
-def _plausible_features(chain: Chain) -> Tensor:
-    scaling, scaled = (
-        chain.map.scaling,
-        chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)),
-    )
-    return (scaled * scaling.widths.nan_to_num(posinf=0) + scaling.middles).double()
-
-
 def _thresholds(model: Any) -> dict[str, float]:
     """By the allowed error rate, for those that are within reach."""
     thresholds = {}
     for rate in ERROR_RATES:
-        with suppress(ValueError, UserWarning), warnings.catch_warnings(action="error"):
+        with suppress(ValueError, UserWarning), warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("error", "Hardly any input")
             thresholds[str(rate)] = model.reject_threshold(rate)
     return thresholds

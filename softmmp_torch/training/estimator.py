@@ -374,7 +374,7 @@ class Classifier(Predictor, abc.ABC):
             self.validation_ = record(chain, unseen, fresh=False)
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
-        self.drift_reference_ = fit_drift_reference(chain.watched(examples.features[0]), examples)
+        self.drift_reference_ = fit_drift_reference(chain.watched(examples.as_fresh), examples)
         return chain
 
     @property

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -20,20 +21,22 @@ from softmmp_torch.data.inputs import read_fresh
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.decisions.metrics import METRICS
 from softmmp_torch.decisions.sets import MaxMiss, class_thresholds, prediction_sets
-from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold
+from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold, warn_if_unsupported
 from softmmp_torch.devices import default_torch_state, resolve_device
 from softmmp_torch.features.encoder import Encoder, WrappedTransformer, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.tables.encoder import TableEncoder
+from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.maps.base import Map
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
 
 BLOCK_ROWS = 2048
-MAX_PREDICTIONS = 20_000
-"""For all the columns together."""
+MAX_SHUFFLED_ROWS, MAX_PREDICTIONS = 1000, 20_000
+"""For the importance of each column, and of all the columns together."""
 
 
 @dataclass(frozen=True)
@@ -161,12 +164,16 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """The least `confidence` to accept, for at most `max_error` errors among the accepted.
 
         It is an estimate from the held-out samples, which new data meets on average. With a
-        `certainty`, such as 0.95, it is a bound that holds with that probability.
+        `certainty`, such as 0.95, it is a bound that holds with that probability. Whatever the rate, the
+        least confident 2% are rejected, unless their confidence is over 0.95.
         """
         check_number("max_error", max_error, min=0, max=1)
         check_number("certainty", certainty, min=0.5, max=0.999999, allow=[None])
         held_out = self._held_out()
-        return self.chain_.reject_threshold(held_out, max_error, certainty)
+        threshold = self.chain_.reject_threshold(held_out, max_error, certainty)
+        if certainty is None:
+            warn_if_unsupported(held_out, threshold, max_error)
+        return threshold
 
     def drift(self, X: Any) -> Drift:
         """Whether a batch, or an iterator of its blocks, is unlike the data that the promises rest on."""
@@ -183,7 +190,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh samples.
 
-        Nothing is trained, and the metric's offsets stay.
+        Nothing is trained, but the offsets that serve `metric` are tuned again.
         """
         check_is_fitted(self)
         features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
@@ -197,7 +204,15 @@ class Predictor(ClassifierMixin, BaseEstimator):
             parts = [(scores := old.scores(x), old.measure(x, scores.argmax(1))) for x in blocks]
         scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
         unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
-        calibrate(chain := copy.deepcopy(self.chain_), unseen, "error", 0)
+        chain, is_known = (
+            copy.deepcopy(self.chain_),
+            callable(self.metric) or self.metric in ("error", *METRICS),
+        )
+        model.metric_history_ = calibrate(chain, unseen, self.metric if is_known else "error", 0)
+        if not is_known:  # A model file only names a function.
+            warn(f"The labels are chosen as before, since the {self.metric} is not at hand to tune them by.")
+            before, after = self.chain_.decision, chain.decision
+            chain.decision = after.replace(offsets=before.offsets + before.biases - after.biases)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
         model.drift_reference_ = fit_drift_reference(chain.watched(data.features[0]), data)
         return model
@@ -211,7 +226,10 @@ class Predictor(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         if not (sources := self.encoder_.sources()):
             raise ValueError("Only a model of a table has columns.")
-        x = self.encoder_.encode(X, resolve_device(self.device))
+        table = as_table(X, sources)
+        rows = torch.randperm(table.shape[0], generator=torch.Generator().manual_seed(0)).numpy()
+        some = _safe_indexing(table, rows[:MAX_SHUFFLED_ROWS])
+        x = self.encoder_.encode(some, resolve_device(self.device))
         chain = self.chain_.like(x)
         return permutation_importance(lambda rows: chain.log_proba(rows).exp(), x, sources)
 
@@ -313,8 +331,7 @@ def permutation_importance(
 ) -> pd.Series:
     """For each column, the probability that moves to other classes when it is shuffled among the rows."""
     columns = pd.Series(sources).groupby(sources, sort=False).indices
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    x = x[rows[: min(1000, max(32, MAX_PREDICTIONS // len(columns)))].to(x.device)]
+    x = x[: max(32, MAX_PREDICTIONS // len(columns))]
     usual, effects = probabilities(x), {}
     for name, features in columns.items():
         shuffled = x.clone()

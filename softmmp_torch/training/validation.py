@@ -1,12 +1,13 @@
 """What the held-out samples decide: the calibration, the label's rule, familiarity's scale and the record."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.folds import assign_folds
+from softmmp_torch.data.folds import assign_folds, resample
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision, fit_calibration, log_loss
@@ -20,11 +21,12 @@ from softmmp_torch.decisions.familiarity import (
 )
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.metrics import METRICS, Metric, tune_offsets
+from softmmp_torch.linalg import class_means
 from softmmp_torch.maps.base import FoldMaps
-from softmmp_torch.maps.scaling import Scaling, fit_scaling
+from softmmp_torch.maps.scaling import fit_scaling
 
 MIN_AXES, SAMPLES_PER_AXIS = 16, 8
-"""Familiarity takes so few axes that a fold's distances are like the final model's."""
+"""Familiarity takes so few axes that all folds find about the same ones."""
 
 
 @dataclass(frozen=True)
@@ -53,43 +55,58 @@ def assemble(
     roles: Tensor | None,
     generator: torch.Generator,
 ) -> tuple[Chain, Unseen | None]:
-    """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds."""
+    """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds.
+
+    The chain gets fold 1's geometry. One of all the samples would be a little tighter than any fold's, and
+    where distances hardly vary, that would make every fresh sample look strange on the folds' scale.
+    """
     x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
-    order = torch.randperm(len(x), generator=generator).to(x.device)
-    validated = folds.n_folds > 1
-    parts = (
-        folds.held_out_by if validated else assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
-    )
+    order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
+    if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
+        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
     sizes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS)), min(EXEMPLARS, int((parts != 1).sum()))
 
-    def geometry(rows: Tensor, scaling: Scaling) -> Geometry:
-        chosen = order[rows[order]]
-        return fit_geometry(x[chosen], labels[chosen], scaling, roles, folds.n_classes, *sizes)
+    def geometry(fold: int) -> Geometry:
+        own = order[parts[order] != fold]
+        scaling = fit_scaling(x[own], labels[own], fitted.data.shared_units, roles)
+        return fit_geometry(x[own], labels[own], scaling, roles, folds.n_classes, *sizes)
 
-    final = geometry(folds.weights[0] > 0, maps[0].scaling)
-    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=final)
-    if not validated:  # Familiarity needs unseen samples all the same, but no network for them.
-        seen = parts != 1
-        unseen = seen if seen.all() else ~seen
-        scaling = fit_scaling(x[seen], labels[seen], fitted.data.shared_units, roles)
-        chain.familiarity = fit_familiarity(
-            _measure(geometry(seen, scaling), scaling, x[unseen], labels[unseen])
-        )
+    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(1))
+    if folds.n_folds == 1:
+        unseen = (parts == 1) | (parts != 1).all()
+        measures = _measure(chain.geometry, data.as_fresh[unseen], labels[unseen])
+        chain.familiarity = fit_familiarity(measures[resample(data.weights[unseen])])
         return chain.cpu(), None
 
     results = []
     for fold in range(1, folds.n_folds):
-        rows, scaling = parts == fold, maps[fold].scaling
-        scores = networks[fold](folds.x[fold, 0, rows])
-        results.append((scores, _measure(geometry(~rows, scaling), scaling, x[rows], scores.argmax(1))))
+        rows = parts == fold
+        fresh = data.as_fresh[rows]
+        z = folds.x[fold, 0, rows] if data.left_out is None else maps[fold](fresh.float())
+        scores = networks[fold](z)
+        results.append(
+            (scores, _measure(chain.geometry if fold == 1 else geometry(fold), fresh, scores.argmax(1)))
+        )
     scores, measures = (torch.cat(each).cpu() for each in zip(*results, strict=True))
+    _align(measures[:, :4], parts[folds.held_out].cpu() - 1, len(data.units[folds.held_out].unique()))
     return chain.cpu(), Unseen(data, folds.held_out.cpu(), scores, measures)
 
 
-def _measure(geometry: Geometry, scaling: Scaling, x: Tensor, classes: Tensor) -> Tensor:
-    placed = geometry.double() if x.dtype == torch.float64 else geometry
-    parts = zip(x.split(2048), classes.split(2048), strict=True)
-    return torch.cat([placed(rows, scaling, predicted) for rows, predicted in parts]).float()
+def _align(distances: Tensor, folds: Tensor, units: int) -> None:
+    """Shift each fold's log distances, in place, to where the first fold's geometry would have put them.
+
+    The folds' means differ by their geometries, and by chance. As in a random-effects model, only the share
+    of their variance that chance does not explain is taken for the geometries'.
+    """
+    if (count := int(folds.max()) + 1) > 1:
+        means = class_means(distances, folds, count)
+        by_chance = (distances - means[folds]).var(0) * count / units
+        distances -= (1 - by_chance / means.var(0)).nan_to_num(0).clamp(0, 1) * (means - means[0])[folds]
+
+
+def _measure(geometry: Geometry, x: Tensor, classes: Tensor) -> Tensor:
+    placed = copy.deepcopy(geometry).double() if x.dtype == torch.float64 else geometry
+    return torch.cat(list(map(placed, x.split(2048), classes.split(2048)))).float()
 
 
 def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
@@ -102,7 +119,8 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
     covariates = torch.stack([shares, decision.log_class_weights, decision.biases], dim=1)
     calibration, biases = fit_calibration(unseen.scores, labels, weights, covariates)
     chain.decision = decision.replace(calibration=calibration, biases=biases)
-    chain.fit_scale(unseen.measures, log_proba := chain.decision(unseen.scores), labels)
+    log_proba, typical = chain.decision(unseen.scores), resample(weights)
+    chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])
     if metric == "error":
         return []
     log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in (log_proba, labels, weights))

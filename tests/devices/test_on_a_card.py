@@ -105,9 +105,9 @@ def test_export_writes_the_cpus_graph(blobs):
 def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
     embed, places = Text.embed, set()
 
-    def watched(self, column, cache, device):
+    def watched(self, column, cache, device, *others):
         places.update([device.type] if self.dimensions > 1 else [])
-        return embed(self, column, cache, device)
+        return embed(self, column, cache, device, *others)
 
     monkeypatch.setattr(Text, "embed", watched)
     monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})

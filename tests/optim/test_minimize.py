@@ -278,3 +278,15 @@ def test_a_spell_of_nan_is_outlived_or_named(failing, reason):
         generation += 1
     assert (search.done, search.result().reasons) == (True, (reason,))
     assert (search.result().fun < 1e-6) == (reason == Stop.CONVERGED)
+
+
+@pytest.mark.parametrize("restarts", [1, 3])
+def test_on_a_noisy_objective_the_mean_is_nearer_than_the_luckiest_draw(restarts):
+    def noisy(x):
+        return (x - 1).square().sum(2) + torch.randn(x.shape[:2])
+
+    result = minimize(
+        noisy, torch.zeros(20, 4), max_iter=15, population=200, bounds=(-4, 4), restarts=restarts
+    )
+    assert result.fun.max() < -1
+    assert (result.mean - 1).square().mean() < (result.x - 1).square().mean() / 2

@@ -1,6 +1,7 @@
 """Tables in many files, and past memory. Here "large" is a few thousand rows."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -107,3 +108,43 @@ def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch
     events = EventAccumulator("broken/map")
     events.Reload()
     assert [event.step for event in events.Tensors("map/loss")] == [50, 100]
+
+
+def test_a_stream_far_from_zero_is_learned_and_its_own_test_split_raises_no_alarm(shards, softmmp):
+    table = shards("parquet")
+    table[["a", "b"]] += 1e9
+    table.to_parquet("far.parquet")
+    status, _, errors = softmmp(*LARGE, "--data", "far.parquet", "--out", "run", "--max-error", "0.05")
+    assert (status, "unlike the training data" in errors) == (0, False), errors
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["test_error"] < 0.1
+    expected = float(re.search(r"expect to accept ([\d.]+)%", errors)[1])
+    assert 100 * metrics["accepted"]["share"] == pytest.approx(expected, abs=10)
+
+
+def test_a_stream_does_not_resume_on_a_changed_row_outside_its_sample(shards, softmmp, monkeypatch):
+    def interrupted(self, progress):
+        original(self, progress)
+        raise KeyboardInterrupt
+
+    shards("parquet")
+    sampled = set(draw_sample(Shards(table_files(Path("shards")), Query()), 500).samples.names)
+    with monkeypatch.context() as patch:
+        original = Monitor.map_step
+        patch.setattr(Monitor, "map_step", interrupted)
+        softmmp(*LARGE, "--out", "run")
+    part = pd.read_parquet("shards/1.parquet")
+    part.loc[next(row for row in part.index if f"shards/1.parquet:{row + 1}" not in sampled), "a"] += 1
+    part.to_parquet("shards/1.parquet", row_group_size=1000)
+    assert "data changed" in softmmp("train", "--resume", "run")[2]
+
+
+def test_a_shard_that_is_cut_short_between_the_passes_is_named(shards, softmmp, monkeypatch):
+    def cut_short(self, *arguments):
+        Path("shards/1.csv").write_text("".join(Path("shards/1.csv").read_text().splitlines(True)[:900]))
+        return original(self, *arguments)
+
+    shards("csv")
+    original = streaming.Stream.open
+    monkeypatch.setattr(streaming.Stream, "open", cut_short)
+    assert "1.csv changed while" in softmmp(*LARGE)[2]

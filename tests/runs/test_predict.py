@@ -194,3 +194,29 @@ def test_a_clean_sheet_replaces_the_picture_of_earlier_mistakes(model, frame, ta
 def test_pictures_spell_out_what_the_font_cannot_draw():
     with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
         assert _legible("é八") == "éU+516B"
+
+
+def test_out_may_not_be_one_of_a_folders_files(model, table, softmmp):
+    Path("new").mkdir()
+    Path("new/a.csv").write_bytes(table.read_bytes())
+    status, _, errors = softmmp("predict", "model", "new", "--out", "new/a.csv")
+    assert (status, "would overwrite" in errors) == (1, True)
+    assert Path("new/a.csv").read_bytes() == table.read_bytes()
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_kept_keys_come_back_as_they_were(form, model, table, softmmp):
+    keys = [" padded ", "cr\rinside", "two\r\nlines", 'a "b", c', "007"]
+    rows = pd.read_csv(table, keep_default_na=False)[:5].assign(key=keys)
+    rows.to_parquet("t.parquet") if form == "parquet" else rows.to_csv(
+        "t.csv", index=False, lineterminator="\r\n"
+    )
+    assert softmmp("predict", "model", f"t.{form}", "--keep", "key", "--out", "out.csv")[0] == 0
+    assert pd.read_csv("out.csv", dtype=str)["key"].tolist() == keys
+
+
+def test_it_says_when_the_floor_and_not_the_rate_sets_the_threshold(model, table, softmmp):
+    for rate, by_floor in (0.9, True), (0.03, False):
+        assert (
+            "rate alone would reject less" in softmmp("predict", "model", table, "--max-error", rate)[2]
+        ) == by_floor

@@ -67,6 +67,13 @@ class Category(ColumnKind):
     def suffixes(self) -> list[str]:
         return [*(f"_{name}" for name in self.categories), "[other]", "[number]"][: self.width]
 
+    def leave_out(self, features: Tensor) -> None:
+        """In the training rows' features, make a category rare if it is common only by that one row."""
+        one_hot, other = features[:, : len(self.categories)], features[:, len(self.categories)]
+        borderline = one_hot.nansum(0) - 1 < MIN_ONE_HOT_SHARE * (len(features) - 1)
+        other += one_hot[:, borderline].sum(1)
+        one_hot[:, borderline] *= 0
+
     def remarks(self, column: Column) -> dict[str, int]:
         return {
             "Some cells hold values that training never saw": int((self.parse(column)[0] == UNSEEN).sum())

@@ -155,20 +155,29 @@ class TableEncoder(Encoder):
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
         return super().encode_slices(X, step, device) if self.is_users_own else self._slices(X, step, device)
 
-    def _slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
+    def encode_left_out(self, X: Any, device: torch.device) -> Tensor | None:
+        has_n_grams = any(isinstance(kind, Text) and not kind.model for kind in self.columns_)
+        many = [
+            kind for kind in self.columns_ if isinstance(kind, Category) and kind.rare and kind.categories
+        ]
+        if self.is_users_own or not (has_n_grams or many):
+            return None
+        features = next(self._slices(X, sys.maxsize, device, left_out=True))
+        for kind, own in zip(self.columns_, features.split([k.width for k in self.columns_], 1), strict=True):
+            if isinstance(kind, Category) and kind.rare:
+                kind.leave_out(own)
+        return features
+
+    def _slices(self, X: Any, step: int, device: torch.device, left_out: bool = False) -> Iterator[Tensor]:
         """Whole columns are parsed, as they tell their spelling. The wider features come in slices."""
         numbers, texts = self.parse(X), self._columns_of(Text, X)
         check_limit("values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES)
         for rows in (slice(first, first + step) for first in range(0, len(numbers), step)):
             features = self.module_(as_tensor(numbers[rows]))
             for place, column in texts:
-                kind, first = (
-                    cast(Text, self.columns_[place]),
-                    sum(each.width for each in self.columns_[:place]),
-                )
-                if (
-                    vectors := kind.embed(Column(column.name, column.cells.iloc[rows]), self.cache, device)
-                ) is not None:
+                kind, some = cast(Text, self.columns_[place]), Column(column.name, column.cells.iloc[rows])
+                if (vectors := kind.embed(some, self.cache, device, left_out)) is not None:
+                    first = sum(each.width for each in self.columns_[:place])
                     features[:, first : first + kind.width] = vectors
             yield (features.float() if self.shared_units else features).to(device)
 

@@ -105,17 +105,27 @@ class Text(ColumnKind):
             f"Some texts are cut after {limit:,} {unit}": int((lengths > limit)[column.distinct[0]].sum())
         }
 
-    def embed(self, column: Column, cache: str | None, device: torch.device) -> Tensor | None:
+    def embed(
+        self, column: Column, cache: str | None, device: torch.device, left_out: bool = False
+    ) -> Tensor | None:
         """`[rows, dimensions]`, or None before `learn`."""
         if self.model:
             return self._by_model(_texts(column), cache, device)[column.distinct[0]]
-        return None if self.buckets is None else self._sketch(_texts(column))[column.distinct[0]]
+        return None if self.buckets is None else self._sketch(_texts(column), left_out)[column.distinct[0]]
 
-    def _sketch(self, texts: list[str]) -> Tensor:
-        """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector."""
+    def _sketch(self, texts: list[str], left_out: bool) -> Tensor:
+        """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector.
+
+        `left_out` takes each training text's own part out of the document frequencies. Otherwise it would
+        know n-grams that only one other text has, and look more familiar than any fresh text can.
+        """
         counts, buckets, idf = _counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
         places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
         known = buckets[places] == counts.indices
+        if left_out:
+            frequencies = np.exp(idf[-1] - idf).round() - 1
+            known &= frequencies[places] > frequencies[:-1].min()
+            idf = idf[-1] - np.log(frequencies.clip(1))
         values = counts.data * idf[np.where(known, places, -1)]
         rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
         parts = len(N_GRAMS) * rows + counts.indices // BUCKETS  # Words and characters weigh alike.

@@ -1,0 +1,79 @@
+"""The confidence of earlier versions' models, which each of them keeps."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.decisions import thresholds
+from softmmp_torch.decisions.chain import Answer, Chain, Network
+from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.decisions.familiarity import Familiarity
+from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.maps.base import Map
+from softmmp_torch.states import group
+
+
+class ResemblanceChain(Chain):
+    """Version 1's chain, which has no familiarity. Its confidence is the papers' own: the network's resemblance."""
+
+    NAME = "resemblance"
+
+    @classmethod
+    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
+        return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
+
+    def log_proba(self, features: Tensor) -> Tensor:
+        return self.decision(self.scores(features))
+
+    def watched(self, features: Tensor) -> Tensor:
+        return features
+
+    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
+        return self.network.resemblance(self.map(features))
+
+    def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
+        return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
+
+    def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
+        """The resemblance has a scale of its own."""
+
+    def is_unfamiliar(self, answer: Answer) -> Tensor:
+        """It knows only that the classes were not in doubt."""
+        return answer.probabilities.amax(1) > 1 / 1.1
+
+    def blame(self, features: Tensor, label: Tensor) -> Tensor:
+        return torch.zeros_like(features)
+
+    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
+        if certainty is None:
+            return thresholds.empirical(held_out, max_error)
+        return thresholds.bound(held_out, max_error, certainty)
+
+    def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
+        scaling = self.map.scaling
+        return scaling.restore(0.2 * torch.randn(count, len(scaling.middles), generator=generator))
+
+
+class FamiliarityOfVersion3(Familiarity):
+    """Lying near the centre was also an outlier score by itself."""
+
+    centre_onset: Tensor
+
+    def largest(self, measures: Tensor) -> Tensor:
+        nearness = (self.medians[3] - measures[:, 3]) / self.deviations[3]
+        return (
+            super()
+            .largest(measures)
+            .maximum(torch.where(nearness > self.centre_onset, nearness - 1, -torch.inf))
+        )
+
+
+def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Chain:
+    chain = (ResemblanceChain if name == ResemblanceChain.NAME else Chain).from_state_dict(
+        map, network, tensors
+    )
+    if "familiarity.centre_onset" in tensors:
+        chain.familiarity = FamiliarityOfVersion3.from_state_dict(group(tensors, "familiarity"))
+    return chain

@@ -1,0 +1,114 @@
+"""A seeded slice of scripts/bench_promises.py, and the places where two features meet."""
+
+import importlib
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from softmmp_torch import SoftMMPClassifier, TableEncoder, load
+from softmmp_torch.checks import DataWarning
+from softmmp_torch.decisions import metrics
+from softmmp_torch.features.tables import text
+from softmmp_torch.training import predictor
+
+PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "variance_floor": 0.5}
+
+
+@pytest.fixture
+def grid(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    monkeypatch.setattr(text, "MAX_DIMENSIONS", 256)
+    return importlib.import_module("bench_promises")
+
+
+def plain(**settings):
+    return SoftMMPClassifier(random_state=0, **PLAIN | settings)
+
+
+@pytest.mark.parametrize("kind", ["categories", "many categories", "text", "weighted"])
+@pytest.mark.filterwarnings("ignore")
+def test_fresh_rows_get_what_was_promised(kind, grid):
+    rngs = map(np.random.default_rng, range(2))
+    draws = [grid.promises(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800) for rng in rngs]
+    found = pd.DataFrame(draws).mean()
+    assert 0.03 < found["unfamiliar"] < 0.08
+    assert found.filter(like="miss").mean() < 1.2 * grid.MAX_MISS
+    assert found["alarms"] == 0
+
+
+def test_a_training_text_left_out_is_what_an_encoder_of_the_others_makes_of_it():
+    texts = ["red fox runs", "red fox sits", "red hen runs", "old hen sits", "red fox runs far"]
+    left_out = TableEncoder().fit(texts).encode_left_out(texts, torch.device("cpu"))
+    for row, own in enumerate(texts):
+        fresh = TableEncoder().fit(texts[:row] + texts[row + 1 :]).transform([own])[0]
+        np.testing.assert_allclose(
+            np.sort(abs(fresh[fresh != 0])), left_out[row][left_out[row] != 0].abs().sort()[0], 1e-5
+        )
+
+
+def test_rows_that_are_strange_in_no_single_column_raise_the_alarm():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(1200, 1)) + 0.1 * rng.normal(size=(1200, 6)), np.arange(600) % 2
+    model = plain().fit(x[:600], y)
+    shuffled = model.drift(rng.permuted(x[600:], axis=0))
+    assert (model.drift(x[600:]).alarm, shuffled.alarm, shuffled.columns) == (False, True, [])
+
+
+def test_the_offsets_serve_the_weighted_metric():
+    """Weighted, the two equal classes are 9 to 1, and always naming the first is right most often."""
+    labels, log_proba = torch.arange(200) % 2, torch.randn(200, 2).mul(0.1).log_softmax(1)
+    for heavy in 0, 1:
+        offsets, history = metrics.tune_offsets(
+            metrics.accuracy, log_proba, labels, 1 + 8.0 * (labels == heavy), 0
+        )
+        assert ((log_proba + offsets).argmax(1) == heavy).all()
+        assert history[-1] == pytest.approx(0.9)
+
+
+def shares(rare, rows, seed):
+    rng = np.random.default_rng(seed)
+    y = (rng.random(rows) < rare).astype(int)
+    return rng.normal(size=(rows, 3)) + np.outer(y, [2.5, 0, 0]), y
+
+
+@pytest.mark.parametrize("metric", ["balanced_accuracy", metrics.balanced_accuracy], ids=["name", "function"])
+@pytest.mark.filterwarnings("ignore:The labels are chosen as before")
+def test_a_metric_survives_new_shares_of_the_classes(metric):
+    plain(metric=metric).fit(*shares(0.04, 1500, 0)).save("model")
+    assert load("model").recalibrate(*shares(0.5, 1000, 1)).score(*shares(0.5, 3000, 2)) > 0.87
+
+
+def test_too_few_rows_for_a_rate_are_warned_of():
+    with pytest.warns(DataWarning, match="too few to support"):
+        plain().fit(*shares(0.5, 60, 0)).reject_threshold(0.02)
+    with warnings.catch_warnings(action="error"):
+        plain().fit(*shares(0.5, 2000, 0)).reject_threshold(0.02)
+
+
+@pytest.mark.parametrize(
+    ("labels", "warned"),
+    [([-1, -1, 0, 1], True), ([-1, 0, 1, 2], True), ([-1, 1], False), ([-1, 0, 0, 1], False)],
+)
+def test_a_label_that_may_mean_unlabelled_is_warned_of(labels, warned, blobs, recwarn):
+    plain(validation_fraction=0).fit(blobs[0], np.resize(labels, 300))
+    assert any("unlabelled" in str(each.message) for each in recwarn) == warned
+
+
+def test_predictions_never_hold_more_than_a_slice_of_the_features(grid, monkeypatch):
+    x, y, _ = grid.labelled("categories", np.random.default_rng(0), 400)
+    x = x.join(grid.text(np.random.default_rng(0), y))
+    model, sizes = plain(validation_fraction=0.5).fit(x, y), []
+    whole = model.predict_proba(x)
+    monkeypatch.setattr(predictor, "BLOCK_ROWS", 64)
+    model.encoder_.module_.register_forward_hook(lambda _, __, features: sizes.append(len(features)))
+    np.testing.assert_allclose(model.predict_proba(x), whole, atol=1e-5)
+    assert (max(sizes), sum(sizes)) == (64, 400)
+
+
+def test_memory_that_is_full_gets_a_message(blobs):
+    with pytest.raises(MemoryError, match="Out of memory"):
+        plain().fit(*blobs, callback=lambda _: torch.empty(2**60, dtype=torch.uint8))
