@@ -30,7 +30,7 @@ class Arff(Grid):
         self.kinds = [words[1].lower() for words in attributes]
         # A sparse row leaves out zeros, which for a category means its first value.
         self.zeros = [words[2] if words[1] == "{" else "0" for words in attributes]
-        names = [(0, [_unquoted(words[0]) for words in attributes])] * bool(attributes)
+        names = [(0, [_unquoted(words[0]) for words in attributes])] if attributes else []
         super().__init__(path, itertools.chain(names, itertools.starmap(self._row, filled)))
 
     def column(self, position: int, cells: Sequence[Any]) -> Any:

@@ -21,7 +21,7 @@ from pyarrow import compute
 from softmmp_torch.data.grid import PREVIEW, Grid, Row
 
 DELIMITERS = "\t", ";", ",", "|", " "
-"""In order of preference: a file with semicolons may well have commas in its numbers."""
+"""The separators, in order of preference: a file with semicolons may have commas in its numbers."""
 MAX_CELL_LINES = 1000
 """A quotation mark that stays open for longer is a mistake."""
 MAX_BYTES = 2**31 - 1

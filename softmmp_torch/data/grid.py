@@ -23,7 +23,7 @@ Row 0 holds the names of a format that keeps them apart from the cells.
 @dataclass(frozen=True)
 class Block:
     cells: pd.DataFrame
-    """Its index is the rows' numbers, and its columns are numbered from 0. An empty cell is a gap."""
+    """The index has the rows' numbers, and the columns are numbered from 0. An empty cell is missing."""
     written: pd.DataFrame
     """The same cells with the spaces round them, to be copied as keys."""
     faults: Mapping[int, str] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Grid:
         self.rows = itertools.chain(first_rows, rows)
 
     def count_rows(self, most: int) -> int:
-        """Found cheaply, and exact only as to whether it is past `most`."""
+        """Count the rows cheaply. The count is exact only as to whether it is past `most`."""
         return count_lines(self.path, most, 1)
 
     def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
@@ -78,10 +78,10 @@ class Grid:
 
 
 def tidy(values: Any) -> list[Any]:
-    """With "" for an empty cell."""
+    """The cells without the spaces round them, and with "" for an empty one."""
     return ["" if v is None else v.strip() if isinstance(v, str) else v for v in values]
 
 
 def filled(cells: list[Any]) -> list[Any]:
-    """Without the trailing blanks."""
+    """A row's cells without the blank ones at its end."""
     return cells[: next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell != ""), 0)]

@@ -25,21 +25,29 @@ class TableStart:
     body: list[Row]
     width: int
     label_is_last: bool = False
-    """By the format's own custom."""
+    """Whether the format's custom is to put the label last, as ARFF's is."""
+    partitions: int = 0
+    """How many of the last columns are the names of folders. Positions count only the file's own."""
 
     def find(self, wanted: str) -> int:
-        return find_column(wanted, self.names, self.width)
+        is_from_end = is_position(wanted) and wanted.startswith("-")
+        return find_column(wanted, self.names, self.width - (self.partitions if is_from_end else 0))
 
     def column(self, position: int) -> list[Any]:
         return [cells[position] if position < len(cells) else "" for _, cells in self.body]
 
     def with_columns(self, constants: dict[str, str]) -> "TableStart":
-        """With further columns, each of one value."""
+        """This start with further columns, each of one value."""
         blank = [""] * self.width
         body = [
             (number, [*(cells + blank)[: self.width], *constants.values()]) for number, cells in self.body
         ]
-        return TableStart(self.names and [*self.names, *constants], body, self.width + len(constants))
+        return TableStart(
+            self.names and [*self.names, *constants],
+            body,
+            self.width + len(constants),
+            partitions=len(constants),
+        )
 
     def describe(self, position: int) -> str:
         return (
@@ -86,7 +94,7 @@ def find_head(preview: list[Row], query: Query) -> TableStart:
     if headers:
         return _with_header(rows, headers[-1], width)
     if wide or any(looks_numeric(cell) for _, cells in rows[:first] for cell in cells[:2]):
-        first = 0  # A sample with gaps, not a title.
+        first = 0  # A sample with empty cells, not a title.
     return _without_header(preview[first:], width, query)
 
 
@@ -210,6 +218,7 @@ def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
 def _guess_label(head: TableStart, columns: Sequence[int]) -> int:
     """The column named like a label; or the only one of text, if it repeats itself; or the last."""
     named = [p for p in columns if head.names and head.names[p].lower() in LABEL_NAMES]
+    columns = [p for p in columns if p < head.width - head.partitions] or columns
     text = [p for p in columns if not is_numeric(head.column(p)) and any(c != "" for c in head.column(p))]
     text = [p for p in text if len(set(map(str, head.column(p))) - {""}) < len(head.body)]
     if len(named) > 1:

@@ -50,7 +50,7 @@ def _measure(path: Path, in_memory: bool = True) -> Layout:
 
 
 def _match(path: Path, features: int) -> Layout:
-    """For a model that was not trained on LIBSVM, and so cannot know where the indices start."""
+    """Decide where the indices start, for a model that was not trained on LIBSVM and cannot know."""
     seen = _measure(path, in_memory=False).positions
     if len(seen) > features:
         raise ValueError(f"{path} has {len(seen)} features, but the model needs {features}.")

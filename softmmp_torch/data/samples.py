@@ -21,7 +21,7 @@ class Query:
     """A table's label column, by name or position; or the label file of an IDX file."""
     ignore: Sequence[str] = ()
     layout: Layout | None = None
-    """None for training data, whose layout is still to be found."""
+    """The model's columns; or None for training data, whose layout is still to be found."""
     images_only: bool = False
     in_colour: bool = False
     groups: str | None = None

@@ -45,6 +45,10 @@ def table_files(path: Path) -> list[Path]:
         if file.suffix.lower() in SUFFIXES and not is_marked:
             return []
         (files if table_files(file) and not is_marked else others).append(file)
+    if tables := [
+        file for file in files if file.suffix != ".json"
+    ]:  # Beside others, JSON only describes them.
+        files, others = tables, others + [file for file in files if file.suffix == ".json"]
     for folder in {parent for file in files for parent in file.absolute().parents}:
         if found := [name for name, pattern in VERSIONED.items() if any(folder.glob(pattern))]:
             raise ValueError(
@@ -59,21 +63,31 @@ class Shards:
     """The first file's columns are those of all. Below `root`, Hive's `key=value` folders are columns too."""
 
     def __init__(self, files: list[Path], query: Query, root: Path | None = None) -> None:
-        self.files, self.query, self.root = files, query, root
-        self.stamps = list(map(_stamp, files))
+        self.query, self.root, self.stamps = query, root, {file: _stamp(file) for file in files}
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The files that have rows."""
+        return list(self.heads)
+
+    @property
+    def width(self) -> int:
+        """The values in a row, the numbers in its lists included."""
+        head = self.heads[self.files[0]]
+        return head.width + sum(len(cell) for cell in head.body[0][1] if isinstance(cell, list))
 
     @cached_property
     def heads(self) -> dict[Path, TableStart]:
         """The first rows of each file that has any."""
         heads: dict[Path, TableStart] = {}
-        for file in self.files:
+        for file in self.stamps:
             with naming(file), TableFile(file, self.query, self.root) as table:
                 heads |= {file: table.head} if table.head and table.head.body else {}
         if not heads:
-            raise ValueError(f"{self.files[0]} holds no samples.")
+            raise ValueError(f"{next(iter(self.stamps))} holds no samples.")
         names = {file: set(head.names or map(str, range(head.width))) for file, head in heads.items()}
-        for file in heads if self.query.layout is None else ():
-            if others := sorted(names[file] ^ names[first := next(iter(heads))]):
+        for file in heads:
+            if (others := sorted(names[file] ^ names[first := next(iter(heads))])) and not self.query.layout:
                 raise ValueError(f"{file} has other columns than {first}: only one has {listed(others)}.")
         return heads
 
@@ -85,7 +99,7 @@ class Shards:
     def count_rows(self, most: int) -> int:
         """Exact only as to whether it is past `most`."""
         total = 0
-        for file in self.files:
+        for file in self.stamps:
             with naming(file):
                 total += (
                     parquet.read_metadata(file).num_rows if is_parquet(file) else count_lines(file, most, 0)
@@ -98,14 +112,14 @@ class Shards:
         """All the rows or this rank's, with the number of their file. Their `names` are their row numbers."""
         query, pieces = replace(self.query, layout=self.layout), self._own_pieces() if own_share else None
         for number, file in enumerate(self.files):
-            if file not in self.heads or (pieces is not None and number not in pieces):
+            if pieces is not None and number not in pieces:
                 continue
             with naming(file), TableFile(file, query, self.root) as table:
                 for block in table.blocks(pieces[number] if pieces else None):
                     if own_share and block.faults:
                         raise ValueError(block.faults[0])
                     yield number, replace(block, layout=self.layout, y=self._alike(block.y))
-            if _stamp(file) != self.stamps[number]:
+            if _stamp(file) != self.stamps[file]:
                 raise ValueError(f"{file} changed while the run was reading it.")
 
     def digest(self) -> str:
@@ -132,7 +146,7 @@ class Shards:
         return any(re.fullmatch(r"-?\d+", str(cell)) for cell in cells)
 
     def _own_pieces(self) -> dict[int, list[int]]:
-        """By file, this rank's row groups. A text file is one. Each goes to the least loaded rank."""
+        """This rank's row groups, by file. A text file is one group. Each goes to the least loaded rank."""
         pieces, loads, own = [], [0] * distributed.world_size(), dict[int, list[int]]()
         for number, file in enumerate(self.files):
             sizes = [file.stat().st_size]

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Sample:
     samples: Samples
-    """Their weights undo the favour shown to rare classes."""
+    """The sample. Its weights undo the favour shown to rare classes."""
     is_uniform: np.ndarray
     """Which samples a uniform draw would have had too. The others were added for their rare class."""
     rows: int
@@ -52,7 +52,7 @@ def draw_sample(shards: Shards, size: int) -> Sample:
         1,
         min(
             size,
-            MAX_SAMPLE_VALUES // sum(np.size(cell) for cell in next(iter(shards.heads.values())).body[0][1]),
+            MAX_SAMPLE_VALUES // shards.width,
         ),
     )
     held, counts, bars = list[Samples](), pd.Series(dtype=float), pd.Series(dtype=np.uint64)

@@ -18,8 +18,8 @@ from softmmp_torch.data.headers import find_head, find_layout, match_layout
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
 from softmmp_torch.data.streams import format_suffix, open_text
 from softmmp_torch.data.totals import without_totals
-from softmmp_torch.data.typed import JSON_SUFFIXES, JsonLines, Parquet, Workbook, is_parquet
-from softmmp_torch.features.layout import Layout
+from softmmp_torch.data.typed import JSON_SUFFIXES, JsonLines, Parquet, Workbook, asked_for, is_parquet
+from softmmp_torch.features.layout import Layout, folded
 from softmmp_torch.features.tables.cells import looks_numeric
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -37,7 +37,7 @@ class TableFile(ExitStack):
         if grid.preview:
             check_limit(f"columns in {path}", max(len(cells) for _, cells in grid.preview), MAX_COLUMNS)
             head = find_head(grid.preview, query)
-            self.keys = _partition_keys(path, root, head.names, query.layout) if root else {}
+            self.keys = _partition_keys(path, root, head.names, query) if root else {}
             self.head = replace(head.with_columns(self.keys), label_is_last=isinstance(grid, Arff))
 
     def layout(self) -> Layout:
@@ -47,7 +47,10 @@ class TableFile(ExitStack):
         return replace(find_layout(self.head, self.query), partitions=len(self.keys))
 
     def blocks(self, row_groups: list[int] | None = None) -> Iterator[Samples]:
-        """The samples, named by their row numbers. `row_groups` are a rank's share of a stream."""
+        """The samples, named by their row numbers.
+
+        `row_groups` are a rank's share of a stream, which has no limit on its size. None is the whole file.
+        """
         head, query, grid = self.head, self.query, self.grid
         if head is None or (not head.body and (query.labelled or not query.layout)):
             return
@@ -104,14 +107,15 @@ class TableFile(ExitStack):
         )
 
 
-def _partition_keys(
-    path: Path, root: Path, names: list[str] | None, trained: Layout | None
-) -> dict[str, str]:
+def _partition_keys(path: Path, root: Path, names: list[str] | None, query: Query) -> dict[str, str]:
     """A model finds its columns in any of the file's folders. A column in the file itself goes first."""
+    trained = query.layout
     folders = path.absolute().parts if trained else path.relative_to(root).parts
     pairs = [tuple(map(unquote, folder.split("=", 1))) for folder in folders[:-1] if "=" in folder[1:]]
     if trained and not (names and trained.names):
         pairs = pairs[len(pairs) - trained.partitions :]
+    elif trained:
+        pairs = [pair for pair in pairs if folded(pair[0]) in asked_for(query)]
     return {key: "" if value == HIVE_NULL else value for key, value in pairs if key not in (names or ())}
 
 

@@ -69,7 +69,7 @@ def _as_shown(cell: Any) -> Any:
 
 
 def is_parquet(path: Path) -> bool:
-    """By its first bytes, whatever its name. A pipe cannot be looked into."""
+    """Tell a Parquet file by its first bytes, whatever its name. A pipe cannot be looked into."""
     if path.suffix.lower() == ".parquet" or not path.is_file():
         return path.suffix.lower() == ".parquet" and path.is_file()
     with path.open("rb") as file:
@@ -79,11 +79,13 @@ def is_parquet(path: Path) -> bool:
 class Parquet(Grid):
     def __init__(self, path: Path, query: Query, stack: ExitStack) -> None:
         self.file = stack.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
-        schema, self.asked = self.file.schema_arrow, _asked_for(query)
+        schema, self.asked = self.file.schema_arrow, asked_for(query)
         # pandas stores its index as columns. They are no features, but may be asked for by name.
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         self.stored = [name for name in schema.names if name not in index or folded(name) in self.asked]
-        first = next(self._batches(PREVIEW, None), self._flat(schema.empty_table().select(self.stored)))
+        first = next(
+            self._batches(PREVIEW, None), flattened(schema.empty_table().select(self.stored), self.asked)
+        )
         rows = zip(*(column.to_pylist() for column in first.columns), strict=True)
         super().__init__(path, enumerate(map(list, [first.column_names, *rows])))
 
@@ -107,20 +109,22 @@ class Parquet(Grid):
 
     def _batches(self, size: int, groups: list[int] | None) -> Iterator[pa.Table]:
         batches = self.file.iter_batches(size, groups, self.stored, use_threads=False)
-        return (self._flat(pa.table(batch)) for batch in batches)
-
-    def _flat(self, table: pa.Table) -> pa.Table:
-        return flattened(table, self.asked)
+        return (flattened(pa.table(batch), self.asked) for batch in batches)
 
 
 class JsonLines(Grid):
     """An object on each line. Arrow's reader would turn zoned times to UTC, and give up at a bad line."""
 
     def __init__(self, path: Path, lines: Iterator[str], query: Query) -> None:
-        self.faults, asked = {}, _asked_for(query)
+        self.faults, asked = {}, asked_for(query)
+        has_value: dict[str, bool] = {}
         with open_text(path) as again:  # A key may come late.
-            names = list({key: None for _, record in self._records(again, asked) for key in record})
-        names = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+            for key, value in (cell for _, record in self._records(again, asked) for cell in record.items()):
+                has_value[key] = has_value.get(key, False) or value is not None
+        structs = {key[:dot] for key in has_value for dot, mark in enumerate(key) if mark == "."}
+        names = [
+            key for key in has_value if has_value[key] or key not in structs
+        ]  # A null struct is no column.
         if self.faults and not names:
             raise ValueError("it is not JSON Lines, which has one object on each line")
         rows = ((number, list(map(record.get, names))) for number, record in self._records(lines, asked))
@@ -145,7 +149,7 @@ def _fields(record: dict[str, Any], prefix: str, asked: set[str]) -> Iterator[tu
             yield prefix + key, value
 
 
-def _asked_for(query: Query) -> set[str]:
+def asked_for(query: Query) -> set[str]:
     """The names of the columns that are taken as they are, though they be an index or a struct."""
     names = [query.label, query.groups, *query.ignore, *query.keep, *LABEL_NAMES]
     if query.layout:

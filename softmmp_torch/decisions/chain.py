@@ -22,7 +22,7 @@ from softmmp_torch.maps.base import Map
 from softmmp_torch.states import group
 
 WIDE_FEATURES = 128
-"""In fewer, an outlier is as often a plain case of its class as a stranger."""
+"""In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
 UNFAMILIAR_LEVEL = 0.05
 """An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
 
@@ -59,7 +59,7 @@ class Answer(NamedTuple):
 
 class Chain(nn.Module):
     NAME: ClassVar[str] = "familiarity"
-    """In model files. It says where the confidence comes from."""
+    """The chain's name in model files. It says where the confidence comes from."""
 
     geometry: Geometry
     familiarity: Familiarity
@@ -88,8 +88,10 @@ class Chain(nn.Module):
         return self.answer(log_proba, self.measure(features, log_proba.argmax(1)))
 
     def log_proba(self, features: Tensor) -> Tensor:
-        """A sample with gaps gets the mean over several imputations. So a gap costs confidence only as far
-        as the label depends on it."""
+        """The log of `predict_proba`. A sample with missing values gets the mean over several imputations.
+
+        So a missing value costs confidence only as far as the label depends on it.
+        """
         geometry, samples = self.geometry, features.shape[0]
         if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
             return self.decision(self.scores(features))
@@ -100,7 +102,7 @@ class Chain(nn.Module):
         return log_proba[:samples].index_put((rows,), means)
 
     def watched(self, features: Tensor) -> Tensor:
-        """Without those whose change is no drift, such as the season."""
+        """Zero the features that the drift test ignores, such as the season."""
         return features.masked_fill(self.geometry.ignored.to(features.device), 0)
 
     def measure(self, features: Tensor, classes: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ MIN_MISTAKES = 10
 OUTLIER_SCORE = 3.3
 """The outlier score at which an input is as likely as not to belong to no class."""
 OUTLIER_SLOPE = 5.0
-"""Of the log-odds of belonging to no class, against the outlier score."""
+"""The slope of the log-odds of belonging to no class, against the outlier score."""
 POWERS = 0.2, 2.0
 SLOPE_PRIOR, BIAS_PRIOR = 1.0, 0.3
 """The deviations of the normal priors on a covariate's slope, and on the rest of each class's bias."""
@@ -104,7 +104,7 @@ class Decision(FittedModule):
         return (log_proba + self.offsets).argmax(1)
 
     def odds_against(self, log_proba: Tensor, label: Tensor) -> Tensor:
-        """That another class than `label` is the true one, at the classes' real frequencies."""
+        """The odds that another class than `label` is the true one, at the classes' real frequencies."""
         real = (log_proba - self.log_class_weights).double()
         return (real - real.gather(1, label[:, None])).clamp(max=600).exp().sum(1) - 1
 

@@ -39,9 +39,9 @@ class Drift:
 
 class DriftReference(FittedModule):
     edges: Tensor
-    """`[features, quantiles]`. The last is infinite, so that only gaps lie above it."""
+    """`[features, quantiles]`. The last is infinite, so that only missing values lie above it."""
     shares: Tensor
-    """Of the reference samples, at or below each edge."""
+    """The share of the reference samples at or below each edge."""
     size: Tensor
     """How many independent samples the reference is worth."""
     group_size: Tensor
@@ -49,7 +49,7 @@ class DriftReference(FittedModule):
 
 
 def fit_drift_reference(x: Tensor, data: TrainingData) -> DriftReference:
-    """From the watched features `x` of the samples in `data`."""
+    """Fit the reference on `x`, the watched features of the samples in `data`, by their weights."""
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     count, groups = min(MAX_REFERENCE_SAMPLES, len(x)), data.groups
     rows = order[resample(data.weights.cpu()[order], count)]
@@ -67,7 +67,7 @@ def fit_drift_reference(x: Tensor, data: TrainingData) -> DriftReference:
 
 
 def _counts(x: Tensor, edges: Tensor) -> Tensor:
-    """`[features, edges]`: the samples at or below each edge. A gap is below none."""
+    """`[features, edges]`: the samples at or below each edge. A missing value is below none."""
     columns = x.T.cpu().double().contiguous()
     bins = torch.searchsorted(edges, columns).masked_fill_(columns.isnan(), edges.shape[1])
     counts = torch.zeros(len(edges), edges.shape[1] + 1, dtype=torch.long)

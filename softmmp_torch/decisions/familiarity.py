@@ -24,7 +24,7 @@ CLASS_AXES = 16
 EXEMPLARS = 2048
 MAX_SAMPLES = 20_000
 MAX_SCALED_VALUE = 1e6
-"""In column widths. Further values are clipped only so that their squares stay finite."""
+"""Values are clipped at this many column widths, only so that their squares stay finite."""
 SCORE_KNOTS = 128
 VARIANCE_RIDGE = 3.0
 """Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
@@ -38,9 +38,9 @@ DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 CENTRAL_ONSET = 1.5
 """From this many deviations below the usual distance to the centre, nearness to a class stops counting."""
 SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
-"""In deviations: where the distance from the span begins to count, and what is taken off it."""
+"""The distance from the span counts from this many deviations on, less this many."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
-"""In column widths out of range, where that begins to count; and the score at one width."""
+"""A value counts from this many column widths out of range; and its score at one width."""
 MIN_DEVIATION = 0.03
 FAMILIARITY_FRACTION = 0.2
 """Held out for familiarity alone, in a fit without validation."""
@@ -53,13 +53,13 @@ class Geometry(FittedModule):
     lows: Tensor
     highs: Tensor
     never_missing: Tensor
-    """1 for the columns in which training saw no gap, if a gap there is to make an input unfamiliar."""
+    """1 for the columns that were never missing in training. A missing value there is unfamiliar."""
     ignored: Tensor
     """The features that can make no input unfamiliar."""
     imputed: Tensor
-    """The features whose gaps are drawn from similar exemplars."""
+    """The features whose missing values are drawn from similar exemplars."""
     unmarked: Tensor
-    """Those of them whose gaps the network never learned from, so that it is given the draws too."""
+    """The imputed features that have no mark for missing values, so the network gets the draws too."""
     centre: Tensor
     axes: Tensor
     """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes can."""
@@ -71,7 +71,7 @@ class Geometry(FittedModule):
     """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is ordinary."""
     class_scales: Tensor
     residual_weight: Tensor
-    """Of what lies outside the axes, in the distance from a class: as in probabilistic PCA."""
+    """The weight of what lies outside the axes in the distance from a class, as in probabilistic PCA."""
     exemplars: Tensor
     """`[exemplars, axes]`: some of the training samples."""
     floors: Tensor
@@ -256,7 +256,7 @@ class Familiarity(FittedModule):
 
 
 def fit_familiarity(measures: Tensor) -> Familiarity:
-    """From the measures of samples that their geometry never saw."""
+    """Fit the outlier score's scale, from the measures of samples that their geometry never saw."""
     low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
     deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=MIN_DEVIATION)
     scale = Familiarity(medians=medians, deviations=deviations, knots=medians, scores=medians)

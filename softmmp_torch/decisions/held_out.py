@@ -13,7 +13,7 @@ class HeldOut:
 
     calibration: Tensor
     log_losses: Tensor
-    """Before and after calibration."""
+    """The log-loss before and after calibration."""
     confidence: Tensor
     wrong: Tensor
     weights: Tensor

@@ -21,7 +21,7 @@ MaxMiss = float | Mapping[Any, float]
 
 
 def miss_rates(max_miss: MaxMiss, classes: np.ndarray) -> dict[int, float]:
-    """By class number. In a dict, the key None gives the rate of the classes that it does not name."""
+    """The rates by class number. In a dict, the key None gives that of the classes that it does not name."""
     named = dict(max_miss) if isinstance(max_miss, Mapping) else {None: max_miss}
     for rate in named.values():
         check_number("max_miss", rate, above=0, max=0.5)

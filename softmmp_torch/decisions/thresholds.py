@@ -21,7 +21,7 @@ MIN_SAMPLES = 20
 MIN_SMOOTHED_CONFIDENCE = 0.4
 """Samples below it are often unfamiliar but right, which says nothing about the confident ones."""
 SMOOTHING_PRECISIONS = 0.5, 8.0, 2.0
-"""Of the priors on the smooth curve's intercept, and on its slopes in the log-odds and the log-rank."""
+"""The precisions of the priors on the smooth curve's intercept, and its slopes in log-odds and log-rank."""
 MAX_TESTS = 100
 START_CAUTION = 1.5
 """The first test allows for this many times the mistakes that the confidences predict, and one more."""
@@ -47,7 +47,7 @@ class Curve:
 
     thresholds: np.ndarray
     accepted: np.ndarray
-    """As shares of the weight."""
+    """The share of the samples' weight that each threshold accepts."""
     errors: np.ndarray
     cautious_errors: np.ndarray
     """The higher of the errors with duplicates counted, and counted once."""
@@ -73,7 +73,7 @@ class Curve:
 
 
 def lowest_threshold(held_out: HeldOut, n_classes: int) -> float:
-    """Whatever error is allowed, the clearly unfamiliar are turned away."""
+    """The threshold that holds whatever error is allowed, so that the clearly unfamiliar are turned away."""
     rare = np.quantile(
         held_out.confidence[resample(held_out.weights)].numpy(), MIN_REJECTED_SHARE, method="lower"
     )

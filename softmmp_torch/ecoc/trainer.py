@@ -46,7 +46,7 @@ class Plan:
 
     @property
     def batches(self) -> int:
-        """In an epoch."""
+        """The number of batches in an epoch."""
         return math.ceil(self.epoch_size / self.batch_size)
 
 

@@ -22,7 +22,7 @@ def weights_digest(network: nn.Module, settings: str = "", without: str | None =
 
 
 class EmbeddingCache:
-    """Without a folder, or with one that cannot be used, it keeps nothing."""
+    """Embeddings by their keys. Without a folder that can be used, the cache keeps nothing."""
 
     def __init__(self, folder: str | None) -> None:
         self.folder, self.database = folder, sqlite3.connect(":memory:")

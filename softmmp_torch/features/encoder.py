@@ -23,15 +23,15 @@ class Role(enum.IntEnum):
     """What an encoder tells the later links about one of its features."""
 
     VALUE = 0
-    """A measure. A gap in it is imputed."""
+    """A measure. Its missing values are imputed."""
     MARKED = 1
-    """A measure whose gaps another feature marks, so that the network has learned what they mean."""
+    """A measure whose missing values another feature marks, so the network has learned what they mean."""
     AUXILIARY = 2
-    """The network sees it, but it can make no input unfamiliar: a gap's mark, or a part of a date."""
+    """The network sees it, but it can make no input unfamiliar: a missing mark, or a part of a date."""
     CODE = 3
     """A category's number, or -1. Each fold replaces it by what its own labels say of that category."""
     EMBEDDING = 4
-    """All of these share their units."""
+    """A coordinate of an embedding. All features of this role share their units."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Graph:
     sample: Callable[[Tensor], tuple[Tensor, Tensor]]
     """From plausible features: inputs for the module, and the features that the encoder makes of those."""
     free_axes: dict[int, Any] = field(default_factory=dict)
-    """Those besides the batch's, as `torch.export.Dim`s."""
+    """The input's axes of any length besides the batch's, as `torch.export.Dim`s."""
 
 
 class Encoder(TransformerMixin, BaseEstimator):
@@ -53,14 +53,14 @@ class Encoder(TransformerMixin, BaseEstimator):
     """
 
     KIND: ClassVar[str]
-    """Its name in model files."""
+    """The encoder's name in model files."""
     distorts: ClassVar[bool] = False
     """Whether `expand` makes copies."""
     in_colour: ClassVar[bool] = False
     """Whether image files should be read in colour for it."""
 
     layout_: Layout | None = None
-    """Of the training table, if the input was one."""
+    """The layout of the training table, if the input was one."""
 
     @property
     def is_users_own(self) -> bool:
@@ -105,15 +105,15 @@ class Encoder(TransformerMixin, BaseEstimator):
         return None
 
     def roles(self) -> list[Role] | None:
-        """One for each feature, if they are not all plain measures."""
+        """A role for each feature, or None if they are all plain measures."""
         return None
 
     def remarks(self, X: Any) -> Counter[tuple[str, str]]:
-        """By a remark and a column: how many cells of `X` the model cannot take in full."""
+        """Count the cells of `X` that the model cannot take in full, by a remark and a column."""
         return Counter()
 
     def graph(self) -> "Graph":
-        """The same work as a module with one float32 input, for export."""
+        """The encoder's work as a module with one float32 input, for export."""
         raise ValueError(
             "An encoder of your own cannot be exported. Export `chain_`, which takes its features."
         )
@@ -193,7 +193,7 @@ class WrappedTransformer(Encoder):
         return super().restore(plain)
 
     def sources(self) -> list[str] | None:
-        """Those of a `TableEncoder` whose `transform` was replaced, if it still gives as many features."""
+        """The columns of a `TableEncoder` whose `transform` was replaced, if it gives as many features."""
         sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
         return sources if sources and len(sources) == self.width_ else None
 
@@ -211,7 +211,7 @@ def writes_expand(transformer: Any) -> bool:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """In float64 if that is what they are, and else in float32."""
+    """The values as a tensor: in float64 if that is what they are, and else in float32."""
     if not isinstance(values, Tensor):
         array = values.toarray() if sparse.issparse(values) else np.asarray(values)
         dtype = np.float64 if array.dtype == np.float64 else np.float32

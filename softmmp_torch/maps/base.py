@@ -120,7 +120,7 @@ class Map(FittedModule):
     """
 
     NAME: ClassVar[str]
-    """As the setting `map`, and in files."""
+    """The map's name, as the setting `map` and in files."""
     SEPARATES_CLASSES: ClassVar[bool] = False
     """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
 
@@ -168,7 +168,7 @@ class FoldMaps:
 
     @cached_property
     def folds(self) -> Folds:
-        """With the samples as each fold's map shows them."""
+        """The folds, with the samples as each fold's map shows them."""
         features, x = self.data.features, []
         for fold, each in enumerate(self.maps):
             own = None if self.cross_fitted is None else self.cross_fitted[fold].flatten(0, 1)

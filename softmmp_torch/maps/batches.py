@@ -22,11 +22,11 @@ class Batch(NamedTuple):
     weights: Tensor
     """`[folds, samples]`, with 0 where a fold holds a sample out."""
     share: float
-    """Of the whole batch. The ranks' gradients are added up with these weights."""
+    """This part's share of the whole batch. The ranks' gradients are added up with these weights."""
 
 
 def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
-    """Those after number `done`. Each depends only on its number, so that a fit can resume anywhere."""
+    """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere."""
     for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
         yield Batch(x, labels, weights, len(labels) / size)
 

@@ -18,7 +18,7 @@ MAX_RAMPS = 2048
 
 
 class Ramps(FittedModule):
-    """Each goes from -1 to 1 over its bin. Every tensor may have a leading axis of folds."""
+    """Ramps that each go from -1 to 1 over a bin. Every tensor may have a leading axis of folds."""
 
     columns: Tensor
     middles: Tensor

@@ -36,7 +36,7 @@ MIN_LANDMARKS, LANDMARKS_PER_CLASS = 700, 12
 """With more samples, or with copies. Drawn by their errors, so few do as well as twice as many at random."""
 PILOT_LANDMARKS = 200
 WIDE_COLUMNS = 100
-"""More columns get one member only, unless they differ in relevance."""
+"""A table of more columns than this gets one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
 """Feature weights that are this like the first member's would only repeat it."""
 GRADIENT_SAMPLES, GRADIENT_OUTPUTS = 400, 6
@@ -49,7 +49,7 @@ MIN_RELATIVE_SHARE = 0.1
 @dataclass(frozen=True)
 class Ensembles:
     models: list[tuple[Warp, KernelRidgeEnsemble]]
-    """For each fold."""
+    """The warp and the ensemble of each fold."""
     evidence: Tensor
     """`[folds, augmentations, samples, classes]` in float16: leave-one-out predictions."""
 
@@ -101,7 +101,7 @@ class EnsembleBuilder:
         return self.feature_weights / (self.feature_weights.square() @ self.variances).sqrt().clamp(min=1e-12)
 
     def _draw_landmarks(self) -> Tensor:
-        """By priority sampling on a small regression's errors, so they lie where support vectors would."""
+        """Draw landmarks by a small regression's errors, so that they lie where support vectors would."""
         x = self.x[:1] * self._scales
         first = x[0, :PILOT_LANDMARKS]
         pilot = solve_on_landmarks(

@@ -117,13 +117,13 @@ class Solution:
     residuals: Tensor
     """`[samples, classes]`."""
     left_out: Tensor
-    """The same, had each sample and its copies been left out."""
+    """The residuals, had each sample and its copies been left out."""
     error: float
-    """Of those left-out values."""
+    """The weighted squared error of those left-out residuals."""
 
 
 def solve_exactly(kernel: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]) -> Solution:
-    """With every sample for a landmark. The constant that is added to the kernel makes the offset."""
+    """Solve with every sample for a landmark. The constant that is added to the kernel makes the offset."""
 
     def solution(penalty: float) -> Solution:
         system, ridge = kernel + 1, (penalty / weights).clamp(1e-3, 1e6)

@@ -37,11 +37,11 @@ BATCH_SIZE, STREAM_BATCH_SIZE, MAX_BATCH_VALUES = 512, 1024, 2**19
 """A long stream gets larger batches before it gets more steps: ranks wait for each other at every step."""
 REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
 MIN_DEVIATION = 0.1
-"""In column widths."""
+"""The least deviation by which a column is standardised, in column widths."""
 
 
 class Perceptron(FittedModule):
-    """With a leading axis of folds on every tensor, it is one network for each."""
+    """A multilayer perceptron. With a leading axis of folds on every tensor, it is one for each fold."""
 
     ramps: Ramps
     centres: Tensor

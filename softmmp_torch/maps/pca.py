@@ -10,9 +10,9 @@ from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.states import FittedModule
 
 WHITENING_RIDGE = 0.01
-"""As a share of the mean variance. The ratio of features to samples is added to it."""
+"""The ridge as a share of the mean variance. The ratio of features to samples is added to it."""
 MIN_WITHIN_CLASS_SHARE = 1e-3
-"""Of the total variance. Classes that are points would otherwise be blown up without bound."""
+"""The least share of the variance within classes. Classes that are points would otherwise blow up."""
 
 
 class Projection(FittedModule):

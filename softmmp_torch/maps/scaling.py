@@ -28,9 +28,9 @@ class Scaling(FittedModule):
     widths: Tensor
     """Infinite for a constant column."""
     fills: Tensor
-    """Already scaled."""
+    """The scaled values that stand in for missing ones."""
     targets: TargetEncoding
-    """Its outputs follow the scaled features."""
+    """The target encoding of many categories. Its outputs follow the scaled features."""
 
     @property
     def origin(self) -> Tensor:
@@ -52,7 +52,7 @@ class Scaling(FittedModule):
         return (scaled * self.widths.masked_fill(self.widths.isinf(), 0) + self.middles).double()
 
     def in_blocks(self, x: Tensor) -> Tensor:
-        """In float32, and without a float64 copy of all the samples."""
+        """Scale into float32, without a float64 copy of all the samples."""
         width = x.shape[1] + len(self.targets.columns) * self.targets.table.shape[1]
         scaled = x.new_empty(len(x), width, dtype=torch.float32)
         for rows in slices(len(x), max(1, SCALING_BLOCK // x.shape[1])):
@@ -61,7 +61,7 @@ class Scaling(FittedModule):
 
 
 def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
-    """Each column's range, less far outliers, from `[samples, columns]` with NaN for missing."""
+    """Fit each column's range, less far outliers, from `[samples, columns]` with NaN for missing values."""
     columns, classes = x.T.cpu().numpy().copy(), labels.cpu().numpy()
     missing = np.isnan(columns)
     for column in np.flatnonzero(missing.any(1)):

@@ -33,7 +33,7 @@ class TargetEncoding(FittedModule):
 
 
 def fit_target_encoding(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor) -> TargetEncoding:
-    """From the samples with a weight above 0. The others only tell how many categories there are."""
+    """Fit on the samples with a weight above 0. The others only tell how many categories there are."""
     starts = functional.pad((x[:, columns].nan_to_num(-1.0).amax(0).long() + 2).cumsum(0), (1, 0))
     classes = int(labels.max()) + 1
     outputs = torch.eye(classes)[:, (classes == 2) :]

@@ -30,7 +30,7 @@ def bit_losses(activations: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy of each output d = tanh(activation) and its target t in [-1, 1].
 
     It is least at d = t, like Eq. 7's squared error. But that goes flat where an output is sure and
-    wrong, so a rare class would never be learned. This one's slope is d - t everywhere.
+    wrong, so a rare class would never be learned. This one's gradient is d - t everywhere.
     """
     return activations.logaddexp(-activations) - targets * activations
 

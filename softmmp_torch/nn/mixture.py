@@ -115,7 +115,7 @@ def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
 
 
 def turned_log_density(coefficients: Tensor, z: Tensor) -> Tensor:
-    """The same, from samples `[mixtures, features, samples]` in each mixture's one set of axes."""
+    """Log-densities from samples `[mixtures, features, samples]` in each mixture's one set of axes."""
     squares, linear, constant = coefficients.flatten(1, 2).split(z.shape[1], dim=2)
     terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
     return mix(terms.unflatten(1, coefficients.shape[1:3]))

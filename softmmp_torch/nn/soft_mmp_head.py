@@ -118,7 +118,7 @@ class SoftMMPHead(Head):
         return self
 
     def _clipped(self, x: Tensor) -> Tensor:
-        """One wild sample must not move the running statistics, nor the backbone."""
+        """Draw far samples in. One wild sample must not move the running statistics, nor the backbone."""
         centre, scale = _standardisation(self.sums)
         distances = (x.detach() - centre).abs().amax(-1, keepdim=True)
         # The running scale has a vote, so that a batch of one has something to go by.

@@ -48,7 +48,7 @@ def make_optimizer(method: Any, **options: Any) -> Optimizer:
 
 
 def describe(optimizer: Any) -> str:
-    """Its class and its settings, the same in every process."""
+    """Describe an optimizer by its class and its settings, the same in every process."""
     if isinstance(optimizer, type):
         return f"{optimizer.__module__}.{optimizer.__qualname__}"
     if isinstance(optimizer, str) or (

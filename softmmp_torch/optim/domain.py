@@ -73,7 +73,7 @@ class Box:
         return x.clamp(self.low, self.high)
 
     def outside(self, x: Tensor) -> Tensor:
-        """Undo `inside`. A point on a wall is moved a little off it, where the map has no slope to follow."""
+        """Undo `inside`. A point on a wall is moved a little off it, where the map has no gradient."""
         margin = self.margin
         distances = x - self.low, self.high - x
         above, below = (

@@ -36,7 +36,7 @@ class Rates:
     c_kept: Tensor
     c_gain: Tensor
     longest_path: Tensor
-    """Squared. Past it H_σ stalls the path of C."""
+    """The squared length of the σ path past which H_σ stalls the path of C."""
     sigma_rate: Tensor
     sigma_drift: Tensor
     """log σ changes by drift + rate·‖path‖."""

@@ -54,7 +54,7 @@ class Difference(NamedTuple):
 
 
 def over_seeds(differences: Sequence[float]) -> Difference:
-    """By Student's t."""
+    """The mean of the seeds' differences, with its interval by Student's t."""
     count = len(differences)
     error = np.std(differences, ddof=1) / count**0.5 if count > 1 else np.nan
     return Difference(float(np.mean(differences)), float(stdtrit(count - 1, QUANTILE) * error))
@@ -220,7 +220,7 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
     def choices_behind(name: str) -> list[str]:
         group = name.partition(".")[0]
         if name == "max_iter" or name.startswith("optimizer."):
-            return ["model", "optimizer", *["optimizer._target_"] * (name != "optimizer._target_")]
+            return [choice for choice in ("model", "optimizer", "optimizer._target_") if choice != name]
         return [group] if group != name else []
 
     names = dict.fromkeys(name for run in runs for name in run)

@@ -39,7 +39,7 @@ class Evaluation:
     classes: list[str]
     truth: np.ndarray
     explanation: Explanation
-    """With nothing rejected."""
+    """The model's answers with nothing rejected."""
     decided: Explanation
     """Under the rejection flags."""
     log_loss: float
@@ -106,7 +106,7 @@ class Evaluation:
         }
 
     def warn(self) -> None:
-        """Of drift, and of the classes whose mistakes the average hides."""
+        """Warn of drift, and of the classes whose mistakes the average hides."""
         warn_of_drift(self.drift)
         accepted, wrong = self.outcomes
         average, hidden = wrong.sum() / max(1, accepted.sum()), []

@@ -27,7 +27,7 @@ MAX_NUMBERED = 26
 
 
 def render(figure: Figure) -> bytes:
-    """As a PNG file."""
+    """The figure as the bytes of a PNG file."""
     figure.savefig(png := io.BytesIO(), format="png", dpi=110, pil_kwargs={"compress_level": 3})
     return png.getvalue()
 
@@ -200,7 +200,7 @@ def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
 
 
 def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
-    """In the middle of a unit square."""
+    """Draw an image in the middle of a unit square."""
     picture = (
         as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, dtype=np.float32))
     )
@@ -243,6 +243,6 @@ def _short(label: str) -> str:
 
 
 def _legible(text: str) -> str:
-    """With a code point for each character that the font would draw as an empty box."""
+    """The text with a code point for each character that the font would draw as an empty box."""
     font = get_font(findfont(FontProperties()))
     return "".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X}" for c in text)

@@ -33,7 +33,7 @@ class Measures:
 
     @classmethod
     def of(cls, model: Classifier, confusion: Tensor, log_loss: float, samples: int) -> Self:
-        """From a confusion matrix whose first rows are the model's classes."""
+        """Measure a confusion matrix whose first rows are the model's classes."""
         confusion, classes = confusion.double(), len(model.classes_)
         values = {"error": (confusion.sum() - confusion.trace()) / confusion.sum()}
         values |= {name: metric(confusion) for name, metric in METRICS.items()}

@@ -41,8 +41,8 @@ class PredictionWriter:
         self.remarks = Counter[tuple[str, str]]()
         self.writer, self.monitor = csv.writer(CsvFile(file)), model.drift_monitor()
         ranks = (f"top{rank}{part}" for rank in range(1, self.top_k + 1) for part in ("", "_probability"))
-        header = ["input", "label", "confidence", *ranks, *["reason"] * bool(policy)]
-        header += ["candidates"] * bool(policy.max_miss)
+        header = ["input", "label", "confidence", *ranks, *(["reason"] if policy else [])]
+        header += ["candidates"] if policy.max_miss else []
         self.writer.writerow(header + [as_text(f"input_{name}" if name in header else name) for name in keep])
 
     def run(self, inputs: Sequence[Path]) -> None:
@@ -137,7 +137,7 @@ class PredictionWriter:
 
 
 def write_mistakes(evaluation: Evaluation, path: Path) -> None:
-    """Every wrong sample, the most confident first."""
+    """Write every wrong sample, the most confident first."""
     columns = evaluation.samples.names, evaluation.truth, evaluation.predicted, evaluation.confidence
     table = pd.DataFrame(dict(zip(["input", "true", "label", "confidence"], columns, strict=True)))
     _write_table(table.iloc[evaluation.mistakes], path)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rejection:
-    """With neither a threshold nor `max_miss`, it accepts everything."""
+    """A rule for rejecting. With neither a threshold nor `max_miss`, it accepts everything."""
 
     threshold: float | None = None
     max_miss: dict[str | None, float] | None = None
@@ -65,7 +65,7 @@ def check_flags(flags: dict[str, Any]) -> None:
 
 
 def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
-    """From RATE and LABEL=RATE. A label may itself hold an equals sign."""
+    """The rates by label, from RATE and LABEL=RATE. A label may itself hold an equals sign."""
     rates: dict[str | None, float] = {}
     for flag in flags:
         label, equals, rate = flag.rpartition("=")
@@ -83,5 +83,5 @@ def warn_of_drift(drift: Drift) -> None:
             "These %d samples are unlike the training data.%s Error rates that were promised may not hold. "
             "If this is the new normal, label some such samples and give them to `softmmp calibrate`.",
             drift.samples,
-            f" The columns that moved most are {listed(drift.columns)}." * bool(drift.columns),
+            f" The columns that moved most are {listed(drift.columns)}." if drift.columns else "",
         )

@@ -23,7 +23,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int 
 
 
 def printable(value: Any) -> str:
-    """With control characters spelled out, so that a label cannot steer the terminal."""
+    """The value with control characters spelled out, so that a label cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 

@@ -75,7 +75,7 @@ def resolve(config: Config) -> Config:
 
 
 def _optimizer(config: Config) -> tuple[Any, Config]:
-    """Its name or its class, and its options: an experiment's preset, with the user's own on top."""
+    """The optimizer's name or class, and its options: an experiment's preset, with the user's own on top."""
     name, preset = config["optimizer"]["name"], config.get("preset") or {}
     own = {key: value for key, value in _settings(config["optimizer"]).items() if value is not None}
     known = {key for optimizer in OPTIMIZERS.values() for key in defaults_of(optimizer)}
@@ -91,7 +91,7 @@ def _optimizer(config: Config) -> tuple[Any, Config]:
 
 
 def _imported(setting: str, target: str) -> Any:
-    """From an installed module, or from one in the current folder. Nothing is called."""
+    """Import `target` from an installed module, or from one in the current folder. Nothing is called."""
     sys.path.append(here := str(Path.cwd()))
     try:
         return pkgutil.resolve_name(target)

@@ -94,8 +94,8 @@ def _split(train: Samples, data: Config, query: Query, checkpoint: Checkpoint) -
     if data["test_path"]:
         # For IDX data, --label is the training labels' file, which the test data must not get.
         label = None if holds_idx(Path(data["path"])) else data["label"]
-        test = reader.read(Path(data["test_path"]), replace(query, label=label, layout=train.layout), None)
-        test = check_alike(train, test)
+        path, query = Path(data["test_path"]), replace(query, label=label, layout=train.layout)
+        test = check_alike(train, reader.read(path, query, reader.shards(path, query)))
     numbers, features = _survey(train, test, data, checkpoint)
     duplicates, rows = find_duplicates(features), replace(train, x=numbers)
     if count := len(duplicates) - 1 - duplicates.max():
@@ -168,7 +168,7 @@ def _survey(
 
 
 def _table_encoder(samples: Samples, data: Config) -> TableEncoder:
-    """With the flags that name columns, whose positions count the file's columns."""
+    """The encoder that the flags on columns ask for. Their positions count the file's columns."""
     layout = samples.layout or Layout.of(samples.x)
 
     def find(column: str) -> str | int:

@@ -36,7 +36,7 @@ from softmmp_torch.storage.folders import Config
 Hydra = Any
 """The object behind `hydra.main`. Hydra has no public way to launch a run, so a test guards our use of it."""
 AUTOMATIC_FOLDER = "."
-"""As one of Hydra's folders in train.yaml."""
+"""In train.yaml, this value of Hydra's folders leaves the choice to the run."""
 
 log = logging.getLogger(__name__)
 

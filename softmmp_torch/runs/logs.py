@@ -43,7 +43,7 @@ def warnings_logged() -> Iterator[None]:
 
 
 class _LogFile(logging.FileHandler):
-    """On a full disk it loses its lines quietly. The run's next write fails too, and says why."""
+    """A log that loses its lines quietly on a full disk. The run's next write fails too, and says why."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

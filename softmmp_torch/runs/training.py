@@ -100,10 +100,10 @@ def _run(config: Config, folder: Path) -> None:
     checkpoint, seconds = Checkpoint(config["seed"]), 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
-    checkpoint = checkpoint.agreeing_with(run_facts(model))
+    checkpoint = checkpoint.checked_against(run_facts(model))
     torchrun.broadcast_job(config, checkpoint)
     splits = load_splits(config, checkpoint)
-    checkpoint = checkpoint.agreeing_with({"data": torchrun.same_on_all_ranks(splits.digest)})
+    checkpoint = checkpoint.checked_against({"data": torchrun.same_on_all_ranks(splits.digest)})
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
     if checkpoint.iteration is not None:

@@ -164,7 +164,7 @@ class SoftMMPClassifier(Classifier):
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            """By Adam, so that every optimizer gets the same start. A whole fit gains twice as much."""
+            """A start's score by a trial of Adam, for any optimizer. A whole fit gains twice as much."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
             trainer = replace(self._make_trainer(candidate.folds, start, seed), optimizer=adam, compiled=None)
             before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)

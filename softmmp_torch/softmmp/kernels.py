@@ -48,7 +48,7 @@ class SampleBatch:
 
     @classmethod
     def of(cls, pairs: Tensor, blocks: Iterable[Tensor]) -> "SampleBatch":
-        """From z, `[problems, 1 or components, features, samples]`, a few problems at a time."""
+        """Lift z, `[problems, 1 or components, features, samples]`, given a few problems at a time."""
         z = torch.cat(list(blocks))
         return cls(pairs, statistics(z.flatten(0, 1), full=False).unflatten(0, z.shape[:2]))
 

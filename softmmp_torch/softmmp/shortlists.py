@@ -24,7 +24,7 @@ UNLISTED_SCORE = -1e6
 
 
 def shortlist_length(labels: Tensor) -> int:
-    """All the samples, unless a shortlist would save at least half the work."""
+    """The length of a shortlist: all the samples, unless it would save at least half the work."""
     sizes = labels.bincount()
     length = max(NEAR_RIVALS * len(labels) // len(sizes), 2 * int(sizes.max()))
     return length if 2 * length <= len(labels) else len(labels)
@@ -73,7 +73,7 @@ class AllPairs:
 
 
 class Shortlists:
-    """Drawn up from the first fold's models in `start`, and shared by all folds."""
+    """The classes' shortlists, drawn up from the first fold's models in `start` and shared by all folds."""
 
     def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
         self.frames, self.x, self.length = frames, x, length

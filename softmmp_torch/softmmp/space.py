@@ -151,7 +151,7 @@ class SearchSpace:
 
     @cached_property
     def _gradient_units(self) -> Tensor:
-        """With the 2 that the sums lack, and the -½ that a variance has in a log-density."""
+        """`units`, with the 2 that the sums lack, and the -½ that a variance has in a log-density."""
         units = 2 * self.units
         self._split(units)[3].div_(-2)
         return units

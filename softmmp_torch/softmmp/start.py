@@ -31,7 +31,7 @@ class Mixtures:
     logits: Tensor
     means: Tensor
     variances: Tensor
-    """Before the floor is added."""
+    """The variances before the floor is added."""
 
     @classmethod
     def joined(cls, parts: Sequence["Mixtures"]) -> "Mixtures":

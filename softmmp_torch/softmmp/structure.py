@@ -39,7 +39,7 @@ class Structure:
     full: bool
     floor: float = UNVALIDATED_FLOOR
     fits: tuple[Mixtures, ...] = ()
-    """Those of the validation folds, if there are any."""
+    """The EM fits of the validation folds, if there are any."""
 
     def cost(self, features: int) -> int:
         """Multiply-adds a sample, less the rotations."""
@@ -96,7 +96,7 @@ class StructureSearch:
                 last = score
 
     def best(self) -> Structure:
-        """Of those that validate about equally: the cheapest, or with plenty of data the most trainable."""
+        """The cheapest structure of those that validate about equally; with plenty of data, the largest."""
         good_enough = min(score for score, _ in self.trials.values()) * (1 + TIE_TOLERANCE) + 1e-6
         equals = [structure for score, structure in self.trials.values() if score <= good_enough]
         # Training gains by more diagonal components, but cannot turn the axes of full ones.

@@ -23,6 +23,8 @@ from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_ar
 CHANGED = "The {} changed after the checkpoint was written, so the fit cannot go on{}."
 SKETCH_TOLERANCE, ERROR_TOLERANCE = 0.01, 0.02
 """On the same data, a sketch and the training error are as they were, within these."""
+TRAIN_ERROR = 2
+"""The column of the training error in the rounds' history."""
 STAGES = {
     "network_map": ("learner", "moments", "map_step"),
     "setup": ("held_out_by", "map", "maps", "cross_fitted", "start"),
@@ -61,7 +63,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, saved: "Mapping[str, Tensor] | Checkpoint") -> "Checkpoint":
-        """From what a callback was given, by this release or an earlier one."""
+        """Read what a callback was given, by this release or an earlier one."""
         if isinstance(saved, Checkpoint):
             return saved
         if "seed" not in saved or not {"iteration", "map_step"} & saved.keys():
@@ -87,7 +89,9 @@ class Checkpoint:
     def iteration(self) -> int | None:
         return int(self.rounds["iteration"]) if self.rounds else None
 
-    def agreeing_with(self, facts: Mapping[str, str] | None = None, sketches: Tensors | None = None) -> Self:
+    def checked_against(
+        self, facts: Mapping[str, str] | None = None, sketches: Tensors | None = None
+    ) -> Self:
         """Refuse facts and sketches that differ from those of the same name, and take the new ones up."""
         for name, now in sorted((facts or {}).items()):
             if (then := self.facts.get(name, now)) != now:
@@ -133,6 +137,7 @@ class Checkpoint:
         return Setup(FoldMaps(maps, data, cross_fitted), group(self.setup, "start", device))
 
     def with_setup(self, setup: Setup) -> Self:
+        """Add the set-up, and refuse features other than those that it was worked out for."""
         chosen, first = setup.chosen, setup.chosen.maps[0]
         tensors = flatten(setup.start, "start") | flatten(chosen.cross_fitted, "cross_fitted")
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
@@ -141,12 +146,12 @@ class Checkpoint:
         scaled = first.scaling.in_blocks(chosen.data.features[0])
         mixture = torch.randn(scaled.shape[1], generator=torch.Generator().manual_seed(0)).to(scaled)
         sketch = scaled @ mixture * (10 / len(mixture) ** 0.5)
-        return replace(self.agreeing_with(sketches={"features": sketch}), network_map={}, setup=tensors)
+        return replace(self.checked_against(sketches={"features": sketch}), network_map={}, setup=tensors)
 
     def with_rounds(self, rounds: Tensors) -> Self:
         """A resumed fit first repeats its last review, which must find the training error that it found."""
         if self.iteration == int(rounds["iteration"]):
-            then, now = (each["history"][-1, 2] for each in (self.rounds, rounds))
+            then, now = (each["history"][-1, TRAIN_ERROR] for each in (self.rounds, rounds))
             if abs(then - now) > ERROR_TOLERANCE:
                 raise ValueError(CHANGED.format("data", ""))
         return replace(self, rounds=rounds)

@@ -16,7 +16,7 @@ from softmmp_torch.states import group
 
 
 class ResemblanceChain(Chain):
-    """Version 1's chain, which has no familiarity. Its confidence is the papers' own: the network's resemblance."""
+    """Version 1's chain, with no familiarity. Its confidence is the network's resemblance."""
 
     NAME = "resemblance"
 
@@ -40,7 +40,7 @@ class ResemblanceChain(Chain):
         """The resemblance has a scale of its own."""
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:
-        """It knows only that the classes were not in doubt."""
+        """Take a rejected sample for unfamiliar if its classes were not in doubt."""
         return answer.probabilities.amax(1) > 1 / 1.1
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:

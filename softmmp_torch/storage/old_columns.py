@@ -31,7 +31,7 @@ NO_NUMBER = re.compile(r"[(₹]|[a-z]\d$|days? ")
 
 
 class NumberOfVersion3(Number):
-    """It read a typed decimal as text, so that beside decimal commas, 1.250 was 1250."""
+    """Version 3 read a typed decimal as text, so that beside decimal commas, 1.250 was 1250."""
 
     NAME = "number of version 3"
 
@@ -40,7 +40,7 @@ class NumberOfVersion3(Number):
 
 
 class DateOfVersion3(Date):
-    """It kept every cell on its own clock, and all Unix time in one unit."""
+    """Version 3 kept every cell on its own clock, and all Unix time in one unit."""
 
     NAME = "date of version 3"
 
@@ -53,7 +53,7 @@ class DateOfVersion3(Date):
 
 
 class TextOfVersion3(Text):
-    """Its digest covers the pooler. A random one, whose biases are all 0, leaves nothing to check."""
+    """Version 3's digest covers the pooler. A random one, whose biases are all 0, leaves nothing to check."""
 
     NAME = "text of version 3"
 
@@ -78,7 +78,10 @@ def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> Column
     if isinstance(column.first, int) and column.cells.dtype == object and column.plain is not None:
         return Number.fit(column)  # Whole numbers with a missing one were no times and no IDs.
     if column.plain is not None and TIME_NAME_OF_VERSION_3.fullmatch(column.name):
-        column = replace(column, name="time" if (unix_unit(column.plain) or 0) <= UNITS_PER_DAY[1] else "")
+        # It took more names for those of Unix time, but knew only seconds and milliseconds.
+        is_known = (unix_unit(column.plain) or np.inf) <= UNITS_PER_DAY[1]
+        date = DateOfVersion3.detect(replace(column, name="time")) if is_known else None
+        return date or Unused.detect(column) or Number.fit(column)
     texts = list(map(as_text, column.counts)) if column.plain is None else []
     words = [len(WORD_OF_VERSION_3.findall(text)) for text in texts[:: 1 + len(texts) // 500]]
     kinds: list[Any] = [
@@ -89,10 +92,6 @@ def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> Column
     ]
     own = [kind for kind in COLUMN_KINDS if not kind.__module__.startswith("softmmp_torch.")]
     return next(found for kind in [*own, *kinds, Category] if (found := kind.detect(column)))
-
-
-def kind_in_version_1(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
-    return _number(column)
 
 
 def kind_in_version_2(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
@@ -144,4 +143,4 @@ def _is_no_measure(column: Column) -> bool:
     )
 
 
-KINDS_BY_VERSION = {1: kind_in_version_1, 2: kind_in_version_2, 3: kind_in_version_3}
+KINDS_BY_VERSION = {1: lambda column, wanted: _number(column), 2: kind_in_version_2, 3: kind_in_version_3}

@@ -12,11 +12,11 @@ from pyarrow import parquet
 from torch import Tensor
 
 from softmmp_torch.data.folds import hold_out
-from softmmp_torch.data.images import ImageFiles
+from softmmp_torch.data.images import SUFFIXES, ImageFiles, is_litter
 from softmmp_torch.data.leaks import join_units
 from softmmp_torch.data.reading import join, read_blocks
 from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.data.shards import Shards, table_files
+from softmmp_torch.data.shards import Shards
 from softmmp_torch.data.splits import RunReader, hold_out_for_testing
 from softmmp_torch.data.typed import is_parquet
 from softmmp_torch.features.encoder import Encoder
@@ -29,13 +29,27 @@ TABLES_OF_VERSION_3 = tuple(f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for 
 IMAGES_OF_VERSION_1 = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"
 
 
+class ShardsOfVersion3(Shards):
+    @property
+    def width(self) -> int:
+        return self.heads[self.files[0]].width
+
+
 class Version3Reader(RunReader):
-    """It knew fewer kinds of file, no partitions and no structs."""
+    """Version 3 knew fewer kinds of file, no partitions and no structs."""
 
     def shards(self, path: Path, query: Query) -> Shards | None:
-        files = [file for file in table_files(path) if file.name.lower().endswith(TABLES_OF_VERSION_3)]
-        whole = self.taken_whole(parquet.read_schema(files[0])) if files and is_parquet(files[0]) else []
-        return Shards(files, replace(query, keep=whole)) if files else None
+        found = [
+            file
+            for file in (sorted(path.glob("**/*")) if path.is_dir() else [path])
+            if file.is_file()
+            and not any(is_litter(part) or part[0] == "_" for part in file.relative_to(path).parts)
+        ]
+        files = [file for file in found if file.name.lower().endswith(TABLES_OF_VERSION_3)]
+        if not files or any(file.suffix.lower() in SUFFIXES for file in found):
+            return None
+        whole = self.taken_whole(parquet.read_schema(files[0])) if is_parquet(files[0]) else []
+        return ShardsOfVersion3(files, replace(query, keep=whole))  # A column that is kept is taken as it is.
 
     def taken_whole(self, schema: pa.Schema) -> list[str]:
         """The columns to ask for by name, which the reader would otherwise flatten or leave out."""
@@ -85,7 +99,11 @@ def detect_columns(encoder: TableEncoder, X: Any, version: int) -> TableEncoder:
 
 def fit_encoder(encoder: Encoder, X: Any, version: int) -> Encoder:
     """Fit it to give the features that it gave in `version`."""
-    if isinstance(encoder, TableEncoder) and version in KINDS_BY_VERSION:
+    if (
+        isinstance(encoder, TableEncoder)
+        and type(encoder).fit is TableEncoder.fit
+        and version in KINDS_BY_VERSION
+    ):
         return detect_columns(encoder, X, version).learn(X)
     if isinstance(encoder, GradientFeatures) and version == 1:
         encoder.set_params(clean_paper=False)
@@ -96,6 +114,6 @@ def fit_encoder(encoder: Encoder, X: Any, version: int) -> Encoder:
 
 
 def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:
-    """Its checkpoints did not keep them."""
+    """Draw the folds again as version 1 did, since its checkpoints did not keep them."""
     count = min(int(1 / fraction), int(-(-2000 // (fraction * len(labels))))) if fraction else 0
     return hold_out(labels, fraction, count, generator)

@@ -25,7 +25,7 @@ ERROR_RATES = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2
 TOLERANCE = 1e-3
 CHECKED_SAMPLES = 256
 MAX_BYTES = 2**31 - 2**27
-"""Of tensors. A file can hold 2 GiB, the graph itself included."""
+"""The most bytes of tensors. A file can hold 2 GiB, the graph itself included."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ExportReport:
     samples: int
     largest_difference: float
     size: int
-    """In bytes."""
+    """The file's size in bytes."""
     input_type: str = "float32"
 
 
@@ -106,7 +106,7 @@ def export(model: Any, path: Path) -> ExportReport:
 
 
 def _difference(got: Sequence[Any], wanted: Answer) -> float:
-    """In the probabilities and the confidence. The label follows from those."""
+    """The largest difference in the probabilities and the confidence. The label follows from those."""
     pairs = zip(got[1:], wanted[1:3], strict=True)
     return float(
         np.max([np.abs(np.asarray(mine) - theirs[: len(mine)].numpy()).max() for mine, theirs in pairs])
@@ -138,7 +138,7 @@ def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> A
 
 
 def _thresholds(model: Any) -> dict[str, float]:
-    """By the allowed error rate, for those that are within reach."""
+    """The reject thresholds by the allowed error rate, for the rates that are within reach."""
     thresholds = {}
     for rate in ERROR_RATES:
         with suppress(ValueError, UserWarning), warnings.catch_warnings(action="ignore"):

@@ -61,7 +61,7 @@ NO_PATIENCE = "patience has no effect with keep=last or without validation, so t
 class Classifier(Predictor, abc.ABC):
     """Input handling, validation, calibration, rejection and saving, for any `Network`.
 
-    `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and gaps as
+    `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and missing values as
     they come; or grey images (a 3-D array, or a sequence of 2-D ones). A model fitted on images takes
     images or their gradient features. Settings take effect in the next `fit`, `device` at once.
 
@@ -154,15 +154,15 @@ class Classifier(Predictor, abc.ABC):
         `stream` gives that map more rows than `X`, from the encoder, the samples and the class weights.
         """
         self.check_settings()
-        if self.ignores_patience and self.patience != self.default_patience:
+        if self.ignores_patience and self.patience != self.default_patience:  # The user asked for it.
             warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # Nothing of an older fit may answer, even if this one fails.
         checkpoint = Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
-        checkpoint = checkpoint.agreeing_with(self.fixed_settings())
+        checkpoint = checkpoint.checked_against(self.fixed_settings())
 
         # 1. The encoder turns X into features.
         examples = self._encode(X, y, sample_weight, groups, checkpoint)
-        checkpoint = checkpoint.agreeing_with(sketches=examples.sketches())
+        checkpoint = checkpoint.checked_against(sketches=examples.sketches())
 
         # 2. The samples go into folds.
         data = self._make_folds(examples, checkpoint)

@@ -21,7 +21,7 @@ from softmmp_torch.data.inputs import read_fresh
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.decisions.metrics import METRICS
+from softmmp_torch.decisions.metrics import METRICS, accuracy, tune_offsets
 from softmmp_torch.decisions.sets import MaxMiss, class_thresholds, prediction_sets
 from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold, warn_if_unsupported
 from softmmp_torch.devices import default_torch_state, resolve_device
@@ -36,7 +36,7 @@ from softmmp_torch.training.validation import Unseen, calibrate, record
 
 BLOCK_ROWS = 2048
 MAX_SHUFFLED_ROWS, MAX_PREDICTIONS = 1000, 20_000
-"""For the importance of each column, and of all the columns together."""
+"""The most rows that measure a column's importance, and the most predictions for all the columns."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Explanation:
     column: np.ndarray
     """For an unfamiliar row of a table, the column most to blame; else ""."""
     label: np.ndarray
-    """As `predict` gives it; or with `max_miss`, the one class that is left, if one is."""
+    """The label that `predict` gives; or with `max_miss`, the one class that is left, if one is."""
     sets: np.ndarray | None
-    """With `max_miss`, as `predict_set` gives them."""
+    """With `max_miss`, the sets that `predict_set` gives."""
 
 
 class Predictor(ClassifierMixin, BaseEstimator):
@@ -81,7 +81,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return self._answer(X, lambda chain, x: [chain.log_proba(x).exp()])[0]
 
     def confidence(self, X: Any) -> np.ndarray:
-        """In [0, 1], and low if the label may be wrong: the input is ambiguous, or unfamiliar."""
+        """A value in [0, 1] that is low if the label may be wrong: the input is ambiguous, or unfamiliar."""
         return self.assess(X)[1]
 
     def familiarity(self, X: Any) -> np.ndarray:
@@ -211,8 +211,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
         model.metric_history_ = calibrate(chain, unseen, self.metric if is_known else "error", 0)
         if not is_known:  # A model file only names a function.
             warn(f"The labels are chosen as before, since the {self.metric} is not at hand to tune them by.")
-            before, after = self.chain_.decision, chain.decision
-            chain.decision = after.replace(offsets=before.offsets + before.biases - after.biases)
+            before = self.chain_.decision.label(self.chain_.decision(scores))
+            offsets, _ = tune_offsets(accuracy, chain.decision(scores), before, data.weights, 0)
+            chain.decision = chain.decision.replace(offsets=offsets)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
         model.drift_reference_ = fit_drift_reference(chain.watched(data.features[0]), data)
         return model

@@ -68,7 +68,7 @@ class Progress:
 
     iteration: int
     max_iter: int
-    """With a budget in evaluations or seconds, an estimate."""
+    """The iterations in all. With a budget in evaluations or seconds, this is an estimate."""
     last: bool
     scalars: dict[str, float]
     """Named as in TensorBoard: "objective/mean", "error/train", "error/val" and the model's own."""
@@ -86,7 +86,7 @@ class Trainer(Protocol):
     """One model's training on one `Folds`. Its state is a dataclass of tensors."""
 
     trace: Trace
-    """Of the last `advance`."""
+    """The record of the steps that the last `advance` took."""
 
     def init(self) -> Any:
         """The state at step 0."""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,7 @@ class Unseen:
 
     data: TrainingData
     places: Tensor
-    """In `data`."""
+    """The samples' positions in `data`."""
     scores: Tensor
     measures: Tensor
 
@@ -57,8 +58,9 @@ def assemble(
 ) -> tuple[Chain, Unseen | None]:
     """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds.
 
-    The chain gets fold 1's geometry. One of all the samples would be a little tighter than any fold's, and
-    where distances hardly vary, that would make every fresh sample look strange on the folds' scale.
+    The chain gets the geometry of the fold with the most independent held-out samples. One of all the samples
+    would be a little tighter than any fold's, and where distances hardly vary, that would make every fresh
+    sample look strange on the folds' scale.
     """
     x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
     order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
@@ -66,14 +68,17 @@ def assemble(
         parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
     sizes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS)), min(EXEMPLARS, int((parts != 1).sum()))
 
+    firsts = torch.from_numpy(np.unique(data.units.cpu(), return_index=True)[1])
+    shipped = int(parts.cpu()[firsts].relu().bincount(minlength=2)[1:].argmax()) + 1
+
     def geometry(fold: int) -> Geometry:
         own = order[parts[order] != fold]
         scaling = fit_scaling(x[own], labels[own], fitted.data.shared_units, roles)
         return fit_geometry(x[own], labels[own], scaling, roles, folds.n_classes, *sizes)
 
-    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(1))
+    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
     if folds.n_folds == 1:
-        unseen = (parts == 1) | (parts != 1).all()
+        unseen = (parts == shipped) | (parts != shipped).all()
         measures = _measure(chain.geometry, data.as_fresh[unseen], labels[unseen])
         chain.familiarity = fit_familiarity(measures[resample(data.weights[unseen])])
         return chain.cpu(), None
@@ -85,23 +90,28 @@ def assemble(
         z = folds.x[fold, 0, rows] if data.left_out is None else maps[fold](fresh.float())
         scores = networks[fold](z)
         results.append(
-            (scores, _measure(chain.geometry if fold == 1 else geometry(fold), fresh, scores.argmax(1)))
+            (scores, _measure(chain.geometry if fold == shipped else geometry(fold), fresh, scores.argmax(1)))
         )
     scores, measures = (torch.cat(each).cpu() for each in zip(*results, strict=True))
-    _align(measures[:, :4], parts[folds.held_out].cpu() - 1, len(data.units[folds.held_out].unique()))
-    return chain.cpu(), Unseen(data, folds.held_out.cpu(), scores, measures)
+    held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
+    once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
+    offsets = _fold_effects(measures[once, :4], held_by[once], folds.n_folds - 1)
+    measures[:, :4] -= (offsets - offsets[shipped - 1])[held_by]
+    return chain.cpu(), Unseen(data, places, scores, measures)
 
 
-def _align(distances: Tensor, folds: Tensor, units: int) -> None:
-    """Shift each fold's log distances, in place, to where the first fold's geometry would have put them.
+def _fold_effects(distances: Tensor, folds: Tensor, count: int) -> Tensor:
+    """`[folds, distances]`: how far each fold's geometry moves the log distances of its held-out samples.
 
-    The folds' means differ by their geometries, and by chance. As in a random-effects model, only the share
-    of their variance that chance does not explain is taken for the geometries'.
+    The folds' means differ by their geometries, and by chance. As in DerSimonian and Laird's random-effects
+    model, only the share of their variance that chance does not explain is taken for the geometries'.
     """
-    if (count := int(folds.max()) + 1) > 1:
-        means = class_means(distances, folds, count)
-        by_chance = (distances - means[folds]).var(0) * count / units
-        distances -= (1 - by_chance / means.var(0)).nan_to_num(0).clamp(0, 1) * (means - means[0])[folds]
+    sizes = folds.bincount(minlength=count)[:, None]
+    means = class_means(distances, folds, count) - distances.mean(0)
+    within = (distances - means[folds]).var(0, correction=0)
+    excess = (sizes * means.square()).sum(0) - (count - 1) * within
+    between = excess.relu() / (len(folds) - sizes.square().sum() / len(folds))
+    return (between / (between + within / sizes) * means).nan_to_num(0)
 
 
 def _measure(geometry: Geometry, x: Tensor, classes: Tensor) -> Tensor:

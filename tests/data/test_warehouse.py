@@ -147,17 +147,18 @@ def test_a_list_is_an_embedding_and_a_struct_its_fields(form):
 
 
 def test_an_embedding_in_a_csv_file_is_one_too():
-    pd.DataFrame({"v": [[0.5, -1], [2, 3e-9]], "label": [0, 1]}).to_csv("t.csv", index=False)
+    pd.DataFrame({"v": [[0.5, -1], [2, 3e-9], "NA", []], "label": [0, 1] * 2}).to_csv("t.csv", index=False)
     assert (
-        TableEncoder().fit_transform(read("t.csv").x).tolist() == np.float32([[0.5, -1], [2, 3e-9]]).tolist()
+        TableEncoder().fit_transform(read("t.csv").x)[:2].tolist()
+        == np.float32([[0.5, -1], [2, 3e-9]]).tolist()
     )
 
 
 def test_a_bad_line_of_json_costs_itself_and_a_key_may_come_late():
-    records = [json.dumps({"x": n, "label": n % 2}) for n in range(300)]
+    records = [json.dumps({"x": n, "x.unit": "m", "label": n % 2}) for n in range(300)]
     Path("t.jsonl").write_text("\n".join([*records, "{oops", "", '{"late": 1, "label": 0}']))
     (block,) = read_blocks(Path("t.jsonl"), Query())
-    assert (list(block.x), block.names[-1]) == (["x", "late"], "t.jsonl:303")
+    assert (list(block.x), block.names[-1]) == (["x", "x.unit", "late"], "t.jsonl:303")
     assert block.faults == ["t.jsonl, row 301: it is no JSON object."]
 
 
@@ -260,3 +261,23 @@ def test_an_unfitted_encoder_says_so(sales):
     names = encoder.get_feature_names_out().tolist()
     assert len(set(names)) == encoder.width
     assert names[:2] == ["size", "size_missing"] and "at_hour_cos" in names
+
+
+def test_a_cells_zone_does_not_depend_on_its_neighbours_or_its_spelling():
+    moments = [
+        pd.Timestamp(f"2024-01-0{n + 1} 10:00{offset}") for n, offset in enumerate(["+09:00", "-05:00"] * 2)
+    ]
+    features = TableEncoder().fit_transform(pd.DataFrame({"when": moments}))
+    np.testing.assert_allclose(features[:, 0], np.sin(10 * np.pi / 12), atol=1e-5)
+    in_utc = TableEncoder().fit(MOMENTS.dt.tz_convert("UTC").to_frame("when"))
+    later = pd.DataFrame({"when": ["2024-01-05 10:30 GMT+02:00", "2024-01-05T08:30Z"]})
+    np.testing.assert_array_equal(*in_utc.transform(later))
+
+
+def test_a_position_counts_the_files_own_columns_and_a_json_file_beside_them_is_no_shard():
+    Path("day=1/t/region=a").mkdir(parents=True)
+    Path("day=1/t/region=a/0.csv").write_text("x,y\n1.5,0\n2.5,1\n")
+    Path("day=1/t/info.json").write_text("{\n}")
+    for label in "-1", None:
+        samples = read("day=1/t", label=label)
+        assert (list(samples.x), samples.y.tolist()) == (["x", "region"], ["0", "1"])

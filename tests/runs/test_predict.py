@@ -216,7 +216,7 @@ def test_kept_keys_come_back_as_they_were(form, model, table, softmmp):
 
 
 def test_it_says_when_the_floor_and_not_the_rate_sets_the_threshold(model, table, softmmp):
-    for rate, by_floor in (0.9, True), (0.03, False):
+    for rate, by_floor in (0.9, True), (0.002, False):
         assert (
             "rate alone would reject less" in softmmp("predict", "model", table, "--max-error", rate)[2]
         ) == by_floor

@@ -21,7 +21,7 @@ IMAGENET = {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
 }
-"""In the terms of timm's `pretrained_cfg`."""
+"""The usual preprocessing, in the terms of timm's `pretrained_cfg`."""
 MAX_ASPECT = 64
 """A longer picture loses its ends first, or resizing it by its shorter side could fill the memory."""
 INSTALL = 'pip install ".[pretrained]"'

@@ -113,7 +113,7 @@ class GradientFeatures(Encoder):
         return features
 
     def graph(self) -> Graph:
-        """It takes images of up to `MAX_SIDE` pixels a side, and cleans no paper."""
+        """The features as a module, for images of up to `MAX_SIDE` pixels a side. It cleans no paper."""
         shape = tuple(self.image_shape or (28, 28))
         if max(shape) > MAX_SIDE:
             raise ValueError(f"Images of more than {MAX_SIDE} pixels a side cannot be exported.")

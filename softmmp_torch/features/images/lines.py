@@ -8,7 +8,7 @@ from scipy import ndimage
 
 SLOPES = np.tan(np.radians(np.linspace(-8, 8, 49)))
 MIN_LENGTH = 0.4
-"""As a share of the image's shorter side."""
+"""The shortest printed line, as a share of the image's shorter side."""
 MIN_LINE_INK = 0.05
 
 
@@ -19,12 +19,12 @@ class PrintedLine:
     upright: bool
     slope: float
     row: float
-    """Where it passes the middle column."""
+    """The row at which the line passes the middle column."""
     thickness: int
     first: int
     last: int
     mass: float
-    """Its ink for each pixel of its length."""
+    """The line's ink for each pixel of its length."""
     alone: float
     """The share of its length that has no other ink beside it."""
 

@@ -94,7 +94,7 @@ def _normalised(depth: np.ndarray) -> np.ndarray:
 
 
 def _without_specks(ink: np.ndarray) -> np.ndarray:
-    """Without the faint or tiny patches that JPEG and the ends of lines leave behind."""
+    """Remove the faint or tiny patches that JPEG and the ends of lines leave behind."""
     if ink.max() < 0.2:  # The lines were all there was.
         return np.zeros_like(ink)
     ink = ink / ink.max()

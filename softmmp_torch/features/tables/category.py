@@ -36,7 +36,7 @@ class Category(ColumnKind):
     rare: list[str] = field(default_factory=list)
     """Known through the target encoding alone."""
     by_value: bool = False
-    """Whether all spellings of a number are one category, and a gap that training never saw is unseen."""
+    """Whether all spellings of a number are one category, and a new missing value is unseen."""
 
     @classmethod
     def detect(cls, column: Column) -> Self:
@@ -58,7 +58,7 @@ class Category(ColumnKind):
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.VALUE] * (len(self.categories) + 1) + [Role.CODE] * bool(self.rare)
+        return [Role.VALUE] * (len(self.categories) + 1) + ([Role.CODE] if self.rare else [])
 
     def parse(self, column: Column) -> Parsed:
         return column.parse_each(self._place)
@@ -127,7 +127,7 @@ class Category(ColumnKind):
 
 
 class OneHot(FittedModule):
-    """From each category's place in its list. The features of a gap with no place are gaps too."""
+    """One-hot encodes each category's place in its list. A missing value with no place stays missing."""
 
     sources: Tensor
     """`[features]`: the column of each."""
@@ -145,7 +145,7 @@ class OneHot(FittedModule):
 
 
 def _loose(text: str) -> str:
-    """Without case, spaces and Unicode width; and as pandas writes booleans and whole numbers with gaps."""
+    """The text without case, spaces and Unicode width; with 1 for true, and 3 for 3.0."""
     text = "".join(unicodedata.normalize("NFKC", text).casefold().split())
     return f"{BOOLEANS[text]:g}" if text in BOOLEANS else re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
@@ -156,7 +156,7 @@ def _unique_places(keys: list[str]) -> dict[str, int]:
 
 
 def value_text(text: str) -> str:
-    """One spelling for each number and each boolean, and "" for a gap."""
+    """One spelling for each number and each boolean, and "" for a missing value."""
     if text in MISSING or text.lower() in BOOLEANS:
         return "" if text in MISSING else f"{BOOLEANS[text.lower()]:g}"
     if whole := re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text := text.replace("\N{MINUS SIGN}", "-")):

@@ -1,4 +1,4 @@
-"""What a table's cell says: a gap, a text, or a number in one of its spellings."""
+"""What a table's cell says: nothing, a text, or a number in one of its spellings."""
 
 import datetime
 import re
@@ -12,10 +12,10 @@ import pandas as pd
 import pyarrow as pa
 
 MISSING = {"", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
-"""What pandas takes for a gap, and ARFF's mark. A file and its DataFrame must agree on these."""
+"""pandas' and ARFF's marks for a missing value. A file and its DataFrame must agree on these."""
 MISSING_AMONG_NUMBERS = set(map(str.lower, MISSING))
 MISSING_AMONG_NUMBERS |= {"-", "--", "\N{EN DASH}", ".", "n.a.", "missing", "unknown"}
-"""In any case. Among categories these are values like any other."""
+"""Among numbers, these mark a missing value too, in any case. Among categories they are values."""
 BOOLEANS = {"true": 1.0, "false": 0.0}
 
 CURRENCY = r"[$¢-¥฿\u20a0-\u20c0]"
@@ -27,7 +27,7 @@ NUMBER = re.compile(
 """With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's brackets."""
 WHOLE = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
 DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)")
-"""As pandas writes a timedelta."""
+"""A duration as pandas writes a timedelta."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
 
 
 def as_text(cell: Any) -> str:
-    """A whole number that became a float, because of a gap, is written as it was."""
+    """A whole number that became a float, because another was missing, is written as it was."""
     if isinstance(cell, float | np.floating) and float(cell).is_integer() and abs(float(cell)) < 2**63:
         return str(int(cell))
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
@@ -74,7 +74,7 @@ def read_number(cell: Any) -> Reading | None:
         return read_number(BOOLEANS[text.lower()] if text.lower() in BOOLEANS else float(text))
     if not (match := NUMBER.fullmatch(text)):
         return read_number(pd.Timedelta(text)) if DURATION.fullmatch(text) else None
-    sign = "-" * bool(match["open"] or "-" in match["sign"] + match["late_sign"])
+    sign = "-" if match["open"] or "-" in match["sign"] + match["late_sign"] else ""
     point, comma = (_value(sign, match["digits"], mark, match["exponent"] or "") for mark in ".,")
     if point is not None and point != comma and match["before"] in ("$", "£", "¥", "₹"):
         comma = None  # Who writes these before a number has a decimal point.

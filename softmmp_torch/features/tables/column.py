@@ -25,7 +25,7 @@ from softmmp_torch.features.tables.cells import (
 )
 
 Parsed = tuple[np.ndarray, dict[int, str]]
-"""A float for each cell, with NaN for a gap; and what is wrong with the bad cells, by position."""
+"""A float for each cell, with NaN for a missing one; and what is wrong with the bad cells, by position."""
 
 AMBIGUOUS_PER_PROOF = 20
 """With more ambiguous cells than this for each that proves a decimal mark, those may be typing mistakes."""
@@ -50,7 +50,7 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Its properties look at each distinct cell once."""
+    """A named column of a table. Its properties look at each distinct cell once."""
 
     name: str
     cells: pd.Series
@@ -62,7 +62,7 @@ class Column:
 
     @cached_property
     def distinct(self) -> tuple[np.ndarray, list[Any]]:
-        """Each row's place in a list of the distinct cells. That list ends with "", for the gaps."""
+        """Each row's place in a list of the distinct cells, and that list. Its last, "", is the missing."""
         try:
             places, cells = self.cells.array.factorize()
         except (TypeError, NotImplementedError):  # Lists and the like have no hash.
@@ -72,7 +72,7 @@ class Column:
 
     @cached_property
     def counts(self) -> Counter[Any]:
-        """How often each cell occurs, gaps aside."""
+        """How often each cell occurs, missing ones aside."""
         places, cells = self.distinct
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
         return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS})
@@ -115,7 +115,7 @@ class Column:
 
     @cached_property
     def readings(self) -> dict[Any, Reading]:
-        """Of the cells that are numbers."""
+        """The reading of each distinct cell that is a number."""
         return {cell: reading for cell in self.counts if (reading := read_number(cell))}
 
     @cached_property
@@ -137,7 +137,7 @@ class Column:
         return mark if enough and 2 * self.marks.total() > self.counts.total() else None
 
     def parse_each(self, parse: Callable[[Any], float]) -> Parsed:
-        """From a parser of one cell, which raises a `ValueError` for a bad one."""
+        """Parse the column by a parser of one cell, which raises a `ValueError` for a bad one."""
         places, cells = self.distinct
         numbers, complaints = np.full(len(cells), np.nan), {}
         for place, cell in enumerate(cells):
@@ -168,7 +168,7 @@ class ColumnKind:
     """
 
     NAME: ClassVar[str]
-    """In model files."""
+    """The kind's name in model files."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -182,7 +182,7 @@ class ColumnKind:
 
     @property
     def roles(self) -> list[Role]:
-        """One for each of its features."""
+        """A role for each of the column's features."""
         return [Role.VALUE]
 
     @property
@@ -208,7 +208,7 @@ class ColumnKind:
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
-        """For all of a table's columns of this kind: from `[rows, columns]` to `[rows, features]`."""
+        """One module for a table's columns of this kind, from `[rows, inputs]` to `[rows, features]`."""
         return nn.Identity()
 
     def invert(self, features: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ from softmmp_torch.features.tables.number import can_learn_missing
 from softmmp_torch.states import FittedModule
 
 PERIODS = {"hour": 1.0, "weekday": 7.0, "season": 365.2425}
-"""In days."""
+"""The length of each cycle, in days."""
 MIN_COVERED = 0.8
-"""Of a period. A shorter span would teach a trend, which later dates would carry on wrongly."""
+"""The share of a cycle that training must span. Less would teach a trend, which later dates would extend."""
 MIN_DATE_SHARE = 0.9
 EPOCH = datetime.datetime(1970, 1, 1)
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -37,7 +37,7 @@ TIMESTAMP = re.compile(
 TIME_NAME = re.compile(
     r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch)([\W_].*)?|.+[\W_]at([\W_](utc|[mun]?s))?"
 )
-OFFSET = re.compile(r"(?i):\d\d\S*?\s?(?:[ap]m\s?)?(z|utc|gmt|([-+])(\d\d):?(\d\d)?)$")
+OFFSET = re.compile(r"(?i):\d\d\S*?\s?(?:[ap]m\s?)?(z|utc|gmt|(?:utc|gmt)?\s?([-+])(\d\d):?(\d\d)?)$")
 VERSION = re.compile(r"(\d\.\d\d?|\d\d?\.\d)\.\d\d")
 """Such as 1.1.10, which is a date only if other cells show that the day comes first."""
 SHORT_DATE = re.compile(r"(\d\d)([-/.])(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])\b")
@@ -56,7 +56,7 @@ class Date(ColumnKind):
 
     cycles: list[str]
     day_first: bool | None = None
-    """In a spelling such as 01/02/2024, if training had it."""
+    """Whether the day comes first in a spelling such as 01/02/2024, if training had that spelling."""
     per_day: int | None = None
     """The unit of Unix time in training, if the column is such."""
     marks_missing: bool = False
@@ -108,7 +108,7 @@ class Date(ColumnKind):
         known = days[~np.isnan(days)]
         span = np.ptp(known) + 1 if known.size else 0
         cycles = [name for name, period in PERIODS.items() if span >= MIN_COVERED * period]
-        cycles = cycles if (known % 1).any() else cycles[1:]
+        cycles = cycles if (known % 1).any() else cycles[1:]  # Without a time of day there is no hour.
         missing = can_learn_missing(len(days) - len(known), len(days))
         return replace(self, cycles=cycles, marks_missing=missing) if cycles else None
 
@@ -136,8 +136,8 @@ class Date(ColumnKind):
         if day_first is None or orders[not day_first] > max(1, orders[day_first]):  # Another spelling.
             proven = [order for order in (True, False) if orders[order]]
             day_first = proven[0] if len(proven) == 1 else None
-        year_first = self.day_first is None and self.may_start_with_year(list(map(as_text, column.counts)))
-        return column.parse_each(lambda cell: self._days(as_text(cell), day_first, year_first))
+        year_in_doubt = self.day_first is None and self.may_start_with_year(list(map(as_text, column.counts)))
+        return column.parse_each(lambda cell: self._days(as_text(cell), day_first, year_in_doubt))
 
     def unix_days(self, times: Any) -> Any:
         return times / UNITS_PER_DAY[np.searchsorted(100_000 * UNITS_PER_DAY[:-1], np.abs(times))]
@@ -201,7 +201,7 @@ class Date(ColumnKind):
 class Circles(FittedModule):
     sources: Tensor
     periods: Tensor
-    """`[features]`, in days; 0 for the mark of the gaps."""
+    """`[features]`, in days; 0 for the mark of missing values."""
     turns: Tensor
     """A quarter for the cosines."""
 
@@ -228,6 +228,8 @@ def _moments(column: Column) -> pd.Series | None:
         column.is_text or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
     ):
         return None
+    if column.cells.dtype == object and pa.types.is_timestamp(array.type):
+        return None  # Each cell may have a zone of its own, and Arrow would give them all the first's.
     try:
         return array.cast(pa.timestamp("us", getattr(array.type, "tz", None)), safe=False).to_pandas()
     except pa.ArrowInvalid:
@@ -244,6 +246,7 @@ def _moment(text: str, day_first: bool) -> datetime.datetime:
     try:
         return datetime.datetime.fromisoformat(text)
     except ValueError:
+        text = re.sub(r"(?i)(utc|gmt)\s?(?=[-+])", "", text)  # dateutil takes GMT+2 for two hours behind.
         return parser.parse(text, default=EPOCH, dayfirst=day_first)
 
 

@@ -56,7 +56,7 @@ class TableEncoder(Encoder):
 
     Args:
         categorical: Columns to take for categories, by name or position.
-        numeric: Columns to take for numbers. A word in one of them counts as a gap.
+        numeric: Columns to take for numbers. A word in one of them counts as missing.
         text: Columns to take for text.
         text_model: A sentence-transformers model, by name or folder, to embed text in the place of n-grams.
         decimal: "point" or "comma", for a table whose cells leave its decimal mark open.

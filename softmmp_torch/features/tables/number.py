@@ -17,9 +17,9 @@ from softmmp_torch.states import FittedModule
 MAX_CODES = 10
 """So few distinct values may be codes, even if most of them are numbers: 2, 3, 4 and "5 or more"."""
 MAX_TYPO_SHARE, MAX_STRAY_SHARE = 0.01, 0.05
-"""Of the cells: the words that count as mistakes among a few distinct numbers, and among many."""
+"""The share of words that still count as mistakes: among a few distinct numbers, and among many."""
 MIN_MARKED_COUNT, MIN_MARKED_SHARE = 10, 0.05
-"""From this many gaps on, or this share, a network can learn what they mean."""
+"""From this many missing values on, or this share, a network can learn what they mean."""
 OTHER_MARK = {".": ",", ",": "."}
 MARK_NAMES = {".": "point", ",": "comma"}
 
@@ -32,7 +32,7 @@ class Number(ColumnKind):
     grouped: bool = False
     """Whether the other mark stands between thousands."""
     marks_missing: bool = False
-    """Whether a second feature marks the gaps."""
+    """Whether a second feature marks the missing values."""
     decimal: str | None = None
     """The decimal mark, unless training left it open."""
     table_decimal: str | None = None
@@ -132,7 +132,8 @@ class Number(ColumnKind):
         return {"units": self.unit} if self.unit else {}
 
     def summary(self) -> str:
-        return "Numbers" + f" in {self.unit}" * bool(self.unit) + " with gaps" * self.marks_missing
+        title = f"Numbers in {self.unit}" if self.unit else "Numbers"
+        return f"{title} with gaps" if self.marks_missing else title
 
 
 class WithMissingMarks(FittedModule):
@@ -145,8 +146,8 @@ class WithMissingMarks(FittedModule):
         return torch.where(self.is_mark, x.isnan().to(x.dtype), x)
 
 
-def can_learn_missing(gaps: int, rows: int) -> bool:
-    return gaps >= min(MIN_MARKED_COUNT, max(1, MIN_MARKED_SHARE * rows))
+def can_learn_missing(missing: int, rows: int) -> bool:
+    return missing >= min(MIN_MARKED_COUNT, max(1, MIN_MARKED_SHARE * rows))
 
 
 def holds_numbers(column: Column) -> bool:
@@ -174,7 +175,7 @@ def _groups_thousands(column: Column, decimal: str, proven: bool = False) -> boo
 
 
 def _ambiguous_cell(column: Column) -> str | None:
-    """One that a decimal point does not explain: 1,234; or 8.766 in euros, or beside whole numbers."""
+    """A cell that a decimal point does not explain: 1,234; or 8.766 in euros, or beside whole numbers."""
     ambiguous = {as_text(cell): reading for cell, reading in column.readings.items() if reading.mark == "?"}
     whole = [r.with_point or 0 for r in column.readings.values() if not r.mark]
     beside_whole = len(ambiguous) > 2 and 0 < max(map(abs, whole), default=0) < 1000

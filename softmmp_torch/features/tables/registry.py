@@ -9,7 +9,7 @@ from softmmp_torch.features.tables.unused import Unused
 from softmmp_torch.features.tables.vector import Vector
 
 COLUMN_KINDS: list[type[ColumnKind]] = [Vector, Date, Text, Unused, Number, Category]
-"""In the order in which they are asked. The last takes any column."""
+"""The kinds in the order in which they are asked. The last takes any column."""
 STORED_KINDS: list[type[ColumnKind]] = []
 """Kinds that a model file may name, but that no new column is given."""
 

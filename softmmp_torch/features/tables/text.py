@@ -24,17 +24,17 @@ from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
 from softmmp_torch.states import FittedModule
 
 WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
-"""In the scripts without spaces, from Thai to Chinese, two characters count as a word."""
+"""A word. In the scripts without spaces, from Thai to Chinese, two characters count as one."""
 STEM = re.compile(r"(?i)(?=.*[^\W\d_a-f])[^\W\d_]{3,}")
 """A name within a code, as in ALDI40213. The digits of a hexadecimal ID make none."""
 MIN_WORDS = 2.5
-"""On average, for a column to be taken for text."""
+"""The words that a cell needs on average, for its column to be taken for text."""
 N_GRAMS = {"ngram_range": (1, 2), "token_pattern": r"\w+"}, {"ngram_range": (3, 5), "analyzer": "char_wb"}
 BUCKETS = 2**20
 MAX_N_GRAMS = 100_000
 MAX_DIMENSIONS = 4096
 MAX_CHARACTERS = 10_000
-"""Of a cell. The rest is not read."""
+"""The characters of a cell that are read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +46,13 @@ class Text(ColumnKind):
     dimensions: int = 1
     model: str | None = None
     digest: str | None = None
-    """Of that model's weights."""
+    """A digest of that model's weights."""
     buckets: Tensor | None = None
     """The hashes of the n-grams that several training texts have."""
     idf: Tensor | None = None
-    """For each of those, and last for any other n-gram."""
+    """The inverse document frequency of each of those n-grams, and last that of any other."""
     ranks: Tensor | None = None
-    """By frequency. The n-grams take the dimensions in turn, so the commonest never share one."""
+    """Their ranks by frequency. They take the dimensions in turn, so the commonest never share one."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -111,23 +111,27 @@ class Text(ColumnKind):
         """`[rows, dimensions]`, or None before `learn`."""
         if self.model:
             return self._by_model(_texts(column), cache, device)[column.distinct[0]]
-        return None if self.buckets is None else self._sketch(_texts(column), left_out)[column.distinct[0]]
+        if self.buckets is None:
+            return None
+        places, texts = column.distinct[0], _texts(column)
+        return self._sketch(texts, left_out & (np.bincount(places, minlength=len(texts)) == 1))[places]
 
-    def _sketch(self, texts: list[str], left_out: bool) -> Tensor:
+    def _sketch(self, texts: list[str], left_out: np.ndarray) -> Tensor:
         """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector.
 
-        `left_out` takes each training text's own part out of the document frequencies. Otherwise it would
-        know n-grams that only one other text has, and look more familiar than any fresh text can.
+        The training texts marked in `left_out` are taken out of the document frequencies. Otherwise they
+        would know n-grams that only one other text has, and look more familiar than any fresh text can.
         """
         counts, buckets, idf = _counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
         places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
         known = buckets[places] == counts.indices
-        if left_out:
-            frequencies = np.exp(idf[-1] - idf).round() - 1
-            known &= frequencies[places] > frequencies[:-1].min()
-            idf = idf[-1] - np.log(frequencies.clip(1))
-        values = counts.data * idf[np.where(known, places, -1)]
         rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
+        weights, own = idf[np.where(known, places, -1)], left_out[rows]
+        if own.any():
+            frequencies, total = np.exp(idf[-1] - idf).round() - 1, np.exp(idf[-1] - 1) - 1
+            known &= ~own | (frequencies[places] > frequencies[:-1].min())
+            weights = np.where(own, np.log(total / np.where(known, frequencies[places], 1)) + 1, weights)
+        values = counts.data * weights
         parts = len(N_GRAMS) * rows + counts.indices // BUCKETS  # Words and characters weigh alike.
         values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
         values *= 1 - 2 * (counts.indices % 2)  # With random signs, those that share a dimension cancel.
@@ -168,7 +172,7 @@ class Text(ColumnKind):
 
 
 class Repeat(FittedModule):
-    """Holds the places that `Text.embed` fills."""
+    """Repeats each text's number, to hold the places that `Text.embed` fills."""
 
     sources: Tensor
 

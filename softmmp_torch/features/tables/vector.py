@@ -9,7 +9,7 @@ from pyarrow import compute
 from torch import Tensor
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import is_number_type
+from softmmp_torch.features.tables.cells import MISSING, is_number_type
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.unused import Unused
 
@@ -22,7 +22,7 @@ class Vector(ColumnKind):
 
     @classmethod
     def detect(cls, column: Column) -> Any:
-        """It also says why any other list is left out."""
+        """An embedding; or for any other column of lists, an `Unused` with the reason."""
         if (lists := _lists_of_numbers(column.array)) is None:
             is_list = isinstance(column.first, list | tuple | np.ndarray)
             return Unused("lists of other things than numbers; --text brings it back") if is_list else None
@@ -50,7 +50,9 @@ class Vector(ColumnKind):
             )
             return np.vstack([top, bottom]), faults | {half + row: fault for row, fault in more.items()}
         if lists is None:
-            return numbers, {} if column.first is None else {0: "it is no list of numbers"}
+            return numbers, {} if column.first is None or str(column.first) in MISSING else {
+                0: "it is no list of numbers"
+            }
         lengths = compute.list_value_length(lists).fill_null(0).to_numpy()
         fits = lengths == self.dimensions
         numbers[fits] = compute.list_flatten(lists.filter(fits)).to_numpy().reshape(-1, self.dimensions)
@@ -65,10 +67,11 @@ class Vector(ColumnKind):
 
 
 def _lists_of_numbers(array: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
-    """As lists of floats. A CSV file has them as text in square brackets."""
+    """The cells as lists of floats, if they are such. A CSV file has them as text in square brackets."""
     if array is None:
         return None
-    if array.type == pa.large_string() and compute.all(compute.starts_with(array, "[")).as_py():
+    if array.type == pa.large_string() and compute.any(compute.starts_with(array, "[")).as_py():
+        array = compute.if_else(compute.is_in(array, pa.array([*MISSING, "[]"], array.type)), None, array)
         array = compute.split_pattern_regex(compute.utf8_trim(array, "[] \n"), r"[,\s]+")
     elif not (hasattr(array.type, "value_field") and is_number_type(array.type.value_type)):
         return None
