@@ -1,10 +1,10 @@
-"""Whether the user's measure is served, and promises hold: by class, under dependence and under drift."""
+"""Whether the user's measure is served, and promises hold: by class and under drift."""
 
 import warnings
 from pathlib import Path
 
 import numpy as np
-from common import MODELS, blobs, load, load_table, on_each_core, print_table, run_parts, spread
+from common import MODELS, load, load_table, on_each_core, print_table, run_parts, spread
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.model_selection import TunedThresholdClassifierCV, train_test_split
@@ -17,7 +17,7 @@ SCORERS = {
     "balanced_accuracy": balanced_accuracy_score,
     "f1_macro": lambda y, predicted: f1_score(y, predicted, average="macro"),
 }
-SEEDS, DRAWS = range(3), 100
+SEEDS = range(3)
 warnings.simplefilter("ignore")
 
 
@@ -90,51 +90,6 @@ def sets(root: Path) -> None:
     print_table("Prediction sets", ["Table", *header], rows)
 
 
-def dependent(case: str, samples: int, seed: int) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    rng, (x, y) = np.random.default_rng(seed), blobs(samples, 2.5, seed)
-    if case == "weights":  # The hard rows weigh most.
-        return x, y, {"sample_weight": np.where(x[np.arange(samples), y] < 1.5, 5.0, 1.0)}
-    if case == "groups":  # One source in twenty mislabels all its rows.
-        groups = np.arange(samples) // 10
-        return x, np.where(rng.random(samples)[groups] < 0.05, (y + 1) % 3, y), {"groups": groups}
-    if case == "a common row":
-        x[: samples // 3], y[: samples // 3] = 2.5 * np.eye(10)[0], 0
-    return x, y, {}
-
-
-def bound_outcomes(case: str, seed: int) -> list[tuple[float, float, float]]:
-    """For each draw, whether a threshold was given, whether it was exceeded, and the share accepted."""
-    x, y, options = dependent(case, 1500, seed)
-    if case == "tripled rows":
-        x, y = np.tile(x[:500], (3, 1)), np.tile(y[:500], 3)
-    models = [SoftMMPClassifier(map="plain", max_iter=20, random_state=seed).fit(x, y, **options)]
-    if case == "recalibrated":  # No training, so it can afford more draws.
-        models = [models[0].recalibrate(*blobs(500, 2.5, part * DRAWS + seed)) for part in range(2, 7)]
-    x, y, options = dependent(case, 30_000, DRAWS + seed)
-    rate, weights, outcomes = 0.1 if case == "groups" else 0.05, options.get("sample_weight", y * 0 + 1), []
-    for model in models:
-        try:
-            answer = model.explain(x, model.reject_threshold(rate, 0.95))
-        except ValueError:
-            outcomes.append((0.0, 0.0, 0.0))
-            continue
-        sure = answer.reason == ""
-        outcomes.append((1, np.average((answer.label != y)[sure], weights=weights[sure]) > rate, sure.mean()))
-    return outcomes
-
-
-def bounds(root: Path) -> None:
-    cases = "weights", "groups", "tripled rows", "a common row", "recalibrated"
-    results = on_each_core(bound_outcomes, [(case, seed) for case in cases for seed in range(DRAWS)])
-    rows = []
-    for case in cases:
-        draws = np.concatenate([results[case, seed] for seed in range(DRAWS)])
-        given, exceeded, accepted = draws.sum(0)
-        rows.append([case, len(draws), int(given), int(exceeded), f"{100 * accepted / max(given, 1):.0f}"])
-    header = ["Data", "Draws", "Thresholds given", "Exceeded", "Accepted (%)"]
-    print_table("The bound at a certainty of 0.95", header, rows)
-
-
 def alarms(root: Path, name: str, seed: int) -> list[float]:
     """The share of batches that raise one: of 200 rows, of 10,000, and of 200 at a gain of 1.05."""
     rng = np.random.default_rng(seed)
@@ -166,4 +121,4 @@ def drift(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [metrics, costs, sets, bounds, drift])
+    run_parts(__doc__, [metrics, costs, sets, drift])

@@ -25,7 +25,6 @@ from sklearn.preprocessing import FunctionTransformer
 from softmmp_torch import GradientFeatures
 
 SEEDS = 0, 1, 2
-DRAWS = 200
 Scores = dict[str, float]
 
 
@@ -151,7 +150,7 @@ def case(root: Path, name: str, seed: int) -> Split:
         y = np.arange(5300) % 3
         x = np.random.default_rng(seed).normal(size=(len(y), 500)) + 0.2 * (np.arange(500) % 3 == y[:, None])
         return Split(x[:300], y[:300], x[300:], y[300:])
-    size, copies = {"blobs": (2000, 1), "tripled": (300, 3), "few blobs": (600, 1)}[name]
+    size, copies = {"blobs": (2000, 1), "tripled": (300, 3)}[name]
     x, y = blobs(size + 20_000, 2, seed)
     return Split(np.tile(x[:size], (copies, 1)), np.tile(y[:size], copies), x[size:], y[size:])
 
@@ -193,33 +192,5 @@ def estimates(root: Path) -> None:
     print_table("Fresh rows, pooled over the seeds", ["Data", "`max_error` (%)", *header], rows)
 
 
-def bounds(root: Path) -> None:
-    """Each draw is a whole default fit, so the settings are chosen on the folds that give the bound."""
-    wishes = (0.05, 0.95), (0.1, 0.95), (0.1,)
-    results = on_each_core(
-        accepted, [(root, "few blobs", who, seed, wishes) for who in MODELS for seed in range(DRAWS)]
-    )
-    rows = []
-    for who in MODELS:
-        runs = np.array([results[root, "few blobs", who, seed, wishes] for seed in range(DRAWS)])
-        for (rate, *certainty), (sure, wrong, given) in zip(wishes, runs.transpose(1, 2, 0), strict=True):
-            mean = 100 * sure.sum() / max(1, given.sum())
-            rows.append(
-                [
-                    who,
-                    f"{100 * rate:g}",
-                    *(certainty or ["none"]),
-                    int(given.sum()),
-                    int((wrong > rate * sure).sum()),
-                    f"{mean:.0f}",
-                ]
-            )
-    print_table(
-        f"{DRAWS} draws of 600 rows",
-        ["Model", "`max_error` (%)", "`certainty`", "Thresholds given", "Exceeded", "Accepted (%)"],
-        rows,
-    )
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, [detection, estimates, bounds])
+    run_parts(__doc__, [detection, estimates])

@@ -134,7 +134,7 @@ def fits(root: Path) -> None:
 
 
 def reading(root: Path) -> None:
-    x, labels = clusters(50_000)
+    x, labels = clusters(200_000, 10, 60)
     table = pd.DataFrame(x.double().numpy().round(5)).add_prefix("c").assign(label=labels.numpy())
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -149,7 +149,7 @@ def reading(root: Path) -> None:
             }
             ours, theirs = side_by_side(works, 5).values()
             rows.append([kind, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}"])
-    print_table("Reading 50,000 × 100", ["Format", "Ours (ms)", "pandas (ms)", "Ratio"], rows)
+    print_table("Reading 200,000 × 60", ["Format", "Ours (ms)", "pandas (ms)", "Ratio"], rows)
 
 
 def reasons(root: Path) -> None:

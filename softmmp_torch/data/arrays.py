@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from softmmp_torch.checks import MAX_VALUES, check_limit
+from softmmp_torch.data.files import open_bytes
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
-from softmmp_torch.data.streams import open_bytes
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 

@@ -133,9 +133,8 @@ def _assign_units(
 def resample(weights: Tensor, count: int | None = None) -> Tensor:
     """Indices in which each sample occurs in proportion to its weight. Equal weights give each once."""
     count, ends = count or len(weights), weights.cpu().double().cumsum(0)
-    return torch.searchsorted(ends, (torch.arange(count).double() + 0.5) * (ends[-1] / count)).to(
-        weights.device
-    )
+    marks = (torch.arange(count).double() + 0.5) * (ends[-1] / count)
+    return torch.searchsorted(ends, marks).to(weights.device)
 
 
 def effective_size(weights: Tensor) -> int:
@@ -147,9 +146,8 @@ def stratified_order(labels: Tensor) -> Tensor:
     """An order in which any first part has the classes in proportion, and some of even the rarest."""
     by_class, sizes = labels.argsort(stable=True), labels.bincount()
     turn = torch.arange(len(labels), device=labels.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
-    return by_class[
-        ((turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)).argsort(stable=True)
-    ]
+    progress = (turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)
+    return by_class[progress.argsort(stable=True)]
 
 
 def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:

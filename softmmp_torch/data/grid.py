@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from softmmp_torch.data.streams import count_lines
+from softmmp_torch.data.files import count_lines
 
 PREVIEW = 200
 """The header and the label are judged from this many rows."""

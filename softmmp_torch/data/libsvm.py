@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit
+from softmmp_torch.data.files import open_text
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
-from softmmp_torch.data.streams import open_text
 from softmmp_torch.features.layout import Layout
 
 SparseRow = tuple[int, str, dict[int, float]]

@@ -10,12 +10,12 @@ import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, check_limit
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
+from softmmp_torch.data.files import format_suffix, naming, open_bytes
 from softmmp_torch.data.images import SUFFIXES, read_folder
 from softmmp_torch.data.labels import label_value
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples, numbered
 from softmmp_torch.data.shards import Shards, table_files
-from softmmp_torch.data.streams import format_suffix, naming, open_bytes
 from softmmp_torch.data.tables import TableFile, refuse_header_as_sample
 from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 

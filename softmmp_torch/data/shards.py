@@ -14,10 +14,10 @@ from pyarrow import parquet
 
 from softmmp_torch import distributed
 from softmmp_torch.checks import listed
+from softmmp_torch.data.files import count_lines, format_suffix, naming
 from softmmp_torch.data.headers import TableStart
 from softmmp_torch.data.images import SUFFIXES, is_litter, tell_passed_over
 from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.data.streams import count_lines, format_suffix, naming
 from softmmp_torch.data.tables import TableFile
 from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 from softmmp_torch.features.layout import Layout
@@ -45,9 +45,8 @@ def table_files(path: Path) -> list[Path]:
         if file.suffix.lower() in SUFFIXES and not is_marked:
             return []
         (files if table_files(file) and not is_marked else others).append(file)
-    if tables := [
-        file for file in files if file.suffix != ".json"
-    ]:  # Beside others, JSON only describes them.
+    # Beside other tables, JSON only describes them.
+    if tables := [file for file in files if file.suffix != ".json"]:
         files, others = tables, others + [file for file in files if file.suffix == ".json"]
     for folder in {parent for file in files for parent in file.absolute().parents}:
         if found := [name for name, pattern in VERSIONED.items() if any(folder.glob(pattern))]:

@@ -48,13 +48,7 @@ class Sample:
 
 def draw_sample(shards: Shards, size: int) -> Sample:
     """The rows whose position has the lowest hash, so the sample is the same with any number of ranks."""
-    size = max(
-        1,
-        min(
-            size,
-            MAX_SAMPLE_VALUES // shards.width,
-        ),
-    )
+    size = max(1, min(size, MAX_SAMPLE_VALUES // shards.width))
     held, counts, bars = list[Samples](), pd.Series(dtype=float), pd.Series(dtype=np.uint64)
     for file, block in shards.blocks(own_share=True):
         counts = counts.add(pd.Series(block.y).value_counts(), fill_value=0)

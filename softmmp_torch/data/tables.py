@@ -11,14 +11,13 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit, listed
-from softmmp_torch.data.arff import Arff
 from softmmp_torch.data.delimited import Delimited
+from softmmp_torch.data.files import format_suffix, open_text
 from softmmp_torch.data.grid import Block, Grid
 from softmmp_torch.data.headers import find_head, find_layout, match_layout
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
-from softmmp_torch.data.streams import format_suffix, open_text
 from softmmp_torch.data.totals import without_totals
-from softmmp_torch.data.typed import JSON_SUFFIXES, JsonLines, Parquet, Workbook, asked_for, is_parquet
+from softmmp_torch.data.typed import JSON_SUFFIXES, Arff, JsonLines, Parquet, Workbook, asked_for, is_parquet
 from softmmp_torch.features.layout import Layout, folded
 from softmmp_torch.features.tables.cells import looks_numeric
 

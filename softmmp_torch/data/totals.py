@@ -71,13 +71,8 @@ def without_totals(path: Path, blocks: Iterator[Block], layout: Layout, labelled
     totals.add(last.cells.iloc[:-1])
     if len(last.cells) and totals.are_in(row := last.cells.iloc[-1:]):
         if labelled and row[layout.label_position].notna().all():
-            last = replace(
-                last,
-                faults={
-                    **last.faults,
-                    row.index[0]: "it seems to hold totals, and to be no sample. Remove it",
-                },
-            )
+            fault = "it seems to hold totals, and to be no sample. Remove it"
+            last = replace(last, faults={**last.faults, row.index[0]: fault})
         else:
             log.warning("%s, row %d seems to hold totals, and is passed over.", path, row.index[0])
             last = replace(last, cells=last.cells.iloc[:-1])

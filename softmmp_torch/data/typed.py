@@ -1,26 +1,29 @@
-"""Tables whose cells have types of their own: xlsx workbooks, Parquet and JSON Lines."""
+"""Tables whose cells have types of their own: xlsx workbooks, Parquet, JSON Lines and ARFF."""
 
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from softmmp_torch.data.files import open_text
 from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row, filled, tidy
 from softmmp_torch.data.headers import LABEL_NAMES
 from softmmp_torch.data.samples import Query
-from softmmp_torch.data.streams import open_text
 from softmmp_torch.features.layout import folded
 from softmmp_torch.features.tables.cells import Percent, looks_numeric
 from softmmp_torch.features.tables.frames import as_frame, flattened
 
 JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{},]|[^\s{},%]+""")
+ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
 class Workbook(Grid):
@@ -96,10 +99,8 @@ class Parquet(Grid):
         # A list's numbers count too.
         numbers = sum(len(cell) for cell in self.preview[1][1] if isinstance(cell, list))
         sizes = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
-        groups, ends = (
-            sorted(self.row_groups or range(len(sizes))),
-            list(itertools.accumulate(sizes, initial=1)),
-        )
+        groups = sorted(self.row_groups or range(len(sizes)))
+        ends = list(itertools.accumulate(sizes, initial=1))
         rows = itertools.chain.from_iterable(range(ends[group], ends[group + 1]) for group in groups)
         for batch in self._batches(max(1, size * width // (width + numbers)), groups):
             cells = (
@@ -122,9 +123,8 @@ class JsonLines(Grid):
             for key, value in (cell for _, record in self._records(again, asked) for cell in record.items()):
                 has_value[key] = has_value.get(key, False) or value is not None
         structs = {key[:dot] for key in has_value for dot, mark in enumerate(key) if mark == "."}
-        names = [
-            key for key in has_value if has_value[key] or key not in structs
-        ]  # A null struct is no column.
+        # A struct that is null is no column.
+        names = [key for key in has_value if has_value[key] or key not in structs]
         if self.faults and not names:
             raise ValueError("it is not JSON Lines, which has one object on each line")
         rows = ((number, list(map(record.get, names))) for number, record in self._records(lines, asked))
@@ -155,3 +155,51 @@ def asked_for(query: Query) -> set[str]:
     if query.layout:
         names += [query.layout.label_name, *(query.layout.names or ())]
     return {folded(name) for name in names if name}
+
+
+class Arff(Grid):
+    """Weka's format. SciPy's and liac-arff's readers lack instance weights, and cells parted by spaces."""
+
+    def __init__(self, path: Path, lines: Iterator[str]) -> None:
+        tokens = (
+            (number, [t for t in TOKEN.findall(text) if t[0] != "%"]) for number, text in enumerate(lines, 1)
+        )
+        filled = (line for line in tokens if line[1])
+        header = itertools.takewhile(
+            lambda words: words[0].lower() != "@data", (words for _, words in filled)
+        )
+        attributes = [words[1:] for words in header if words[0].lower() == "@attribute" and len(words) > 2]
+        self.kinds = [words[1].lower() for words in attributes]
+        # A sparse row leaves out zeros, which for a category means its first value.
+        self.zeros = [words[2] if words[1] == "{" else "0" for words in attributes]
+        names = [(0, [_unquoted(words[0]) for words in attributes])] if attributes else []
+        super().__init__(path, itertools.chain(names, itertools.starmap(self._row, filled)))
+
+    def column(self, position: int, cells: Sequence[Any]) -> Any:
+        texts = super().column(position, cells)
+        if self.kinds[position] == "{":
+            return texts.astype("category")
+        numbers = pd.to_numeric(texts, errors="coerce")
+        is_numeric = self.kinds[position] in ("numeric", "real", "integer")
+        return numbers if is_numeric and numbers.count() == texts.count() else texts
+
+    def _row(self, number: int, words: list[str]) -> Row:
+        if words[-3::2] == ["{", "}"] and len(words) > 3:
+            self.weights[number], words = float(words[-2]), words[:-3]
+        values = [word for word in words if word not in "{},"]
+        if words[0] == "{":
+            given = dict(zip(map(int, values[::2]), values[1::2], strict=True))
+            values = [given.get(place, zero) for place, zero in enumerate(self.zeros)]
+        elif len(values) != len(self.zeros):  # Some cells are empty, or have spaces and no quotes.
+            cells = itertools.groupby(
+                zip(itertools.accumulate(w == "," for w in words), words, strict=True), lambda p: p[0]
+            )
+            parted = [" ".join(word for _, word in cell if word != ",") for _, cell in cells]
+            values = parted if len(parted) >= len(self.zeros) else values
+        return number, [None if value == "?" else _unquoted(value) for value in values]
+
+
+def _unquoted(word: str) -> str:
+    if len(word) < 2 or word[0] not in "'\"" or word[-1] != word[0]:
+        return word
+    return re.sub(r"\\(.)", lambda match: ESCAPES.get(match[1], match[1]), word[1:-1])

@@ -137,9 +137,7 @@ class EnsembleBuilder:
         scales, solution = self.members[-1]
         x, landmarks = self.x[0, :GRADIENT_SAMPLES] * scales, self.landmarks * scales
         coefficients = solution.coefficients
-        if (
-            classes := coefficients.shape[1]
-        ) > GRADIENT_OUTPUTS:  # A random projection keeps the mean square.
+        if (classes := coefficients.shape[1]) > GRADIENT_OUTPUTS:  # A projection keeps the mean square.
             mixtures = torch.randn(classes, GRADIENT_OUTPUTS, generator=torch.Generator().manual_seed(0))
             coefficients = coefficients @ mixtures.to(x)
         distances = squared_distances(x, landmarks)
@@ -191,10 +189,8 @@ def fit_ensembles(data: MapData) -> Ensembles:
 
     by_fold = []
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
-        solutions, scaled = (
-            [solution for _, solution in builder.members],
-            data.scaled(fold, slice(None), len(features)),
-        )
+        solutions = [solution for _, solution in builder.members]
+        scaled = data.scaled(fold, slice(None), len(features))
         residuals, left_out = (
             torch.stack([getattr(s, name) for s in solutions]) for name in ("residuals", "left_out")
         )

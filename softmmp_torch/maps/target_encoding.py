@@ -54,9 +54,8 @@ def fit_target_encoding(x: Tensor, labels: Tensor, weights: Tensor, columns: Ten
 def cross_fit(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, units: Tensor) -> Tensor:
     """Each training sample's encoding by the other parts of the data, so without its own label."""
     encoded = fit_target_encoding(x, labels, weights, columns)(x)
-    parts = torch.randint(PARTS, (len(units),), generator=torch.Generator().manual_seed(0)).to(x.device)[
-        units
-    ]
+    by_unit = torch.randint(PARTS, (len(units),), generator=torch.Generator().manual_seed(0))
+    parts = by_unit.to(x.device)[units]
     for part in range(PARTS):
         if (weights * (parts != part)).any():
             own = (parts == part) & (weights > 0)

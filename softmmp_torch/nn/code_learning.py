@@ -1,7 +1,10 @@
 """The paper's loop on the code, for `ECOCHead` and for the classifier's trainer alike.
 
-`expect` takes the E-step on some samples, and sums what the next code step needs of them. `update`
-takes that step.
+`expect` takes the E-step (Eqs. 5 to 10) on some samples, and sums what the next code step needs of them.
+`update` takes that step.
+
+A class's neighbourhood is its codeword and those of its one-bit neighbours that it owns. Tensors
+over it have `1 + bits` columns: the codeword first, then the neighbour that flips each bit.
 """
 
 import math
@@ -10,15 +13,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.nn import neighbourhoods
-from softmmp_torch.nn.codes import pair_distances
+from softmmp_torch.nn.codes import hamming_distances, pair_distances
+from softmmp_torch.nn.precision import widest_float
 
 CROWDING_WEIGHT = 25.0
 """Puts the crowding on the scale of λ."""
 CONFUSION_DECAY = 0.9
 """With each further bit between two codewords, the log of the chance to confuse them falls by this."""
+PRIOR_FLOOR = 1e-3
+"""Eq. 9 is multiplicative, so a neighbour whose prior reached zero could never return."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,11 @@ class CodeLearning:
     def posterior(self, outputs: Tensor, codewords: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's posterior over its class's neighbourhood, and its share of E."""
         if self.code_objective == "empirical":
-            hits = neighbourhoods.hits(outputs, codewords)
-            return hits, hits[:, 0]  # Eq. 18
-        joint = neighbourhoods.log_joint(outputs, codewords, priors, self.variance)
+            spelled = hits(outputs, codewords)
+            return spelled, spelled[:, 0]  # Eq. 18
+        joint = log_joint(outputs, codewords, priors, self.variance)
         posterior = joint.softmax(1)  # Eq. 10
-        return posterior, neighbourhoods.expectation(joint, posterior)
+        return posterior, expectation(joint, posterior)
 
     def expect(
         self, outputs: Tensor, labels: Tensor, weights: Tensor, code: Tensor, priors: Tensor
@@ -54,7 +60,7 @@ class CodeLearning:
         rows = torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1) * weights[:, None]
         statistics = no_statistics(code).index_add_(0, labels, rows)
         soft = self.code_objective != "empirical"
-        return neighbourhoods.posterior_means(codewords, posterior) if soft else codewords, statistics
+        return posterior_means(codewords, posterior) if soft else codewords, statistics
 
     def update(
         self, code: Tensor, priors: Tensor, statistics: Tensor, order: Tensor
@@ -64,7 +70,7 @@ class CodeLearning:
         shares, outputs = (statistics[:, :-1] / statistics[:, -1:].clamp(min=1e-30)).split(
             [1 + bits, bits], dim=1
         )
-        owned = neighbourhoods.owned_neighbours(code, torch.where(seen, outputs, code))
+        owned = owned_neighbours(code, torch.where(seen, outputs, code))
         priors = torch.where(seen, shares, priors)  # Eq. 9
         if self.code_objective == "margin":
             # Once the networks fit, Eq. 15 is alike for all bits. The margins still tell which are hard.
@@ -84,8 +90,8 @@ class CodeLearning:
             repulsion,
         )
         moved = (stepped != code).any(1, keepdim=True)
-        owned = neighbourhoods.owned_neighbours(stepped, torch.where(seen, outputs, code))
-        return stepped, neighbourhoods.restrict(torch.where(moved, initial_priors(code), priors), owned)
+        owned = owned_neighbours(stepped, torch.where(seen, outputs, code))
+        return stepped, restrict(torch.where(moved, initial_priors(code), priors), owned)
 
 
 def initial_priors(code: Tensor) -> Tensor:
@@ -155,3 +161,64 @@ def step_code(
         strongest, bit = pull.max(0, keepdim=True)
         word.scatter_(0, bit, torch.where(strongest > threshold, -word[bit], word[bit]))
     return code
+
+
+def owned_neighbours(code: Tensor, mean_outputs: Tensor) -> Tensor:
+    """`[classes, 1 + bits]`: true for the vectors of each class's own, disjoint neighbourhood.
+
+    Another class's codeword is nobody's neighbour. A vector next to several codewords goes to the
+    class whose mean output lies nearest it. Dropping such vectors instead would freeze a
+    one-per-class code, in which all neighbours are shared.
+    """
+    offsets = (mean_outputs - code).square().sum(1, keepdim=True)
+    remoteness = offsets + 4 * mean_outputs * code  # ‖mean - neighbour‖², for each flipped bit
+    distances = hamming_distances(code)
+    ours, theirs = ((distances == 1) | (distances == 2)).nonzero().T
+    # The one or two bits in which each close pair differs, found through sums of their indices.
+    place = torch.arange(code.shape[1], device=code.device, dtype=widest_float(code))
+    sums, squares = (
+        ((power.sum() - (code * power) @ code.T.to(place.dtype)) / 2)[ours, theirs]
+        for power in (place, place**2)
+    )
+    apart = distances[ours, theirs] == 2
+    spread = (2 * squares - sums**2).clamp(min=0).sqrt()
+    bit, other_bit = torch.where(apart, (sums + spread) / 2, sums), (sums - spread) / 2
+    bit, other_bit = bit.round().long(), torch.where(apart, other_bit, sums).round().long()
+
+    lost = torch.zeros_like(code, dtype=torch.bool)
+    for flipped, their_flip in (bit, other_bit), (other_bit, bit):
+        mine, rival = remoteness[ours, flipped], remoteness[theirs, their_flip]
+        beaten = ~apart | (rival < mine) | ((rival == mine) & (theirs < ours))
+        lost[ours[beaten], flipped[beaten]] = True
+    return functional.pad(~lost, (1, 0), value=True)
+
+
+def log_joint(outputs: Tensor, codewords: Tensor, priors: Tensor, variance: float) -> Tensor:
+    """log p(d | t) + log P[t], `[samples, 1 + bits]`, given each sample's own codeword and priors."""
+    at_codeword = (outputs - codewords).square().sum(1, keepdim=True)
+    distances = at_codeword + functional.pad(4 * outputs * codewords, (1, 0))
+    normaliser = outputs.shape[1] / 2 * math.log(2 * math.pi * variance)
+    return priors.log() - distances / (2 * variance) - normaliser
+
+
+def expectation(joint: Tensor, posterior: Tensor) -> Tensor:
+    """Each sample's share of E (Eq. 5)."""
+    return torch.where(posterior > 0, posterior * joint, 0).sum(1)
+
+
+def posterior_means(codewords: Tensor, posterior: Tensor) -> Tensor:
+    """The M-step's regression targets (Eq. 7): the mean vector under Eq. 10's posterior."""
+    return codewords * (1 - 2 * posterior[:, 1:])
+
+
+def restrict(priors: Tensor, owned: Tensor) -> Tensor:
+    """Floor the priors, and spread them over the owned vectors alone."""
+    priors = priors.clamp(min=PRIOR_FLOOR) * owned
+    return priors / priors.sum(1, keepdim=True)
+
+
+def hits(outputs: Tensor, codewords: Tensor) -> Tensor:
+    """Eq. 18's stand-in for the posterior: 1 for the vector that the outputs' signs spell, if any."""
+    wrong = outputs * codewords < 0
+    count = wrong.sum(1, keepdim=True)
+    return torch.cat([count == 0, wrong & (count == 1)], dim=1).to(outputs)

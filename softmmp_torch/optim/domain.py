@@ -42,10 +42,8 @@ class Box:
         if not ((low <= x0) & (x0 <= high)).all():
             raise ValueError("x0 must lie within the bounds, and low must not exceed high.")
         # Rounding a bound must not widen the box.
-        low, high = (
-            low.where(low >= exact[0], low.nextafter(high)),
-            high.where(high <= exact[1], high.nextafter(low)),
-        )
+        low = low.where(low >= exact[0], low.nextafter(high))
+        high = high.where(high <= exact[1], high.nextafter(low))
         return cls(low[:, None], high[:, None])
 
     @property
@@ -58,10 +56,8 @@ class Box:
     def inside(self, x: Tensor) -> Tensor:
         """Where the points `[problems, population, parameters]` of the search lie in the box."""
         margin, x = self.margin, x.nan_to_num()
-        floor, ceiling = (
-            (self.low - margin).nan_to_num(neginf=-1e30),
-            (self.high + margin).nan_to_num(posinf=1e30),
-        )
+        floor = (self.low - margin).nan_to_num(neginf=-1e30)
+        ceiling = (self.high + margin).nan_to_num(posinf=1e30)
         closed = (self.high - self.low).isfinite()
         period = (2 * (ceiling - floor)).where(closed, 1)
         x = x.where(~closed | ((floor <= x) & (x <= ceiling)), floor + (x - floor).remainder(period))

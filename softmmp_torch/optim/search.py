@@ -163,13 +163,10 @@ class Search:
         outcomes = torch.stack([failed | (self.best_fun == torch.inf), flat, stopped, stopped | True], dim=1)
         names = Stop.NOT_FINITE, Stop.FLAT, Stop.CONVERGED, Stop.UNFINISHED  # The first that holds.
         reasons = tuple(names[row.index(True)] for row in outcomes.tolist())
-        means = self.domain.inside(
-            self.state.x
-        )  # Of several searches, the one with the best last generation.
+        means = self.domain.inside(self.state.x)
         losses = means[..., :1] * 0 if self.last is None else self.last.view(*means.shape[:2], -1)
-        mean = means.take_along_dim(
-            losses.sort().values[..., losses.shape[2] // 2].argmin(1)[:, None, None], 1
-        )
+        leader = losses.sort().values[..., losses.shape[2] // 2].argmin(1)  # By the last generation's median.
+        mean = means.take_along_dim(leader[:, None, None], 1)
         return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations, mean[:, 0])
 
     def _begin(self) -> None:

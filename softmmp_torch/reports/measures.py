@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.streams import open_text
+from softmmp_torch.data.files import open_text
 from softmmp_torch.decisions.metrics import METRICS, apply_metric
 from softmmp_torch.training.estimator import Classifier
 

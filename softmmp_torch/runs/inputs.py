@@ -103,10 +103,8 @@ def _split(train: Samples, data: Config, query: Query, checkpoint: Checkpoint) -
             "%d samples are duplicates of others. Validation never tests on a copy of what it trained on.",
             count,
         )
-    if (
-        test is None
-        and (held := reader.choose_test(labels, duplicates, train.groups, data["test_fraction"])).any()
-    ):
+    fraction = data["test_fraction"]
+    if test is None and (held := reader.choose_test(labels, duplicates, train.groups, fraction)).any():
         how = "evenly by class" if train.groups is None else "as whole groups"
         log.info(
             "No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how
@@ -174,9 +172,8 @@ def _table_encoder(samples: Samples, data: Config) -> TableEncoder:
     def find(column: str) -> str | int:
         if not is_position(column) or folded(column) in map(folded, layout.names or ()):
             return column
-        if (
-            position := find_column(column, None, layout.width or len(layout.positions))
-        ) not in layout.positions:
+        position = find_column(column, None, layout.width or len(layout.positions))
+        if position not in layout.positions:
             raise ValueError(f"Column {column} is not among the features.")
         return layout.positions.index(position)
 

@@ -51,10 +51,8 @@ def fit_mixtures(
     z: Tensor, responsibilities: Tensor, *, floor: float, full: bool, iterations: int
 ) -> Estimate:
     """Alternate M and E from the given weighted responsibilities, and end on an M-step."""
-    lifted, responsibilities = (
-        statistics(distributed.shard(z), full=full),
-        distributed.shard(responsibilities),
-    )
+    lifted = statistics(distributed.shard(z), full=full)
+    responsibilities = distributed.shard(responsibilities)
     weights = responsibilities.sum(2, keepdim=True)
     estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     for _ in range(iterations):

@@ -161,9 +161,8 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, float]:
     """A run's checkpoint, and the seconds that its fit had taken."""
     header, tensors, version = read_archive(path, "checkpoint")
     checkpoint = Checkpoint.of(tensors)
-    return replace(checkpoint, facts=checkpoint.facts | migrations.run_facts(header, version)), header[
-        "seconds"
-    ]
+    facts = checkpoint.facts | migrations.run_facts(header, version)
+    return replace(checkpoint, facts=facts), header["seconds"]
 
 
 def write_checkpoint(path: Path, tensors: Tensors, seconds: float) -> None:

@@ -63,17 +63,13 @@ class FamiliarityOfVersion3(Familiarity):
 
     def largest(self, measures: Tensor) -> Tensor:
         nearness = (self.medians[3] - measures[:, 3]) / self.deviations[3]
-        return (
-            super()
-            .largest(measures)
-            .maximum(torch.where(nearness > self.centre_onset, nearness - 1, -torch.inf))
-        )
+        of_centre = torch.where(nearness > self.centre_onset, nearness - 1, -torch.inf)
+        return super().largest(measures).maximum(of_centre)
 
 
 def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Chain:
-    chain = (ResemblanceChain if name == ResemblanceChain.NAME else Chain).from_state_dict(
-        map, network, tensors
-    )
+    kind = ResemblanceChain if name == ResemblanceChain.NAME else Chain
+    chain = kind.from_state_dict(map, network, tensors)
     if "familiarity.centre_onset" in tensors:
         chain.familiarity = FamiliarityOfVersion3.from_state_dict(group(tensors, "familiarity"))
     return chain

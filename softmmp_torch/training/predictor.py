@@ -22,8 +22,14 @@ from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.metrics import METRICS, accuracy, tune_offsets
-from softmmp_torch.decisions.sets import MaxMiss, class_thresholds, prediction_sets
-from softmmp_torch.decisions.thresholds import MIN_SAMPLES, lowest_threshold, warn_if_unsupported
+from softmmp_torch.decisions.thresholds import (
+    MIN_SAMPLES,
+    MaxMiss,
+    class_thresholds,
+    lowest_threshold,
+    prediction_sets,
+    warn_if_unsupported,
+)
 from softmmp_torch.devices import default_torch_state, resolve_device
 from softmmp_torch.features.encoder import Encoder, WrappedTransformer, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
@@ -204,10 +210,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
             parts = [(scores := old.scores(x), old.measure(x, scores.argmax(1))) for x in blocks]
         scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
         unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
-        chain, is_known = (
-            copy.deepcopy(self.chain_),
-            callable(self.metric) or self.metric in ("error", *METRICS),
-        )
+        chain = copy.deepcopy(self.chain_)
+        is_known = callable(self.metric) or self.metric in ("error", *METRICS)
         model.metric_history_ = calibrate(chain, unseen, self.metric if is_known else "error", 0)
         if not is_known:  # A model file only names a function.
             warn(f"The labels are chosen as before, since the {self.metric} is not at hand to tune them by.")

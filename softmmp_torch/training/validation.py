@@ -143,10 +143,8 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
     data, labels, weights = unseen.data, unseen.labels, unseen.weights
-    answer, duplicates = (
-        chain.answer(chain.decision(unseen.scores), unseen.measures),
-        data.duplicates.cpu()[unseen.places],
-    )
+    answer = chain.answer(chain.decision(unseen.scores), unseen.measures)
+    duplicates = data.duplicates.cpu()[unseen.places]
     log_probas = unseen.scores.log_softmax(1), chain.decision(unseen.scores)
     return HeldOut(
         chain.decision.calibration,

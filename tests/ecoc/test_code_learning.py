@@ -8,7 +8,7 @@ from softmmp_torch.ecoc import make_code
 from softmmp_torch.ecoc.designs import code_from_means
 from softmmp_torch.ecoc.networks import Batch, Madalines, Perceptrons, activations
 from softmmp_torch.linalg import class_means
-from softmmp_torch.nn import neighbourhoods
+from softmmp_torch.nn import code_learning
 from softmmp_torch.nn.code_learning import (
     CONFUSION_DECAY,
     crowding_gradient,
@@ -88,7 +88,7 @@ def test_each_vector_belongs_to_the_nearest_class_that_borders_it(code, noise):
         for column, vector in enumerate(neighbourhood(word)):
             rank = column > 0, math.dist(vector, means[k]), k, column
             claims.setdefault(tuple(vector.tolist()), []).append(rank)
-    owned = neighbourhoods.owned_neighbours(code, means)
+    owned = code_learning.owned_neighbours(code, means)
     assert set(map(tuple, owned.nonzero().tolist())) == {min(ranks)[2:] for ranks in claims.values()}
 
 
@@ -114,10 +114,10 @@ def test_the_e_step_is_equation_10():
     word, priors, output = (make_code("random", 4, 5)[0], torch.rand(6).softmax(0), torch.randn(5).tanh())
     normal = torch.distributions.Normal(torch.stack(neighbourhood(word)), math.sqrt(1.5))
     wanted = normal.log_prob(output).sum(1) + priors.log()
-    joint = neighbourhoods.log_joint(output[None], word[None], priors[None], 1.5)
+    joint = code_learning.log_joint(output[None], word[None], priors[None], 1.5)
     torch.testing.assert_close(joint[0], wanted)
     torch.testing.assert_close(
-        neighbourhoods.posterior_means(word[None], joint.softmax(1))[0], wanted.softmax(0) @ normal.loc
+        code_learning.posterior_means(word[None], joint.softmax(1))[0], wanted.softmax(0) @ normal.loc
     )
 
 
@@ -128,18 +128,18 @@ def test_both_halves_of_an_m_step_raise_e(blobs):
     state = networks.init(6, generator)
 
     def joint():
-        return neighbourhoods.log_joint(
+        return code_learning.log_joint(
             activations(networks, state.x, x).T.tanh(), codewords, priors[labels], 1.5
         )
 
     posterior = joint().softmax(1)
-    values = [neighbourhoods.expectation(joint(), posterior).sum()]
-    batch = Batch(x[None], neighbourhoods.posterior_means(codewords, posterior).T, torch.ones(6, len(x)))
+    values = [code_learning.expectation(joint(), posterior).sum()]
+    batch = Batch(x[None], code_learning.posterior_means(codewords, posterior).T, torch.ones(6, len(x)))
     for step in range(20):
         state = networks.learn(state, batch, generator, step, 1.0)
-    values.append(neighbourhoods.expectation(joint(), posterior).sum())
+    values.append(code_learning.expectation(joint(), posterior).sum())
     priors = class_means(posterior, labels, 3)
-    values.append(neighbourhoods.expectation(joint(), posterior).sum())
+    values.append(code_learning.expectation(joint(), posterior).sum())
     assert values[0] < values[1] < values[2]
 
 

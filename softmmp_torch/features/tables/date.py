@@ -118,9 +118,8 @@ class Date(ColumnKind):
 
     @property
     def suffixes(self) -> list[str]:
-        return [*(f"_{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")), "_missing"][
-            : self.width
-        ]
+        waves = [f"_{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
+        return waves + ["_missing"] * self.marks_missing
 
     def parse(self, column: Column) -> Parsed:
         if self.per_day and column.plain is not None:
@@ -129,9 +128,8 @@ class Date(ColumnKind):
         if moments is not None and not self.offsets and (moments.dt.tz or not self.zone or self.per_day):
             if self.zone and moments.dt.tz:
                 moments = moments.dt.tz_convert(self.zone)
-            return ((moments.dt.tz_localize(None) - EPOCH) / pd.Timedelta(days=1)).to_numpy(
-                float, na_value=np.nan
-            ), {}
+            days = (moments.dt.tz_localize(None) - EPOCH) / pd.Timedelta(days=1)
+            return days.to_numpy(float, na_value=np.nan), {}
         orders, day_first = _orders(column), self.day_first
         if day_first is None or orders[not day_first] > max(1, orders[day_first]):  # Another spelling.
             proven = [order for order in (True, False) if orders[order]]
@@ -150,11 +148,8 @@ class Date(ColumnKind):
         if numbers := DAY_AND_MONTH.match(text):
             if year_in_doubt:
                 raise ValueError(f"{text!r} may start with the year or the day")
-            if (
-                (order := _order(numbers)) is None
-                and day_first is None
-                and int(numbers[1]) != int(numbers[3])
-            ):
+            order = _order(numbers)
+            if order is None and day_first is None and int(numbers[1]) != int(numbers[3]):
                 raise ValueError(f"{text!r} may start with the day or the month")
             if None not in (order, day_first) and order != day_first:
                 raise ValueError(f"{text!r} does not start with the {'day' if day_first else 'month'}")

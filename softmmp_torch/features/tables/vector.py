@@ -38,10 +38,8 @@ class Vector(ColumnKind):
         return self.dimensions
 
     def parse(self, column: Column) -> Parsed:
-        numbers, lists = (
-            np.full((len(column.cells), self.dimensions), np.nan),
-            _lists_of_numbers(column.array),
-        )
+        numbers = np.full((len(column.cells), self.dimensions), np.nan)
+        lists = _lists_of_numbers(column.array)
         if lists is None and len(numbers) > 1:  # Some cell is no such list. Halving finds it.
             half = len(numbers) // 2
             (top, faults), (bottom, more) = (
@@ -50,9 +48,8 @@ class Vector(ColumnKind):
             )
             return np.vstack([top, bottom]), faults | {half + row: fault for row, fault in more.items()}
         if lists is None:
-            return numbers, {} if column.first is None or str(column.first) in MISSING else {
-                0: "it is no list of numbers"
-            }
+            is_missing = column.first is None or str(column.first) in MISSING
+            return numbers, {} if is_missing else {0: "it is no list of numbers"}
         lengths = compute.list_value_length(lists).fill_null(0).to_numpy()
         fits = lengths == self.dimensions
         numbers[fits] = compute.list_flatten(lists.filter(fits)).to_numpy().reshape(-1, self.dimensions)
