@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from softmmp_torch import SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.checks import DataWarning
-from softmmp_torch.decisions import metrics
+from softmmp_torch.decisions import metrics, thresholds
 from softmmp_torch.features.tables import text
 from softmmp_torch.training import predictor
 
@@ -56,6 +57,34 @@ def test_rows_that_are_strange_in_no_single_column_raise_the_alarm():
     model = plain().fit(x[:600], y)
     shuffled = model.drift(rng.permuted(x[600:], axis=0))
     assert (model.drift(x[600:]).alarm, shuffled.alarm, shuffled.columns) == (False, True, [])
+
+
+def test_a_batch_of_a_few_large_groups_is_not_taken_for_drift():
+    def draw(groups):
+        members = np.arange(20 * groups) // 20
+        return rng.normal(size=(groups, 3))[members] + 0.1 * rng.normal(size=(len(members), 3)), members
+
+    rng = np.random.default_rng(0)
+    x, members = draw(150)
+    model = plain().fit(x, x[:, 0] > 0, groups=members)
+    assert not any(model.drift(draw(10)[0]).alarm for _ in range(10))
+    assert model.drift(draw(100)[0] + 1).alarm
+
+
+def test_a_missing_embedding_is_unfamiliar_only_where_training_had_none():
+    x, y = shares(0.5, 600, 0)
+    table = pd.DataFrame({"whole": list(x), "holed": [*x[:590, ::-1], *[None] * 10]})
+    asked = pd.DataFrame({"whole": [np.zeros(3), None], "holed": [None, np.zeros(3)]})
+    familiarity = plain().fit(table, y).familiarity(asked)
+    assert familiarity[0] > 0.05 > 10 * familiarity[1]
+
+
+def test_the_least_confident_share_is_one_of_the_weights():
+    """The doubtful rows are a tenth of all, but weigh a thousandth."""
+    held_out = plain().fit(*shares(0.5, 1000, 0)).validation_
+    doubtful = torch.arange(1000) < 100
+    held_out = replace(held_out, confidence=torch.where(doubtful, 0.6, 0.9), weights=1 - 0.99 * doubtful)
+    assert thresholds.lowest_threshold(held_out, 2) == pytest.approx(0.9)
 
 
 def test_the_offsets_serve_the_weighted_metric():

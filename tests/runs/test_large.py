@@ -148,3 +148,14 @@ def test_a_shard_that_is_cut_short_between_the_passes_is_named(shards, softmmp, 
     original = streaming.Stream.open
     monkeypatch.setattr(streaming.Stream, "open", cut_short)
     assert "1.csv changed while" in softmmp(*LARGE)[2]
+
+
+def test_each_part_of_a_sorted_stream_has_every_class_and_no_row_is_lost(monkeypatch, tmp_path):
+    monkeypatch.setattr(streaming, "PART_VALUES", 1000)
+    rows = torch.arange(1000.0)
+    with (tmp_path / "scratch").open("w+b") as file:
+        scratch = streaming.ScratchFile(file, torch.zeros(1))
+        scratch.append(rows[:, None], rows // 500, torch.ones(1000), torch.zeros(1000))
+        parts = [scratch.read(part) for part in range(scratch.count)]
+    assert [float(part[1].float().mean()) for part in parts] == pytest.approx([0.5] * 4, abs=0.1)
+    assert torch.equal(torch.cat([part[0] for part in parts])[:, 0].sort().values, rows)
