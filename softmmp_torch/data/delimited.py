@@ -19,6 +19,7 @@ import pyarrow.csv
 from pyarrow import compute
 
 from softmmp_torch.data.grid import PREVIEW, Grid, Row
+from softmmp_torch.features.tables.cells import looks_numeric
 
 DELIMITERS = "\t", ";", ",", "|", " "
 """The separators, in order of preference: a file with semicolons may have commas in its numbers."""
@@ -102,9 +103,14 @@ def _parse(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterat
 
 
 def _splits(lines: list[str], delimiter: str) -> bool:
-    """Whether most rows have several cells. Spaces must split them evenly, or they are a sentence's."""
+    """Whether most rows have several cells. Below one word, spaces must part even rows with numbers."""
     with suppress(csv.Error):
-        sizes = [len(cells) for cells in _parse(lines, delimiter) if any(map(str.strip, cells))]
-        is_even = delimiter != " " or sizes[:1] != [1] or len(set(sizes[1:])) == 1
-        return is_even and 2 * sum(size > 1 for size in sizes) > len(sizes)
+        rows = [cells for cells in _parse(lines, delimiter) if any(map(str.strip, cells))]
+        if delimiter == " " and rows and len(rows[0]) == 1:
+            return (
+                len(rows) > 2
+                and len(set(map(len, rows[1:]))) == 1 < len(rows[1])
+                and any(map(looks_numeric, rows[-1]))
+            )
+        return 2 * sum(len(cells) > 1 for cells in rows) > len(rows)
     return False

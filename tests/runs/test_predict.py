@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from sklearn.metrics import confusion_matrix, log_loss
 
-from softmmp_torch import load
+from softmmp_torch import SoftMMPClassifier, load
 from softmmp_torch.reports.figures import _legible
 from softmmp_torch.reports.prediction import as_text
 
@@ -220,3 +220,13 @@ def test_it_says_when_the_floor_and_not_the_rate_sets_the_threshold(model, table
         assert (
             "rate alone would reject less" in softmmp("predict", "model", table, "--max-error", rate)[2]
         ) == by_floor
+
+
+def test_one_column_of_texts_with_equally_many_words_is_not_split(softmmp):
+    texts = [f"{who} {what} it" for who in "abcdefgh" for what in ("likes", "hates")]
+    SoftMMPClassifier(map="plain", max_iter=0).fit(texts, ["good", "bad"] * 8).save("model")
+    Path("texts.csv").write_text("text\nb hates it\nc likes it\n")
+    assert pd.read_csv(io.StringIO(softmmp("predict", "model", "texts.csv")[1]))["label"].tolist() == [
+        "bad",
+        "good",
+    ]
