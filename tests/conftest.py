@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits, make_blobs
+from threadpoolctl import threadpool_limits
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
+threadpool_limits(1)  # Those of NumPy and SciPy too, which would spin on the other worker's core.
 gc.set_threshold(50_000)  # Compilers and exporters are imported later, and make objects by the million.
 # The first backward pass starts a thread for each device known by then, a simulated or a compiler's fake one
 # too. Autograd would then refuse to run in the processes that some tests fork.
