@@ -143,9 +143,10 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
     data, labels, weights = unseen.data, unseen.labels, unseen.weights
-    answer = chain.answer(chain.decision(unseen.scores), unseen.measures)
+    log_proba = chain.decision(unseen.scores)
+    answer = chain.answer(log_proba, unseen.measures)
     duplicates = data.duplicates.cpu()[unseen.places]
-    log_probas = unseen.scores.log_softmax(1), chain.decision(unseen.scores)
+    log_probas = unseen.scores.log_softmax(1), log_proba
     return HeldOut(
         chain.decision.calibration,
         log_losses=torch.tensor([log_loss(each, labels, weights) for each in log_probas]),
