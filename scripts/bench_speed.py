@@ -26,8 +26,9 @@ from workloads import OFFSPRING, REFERENCE, clusters, generations_of, make_train
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
+from softmmp_torch.linalg import k_means
 from softmmp_torch.optim import minimize
-from softmmp_torch.softmmp.em import fit_mixtures, seed_responsibilities
+from softmmp_torch.softmmp.em import fit_mixtures
 
 PROJECT, RELEASED = Path(__file__).parents[1], "81f2f97"
 PEER_COLUMNS = "evosax (ms)", "Ours (ms)", "Speed"
@@ -193,7 +194,7 @@ def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:
     def ours() -> None:
         z, weights = by_class.mT.contiguous(), torch.ones(by_class.shape[:2])
         counts = torch.full((10,), components)
-        start = seed_responsibilities(z, weights, counts, 1, components, torch.Generator())
+        start = k_means(z, weights, counts, 1, components, torch.Generator())
         fit_mixtures(z, start, floor=0.1, full=False, iterations=iterations)
 
     def theirs() -> None:

@@ -23,8 +23,14 @@ OVERRIDES = """overrides:
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained                experiment=optimizer_study|paper_softmmp|paper_ecoc
+  model.map=auto|plain|pooled|mixed|evidence|network
+  model.max_parameters=N    (a small model that holds no training rows)
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
+  Soft-MMP: model.n_components=N    model.covariance=diagonal|full
+  ECOC:     model.n_bits=N    model.hidden=N    model.code=learned|one_per_class|random|hadamard
+            model.decoding=euclidean|hamming|likelihood    model.network=mlp|madaline
   seed=N    max_iter=N    max_evaluations=N    max_seconds=S    device=auto|cpu|cuda[:N]
+  --show lists every setting with its value.
 
 examples:
   softmmp train --data flowers.csv --label species
@@ -229,17 +235,24 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
     calibrate = command("calibrate", "rest a model's promises on fresh labelled data, without training")
-    for user in evaluate, predict, calibrate:
+    export = command("export", "write a model as ONNX, and check the file")
+    compare = command("compare", "put runs side by side; or with --data, an old model and a new one")
+    for user in evaluate, predict, calibrate, export:
         user.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
+    for user in evaluate, predict, calibrate, compare:
         user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
-
-    for user in evaluate, calibrate:
-        user.add_argument("--data", type=Path, required=True, metavar="PATH", help=data)
+    for user in evaluate, calibrate, compare:
+        user.add_argument("--data", type=Path, required=user is not compare, metavar="PATH", help=data)
         user.add_argument("--label", metavar="COLUMN", help=label)
+    for user in evaluate, compare:
+        user.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    for user in train, evaluate, predict, compare, export:
+        _add_rejection_flags(user, is_export=user is export)
+
     calibrate.add_argument("--groups", metavar="COLUMN", help="names a writer, patient or source")
     calibrate.add_argument("--out", type=Path, required=True, metavar="FILE", help="the new model file")
-    evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
     evaluate.add_argument("--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
 
     predict.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help=f"an image, {data}")
     predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
@@ -249,44 +262,48 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     predict.add_argument(
         "--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the input; repeatable"
     )
-    for user in train, evaluate, predict:
-        rejection = user.add_mutually_exclusive_group()
-        rejection.add_argument(
-            "--reject", type=float, metavar="THRESHOLD", help="give no label below this confidence"
-        )
-        rejection.add_argument(
-            "--max-error",
-            type=float,
-            metavar="RATE",
-            help="reject enough for this error rate, such as 0.01, and always the least confident 2%%",
-        )
-        rejection.add_argument(
-            "--max-miss",
-            action="append",
-            metavar="[LABEL=]RATE",
-            help="rule a class out for at most this share of its own samples; repeatable",
-        )
-        user.add_argument(
-            "--certainty",
-            type=float,
-            metavar="P",
-            help="make --max-error or --max-miss a bound that holds with this probability",
-        )
 
-    export = command("export", "write a model as ONNX, and check the file")
-    export.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
-    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
-
-    compare = command("compare", "put runs side by side")
     compare.add_argument(
-        "folders", type=Path, nargs="+", metavar="DIR", help="run folders, or folders of them"
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="runs, or folders of them; or OLD and NEW",
     )
+    compare.add_argument("--fail-if-worse", action="store_true", help="exit with 1 if NEW is clearly worse")
     compare.add_argument(
         "--out",
         type=Path,
         action="append",
         default=[],
         metavar="FILE",
-        help="also write the table as .csv or .md, or the runs' curves as .png; repeatable",
+        help="also write the runs' table as .csv or .md, or their curves as .png; repeatable",
     )
     return parser, dict(commands.choices)
+
+
+def _add_rejection_flags(parser: argparse.ArgumentParser, is_export: bool) -> None:
+    """A graph has an output for each rule, so it can take both rates at once."""
+    rules = parser if is_export else parser.add_mutually_exclusive_group()
+    if not is_export:
+        rules.add_argument(
+            "--reject", type=float, metavar="THRESHOLD", help="give no label below this confidence"
+        )
+    rules.add_argument(
+        "--max-error",
+        type=float,
+        metavar="RATE",
+        help="reject enough for this error rate, such as 0.01, and always the least confident 2%%",
+    )
+    rules.add_argument(
+        "--max-miss",
+        action="append",
+        metavar="[LABEL=]RATE",
+        help="rule a class out for at most this share of its own samples; repeatable",
+    )
+    parser.add_argument(
+        "--certainty",
+        type=float,
+        metavar="P",
+        help="make --max-error or --max-miss a bound that holds with this probability",
+    )

@@ -1,4 +1,4 @@
-"""Products, eigendecompositions, and the class statistics that several links share."""
+"""Products, eigendecompositions, k-means, and the class statistics that several links share."""
 
 import functools
 import math
@@ -99,3 +99,27 @@ def principal_axes(centred: Tensor, most: int) -> Tensor:
         variances, axes = torch.from_numpy(lengths**2), torch.from_numpy(rows.T)
     rank = int((variances > RANK_TOLERANCE * variances[0]).sum())
     return axes[:, : max(1, min(most, rank))].to(centred)
+
+
+def k_means(
+    z: Tensor, weights: Tensor, counts: Tensor, restarts: int, width: int, generator: torch.Generator
+) -> Tensor:
+    """A few steps of k-means from random samples, for a batch `[sets, features, samples]`.
+
+    Each set uses `counts` of the `width` clusters. Returns each sample's weight in its cluster, as
+    `[sets, restarts, width, samples]`.
+    """
+    sets, size, samples = z.shape
+    draws = torch.rand(sets, restarts, samples, generator=generator, device=z.device)
+    chosen = (weights[:, None] / draws.clamp(min=1e-12)).topk(width).indices.flatten(1)
+    centres = z.gather(2, chosen[:, None].expand(-1, size, -1)).mT
+    unused = (torch.arange(width, device=z.device) >= counts[:, None]).repeat(1, restarts)
+    cluster = torch.arange(width, device=z.device)[:, None]
+    for _ in range(4):
+        handicap = (centres.square().sum(2) / -2).masked_fill(unused, -1e30)
+        nearness = torch.baddbmm(handicap[..., None], centres, z).unflatten(1, (restarts, width))
+        members = (nearness.max(2, keepdim=True).indices == cluster) * weights[:, None, None]
+        masses = members.sum(3).flatten(1)
+        centres = members.flatten(1, 2) @ z.mT / masses[..., None].clamp(min=1e-20)
+        unused = unused | (masses == 0)
+    return members

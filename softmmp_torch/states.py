@@ -51,6 +51,11 @@ def group(
     return {name.removeprefix(f"{prefix}."): tensors[name].to(device, copy=True) for name in names}
 
 
+def count_numbers(*modules: nn.Module) -> int:
+    """How many numbers the modules' state dicts hold."""
+    return sum(tensor.numel() for module in modules for tensor in module.state_dict().values())
+
+
 def encode_json(value: Any) -> Tensor:
     """Plain data as bytes, for a dict that holds only tensors."""
     return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)

@@ -66,6 +66,14 @@ class Folds:
         """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw it."""
         return values[self.held_out_by[self.held_out], self.held_out]
 
+    def validate(self, scores: Tensor) -> dict[str, float]:
+        """The error and the Brier score of the held-out samples' scores, named as in TensorBoard."""
+        labels, weights = self.labels[self.held_out], self.sample_weights[self.held_out]
+        return {
+            "error/val": error_rate(scores, labels, weights),
+            "brier/val": brier_score(scores, labels, weights),
+        }
+
 
 def assign_folds(
     labels: Tensor, fraction: float, generator: torch.Generator, units: Tensor | None = None
@@ -148,6 +156,10 @@ def stratified_order(labels: Tensor) -> Tensor:
     turn = torch.arange(len(labels), device=labels.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
     progress = (turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)
     return by_class[progress.argsort(stable=True)]
+
+
+def error_rate(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
+    return float((weights * (scores.argmax(1) != labels)).sum() / weights.sum())
 
 
 def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:

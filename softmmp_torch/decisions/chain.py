@@ -9,6 +9,7 @@ import abc
 import copy
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -25,6 +26,8 @@ WIDE_FEATURES = 128
 """In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
 UNFAMILIAR_LEVEL = 0.05
 """An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
+REASONS = "", "ambiguous", "unfamiliar"
+"""Why a sample is rejected, by the numbers that `Chain.judge` gives."""
 
 
 class Network(nn.Module, abc.ABC):
@@ -55,6 +58,18 @@ class Answer(NamedTuple):
     probabilities: Tensor
     confidence: Tensor
     familiarity: Tensor
+
+
+@dataclass(frozen=True)
+class RejectRule:
+    """The thresholds that a promise has been turned into."""
+
+    threshold: float = 0.0
+    """The least confidence that is accepted."""
+    by_class: Tensor | None = None
+    """For prediction sets, the least confidence at which each class stays in."""
+    lowest: float = 0.0
+    """With sets, an unfamiliar sample below this confidence is not left with one class."""
 
 
 class Chain(nn.Module):
@@ -131,6 +146,17 @@ class Chain(nn.Module):
         """Whether the outlier score, more than the other classes, is what lowers each confidence."""
         odds = self.decision.odds_against(answer.probabilities.log(), answer.label)
         return (answer.familiarity < UNFAMILIAR_LEVEL) & (1 / answer.confidence - 1 > 2 * odds)
+
+    def judge(self, answer: Answer, rule: RejectRule) -> tuple[Tensor, Tensor | None]:
+        """Each sample's reason: 0 if accepted, 1 if ambiguous, 2 if unfamiliar. And its set, or None."""
+        rejected, sets = answer.confidence < rule.threshold, None
+        unfamiliar = (answer.confidence < max(rule.threshold, rule.lowest)) & self.is_unfamiliar(answer)
+        if rule.by_class is not None:
+            sets = thresholds.prediction_sets(
+                self.confidences(answer), answer.label, rule.by_class, unfamiliar
+            )
+            rejected = rejected | (sets.sum(1) != 1)
+        return rejected.long() + unfamiliar.long(), sets
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
         """`[samples, features]`: how much each makes its sample unfamiliar."""

@@ -94,6 +94,13 @@ class Decision(FittedModule):
             **zeros,
         )
 
+    def calibrated(self, scores: Tensor, labels: Tensor, weights: Tensor) -> Self:
+        """With the calibration and the biases that suit these held-out scores."""
+        shares = torch.zeros_like(self.biases).index_add_(0, labels, weights / weights.mean()).log1p()
+        covariates = torch.stack([shares, self.log_class_weights, self.biases], dim=1)
+        calibration, biases = fit_calibration(scores, labels, weights, covariates)
+        return self.replace(calibration=calibration, biases=biases)
+
     def forward(self, scores: Tensor) -> Tensor:
         """The log of `predict_proba`."""
         return calibrated_log_proba(scores, self.calibration, self.biases + self.log_class_weights)

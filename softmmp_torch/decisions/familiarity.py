@@ -4,15 +4,17 @@
 held-out samples, takes the largest, and turns it into a standard normal outlier score.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.data.folds import stratified_order
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.linalg import class_means, pooled_covariance, principal_axes
+from softmmp_torch.linalg import class_means, k_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
@@ -22,10 +24,12 @@ MAX_AXES = 64
 CLASS_AXES = 16
 """Along this many axes each class has a spread of its own."""
 EXEMPLARS = 2048
+MIN_CENTRE_ROWS = 10
+"""In a small model, no mean is of fewer distinct rows than this."""
 MAX_SAMPLES = 20_000
 MAX_SCALED_VALUE = 1e6
 """Values are clipped at this many column widths, only so that their squares stay finite."""
-SCORE_KNOTS = 128
+SCORE_KNOTS = 32
 VARIANCE_RIDGE = 3.0
 """Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
 CLASS_COVARIANCE_SHARE = 0.97
@@ -73,7 +77,7 @@ class Geometry(FittedModule):
     residual_weight: Tensor
     """The weight of what lies outside the axes in the distance from a class, as in probabilistic PCA."""
     exemplars: Tensor
-    """`[exemplars, axes]`: some of the training samples."""
+    """`[exemplars, axes]`: some training samples; or in a small model, the centres of their clusters."""
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
@@ -153,14 +157,37 @@ class Geometry(FittedModule):
         return torch.where(x.isnan(), self.never_missing, beyond).masked_fill(self.ignored, 0)
 
 
+@dataclass(frozen=True)
+class GeometrySize:
+    """The most of each part that a geometry has."""
+
+    axes: int
+    exemplars: int
+    class_axes: int = CLASS_AXES
+    holds_no_rows: bool = False
+
+    def parameters(self, columns: int, classes: int) -> int:
+        """The most numbers that such a geometry and its `Familiarity` hold."""
+        axes = min(self.axes, columns)
+        along_axes = columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.exemplars
+        return axes * along_axes + 10 * columns + classes + 2 * SCORE_KNOTS + 16
+
+    def within(self, budget: int, columns: int, classes: int) -> "GeometrySize":
+        """The largest size without training rows that fits into `budget`, or else the least."""
+        sizes = [
+            GeometrySize(min(step, self.axes), 4 * step, min(step // 4, CLASS_AXES), holds_no_rows=True)
+            for step in range(MAX_AXES * 2, 0, -1)
+        ]
+        return next((size for size in sizes if size.parameters(columns, classes) <= budget), sizes[-1])
+
+
 def fit_geometry(
     x: Tensor,
     labels: Tensor,
     scaling: Scaling,
     roles: Tensor | None,
     n_classes: int,
-    n_axes: int,
-    n_exemplars: int,
+    size: GeometrySize,
 ) -> Geometry:
     """From training samples `[samples, columns]` in a random order. Only a table's features have `roles`."""
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
@@ -172,14 +199,23 @@ def fit_geometry(
 
     centre = scaled.mean(0)
     centred = scaled - centre
-    axes = principal_axes(centred, n_axes)
+    axes = principal_axes(centred, size.axes)
     turned = centred @ axes
     means = class_means(turned, labels, n_classes)
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
     total = centred.square().sum(1).mean().clamp(min=1e-12)
     spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
-    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes)
+    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes, size.class_axes)
+    exemplars = turned[: size.exemplars]
+    if size.holds_no_rows:
+        distinct = torch.from_numpy(np.unique(scaled.cpu().numpy(), axis=0, return_index=True)[1]).to(
+            x.device
+        )
+        exemplars = _centres(turned[distinct].cpu(), size.exemplars).to(x.device)
+        few = labels[distinct].bincount(minlength=n_classes) < MIN_CENTRE_ROWS
+        means = torch.where(few[:, None], exemplars[torch.cdist(means, exemplars).argmin(1)], means)
+        class_axes, class_scales = class_axes * ~few[:, None, None], class_scales.masked_fill(few, 1)
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
@@ -197,15 +233,26 @@ def fit_geometry(
         class_axes=class_axes,
         class_scales=class_scales,
         residual_weight=spreads.min() ** -2,
-        exemplars=turned[:n_exemplars] @ turn,
+        exemplars=exemplars @ turn,
         floors=torch.stack([torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]),
     )
 
 
-def _class_shapes(white: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
+def _centres(rows: Tensor, most: int) -> Tensor:
+    """By k-means. A cluster that is too small gives its rows to the nearest of the others."""
+    count, weights = max(1, min(most, len(rows) // MIN_CENTRE_ROWS)), torch.ones(1, len(rows))
+    members = k_means(
+        rows.T[None], weights, torch.tensor([count]), 1, count, torch.Generator().manual_seed(0)
+    )[0, 0]
+    kept = members[members.sum(1) >= min(MIN_CENTRE_ROWS, len(rows))]
+    nearest = torch.cdist(rows, kept @ rows / kept.sum(1, keepdim=True)).argmin(1)
+    return class_means(rows, torch.where(kept.any(0), kept.argmax(0), nearest), len(kept))
+
+
+def _class_shapes(white: Tensor, labels: Tensor, n_classes: int, most: int) -> tuple[Tensor, Tensor]:
     """Each class's covariance, shrunk towards the pooled one, as a few axes and a level rest."""
     size = white.shape[1]
-    own = min(CLASS_AXES, size - 1)
+    own = min(most, size - 1)
     axes, scales = white.new_zeros(n_classes, max(1, own), size), white.new_ones(n_classes)
     for k, rows in enumerate(white[labels.argsort(stable=True)].split(labels.bincount().tolist())):
         if len(rows) < 2:

@@ -244,4 +244,5 @@ def prediction_sets(confidences: Tensor, label: Tensor, thresholds: Tensor, unfa
     chosen = label[:, None] == torch.arange(len(thresholds), device=label.device)
     any_left = sets.any(1, keepdim=True)
     # An unfamiliar sample must not be left with one class. If any cannot be ruled out, none is.
-    return torch.where(unfamiliar[:, None], any_left, sets | (chosen & (thresholds.isnan() | ~any_left)))
+    usual, unfamiliar = sets | (chosen & (thresholds.isnan() | ~any_left)), unfamiliar[:, None]
+    return (unfamiliar & any_left) | (~unfamiliar & usual)  # onnxruntime has no `where` for booleans.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,12 +14,14 @@ from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons
+from softmmp_torch.ecoc.student import StudentPerceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.training.distillation import Size
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import finalists, trial
 
@@ -27,6 +30,7 @@ SEARCHES = "cmaes", "cmaes_reference"
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS, FINALIST_EPOCHS = 2, 6
+MIN_STUDENT_HIDDEN = 4
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
 
@@ -151,11 +155,17 @@ class ECOCClassifier(Classifier):
                 "Madalines have no gradient: they learn by their own rule, or by 'cmaes'. "
                 "For another optimizer, use network='mlp'."
             )
+        if self.network == "madaline" and self.max_parameters is not None:
+            raise ValueError(
+                "Madalines have no gradient to teach a map through, so they take no max_parameters."
+            )
 
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a longer."""
         entrants = [each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3]
-        starts = [self._first_code(each.folds, seed) for each in entrants]
+        starts = [
+            {"code": self._first_code(self.n_bits, seed, whitened_means(each.folds))} for each in entrants
+        ]
         if len(entrants) == 1:
             return entrants[0], starts[0]
 
@@ -170,28 +180,51 @@ class ECOCClassifier(Classifier):
             best = min(best, *rival, key=lambda place: tried(place, FINALIST_EPOCHS))
         return entrants[best], starts[best]
 
-    def _first_code(self, folds: Folds, seed: int) -> dict[str, Tensor]:
-        design = self.start_code if self._learns_code else self.code
-        if isinstance(design, str) and design == "class_means":
-            return {"code": code_from_means(whitened_means(folds), self.n_bits, seed)}
-        if isinstance(design, str):
-            return {"code": make_code(design, folds.n_classes, self.n_bits, seed)}
+    def _first_code(self, n_bits: int | None, seed: int, means: Tensor) -> Tensor:
+        """The code to start from, given the classes' means `[classes, features]`."""
+        if isinstance(design := self._design, str):
+            if design == "class_means":
+                return code_from_means(means, n_bits, seed)
+            return make_code(design, len(means), n_bits, seed)
         code = check_code(design)
-        if len(code) != folds.n_classes:
-            raise ValueError(f"The code has {len(code)} rows, but the data has {folds.n_classes} classes.")
-        if self.n_bits not in (None, code.shape[1]):
-            raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {self.n_bits}.")
-        return {"code": code}
+        if len(code) != len(means):
+            raise ValueError(f"The code has {len(code)} rows, but the data has {len(means)} classes.")
+        if n_bits not in (None, code.shape[1]):
+            raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {n_bits}.")
+        return code
+
+    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
+        """The code grows first, from the fewest bits that tell the classes apart, and then the networks."""
+        classes, fewest = folds.n_classes, (folds.n_classes - 1).bit_length()
+        lengths = list(range(fewest, 8 * fewest + 1))
+        if self.n_bits or not isinstance(self._design, str) or self._design == "one_per_class":
+            lengths = [
+                self.n_bits
+                or (classes if isinstance(self._design, str) else check_code(self._design).shape[1])
+            ]
+        first = min(self.hidden, MIN_STUDENT_HIDDEN)
+        shapes = [
+            *((bits, first) for bits in lengths),
+            *((lengths[-1], h) for h in range(first + 1, self.hidden + 1)),
+        ]
+        return [
+            Size(
+                features,
+                bits * (hidden * (features + 2) + 1 + classes),
+                partial(StudentPerceptrons, partial(self._first_code, bits, 0), hidden, self.decoding),
+            )
+            for bits, hidden in shapes
+        ]
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
-        code = start["code"]
-        samples, features = folds.x.shape[2:]
-        if (weights := code.shape[1] * self.hidden * features) > MAX_WEIGHTS:
+        code, taught, (samples, features) = start["code"], start.get("parameters"), folds.x.shape[2:]
+        hidden = self.hidden if taught is None else taught.shape[1] // (features + 2)
+        if (weights := code.shape[1] * hidden * features) > MAX_WEIGHTS:
             raise ValueError(
                 f"The networks would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
-        self.structure_ = {"n_bits": code.shape[1]}
+        self.structure_ = {"n_bits": code.shape[1]} | ({} if taught is None else {"hidden": hidden})
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(
             epochs=self.iterations() or 1,
@@ -204,13 +237,17 @@ class ECOCClassifier(Classifier):
         networks = (
             Madalines(features, self.hidden, self.make_optimizer(), by_rule=not self.has_optimizer)
             if self.network == "madaline"
-            else Perceptrons(features, self.hidden, self.weight_decay, self.make_optimizer())
+            else Perceptrons(features, hidden, self.weight_decay, self.make_optimizer())
         )
         device = folds.x.device
-        return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device))
+        return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device), taught)
 
     def _code_learning(self) -> CodeLearning:
         return CodeLearning(self.code_objective, self.regularization, self.flip_threshold, self.variance)
+
+    @property
+    def _design(self) -> Any:
+        return self.start_code if self._learns_code else self.code
 
     @property
     def _learns_code(self) -> bool:

@@ -74,7 +74,9 @@ class ECOCTrainer:
         networks: Perceptrons | Madalines,
         plan: Plan,
         generator: torch.Generator,
+        taught: Tensor | None = None,
     ) -> None:
+        """`taught` are parameters to start from, in the place of random ones."""
         if networks.hard and distributed.world_size() > 1:
             raise ValueError("Processes cannot share the work of Madalines.")
         self.folds, self.networks, self.plan = folds, networks, plan
@@ -84,10 +86,12 @@ class ECOCTrainer:
         sizes = folds.labels.bincount()
         repeats = (OVERSAMPLING_SHARE * len(folds.labels) / (len(sizes) * sizes)).ceil().long()
         self.shown = torch.repeat_interleave(repeats[folds.labels])
-        priors = initial_priors(code)
-        self.first = ECOCState(
-            networks.init(folds.n_folds * self.bits, generator), code, priors, code.new_zeros(())
-        )
+        if taught is None:
+            search = networks.init(folds.n_folds * self.bits, generator)
+        else:
+            networks.layers(taught := taught.clone())[0].mul_(self.unit)
+            search = networks.optimizer.init(taught, torch.ones_like(taught))
+        self.first = ECOCState(search, code, initial_priors(code), code.new_zeros(()))
 
     def init(self) -> ECOCState:
         return self.first

@@ -115,7 +115,7 @@ class Encoder(TransformerMixin, BaseEstimator):
     def graph(self) -> "Graph":
         """The encoder's work as a module with one float32 input, for export."""
         raise ValueError(
-            "An encoder of your own cannot be exported. Export `chain_`, which takes its features."
+            "An encoder of your own cannot be exported. Apply it yourself, and train on its features."
         )
 
     def plain_parameters(self) -> dict[str, Any]:

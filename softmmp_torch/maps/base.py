@@ -21,11 +21,13 @@ from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
 from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
+MIN_DEVIATION = 0.1
+"""The least deviation by which a column is standardised, in column widths."""
 
 
 @dataclass(frozen=True)
 class MapProgress:
-    """What the `map_callback` of `fit` is given while the network map trains."""
+    """What the `map_callback` of `fit` is given before the first round."""
 
     step: int
     steps: int
@@ -33,6 +35,8 @@ class MapProgress:
     """Named as in TensorBoard."""
     checkpoint: dict[str, Tensor]
     """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
+    stage: str = "map"
+    """What is training: the network "map"; and with `max_parameters` the "teacher", then the "student"."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,12 @@ class MapData:
         own = functional.pad(self.roles != Role.EMBEDDING, (0, columns - len(self.roles)), value=False)
         return own & (not self.shared_units)
 
+    def standardising_scales(self, scaled: Tensor) -> Tensor:
+        """One over each column's deviation. Features that share their units are scaled together."""
+        own, variances = self.own_units(scaled.shape[1]), scaled.var(0, correction=0)
+        spreads = variances.where(own, variances[~own].mean()).sqrt()
+        return 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)  # A rare category must not be blown up.
+
     def cached(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(self, *arguments)`, computed once for all the maps that need it."""
         if (key := (function, *arguments)) not in self._results:
@@ -165,6 +175,8 @@ class FoldMaps:
     cross_fitted: Tensor | None = None
     """`[folds, augmentations, samples, ...]`: what a map that learns from the labels would give each sample,
     had it not trained on that one."""
+    made_up: Tensor | None = None
+    """`[folds, copies, samples, features]`: for a student, rows that the teacher labels as each sample."""
 
     @cached_property
     def folds(self) -> Folds:
@@ -176,4 +188,7 @@ class FoldMaps:
                 self.data.scaled(fold, slice(None), len(features), each.scaling).flatten(0, 1), own
             )
             x.append(z.unflatten(0, features.shape[:2]))
-        return replace(self.data.folds, x=torch.stack(x))
+        real = torch.stack(x)
+        return replace(
+            self.data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1)
+        )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.maps.scaling import RESOLUTION
 from softmmp_torch.states import FittedModule
 
 QUANTILE_BINS, MAX_SPLITS = 4, 31
@@ -40,7 +41,8 @@ def fit_ramps(scaled: Tensor, labels: Tensor, own_units: Tensor) -> Ramps:
         if len(values) > 2:
             quantiles = np.quantile(x[column], np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest")
             edges = np.unique([*quantiles, *_splits(values, places, y, most)])
-            bins += [(column, (low + high) / 2, 2 / (high - low)) for low, high in itertools.pairwise(edges)]
+            wide = [(low, high) for low, high in itertools.pairwise(edges) if high - low > RESOLUTION]
+            bins += [(column, (low + high) / 2, 2 / (high - low)) for low, high in wide]
     columns, middles, slopes = torch.tensor(bins, dtype=torch.float64).view(-1, 3).T
     return Ramps(columns=columns.long(), middles=middles.float(), slopes=slopes.float()).to(scaled.device)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.linalg import inverse_root, matmul
+from softmmp_torch.maps.scaling import RESOLUTION
 from softmmp_torch.nn.tiling import in_tiles, slices
 from softmmp_torch.states import FittedModule
 
@@ -74,7 +75,7 @@ def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
     places = torch.linspace(0, ordered.shape[1] - 1, QUANTILE_KNOTS + 1).round().long()
     knots = ordered[:, places.to(scaled.device)].contiguous()
     ranks = (torch.searchsorted(ordered, knots) + torch.searchsorted(ordered, knots, right=True)) / 2
-    rises = ranks.diff() * (12**0.5 / ordered.shape[1])
+    rises = ranks.diff() * (knots.diff() > RESOLUTION) * (12**0.5 / ordered.shape[1])
     return Warp(centres=centres, deviations=deviations, ranked=ranked, knots=knots, rises=rises)
 
 

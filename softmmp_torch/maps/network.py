@@ -3,15 +3,12 @@
 It holds no training samples, and learns in mini-batches. So it alone can use more rows than fit in memory.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.adam import adam
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import brier_score
@@ -19,6 +16,7 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import matmul
 from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
+from softmmp_torch.maps.batches import Batch, OneCycleAdam, batches
 from softmmp_torch.maps.binning import Ramps, fit_ramps
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
 from softmmp_torch.maps.pca import normalised
@@ -29,7 +27,7 @@ from softmmp_torch.states import FittedModule, flatten, group
 MIN_ROWS = 10_000
 """With fewer, a kernel does as well, unless the features are a text's."""
 HIDDEN, MIN_OUTPUTS = 64, 16
-LEARNING_RATE, WARM_UP = 0.015, 0.1
+LEARNING_RATE = 0.015
 FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
 """The weight decay grows at each review that finds the network overfitting."""
 EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
@@ -37,8 +35,6 @@ EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
 BATCH_SIZE, STREAM_BATCH_SIZE, MAX_BATCH_VALUES = 512, 1024, 2**19
 """A long stream gets larger batches before it gets more steps: ranks wait for each other at every step."""
 REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
-MIN_DEVIATION = 0.1
-"""The least deviation by which a column is standardised, in column widths."""
 
 
 class Perceptron(FittedModule):
@@ -110,18 +106,6 @@ class NetworkMap(Map):
         return in_tiles(self.perceptron, scaled, 4 * len(self.perceptron.first))
 
 
-class Batch(NamedTuple):
-    """This rank's part of a batch."""
-
-    x: Tensor
-    """`[folds, samples, columns]`, through each fold's scaling."""
-    labels: Tensor
-    weights: Tensor
-    """`[folds, samples]`, with 0 where a fold holds a sample out."""
-    share: float
-    """This part's share of the whole batch. The ranks' gradients are added up with these weights."""
-
-
 class Learner(nn.Module):
     """All folds' networks as one batch, each with its own head. Calling it gives the losses."""
 
@@ -161,12 +145,8 @@ def _initial_network(data: MapData, outputs: int, generator: torch.Generator) ->
     parts = []
     for fold in range(data.folds.n_folds):
         scaled, labels = data.training_set(fold)
-        own = data.own_units(scaled.shape[1])
-        # Features that share their units are scaled together. A rare category must not be blown up.
-        variances = scaled.var(0, correction=0)
-        spreads = variances.where(own, variances[~own].mean()).sqrt()
-        scale = 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)
-        parts.append((fit_ramps(scaled, labels, own), scaled.mean(0, keepdim=True), scale[None]))
+        own = fit_ramps(scaled, labels, data.own_units(scaled.shape[1]))
+        parts.append((own, scaled.mean(0, keepdim=True), data.standardising_scales(scaled)[None]))
     ramps, centres, scales = zip(*parts, strict=True)
     count = max(len(each.columns) for each in ramps)
     stacked = {
@@ -193,25 +173,6 @@ def _initial_network(data: MapData, outputs: int, generator: torch.Generator) ->
     )
 
 
-def _adamw_step(
-    learner: Learner, gradients: list[Tensor], moments: list[Tensor], step: int, rate: float, decay: float
-) -> None:
-    """By torch's functional form. The class would import a compiler, and take longer than a small fit."""
-    network, parameters = learner.network, list(learner.parameters())
-    torch._foreach_mul_([network.first, network.second, network.last], math.exp(-rate * decay))
-    means, squares = moments[: len(parameters)], moments[len(parameters) :]
-    counts = list(moments[0].new_full((len(parameters),), step - 1))
-    options: dict[str, Any] = {
-        "weight_decay": 0,
-        "eps": 1e-8,
-        "amsgrad": False,
-        "maximize": False,
-        "fused": True,
-    }
-    gradients = [gradient.contiguous() for gradient in gradients]
-    adam(parameters, gradients, means, squares, [], counts, lr=rate, beta1=0.9, beta2=0.99, **options)  # type: ignore[arg-type]
-
-
 @torch.no_grad()
 def _train(data: MapData) -> Perceptron:
     learner, folds, done = Learner(data).to(data.features.device), data.folds, 0
@@ -220,11 +181,10 @@ def _train(data: MapData) -> Perceptron:
         rows = data.stream.rows
         size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, MAX_BATCH_VALUES // data.features.shape[2]))
     steps = max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, math.ceil(rows / size))
-    parameters = list(learner.parameters())
-    moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
+    adam, network = OneCycleAdam(list(learner.parameters()), steps, LEARNING_RATE), learner.network
     if data.resume:
         learner.load_state_dict(group(data.resume, "learner"))
-        moments |= group(data.resume, "moments", data.features.device)
+        adam.moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
     held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
     unseen = torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]) if len(held) else None
@@ -233,64 +193,15 @@ def _train(data: MapData) -> Perceptron:
     for step, batch in enumerate(batches(data, size, done, steps), start=done + 1):
         with torch.enable_grad(), distributed.connected():
             losses = learner(batch)
-            gradients = torch.autograd.grad(losses.sum() * batch.share, parameters)
-        cycle = min(step / steps / WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
-        summed = distributed.all_reduce_many(gradients)
-        _adamw_step(learner, summed, list(moments.values()), step, LEARNING_RATE * cycle, decay)
+            loss = losses.sum() * batch.share
+        adam.step(loss, step)
+        torch._foreach_mul_([network.first, network.second, network.last], math.exp(-adam.rate(step) * decay))
         if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
             scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
             if unseen is not None:
                 scalars["map/brier"] = learner.review(unseen, folds.labels[held], folds.sample_weights[held])
             decay, state = float(learner.decay), learner.state_dict(prefix="learner.")
-            state |= flatten(moments, "moments") | {"map_step": torch.tensor(step)}
+            state |= flatten(adam.moments, "moments") | {"map_step": torch.tensor(step)}
             if data.callback:
                 data.callback(MapProgress(step, steps, scalars, state))
-    return learner.network
-
-
-def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
-    """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere."""
-    for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
-        yield Batch(x, labels, weights, len(labels) / size)
-
-
-def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
-    folds, (augmentations, samples, _) = data.folds, data.features.shape
-    x = torch.stack(
-        [data.scaled(fold, slice(None), augmentations).flatten(0, 1) for fold in range(folds.n_folds)]
-    )
-    weights = folds.weights / folds.sample_weights.mean()
-    for rows in _shuffled(augmentations * samples, size, data.generator.initial_seed(), done, steps):
-        rows = distributed.shard(rows).to(x.device)
-        yield x[:, rows], folds.labels[rows % samples], weights[:, rows % samples]
-
-
-def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
-    """Each of the stream's parts is a random sample of this rank's rows, and serves an equal run of steps."""
-    assert data.stream is not None
-    device, folds = data.features.device, torch.arange(data.folds.n_folds)[:, None]
-    with data.stream.open(data.folds.held_out_by, data.scalings[0].origin) as parts:
-        own = math.ceil(size * parts.rows / parts.all_rows)
-        # Several passes take the parts in turn, lest each be learned by heart before the next.
-        visits = parts.count * max(1, round(steps * size / data.stream.rows)) if parts.count > 1 else 1
-        for visit, (first, last) in enumerate(
-            itertools.pairwise(steps * v // visits for v in range(visits + 1))
-        ):
-            if last > max(first, done):
-                features, labels, weights, held_out_by = parts.read(visit % parts.count)
-                seed = data.generator.initial_seed() + visit
-                # Whole batches that add up to the part, so that no row is left over.
-                even = len(labels) / max(1, min(last - first, round(len(labels) / max(1, own))))
-                for rows in _shuffled(len(labels), even, seed, max(0, done - first), last - first):
-                    x, trained = features[rows].to(device), weights[rows] * (held_out_by[rows] != folds)
-                    scaled = torch.stack([scaling(x).float() for scaling in data.scalings])
-                    yield scaled, labels[rows].to(device), trained.to(device)
-
-
-def _shuffled(samples: int, size: float, seed: int, done: int, steps: int) -> Iterator[Tensor]:
-    per_epoch, order = max(1, int(samples / max(1, size) + 1e-9)), None
-    for step in range(done, steps):
-        epoch, place = divmod(step, per_epoch)
-        if order is None or not place:
-            order = torch.randperm(samples, generator=seeded(seed, f"epoch {epoch}"))
-        yield order[round(place * size) : round((place + 1) * size)]
+    return network

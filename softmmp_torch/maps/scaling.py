@@ -13,6 +13,9 @@ CLIP_WIDTHS = 4.0
 """Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""
 OUTLIER_SPANS = 5
 """A value is left out of its column's range if it lies this many spans beyond the middle 98% of values."""
+RESOLUTION = 1e-5
+"""Scaled values that lie closer may differ only by rounding, as the sines of 5 and of 7 o'clock do. A map
+must not tell them apart, since another runtime rounds otherwise."""
 SCALING_BLOCK = 2**18
 """Values scaled at a time."""
 

@@ -24,13 +24,18 @@ class Frames:
     """The fixed coordinates z = (x - centre)·axes in which the components are diagonal.
 
     With one set of axes for each mixture this is the paper's orthogonal mixture. With one for each
-    component it amounts to full covariances.
+    component it amounts to full covariances. Behind a map that was trained with the mixtures they need none.
     """
 
     centres: Tensor
     """`[mixtures, features]`. Squares of uncentred values would cancel in float32."""
     axes: Tensor
     """`[mixtures, 1 or components, features, features]`: orthonormal columns."""
+
+    @classmethod
+    def none(cls, mixtures: int, like: Tensor) -> "Frames":
+        """Empty frames, which leave the samples as they are."""
+        return cls(like.new_zeros(mixtures, 0), like.new_zeros(mixtures, 1, 0, 0))
 
     def __getitem__(self, mixtures: slice) -> "Frames":
         return Frames(self.centres[mixtures], self.axes[mixtures])
@@ -40,33 +45,39 @@ class Frames:
         return self.axes.shape[1] == 1
 
     @property
-    def n_statistics(self) -> int:
-        return count_statistics(self.centres.shape[1], full=not self.shared)
-
-    def lift(self, x: Tensor) -> Tensor:
-        """Map `[mixtures or 1, features, samples]` to `[mixtures, statistics, samples]`."""
-        z = self.turn(x) if self.shared else (x - self.centres[..., None]).contiguous()
-        return statistics(z, full=not self.shared)
+    def rotates(self) -> bool:
+        return self.centres.shape[1] > 0
 
     def in_each_set(self, x: Tensor) -> Tensor:
         """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own samples."""
+        if not self.rotates:
+            return x[:, None].contiguous()
         return matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(
             1, self.axes.shape[1:3]
         )
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
-        """`lifted_log_density(expressed, self.lift(x))`, for samples that are not needed again."""
+        """The log-densities `[mixtures, candidates, samples]` of `[mixtures or 1, features, samples]`."""
         if not self.shared:
-            return lifted_log_density(expressed, self.lift(x))
-        return turned_log_density(expressed, self.turn(x))
+            return lifted_log_density(
+                expressed, statistics((x - self.centres[..., None]).contiguous(), full=True)
+            )
+        if self.rotates or len(x) > 1:
+            return turned_log_density(expressed, self.turn(x))
+        return lifted_log_density(expressed.flatten(0, 1)[None], statistics(x, full=False))[0].unflatten(
+            0, expressed.shape[:2]
+        )
 
     def turn(self, x: Tensor) -> Tensor:
+        """From `[mixtures or 1, features, samples]` to each mixture's one set of axes."""
+        if not self.rotates:
+            return x
         turns = self.axes[:, 0].mT
         z = matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2]) if len(x) == 1 else turns @ x
         return z.sub_(turns @ self.centres[..., None])
 
     def express(self, coefficients: Tensor) -> Tensor:
-        """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `lift`."""
+        """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `evaluate`."""
         if self.shared:
             return coefficients
         size = self.centres.shape[1]
@@ -130,18 +141,21 @@ def mix(terms: Tensor) -> Tensor:
     return terms.sub_(largest).clamp_(min=-30).exp_().sum(2).log() + largest[:, :, 0]
 
 
-def log_density(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
-    """`[mixtures, candidates, samples]` for `[samples, features]`, in tiles of bounded size."""
+def log_density(frames: Frames, coefficients: Tensor, x: Tensor, expressed: bool = False) -> Tensor:
+    """`[mixtures, candidates, samples]` for `[samples, features]`, in tiles of bounded size.
+
+    The coefficients may have been `expressed` in the frames already.
+    """
     mixtures, candidates, components, _ = coefficients.shape
+    n_statistics = count_statistics(x.shape[1], full=not frames.shared)
     if torch.compiler.is_compiling():  # Tiles would fix the count of samples in the graph.
-        return frames.evaluate(frames.express(coefficients), x.T[None])
-    floats = max(frames.n_statistics, candidates * components)
-    height, width = tile_shape(len(x), floats, x.device)
+        return frames.evaluate(coefficients if expressed else frames.express(coefficients), x.T[None])
+    height, width = tile_shape(len(x), max(n_statistics * frames.rotates, candidates * components), x.device)
     pieces = [piece.T[None] for piece in x.split(width)]
     rows = []
     for tile in slices(mixtures, height):
-        expressed = frames[tile].express(coefficients[tile]).contiguous()
-        rows.append(torch.cat([frames[tile].evaluate(expressed, p) for p in pieces], dim=2))
+        own = (coefficients[tile] if expressed else frames[tile].express(coefficients[tile])).contiguous()
+        rows.append(torch.cat([frames[tile].evaluate(own, piece) for piece in pieces], dim=2))
     return torch.cat(rows)
 
 

@@ -16,10 +16,10 @@ from softmmp_torch.data.shards import table_files
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.encoder import warn_of
 from softmmp_torch.loading import load
-from softmmp_torch.reports import comparison, evaluation, figures, terminal
+from softmmp_torch.reports import comparison, evaluation, figures, replacement, terminal
 from softmmp_torch.reports.evaluation import query_for
 from softmmp_torch.reports.prediction import PredictionWriter, write_mistakes
-from softmmp_torch.reports.rejection import Rejection, warn_of_drift
+from softmmp_torch.reports.rejection import FLAGS, Rejection, check_flags, parse_max_miss, warn_of_drift
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import MISTAKES_NAME
 from softmmp_torch.storage.model_file import MODEL_NAME
@@ -31,12 +31,9 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> int:
-    model = _model(arguments)
-    policy = Rejection.of(model, vars(arguments))
-    samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
-    result = evaluation.evaluate(model, samples, policy)
+    result = _evaluated(arguments.model, arguments)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
-        figures.save_all(figures.of_evaluation(result, model), arguments.figures)
+        figures.save_all(figures.of_evaluation(result, result.model), arguments.figures)
         write_mistakes(result, arguments.figures / MISTAKES_NAME)
         log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
     result.warn()
@@ -50,7 +47,7 @@ def evaluate(arguments: Namespace) -> int:
 
 def predict(arguments: Namespace) -> int:
     check_number("--top-k", arguments.top_k, integer=True, min=1, allow=[None])
-    model = _model(arguments)
+    model = _model(arguments.model, arguments.device)
     policy = Rejection.of(model, vars(arguments))
 
     inputs = [file for path in arguments.inputs for file in table_files(path) or [path]]
@@ -80,7 +77,7 @@ def calibrate(arguments: Namespace) -> int:
     _refuse_overwriting(arguments.out, arguments.model, arguments.data, *table_files(arguments.data))
     if arguments.out.is_dir():
         raise ValueError(f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}.")
-    model = _model(arguments)
+    model = _model(arguments.model, arguments.device)
     query = replace(query_for(model, label=arguments.label), groups=arguments.groups)
     samples = read_labelled(arguments.data, query)
     before = evaluation.evaluate(model, samples)
@@ -97,17 +94,30 @@ def calibrate(arguments: Namespace) -> int:
 def export(arguments: Namespace) -> int:
     if arguments.out.suffix.lower() != ".onnx":
         raise ValueError(f"--out must name an .onnx file; got {arguments.out}.")
-    checked = load(arguments.model).set_params(device="cpu").export(arguments.out)
+    check_flags(vars(arguments))
+    model, max_miss = _model(arguments.model, "cpu"), parse_max_miss(arguments.max_miss or []) or None
+    checked = model.export(arguments.out, arguments.max_error, max_miss, arguments.certainty)
     print(
         f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} "
         f"inputs: probabilities and confidence agree within {checked.largest_difference:.1g}."
     )
+    print(f"Its outputs are {', '.join(checked.outputs)}.")
+    if checked.training_rows:
+        print(
+            f"The graph holds at least {checked.training_rows:,} training rows, which can be recovered. "
+            "A model trained with model.max_parameters holds none."
+        )
     if checked.input_type != "float32":
         print(f"Feed it {checked.input_type}: float32 has too few digits for some of its columns.")
     return 0
 
 
 def compare(arguments: Namespace) -> int:
+    if arguments.data:
+        return _compare_models(arguments)
+    flags = [getattr(arguments, flag) for flag in (*FLAGS, "label", "json", "fail_if_worse")]
+    if any(flags) or any(map(Path.is_file, arguments.folders)):
+        raise ValueError("To compare two models, give labelled data: softmmp compare OLD NEW --data PATH.")
     if others := [out for out in arguments.out if out.suffix.lower() not in (".csv", ".md", ".png")]:
         raise ValueError(f"--out must name a .csv, .md or .png file; got {others[0]}.")
     runs = comparison.Comparison(arguments.folders)
@@ -124,9 +134,29 @@ def compare(arguments: Namespace) -> int:
     return 0
 
 
-def _model(arguments: Namespace) -> Classifier:
-    resolve_device(arguments.device)
-    return load(arguments.model).set_params(device=arguments.device)
+def _compare_models(arguments: Namespace) -> int:
+    if len(arguments.folders) != 2 or arguments.out:
+        raise ValueError("With --data, compare takes two models, OLD and NEW, and no --out.")
+    old, new = (_evaluated(path, arguments) for path in arguments.folders)
+    warn_of_drift(new.drift)
+    report = replacement.compare_models(old, new)
+    if arguments.json:
+        print(json.dumps(report))
+    else:
+        replacement.print_comparison(report)
+    return int(arguments.fail_if_worse and report["worse"])
+
+
+def _evaluated(path: Path, arguments: Namespace) -> evaluation.Evaluation:
+    model = _model(path, arguments.device)
+    policy = Rejection.of(model, vars(arguments))
+    samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
+    return evaluation.evaluate(model, samples, policy)
+
+
+def _model(path: Path, device: str) -> Classifier:
+    resolve_device(device)
+    return load(path).set_params(device=device)
 
 
 def _refuse_overwriting(out: Path, model: Path, *inputs: Path) -> None:

@@ -10,6 +10,7 @@ from softmmp_torch.devices import resolve_device
 from softmmp_torch.reports.evaluation import Evaluation
 from softmmp_torch.reports.measures import measure_name, validation_measures
 from softmmp_torch.reports.terminal import percent, printable
+from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
 
@@ -51,6 +52,8 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "device": str(resolve_device(model.device)),
         "classes": len(model.classes_),
         "multiply_adds": model.multiply_adds(),
+        "parameters": count_numbers(model.chain_),
+        "distillation": model.distillation_,
         "structure": model.structure_,
         "columns": model.column_importance(train.x).to_dict() if has_few_columns else None,
     }
@@ -64,7 +67,7 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
     ]
     if m["streamed_rows"]:
         who = f"the model has the {m['structure']['map']} map, which saw only the sample"
-        if m["structure"]["map"] == "network":
+        if "network" in (m["structure"]["map"], (m["distillation"] or {}).get("teacher_map")):
             who = "the network map saw all but the test's, and the rest the sample"
         lines.append(f"  Rows         {m['streamed_rows']:,} in all; {who}")
     splits = {"train": "training", "val": "validation", "test": "test"}
@@ -73,6 +76,16 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
         lines.append(
             f"               The curves' validation error, {percent(raw)}, is from before calibration."
         )
+    if taught := m["distillation"]:
+        lines.append(f"  Size         {m['parameters']:,} parameters, and no training rows")
+        if m["val_error"] is not None:
+            teacher, start, after = (
+                percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught")
+            )
+            lines.append(
+                f"  Teaching     validation error: teacher {teacher}; student {start} at its start, "
+                f"{after} once taught, {percent(m['val_error'])} in the end"
+            )
     if (name := m["measure"]) != "error":
         values = (f"{splits[s]} {m[f'{s}_{name}']:.4f}" for s in splits if f"{s}_{name}" in m)
         lines.append(f"  Measure      {name}: {', '.join(values)}")

@@ -19,12 +19,13 @@ from torch.utils.tensorboard.summary import hparams
 from softmmp_torch.maps.base import MapProgress
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.terminal import percent
-from softmmp_torch.storage.checkpoint import Checkpoint, write_checkpoint
+from softmmp_torch.storage.checkpoint import write_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import Progress
 
 MAX_CLASS_CURVES = 64
+STAGES = {"map": "Training the network map", "teacher": "Training the teacher", "student": "Teaching"}
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +76,10 @@ def _event(step: int, scalars: Mapping[str, float]) -> Event:
 
 
 class Monitor:
-    """Goes on from the checkpoint `resumed`, after `seconds` of fitting, and writes one every `interval`."""
+    """Goes on after `seconds` of fitting, and writes a checkpoint every `interval`."""
 
-    def __init__(
-        self, model: Classifier, folder: Path, resumed: Checkpoint, seconds: float, interval: float
-    ) -> None:
-        self.model, self.folder, self.resumed, self.interval = model, folder, resumed, interval
+    def __init__(self, model: Classifier, folder: Path, seconds: float, interval: float) -> None:
+        self.model, self.folder, self.interval = model, folder, interval
         self.started, self.saved = time.perf_counter() - seconds, -float("inf")
         self.boards: dict[str, TensorBoardLogger] = {}
         console = Console(stderr=True)
@@ -109,16 +108,15 @@ class Monitor:
 
     @property
     def board(self) -> TensorBoardLogger:
-        return self._board("", self.resumed.iteration or 0)
+        return self.boards[""]
 
     def map_step(self, progress: MapProgress) -> None:
-        log.debug("Map step %d: loss %.4f", progress.step, progress.scalars["map/loss"])
-        done = progress.step == progress.steps
-        description, total = (
-            ("Preparing the start", None) if done else ("Training the network map", progress.steps)
-        )
+        stage, done = progress.stage, progress.step == progress.steps
+        values = (f"{name} {value:.4f}" for name, value in list(progress.scalars.items())[:4])
+        log.debug("%s step %d: %s", stage.capitalize(), progress.step, ", ".join(values))
+        description, total = ("Preparing the start", None) if done else (STAGES[stage], progress.steps)
         self.bar.update(self.task, description=description, completed=progress.step, total=total)
-        self._board("map", progress.step).log_scalars(progress.scalars, progress.step)
+        self._board(stage, progress.step).log_scalars(progress.scalars, progress.step)
         self._checkpoint(progress.checkpoint, always=done)
 
     def __call__(self, progress: Progress) -> None:
@@ -131,7 +129,7 @@ class Monitor:
         if progress.generations:
             folder = "" if progress.steps.stop == progress.iteration else "batches"
             self._board(folder, progress.steps.start).log_curves(progress.generations, progress.steps.start)
-        self.board.log_scalars(scalars, progress.iteration)
+        self._board("", progress.iteration).log_scalars(scalars, progress.iteration)
         if progress.iteration == 0 or progress.last:
             self.code_pictures = figures.of_code(progress.matrices, list(map(str, self.model.classes_)))
         if progress.iteration == 0 and not progress.last:  # The last go with the run's other pictures.

@@ -110,7 +110,7 @@ def _run(config: Config, folder: Path) -> None:
         log.info("Resuming at iteration %d.", checkpoint.iteration)
 
     train, test, stream = splits.train, splits.test, splits.stream
-    with Monitor(model, folder, checkpoint, seconds, config["checkpoint_seconds"]) as monitor:
+    with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
         fit_on(model, splits, config["data"], checkpoint, callback=monitor, map_callback=monitor.map_step)
         of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
         model.save(folder / MODEL_NAME)

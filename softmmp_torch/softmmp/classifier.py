@@ -1,13 +1,11 @@
 """`SoftMMPClassifier`: the EM start and its discriminative training, as an estimator."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_choice, check_number
@@ -23,7 +21,9 @@ from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
 from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
-from softmmp_torch.softmmp.trainer import SoftMMPTrainer, initial_scale
+from softmmp_torch.softmmp.student import student_sizes
+from softmmp_torch.softmmp.trainer import SoftMMPTrainer, make_start
+from softmmp_torch.training.distillation import Size
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import trial
 
@@ -33,9 +33,10 @@ MAX_FULL = 64
 
 
 class SoftMMPNetwork(Network):
-    def __init__(self, classes: int, components: int, features: int, rotations: int) -> None:
+    def __init__(self, classes: int, components: int, features: int, frames: Frames) -> None:
         super().__init__()
-        self.mixture = DiagonalMixture(classes, components, features, rotate_components=rotations > 1)
+        self.mixture = DiagonalMixture(classes, components, features)
+        self.mixture.centres, self.mixture.axes = frames.centres, frames.axes
         self.pseudo, self.n_classes = PseudoProbability(classes), classes
 
     def forward(self, z: Tensor) -> Tensor:
@@ -45,9 +46,12 @@ class SoftMMPNetwork(Network):
         return pseudo_probability(self(z).amax(1).double())
 
     def multiply_adds(self) -> int:
-        classes, components, features = self.mixture.means.shape
-        if self.mixture.axes.shape[1] == 1:
-            return classes * (features * (features + 1) + components * (2 * features + 1))
+        (classes, components, features), (_, sets, turned, _) = (
+            self.mixture.means.shape,
+            self.mixture.axes.shape,
+        )
+        if sets == 1:
+            return classes * (turned * (turned + 1) + components * (2 * features + 1))
         products = features * (features + 1) // 2
         return classes * (products + components * (products + features + 1))
 
@@ -176,26 +180,11 @@ class SoftMMPClassifier(Classifier):
         folds, chosen = search.folds, search.best()
         own = search.samples.fit(range(1), chosen.counts, chosen.restarts, chosen.full, search.generator)
         fits = Mixtures.joined([own, *chosen.fits])
-        log_priors = tempered(log_priors, chosen.floor)
+        biases = tempered(log_priors, chosen.floor).repeat(folds.n_folds)
+        return make_start(fits, chosen.floor, chosen.counts, biases, folds, self.kappa, self.beta)
 
-        log_beta, pivot = initial_scale(fits, chosen.floor, folds)
-        if not isinstance(self.beta, str):
-            log_beta = torch.full_like(log_beta, math.log(self.beta))
-        log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
-        if not isinstance(self.kappa, str):
-            log_kappa = torch.full_like(log_kappa, math.log(self.kappa))
-        start = {
-            **vars(fits.frames),
-            "logits": fits.logits,
-            "means": fits.means,
-            "variances": fits.variances,
-            "floor": torch.tensor(chosen.floor, dtype=torch.float64),
-            "counts": chosen.counts,
-            "log_kappa": log_kappa + log_beta.exp() * log_priors.repeat(folds.n_folds),
-            "log_beta": log_beta,
-            "pivot": pivot,
-        }
-        return {name: tensor.contiguous() for name, tensor in start.items()}
+    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
+        return student_sizes(folds, self.n_components, (self.kappa, self.beta), features)
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
         frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])
@@ -228,4 +217,5 @@ class SoftMMPClassifier(Classifier):
 
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:
         classes, components, features = tensors["mixture.means"].shape
-        return SoftMMPNetwork(classes, components, features, tensors["mixture.axes"].shape[1])
+        frames = Frames(tensors["mixture.centres"], tensors["mixture.axes"])
+        return SoftMMPNetwork(classes, components, features, frames)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.linalg import matmul
+from softmmp_torch.linalg import k_means, matmul
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 
 MIN_COMPONENT_WEIGHT = 1e-6
@@ -92,26 +92,6 @@ def maximize(sums: Tensor, size: int, *, full: bool) -> Estimate:
     return Estimate(masses, means, moments - means[..., None] * means[..., None, :])
 
 
-def seed_responsibilities(
-    z: Tensor, weights: Tensor, counts: Tensor, restarts: int, width: int, generator: torch.Generator
-) -> Tensor:
-    """A few k-means steps from random samples, with `counts` of the `width` components in use."""
-    mixtures, size, samples = z.shape
-    draws = torch.rand(mixtures, restarts, samples, generator=generator, device=z.device)
-    chosen = (weights[:, None] / draws.clamp(min=1e-12)).topk(width).indices.flatten(1)
-    centres = z.gather(2, chosen[:, None].expand(-1, size, -1)).mT
-    unused = (torch.arange(width, device=z.device) >= counts[:, None]).repeat(1, restarts)
-    component = torch.arange(width, device=z.device)[:, None]
-    for _ in range(4):
-        handicap = (centres.square().sum(2) / -2).masked_fill(unused, ABSENT)
-        nearness = torch.baddbmm(handicap[..., None], centres, z).unflatten(1, (restarts, width))
-        members = (nearness.max(2, keepdim=True).indices == component) * weights[:, None, None]
-        masses = members.sum(3).flatten(1)
-        centres = members.flatten(1, 2) @ z.mT / masses[..., None].clamp(min=1e-20)
-        unused = unused | (masses == 0)
-    return members
-
-
 def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator: torch.Generator) -> Tensor:
     """The most probable component count of each mixture, up to `most`, for centred samples."""
     sizes = (weights > 0).sum(1)
@@ -120,7 +100,7 @@ def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator
     for count in AUTOCLASS_COUNTS:
         if count > min(most, z.shape[2]):
             break
-        start = seed_responsibilities(z, weights, sizes.clamp(max=count), 2, count, generator)
+        start = k_means(z, weights, sizes.clamp(max=count), 2, count, generator)
         estimate = fit_mixtures(z, start, floor=floor, full=False, iterations=10)
         responsibilities = posterior(component_log_joint(estimate, statistics(z, full=False), floor))
         evidence.append(cheeseman_stutz(z, weights, responsibilities, floor).amax(1))

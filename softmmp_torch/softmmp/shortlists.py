@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.nn.mixture import Frames, log_density, turned_log_density
+from softmmp_torch.nn.mixture import Frames, count_statistics, log_density, turned_log_density
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp.space import Candidates
 
@@ -55,7 +55,7 @@ class AllPairs:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        if not self.frames.shared or self.frames.centres.numel() * self.length > MAX_TURNED_FLOATS:
+        if not (self.frames.shared and 0 < self.frames.centres.numel() * self.length <= MAX_TURNED_FLOATS):
             return model.scores(fold_densities(self.frames, model.coefficients, self.x))
         densities = torch.cat([turned_log_density(model.coefficients[rows], z) for rows, z in self._turned])
         return model.scores(distributed.unshard(densities, self.length))
@@ -98,7 +98,9 @@ class Shortlists:
         )
 
     def _densities(self, coefficients: Tensor, lists: Tensor) -> Tensor:
-        height, width = tile_shape(self.length, self.frames.n_statistics, self.x.device)
+        height, width = tile_shape(
+            self.length, count_statistics(self.x.shape[2], full=not self.frames.shared), self.x.device
+        )
         rows, folds = [], torch.arange(len(lists), device=lists.device)[:, None] // len(self.lists)
         for tile in slices(len(lists), height):
             frames = self.frames[tile]

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
-from softmmp_torch.linalg import eigh
+from softmmp_torch.linalg import eigh, k_means
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
-from softmmp_torch.softmmp.em import choose_counts, fit_mixtures, seed_responsibilities
+from softmmp_torch.softmmp.em import choose_counts, fit_mixtures
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
@@ -81,7 +81,7 @@ class ClassSamples:
         parts = []
         for batch in self._batches(problems, count_statistics(size, full=full) + restarts * width):
             z, axes = self._rotated(batch), self.frames.axes[batch]
-            start = seed_responsibilities(z, self.weights[batch], counts[batch], restarts, width, generator)
+            start = k_means(z, self.weights[batch], counts[batch], restarts, width, generator)
             iterations = EM_ITERATIONS if width > 1 else 0
             estimate = fit_mixtures(z, start, floor=EM_FLOOR, full=full, iterations=iterations)
             means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)

@@ -31,6 +31,36 @@ MAX_LIFTED_FLOATS = 2**29
 BLOCK_PAIRS = 2**20
 
 
+def make_start(
+    fits: Mixtures,
+    floor: float,
+    counts: Tensor,
+    biases: Tensor,
+    folds: Folds,
+    kappa: float | str,
+    beta: float | str,
+) -> dict[str, Tensor]:
+    """All that the rounds start from. `biases` are added to the problems' log-densities, as priors are."""
+    log_beta, pivot = initial_scale(fits, floor, folds)
+    if not isinstance(beta, str):
+        log_beta = torch.full_like(log_beta, math.log(beta))
+    log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
+    if not isinstance(kappa, str):
+        log_kappa = torch.full_like(log_kappa, math.log(kappa))
+    start = {
+        **vars(fits.frames),
+        "logits": fits.logits,
+        "means": fits.means,
+        "variances": fits.variances,
+        "floor": torch.tensor(floor, dtype=torch.float64),
+        "counts": counts,
+        "log_kappa": log_kappa + log_beta.exp() * biases,
+        "log_beta": log_beta,
+        "pivot": pivot,
+    }
+    return {name: tensor.contiguous() for name, tensor in start.items()}
+
+
 def initial_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
     """Every problem's first log β, and its pivot: the log-density at which f should be ½.
 

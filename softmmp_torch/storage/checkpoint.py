@@ -27,7 +27,7 @@ TRAIN_ERROR = 2
 """The column of the training error in the rounds' history."""
 STAGES = {
     "network_map": ("learner", "moments", "map_step"),
-    "setup": ("held_out_by", "map", "maps", "cross_fitted", "start"),
+    "setup": ("held_out_by", "map", "maps", "cross_fitted", "made_up", "start", "distillation"),
     "rounds": ("state", "kept", "iteration", "history", "spent"),
 }
 """How the names of each stage's tensors begin."""
@@ -43,6 +43,8 @@ class Setup:
     chosen: FoldMaps
     start: Tensors
     """The network's own start: the EM fit, or the first code."""
+    distillation: dict[str, Any] | None = None
+    """For a student, the record of its teaching so far."""
 
 
 @dataclass(frozen=True)
@@ -133,13 +135,17 @@ class Checkpoint:
         maps = [kind.from_state_dict(state or states[0]) for state in states]  # Version 1's folds shared one.
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(CHANGED.format("data", ""))
-        cross_fitted = self.setup["cross_fitted"].to(device) if "cross_fitted" in self.setup else None
-        return Setup(FoldMaps(maps, data, cross_fitted), group(self.setup, "start", device))
+        extras = {
+            name: self.setup[name].to(device) for name in self.setup.keys() & {"cross_fitted", "made_up"}
+        }
+        record = decode_json(self.setup.get("distillation", encode_json(None)))
+        return Setup(FoldMaps(maps, data, **extras), group(self.setup, "start", device), record)
 
     def with_setup(self, setup: Setup) -> Self:
         """Add the set-up, and refuse features other than those that it was worked out for."""
         chosen, first = setup.chosen, setup.chosen.maps[0]
         tensors = flatten(setup.start, "start") | flatten(chosen.cross_fitted, "cross_fitted")
+        tensors |= flatten(chosen.made_up, "made_up") | {"distillation": encode_json(setup.distillation)}
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
         for fold, each in enumerate(chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")

@@ -26,6 +26,7 @@ PLAIN_ATTRIBUTES = (
     "history_",
     "metric_history_",
     "read_options_",
+    "distillation_",
 )
 
 
@@ -74,7 +75,9 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         plain = header["parameters"]["features"]
         features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
-        vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
+        vars(model).update(
+            {name: ({"distillation_": None} | header["fitted"])[name] for name in PLAIN_ATTRIBUTES}
+        )
         model.encoder_ = restore_encoder(_with_tensors(header["encoder"], tensors), own_encoder)
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.checks import require
-from softmmp_torch.decisions.chain import Answer, Chain
+from softmmp_torch.decisions.chain import Answer, Chain, RejectRule
 from softmmp_torch.devices import default_torch_state
 from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.storage.archive import replacing
@@ -26,6 +26,7 @@ TOLERANCE = 1e-3
 CHECKED_SAMPLES = 256
 MAX_BYTES = 2**31 - 2**27
 """The most bytes of tensors. A file can hold 2 GiB, the graph itself included."""
+Rules = dict[str, RejectRule]
 
 
 @dataclass(frozen=True)
@@ -37,37 +38,40 @@ class ExportReport:
     size: int
     """The file's size in bytes."""
     input_type: str = "float32"
+    outputs: tuple[str, ...] = OUTPUTS
+    training_rows: int = 0
+    """At least so many training rows can be recovered from the file."""
 
 
 class ExportedModel(nn.Module):
     """From the input to the class's number, the probabilities and the confidence, all computed in float32.
 
-    An input in float64 is centred first, so that it loses no digit that matters.
+    An input in float64 is centred first, so that it loses no digit that matters. Each of `rules` adds
+    the output of its name.
     """
 
     middles: Tensor | None
 
-    def __init__(self, encoder: nn.Module, chain: Chain, dtype: torch.dtype) -> None:
+    def __init__(self, encoder: nn.Module, chain: Chain, rules: Rules, dtype: torch.dtype) -> None:
         super().__init__()
         self.encoder, self.chain, scaling = encoder, copy.deepcopy(chain), chain.map.scaling
-        middles = scaling.origin
+        self.rules, middles = rules, scaling.origin
         self.register_buffer("middles", middles if dtype == torch.float64 else None)
         for each in self.chain.modules() if self.middles is not None else ():
             if isinstance(each, Scaling):
                 each.middles = each.middles - middles
         self.eval()
 
-    def forward(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
         features = self.encoder(input)
-        label, probabilities, confidence, _ = self.chain(
-            features if self.middles is None else (features - self.middles).float()
-        )
-        return label, probabilities.float(), confidence.float()
+        answer = self.chain(features if self.middles is None else (features - self.middles).float())
+        judged = _judgements(self.chain, answer, self.rules)
+        return answer.label, answer.probabilities.float(), answer.confidence.float(), *judged
 
 
 @default_torch_state()
 @torch.no_grad()
-def to_module(model: Any) -> tuple[ExportedModel, Tensor, Answer]:
+def to_module(model: Any, rules: Rules) -> tuple[ExportedModel, Tensor, Answer]:
     """Also some inputs, in float32 if that can carry them, and the model's answers to their exact values."""
     graph, chain = model.encoder_.graph(), model.chain_
     if (
@@ -75,18 +79,18 @@ def to_module(model: Any) -> tuple[ExportedModel, Tensor, Answer]:
     ) > MAX_BYTES:
         raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and an ONNX file holds at most 2.")
     inputs, features = graph.sample(chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)))
-    wanted, narrow = chain.like(features)(features), ExportedModel(graph.module, chain, torch.float32)
+    wanted, narrow = chain.like(features)(features), ExportedModel(graph.module, chain, rules, torch.float32)
     if inputs.dtype == torch.float32 or _difference(narrow(inputs.float()), wanted) <= TOLERANCE / 2:
         return narrow, inputs.float(), wanted
-    return ExportedModel(graph.module, chain, torch.float64), inputs, wanted
+    return ExportedModel(graph.module, chain, rules, torch.float64), inputs, wanted
 
 
 @default_torch_state()
-def export(model: Any, path: Path) -> ExportReport:
+def export(model: Any, path: Path, rules: Rules) -> ExportReport:
     *_, runtime = (
         require(name, "Export", 'pip install ".[onnx]"') for name in ("onnx", "onnxscript", "onnxruntime")
     )
-    graph, (module, inputs, wanted) = model.encoder_.graph(), to_module(model)
+    graph, (module, inputs, wanted) = model.encoder_.graph(), to_module(model, rules)
     program = _trace(module, inputs, {0: "batch"} | graph.free_axes)
     metadata = {"labels": model.classes_.tolist(), "thresholds": _thresholds(model)} | graph.description
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
@@ -95,19 +99,45 @@ def export(model: Any, path: Path) -> ExportReport:
     content = program.model_proto.SerializeToString()
 
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    answers = (session.run(OUTPUTS, {"input": inputs[:size].numpy()}) for size in (1, len(inputs)))
+    answers = [session.run(None, {"input": inputs[:size].numpy()}) for size in (1, len(inputs))]
     if not (largest := float(np.max([_difference(got, wanted) for got in answers]))) <= TOLERANCE:
         raise ValueError(
             f"The graph's answers differ from the model's by {largest:.2g}, so {path} was not written."
         )
+    if not all(_judges_alike(got[len(OUTPUTS) :], model.chain_, wanted, rules) for got in answers):
+        raise ValueError(f"The graph rejects other inputs than the model does, so {path} was not written.")
     with replacing(path) as file:
         file.write(content)
-    return ExportReport(len(inputs), largest, len(content), str(inputs.numpy().dtype))
+    kind, outputs = str(inputs.numpy().dtype), (*OUTPUTS, *rules)
+    return ExportReport(len(inputs), largest, len(content), kind, outputs, _training_rows(model))
+
+
+def _judgements(chain: Chain, answer: Answer, rules: Rules) -> list[Tensor]:
+    """For each rule, the sets if it has any, and else the reasons."""
+    judged = (chain.judge(answer, rule) for rule in rules.values())
+    return [reason if sets is None else sets for reason, sets in judged]
+
+
+def _judges_alike(got: Sequence[np.ndarray], chain: Chain, wanted: Answer, rules: Rules) -> bool:
+    """Whether the reasons and the sets are the model's. Very near a threshold, either side will do."""
+    nudged = (
+        wanted._replace(confidence=wanted.confidence * factor, familiarity=wanted.familiarity * factor)
+        for factor in (1 - TOLERANCE, 1, 1 + TOLERANCE)
+    )
+    allowed = zip(*(_judgements(chain, answer, rules) for answer in nudged), strict=True)
+    pairs = zip(got, allowed, strict=True)
+    return all((np.stack(theirs)[:, : len(mine)] == mine).any(0).all() for mine, theirs in pairs)
+
+
+def _training_rows(model: Any) -> int:
+    """The more numerous of the kernel's landmarks and familiarity's exemplars. A student has only centres."""
+    tensors = {} if model.distillation_ else model.chain_.state_dict()
+    return max(len(tensors.get(name, ())) for name in ("map.ensemble.landmarks", "geometry.exemplars"))
 
 
 def _difference(got: Sequence[Any], wanted: Answer) -> float:
     """The largest difference in the probabilities and the confidence. The label follows from those."""
-    pairs = zip(got[1:], wanted[1:3], strict=True)
+    pairs = zip(got[1:3], wanted[1:3], strict=True)
     return float(
         np.max([np.abs(np.asarray(mine) - theirs[: len(mine)].numpy()).max() for mine, theirs in pairs])
     )
@@ -119,7 +149,7 @@ def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> A
         chatter.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            names: dict[str, Any] = {"input_names": ["input"], "output_names": OUTPUTS}
+            names: dict[str, Any] = {"input_names": ["input"], "output_names": [*OUTPUTS, *whole.rules]}
             return torch.onnx.export(
                 whole,
                 (inputs[:7].clone(),),

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,23 +22,29 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.folds import Folds, error_rate
 from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
 from softmmp_torch.decisions.chain import Chain, Network
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import fit_drift_reference
+from softmmp_torch.decisions.familiarity import GeometrySize
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
 from softmmp_torch.maps.registry import MAPS, fit_maps
+from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
+from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.checkpoint import Checkpoint, Setup
+from softmmp_torch.training.distillation import Distillation, Size, affordable_sizes
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.rounds import Budget, Progress, Schedule, Trainer, train
-from softmmp_torch.training.validation import assemble, calibrate, record
+from softmmp_torch.training.transfer import make_transfer_set
+from softmmp_torch.training.validation import assemble, calibrate, held_out_scores, record
 
 CHANGEABLE_ON_RESUME = (
     "device",
@@ -82,6 +89,8 @@ class Classifier(Predictor, abc.ABC):
         map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
             that is learned from the labels; that "mixed" with PCA; a small "network"; or
             "auto" for what validates best.
+        max_parameters: The most numbers in `chain_.state_dict()`. The usual model then teaches a small one,
+            which holds no training rows, and only that is kept.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most features that the map keeps; None for all. "auto" is 100, or for the network
@@ -97,6 +106,8 @@ class Classifier(Predictor, abc.ABC):
         encoder_: The fitted encoder, which turns `X` into features.
         chain_: All the rest of the model, as one `torch.nn.Module`.
         structure_: What was chosen for the settings left to "auto".
+        distillation_: With `max_parameters`: the student's count of parameters, the teacher's map, and the
+            validation errors of the teacher, of the student's start, and after its teaching.
         n_iter_: The iterations run.
         best_iteration_: The iteration that was kept.
         history_: The objective and the errors at each review.
@@ -126,6 +137,7 @@ class Classifier(Predictor, abc.ABC):
     metric: Any = "error"
     costs: Any = None
     map: str = "auto"
+    max_parameters: int | None = None
     scaling: str = "auto"
     n_features: int | str | None = "auto"
     features: Any = None
@@ -150,7 +162,7 @@ class Classifier(Predictor, abc.ABC):
 
         `groups` names each sample's writer, patient or source. Validation holds a group out whole.
         `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
-        `map_callback` is called while the network map trains, which is before the first round.
+        `map_callback` is called before the first round: while the network map, a teacher or a student trains.
         `stream` gives that map more rows than `X`, from the encoder, the samples and the class weights.
         """
         self.check_settings()
@@ -175,13 +187,16 @@ class Classifier(Predictor, abc.ABC):
 
         more_rows = stream and stream(self.encoder_, examples, self._class_weights(examples))
         data = replace(data, stream=more_rows, callback=report_map, resume=checkpoint.network_map)
+        sizes = self._affordable_sizes(examples, data) if self.max_parameters else []
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
+        if sizes and not setup.distillation:  # That model is only the teacher, and its student is the start.
+            setup, checkpoint = self._distil(examples, setup, sizes, checkpoint, map_callback)
 
         # 4. Rounds train all folds' networks.
         networks = self._train(setup, checkpoint.with_setup(setup), callback)
 
         # 5. The held-out predictions fit the decision.
-        self.chain_ = self._validate(examples, setup.chosen, networks, checkpoint.seed)
+        self.chain_ = self._validate(examples, setup, networks, checkpoint.seed)
         return self
 
     @default_torch_state()
@@ -220,6 +235,7 @@ class Classifier(Predictor, abc.ABC):
         check_number("max_seconds", self.max_seconds, above=0, max=1e9, allow=[None])
         check_number("check_every", self.check_every, integer=True, min=1)
         check_number("patience", self.patience, integer=True, min=1, allow=[None])
+        check_number("max_parameters", self.max_parameters, integer=True, min=1, allow=[None])
         check_choice("map", self.map, ("auto", *MAPS))
         if isinstance(self.class_weight, Mapping):
             for weight in self.class_weight.values():
@@ -281,6 +297,10 @@ class Classifier(Predictor, abc.ABC):
     @abc.abstractmethod
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """The map that suits this network, and whatever else is worked out before the first round."""
+
+    @abc.abstractmethod
+    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
+        """The sizes that a student's network may have on so many features, the smallest first."""
 
     @abc.abstractmethod
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> Trainer:
@@ -352,30 +372,95 @@ class Classifier(Predictor, abc.ABC):
         folds, names = setup.chosen.folds, list(map(str, self.classes_))
         trainer = self._make_trainer(folds, setup.start, checkpoint.seed)
         self.structure_["map"] = setup.chosen.maps[0].NAME
+        if setup.distillation:
+            self.structure_ |= {"map": "linear", "n_features": folds.x.shape[-1]}
         budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
         schedule = Schedule(budget, self.check_every, self.patience, self.keep == "best", checkpoint.seed)
         kept, self.history_, self.spent_ = train(trainer, folds, schedule, names, report, checkpoint.rounds)
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
         return [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
 
-    def _validate(
-        self, examples: TrainingData, chosen: FoldMaps, networks: list[Network], seed: int
-    ) -> Chain:
+    def _affordable_sizes(self, examples: TrainingData, data: MapData) -> list[Size]:
+        classes, columns = data.folds.n_classes, data.features.shape[2]
+        geometry = GeometrySize(1, 1).within(0, columns, classes).parameters(columns, classes)
+        fixed = count_numbers(data.scalings[0], self._first_decision(examples)) + geometry
+        return affordable_sizes(
+            partial(self._student_sizes, data.folds), data, self.max_parameters or 0, fixed
+        )
+
+    def _distil(
+        self,
+        examples: TrainingData,
+        teacher: Setup,
+        sizes: list[Size],
+        checkpoint: Checkpoint,
+        callback: Callable[[MapProgress], None] | None,
+    ) -> tuple[Setup, Checkpoint]:
+        """Train the teacher, and let it teach. A fit that is stopped in the teaching does that again."""
+        last: dict[str, Tensor] = {}
+
+        def report(stage: str, step: int, steps: int, scalars: dict[str, float]) -> None:
+            if callback:
+                callback(MapProgress(step, steps, scalars, dict(last), stage))
+
+        def report_round(progress: Progress) -> None:
+            last.update(progress.checkpoint)
+            report("teacher", progress.iteration, progress.max_iter, progress.scalars)
+
+        networks = self._train(teacher, checkpoint.with_setup(teacher), report_round)
+        maps, data = teacher.chosen.maps, teacher.chosen.data
+        decision = Decision.neutral(data.folds.n_classes)
+        found: dict[str, Any] = {"teacher_map": maps[0].NAME}
+        if data.folds.n_folds > 1:
+            scores = held_out_scores(examples, teacher.chosen, networks)
+            labels, weights = (
+                each[data.folds.held_out].cpu() for each in (examples.labels, examples.weights)
+            )
+            decision = self._first_decision(examples).calibrated(scores, labels, weights)
+            found["teacher_error"] = error_rate(
+                decision(scores), labels, data.folds.sample_weights[data.folds.held_out].cpu()
+            )
+        decision = decision.to(data.folds.labels.device)
+
+        def teach(fold: int, scaled: Tensor) -> Tensor:
+            return in_tiles(
+                lambda rows: decision(networks[fold](maps[fold].transform(rows))).exp(), scaled, 1024
+            )
+
+        transfer = make_transfer_set(
+            data, self.encoder_.sources(), teach, seeded(checkpoint.seed, "transfer")
+        )
+        chosen, start, errors = Distillation(data, transfer, checkpoint.seed).run(
+            sizes, partial(report, "student")
+        )
+        return Setup(chosen, start, found | errors), replace(checkpoint, rounds={})
+
+    def _validate(self, examples: TrainingData, setup: Setup, networks: list[Network], seed: int) -> Chain:
         """Join fold 0's links into the chain, and rest its promises on the other folds' predictions."""
+        chosen, decision = setup.chosen, self._first_decision(examples)
         roles = chosen.data.roles if self.encoder_.roles() else None
-        chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"))
+        room = self.max_parameters and self.max_parameters - count_numbers(
+            chosen.maps[0], networks[0], decision
+        )
+        chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"), room)
         self.validation_, self.metric_history_ = None, []
         if unseen:
-            class_weights = _relative(self._class_weights(examples).cpu())
-            chain.decision = chain.decision.replace(log_class_weights=class_weights.log())
-            if self.costs is not None:
-                chain.decision = chain.decision.replace(costs=cost_matrix(self.costs, self.classes_))
+            chain.decision = decision
             self.metric_history_ = calibrate(chain, unseen, self.metric, seed)
             self.validation_ = record(chain, unseen, fresh=False)
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
         self.drift_reference_ = fit_drift_reference(chain.watched(examples.as_fresh), examples)
+        self.distillation_ = setup.distillation and setup.distillation | {"parameters": count_numbers(chain)}
         return chain
+
+    def _first_decision(self, examples: TrainingData) -> Decision:
+        """With the class weights and the costs, but not yet calibrated."""
+        weights = _relative(self._class_weights(examples).cpu())
+        decision = Decision.neutral(len(self.classes_)).replace(log_class_weights=weights.log())
+        return (
+            decision if self.costs is None else decision.replace(costs=cost_matrix(self.costs, self.classes_))
+        )
 
     @property
     def _n_features(self) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from softmmp_torch.checks import check_number, listed, warn
 from softmmp_torch.data.inputs import read_fresh
-from softmmp_torch.decisions.chain import Chain, Network
+from softmmp_torch.decisions.chain import REASONS, Chain, Network, RejectRule
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.metrics import METRICS, accuracy, tune_offsets
@@ -27,7 +27,6 @@ from softmmp_torch.decisions.thresholds import (
     MaxMiss,
     class_thresholds,
     lowest_threshold,
-    prediction_sets,
     warn_if_unsupported,
 )
 from softmmp_torch.devices import default_torch_state, resolve_device
@@ -67,6 +66,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     n_features_in_: int
     structure_: dict[str, Any]
+    distillation_: dict[str, Any] | None
     metric_history_: list[float]
     encoder_: Encoder
     chain_: Chain
@@ -125,40 +125,36 @@ class Predictor(ClassifierMixin, BaseEstimator):
         A `monitor`, from `drift_monitor`, gets to see the samples too.
         """
         check_is_fitted(self)
-        sources, by_class, lowest = self.encoder_.sources(), None, 0.0
+        sources, rule = self.encoder_.sources(), RejectRule(threshold)
         places, names = pd.factorize(np.array(sources or [], dtype=object))
         columns = torch.from_numpy(places)
         if max_miss is not None:
-            by_class = self.class_thresholds(max_miss, certainty)
-            lowest = lowest_threshold(self._held_out(), len(self.classes_))
+            rule = replace(self._rule_of_sets(max_miss, certainty), threshold=threshold)
 
         def judge(chain: Chain, x: Tensor) -> list[Tensor]:
             label, probabilities, confidence, familiarity = answer = chain(x)
-            rejected, sets = confidence < threshold, label[:, None]
-            unfamiliar = (confidence < max(threshold, lowest)) & chain.is_unfamiliar(answer)
+            reason, sets = chain.judge(answer, rule)
+            unfamiliar = reason == REASONS.index("unfamiliar")
             culprit = torch.full_like(label, -1)
             if sources and unfamiliar.any():
                 blame = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
                 by_column = blame.new_zeros(len(blame), len(names)).index_add_(1, columns.to(x.device), blame)
                 culprit[unfamiliar] = by_column.argmax(1).where(by_column.any(1), -1)
-            if by_class is not None:
-                confidences = chain.confidences(answer)
-                sets = prediction_sets(confidences, label, by_class, unfamiliar)
-                rejected |= sets.sum(1) != 1
-                label = torch.where(rejected, label, sets.byte().argmax(1))
-                confidence = confidences.gather(1, label[:, None])[:, 0]
+            if sets is not None:
+                label = torch.where(reason > 0, label, sets.byte().argmax(1))
+                confidence = chain.confidences(answer).gather(1, label[:, None])[:, 0]
             if monitor:
                 monitor.update(chain.watched(x), familiarity)
-            return [probabilities, confidence, rejected.long() + unfamiliar, culprit, label, sets]
+            return [probabilities, confidence, reason, culprit, label, label if sets is None else sets]
 
         probabilities, confidence, reason, culprit, label, sets = self._answer(X, judge)
         return Explanation(
             probabilities,
             confidence,
-            reason=np.array(["", "ambiguous", "unfamiliar"])[reason],
+            reason=np.array(REASONS)[reason],
             column=np.array([*names, ""], dtype=object)[culprit],
             label=self.classes_[label],
-            sets=None if by_class is None else sets,
+            sets=None if max_miss is None else sets,
         )
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
@@ -251,12 +247,29 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def to_module(self) -> torch.nn.Module:
         """The whole model as a module, with the input and the three outputs of `export`'s graph."""
         check_is_fitted(self)
-        return to_module(self)[0]
+        return to_module(self, {})[0]
 
-    def export(self, path: str | PathLike[str]) -> ExportReport:
-        """Write the whole model as ONNX, once the graph has given the model's own answers in onnxruntime."""
+    def export(
+        self,
+        path: str | PathLike[str],
+        max_error: float | None = None,
+        max_miss: MaxMiss | None = None,
+        certainty: float | None = None,
+    ) -> ExportReport:
+        """Write the whole model as ONNX, once the graph has given the model's own answers in onnxruntime.
+
+        `max_error` adds the output `reason`, as `explain` gives it at `reject_threshold`: 0 for accepted,
+        1 for ambiguous and 2 for unfamiliar. `max_miss` adds `candidates`, the sets of `predict_set`.
+        """
         check_is_fitted(self)
-        return export(self, Path(path))
+        rules = {}
+        if max_error is not None:
+            rules["reason"] = RejectRule(self.reject_threshold(max_error, certainty))
+        if max_miss is not None:
+            rules["candidates"] = self._rule_of_sets(max_miss, certainty)
+        if certainty is not None and not rules:
+            raise ValueError("certainty goes with max_error or max_miss.")
+        return export(self, Path(path), rules)
 
     @property
     def held_out_(self) -> pd.DataFrame:
@@ -289,6 +302,10 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "chain_")
+
+    def _rule_of_sets(self, max_miss: MaxMiss, certainty: float | None) -> RejectRule:
+        by_class = self.class_thresholds(max_miss, certainty)
+        return RejectRule(by_class=by_class, lowest=lowest_threshold(self._held_out(), len(self.classes_)))
 
     def _held_out(self) -> HeldOut:
         check_is_fitted(self)

@@ -5,21 +5,22 @@ holds all there is to know, and a resumed run repeats an unbroken one bit for bi
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds, brier_score
+from softmmp_torch.data.folds import Folds, error_rate
 from softmmp_torch.devices import seeded
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.states import flatten, unflatten
 
+T = TypeVar("T")
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
 MIN_SAMPLES_FOR_TRIALS = 3000
@@ -198,12 +199,17 @@ def finalists(candidates: list[FoldMaps], scores: list[float]) -> list[int]:
     return [best, *rivals[:1]] if separates[best] and has_many_samples(candidates[best].folds) else [best]
 
 
+def race(entrants: Sequence[T], trials: Sequence[Callable[[T], float]]) -> T:
+    return min(entrants, key=trials[0]) if len(entrants) > 1 else entrants[0]
+
+
 def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
     """The validation score before and after one round."""
     state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
     before = trainer.review(state, generator)
     after = trainer.review(trainer.advance(state, before, generator, 0, iterations, iterations), generator)
-    return brier_score(*_held_out(before, folds)), brier_score(*_held_out(after, folds))
+    first, second = (folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after))
+    return first, second
 
 
 def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:
@@ -216,25 +222,13 @@ def _has_stalled(history: Tensor, patience: int) -> bool:
     return len(earlier) > 0 and bool(scores.min() >= (1 - MIN_GAIN) * earlier.min())
 
 
-def _held_out(review: Review, folds: Folds) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        folds.out_of_fold(review.scores),
-        folds.labels[folds.held_out],
-        folds.sample_weights[folds.held_out],
-    )
-
-
 def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, float]:
-    def error(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
-        return float((weights * (scores.argmax(1) != labels)).sum() / weights.sum())
-
     scalars = {
         "objective/mean": review.objective_value,
-        "error/train": error(review.scores[0], folds.labels, folds.sample_weights),
+        "error/train": error_rate(review.scores[0], folds.labels, folds.sample_weights),
     }
     if folds.n_folds > 1:
-        held_out = _held_out(review, folds)
-        scalars |= {"error/val": error(*held_out), "brier/val": brier_score(*held_out)}
+        scalars |= folds.validate(folds.out_of_fold(review.scores))
     for tag, values in review.per_class.items():
         scalars |= {f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)}
     return scalars | review.scalars

@@ -11,12 +11,13 @@ from torch import Tensor
 from softmmp_torch.data.folds import assign_folds, resample
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.chain import Chain, Network
-from softmmp_torch.decisions.decision import Decision, fit_calibration, log_loss
+from softmmp_torch.decisions.decision import Decision, log_loss
 from softmmp_torch.decisions.familiarity import (
     EXEMPLARS,
     FAMILIARITY_FRACTION,
     MAX_AXES,
     Geometry,
+    GeometrySize,
     fit_familiarity,
     fit_geometry,
 )
@@ -55,18 +56,21 @@ def assemble(
     networks: Sequence[Network],
     roles: Tensor | None,
     generator: torch.Generator,
+    room: int | None = None,
 ) -> tuple[Chain, Unseen | None]:
     """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds.
 
     The chain gets the geometry of the fold with the most independent held-out samples. One of all the samples
     would be a little tighter than any fold's, and where distances hardly vary, that would make every fresh
-    sample look strange on the folds' scale.
+    sample look strange on the folds' scale. With `room`, a geometry has at most so many numbers, and no rows.
     """
     x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
     order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
     if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
         parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
-    sizes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS)), min(EXEMPLARS, int((parts != 1).sum()))
+    axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
+    size = GeometrySize(axes, min(EXEMPLARS, int((parts != 1).sum())))
+    size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
 
     firsts = torch.from_numpy(np.unique(data.units.cpu(), return_index=True)[1])
     shipped = int(parts.cpu()[firsts].relu().bincount(minlength=2)[1:].argmax()) + 1
@@ -74,7 +78,7 @@ def assemble(
     def geometry(fold: int) -> Geometry:
         own = order[parts[order] != fold]
         scaling = fit_scaling(x[own], labels[own], fitted.data.shared_units, roles)
-        return fit_geometry(x[own], labels[own], scaling, roles, folds.n_classes, *sizes)
+        return fit_geometry(x[own], labels[own], scaling, roles, folds.n_classes, size)
 
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
     if folds.n_folds == 1:
@@ -83,21 +87,28 @@ def assemble(
         chain.familiarity = fit_familiarity(measures[resample(data.weights[unseen])])
         return chain.cpu(), None
 
-    results = []
-    for fold in range(1, folds.n_folds):
-        rows = parts == fold
-        fresh = data.as_fresh[rows]
-        z = folds.x[fold, 0, rows] if data.left_out is None else maps[fold](fresh.float())
-        scores = networks[fold](z)
-        results.append(
-            (scores, _measure(chain.geometry if fold == shipped else geometry(fold), fresh, scores.argmax(1)))
-        )
-    scores, measures = (torch.cat(each).cpu() for each in zip(*results, strict=True))
+    scores, measured = held_out_scores(data, fitted, networks), []
+    by_fold = scores.argmax(1).split(parts[folds.held_out].bincount()[1:].tolist())
+    for fold, classes in enumerate(by_fold, start=1):
+        own = chain.geometry if fold == shipped else geometry(fold)
+        measured.append(_measure(own, data.as_fresh[parts == fold], classes.to(x.device)))
+    measures = torch.cat(measured).cpu()
     held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
     once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
     offsets = _fold_effects(measures[once, :4], held_by[once], folds.n_folds - 1)
     measures[:, :4] -= (offsets - offsets[shipped - 1])[held_by]
     return chain.cpu(), Unseen(data, places, scores, measures)
+
+
+def held_out_scores(data: TrainingData, fitted: FoldMaps, networks: Sequence[Network]) -> Tensor:
+    """On the CPU, fold after fold: each held-out sample's scores by the model that never saw it."""
+    scores = []
+    for fold, each in list(enumerate(fitted.maps))[1:]:
+        z = fitted.folds.x[fold, 0, rows := fitted.folds.held_out_by == fold]
+        if data.left_out is not None:
+            z = each.transform(each.scaling.in_blocks(data.as_fresh[rows]))
+        scores.append(networks[fold](z))
+    return torch.cat(scores).cpu()
 
 
 def _fold_effects(distances: Tensor, folds: Tensor, count: int) -> Tensor:
@@ -124,11 +135,8 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
 
     Returns the metric after each generation of the offsets' search.
     """
-    decision, labels, weights = chain.decision, unseen.labels, unseen.weights
-    shares = torch.zeros_like(decision.biases).index_add_(0, labels, weights / weights.mean()).log1p()
-    covariates = torch.stack([shares, decision.log_class_weights, decision.biases], dim=1)
-    calibration, biases = fit_calibration(unseen.scores, labels, weights, covariates)
-    chain.decision = decision.replace(calibration=calibration, biases=biases)
+    labels, weights = unseen.labels, unseen.weights
+    chain.decision = chain.decision.calibrated(unseen.scores, labels, weights)
     log_proba, typical = chain.decision(unseen.scores), resample(weights)
     chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])
     if metric == "error":

@@ -4,13 +4,13 @@ import torch
 from scipy import stats
 from sklearn.mixture import GaussianMixture
 
+from softmmp_torch.linalg import k_means
 from softmmp_torch.nn.mixture import ABSENT, statistics
 from softmmp_torch.softmmp.em import (
     cheeseman_stutz,
     choose_counts,
     fit_mixtures,
     maximize,
-    seed_responsibilities,
     tally,
 )
 
@@ -59,7 +59,7 @@ def test_a_weight_counts_like_a_repeated_sample():
 @pytest.mark.parametrize("full", [False, True])
 def test_empty_and_collapsed_components_are_dropped_without_nan(full):
     z = torch.tensor([[[1.0, 1, 1, 5, 5, 5]] * 2])
-    start = seed_responsibilities(z, torch.ones(1, 6), torch.tensor([5]), 1, 5, torch.Generator())
+    start = k_means(z, torch.ones(1, 6), torch.tensor([5]), 1, 5, torch.Generator())
     estimate = fit_mixtures(z, start, floor=0.1, full=full, iterations=3)
     assert (estimate.logits > ABSENT).sum() == 2
     assert estimate.coefficients(0.1).isfinite().all()

@@ -164,7 +164,7 @@ class Text(ColumnKind):
     def metadata(self) -> dict[str, Any]:
         raise ValueError(
             "A model with a text column cannot be exported, as its graph could not split text into words. "
-            "Export `chain_`, which takes the encoder's features."
+            "Leave the column out, or embed the texts yourself and train on the embeddings."
         )
 
     def summary(self) -> str:

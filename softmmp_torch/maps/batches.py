@@ -1,0 +1,115 @@
+"""Training in mini-batches: the batches of all folds, from memory or from a stream, and Adam's steps."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from softmmp_torch import distributed
+from softmmp_torch.devices import seeded
+from softmmp_torch.maps.base import MapData
+
+WARM_UP = 0.1
+
+
+class OneCycleAdam:
+    """Adam, with a rate that rises and then falls along a cosine. The ranks' gradients are added up.
+
+    It uses torch's functional form. The class would import a compiler, and take longer than a small fit.
+    """
+
+    def __init__(self, parameters: list[Any], steps: int, peak: float) -> None:
+        self.parameters, self.steps, self.peak = parameters, steps, peak
+        self.moments = {f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)}
+
+    def rate(self, step: int) -> float:
+        return self.peak * min(step / self.steps / WARM_UP, (1 + math.cos(math.pi * step / self.steps)) / 2)
+
+    def step(self, loss: Tensor, step: int) -> None:
+        """Take step number `step`, counted from 1."""
+        with distributed.connected():
+            own = torch.autograd.grad(loss, self.parameters)
+        gradients = [gradient.contiguous() for gradient in distributed.all_reduce_many(own)]
+        moments, count = list(self.moments.values()), len(self.parameters)
+        state = (
+            moments[:count],
+            moments[count:],
+            list[Tensor](),
+            list(moments[0].new_full((count,), step - 1)),
+        )
+        options: dict[str, Any] = {"weight_decay": 0, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        adam(
+            self.parameters,
+            gradients,
+            *state,
+            fused=True,
+            lr=self.rate(step),
+            beta1=0.9,
+            beta2=0.99,
+            **options,
+        )
+
+
+class Batch(NamedTuple):
+    """This rank's part of a batch."""
+
+    x: Tensor
+    """`[folds, samples, columns]`, through each fold's scaling."""
+    labels: Tensor
+    weights: Tensor
+    """`[folds, samples]`, with 0 where a fold holds a sample out."""
+    share: float
+    """This part's share of the whole batch. The ranks' gradients are added up with these weights."""
+
+
+def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
+    """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere."""
+    for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
+        yield Batch(x, labels, weights, len(labels) / size)
+
+
+def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
+    folds, (augmentations, samples, _) = data.folds, data.features.shape
+    x = torch.stack(
+        [data.scaled(fold, slice(None), augmentations).flatten(0, 1) for fold in range(folds.n_folds)]
+    )
+    weights = folds.weights / folds.sample_weights.mean()
+    for rows in shuffled(augmentations * samples, size, data.generator.initial_seed(), done, steps):
+        rows = distributed.shard(rows).to(x.device)
+        yield x[:, rows], folds.labels[rows % samples], weights[:, rows % samples]
+
+
+def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
+    """Each of the stream's parts is a random sample of this rank's rows, and serves an equal run of steps."""
+    assert data.stream is not None
+    device, folds = data.features.device, torch.arange(data.folds.n_folds)[:, None]
+    with data.stream.open(data.folds.held_out_by, data.scalings[0].origin) as parts:
+        own = math.ceil(size * parts.rows / parts.all_rows)
+        # Several passes take the parts in turn, lest each be learned by heart before the next.
+        visits = parts.count * max(1, round(steps * size / data.stream.rows)) if parts.count > 1 else 1
+        for visit, (first, last) in enumerate(
+            itertools.pairwise(steps * v // visits for v in range(visits + 1))
+        ):
+            if last > max(first, done):
+                features, labels, weights, held_out_by = parts.read(visit % parts.count)
+                seed = data.generator.initial_seed() + visit
+                # Whole batches that add up to the part, so that no row is left over.
+                even = len(labels) / max(1, min(last - first, round(len(labels) / max(1, own))))
+                for rows in shuffled(len(labels), even, seed, max(0, done - first), last - first):
+                    x, trained = features[rows].to(device), weights[rows] * (held_out_by[rows] != folds)
+                    scaled = torch.stack([scaling(x).float() for scaling in data.scalings])
+                    yield scaled, labels[rows].to(device), trained.to(device)
+
+
+def shuffled(samples: int, size: float, seed: int, done: int, steps: int) -> Iterator[Tensor]:
+    """The rows of each batch after number `done`, in a new order for each epoch."""
+    per_epoch, order = max(1, int(samples / max(1, size) + 1e-9)), None
+    for step in range(done, steps):
+        epoch, place = divmod(step, per_epoch)
+        if order is None or not place:
+            order = torch.randperm(samples, generator=seeded(seed, f"epoch {epoch}"))
+        yield order[round(place * size) : round((place + 1) * size)]

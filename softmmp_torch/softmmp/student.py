@@ -1,0 +1,74 @@
+"""Soft-MMP's small model: diagonal mixtures without rotations, which their linear map makes up for."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from softmmp_torch.data.folds import Folds
+from softmmp_torch.linalg import k_means
+from softmmp_torch.nn.mixture import Frames, diagonal_coefficients, lifted_log_density, statistics
+from softmmp_torch.nn.soft_mmp_head import INITIAL_BETA, VARIANCE_FLOOR
+from softmmp_torch.softmmp.start import Mixtures
+from softmmp_torch.softmmp.trainer import make_start
+from softmmp_torch.states import Tensors
+from softmmp_torch.training.distillation import Size, StudentNetwork
+
+ROWS_PER_COMPONENT = 16
+"""The k-means that starts a mixture sees so many rows for each of its components."""
+MAX_COMPONENTS = 64
+
+
+class StudentMixtures(StudentNetwork):
+    """The logit is β·(log p + the class's bias), with one β for all the classes of a fold."""
+
+    def __init__(
+        self,
+        components: int,
+        scale: tuple[float | str, float | str],
+        z: Tensor,
+        targets: Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        self.scale, (folds, rows, classes) = scale, targets.shape
+        priorities = targets.mT / torch.rand(classes, rows, generator=generator).to(z).clamp(min=1e-12)
+        places = priorities.topk(min(rows, ROWS_PER_COMPONENT * max(4, components))).indices
+        own = torch.cat([each[place] for each, place in zip(z, places, strict=True)]).cpu().mT
+        counts = torch.full((len(own),), components)
+        members = k_means(own, torch.ones_like(own[:, 0]), counts, 1, components, generator)[:, 0] + 1e-6
+        means = (members @ own.mT / members.sum(2, keepdim=True)).unflatten(0, (folds, classes)).to(z)
+        self.means, self.log_variances = nn.Parameter(means), nn.Parameter(torch.zeros_like(means))
+        self.logits = nn.Parameter(z.new_zeros(folds, classes, components))
+        self.biases = nn.Parameter(z.new_zeros(folds, classes, 1))
+        self.log_beta = nn.Parameter(z.new_full((folds, 1, 1), math.log(min(1, INITIAL_BETA / z.shape[2]))))
+
+    def forward(self, z: Tensor) -> Tensor:
+        coefficients = diagonal_coefficients(
+            self.logits, self.means, self.log_variances.exp() + VARIANCE_FLOOR
+        )
+        return (
+            lifted_log_density(coefficients, statistics(z, full=False)) + self.biases
+        ) * self.log_beta.exp()
+
+    def start(self, folds: Folds) -> Tensors:
+        tensors = (each.data.flatten(0, 1) for each in (self.logits, self.means, self.log_variances.exp()))
+        fits = Mixtures(Frames.none(folds.n_folds * folds.n_classes, self.means), *tensors)
+        counts = folds.labels.new_full((folds.n_classes,), self.logits.shape[2])
+        return make_start(fits, VARIANCE_FLOOR, counts, self.biases.data.flatten(), folds, *self.scale)
+
+
+def student_sizes(
+    folds: Folds, n_components: int | str, scale: tuple[float | str, float | str], features: int
+) -> list[Size]:
+    """From the fewest components to the most that the samples can bear. `scale` is the user's κ and β."""
+    most = min(MAX_COMPONENTS, max(1, len(folds.labels) // (folds.n_classes * ROWS_PER_COMPONENT)))
+    return [
+        Size(
+            features,
+            folds.n_classes * (count * (2 * features + 1) + 2) + 1,
+            partial(StudentMixtures, count, scale),
+        )
+        for count in (range(1, most + 1) if isinstance(n_components, str) else [n_components])
+    ]
