@@ -1,6 +1,6 @@
 """Predict and reject with only onnxruntime and NumPy.
 
-softmmp export runs/penguins --out model.onnx
+softmmp export runs/penguins --max-error 0.02 --out model.onnx
 python examples/predict_with_onnx.py model.onnx new.csv
 """
 
@@ -13,6 +13,7 @@ import numpy as np
 import onnxruntime
 
 GAPS = {"", "?", "NA", "NaN"}
+REASONS = "", "ambiguous", "unfamiliar"
 BOOLEANS = {"true": "1", "false": "0"}
 
 
@@ -33,15 +34,16 @@ def encode(table: str, about: dict) -> np.ndarray:
     return np.array([[number(row[n].strip(), categories.get(n)) for n in about["columns"]] for row in rows])
 
 
-def predict(model: str, table: str, max_error: str = "0.02") -> list[object]:
-    """Each row's label, or None for "I don't know"."""
+def predict(model: str, table: str) -> list[tuple[object, str]]:
+    """Each row's label and "", or None and the reason for "I don't know"."""
     session = onnxruntime.InferenceSession(model)
     about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
-    label, confidence = session.run(["label", "confidence"], {"input": encode(table, about).astype(dtype)})
-    accepted = confidence >= about["thresholds"][max_error]
-    return [about["labels"][k] if sure else None for k, sure in zip(label, accepted, strict=True)]
+    labels, reasons = session.run(["label", "reason"], {"input": encode(table, about).astype(dtype)})
+    pairs = zip(labels, reasons, strict=True)
+    return [(None if reason else about["labels"][label], REASONS[reason]) for label, reason in pairs]
 
 
 if __name__ == "__main__":
-    print(*predict(*sys.argv[1:]), sep="\n")
+    for label, reason in predict(*sys.argv[1:]):
+        print(reason or label)

@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 
 S = TypeVar("S")
 Tensors = dict[str, Tensor]
+_CACHES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], dict[Any, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
@@ -54,6 +58,20 @@ def group(
 def count_numbers(*modules: nn.Module) -> int:
     """How many numbers the modules' state dicts hold."""
     return sum(tensor.numel() for module in modules for tensor in module.state_dict().values())
+
+
+def cached(module: nn.Module, sources: Sequence[Tensor], key: Any, compute: Callable[[], S]) -> S:
+    """What `compute` gives, kept for as long as the module lives and `sources` have the same values."""
+    then, results = _CACHES.get(module, ([], {}))
+    if len(sources) != len(then) or not all(map(_equal, sources, then)):
+        _, results = _CACHES[module] = [tensor.detach().clone() for tensor in sources], {}
+    if key not in results:
+        results[key] = compute()
+    return results[key]
+
+
+def _equal(now: Tensor, then: Tensor) -> bool:
+    return (now.device, now.dtype) == (then.device, then.dtype) and torch.equal(now, then)
 
 
 def encode_json(value: Any) -> Tensor:

@@ -7,7 +7,6 @@ features -> map -> network -> scores -> decision -> label, probabilities, confid
 
 import abc
 import copy
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -20,7 +19,7 @@ from softmmp_torch.decisions.decision import Decision, p_value
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
-from softmmp_torch.states import group
+from softmmp_torch.states import cached, group
 
 WIDE_FEATURES = 128
 """In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
@@ -180,13 +179,9 @@ class Chain(nn.Module):
         """This chain on the device and in the precision of `features`. A copy lasts till a weight changes."""
         if (features.device.type, features.dtype) == ("cpu", torch.float32):
             return self
-        now, (then, copies) = [*self.parameters(), *self.buffers()], _COPIES.get(self, ([], {}))
-        if len(now) != len(then) or not all(map(torch.equal, now, then)):
-            _, copies = _COPIES[self] = [tensor.detach().clone() for tensor in now], {}
-        if (place := (features.device, features.dtype)) not in copies:
-            moved = copy.deepcopy(self).to(features.device)
-            copies[place] = moved.double() if features.dtype == torch.float64 else moved
-        return copies[place]
 
+        def moved() -> Chain:
+            chain = copy.deepcopy(self).to(features.device)
+            return chain.double() if features.dtype == torch.float64 else chain
 
-_COPIES: weakref.WeakKeyDictionary[Chain, tuple[list[Tensor], dict[Any, Chain]]] = weakref.WeakKeyDictionary()
+        return cached(self, [*self.parameters(), *self.buffers()], (features.device, features.dtype), moved)

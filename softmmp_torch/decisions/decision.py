@@ -132,4 +132,5 @@ class Decision(FittedModule):
 
 
 def p_value(outlier_score: Tensor) -> Tensor:
-    return torch.special.erfc(outlier_score / 2**0.5) / 2
+    t = outlier_score.float() if torch.compiler.is_compiling() else outlier_score  # As onnxruntime needs it.
+    return torch.special.erfc(t / 2**0.5).to(outlier_score) / 2

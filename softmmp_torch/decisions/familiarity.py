@@ -120,11 +120,14 @@ class Geometry(FittedModule):
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
-        white = turned / self.spreads - self.means[classes]
-        explained = (self.class_axes[classes] @ white[:, :, None]).square().sum((1, 2))
+        means, axes, scales = (
+            t.index_select(0, classes) for t in (self.means, self.class_axes, self.class_scales)
+        )
+        white = turned / self.spreads - means
+        explained = (axes @ white[:, :, None]).square().sum((1, 2))
         whole = centred.square().sum(1)
         from_class = white.square().sum(1) - explained + self.residual_weight * (whole - length)
-        from_class = from_class * self.class_scales[classes]
+        from_class = from_class * scales
         to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
         from_exemplar = length + to_each.amin(1)
         distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)

@@ -14,6 +14,8 @@ from softmmp_torch.training.distillation import StudentNetwork
 class StudentPerceptrons(StudentNetwork):
     """The logits are the decoder's scores, at a learned temperature."""
 
+    LEARNING_RATE = 0.01
+
     code: Tensor
 
     def __init__(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from softmmp_torch.linalg import matmul
 from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.tiling import slices, tile_shape
+from softmmp_torch.states import cached
 
 ABSENT = -1e30
 """The logit of a padding component. It is finite, so that no product with it gives NaN."""
@@ -194,10 +195,19 @@ class DiagonalMixture(nn.Module):
         self.register_buffer("variance_floor", torch.tensor(float(variance_floor)))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Map `[samples, features]` to log-densities `[samples, classes]`."""
-        variances = self.log_variances.exp() + self.variance_floor
-        coefficients = diagonal_coefficients(self.logits, self.means, variances)
+        """Map `[samples, features]` to log-densities `[samples, classes]`.
+
+        In inference mode the coefficients are kept, as they can take longer than one sample does.
+        """
         with full_precision(x):
-            return log_density(
-                Frames(self.centres, self.axes), coefficients[:, None], widened(x, self.means)
-            )[:, 0].T
+            frames = Frames(self.centres, self.axes)
+            if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+                return log_density(frames, self._coefficients(), widened(x, self.means))[:, 0].T
+            sources = [self.logits, self.means, self.log_variances, self.variance_floor]
+            sources += [] if frames.shared else [self.axes]
+            expressed = cached(self, sources, None, lambda: frames.express(self._coefficients()).contiguous())
+            return log_density(frames, expressed, widened(x, self.means), expressed=True)[:, 0].T
+
+    def _coefficients(self) -> Tensor:
+        variances = self.log_variances.exp() + self.variance_floor
+        return diagonal_coefficients(self.logits, self.means, variances)[:, None]

@@ -26,7 +26,7 @@ def compare_models(old: Evaluation, new: Evaluation) -> dict[str, Any]:
     fixed, broken = was_wrong & ~is_wrong, is_wrong & ~was_wrong
     mean, margin = of_errors([(set(np.flatnonzero(is_wrong)), set(np.flatnonzero(was_wrong)))], len(names))
     interval = [mean - margin, mean + margin]
-    measure = {"name": "error", "old": old.error, "new": new.error, "interval": interval}
+    measure: dict[str, Any] = {"name": "error", "old": old.error, "new": new.error, "interval": interval}
     if new.measures.name in new.measures.values.keys() - {"error"}:
         measure = _by_own_measure(old, new)
     low, high = measure["interval"]

@@ -23,6 +23,8 @@ MAX_COMPONENTS = 64
 class StudentMixtures(StudentNetwork):
     """The logit is β·(log p + the class's bias), with one β for all the classes of a fold."""
 
+    LEARNING_RATE = 0.04
+
     def __init__(
         self,
         components: int,

@@ -96,6 +96,8 @@ def export(model: Any, path: Path, rules: Rules) -> ExportReport:
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # The exporter's stack traces, with this machine's paths.
+        for value in (each for each in node.outputs if not each.is_graph_output()):
+            value.shape = value.type = None  # A runtime infers them, and they are most of a small file.
     content = program.model_proto.SerializeToString()
 
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

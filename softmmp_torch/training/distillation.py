@@ -7,20 +7,24 @@ Validation chooses how the budget is divided between them.
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from softmmp_torch import distributed
+from softmmp_torch.checks import listed, warn
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.decisions.familiarity import MIN_CENTRE_ROWS, GeometrySize
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, eigh, pooled_covariance, principal_axes
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.batches import OneCycleAdam, shuffled
 from softmmp_torch.maps.pca import PlainMap, Projection, normalised
-from softmmp_torch.states import Tensors
+from softmmp_torch.states import Tensors, count_numbers
 from softmmp_torch.training.rounds import race
 from softmmp_torch.training.transfer import TransferSet
 
@@ -29,15 +33,16 @@ NETWORK_SHARE = 0.75
 USUAL_FEATURES, CANDIDATES = 16, 3
 """With few classes, this many features are tried; then half as many, and so on."""
 BATCH_SIZE, MIN_STEPS, EPOCHS = 128, 500, 5
-LEARNING_RATE = 0.04
 MAP_PACE = 4.0
 """The map's weights move at this times the learning rate, over the root of the count of columns."""
 LDA_RIDGE, LDA_COLUMNS = 0.1, 256
-TRIAL_SHARE, REVIEWS = 0.25, 10
+TRIAL_SHARE, REVIEWS = 0.2, 10
 
 
 class StudentNetwork(nn.Module, abc.ABC):
     """Every fold's small network, as one batch."""
+
+    LEARNING_RATE: ClassVar[float]
 
     @abc.abstractmethod
     def forward(self, z: Tensor) -> Tensor:
@@ -59,14 +64,12 @@ class Size(NamedTuple):
 
 
 def affordable_sizes(
-    sizes_of: Callable[[int], list[Size]], data: MapData, budget: int, fixed: int
+    sizes_of: Callable[[int], list[Size]], data: MapData, decision: Decision, budget: int
 ) -> list[Size]:
-    """A few ways to spend a budget: for each count of features, the largest of `sizes_of` it that fits.
-
-    `fixed` is the least that the links besides the projection and the network take.
-    """
-    scaling = data.scalings[0]
+    """A few ways to spend a budget: for each count of features, the largest of `sizes_of` it that fits."""
+    scaling, shape = data.scalings[0], (data.features.shape[2], data.folds.n_classes)
     columns = len(scaling.middles) + len(scaling.targets.columns) * scaling.targets.table.shape[1]
+    fixed = count_numbers(scaling, decision) + GeometrySize(1, 1).within(0, *shape).parameters(*shape)
 
     def cost(size: Size) -> int:
         return (columns + 1) * size.features + size.parameters
@@ -83,14 +86,26 @@ def affordable_sizes(
     return [[size for size in sizes_of(features) if cost(size) <= room][-1] for features in counts]
 
 
+def warn_of_small_classes(examples: TrainingData) -> None:
+    distinct = torch.stack([examples.labels, examples.duplicates]).cpu().unique(dim=1)[0].bincount()
+    if few := examples.classes[distinct.numpy() < MIN_CENTRE_ROWS].tolist():
+        warn(
+            f"These classes have fewer than {MIN_CENTRE_ROWS} distinct rows, so even a small model shows "
+            f"roughly where those lie: {listed(few)}."
+        )
+
+
 class Student(nn.Module):
     """The map and the network. The map starts as linear discriminant analysis of the teacher's labels."""
 
-    def __init__(self, school: "Distillation", size: Size) -> None:
+    def __init__(self, distillation: "Distillation", size: Size) -> None:
         super().__init__()
-        x, targets, generator = school.transfer.x, school.transfer.targets, seeded(school.seed, "student")
+        transfer, generator = distillation.transfer, seeded(distillation.seed, "student")
+        x, targets = transfer.x, transfer.targets
         matrices = []
-        for rows, labels, (whitening, axes) in zip(x, targets.argmax(2), school.discriminants, strict=True):
+        for rows, labels, (whitening, axes) in zip(
+            x, targets.argmax(2), distillation.discriminants, strict=True
+        ):
             # More features than columns let diagonal components lie aslant.
             more = torch.randn(len(axes), max(0, size.features - len(axes)), generator=generator).to(x)
             matrix = whitening @ torch.cat(
@@ -99,7 +114,7 @@ class Student(nn.Module):
             matrices.append(normalised(matrix, rows, labels).matrix)
         self.pace = MAP_PACE * x.shape[2] ** -0.5
         self.weights = nn.Parameter(torch.stack(matrices) / self.pace)
-        made_up = slice(school.transfer.n_made_up)
+        made_up = slice(transfer.n_made_up)
         self.network = size.build(x[:, made_up] @ self.matrices, targets[:, made_up], generator)
 
     @property
@@ -148,15 +163,14 @@ class Distillation:
         after = self._train(student, self.steps, report)
         student = distributed.broadcast(student.requires_grad_(False))
         chosen = self._maps(student)
-        errors = {"start_error": before, "taught_error": after}
-        errors = {name: scalars["error/val"] for name, scalars in errors.items() if "error/val" in scalars}
+        errors = {"start_error": before["error/val"], "taught_error": after["error/val"]} if before else {}
         return chosen, student.network.start(chosen.folds), errors
 
     def _train(
         self, student: Student, steps: int, report: Callable[[int, int, dict[str, float]], None] | None = None
     ) -> dict[str, float]:
         x, targets, scalars = self.transfer.x, self.transfer.targets, {}
-        adam = OneCycleAdam(list(student.parameters()), steps, LEARNING_RATE)
+        adam = OneCycleAdam(list(student.parameters()), steps, student.network.LEARNING_RATE)
         for step, rows in enumerate(shuffled(x.shape[1], BATCH_SIZE, self.seed, 0, steps), start=1):
             rows = distributed.shard(rows).to(x.device)
             with torch.enable_grad():

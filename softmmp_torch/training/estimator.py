@@ -22,29 +22,27 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds, error_rate
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import fit_drift_reference
-from softmmp_torch.decisions.familiarity import GeometrySize
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
 from softmmp_torch.maps.registry import MAPS, fit_maps
-from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.checkpoint import Checkpoint, Setup
-from softmmp_torch.training.distillation import Distillation, Size, affordable_sizes
+from softmmp_torch.training.distillation import Distillation, Size, affordable_sizes, warn_of_small_classes
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.rounds import Budget, Progress, Schedule, Trainer, train
-from softmmp_torch.training.transfer import make_transfer_set
-from softmmp_torch.training.validation import assemble, calibrate, held_out_scores, record
+from softmmp_torch.training.transfer import make_teacher, make_transfer_set
+from softmmp_torch.training.validation import assemble, calibrate, record
 
 CHANGEABLE_ON_RESUME = (
     "device",
@@ -187,7 +185,7 @@ class Classifier(Predictor, abc.ABC):
 
         more_rows = stream and stream(self.encoder_, examples, self._class_weights(examples))
         data = replace(data, stream=more_rows, callback=report_map, resume=checkpoint.network_map)
-        sizes = self._affordable_sizes(examples, data) if self.max_parameters else []
+        sizes = self._affordable_sizes(examples, data)
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
         if sizes and not setup.distillation:  # That model is only the teacher, and its student is the start.
             setup, checkpoint = self._distil(examples, setup, sizes, checkpoint, map_callback)
@@ -381,12 +379,13 @@ class Classifier(Predictor, abc.ABC):
         return [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
 
     def _affordable_sizes(self, examples: TrainingData, data: MapData) -> list[Size]:
-        classes, columns = data.folds.n_classes, data.features.shape[2]
-        geometry = GeometrySize(1, 1).within(0, columns, classes).parameters(columns, classes)
-        fixed = count_numbers(data.scalings[0], self._first_decision(examples)) + geometry
-        return affordable_sizes(
-            partial(self._student_sizes, data.folds), data, self.max_parameters or 0, fixed
-        )
+        """The sizes of a student to try, or none without `max_parameters`."""
+        if self.max_parameters is None:
+            return []
+        sizes_of, decision = partial(self._student_sizes, data.folds), self._first_decision(examples)
+        sizes = affordable_sizes(sizes_of, data, decision, self.max_parameters)
+        warn_of_small_classes(examples)
+        return sizes
 
     def _distil(
         self,
@@ -408,32 +407,11 @@ class Classifier(Predictor, abc.ABC):
             report("teacher", progress.iteration, progress.max_iter, progress.scalars)
 
         networks = self._train(teacher, checkpoint.with_setup(teacher), report_round)
-        maps, data = teacher.chosen.maps, teacher.chosen.data
-        decision = Decision.neutral(data.folds.n_classes)
-        found: dict[str, Any] = {"teacher_map": maps[0].NAME}
-        if data.folds.n_folds > 1:
-            scores = held_out_scores(examples, teacher.chosen, networks)
-            labels, weights = (
-                each[data.folds.held_out].cpu() for each in (examples.labels, examples.weights)
-            )
-            decision = self._first_decision(examples).calibrated(scores, labels, weights)
-            found["teacher_error"] = error_rate(
-                decision(scores), labels, data.folds.sample_weights[data.folds.held_out].cpu()
-            )
-        decision = decision.to(data.folds.labels.device)
-
-        def teach(fold: int, scaled: Tensor) -> Tensor:
-            return in_tiles(
-                lambda rows: decision(networks[fold](maps[fold].transform(rows))).exp(), scaled, 1024
-            )
-
-        transfer = make_transfer_set(
-            data, self.encoder_.sources(), teach, seeded(checkpoint.seed, "transfer")
-        )
-        chosen, start, errors = Distillation(data, transfer, checkpoint.seed).run(
-            sizes, partial(report, "student")
-        )
-        return Setup(chosen, start, found | errors), replace(checkpoint, rounds={})
+        chosen, seed = teacher.chosen, checkpoint.seed
+        teach, found = make_teacher(examples, chosen, networks, self._first_decision(examples))
+        transfer = make_transfer_set(chosen.data, self.encoder_.sources(), teach, seeded(seed, "transfer"))
+        maps, start, errors = Distillation(chosen.data, transfer, seed).run(sizes, partial(report, "student"))
+        return Setup(maps, start, found | errors), replace(checkpoint, rounds={})
 
     def _validate(self, examples: TrainingData, setup: Setup, networks: list[Network], seed: int) -> Chain:
         """Join fold 0's links into the chain, and rest its promises on the other folds' predictions."""

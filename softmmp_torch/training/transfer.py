@@ -5,21 +5,28 @@ neighbours. A fold's rows come from its own training samples, and are labelled b
 of a held-out sample reaches the student that predicts it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from softmmp_torch.data.folds import Folds, resample
+from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.decisions.chain import Network
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.linalg import matmul
-from softmmp_torch.maps.base import MapData
+from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.training.validation import held_out_scores
 
-MIN_ROWS, MAX_ROWS, MAX_VALUES = 8000, 80_000, 2**27
-"""Of each fold; and the most values of all folds together."""
 MADE_UP_PER_REAL = 4
+MIN_ROWS = 1500
+"""Fewer real rows are repeated, so that enough are made up."""
+MAX_ROWS, MAX_VALUES = 100_000, 2**27
+"""The most rows of a fold, and the most values of all folds."""
 NEIGHBOURS, NEIGHBOUR_POOL = 10, 4000
 Teacher = Callable[[int, Tensor], Tensor]
 """From a fold and its scaled rows to the probabilities `[rows, classes]`."""
@@ -53,6 +60,26 @@ class TransferSet:
         return torch.stack(places)
 
 
+def make_teacher(
+    examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network], decision: Decision
+) -> tuple[Teacher, dict[str, Any]]:
+    """The folds' models, calibrated if they can be. Also their map's name and their validation error."""
+    folds, found = fitted.folds, dict[str, Any](teacher_map=fitted.maps[0].NAME)
+    if folds.n_folds > 1:
+        scores, rows = held_out_scores(examples, fitted, networks), folds.held_out
+        labels, weights = examples.labels[rows].cpu(), examples.weights[rows].cpu()
+        decision = decision.calibrated(scores, labels, weights)
+        found["teacher_error"] = folds.validate(decision(scores).to(rows.device))["error/val"]
+    else:  # The scores have the class weights in them already.
+        decision = Decision.neutral(folds.n_classes)
+    decision.to(folds.labels.device)
+
+    def teach(fold: int, scaled: Tensor) -> Tensor:
+        return decision(networks[fold](fitted.maps[fold].transform(scaled))).exp()
+
+    return teach, found
+
+
 def make_transfer_set(
     data: MapData, sources: list[str] | None, teacher: Teacher, generator: torch.Generator
 ) -> TransferSet:
@@ -62,16 +89,17 @@ def make_transfer_set(
     encoding = data.scalings[0].targets
     columns = torch.cat([columns, columns[encoding.columns].repeat_interleave(encoding.table.shape[1])])
     most = min(MAX_ROWS, MAX_VALUES // (folds.n_folds * max(len(columns), folds.n_classes)))
-    count = max(1, min(most, max(MIN_ROWS, MADE_UP_PER_REAL * augmentations * samples)) // MADE_UP_PER_REAL)
+    n_real = min(max(MIN_ROWS, samples), max(1, most // (augmentations + MADE_UP_PER_REAL)))
 
     x, targets = [], []
     for fold, rows in enumerate(data.rows):
-        rows, drawn = rows[resample(folds.weights[fold, rows], -(-count // augmentations))].unique(
-            return_inverse=True
-        )
+        rows, drawn = rows[resample(folds.weights[fold, rows], n_real)].unique(return_inverse=True)
         real = data.scaled(fold, rows, augmentations).flatten(0, 1)
         drawn = torch.cat([drawn + copy * len(rows) for copy in range(augmentations)])
-        made_up = _make_up(real, drawn.repeat(MADE_UP_PER_REAL), columns, generator)
+        bases = torch.randperm(MADE_UP_PER_REAL * len(drawn), generator=generator)[
+            : MADE_UP_PER_REAL * n_real
+        ]
+        made_up = _make_up(real, drawn[bases.to(drawn.device) % len(drawn)], columns, generator)
         x.append(torch.cat([made_up, real[drawn]]))
         targets.append(torch.cat([teacher(fold, made_up), teacher(fold, real)[drawn]]))
     return TransferSet(torch.stack(x), torch.stack(targets), len(made_up))

@@ -14,6 +14,7 @@ from softmmp_torch.maps import network
 from softmmp_torch.maps.registry import MAPS
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
+from softmmp_torch.training import distillation
 
 pytestmark = pytest.mark.usefixtures("card")
 TABLES = runpy.run_path(str(Path(__file__).parents[1] / "stored" / "tables.py"))
@@ -24,16 +25,19 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_st
 def _few_steps(monkeypatch):
     for name, value in {"EPOCHS": 1, "MIN_STEPS": 20, "REVIEW_EVERY": 10}.items():
         monkeypatch.setattr(network, name, value)
+    for name, value in {"EPOCHS": 0, "MIN_STEPS": 30, "CANDIDATES": 2}.items():
+        monkeypatch.setattr(distillation, name, value)
 
 
 def keeper(checkpoints):
     return lambda p: checkpoints.append({name: tensor.cpu().clone() for name, tensor in p.checkpoint.items()})
 
 
-@pytest.mark.parametrize("kind", ["plain", "network", "images"])
+@pytest.mark.parametrize("kind", ["plain", "network", "images", "student"])
 def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, digits):
     x, y = (digits[0][:90], digits[1][:90] % 3) if kind == "images" else blobs
-    settings, checkpoints = QUICK | {"n_distortions": 1, "map": "auto" if kind == "images" else kind}, []
+    own = {"images": {"n_distortions": 1}, "student": {"map": "plain", "max_parameters": 500}}
+    settings, checkpoints = QUICK | own.get(kind, {"map": kind}), []
     model = quick(**settings).fit(x, y, callback=keeper(checkpoints), map_callback=keeper(checkpoints))
     assert model.score(x, y) > 0.7
     for checkpoint in checkpoints[0], checkpoints[-2]:
@@ -137,10 +141,10 @@ def fit_as_rank(rank, model, x, y):
     model.fit(x, y).save(f"rank{rank}")
 
 
-@pytest.mark.parametrize("kind", ["auto", "network"])
+@pytest.mark.parametrize("kind", [{}, {"map": "network", "max_parameters": 500}], ids=str)
 def test_two_ranks_fit_one_model(kind, quick, blobs, simulated_card):
     torch.multiprocessing.start_processes(
-        fit_as_rank, (quick(map=kind, **QUICK), *blobs), 2, start_method="fork"
+        fit_as_rank, (quick(**kind, **QUICK), *blobs), 2, start_method="fork"
     )
     first, second = (load(f"rank{rank}").predict_proba(blobs[0]) for rank in (0, 1))
     np.testing.assert_allclose(first, second, atol=1e-4)

@@ -10,6 +10,7 @@ import torch
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
+from softmmp_torch.decisions.chain import RejectRule
 from softmmp_torch.storage import onnx as export
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -18,14 +19,19 @@ TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0}
 
 
-def assert_agrees(model, inputs, same):
+def assert_agrees(model, inputs, same, more=()):
     session = onnxruntime.InferenceSession("model.onnx")
-    assert [output.name for output in session.get_outputs()] == ["label", "probabilities", "confidence"]
+    assert [output.name for output in session.get_outputs()] == [
+        "label",
+        "probabilities",
+        "confidence",
+        *more,
+    ]
     labels = np.array(json.loads(session.get_modelmeta().custom_metadata_map["labels"]))
     for size in 1, 50:
         label, *got = session.run(None, {"input": inputs[:size].astype(np.float32)})
         assert np.array_equal(labels[label], model.predict(same[:size]))
-        for mine, wanted in zip(got, model.assess(same[:size]), strict=True):
+        for mine, wanted in zip(got[:2], model.assess(same[:size]), strict=True):
             np.testing.assert_allclose(mine, wanted, atol=1e-3)
 
 
@@ -39,17 +45,46 @@ def test_a_table_with_words_and_gaps_predicts_and_rejects_without_torch(blobs, s
         frame, np.array(["p", "q", "r"])[y]
     )
     model.save("model")
-    assert "Checked in onnxruntime" in softmmp("export", "model", "--out", "model.onnx")[1]
+    flags = "--max-error", 0.02, "--max-miss", 0.1, "--max-miss", "q=0.2"
+    printed = softmmp("export", "model", "--out", "model.onnx", *flags)[1]
+    assert "Checked in onnxruntime" in printed
+    assert "holds at least 300 training rows" in printed
     assert b"softmmp_torch/" not in Path("model.onnx").read_bytes()
 
     frame.loc[0, "colour"], frame.loc[1, "a"] = "mauve", np.nan
-    assert_agrees(
-        model, frame.assign(colour=frame["colour"].map({"blue": 1, "red": 2, "mauve": -1})).to_numpy(), frame
-    )
+    inputs = frame.assign(colour=frame["colour"].map({"blue": 1, "red": 2, "mauve": -1})).to_numpy(np.float32)
+    assert_agrees(model, inputs, frame, ["reason", "candidates"])
+    (sets,) = onnxruntime.InferenceSession("model.onnx").run(["candidates"], {"input": inputs})
+    assert sets.dtype == bool
+    assert np.array_equal(sets, model.predict_set(frame, {None: 0.1, "q": 0.2}))
     frame.to_csv("new.csv", index=False)
-    wanted = np.where(model.confidence(frame) >= model.reject_threshold(0.02), model.predict(frame), None)
-    assert runpy.run_path(str(EXAMPLE))["predict"]("model.onnx", "new.csv") == wanted.tolist()
-    assert wanted[0] is None
+    wanted = model.explain(frame, model.reject_threshold(0.02))
+    labels, reasons = zip(*runpy.run_path(str(EXAMPLE))["predict"]("model.onnx", "new.csv"), strict=True)
+    assert list(labels) == np.where(wanted.reason == "", wanted.label, None).tolist()
+    assert list(reasons) == wanted.reason.tolist()
+    assert set(reasons) == {"", "ambiguous", "unfamiliar"}
+
+
+def test_the_check_finds_a_wrong_reason_or_set(blobs):
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(*blobs)
+    rules = {"reason": RejectRule(0.9), "candidates": model._rule_of_sets(0.1, None)}
+    module, inputs, wanted = export.to_module(model, rules)
+    reason, sets = (each.numpy() for each in module(inputs)[3:])
+    for got, alike in ([reason, sets], True), ([reason * 0, sets], False), ([reason, sets[::-1]], False):
+        assert export._judges_alike(got, model.chain_, wanted, rules) == alike
+    with pytest.raises(ValueError, match="goes with"):
+        model.export("model.onnx", certainty=0.9)
+
+
+@pytest.mark.parametrize("kind", ["mixed", "network"])
+def test_no_map_tells_apart_the_sines_of_hours_that_differ_only_by_rounding(kind):
+    rng = np.random.default_rng(0)
+    hours = rng.integers(24 * 700, size=400)
+    frame = pd.DataFrame({"day": pd.Timestamp("2023") + pd.to_timedelta(hours, "h"), "size": rng.random(400)})
+    model = SoftMMPClassifier(map=kind, **QUICK).fit(frame, (hours % 24 < 6) ^ (rng.random(400) < 0.2))
+    features = model.encoder_.encode(frame, torch.device("cpu")).float()
+    usual, rounded = (model.chain_(features + noise).probabilities for noise in (0, 3e-7))
+    assert (usual - rounded).abs().max() < 1e-3
 
 
 def test_images_of_any_small_size(digits):
