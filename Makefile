@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy ablation rejection promises decisions text stream images heads optimizers paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers paper paper-ecoc
 
 train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
 	$(BIN)/softmmp train $(ARGS)
@@ -28,26 +28,26 @@ bench: export OMP_WAIT_POLICY = PASSIVE
 bench: export GOMP_SPINCOUNT = 1000
 bench: install  ## With idle threads set as the command sets them.
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	$(BIN)/python scripts/bench_speed.py --data-root $(DATA_ROOT)
-	$(BIN)/python scripts/bench_commands.py --data-root $(DATA_ROOT)
-	$(BIN)/python scripts/bench_heads.py onnx --data-root $(DATA_ROOT)
-	$(BIN)/python scripts/bench_evaluations.py
-	$(BIN)/python scripts/bench_bbob.py
-	$(BIN)/python scripts/bench_scale.py
+	$(BIN)/python -m scripts.benchmarks.speed --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.commands --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.heads onnx --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.evaluations
+	$(BIN)/python -m scripts.benchmarks.bbob
+	$(BIN)/python -m scripts.benchmarks.scale
 
 gpu: install  ## Checks and times every path, in under ten minutes, whichever of them fail.
-	$(BIN)/python scripts/bench_gpu.py
+	$(BIN)/python -m scripts.benchmarks.gpu
 
 accuracy: install
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	$(BIN)/python scripts/bench_tables.py --data-root $(DATA_ROOT)
-	$(BIN)/python scripts/bench_accuracy.py --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.tables --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.accuracy --data-root $(DATA_ROOT)
 
-ablation rejection promises decisions text stream images heads optimizers: install
-	$(BIN)/python scripts/bench_$@.py --data-root $(DATA_ROOT)
+ablation small rejection promises decisions text stream images heads optimizers: install
+	$(BIN)/python -m scripts.benchmarks.$@ --data-root $(DATA_ROOT)
 
 paper: install
-	$(BIN)/python scripts/reproduce_softmmp.py --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.papers.softmmp --data-root $(DATA_ROOT)
 
 paper-ecoc: install
-	$(BIN)/python scripts/reproduce_ecoc.py --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.papers.ecoc --data-root $(DATA_ROOT)

@@ -1,4 +1,4 @@
-"""A seeded slice of scripts/bench_promises.py, and the places where two features meet."""
+"""A seeded slice of scripts/benchmarks/promises.py, and the places where two features meet."""
 
 import importlib
 import warnings
@@ -21,9 +21,9 @@ PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "va
 
 @pytest.fixture
 def grid(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     monkeypatch.setattr(text, "MAX_DIMENSIONS", 256)
-    return importlib.import_module("bench_promises")
+    return importlib.import_module("scripts.benchmarks.promises")
 
 
 def plain(**settings):

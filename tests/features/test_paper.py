@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
 
-PAPERS = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "papers.py"))
+PAPERS = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "helpers" / "stationery.py"))
 STROKES = {
     "0": [(14, 5), (9, 9), (8, 17), (13, 23), (18, 19), (19, 10), (14, 5)],
     "1": [(14, 4), (14, 24)],

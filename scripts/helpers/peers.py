@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import Split
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.covariance import LedoitWolf
 from sklearn.impute import SimpleImputer
@@ -15,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 
+from scripts.helpers.common import Split
 from softmmp_torch import GradientFeatures
 
 SEARCH_SAMPLES = 4000

@@ -7,13 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import FIGURES, Split, load, load_features, on_each_core, print_table, run_parts, spread
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.multiclass import OutputCodeClassifier
 from sklearn.neural_network import MLPClassifier
 
+from scripts.helpers.common import (
+    FIGURES,
+    Split,
+    load,
+    load_features,
+    on_each_core,
+    print_table,
+    run_parts,
+    spread,
+)
 from softmmp_torch import ECOCClassifier
 from softmmp_torch.nn.codes import check_code, pair_distances
 from softmmp_torch.runs.config import build_classifier

@@ -6,9 +6,9 @@ from pathlib import Path
 import cma
 import numpy as np
 import torch
-from common import on_each_core, print_table, run_parts
 from scipy.stats import ortho_group
 
+from scripts.helpers.common import on_each_core, print_table, run_parts
 from softmmp_torch.optim import minimize
 
 TARGET, SIGMA = 1e-8, 0.5

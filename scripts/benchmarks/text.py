@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from bench_rejection import auroc
-from common import on_each_core, print_table, run_parts
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 
+from scripts.benchmarks.rejection import auroc
+from scripts.helpers.common import on_each_core, print_table, run_parts
 from softmmp_torch import SoftMMPClassifier, TableEncoder
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

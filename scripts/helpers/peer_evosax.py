@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from evosax.algorithms import CMA_ES, Sep_CMA_ES
-from workloads import OFFSPRING, evaluator_of, offspring
 
+from scripts.helpers.workloads import OFFSPRING, evaluator_of, offspring
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 
 

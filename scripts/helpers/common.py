@@ -20,7 +20,7 @@ from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
 
-FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}
 TUNED_ON = "car", "cmc", "credit.g", "diabetes", "hypothyroid", "ionosphere", "sonar", "soybean", "vehicle"
 NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"

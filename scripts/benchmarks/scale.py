@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import print_table, run_parts
-from workloads import clusters, evaluator_of, make_trainer, offspring
 
+from scripts.helpers.common import print_table, run_parts
+from scripts.helpers.workloads import clusters, evaluator_of, make_trainer, offspring
 from softmmp_torch import SoftMMPClassifier
 
 

@@ -4,8 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import MODELS, Split, load, on_each_core, print_table, run_parts, spread, timed
-from peers import scaled, tuned_svc
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -13,6 +11,9 @@ from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import MinMaxScaler, Normalizer, StandardScaler
 from sklearn.svm import SVC
+
+from scripts.helpers.common import MODELS, Split, load, on_each_core, print_table, run_parts, spread, timed
+from scripts.helpers.peers import scaled, tuned_svc
 
 DATA = (
     "mnist",

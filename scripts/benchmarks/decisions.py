@@ -4,11 +4,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from common import MODELS, load, load_table, on_each_core, print_table, run_parts, spread
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.model_selection import TunedThresholdClassifierCV, train_test_split
 
+from scripts.helpers.common import MODELS, load, load_table, on_each_core, print_table, run_parts, spread
 from softmmp_torch import SoftMMPClassifier
 
 UNEQUAL = "anneal car cmc credit.g diabetes glass hypothyroid mammography winequality-white".split()  # noqa: SIM905

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import MODELS, on_each_core, print_table, run_parts
 from scipy.ndimage import gaussian_filter
 
+from scripts.helpers.common import MODELS, on_each_core, print_table, run_parts
 from softmmp_torch import load
 from softmmp_torch.cli import main
 
@@ -20,6 +20,10 @@ DRAWS, TRAINING, FRESH, BATCHES = 6, 900, 3000, 6
 MAX_MISS, MAX_ERROR, CERTAINTY = 0.1, 0.15, 0.95
 Source = Callable[[np.random.Generator, np.ndarray], Any]
 """Draws samples of the given classes, of which there are three."""
+RACERS = {who: (model, False) for who, model in MODELS.items()} | {"Small": (MODELS["Soft-MMP"], True)}
+"""Each model, and whether it is a student."""
+BUDGETS = {"categories": 15_000, "text": 100_000, "images": 10_000, "wide": 30_000}
+"""A student's `max_parameters`, where 3,000 would be too few."""
 
 
 def numbers(rng: np.random.Generator, y: np.ndarray, columns: int = 10) -> pd.DataFrame:
@@ -92,13 +96,16 @@ def labelled(kind: str, rng: np.random.Generator, rows: int) -> tuple[Any, np.nd
 
 
 def fit(kind: str, who: str, rng: np.random.Generator, seed: int, **settings: Any) -> Any:
+    model, is_small = RACERS[who]
+    settings |= {"max_parameters": BUDGETS.get(kind, 3000)} if is_small else {}
     if kind != "streamed":
         x, y, extras = labelled(kind, rng, TRAINING)
-        return MODELS[who](random_state=seed, device="cpu", n_distortions=1, **settings).fit(x, y, **extras)
+        return model(random_state=seed, device="cpu", n_distortions=1, **settings).fit(x, y, **extras)
     x, y, _ = labelled(kind, rng, 10 * TRAINING)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         x.assign(label=y).to_parquet(file := f"{folder}/rows.parquet")
-        overrides = f"model={MODELS[who].KIND}", f"seed={seed}", f"data.max_rows={2 * TRAINING}", "device=cpu"
+        overrides = f"model={model.KIND}", f"seed={seed}", f"data.max_rows={2 * TRAINING}", "device=cpu"
+        overrides += tuple(f"model.{name}={value}" for name, value in settings.items())
         main(["train", "--data", file, "--out", f"{folder}/run", f"data.root={folder}", *overrides])
         return load(f"{folder}/run")
 
@@ -131,7 +138,7 @@ def grid(root: Path) -> None:
     jobs = [
         (kind, who, 100 * place + seed)
         for kind in SOURCES
-        for place, who in enumerate(MODELS)
+        for place, who in enumerate(RACERS)
         for seed in range(DRAWS)
     ]
     results = on_each_core(one_draw, jobs)

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import (
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import FunctionTransformer
+
+from scripts.helpers.common import (
     MODELS,
     TABLES,
     Split,
@@ -18,10 +21,7 @@ from common import (
     print_table,
     run_parts,
 )
-from peers import Detectors, encoded, scaled
-from sklearn.metrics import roc_auc_score
-from sklearn.preprocessing import FunctionTransformer
-
+from scripts.helpers.peers import Detectors, encoded, scaled
 from softmmp_torch import GradientFeatures
 
 SEEDS = 0, 1, 2

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import FIGURES, load, on_each_core, print_table, run_parts, spread
 from matplotlib.figure import Figure
 from scipy.stats import ttest_rel
 
+from scripts.helpers.common import FIGURES, load, on_each_core, print_table, run_parts, spread
 from softmmp_torch.data.folds import brier_score
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose

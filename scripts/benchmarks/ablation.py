@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-from common import TABLES, load, load_table, on_each_core, print_table, run_parts
 
+from scripts.helpers.common import TABLES, load, load_table, on_each_core, print_table, run_parts
 from softmmp_torch import SoftMMPClassifier
 
 GROUPS = {

@@ -9,8 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import print_table, run_parts
-
+from scripts.helpers.common import print_table, run_parts
 from softmmp_torch.cli import WAITING
 
 SOFTMMP = sys.executable, "-m", "softmmp_torch"

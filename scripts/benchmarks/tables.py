@@ -5,7 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from catboost import CatBoostClassifier
-from common import (
+from lightgbm import LGBMClassifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+from scripts.helpers.common import (
     MODELS,
     NEVER_TUNED_ON,
     TABLES,
@@ -16,11 +21,7 @@ from common import (
     print_table,
     run_parts,
 )
-from lightgbm import LGBMClassifier
-from peers import encoded, scaled, searched, tuned_svc
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
+from scripts.helpers.peers import encoded, scaled, searched, tuned_svc
 
 SEEDS = 0, 1, 2
 LARGE = {"adult": 26_000, "diamonds": 40_000}

@@ -6,8 +6,8 @@ import cma
 import cocoex
 import numpy as np
 import torch
-from common import on_each_core, print_table, run_parts
 
+from scripts.helpers.common import on_each_core, print_table, run_parts
 from softmmp_torch.optim import minimize
 
 EVALUATIONS, SIGMA = 30_000, 2.0

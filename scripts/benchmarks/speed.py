@@ -18,11 +18,19 @@ import cma
 import numpy as np
 import pandas as pd
 import torch
-from common import load, load_features, print_table, run_parts
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
-from workloads import OFFSPRING, REFERENCE, clusters, generations_of, make_trainer, milliseconds, side_by_side
 
+from scripts.helpers.common import load, load_features, print_table, run_parts
+from scripts.helpers.workloads import (
+    OFFSPRING,
+    REFERENCE,
+    clusters,
+    generations_of,
+    make_trainer,
+    milliseconds,
+    side_by_side,
+)
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query
@@ -30,7 +38,7 @@ from softmmp_torch.linalg import k_means
 from softmmp_torch.optim import minimize
 from softmmp_torch.softmmp.em import fit_mixtures
 
-PROJECT, RELEASED = Path(__file__).parents[1], "81f2f97"
+PROJECT, RELEASED = Path(__file__).parents[2], "81f2f97"
 PEER_COLUMNS = "evosax (ms)", "Ours (ms)", "Speed"
 
 
@@ -58,7 +66,7 @@ def growth(root: Path) -> None:
 
 def _beside_peer(x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int) -> list[str]:
     """Medians of five runs, each of `count` generations."""
-    import peer_evosax
+    from scripts.helpers import peer_evosax
 
     trainer, full = (
         make_trainer(x, y, **REFERENCE | settings),
@@ -104,7 +112,7 @@ def released() -> Iterator[str]:
 
 def timed_in(home: Path | str, *arguments: Path | str) -> Any:
     """What either_release.py prints, in a process of its own that imports the package from `home`."""
-    command = [sys.executable, PROJECT / "scripts" / "either_release.py", *arguments]
+    command = [sys.executable, PROJECT / "scripts" / "helpers" / "either_release.py", *arguments]
     return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(home)}))
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import TABLES, load, load_table, on_each_core, print_table, run_parts
 from sklearn.base import clone
 
+from scripts.helpers.common import TABLES, load, load_table, on_each_core, print_table, run_parts
 from softmmp_torch.reports.comparison import over_seeds
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import MODELS, Split, load_photos, on_each_core, print_table, run_parts
-from papers import KINDS, MIXTURES, on_paper
-from peers import Detectors, tuned_logistic, tuned_svc
 from sklearn.metrics import roc_auc_score
 
+from scripts.helpers.common import MODELS, Split, load_photos, on_each_core, print_table, run_parts
+from scripts.helpers.peers import Detectors, tuned_logistic, tuned_svc
+from scripts.helpers.stationery import KINDS, MIXTURES, on_paper
 from softmmp_torch import GradientFeatures, PretrainedFeatures, SoftMMPClassifier
 from softmmp_torch.data.named import load_named
 

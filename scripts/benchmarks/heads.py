@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import load, load_photos, on_each_core, print_table, run_parts, spread
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
-from workloads import side_by_side
 
+from scripts.helpers.common import load, load_photos, on_each_core, print_table, run_parts, spread
+from scripts.helpers.workloads import side_by_side
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.data.named import load_named
 from softmmp_torch.ecoc import make_code

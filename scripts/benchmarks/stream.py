@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import print_table, run_parts
+
+from scripts.helpers.common import print_table, run_parts
 
 SHARD_ROWS = 250_000
 

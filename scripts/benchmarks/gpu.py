@@ -17,11 +17,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import print_table
 from filelock import FileLock
 from scipy.stats import kendalltau
-from workloads import OFFSPRING, REFERENCE, clusters, evaluator_of, generations_of, make_trainer, milliseconds
 
+from scripts.helpers.common import print_table
+from scripts.helpers.workloads import (
+    OFFSPRING,
+    REFERENCE,
+    clusters,
+    evaluator_of,
+    generations_of,
+    make_trainer,
+    milliseconds,
+)
 from softmmp_torch import ECOCClassifier, GradientFeatures, SoftMMPClassifier
 
 SECONDS = 570
@@ -107,9 +115,9 @@ def main(device: str) -> int:
     sizes, paths = (SIZES, PATHS) if on_card else (["small"], ["Default", "Compiled"])
     jobs = [("generation", size, path) for size in sizes for path in paths]
     jobs += [("whole", work) for work in ("Gradient features", *FITS)]
-    commands = {", ".join(job[1:]): [__file__, "--device", device, *job] for job in jobs}
+    commands = {", ".join(job[1:]): ["-m", __spec__.name, "--device", device, *job] for job in jobs}
     for name in ("on_a_card", "real_card") if on_card else ():
-        tests = Path(__file__).parents[1] / "tests" / "devices" / f"test_{name}.py"
+        tests = Path(__file__).parents[2] / "tests" / "devices" / f"test_{name}.py"
         commands = {tests.name: ["-m", "pytest", "-q", tests]} | commands
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
         results = list(pool.map(lambda command: run(command, deadline), commands.values()))
