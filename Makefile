@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+ARGS ?= experiment=compact
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
 .PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers paper paper-ecoc
 
-train: install  ## Train on scikit-learn's digits. Add overrides with ARGS="optimizer=cmaes".
+train: $(VENV)/usable  ## Train on scikit-learn's digits. Give other overrides with ARGS="model=ecoc".
 	$(BIN)/softmmp train $(ARGS)
 
 test: install
@@ -19,8 +20,12 @@ lint: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/usable: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed: $(VENV)/usable
 	$(BIN)/pip install --quiet --editable ".[dev,onnx,pretrained,text]"
 	touch $@
 
@@ -43,7 +48,11 @@ accuracy: install
 	$(BIN)/python -m scripts.benchmarks.tables --data-root $(DATA_ROOT)
 	$(BIN)/python -m scripts.benchmarks.accuracy --data-root $(DATA_ROOT)
 
-ablation small rejection promises decisions text stream images heads optimizers: install
+small: install
+	$(BIN)/pip install --quiet lightgbm
+	$(BIN)/python -m scripts.benchmarks.small --data-root $(DATA_ROOT)
+
+ablation rejection promises decisions text stream images heads optimizers: install
 	$(BIN)/python -m scripts.benchmarks.$@ --data-root $(DATA_ROOT)
 
 paper: install

@@ -22,7 +22,7 @@ OVERRIDES = """overrides:
   model=softmmp|ecoc                              model.SETTING=VALUE
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
-  features=gradient|raw|pretrained                experiment=optimizer_study|paper_softmmp|paper_ecoc
+  features=gradient|raw|pretrained                experiment=compact|optimizer_study|paper_softmmp|paper_ecoc
   model.map=auto|plain|pooled|mixed|evidence|network
   model.max_parameters=N    (a small model that holds no training rows)
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.nn.tiling import part_size
+
 ENOUGH_HELD_OUT = 2000
 """Folds are added until this many samples, or all of them, are held out once."""
 ENOUGH_INDEPENDENT = 200
@@ -160,6 +162,11 @@ def stratified_order(labels: Tensor) -> Tensor:
 
 def error_rate(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
     return float((weights * (scores.argmax(1) != labels)).sum() / weights.sum())
+
+
+def first_part(rows: Tensor, columns: int, classes: int) -> Tensor:
+    """Of rows in a `stratified_order`: a part of bounded size, with some of every class."""
+    return rows[: max(part_size(columns), 4 * classes)]
 
 
 def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:

@@ -24,14 +24,16 @@ from softmmp_torch.checks import (
 from softmmp_torch.data import leaks
 from softmmp_torch.data.labels import class_number
 from softmmp_torch.features.encoder import Encoder, as_numpy
+from softmmp_torch.features.sparse import SparseFeatures, select
 
 
 @dataclass(frozen=True)
 class TrainingData:
     """The samples that count: those of a weight above zero."""
 
-    features: Tensor
-    """`[augmentations, samples, columns]`: the samples, then their distorted copies."""
+    features: Any
+    """`[augmentations, samples, columns]`: the samples, then their distorted copies. It may be
+    `SparseFeatures`, so read it a bounded part at a time."""
     classes: np.ndarray
     labels: Tensor
     weights: Tensor
@@ -43,11 +45,11 @@ class TrainingData:
     """The user's own, as numbers."""
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
-    left_out: Tensor | None = None
+    left_out: Any = None
     """`[samples, columns]`: each sample's features had the encoder not learned from it, if they differ."""
 
     @property
-    def as_fresh(self) -> Tensor:
+    def as_fresh(self) -> Any:
         """The samples as fresh ones like them would look. Every promise rests on this."""
         return self.features[0] if self.left_out is None else self.left_out
 
@@ -94,12 +96,12 @@ def read_examples(
     pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
-    features = encoder.expand(X, copies, generator, device)
+    features = encoder.training_features(X, copies, generator, device)
     data = _training_data(features, y, sample_weight, groups)
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
     if (left_out := encoder.encode_left_out(X, device)) is not None:
-        data = replace(data, left_out=left_out[data.rows.to(device)])
+        data = replace(data, left_out=select(left_out, data.rows))
     first, sizes = data.classes[:2].tolist(), data.labels.bincount()
     if first == [-1, 0] and len(sizes) > 2 and (len(sizes) > 3 or sizes[0] > sizes[1:].max()):
         warn(
@@ -124,15 +126,16 @@ def read_fresh(
     return replace(data, classes=classes, labels=numbers[data.labels])
 
 
-def _training_data(features: Tensor, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
+def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
     if features.shape[1] != len(y):
         raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
     weights, groups = _read_weights(sample_weight, len(y)), leaks.number_groups(as_numpy(groups), len(y))
     if len(rows := np.flatnonzero(weights)) < len(y):
-        features, y, weights = features[:, torch.from_numpy(rows).to(features.device)], y[rows], weights[rows]
+        features, y, weights = select(features, torch.from_numpy(rows)), y[rows], weights[rows]
         groups = None if groups is None else groups[rows]
     classes, labels = np.unique(y, return_inverse=True)
-    duplicates = leaks.find_duplicates(features[0].cpu().numpy())
+    is_sparse = isinstance(features, SparseFeatures)
+    duplicates = leaks.find_duplicates(features.fingerprints() if is_sparse else features[0].cpu().numpy())
     relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
     arrays = labels, relative, duplicates, leaks.join_units(duplicates, groups), groups
     tensors: list[Any] = [

@@ -9,6 +9,7 @@ from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.nn.tiling import part_size
 
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
@@ -80,9 +81,9 @@ def share_of_near_duplicates(folds: Folds) -> float:
     return float(((by_chance < 0.01) & (nearest < near / 4) & same_class).float().mean())
 
 
-def leaking_columns(features: Tensor, labels: Tensor, sources: list[str]) -> list[str]:
+def leaking_columns(features: Any, labels: Tensor, sources: list[str]) -> list[str]:
     """The columns that alone predict 99.5% of the labels, and 95% of those outside the largest class."""
-    step = 1 + len(labels) // 20_000
+    step = 1 + len(labels) // min(20_000, part_size(len(sources)))
     x, y = features[::step].cpu().numpy(), labels[::step].cpu().numpy()
     allowed, found = min(len(y) // 200, (len(y) - np.bincount(y).max()) // 20), []
     shuffled = np.random.default_rng(0).permutation(len(y))  # Ties must not keep a sorted file's order.

@@ -4,6 +4,7 @@ A test needs only the counts below a few fixed quantiles, so any number of rows 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,11 @@ from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.nn.tiling import part_size
 from softmmp_torch.states import FittedModule
 
 QUANTILES = 19
-MAX_REFERENCE_SAMPLES = 20_000
+MAX_REFERENCE_SAMPLES, MAX_REFERENCE_VALUES = 20_000, 2**23
 FALSE_ALARMS = 0.005
 """The level of the familiarity's test, and of the features' tests together."""
 NEGLIGIBLE_SHIFT = 0.07
@@ -48,16 +50,20 @@ class DriftReference(FittedModule):
     """How many rows of a batch count as one, as they come in groups."""
 
 
-def fit_drift_reference(x: Tensor, data: TrainingData) -> DriftReference:
-    """Fit the reference on `x`, the watched features of the samples in `data`, by their weights."""
+def fit_drift_reference(data: TrainingData, watched: Callable[[Tensor], Tensor]) -> DriftReference:
+    """Fit the reference on the `watched` features of the samples, by their weights."""
+    x = data.as_fresh
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    count, groups = min(MAX_REFERENCE_SAMPLES, len(x)), data.groups
+    count, groups = (
+        min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x)),
+        data.groups,
+    )
     rows = order[resample(data.weights.cpu()[order], count)]
-    x, copies = x[rows.to(x.device)].cpu().double(), data.duplicates.cpu()[rows].unique()
+    x, copies = watched(x[rows.to(x.device)]).cpu(), data.duplicates.cpu()[rows].unique()
     distinct = min(len(copies), effective_size(rows.bincount()))
-    ordered = x.T.nan_to_num(torch.inf).sort().values
-    edges = ordered[:, torch.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
-    edges = edges.nan_to_num(posinf=1e300)
+    ordered = np.sort(x.T.contiguous().numpy())  # Missing values come last.
+    edges = torch.from_numpy(ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)])
+    edges = edges.double().contiguous().nan_to_num(1e300)
     edges += 1e-6 * edges.abs()  # A value that many rows share must stay below its edge in any precision.
     edges[:, -1] = torch.inf
     members = torch.ones(len(x)) if groups is None else groups.cpu().bincount().float()

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.data.folds import stratified_order
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import class_means, k_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
@@ -192,13 +191,12 @@ def fit_geometry(
     n_classes: int,
     size: GeometrySize,
 ) -> Geometry:
-    """From training samples `[samples, columns]` in a random order. Only a table's features have `roles`."""
+    """From training samples `[samples, columns]` in a stratified order. Only a table has `roles`."""
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
     ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE)
     scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
     lows, highs = scaled.aminmax(dim=0)
-    order = stratified_order(labels)[:MAX_SAMPLES]
-    scaled, labels = scaled[order], labels[order]
+    scaled, labels = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES]
 
     centre = scaled.mean(0)
     centred = scaled - centre

@@ -23,7 +23,7 @@ from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.distillation import Size
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.rounds import finalists, trial
+from softmmp_torch.training.racing import contenders, gain_by_training, trial
 
 STARTS = "class_means", *DESIGNS
 SEARCHES = "cmaes", "cmaes_reference"
@@ -87,6 +87,7 @@ class ECOCClassifier(Classifier):
         weight_decay: The weight of the parameters' squared length in the objective.
         check_every: Epochs between reviews.
 
+    After a fit, `first_code_` is the code that it started from. A model file does not keep that.
     The other arguments, and the fitted attributes besides `code_`, are described in `Classifier`.
     """
 
@@ -166,18 +167,17 @@ class ECOCClassifier(Classifier):
         starts = [
             {"code": self._first_code(self.n_bits, seed, whitened_means(each.folds))} for each in entrants
         ]
-        if len(entrants) == 1:
-            return entrants[0], starts[0]
 
         def tried(place: int, epochs: int) -> float:
             trainer = self._make_trainer(entrants[place].folds, starts[place], seed)
             trainer.plan = replace(trainer.plan, code_share=0)
             return min(trial(trainer, entrants[place].folds, epochs, seed))
 
-        scores = [tried(place, TRIAL_EPOCHS) for place in range(len(entrants))]
-        best, *rival = finalists(entrants, scores)
-        if rival:
-            best = min(best, *rival, key=lambda place: tried(place, FINALIST_EPOCHS))
+        def margin(rival: int, leader: int) -> float:
+            return gain_by_training(entrants[rival], entrants[leader])
+
+        finalists = contenders(range(len(entrants)), partial(tried, epochs=TRIAL_EPOCHS), margin)
+        (best,) = contenders(finalists, partial(tried, epochs=FINALIST_EPOCHS))
         return entrants[best], starts[best]
 
     def _first_code(self, n_bits: int | None, seed: int, means: Tensor) -> Tensor:
@@ -224,6 +224,7 @@ class ECOCClassifier(Classifier):
                 f"The networks would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
+        self.first_code_ = code.cpu().long().numpy()
         self.structure_ = {"n_bits": code.shape[1]} | ({} if taught is None else {"hidden": hidden})
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(

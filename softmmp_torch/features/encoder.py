@@ -32,6 +32,8 @@ class Role(enum.IntEnum):
     """A category's number, or -1. Each fold replaces it by what its own labels say of that category."""
     EMBEDDING = 4
     """A coordinate of an embedding. All features of this role share their units."""
+    N_GRAM = 5
+    """A dimension of a text's n-grams. Nearly all are zero, and scaling leaves them so."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,11 @@ class Encoder(TransformerMixin, BaseEstimator):
         """`[samples, features]`, for a prediction."""
         return self.expand(X, 0, torch.Generator(), device)[0]
 
-    def encode_left_out(self, X: Any, device: torch.device) -> Tensor | None:
+    def training_features(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
+        """What `expand` gives; or `SparseFeatures` in its place."""
+        return self.expand(X, copies, generator, device)
+
+    def encode_left_out(self, X: Any, device: torch.device) -> Any:
         """The features of each sample of `fit`, had it been left out; or None if they are the same."""
         return None
 

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.data.folds import Folds, stratified_order
+from softmmp_torch.data.folds import Folds, first_part, stratified_order
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
+from softmmp_torch.nn.tiling import CPU_TILE, part_size, slices
 from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
@@ -43,8 +44,8 @@ class MapProgress:
 class MapData:
     """What maps are fitted on."""
 
-    features: Tensor
-    """`[augmentations, samples, columns]`: the samples, then their distorted copies."""
+    features: Any
+    """`[augmentations, samples, columns]`, as in `TrainingData`."""
     folds: Folds
     duplicates: Tensor
     """A number that equal samples share."""
@@ -73,10 +74,15 @@ class MapData:
         rows = (order[kept[order]] for kept in self.folds.weights > 0)
         return [own[stratified_order(labels[own])] for own in rows]
 
+    def some_rows(self, fold: int) -> Tensor:
+        """A fold's training samples, or as many of them as a statistic needs."""
+        return first_part(self.rows[fold], self.features.shape[2], self.folds.n_classes)
+
     @cached_property
     def scalings(self) -> list[Scaling]:
         x, labels, scalings = self.features[0], self.folds.labels, []
-        for own, weights in zip(self.rows, self.folds.weights, strict=True):
+        for fold, weights in enumerate(self.folds.weights):
+            own = self.rows[fold] if isinstance(x, Tensor) else self.some_rows(fold)
             scalings.append(scaling := fit_scaling(x[own], labels[own], self.shared_units, self.roles))
             if len(self._codes):
                 scaling.targets = fit_target_encoding(x, labels, weights, self._codes)
@@ -102,12 +108,38 @@ class MapData:
         )
 
     def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
-        """A fold's scaled training samples `[samples, columns]`, and their labels."""
-        return self.scaled(fold, self.rows[fold], 1)[0], self.folds.labels[self.rows[fold]]
+        """`some_rows` of a fold, scaled, as `[samples, columns]`; and their labels."""
+        rows = self.some_rows(fold)
+        return self.scaled(fold, rows, 1)[0], self.folds.labels[rows]
+
+    def blocks(self) -> list[slice]:
+        """All the samples, in slices that are quick to work on."""
+        augmentations, samples, columns = self.features.shape
+        return slices(samples, part_size(augmentations * columns, CPU_TILE))
+
+    def part(self, rows: Tensor) -> "MapData":
+        """These samples alone, with no validation fold but the first."""
+        labels, weights, held_out_by = (
+            t[rows] for t in (self.folds.labels, self.folds.sample_weights, self.folds.held_out_by)
+        )
+        duplicates, units = (t[rows].unique(return_inverse=True)[1] for t in (self.duplicates, self.units))
+        folds = Folds(labels, weights, held_out_by.where(held_out_by == 1, -1))
+        return replace(
+            self,
+            features=self.features[:, rows],
+            folds=folds,
+            duplicates=duplicates,
+            units=units,
+            _results={},
+        )
 
     def own_units(self, columns: int) -> Tensor:
         """For each of the scaled columns, whether a map may standardise it by itself."""
-        own = functional.pad(self.roles != Role.EMBEDDING, (0, columns - len(self.roles)), value=False)
+        own = functional.pad(
+            (self.roles != Role.EMBEDDING) & (self.roles != Role.N_GRAM),
+            (0, columns - len(self.roles)),
+            value=False,
+        )
         return own & (not self.shared_units)
 
     def standardising_scales(self, scaled: Tensor) -> Tensor:
@@ -133,6 +165,8 @@ class Map(FittedModule):
     """The map's name, as the setting `map` and in files."""
     SEPARATES_CLASSES: ClassVar[bool] = False
     """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
+    ALIGNS_AXES: ClassVar[bool] = False
+    """Whether it was trained under diagonal Gaussians, so that the mixtures need no rotations."""
 
     scaling: Scaling
 
@@ -181,14 +215,15 @@ class FoldMaps:
     @cached_property
     def folds(self) -> Folds:
         """The folds, with the samples as each fold's map shows them."""
-        features, x = self.data.features, []
-        for fold, each in enumerate(self.maps):
-            own = None if self.cross_fitted is None else self.cross_fitted[fold].flatten(0, 1)
-            z = each.transform_training(
-                self.data.scaled(fold, slice(None), len(features), each.scaling).flatten(0, 1), own
-            )
-            x.append(z.unflatten(0, features.shape[:2]))
-        real = torch.stack(x)
+        data, copies = self.data, len(self.data.features)
+
+        def mapped(fold: int, rows: slice) -> Tensor:
+            own = None if self.cross_fitted is None else self.cross_fitted[fold, :, rows].flatten(0, 1)
+            scaled = data.scaled(fold, rows, copies, self.maps[fold].scaling).flatten(0, 1)
+            return self.maps[fold].transform_training(scaled, own).unflatten(0, (copies, -1))
+
+        folds = range(len(self.maps))
+        real = torch.stack([torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds])
         return replace(
             self.data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1)
         )

@@ -2,18 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.optim.adam import adam
 
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
+from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.sparse import to_sparse
 from softmmp_torch.maps.base import MapData
 
 WARM_UP = 0.1
+MAX_KEPT_INPUTS = 2**25
 
 
 class OneCycleAdam:
@@ -57,8 +62,9 @@ class OneCycleAdam:
 class Batch(NamedTuple):
     """This rank's part of a batch."""
 
-    x: Tensor
-    """`[folds, samples, columns]`, through each fold's scaling."""
+    x: Any
+    """`[folds, samples, inputs]`: the inputs of each fold's first layer. Or a sparse matrix with those as its
+    diagonal blocks."""
     labels: Tensor
     weights: Tensor
     """`[folds, samples]`, with 0 where a fold holds a sample out."""
@@ -66,21 +72,50 @@ class Batch(NamedTuple):
     """This part's share of the whole batch. The ranks' gradients are added up with these weights."""
 
 
-def batches(data: MapData, size: int, done: int, steps: int) -> Iterator[Batch]:
-    """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere."""
-    for x, labels, weights in (_streamed if data.stream else _from_memory)(data, size, done, steps):
-        yield Batch(x, labels, weights, len(labels) / size)
+def batches(
+    data: MapData, inputs: Callable[[Tensor], Tensor], size: int, done: int, steps: int
+) -> Iterator[Batch]:
+    """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere.
+
+    `inputs` takes scaled samples `[folds, samples, columns]`.
+    """
+    if data.stream:
+        for x, labels, weights in _streamed(data, size, done, steps):
+            yield Batch(inputs(x), labels, weights, len(labels) / size)
+        return
+    folds, (augmentations, samples, _), seed = data.folds, data.features.shape, data.generator.initial_seed()
+    read, weights = _reader(data, inputs), folds.weights / folds.sample_weights.mean()
+    for drawn in shuffled(augmentations * samples, size, seed, done, steps):
+        own = distributed.shard(drawn)
+        rows = own.to(weights.device) % samples
+        yield Batch(read(own), folds.labels[rows], weights[:, rows], len(rows) / size)
 
 
-def _from_memory(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:
-    folds, (augmentations, samples, _) = data.folds, data.features.shape
-    x = torch.stack(
-        [data.scaled(fold, slice(None), augmentations).flatten(0, 1) for fold in range(folds.n_folds)]
+def _reader(data: MapData, inputs: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Any]:
+    """A function from row numbers to their inputs. Those are worked out once, unless they are too many."""
+    folds, (augmentations, samples, _), device = (
+        range(data.folds.n_folds),
+        data.features.shape,
+        data.features.device,
     )
-    weights = folds.weights / folds.sample_weights.mean()
-    for rows in shuffled(augmentations * samples, size, data.generator.initial_seed(), done, steps):
-        rows = distributed.shard(rows).to(x.device)
-        yield x[:, rows], folds.labels[rows % samples], weights[:, rows % samples]
+
+    def scaled(rows: slice) -> Tensor:
+        return torch.stack([data.scaled(fold, rows, augmentations) for fold in folds])
+
+    if (data.roles == Role.N_GRAM).any():
+        parts = ([*map(to_sparse, inputs(scaled(rows)[:, 0]))] for rows in data.blocks())
+        matrix = sparse.block_diag([sparse.vstack(own) for own in zip(*parts, strict=True)], "csr")
+        firsts = samples * np.array(folds)[:, None]
+        return lambda rows: matrix[(firsts + rows.numpy()).ravel()]
+    x = scaled(slice(None)).flatten(1, 2)
+    is_kept = inputs(x[:, :1]).numel() * x.shape[1] <= MAX_KEPT_INPUTS
+    flat, starts = (inputs(x) if is_kept else x).flatten(0, 1), x.shape[1] * torch.tensor(folds)[:, None]
+
+    def read(rows: Tensor) -> Tensor:
+        own = flat.index_select(0, (starts + rows).flatten().to(device)).unflatten(0, (len(folds), -1))
+        return own if is_kept else inputs(own)
+
+    return read
 
 
 def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple[Tensor, ...]]:

@@ -44,7 +44,7 @@ class EvidenceMap(PlainMap):
     @classmethod
     def fit_fold(cls, data: MapData, fold: int) -> Self:
         fitted, (scaled, labels) = data.cached(fit_ensembles), data.training_set(fold)
-        evidence = fitted.evidence[fold, 0, data.rows[fold]].float()
+        evidence = fitted.evidence[fold, 0, data.some_rows(fold)].float()
         both = torch.cat([scaled, evidence], dim=1)
         warp, ensemble = fitted.models[fold]
         projection = normalised(cls._axes(data, fold, both, labels), both, labels)

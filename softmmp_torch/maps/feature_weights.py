@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.folds import Folds, error_rate
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (
@@ -33,7 +33,9 @@ PENALTIES = 0.003, 0.03, 0.3, 2.0
 MAX_LANDMARKS = 1600
 """Up to this many samples, all are landmarks and the regression is exact."""
 MIN_LANDMARKS, LANDMARKS_PER_CLASS = 700, 12
-"""With more samples, or with copies. Drawn by their errors, so few do as well as twice as many at random."""
+"""With more samples, or with copies. Drawn by their errors, few mostly do as well as many at random."""
+LANDMARK_GAIN = 0.02
+"""If those lower the pilot's leave-one-out error rate by this much, the most landmarks are taken."""
 PILOT_LANDMARKS = 200
 WIDE_COLUMNS = 100
 """A table of more columns than this gets one member only, unless they differ in relevance."""
@@ -93,15 +95,23 @@ class EnsembleBuilder:
         if columns > len(targets):
             self.feature_weights[:columns] = screen(scaled[0], targets.argmax(1)).where(own_units, 1)
         self.members: list[tuple[Tensor, Solution]] = []
-        self.landmarks = self.x[0] if self.exact else self._draw_landmarks()
+        self.candidates, self.pilot_error = (self.x[0], 0.0) if self.exact else self._draw_landmarks()
+        count = max(MIN_LANDMARKS, LANDMARKS_PER_CLASS * targets.shape[1])
+        self.landmarks = self.candidates[: None if self.exact else count]
 
     @property
     def _scales(self) -> Tensor:
         """The feature weights, at a total variance of 1."""
         return self.feature_weights / (self.feature_weights.square() @ self.variances).sqrt().clamp(min=1e-12)
 
-    def _draw_landmarks(self) -> Tensor:
-        """Draw landmarks by a small regression's errors, so that they lie where support vectors would."""
+    def _error_rate(self, solution: Solution) -> float:
+        return error_rate(self.targets - solution.left_out, self.targets.argmax(1), self.weights)
+
+    def _draw_landmarks(self) -> tuple[Tensor, float]:
+        """Draw landmarks by a small regression's errors, so that they lie where support vectors would.
+
+        Also returns that regression's leave-one-out error rate.
+        """
         x = self.x[:1] * self._scales
         first = x[0, :PILOT_LANDMARKS]
         pilot = solve_on_landmarks(
@@ -114,8 +124,13 @@ class EnsembleBuilder:
         )
         draws = torch.rand(len(self.weights), generator=torch.Generator().manual_seed(0)).to(x)
         priorities = pilot.left_out.square().sum(1) * self.weights / draws
-        count = min(MAX_LANDMARKS, max(MIN_LANDMARKS, LANDMARKS_PER_CLASS * self.targets.shape[1]))
-        return self.x[:, priorities.argsort(descending=True)[:count]].flatten(0, 1)[:count]
+        drawn = self.x[:, priorities.argsort(descending=True)[:MAX_LANDMARKS]]
+        return drawn.flatten(0, 1)[:MAX_LANDMARKS], self._error_rate(pilot)
+
+    def wants_more_landmarks(self) -> bool:
+        """Once the first member is fitted: whether its count of landmarks is what holds it back."""
+        gain = self.pilot_error - self._error_rate(self.members[0][1])
+        return gain > LANDMARK_GAIN and len(self.landmarks) < len(self.candidates)
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:
         """Add a member with the penalty of least leave-one-out error, and return that penalty."""
@@ -221,6 +236,10 @@ def _fit_members(builders: list[EnsembleBuilder], most: int, wide: bool) -> None
         if wide and member == 1 and similarity > MAX_WEIGHT_SIMILARITY:
             return
         chosen = distributed.broadcast(leader.fit_next(penalties))
+        if not member and distributed.broadcast(leader.wants_more_landmarks()):
+            for builder in builders:
+                builder.landmarks, builder.members = builder.candidates, []
+            chosen = distributed.broadcast(leader.fit_next(penalties))
         for builder in others:
             if member:
                 builder.update_feature_weights()

@@ -65,7 +65,8 @@ class Warp(FittedModule):
 
 def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
     """A column of two values stays as it is, or a rare category would outweigh all the rest."""
-    ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.sort().values
+    ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.clone(memory_format=torch.contiguous_format)
+    ordered[own_units] = ordered[own_units].sort().values
     measured = ((ordered.diff() > 0).sum(1) > 1) & own_units
     deviations = torch.where(measured, scaled.std(0, correction=0).clamp(min=1e-6), 1)
     centres = scaled.mean(0)

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import torch
+from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -51,38 +52,53 @@ class Perceptron(FittedModule):
     last: Tensor
 
     def forward(self, scaled: Tensor) -> Tensor:
-        x = torch.cat([(scaled - self.centres) * self.scales, self.ramps(scaled)], dim=-1)
-        product = _FirstLayer.apply if self.first.requires_grad else matmul
-        hidden, shortcut = (product(x, self.first) + self.first_biases).tensor_split(
-            [self.second.shape[-1]], dim=-1
-        )
+        return self.of_inputs(self.inputs(scaled))
+
+    def inputs(self, scaled: Tensor) -> Tensor:
+        """What the first layer takes: the standardised columns, and the ramps."""
+        x = (scaled - self.centres) * self.scales
+        return torch.cat([x, self.ramps(scaled)], dim=-1) if self.ramps.columns.shape[-1] else x
+
+    def of_inputs(self, x: Any) -> Tensor:
+        sums = _Product.apply(x, self.first) if self.first.requires_grad else matmul(x, self.first)
+        hidden, shortcut = (sums + self.first_biases).tensor_split([self.second.shape[-1]], dim=-1)
         hidden = (hidden.relu() @ self.second + self.second_biases).relu()
         return hidden @ self.last + shortcut
 
 
-class _FirstLayer(torch.autograd.Function):
-    """Nearly all the work. Through `matmul` it is faster than autograd's, and `x` needs no gradient."""
+class _Product(torch.autograd.Function):
+    """Nearly all the work: through `matmul` it is faster than autograd's own. `x` may be sparse."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weights: Tensor) -> Tensor:
-        context.save_for_backward(x)
-        return matmul(x, weights.detach())
+    def forward(context: Any, x: Any, weights: Tensor) -> Tensor:
+        context.x, context.weights = x.detach() if isinstance(x, Tensor) else x, weights.detach()
+        return (matmul if isinstance(x, Tensor) else _sparse_product)(context.x, context.weights)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, matmul(grad.mT, *context.saved_tensors).mT
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, of_x = context.x, matmul(grad, context.weights.mT) if context.needs_input_grad[0] else None
+        return of_x, matmul(grad.mT, x).mT if isinstance(x, Tensor) else _sparse_product(x.T.tocsr(), grad)
+
+
+def _sparse_product(blocks: sparse.csr_array, dense: Tensor) -> Tensor:
+    """Each fold's diagonal block, times its matrix in `dense`."""
+    parts = blocks.indices, blocks.indptr[:-1], blocks.data
+    places, starts, values = (torch.from_numpy(part).to(dense.device) for part in parts)
+    rows = dense.flatten(0, 1).contiguous()
+    sums = functional.embedding_bag(places, rows, starts, mode="sum", per_sample_weights=values)
+    return sums.unflatten(0, (len(dense), -1))
 
 
 class NetworkMap(Map):
     NAME = "network"
-    SEPARATES_CLASSES = True
+    SEPARATES_CLASSES = ALIGNS_AXES = True
 
     perceptron: Perceptron
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
         augmentations, samples, _ = data.features.shape
-        has_text = bool((data.roles == Role.EMBEDDING).any())
+        has_text = bool(((data.roles == Role.EMBEDDING) | (data.roles == Role.N_GRAM)).any())
         return augmentations == 1 and (
             bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS)
         )
@@ -116,24 +132,28 @@ class Learner(nn.Module):
         super().__init__()
         classes, generator = data.folds.n_classes, seeded(data.generator.initial_seed(), "network")
         outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
-        self.network = _initial_network(data, outputs, generator)
+        saved = group(data.resume or {}, "learner.network")  # Its ramps may be others than today's.
+        self.network = (
+            Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs, generator)
+        )
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
         with torch.random.fork_rng(devices=[]):
             self.head = SoftMMPHead(outputs, classes).stacked(data.folds.n_folds)
+        self.head.product = _Product.apply
         self.head.sums_across_ranks = distributed.world_size() > 1  # Any other process group is the user's.
         self.register_buffer("decay", torch.tensor(FIRST_DECAY))
         self.register_buffer("best", torch.full((2,), torch.inf))
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.head.loss(self.network(batch.x), batch.labels, batch.weights)
+        return self.head.loss(self.network.of_inputs(batch.x), batch.labels, batch.weights)
 
     def review(self, x: Tensor, labels: Tensor, weights: Tensor) -> float:
-        """The Brier score of samples that fold 1 holds out, given as `[folds, samples, columns]`.
+        """The Brier score of samples that fold 1 holds out, given as every fold's inputs.
 
         Fold 0 trains on them. If it does better on them than ever while fold 1 does not, both overfit.
         """
-        scores = self.head(self.network(x))
+        scores = self.head(self.network.of_inputs(x))
         brier = distributed.broadcast(torch.tensor([brier_score(s, labels, weights) for s in scores[:2]]))
         seen, unseen = (brier < self.best.cpu()).tolist()
         self.decay *= DECAY_GROWTH if seen and not unseen else 1
@@ -146,7 +166,14 @@ def _initial_network(data: MapData, outputs: int, generator: torch.Generator) ->
     for fold in range(data.folds.n_folds):
         scaled, labels = data.training_set(fold)
         own = fit_ramps(scaled, labels, data.own_units(scaled.shape[1]))
-        parts.append((own, scaled.mean(0, keepdim=True), data.standardising_scales(scaled)[None]))
+        is_n_gram = functional.pad(data.roles == Role.N_GRAM, (0, scaled.shape[1] - len(data.roles)))
+        parts.append(
+            (
+                own,
+                scaled.mean(0, keepdim=True).masked_fill(is_n_gram, 0),
+                data.standardising_scales(scaled)[None],
+            )
+        )
     ramps, centres, scales = zip(*parts, strict=True)
     count = max(len(each.columns) for each in ramps)
     stacked = {
@@ -187,10 +214,10 @@ def _train(data: MapData) -> Perceptron:
         adam.moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
     held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
-    unseen = torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]) if len(held) else None
+    unseen = network.inputs(torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]))
 
     decay = float(learner.decay)
-    for step, batch in enumerate(batches(data, size, done, steps), start=done + 1):
+    for step, batch in enumerate(batches(data, network.inputs, size, done, steps), start=done + 1):
         with torch.enable_grad(), distributed.connected():
             losses = learner(batch)
             loss = losses.sum() * batch.share
@@ -198,7 +225,7 @@ def _train(data: MapData) -> Perceptron:
         torch._foreach_mul_([network.first, network.second, network.last], math.exp(-adam.rate(step) * decay))
         if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
             scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
-            if unseen is not None:
+            if len(held):
                 scalars["map/brier"] = learner.review(unseen, folds.labels[held], folds.sample_weights[held])
             decay, state = float(learner.decay), learner.state_dict(prefix="learner.")
             state |= flatten(adam.moments, "moments") | {"map_step": torch.tensor(step)}

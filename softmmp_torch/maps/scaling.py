@@ -65,7 +65,9 @@ class Scaling(FittedModule):
 
 def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
     """Fit each column's range, less far outliers, from `[samples, columns]` with NaN for missing values."""
-    columns, classes = x.T.cpu().numpy().copy(), labels.cpu().numpy()
+    roles = torch.zeros(x.shape[1]) if roles is None else roles.cpu()
+    measured = roles != Role.N_GRAM
+    columns, classes = x.cpu().numpy().T[measured.numpy()], labels.cpu().numpy()
     missing = np.isnan(columns)
     for column in np.flatnonzero(missing.any(1)):
         known = columns[column, ~missing[column]]
@@ -83,15 +85,18 @@ def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | N
     low, high = torch.from_numpy(ends).T
     middles, widths = (low + high) / 2, high - low
     widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
-    roles = torch.zeros(len(widths)) if roles is None else roles.cpu()
+    roles = roles[measured]
     shared = (roles == Role.EMBEDDING) | shared_units
     widths[roles == Role.CODE] = torch.inf
     if (shared & widths.isfinite()).any():
         widths[shared & (roles != Role.CODE)] = widths[shared].nan_to_num(posinf=0).max()
     fills = (torch.from_numpy(ordered[:, len(x) // 2]) - middles) / widths
-    return Scaling(middles=middles, widths=widths, fills=fills.float(), targets=TargetEncoding.none()).to(
-        x.device
-    )
+    parts = {"middles": (middles, 0), "widths": (widths, 1), "fills": (fills.float(), 0)}
+    whole = {
+        name: own.new_full(measured.shape, of_n_grams).masked_scatter(measured, own)
+        for name, (own, of_n_grams) in parts.items()
+    }
+    return Scaling(**whole, targets=TargetEncoding.none()).to(x.device)
 
 
 def _usual_ranges(ordered: np.ndarray) -> np.ndarray:

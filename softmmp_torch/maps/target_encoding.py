@@ -59,5 +59,5 @@ def cross_fit(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, units
     for part in range(PARTS):
         if (weights * (parts != part)).any():
             own = (parts == part) & (weights > 0)
-            encoded[own] = fit_target_encoding(x, labels, weights * (parts != part), columns)(x[own])
+            encoded[own] = fit_target_encoding(x, labels, weights * (parts != part), columns)(x)[own]
     return encoded

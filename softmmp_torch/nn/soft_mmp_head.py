@@ -1,6 +1,7 @@
 """The Soft-MMP head: a mixture for each class, its pseudo-probability, and their loss."""
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -51,6 +52,7 @@ class SoftMMPHead(Head):
     """`[classes, features + 2]`: fading sums of the features, of their mean square, and of 1."""
     sums_across_ranks = True
     """Whether `loss` shares its statistics with the other ranks of torch's process group, if there is one."""
+    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(torch.matmul)
 
     def __init__(self, in_features: int, n_classes: int, n_components: int = 1) -> None:
         super().__init__()
@@ -79,7 +81,9 @@ class SoftMMPHead(Head):
             variances = self.log_variances.exp() + VARIANCE_FLOOR
             coefficients = diagonal_coefficients(self.logits, anchors[..., None, :] + self.offsets, variances)
             lifted = torch.cat([z * z, z, torch.ones_like(z[..., :1])], dim=-1)
-            terms = (lifted @ coefficients.flatten(-3, -2).mT).unflatten(-1, self.logits.shape[-2:])
+            terms = self.product(lifted, coefficients.flatten(-3, -2).mT).unflatten(
+                -1, self.logits.shape[-2:]
+            )
             log_density = terms[..., 0] if terms.shape[-1] == 1 else terms.logsumexp(-1)
             # Measured from the peak of a standard normal density, so that β turns the score about it.
             return self.pseudo.score(log_density + z.shape[-1] / 2 * math.log(2 * math.pi))

@@ -9,6 +9,10 @@ CPU_TILE = 2**22
 """Floats in a tile: few enough that the steps after a product find its result in the cache."""
 ACCELERATOR_TILE = 2**27
 """Floats in a tile: enough that kernel launches do not matter."""
+BLOCK_ROWS = 2048
+"""The most samples that a chain answers at a time, on a CPU."""
+PART_VALUES = 2**24
+"""A statistic of the data that needs no more is taken from so many of its values."""
 
 
 def tile_shape(samples: int, floats_per_sample: int, device: torch.device) -> tuple[int, int]:
@@ -18,6 +22,11 @@ def tile_shape(samples: int, floats_per_sample: int, device: torch.device) -> tu
     width = max(1, -(-samples // max(1, pieces)))
     height = max(1, budget // (floats_per_sample * width))
     return max(1, height - height % 2), width  # Threads share a tile by problems, so best evenly.
+
+
+def part_size(columns: int, values: int = PART_VALUES) -> int:
+    """How many rows of so many columns make a part."""
+    return max(1, values // columns)
 
 
 def slices(total: int, step: int) -> list[slice]:

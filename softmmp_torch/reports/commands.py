@@ -128,9 +128,7 @@ def compare(arguments: Namespace) -> int:
         else:
             with replacing(out, "w", encoding="utf-8", newline="") as file:
                 (runs.write_csv if out.suffix.lower() == ".csv" else runs.write_markdown)(file)
-    for caption, table in runs.tables().items():
-        print(caption, end="")
-        terminal.print_table(list(table), table.to_numpy(), left=len(runs.names))
+    runs.print()
     return 0
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.special import ndtri, stdtrit
 
 from softmmp_torch.data.labels import natural_order
-from softmmp_torch.reports.terminal import CsvFile, as_text, printable
+from softmmp_torch.reports.terminal import CsvFile, as_text, print_table, printable
 from softmmp_torch.storage.archive import read_archive
 from softmmp_torch.storage.folders import (
     BUDGETS,
@@ -149,6 +149,11 @@ class Comparison:
         if (has_any := (paired != "-").any(axis=1)).any():
             tables[f"\n{PAIRING}\n\n"] = self.settings.join(paired)[has_any]
         return tables
+
+    def print(self) -> None:
+        for caption, table in self.tables().items():
+            print(caption, end="")
+            print_table(list(table), table.to_numpy(), left=len(self.names))
 
     def write_markdown(self, file: IO[str]) -> None:
         for caption, table in self.tables().items():

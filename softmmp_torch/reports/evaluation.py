@@ -18,13 +18,14 @@ from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.layout import Layout
-from softmmp_torch.features.tables.encoder import BadCells
+from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.reports.measures import Measures
 from softmmp_torch.reports.rejection import Rejection, warn_of_drift
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.predictor import Explanation
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
+SHOWN_COLUMNS, MAX_COLUMNS_WEIGHED = 5, 2000
 HIDDEN_RATIO = 2
 """A class is warned of if it is surely wrong this many times as often as the average."""
 
@@ -71,6 +72,20 @@ class Evaluation:
         """The indices of the wrong samples, the most confident first."""
         wrong = np.flatnonzero(self.truth != self.predicted)
         return wrong[np.argsort(-self.confidence[wrong], kind="stable")]
+
+    @cached_property
+    def mistaken_values(self) -> pd.DataFrame:
+        """For each of the `mistakes` on a table, its cells in the columns that mattered most."""
+        encoder, table = self.model.encoder_, pd.DataFrame(index=range(len(self.mistakes)))
+        if not (
+            isinstance(encoder, TableEncoder) and len(table) and len(encoder.columns_) <= MAX_COLUMNS_WEIGHED
+        ):
+            return table
+        cells = encoder.cells(self.samples[self.mistakes].x)
+        if cells.shape[1] > SHOWN_COLUMNS:
+            weightiest = self.model.column_importance(self.samples.x).index
+            cells = cells[weightiest[weightiest.isin(cells.columns)][:SHOWN_COLUMNS]]
+        return cells.set_axis(table.index)
 
     @cached_property
     def confusion(self) -> np.ndarray:

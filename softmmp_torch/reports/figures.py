@@ -53,21 +53,39 @@ def of_evaluation(evaluation: Evaluation, model: Classifier) -> dict[str, Figure
     }
 
 
-def of_code(matrices: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Figure]:
-    """The code, its distances (Eq. 20) and its bits' joint error rates (Eq. 21)."""
+def of_code(
+    matrices: Mapping[str, Any], model: Any, evaluation: Evaluation | None = None
+) -> dict[str, Figure]:
+    """The code, its distances (Eq. 20) beside any confusions, and its bits' joint error rates (Eq. 21)."""
     if not matrices:
         return {}
     code, distances, errors = (
         matrices[n].cpu().numpy() for n in ("code", "code_distances", "bit_error_correlations")
     )
-    pictures = {}
-    pictures["code"], axes = _matrix(
-        code, "Code (dark is +1)", numbers=False, cmap="Greys", vmin=-1.2, vmax=1.4
+    pictures, classes, flipped = (
+        {},
+        model.classes_.astype(str).tolist(),
+        np.argwhere(code != model.first_code_),
     )
+    title = (
+        f"Code (dark is +1); {len(flipped) or 'no'} bits flipped{', marked in red' if len(flipped) else ''}"
+    )
+    pictures["code"], axes = _matrix(code, title, numbers=False, cmap="Greys", vmin=-1.2, vmax=1.4)
+    axes.scatter(flipped[:, 1], flipped[:, 0], s=min(30, 2e4 / code.size), color="red")
     _name_ticks(axes, classes, None)
     axes.set(xlabel="bit", ylabel="class")
-    pictures["code_distances"], axes = _matrix(distances, "Hamming distances between codewords", cmap="Blues")
+    figure, axes = _matrix(
+        distances, "Hamming distances between codewords", across=1 + bool(evaluation), cmap="Blues"
+    )
     _name_ticks(axes, classes, classes)
+    if evaluation:
+        order = [evaluation.classes.index(label) for label in classes]
+        confused = evaluation.confusion[np.ix_(order, order)] * (1 - np.eye(len(order)))
+        _, axes = _matrix(
+            confused + confused.T, "Samples confused, either way", beside=figure, cmap="Oranges"
+        )
+        _name_ticks(axes, classes, classes)
+    pictures["code_distances"] = figure
     pictures["bit_error_correlations"], axes = _matrix(
         errors, "Samples on which both bits err (%)", numbers=False, cmap="Oranges", vmin=0
     )
@@ -91,6 +109,7 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
             right.plot(column["iteration"], 100 * column[name], marker=".", label=label)
     right.axvline(kept, color="grey", linestyle=":", label="kept")
     right.set(xlabel="iteration", title="Error (%)")
+    _fit_to_later_points(right)
     right.legend()
     return figure
 
@@ -113,6 +132,7 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
         major_formatter="{x:g}", major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=""
     )
     grid[1, 0].set(ylabel="validation error (%)")
+    _fit_to_later_points(grid[1, 0])
     names = [" " + _legible(name)[:60] for name, _ in rows]
     legend = figure.legend(
         list(lines.values()), names, loc="outside lower center", ncols=4 if max(map(len, names)) < 25 else 2
@@ -120,6 +140,15 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _fit_to_later_points(axes: Axes) -> None:
+    """Let the curves enter from above if they start at chance, which would flatten all that follows."""
+    curves = [np.asarray(line.get_ydata(), float) for line in axes.lines if line.get_label() != "kept"]
+    later = pd.Series([value for curve in curves for value in curve[1:]]).dropna()
+    if len(later) and (first := np.nanmax([curve[0] for curve in curves])) > 2 * later.max():
+        axes.set_ylim(0, max(1.3 * later.max(), 0.1))
+        axes.text(0.06, 0.97, f"from {first:.0f}%", transform=axes.transAxes, va="top", color="grey")
 
 
 def of_columns(importance: Mapping[str, float]) -> Figure:
@@ -180,10 +209,15 @@ def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
             title = caption.replace(" → ", "\n→ ") if two_lines else caption
             axes.set_title(title, fontsize=8 if two_lines else 9, parse_math=False)
     else:
-        figure = Figure(figsize=(7, 0.8 + 0.22 * len(worst)))
+        figure, values = Figure(figsize=(10, 0.8 + 0.22 * len(worst))), evaluation.mistaken_values
+        shown = (
+            values.astype(str)
+            if values.shape[1] == 1
+            else values.apply(lambda c: f"{c.name}=" + c.astype(str))
+        )
         lines = (
-            f"{_legible(Path(evaluation.samples.names[i]).name)}   {c}"
-            for i, c in zip(worst, captions, strict=True)
+            _legible(_cut(f"{Path(evaluation.samples.names[i]).name}   {c}   {', '.join(row)}", 135))
+            for i, c, row in zip(worst, captions, shown.fillna("").to_numpy(), strict=False)
         )
         figure.text(
             0.04,
@@ -210,10 +244,18 @@ def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
     axes.imshow(np.asarray(picture), cmap=cmap, extent=extent)
 
 
-def _matrix(values: np.ndarray, title: str, numbers: bool = True, **style: Any) -> tuple[Figure, Axes]:
+def _matrix(
+    values: np.ndarray,
+    title: str,
+    numbers: bool = True,
+    across: int = 1,
+    beside: Figure | None = None,
+    **style: Any,
+) -> tuple[Figure, Axes]:
+    """In a new figure with room for `across` matrices, or in the second place of `beside`."""
     side = float(np.clip(0.3 * len(values) + 2, 4.5, 9))
-    figure = Figure(figsize=(side + 0.5, side), layout="constrained")
-    axes = figure.subplots()
+    figure = beside or Figure(figsize=(across * (side + 0.5), side), layout="constrained")
+    axes = figure.add_subplot(1, 2, 2) if beside else figure.add_subplot(1, across, 1)
     image = axes.imshow(values, aspect="auto", **style)
     axes.set_title(title)
     for axis in axes.xaxis, axes.yaxis:
@@ -239,7 +281,12 @@ def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) 
 
 def _short(label: str) -> str:
     label = _legible(label)
-    return label if len(label) <= 16 else label[:15] + "…"
+    return _cut(label, 16)
+
+
+def _cut(text: str, most: int) -> str:
+    text = text.replace("\n", " ")
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def _legible(text: str) -> str:

@@ -137,10 +137,11 @@ class PredictionWriter:
 
 
 def write_mistakes(evaluation: Evaluation, path: Path) -> None:
-    """Write every wrong sample, the most confident first."""
+    """Write every wrong sample, the most confident first. A table's row has the values that mattered."""
     columns = evaluation.samples.names, evaluation.truth, evaluation.predicted, evaluation.confidence
     table = pd.DataFrame(dict(zip(["input", "true", "label", "confidence"], columns, strict=True)))
-    _write_table(table.iloc[evaluation.mistakes], path)
+    values = evaluation.mistaken_values.rename(columns=lambda n: as_text(f"input_{n}" if n in table else n))
+    _write_table(pd.concat([table.iloc[evaluation.mistakes].reset_index(drop=True), values], axis=1), path)
 
 
 def write_held_out(model: Classifier, names: np.ndarray, path: Path) -> None:
@@ -157,6 +158,8 @@ def write_history(model: Classifier, path: Path) -> None:
 
 
 def _write_table(table: pd.DataFrame, path: Path) -> None:
-    texts = {name: table[name].astype(str).map(as_text) for name in table.select_dtypes(exclude="number")}
+    table = table.apply(
+        lambda c: c if c.dtype.kind in "iuf" else c.astype(object).map(lambda v: as_text(str(v)), "ignore")
+    )
     with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        table.assign(**texts).to_csv(CsvFile(file), index=False, lineterminator="\r\n")
+        table.to_csv(CsvFile(file), index=False, lineterminator="\r\n")

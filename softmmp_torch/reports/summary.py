@@ -5,16 +5,19 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from softmmp_torch.data.samples import Samples
 from softmmp_torch.devices import resolve_device
-from softmmp_torch.reports.evaluation import Evaluation
+from softmmp_torch.ecoc.classifier import ECOCClassifier
+from softmmp_torch.nn.codes import pair_distances
+from softmmp_torch.reports.evaluation import MAX_COLUMNS_WEIGHED, Evaluation
 from softmmp_torch.reports.measures import measure_name, validation_measures
 from softmmp_torch.reports.terminal import percent, printable
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
 
-MAX_COLUMNS_WEIGHED = 2000
 KEPT_START = """\
                Training did not improve on its start, so the optimizer made no difference to this model.
                To compare optimizers, add experiment=optimizer_study."""
@@ -42,6 +45,8 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "val_error_uncalibrated": validated and kept["error/val"],
         "val_log_loss_uncalibrated": model.validation_ and float(model.validation_.log_losses[0]),
         "accepted": tested.selection() if tested and tested.policy else None,
+        "val_error_start": validated and model.history_[0]["error/val"],
+        "code": _code_changes(model) if isinstance(model, ECOCClassifier) else None,
         "objective": model.history_[-1]["objective/mean"],
         "objective_start": model.history_[0]["objective/mean"],
         "objective_kept": kept["objective/mean"],
@@ -57,6 +62,23 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "structure": model.structure_,
         "columns": model.column_importance(train.x).to_dict() if has_few_columns else None,
     }
+
+
+def _code_changes(model: ECOCClassifier) -> dict[str, int]:
+    first, last = model.first_code_, model.code_
+    before, after = (int(pair_distances(torch.tensor(code).float()).min()) for code in (first, last))
+    return {
+        "bits": last.shape[1],
+        "flips": int((first != last).sum()),
+        "least_distance_start": before,
+        "least_distance": after,
+    }
+
+
+def summarise_job(title: str, m: dict[str, Any]) -> str:
+    """The one line of a run in a sweep. Its log has the whole summary."""
+    errors = f"validation error {percent(m['val_error'])}, test error {percent(m['test_error'])}"
+    return f"{printable(title)}  {errors}, {m['fit_seconds']:.1f} s"
 
 
 def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
@@ -95,6 +117,17 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
     )
     if m["best_iteration"] == 0 < m["iterations"]:
         lines.append(KEPT_START)
+    elif m["best_iteration"] and m["val_error"] is not None:
+        start, end = m["val_error_start"], m["val_error_uncalibrated"]
+        lines.append(
+            f"  Training     {config['optimizer']['name']} took the validation error from {percent(start)} "
+            f"to {percent(end)} ({100 * (end - start):+.2f} points)"
+        )
+    if code := m["code"]:
+        lines.append(
+            f"  Code         {code['bits']} bits a class; {code['flips'] or 'none'} flipped; least distance "
+            f"{code['least_distance_start']} before, {code['least_distance']} after"
+        )
     if weightiest := [
         f"{printable(c)} ({share:.0%})" for c, share in (m["columns"] or {}).items() if share >= 0.005
     ]:

@@ -27,7 +27,9 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from softmmp_torch.reports.comparison import Comparison
 from softmmp_torch.runs.config import resolve
+from softmmp_torch.runs.logs import without_repeats
 from softmmp_torch.runs.training import resume_run, start_run
 from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
@@ -88,18 +90,8 @@ def show(request: Request, part: str, multirun: bool) -> None:
     """Print what each job would use. `part` is "job", "hydra" or "all"."""
     with _application(request) as hydra:
         own, jobs = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra, [request.overrides]
-        if multirun or own.mode == RunMode.MULTIRUN:
-            swept = [f"{name}={values}" for name, values in (own.sweeper.get("params") or {}).items()]
-            parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
-            if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
-                raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
-            choices = {
-                (key := each.get_key_element()): [f"{key}={value}" for value in each.sweep_string_iterator()]
-                if each.is_sweep_override()
-                else [str(each.input_line)]
-                for each in parsed
-            }
-            jobs = list(map(list, itertools.product(*choices.values())))
+        if (multirun or own.mode == RunMode.MULTIRUN) and not (jobs := _jobs(hydra, request)):
+            raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
         documents = []
         for overrides in jobs:
             composed = _compose(hydra, request, overrides)
@@ -119,6 +111,22 @@ def inform(request: Request, topic: str) -> None:
         hydra.show_info(topic, request.config_name, request.overrides)
 
 
+def _jobs(hydra: Hydra, request: Request) -> list[list[str]]:
+    """The overrides of each job of a grid; or none, if some values are drawn from a range."""
+    sweeper = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra.sweeper
+    swept = [f"{name}={values}" for name, values in (sweeper.get("params") or {}).items()]
+    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
+    if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
+        return []
+    choices = {
+        (key := each.get_key_element()): [f"{key}={value}" for value in each.sweep_string_iterator()]
+        if each.is_sweep_override()
+        else [str(each.input_line)]
+        for each in parsed
+    }
+    return list(map(list, itertools.product(*choices.values())))
+
+
 def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
     terminal = sys.stderr
 
@@ -132,9 +140,11 @@ def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
 
 
 def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None:
-    job = partial(_sweep_job, request, folder.absolute(), resuming)
-    with folders.locked(folder):
+    with folders.locked(folder), without_repeats():
         try:
+            sweeper = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra.sweeper
+            count = len(_jobs(hydra, request)) if sweeper._target_.endswith("BasicSweeper") else None
+            job = partial(_sweep_job, request, folder.absolute(), resuming, count)
             hydra.multirun(request.config_name, job, [*request.overrides, _folder("sweep", folder)])
             # A sweeper that draws its values may not have come back to the job that was interrupted.
             for left in folder.glob(f"*/{folders.CHECKPOINT_NAME}"):
@@ -145,15 +155,21 @@ def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None
         except (HydraException, OmegaConfBaseException):
             folders.free_if_unused(folder, keep_folder=False)
             raise
-    print(f"The sweep is done. To see its runs side by side: softmmp compare {shlex.quote(str(folder))}")
+    print("\nThe sweep is done.")
+    Comparison([folder]).print()
+    place = shlex.quote(str(folder))
+    print(f"\nFor its curves: softmmp compare {place} --out curves.png, or tensorboard --logdir {place}")
 
 
-def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConfig) -> float | None:
+def _sweep_job(
+    request: Request, sweep: Path, resuming: bool, count: int | None, composed: DictConfig
+) -> float | None:
     """Returns the validation loss, for the sweeper to minimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
+    varied = [override for override in hydra.overrides.task if override not in request.overrides]
+    title = " ".join([f"{hydra.job.num + 1} of {count}:" if count else f"{hydra.job.num + 1}:", *varied])
     if hydra.sweep.subdir == AUTOMATIC_FOLDER:
-        varied = [override for override in hydra.overrides.task if override not in request.overrides]
         name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
         folder = sweep / (
             name if len(name) <= 100 else name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
@@ -161,8 +177,8 @@ def _sweep_job(request: Request, sweep: Path, resuming: bool, composed: DictConf
     if (folder / folders.CONFIG_NAME).exists():
         if not resuming:
             raise ValueError(f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each.")
-        return resume_run(folder)
-    return start_run(_plain(composed, request), folder, in_sweep=True)
+        return resume_run(folder, title)
+    return start_run(_plain(composed, request), folder, title)
 
 
 def _chosen(out: Path | None, of_hydra: str, key: str, request: Request) -> Path | None:

@@ -42,6 +42,25 @@ def warnings_logged() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Let the present handlers show each message once. A sweep's runs all say the same of their data."""
+    seen, handlers = set[str](), list(logging.getLogger("softmmp_torch").handlers)
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.getMessage() in seen and record.levelno < logging.ERROR
+        seen.add(record.getMessage())
+        return not is_repeat
+
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
+
+
 class _LogFile(logging.FileHandler):
     """A log that loses its lines quietly on a full disk. The run's next write fails too, and says why."""
 

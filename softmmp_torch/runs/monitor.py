@@ -130,10 +130,9 @@ class Monitor:
             folder = "" if progress.steps.stop == progress.iteration else "batches"
             self._board(folder, progress.steps.start).log_curves(progress.generations, progress.steps.start)
         self._board("", progress.iteration).log_scalars(scalars, progress.iteration)
-        if progress.iteration == 0 or progress.last:
-            self.code_pictures = figures.of_code(progress.matrices, list(map(str, self.model.classes_)))
+        self.matrices = progress.matrices
         if progress.iteration == 0 and not progress.last:  # The last go with the run's other pictures.
-            for name, figure in self.code_pictures.items():
+            for name, figure in figures.of_code(progress.matrices, self.model).items():
                 self.board.log_picture(name, figures.render(figure), 0)
         self._checkpoint(progress.checkpoint)
 

@@ -9,7 +9,7 @@ from softmmp_torch.reports import figures
 from softmmp_torch.reports.evaluation import evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
 from softmmp_torch.reports.rejection import Rejection, check_flags
-from softmmp_torch.reports.summary import run_metrics, summarise, warn_of_failure
+from softmmp_torch.reports.summary import run_metrics, summarise, summarise_job, warn_of_failure
 from softmmp_torch.reports.terminal import print_selection
 from softmmp_torch.runs import torchrun
 from softmmp_torch.runs.config import build_classifier, resolve, run_facts
@@ -40,25 +40,25 @@ from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 log = logging.getLogger(__name__)
 
 
-def start_run(config: Config, out: Path | None, in_sweep: bool = False) -> float | None:
-    """Returns the validation loss, if the run has one."""
+def start_run(config: Config, out: Path | None, job: str | None = None) -> float | None:
+    """Returns the validation loss, if the run has one. In a sweep it prints one line, titled `job`."""
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = claim(out, title)
     try:
         with locked(folder):
             claim(folder, title)  # Another run may have come and gone since.
-            _run_logged(config, folder, log_file(folder / LOG_NAME))
+            _run_logged(config, folder, job)
     except FolderTaken:
         raise
     except (ValueError, OSError):
-        if not in_sweep:
+        if not job:
             free_if_unused(folder, keep_folder=existed)
         raise
     return _sweep_value(folder)
 
 
-def resume_run(folder: Path) -> float | None:
+def resume_run(folder: Path, job: str | None = None) -> float | None:
     config = read_config(folder)
     with locked(folder):
         if (folder / METRICS_NAME).exists():
@@ -66,7 +66,7 @@ def resume_run(folder: Path) -> float | None:
         else:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
-            _run_logged(config, folder, log_file(folder / LOG_NAME))
+            _run_logged(config, folder, job)
     return _sweep_value(folder)
 
 
@@ -75,10 +75,10 @@ def _sweep_value(folder: Path) -> float | None:
     return metrics.get("val_loss", metrics["val_error"])
 
 
-def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
-    with logging_to(handler, logging.DEBUG):
+def _run_logged(config: Config, folder: Path, job: str | None) -> None:
+    with logging_to(log_file(folder / LOG_NAME), logging.DEBUG):
         try:
-            _run(config, folder)
+            _run(config, folder, job)
         except KeyboardInterrupt:
             log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
@@ -90,7 +90,7 @@ def _run_logged(config: Config, folder: Path, handler: logging.Handler) -> None:
             raise
 
 
-def _run(config: Config, folder: Path) -> None:
+def _run(config: Config, folder: Path, job: str | None) -> None:
     config = resolve(config)
     model = build_classifier(config)
     check_flags(config.get("rejection", {}))
@@ -117,11 +117,12 @@ def _run(config: Config, folder: Path) -> None:
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = run_metrics(model, train, tested) | of_run
-        pictures = figures.of_evaluation(tested or evaluate(model, train), model)
+        pictures = figures.of_evaluation(shown := tested or evaluate(model, train), model)
+        pictures |= figures.of_code(monitor.matrices, model, shown)
         if metrics["columns"]:
             pictures["columns"] = figures.of_columns(metrics["columns"])
         pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
-        for name, png in figures.save_all(pictures | monitor.code_pictures, folder / "figures").items():
+        for name, png in figures.save_all(pictures, folder / "figures").items():
             monitor.board.log_picture(name, png, model.n_iter_)
         monitor.board.log_curves({"metric/val": model.metric_history_})
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
@@ -137,8 +138,8 @@ def _run(config: Config, folder: Path) -> None:
     (folder / CHECKPOINT_NAME).unlink()
     summary = summarise(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
-    print(summary, flush=True)
-    if metrics["accepted"]:
+    print(summarise_job(job, metrics) if job else summary, flush=True)
+    if metrics["accepted"] and not job:
         print("\nOn the test samples:")
         print_selection(metrics["accepted"])
     if tested:

@@ -25,7 +25,7 @@ from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer, make_start
 from softmmp_torch.training.distillation import Size
 from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.rounds import trial
+from softmmp_torch.training.racing import contenders, trial
 
 TRIAL_STEPS = 20
 MAX_FULL = 64
@@ -174,7 +174,7 @@ class SoftMMPClassifier(Classifier):
             before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)
             return before - 2 * max(0, before - after)
 
-        return min(starts, key=lambda pair: tried(*pair)) if len(starts) > 1 else starts[0]
+        return contenders(starts, lambda pair: tried(*pair))[0]
 
     def _start_of(self, search: StructureSearch, log_priors: Tensor) -> dict[str, Tensor]:
         folds, chosen = search.folds, search.best()

@@ -45,7 +45,7 @@ class Mixtures:
 class ClassSamples:
     """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
 
-    def __init__(self, folds: Folds, generator: torch.Generator) -> None:
+    def __init__(self, folds: Folds, generator: torch.Generator, rotate: bool = True) -> None:
         _, augmentations, samples, _ = folds.x.shape
         self.x = folds.x.flatten(0, 2)
         labels = folds.labels.repeat(augmentations)
@@ -61,7 +61,9 @@ class ClassSamples:
         firsts = len(labels) * torch.arange(folds.n_folds, device=labels.device)
         self.indices = (firsts[:, None, None] + indices).flatten(0, 1)
         self.n_classes = folds.n_classes
+        self.frames = self._principal_frames() if rotate else Frames.none(len(self.indices), self.x)
 
+    def _principal_frames(self) -> Frames:
         centres, axes = [], []
         for batch in self._batches(range(len(self.indices)), self.x.shape[1]):
             x, weights = self.x[self.indices[batch]], self.weights[batch, :, None]
@@ -69,7 +71,7 @@ class ClassSamples:
             centred = x - centre[:, None]
             centres.append(centre)
             axes.append(eigh((centred * weights).mT @ centred)[1])
-        self.frames = Frames(torch.cat(centres), distributed.broadcast(torch.cat(axes))[:, None])
+        return Frames(torch.cat(centres), distributed.broadcast(torch.cat(axes))[:, None])
 
     def fit(
         self, folds: range, counts: Tensor, restarts: int, full: bool, generator: torch.Generator
@@ -100,8 +102,10 @@ class ClassSamples:
         )
 
     def _rotated(self, batch: slice) -> Tensor:
-        frames = self.frames[batch]
-        return frames.axes[:, 0].mT @ (self.x[self.indices[batch]] - frames.centres[:, None]).mT
+        frames, x = self.frames[batch], self.x[self.indices[batch]]
+        return (
+            frames.axes[:, 0].mT @ (x - frames.centres[:, None]).mT if frames.rotates else x.mT.contiguous()
+        )
 
     def _batches(self, problems: range, floats_per_sample: int) -> Iterator[slice]:
         step = max(1, BATCH_FLOATS // (floats_per_sample * self.indices.shape[1]))

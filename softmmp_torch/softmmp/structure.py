@@ -1,7 +1,9 @@
 """Choose the map and the mixtures' structure by how well their EM fits classify held-out samples."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 import torch
@@ -12,7 +14,7 @@ from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
-from softmmp_torch.training.rounds import FINALIST_RATIO, finalists, has_many_samples
+from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 ABANDON_RATIO = 2.0
@@ -64,7 +66,14 @@ class StructureSearch:
     ) -> None:
         self.request, self.candidate = request, candidate
         self.log_priors, self.generator = log_priors, generator
-        self.folds, self.samples = candidate.folds, ClassSamples(candidate.folds, generator)
+        # Full covariances and AutoClass's priors are worked out in each class's own frame.
+        is_plain = (
+            request.covariance != "full"
+            and request.n_components != "autoclass"
+            and candidate.folds.n_folds > 1
+        )
+        rotate = not (is_plain and candidate.maps[0].ALIGNS_AXES)
+        self.folds, self.samples = candidate.folds, ClassSamples(candidate.folds, generator, rotate)
         self.features, self.sizes = self.folds.x.shape[-1], self.folds.labels.bincount()
         self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
         count, full = request.n_components, request.covariance == "full"
@@ -138,23 +147,25 @@ class StructureSearch:
 def find_finalists(
     request: StructureSettings, candidates: list[FoldMaps], log_priors: Tensor, generator: torch.Generator
 ) -> list[StructureSearch]:
-    """The best map with its structure; and a second, if training may well reverse their order.
+    """The best map with its structure; and others, if training may well reverse their order.
 
     Every map is tried with the simplest mixtures. The best go on to more components, and so does
     the plain one, which may need them most.
     """
     searches = [StructureSearch(request, candidate, log_priors, generator) for candidate in candidates]
-    places = 2 if has_many_samples(searches[0].folds) else 1
 
-    def leaders() -> list[StructureSearch]:
-        ranked = sorted(searches, key=lambda search: search.score)
-        return [search for search in ranked[:places] if search.score <= FINALIST_RATIO * ranked[0].score]
+    def gain_by_components(rival: StructureSearch, leader: StructureSearch) -> float:
+        # In many features, the mixed map holds all that the plain one does, and is no more costly.
+        if rival is searches[0] and rival.features <= MAX_AUTO_FULL_FEATURES:
+            return math.inf
+        return MARGIN if has_many_samples(rival.folds) else 1
 
-    # In many features, the mixed map holds all that the plain one does, and is no more costly.
-    outsiders = searches[:1] if searches[0].features <= MAX_AUTO_FULL_FEATURES else []
-    for search in dict.fromkeys([*leaders(), *outsiders]):
-        search.add_components(rival=leaders()[0].score)
-    return [searches[place] for place in finalists(candidates, [search.score for search in searches])]
+    semifinalists = contenders(searches, attrgetter("score"), gain_by_components)
+    for search in semifinalists:
+        search.add_components(rival=min(each.score for each in semifinalists))
+    return contenders(
+        semifinalists, attrgetter("score"), lambda a, b: gain_by_training(a.candidate, b.candidate)
+    )
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:

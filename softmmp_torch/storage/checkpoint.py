@@ -149,9 +149,9 @@ class Checkpoint:
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
         for fold, each in enumerate(chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
-        scaled = first.scaling.in_blocks(chosen.data.features[0])
-        mixture = torch.randn(scaled.shape[1], generator=torch.Generator().manual_seed(0)).to(scaled)
-        sketch = scaled @ mixture * (10 / len(mixture) ** 0.5)
+        sketch = torch.cat(
+            [_sketch(first.scaling.in_blocks(chosen.data.features[0, rows])) for rows in chosen.data.blocks()]
+        )
         return replace(self.checked_against(sketches={"features": sketch}), network_map={}, setup=tensors)
 
     def with_rounds(self, rounds: Tensors) -> Self:
@@ -161,6 +161,11 @@ class Checkpoint:
             if abs(then - now) > ERROR_TOLERANCE:
                 raise ValueError(CHANGED.format("data", ""))
         return replace(self, rounds=rounds)
+
+
+def _sketch(scaled: Tensor) -> Tensor:
+    mixture = torch.randn(scaled.shape[1], generator=torch.Generator().manual_seed(0)).to(scaled)
+    return scaled @ mixture * (10 / len(mixture) ** 0.5)
 
 
 def read_checkpoint(path: Path) -> tuple[Checkpoint, float]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.features.cache import weights_digest
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.category import Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
@@ -56,6 +57,11 @@ class TextOfVersion3(Text):
     """Version 3's digest covers the pooler. A random one, whose biases are all 0, leaves nothing to check."""
 
     NAME = "text of version 3"
+
+    @property
+    def roles(self) -> list[Role]:
+        """Its n-grams were scaled as an embedding is."""
+        return [Role.EMBEDDING] * self.dimensions
 
     def was_trained_on(self, network: Any, digest: str) -> bool:
         biases = [

@@ -25,7 +25,7 @@ from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.batches import OneCycleAdam, shuffled
 from softmmp_torch.maps.pca import PlainMap, Projection, normalised
 from softmmp_torch.states import Tensors, count_numbers
-from softmmp_torch.training.rounds import race
+from softmmp_torch.training.racing import contenders
 from softmmp_torch.training.transfer import TransferSet
 
 NETWORK_SHARE = 0.75
@@ -157,7 +157,7 @@ class Distillation:
             self._train(student, int(TRIAL_SHARE * self.steps))
             return self._validate(student)["brier/val"]
 
-        size = race(sizes, [tried]) if self.data.folds.n_folds > 1 else sizes[len(sizes) // 2]
+        size = contenders(sizes, tried)[0] if self.data.folds.n_folds > 1 else sizes[len(sizes) // 2]
         student = Student(self, size)
         report(0, self.steps, before := self._validate(student))
         after = self._train(student, self.steps, report)

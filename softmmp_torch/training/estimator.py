@@ -33,13 +33,14 @@ from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
-from softmmp_torch.maps.registry import MAPS, fit_maps
+from softmmp_torch.maps.registry import MAPS
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.checkpoint import Checkpoint, Setup
 from softmmp_torch.training.distillation import Distillation, Size, affordable_sizes, warn_of_small_classes
 from softmmp_torch.training.predictor import Predictor
+from softmmp_torch.training.racing import fit_maps
 from softmmp_torch.training.rounds import Budget, Progress, Schedule, Trainer, train
 from softmmp_torch.training.transfer import make_teacher, make_transfer_set
 from softmmp_torch.training.validation import assemble, calibrate, record
@@ -428,7 +429,7 @@ class Classifier(Predictor, abc.ABC):
             self.validation_ = record(chain, unseen, fresh=False)
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
-        self.drift_reference_ = fit_drift_reference(chain.watched(examples.as_fresh), examples)
+        self.drift_reference_ = fit_drift_reference(examples, chain.watched)
         self.distillation_ = setup.distillation and setup.distillation | {"parameters": count_numbers(chain)}
         return chain
 

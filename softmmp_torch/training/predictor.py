@@ -35,11 +35,11 @@ from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.maps.base import Map
+from softmmp_torch.nn.tiling import BLOCK_ROWS
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
 
-BLOCK_ROWS = 2048
 MAX_SHUFFLED_ROWS, MAX_PREDICTIONS = 1000, 20_000
 """The most rows that measure a column's importance, and the most predictions for all the columns."""
 
@@ -215,7 +215,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
             offsets, _ = tune_offsets(accuracy, chain.decision(scores), before, data.weights, 0)
             chain.decision = chain.decision.replace(offsets=offsets)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
-        model.drift_reference_ = fit_drift_reference(chain.watched(data.features[0]), data)
+        model.drift_reference_ = fit_drift_reference(data, chain.watched)
         return model
 
     @default_torch_state()

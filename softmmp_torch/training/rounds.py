@@ -5,9 +5,9 @@ holds all there is to know, and a resumed run repeats an unbroken one bit for bi
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,18 +15,12 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, error_rate
 from softmmp_torch.devices import seeded
-from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.states import flatten, unflatten
 
-T = TypeVar("T")
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
-MIN_SAMPLES_FOR_TRIALS = 3000
-"""With this many samples, copies included, training gains enough to change which start is best."""
-FINALIST_RATIO = 1.25
-"""A map whose start is within this factor of the best may yet overtake it."""
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 SPENT = "evaluations", "seconds"
 
@@ -181,35 +175,6 @@ def train(
         started, every = time.perf_counter(), schedule.check_every
         until = min(every * (1 + done // every), total)
         state, done = trainer.advance(state, review, generator, done, until, total), until
-
-
-def has_many_samples(folds: Folds) -> bool:
-    return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
-
-
-def finalists(candidates: list[FoldMaps], scores: list[float]) -> list[int]:
-    """The place of the map that validates best; and of a rival, if training may reverse their order.
-
-    A map that has learned to separate the classes leads early, and leaves training little to gain. Any other
-    gains about as much as the rest, so its lead holds.
-    """
-    best, *others = sorted(range(len(scores)), key=scores.__getitem__)
-    separates = [each.maps[0].SEPARATES_CLASSES for each in candidates]
-    rivals = [p for p in others if not separates[p] and scores[p] <= FINALIST_RATIO * scores[best]]
-    return [best, *rivals[:1]] if separates[best] and has_many_samples(candidates[best].folds) else [best]
-
-
-def race(entrants: Sequence[T], trials: Sequence[Callable[[T], float]]) -> T:
-    return min(entrants, key=trials[0]) if len(entrants) > 1 else entrants[0]
-
-
-def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
-    """The validation score before and after one round."""
-    state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
-    before = trainer.review(state, generator)
-    after = trainer.review(trainer.advance(state, before, generator, 0, iterations, iterations), generator)
-    first, second = (folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after))
-    return first, second
 
 
 def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:

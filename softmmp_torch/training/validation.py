@@ -1,14 +1,14 @@
 """What the held-out samples decide: the calibration, the label's rule, familiarity's scale and the record."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.folds import assign_folds, resample
+from softmmp_torch.data.folds import assign_folds, first_part, resample, stratified_order
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision, log_loss
@@ -26,6 +26,7 @@ from softmmp_torch.decisions.metrics import METRICS, Metric, tune_offsets
 from softmmp_torch.linalg import class_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import fit_scaling
+from softmmp_torch.nn.tiling import BLOCK_ROWS
 
 MIN_AXES, SAMPLES_PER_AXIS = 16, 8
 """Familiarity takes so few axes that all folds find about the same ones."""
@@ -77,13 +78,14 @@ def assemble(
 
     def geometry(fold: int) -> Geometry:
         own = order[parts[order] != fold]
-        scaling = fit_scaling(x[own], labels[own], fitted.data.shared_units, roles)
-        return fit_geometry(x[own], labels[own], scaling, roles, folds.n_classes, size)
+        some = x[own := first_part(own[stratified_order(labels[own])], x.shape[1], folds.n_classes)]
+        scaling = fit_scaling(some, labels[own], fitted.data.shared_units, roles)
+        return fit_geometry(some, labels[own], scaling, roles, folds.n_classes, size)
 
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
     if folds.n_folds == 1:
         unseen = (parts == shipped) | (parts != shipped).all()
-        measures = _measure(chain.geometry, data.as_fresh[unseen], labels[unseen])
+        measures = _measure(chain.geometry, data, unseen, labels[unseen])
         chain.familiarity = fit_familiarity(measures[resample(data.weights[unseen])])
         return chain.cpu(), None
 
@@ -91,7 +93,7 @@ def assemble(
     by_fold = scores.argmax(1).split(parts[folds.held_out].bincount()[1:].tolist())
     for fold, classes in enumerate(by_fold, start=1):
         own = chain.geometry if fold == shipped else geometry(fold)
-        measured.append(_measure(own, data.as_fresh[parts == fold], classes.to(x.device)))
+        measured.append(_measure(own, data, parts == fold, classes.to(x.device)))
     measures = torch.cat(measured).cpu()
     held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
     once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
@@ -106,7 +108,7 @@ def held_out_scores(data: TrainingData, fitted: FoldMaps, networks: Sequence[Net
     for fold, each in list(enumerate(fitted.maps))[1:]:
         z = fitted.folds.x[fold, 0, rows := fitted.folds.held_out_by == fold]
         if data.left_out is not None:
-            z = each.transform(each.scaling.in_blocks(data.as_fresh[rows]))
+            z = torch.cat([each.transform(each.scaling.in_blocks(x)) for x in _fresh_blocks(data, rows)])
         scores.append(networks[fold](z))
     return torch.cat(scores).cpu()
 
@@ -125,9 +127,13 @@ def _fold_effects(distances: Tensor, folds: Tensor, count: int) -> Tensor:
     return (between / (between + within / sizes) * means).nan_to_num(0)
 
 
-def _measure(geometry: Geometry, x: Tensor, classes: Tensor) -> Tensor:
-    placed = copy.deepcopy(geometry).double() if x.dtype == torch.float64 else geometry
-    return torch.cat(list(map(placed, x.split(2048), classes.split(2048)))).float()
+def _fresh_blocks(data: TrainingData, chosen: Tensor) -> Iterator[Tensor]:
+    return (data.as_fresh[rows] for rows in chosen.nonzero()[:, 0].split(BLOCK_ROWS))
+
+
+def _measure(geometry: Geometry, data: TrainingData, chosen: Tensor, classes: Tensor) -> Tensor:
+    placed = copy.deepcopy(geometry).double() if data.as_fresh[:1].dtype == torch.float64 else geometry
+    return torch.cat(list(map(placed, _fresh_blocks(data, chosen), classes.split(BLOCK_ROWS)))).float()
 
 
 def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:

@@ -67,10 +67,16 @@ class Category(ColumnKind):
     def suffixes(self) -> list[str]:
         return [*(f"_{name}" for name in self.categories), "[other]", "[number]"][: self.width]
 
-    def leave_out(self, features: Tensor) -> None:
-        """In the training rows' features, make a category rare if it is common only by that one row."""
+    def leave_out(self, features: Tensor, places: np.ndarray) -> None:
+        """In some training rows' features, make a category rare if it is common only by that one row.
+
+        `places` is what `parse` gave for all the training rows.
+        """
         one_hot, other = features[:, : len(self.categories)], features[:, len(self.categories)]
-        borderline = one_hot.nansum(0) - 1 < MIN_ONE_HOT_SHARE * (len(features) - 1)
+        counts = np.bincount(places[places >= 0].astype(int), minlength=len(self.categories))
+        borderline = torch.from_numpy(
+            counts[: len(self.categories)] - 1 < MIN_ONE_HOT_SHARE * (len(places) - 1)
+        )
         other += one_hot[:, borderline].sum(1)
         one_hot[:, borderline] *= 0
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_limit, listed, warn
 from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, warn_of
 from softmmp_torch.features.layout import Layout, find_column
+from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.features.tables.category import Category
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
 from softmmp_torch.features.tables.frames import as_table, is_texts
@@ -28,6 +29,7 @@ from softmmp_torch.features.tables.unused import Unused
 from softmmp_torch.features.tables.vector import Vector
 
 MAX_VALUE = 1e300
+BLOCK_VALUES = 2**22
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 
@@ -155,37 +157,55 @@ class TableEncoder(Encoder):
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
         return super().encode_slices(X, step, device) if self.is_users_own else self._slices(X, step, device)
 
-    def encode_left_out(self, X: Any, device: torch.device) -> Tensor | None:
+    def training_features(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
+        return (
+            self.expand(X, copies, generator, device) if self.is_users_own else self._whole(X, device)[None]
+        )
+
+    def encode_left_out(self, X: Any, device: torch.device) -> Any:
         has_n_grams = any(isinstance(kind, Text) and not kind.model for kind in self.columns_)
-        many = [
-            kind for kind in self.columns_ if isinstance(kind, Category) and kind.rare and kind.categories
-        ]
-        if self.is_users_own or not (has_n_grams or many):
-            return None
-        features = next(self._slices(X, sys.maxsize, device, left_out=True))
-        for kind, own in zip(self.columns_, features.split([k.width for k in self.columns_], 1), strict=True):
-            if isinstance(kind, Category) and kind.rare:
-                kind.leave_out(own)
-        return features
+        has_many = any(isinstance(kind, Category) and kind.rare and kind.categories for kind in self.columns_)
+        return (
+            self._whole(X, device, left_out=True)
+            if (has_n_grams or has_many) and not self.is_users_own
+            else None
+        )
+
+    def _whole(self, X: Any, device: torch.device, left_out: bool = False) -> Any:
+        if Role.N_GRAM not in self.roles():
+            return next(self._slices(X, sys.maxsize, device, left_out))
+        return SparseFeatures.of(
+            self._slices(X, max(1, BLOCK_VALUES // self.width), device, left_out), device
+        )
 
     def _slices(self, X: Any, step: int, device: torch.device, left_out: bool = False) -> Iterator[Tensor]:
         """Whole columns are parsed, as they tell their spelling. The wider features come in slices."""
-        numbers, texts = self.parse(X), self._columns_of(Text, X)
+        numbers, texts = self.parse(X), dict(self._columns_of(Text, X))
         check_limit("values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES)
+        inputs = np.cumsum([0, *(kind.inputs * (not isinstance(kind, Unused)) for kind in self.columns_)])
         for rows in (slice(first, first + step) for first in range(0, len(numbers), step)):
-            features = self.module_(as_tensor(numbers[rows]))
-            for place, column in texts:
-                kind, some = cast(Text, self.columns_[place]), Column(column.name, column.cells.iloc[rows])
-                if (vectors := kind.embed(some, self.cache, device, left_out)) is not None:
-                    first = sum(each.width for each in self.columns_[:place])
-                    features[:, first : first + kind.width] = vectors
-            yield (features.float() if self.shared_units else features).to(device)
+            given = as_tensor(numbers[rows])
+            features = self.module_(given.float() if self.shared_units else given)
+            parts = features.split([kind.width for kind in self.columns_], 1) if texts or left_out else ()
+            for place, (kind, own) in enumerate(zip(self.columns_, parts, strict=False)):
+                if isinstance(kind, Text):
+                    some = Column(texts[place].name, texts[place].cells.iloc[rows])
+                    if (vectors := kind.embed(some, self.cache, device, left_out)) is not None:
+                        own.copy_(vectors)
+                elif left_out and isinstance(kind, Category) and kind.rare:
+                    kind.leave_out(own, numbers[:, inputs[place]])
+            yield features.to(device)
 
     def remarks(self, X: Any, kind: Any = Category | Text) -> Counter[tuple[str, str]]:
         columns = self._columns_of(kind, X)
         return +Counter(
             {(remark, c.name): n for i, c in columns for remark, n in self.columns_[i].remarks(c).items()}
         )
+
+    def cells(self, X: Any) -> pd.DataFrame:
+        """The columns in use as they were given, by their names in `sources`. Embeddings are left out."""
+        table = _as_frame(self._table(X)).set_axis(list(map(self.layout_.name, self.layout_.used)), axis=1)
+        return table.loc[:, [not isinstance(kind, Vector) for kind in self._used]]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """A name for each feature, as in `size`, `size_missing`, `colour_red` and `when_hour_sin`."""
@@ -217,7 +237,8 @@ class TableEncoder(Encoder):
         return type(self) is not TableEncoder
 
     def values_needed(self, X: Any, copies: int) -> int:
-        return (X.shape[0] if hasattr(X, "shape") else 0) * self.width
+        n_grams = 0 if self.is_users_own else self.roles().count(Role.N_GRAM)  # They are held sparse.
+        return (X.shape[0] if hasattr(X, "shape") else 0) * (self.width - n_grams)
 
     def sources(self) -> list[str]:
         return [self.layout_.name(i) for i, kind in enumerate(self.columns_) for _ in range(kind.width)]
@@ -316,7 +337,7 @@ class TableModule(nn.Module):
         if self.is_identity:
             return input
         parts = [module(input[:, own]) for module, own in zip(self.kinds, self.inputs, strict=True)]
-        return torch.cat(parts, dim=1)[:, self.order]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1).index_select(1, self.order)
 
 
 def _is_numeric(table: Any) -> bool:

@@ -83,12 +83,12 @@ class Text(ColumnKind):
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
         return type(self)(
-            min(known, MAX_DIMENSIONS), None, None, buckets, torch.from_numpy(idf).float(), ranks
+            min(known, MAX_DIMENSIONS), None, None, buckets.int(), torch.from_numpy(idf).float(), ranks.int()
         )
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.EMBEDDING] * self.dimensions
+        return [Role.EMBEDDING if self.buckets is None else Role.N_GRAM] * self.dimensions
 
     def parse(self, column: Column) -> Parsed:
         hashes = pd.util.hash_array(np.array(_texts(column), dtype=object)) >> 11
@@ -114,9 +114,10 @@ class Text(ColumnKind):
         if self.buckets is None:
             return None
         places, texts = column.distinct[0], _texts(column)
-        return self._sketch(texts, left_out & (np.bincount(places, minlength=len(texts)) == 1))[places]
+        is_single = np.bincount(places, minlength=len(texts)) == 1
+        return torch.from_numpy(self._sketch(texts, left_out & is_single)[places].toarray())
 
-    def _sketch(self, texts: list[str], left_out: np.ndarray) -> Tensor:
+    def _sketch(self, texts: list[str], left_out: np.ndarray) -> sparse.csr_array:
         """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector.
 
         The training texts marked in `left_out` are taken out of the document frequencies. Otherwise they
@@ -136,9 +137,7 @@ class Text(ColumnKind):
         values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
         values *= 1 - 2 * (counts.indices % 2)  # With random signs, those that share a dimension cancel.
         cells = rows[known], np.asarray(self.ranks)[places[known]] % self.dimensions
-        return torch.from_numpy(
-            sparse.coo_matrix((values[known], cells), (len(texts), self.dimensions)).toarray()
-        )
+        return sparse.csr_array((values[known], cells), (len(texts), self.dimensions))
 
     def _by_model(self, texts: list[str], folder: str | None, device: torch.device) -> Tensor:
         network, digest = _load(self.model)
@@ -177,7 +176,7 @@ class Repeat(FittedModule):
     sources: Tensor
 
     def forward(self, numbers: Tensor) -> Tensor:
-        return numbers[:, self.sources]
+        return numbers.index_select(1, self.sources)
 
 
 def _texts(column: Column) -> list[str]:

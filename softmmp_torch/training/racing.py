@@ -1,0 +1,110 @@
+"""Racing (Maron and Moore, 1994): try every candidate cheaply, and go on with those that could still win.
+
+The maps, their structures and a student's sizes are all chosen so, by the held-out samples' Brier score.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from softmmp_torch import distributed
+from softmmp_torch.data.folds import Folds, brier_score
+from softmmp_torch.devices import seeded
+from softmmp_torch.linalg import class_means, pooled_covariance
+from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.network import MIN_ROWS, NetworkMap
+from softmmp_torch.maps.pca import WHITENING_RIDGE, PlainMap
+from softmmp_torch.maps.registry import MAPS
+from softmmp_torch.nn.tiling import part_size
+from softmmp_torch.training.rounds import Trainer
+
+T = TypeVar("T")
+MIN_SAMPLES_FOR_TRIALS = 3000
+"""With this many samples, copies included, training gains enough to change which start is best."""
+MARGIN = 1.25
+"""A candidate whose score is within this factor of the best may yet overtake it."""
+MAX_RIVALS = 2
+PILOT_VALUES, MAX_PILOT_SHARE = 2**21, 0.25
+"""The values that a map is first tried on, where those are at most this share of what it would take."""
+
+
+def contenders(
+    entrants: Sequence[T], score: Callable[[T], float], margin: Callable[[T, T], float] | None = None
+) -> list[T]:
+    """One heat: the leader, and the rivals whose score is within `margin(rival, leader)` times its own.
+
+    A lone entrant is not tried.
+    """
+    if len(entrants) == 1:
+        return list(entrants)
+    (best, leader), *others = sorted(((score(each), each) for each in entrants), key=lambda pair: pair[0])
+    hopes = [(own / margin(each, leader), each) for own, each in others] if margin else []
+    return [
+        leader,
+        *(each for hope, each in sorted(hopes, key=lambda pair: pair[0])[:MAX_RIVALS] if hope < best),
+    ]
+
+
+def has_many_samples(folds: Folds) -> bool:
+    return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
+
+
+def gain_by_training(rival: FoldMaps, leader: FoldMaps) -> float:
+    """A map that has learned to separate the classes leads early, and leaves training little to gain.
+
+    Any other gains about as much as the rest, so its lead holds.
+    """
+    catches_up = leader.maps[0].SEPARATES_CLASSES and not rival.maps[0].SEPARATES_CLASSES
+    return MARGIN if catches_up and has_many_samples(leader.folds) else 1
+
+
+def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
+    """The validation score before and after one round."""
+    state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
+    before = trainer.review(state, generator)
+    after = trainer.review(trainer.advance(state, before, generator, 0, iterations, iterations), generator)
+    first, second = (folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after))
+    return first, second
+
+
+def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
+    """The map of this name; or for "auto", all that suit the data and could win."""
+    kinds = [MAPS[name]] if name != "auto" else [kind for kind in MAPS.values() if kind.suits(data)]
+    if name == "auto" and data.folds.n_folds == 1:
+        kinds = [NetworkMap if data.stream else PlainMap]
+    fitted: dict[type[Map], FoldMaps] = {}
+    if NetworkMap in kinds:  # It goes first, as it alone has checkpoints. More rows are its to gain from.
+        data = replace(data, max_kernel_rows=MIN_ROWS)
+        fitted[NetworkMap] = network = NetworkMap.fit(data)
+        if len(kinds) > 1 and (pilot := _pilot_rows(data)) is not None:
+            part, bar = data.part(pilot), MARGIN * _discriminant_score(network.folds)
+            rivals = (kind for kind in kinds if kind is not NetworkMap)
+            if not any(_discriminant_score(kind.fit(part).folds) < bar for kind in rivals):
+                kinds = [NetworkMap]
+    fits = (fitted.get(kind) or kind.fit(data) for kind in kinds)
+    return [
+        replace(fit, maps=[distributed.broadcast(each) for each in fit.maps])
+        if distributed.world_size() > 1
+        else fit
+        for fit in fits
+    ]
+
+
+def _pilot_rows(data: MapData) -> torch.Tensor | None:
+    """Some of the first fold's training samples, and as many that it holds out; or None if all are quick."""
+    size = max(part_size(data.features.shape[2], PILOT_VALUES), 4 * data.folds.n_classes)
+    if size > MAX_PILOT_SHARE * len(data.rows[1]) or data.features.shape[2] * MIN_ROWS < PILOT_VALUES:
+        return None
+    return torch.cat([data.rows[1][:size], data.rows[0][data.folds.held_out_by[data.rows[0]] == 1][:size]])
+
+
+def _discriminant_score(folds: Folds) -> float:
+    """The first fold's score by linear discriminant analysis, which takes no training."""
+    z, held = folds.x[1, 0], folds.held_out_by == 1
+    variances, axes = pooled_covariance(z[~held], folds.labels[~held])
+    white = z @ axes / (variances + WHITENING_RIDGE).sqrt()
+    means = class_means(white[~held], folds.labels[~held], folds.n_classes)
+    scores = (white[held] @ means.T - means.square().sum(1) / 2) + folds.class_weights[1].log().float()
+    return distributed.broadcast(brier_score(scores, folds.labels[held], folds.sample_weights[held]))
