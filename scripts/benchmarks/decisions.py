@@ -120,5 +120,27 @@ def drift(root: Path) -> None:
     print_table("Alarms (%)", ["Data", "200 rows", "10,000 rows", "200 rows, gain 1.05"], rows)
 
 
+def planted_found(root: Path, name: str) -> list[str]:
+    """Where 200 labels that were made wrong come in `held_out.csv`, which lists the held-out samples only."""
+    data, rng = load(name, root), np.random.default_rng(0)
+    classes, labels = np.unique(data.y, return_inverse=True)
+    planted = rng.choice(len(labels), 200, replace=False)
+    labels[planted] = (labels[planted] + rng.integers(1, len(classes), 200)) % len(classes)
+    order = SoftMMPClassifier(random_state=0).fit(data.x, labels).held_out_["probability"].sort_values().index
+    is_planted = order.isin(planted)
+    return [
+        name,
+        f"{len(order):,} of {len(labels):,}",
+        is_planted.sum(),
+        is_planted[: is_planted.sum()].sum(),
+    ]
+
+
+def wrong_labels(root: Path) -> None:
+    rows = on_each_core(planted_found, [(root, name) for name in ("mnist4k", "optdigits", "satimage")])
+    header = "Data", "Samples held out", "Wrong labels among them", "Of those, in as many top rows"
+    print_table("200 labels made wrong", header, rows.values())
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, [metrics, costs, sets, drift])
+    run_parts(__doc__, [metrics, costs, sets, drift, wrong_labels])

@@ -21,7 +21,15 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-from scripts.helpers.common import load, load_features, print_table, run_parts
+from scripts.helpers.common import (
+    LARGE_TABLES,
+    load,
+    load_features,
+    load_table,
+    on_each_core,
+    print_table,
+    run_parts,
+)
 from scripts.helpers.workloads import (
     OFFSPRING,
     REFERENCE,
@@ -117,29 +125,32 @@ def timed_in(home: Path | str, *arguments: Path | str) -> Any:
 
 
 def fits(root: Path) -> None:
+    sets = {name: load(name, root) for name in ("mnist4k", "satimage")}
+    sets |= {name: load_table(name, root, 0, rows, 0.8) for name, rows in LARGE_TABLES.items()}
     with released() as folder:
-        racers = {
-            RELEASED: (folder, {}),
-            "Today": (PROJECT, {}),
-        }
-        rows = []
-        for name in "mnist4k", "satimage":
-            np.savez(Path(folder, "data.npz"), **vars(load(name, root)))
-            runs = [
-                [
-                    timed_in(home, "fit", Path(folder, "data.npz"), json.dumps(own | {"random_state": seed}))
-                    for home, own in racers.values()
-                ]
+        rows, homes = [], {RELEASED: folder, "Today": PROJECT}
+        for name, data in sets.items():
+            pd.to_pickle(vars(data), file := Path(folder, "data.pickle"))
+            jobs = [
+                (home, "fit", file, json.dumps({"random_state": seed}))
+                for home in homes.values()
                 for seed in (0, 1)
             ]
-            means = np.mean(runs, axis=0)
-            rows += [
-                [name, who, f"{s:.1f}", f"{means[0, 0] / s:.1f}×", f"{e:.2f}"]
-                for who, (s, e) in zip(racers, means, strict=True)
-            ]
-    print_table(
-        "Default fits, mean of two seeds", ["Data", "Version", "Seconds", "Speed", "Test error (%)"], rows
-    )
+            (before, old_error), (after, error) = np.reshape(
+                list(on_each_core(timed_in, jobs).values()), (2, 2, 2)
+            ).mean(1)
+            rows.append(
+                [
+                    name,
+                    f"{before:.1f}",
+                    f"{after:.1f}",
+                    f"{before / after:.2f}×",
+                    f"{old_error:.2f}",
+                    f"{error:.2f}",
+                ]
+            )
+    header = f"{RELEASED} (s)", "Today (s)", "Speed", f"{RELEASED}: error (%)", "Today: error (%)"
+    print_table("Default fits on one core, mean of two seeds", ["Data", *header], rows)
 
 
 def reading(root: Path) -> None:

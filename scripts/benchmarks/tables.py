@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from scripts.helpers.common import (
+    LARGE_TABLES,
     MODELS,
     NEVER_TUNED_ON,
     TABLES,
@@ -24,7 +25,6 @@ from scripts.helpers.common import (
 from scripts.helpers.peers import encoded, scaled, searched, tuned_svc
 
 SEEDS = 0, 1, 2
-LARGE = {"adult": 26_000, "diamonds": 40_000}
 PEERS = {
     "SVC": tuned_svc,
     "LightGBM": lambda data: LGBMClassifier(random_state=0, n_jobs=1, verbose=-1).fit(data.x, data.y),
@@ -42,7 +42,11 @@ NOISES = {
 
 
 def error_and_seconds(root: Path, name: str, who: str, seed: int) -> tuple[float, float]:
-    data = load_table(name, root, seed, LARGE[name], 0.8) if name in LARGE else load_table(name, root, seed)
+    data = (
+        load_table(name, root, seed, LARGE_TABLES[name], 0.8)
+        if name in LARGE_TABLES
+        else load_table(name, root, seed)
+    )
     data, started = data if who in MODELS else encoded(data), time.process_time()
     model = (
         MODELS[who](random_state=seed, device="cpu").fit(data.x, data.y)
@@ -79,12 +83,13 @@ def tables(root: Path) -> None:
 def large_tables(root: Path) -> None:
     racers = [*MODELS, "LightGBM", "CatBoost"]
     results = on_each_core(
-        error_and_seconds, [(root, n, who, s) for n in LARGE for who in racers for s in SEEDS[:2]]
+        error_and_seconds, [(root, n, who, s) for n in LARGE_TABLES for who in racers for s in SEEDS[:2]]
     )
-    means = np.reshape(list(results.values()), (len(LARGE), len(racers), -1, 2)).mean(2)
+    means = np.reshape(list(results.values()), (len(LARGE_TABLES), len(racers), -1, 2)).mean(2)
     for place, title in enumerate(["Test error (%)", "CPU seconds"]):
         rows = [
-            [name, *(f"{v:.1f}" for v in row)] for name, row in zip(LARGE, means[..., place], strict=True)
+            [name, *(f"{v:.1f}" for v in row)]
+            for name, row in zip(LARGE_TABLES, means[..., place], strict=True)
         ]
         print_table(title, ["Table", *racers], rows)
 

@@ -25,6 +25,7 @@ MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}
 TUNED_ON = "car", "cmc", "credit.g", "diabetes", "hypothyroid", "ionosphere", "sonar", "soybean", "vehicle"
 NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"
 TABLES = sorted(TUNED_ON + NEVER_TUNED_ON)
+LARGE_TABLES = {"adult": 26_000, "diamonds": 40_000}
 UCI = {
     "letter": ["letter-recognition.data"],
     "pendigits": ["pendigits.tra", "pendigits.tes"],

@@ -13,8 +13,10 @@ from softmmp_torch import GradientFeatures, SoftMMPClassifier
 
 
 def fit(file: str, settings: str) -> list[float]:
-    """Seconds, and the test error in percent."""
-    data, model = dict(np.load(file)), SoftMMPClassifier(device="cpu", **json.loads(settings))
+    """Seconds on one core, and the test error in percent."""
+    data, model = pd.read_pickle(file), SoftMMPClassifier(device="cpu", **json.loads(settings))
+    SoftMMPClassifier(map="plain", max_iter=1, device="cpu").fit(np.eye(8), np.arange(8) % 2)  # The imports.
+    torch.set_num_threads(1)
     started = time.perf_counter()
     model.fit(data["x"], data["y"])
     return [time.perf_counter() - started, 100 * (1 - model.score(data["test_x"], data["test_y"]))]

@@ -54,7 +54,8 @@ def to_sparse(block: Tensor) -> sparse.csr_array:
     values = block.cpu().numpy().ravel()
     places = np.flatnonzero(values != 0)
     ends = np.searchsorted(places, np.arange(len(block) + 1) * block.shape[1])
-    return sparse.csr_array((values[places], places % block.shape[1], ends), block.shape)
+    columns = (places % block.shape[1]).astype(np.int32)
+    return sparse.csr_array((values[places], columns, ends.astype(np.int32)), block.shape)
 
 
 def select(features: Any, rows: Tensor) -> Any:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -93,20 +92,15 @@ def batches(
 
 def _reader(data: MapData, inputs: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Any]:
     """A function from row numbers to their inputs. Those are worked out once, unless they are too many."""
-    folds, (augmentations, samples, _), device = (
-        range(data.folds.n_folds),
-        data.features.shape,
-        data.features.device,
-    )
+    folds, augmentations, device = range(data.folds.n_folds), len(data.features), data.features.device
 
     def scaled(rows: slice) -> Tensor:
         return torch.stack([data.scaled(fold, rows, augmentations) for fold in folds])
 
     if (data.roles == Role.N_GRAM).any():
         parts = ([*map(to_sparse, inputs(scaled(rows)[:, 0]))] for rows in data.blocks())
-        matrix = sparse.block_diag([sparse.vstack(own) for own in zip(*parts, strict=True)], "csr")
-        firsts = samples * np.array(folds)[:, None]
-        return lambda rows: matrix[(firsts + rows.numpy()).ravel()]
+        matrices = [sparse.vstack(own, "csr") for own in zip(*parts, strict=True)]
+        return lambda rows: sparse.block_diag([matrix[rows.numpy()] for matrix in matrices], "csr")
     x = scaled(slice(None)).flatten(1, 2)
     is_kept = inputs(x[:, :1]).numel() * x.shape[1] <= MAX_KEPT_INPUTS
     flat, starts = (inputs(x) if is_kept else x).flatten(0, 1), x.shape[1] * torch.tensor(folds)[:, None]

@@ -15,6 +15,8 @@ MIN_LEAF = 10
 SPLIT_GAIN = 2.0
 """A split must gain this many nats for each class, and the log of the count of places that it could have."""
 MAX_BINNING_SAMPLES, MAX_PLACES = 50_000, 512
+MAX_COUNTS = 2**15
+"""The most places to split at, times the classes."""
 MAX_RAMPS = 2048
 
 
@@ -49,9 +51,9 @@ def fit_ramps(scaled: Tensor, labels: Tensor, own_units: Tensor) -> Ramps:
 
 def _splits(values: np.ndarray, places: np.ndarray, labels: np.ndarray, most: int) -> list[float]:
     """The best first, by the gain in log-likelihood. Each gives the two values beside it: a step."""
-    cuts = np.arange(1, len(values))
-    if len(cuts) > MAX_PLACES:
-        cuts = np.unique(np.sort(places)[:: -(-len(places) // MAX_PLACES)])[1:]
+    cuts, most_places = np.arange(1, len(values)), min(MAX_PLACES, MAX_COUNTS // (labels.max() + 1))
+    if len(cuts) > most_places:
+        cuts = np.unique(np.sort(places)[:: -(-len(places) // most_places)])[1:]
     counts = np.zeros((len(cuts) + 2, labels.max() + 1))
     np.add.at(counts, (np.searchsorted(cuts, places, side="right") + 1, labels), 1)
     below, needed = counts.cumsum(0), SPLIT_GAIN * counts.shape[1] + np.log(len(cuts) + 1)

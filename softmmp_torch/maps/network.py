@@ -22,7 +22,7 @@ from softmmp_torch.maps.binning import Ramps, fit_ramps
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
 from softmmp_torch.maps.pca import normalised
 from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
-from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.nn.tiling import in_tiles, part_size
 from softmmp_torch.states import FittedModule, flatten, group
 
 MIN_ROWS = 10_000
@@ -213,7 +213,9 @@ def _train(data: MapData) -> Perceptron:
         learner.load_state_dict(group(data.resume, "learner"))
         adam.moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
-    held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][:REVIEW_SAMPLES]
+    held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][
+        : min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 2)
+    ]
     unseen = network.inputs(torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]))
 
     decay = float(learner.decay)

@@ -63,11 +63,11 @@ class Frames:
             return lifted_log_density(
                 expressed, statistics((x - self.centres[..., None]).contiguous(), full=True)
             )
-        if self.rotates or len(x) > 1:
+        if self.rotates or len(x) == len(expressed):
             return turned_log_density(expressed, self.turn(x))
-        return lifted_log_density(expressed.flatten(0, 1)[None], statistics(x, full=False))[0].unflatten(
-            0, expressed.shape[:2]
-        )
+        squares, linear, constant = expressed.flatten(0, 2).split(x.shape[1], dim=1)  # All see one z.
+        terms = matmul(squares, x[0] * x[0]).add_(matmul(linear, x[0])).add_(constant)
+        return mix(terms.unflatten(0, expressed.shape[:3]))
 
     def turn(self, x: Tensor) -> Tensor:
         """From `[mixtures or 1, features, samples]` to each mixture's one set of axes."""
@@ -151,10 +151,11 @@ def log_density(frames: Frames, coefficients: Tensor, x: Tensor, expressed: bool
     n_statistics = count_statistics(x.shape[1], full=not frames.shared)
     if torch.compiler.is_compiling():  # Tiles would fix the count of samples in the graph.
         return frames.evaluate(coefficients if expressed else frames.express(coefficients), x.T[None])
-    height, width = tile_shape(len(x), max(n_statistics * frames.rotates, candidates * components), x.device)
+    floats = max(n_statistics, candidates * components * (1 if frames.rotates else mixtures))
+    height, width = tile_shape(len(x), floats, x.device)
     pieces = [piece.T[None] for piece in x.split(width)]
     rows = []
-    for tile in slices(mixtures, height):
+    for tile in slices(mixtures, height if frames.rotates else mixtures):
         own = (coefficients[tile] if expressed else frames[tile].express(coefficients[tile])).contiguous()
         rows.append(torch.cat([frames[tile].evaluate(own, piece) for piece in pieces], dim=2))
     return torch.cat(rows)

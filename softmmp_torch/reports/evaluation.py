@@ -19,6 +19,7 @@ from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.features.tables.text import Text
 from softmmp_torch.reports.measures import Measures
 from softmmp_torch.reports.rejection import Rejection, warn_of_drift
 from softmmp_torch.training.estimator import Classifier
@@ -75,7 +76,7 @@ class Evaluation:
 
     @cached_property
     def mistaken_values(self) -> pd.DataFrame:
-        """For each of the `mistakes` on a table, its cells in the columns that mattered most."""
+        """For each of the `mistakes` on a table: its texts, and its cells in the columns that mattered."""
         encoder, table = self.model.encoder_, pd.DataFrame(index=range(len(self.mistakes)))
         if not (
             isinstance(encoder, TableEncoder) and len(table) and len(encoder.columns_) <= MAX_COLUMNS_WEIGHED
@@ -83,7 +84,10 @@ class Evaluation:
             return table
         cells = encoder.cells(self.samples[self.mistakes].x)
         if cells.shape[1] > SHOWN_COLUMNS:
-            weightiest = self.model.column_importance(self.samples.x).index
+            texts = [
+                encoder.layout_.name(i) for i, kind in enumerate(encoder.columns_) if isinstance(kind, Text)
+            ]
+            weightiest = pd.Index([*texts, *self.model.column_importance(self.samples.x).index]).unique()
             cells = cells[weightiest[weightiest.isin(cells.columns)][:SHOWN_COLUMNS]]
         return cells.set_axis(table.index)
 

@@ -148,7 +148,7 @@ def _fit_to_later_points(axes: Axes) -> None:
     later = pd.Series([value for curve in curves for value in curve[1:]]).dropna()
     if len(later) and (first := np.nanmax([curve[0] for curve in curves])) > 2 * later.max():
         axes.set_ylim(0, max(1.3 * later.max(), 0.1))
-        axes.text(0.06, 0.97, f"from {first:.0f}%", transform=axes.transAxes, va="top", color="grey")
+        axes.text(0.98, 0.97, f"starts at {first:.0f}%", transform=axes.transAxes, ha="right", va="top")
 
 
 def of_columns(importance: Mapping[str, float]) -> Figure:
@@ -209,7 +209,7 @@ def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
             title = caption.replace(" → ", "\n→ ") if two_lines else caption
             axes.set_title(title, fontsize=8 if two_lines else 9, parse_math=False)
     else:
-        figure, values = Figure(figsize=(10, 0.8 + 0.22 * len(worst))), evaluation.mistaken_values
+        figure, values = Figure(figsize=(10, 0.6 + 0.2 * len(worst))), evaluation.mistaken_values
         shown = (
             values.astype(str)
             if values.shape[1] == 1

@@ -115,7 +115,9 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
         f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
         f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}"
     )
-    if m["best_iteration"] == 0 < m["iterations"]:
+    if m["best_iteration"] == 0 < m["iterations"] and taught:
+        lines.append("               The optimizer's rounds did not improve on the taught student.")
+    elif m["best_iteration"] == 0 < m["iterations"]:
         lines.append(KEPT_START)
     elif m["best_iteration"] and m["val_error"] is not None:
         start, end = m["val_error_start"], m["val_error_uncalibrated"]

@@ -91,7 +91,12 @@ class Shortlists:
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`, computed on the shortlists alone."""
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
-        densities = distributed.map_samples(lambda part: self._densities(model.coefficients, part.T), lists.T)
+        if self.frames.rotates:
+            densities = distributed.map_samples(
+                lambda part: self._densities(model.coefficients, part.T), lists.T
+            )
+        else:  # One product gives all the pairs, in less time than it takes to gather those listed.
+            densities = fold_densities(self.frames, model.coefficients, self.x).gather(2, lists[:, None])
         scores = model.scores(densities)
         return scores.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE).scatter_(
             2, lists[:, None], scores

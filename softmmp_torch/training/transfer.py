@@ -28,6 +28,8 @@ MIN_ROWS = 1500
 MAX_ROWS, MAX_VALUES = 100_000, 2**27
 """The most rows of a fold, and the most values of all folds."""
 NEIGHBOURS, NEIGHBOUR_POOL = 10, 4000
+FAR_SHARE = 0.2
+"""The share of the rows that are made with any other row. They teach the teacher's doubt between classes."""
 Teacher = Callable[[int, Tensor], Tensor]
 """From a fold and its scaled rows to the probabilities `[rows, classes]`."""
 
@@ -116,10 +118,11 @@ def _make_up(real: Tensor, bases: Tensor, columns: Tensor, generator: torch.Gene
         lambda rows: matmul(rows, 2 * pool.T).sub_(squares).topk(count).indices, real, len(pool)
     )
     ranks = torch.randint(min(1, count - 1), count, (len(bases),), generator=generator).to(real.device)
+    anywhere = torch.randint(len(pool), (len(bases),), generator=generator).to(real.device)
+    is_far = torch.arange(len(bases), device=real.device) < FAR_SHARE * len(bases)  # The bases are shuffled.
+    partners = pool[anywhere.where(is_far, nearest[bases, ranks])]
     shares = torch.rand(2, len(bases), 1, generator=generator).to(real.device) / 2
     swapped = torch.rand(len(bases), int(columns.max()) + 1, generator=generator).to(real.device) < shares[0]
     low, high = real.aminmax(dim=0)
     continuous = ((real > low) & (real < high)).any(0)
-    return real[bases].lerp_(
-        pool[nearest[bases, ranks]], torch.where(swapped[:, columns], 1, shares[1] * continuous)
-    )
+    return real[bases].lerp_(partners, torch.where(swapped[:, columns], 1, shares[1] * continuous))

@@ -146,3 +146,17 @@ def test_the_weight_decay_grows_where_the_network_overfits(monkeypatch):
     monkeypatch.setattr("softmmp_torch.maps.network.DECAY_GROWTH", 1)
     fixed = clone(model).fit(x[:, 1:], x[:, 0] + x[:, 1] > 0)
     assert model.validation_.error < fixed.validation_.error - 0.01
+
+
+@pytest.mark.parametrize(("waves", "landmarks"), [(0, 60), (5, 200)])
+def test_more_landmarks_are_taken_only_where_they_help(waves, landmarks, monkeypatch):
+    for name, value in {"PILOT_LANDMARKS": 15, "MIN_LANDMARKS": 60, "MAX_LANDMARKS": 200}.items():
+        monkeypatch.setattr(f"softmmp_torch.maps.feature_weights.{name}", value)
+    x = np.random.default_rng(0).uniform(-1, 1, (1500, 5))
+    y = (
+        np.sin(waves * x[:, 0]) + x[:, 1] * x[:, 2] * waves > 0
+        if waves
+        else x[:, 0] > np.random.default_rng(1).normal(0, 0.5, 1500)
+    )
+    model = SoftMMPClassifier(map="evidence", max_iter=0, validation_fraction=0, random_state=0).fit(x, y)
+    assert len(model.chain_.map.ensemble.landmarks) == landmarks

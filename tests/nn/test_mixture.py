@@ -44,3 +44,22 @@ def test_float32_holds_far_from_the_origin():
     x = 1000 + torch.randn(20, 5)
     exact = mixture(x.double())
     torch.testing.assert_close(mixture.float()(x).double(), exact, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("rotate_components", [False, True])
+def test_kept_coefficients_follow_every_change_of_the_weights(rotate_components):
+    mixture, x = random_mixture(rotate_components), torch.randn(3, 5).double()
+    for tensor in mixture.state_dict().values():
+        with torch.inference_mode():
+            mixture(x)
+        tensor.data.mul_(0.9)
+        with torch.inference_mode():
+            kept = mixture(x)
+        torch.testing.assert_close(kept, mixture(x))
+
+
+def test_empty_frames_are_the_identity():
+    mixture, x = DiagonalMixture(3, 4, 5), torch.randn(7, 5)
+    wanted = mixture(x)
+    mixture.centres, mixture.axes = torch.zeros(3, 0), torch.zeros(3, 1, 0, 0)
+    torch.testing.assert_close(mixture(x), wanted)

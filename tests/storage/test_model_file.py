@@ -28,7 +28,8 @@ def test_a_model_comes_back_whole(labels, quick, blobs, tmp_path):
     assert loaded.get_params() == model.get_params() | {"device": "auto"}
     assert loaded.reject_threshold(0.1) == model.reject_threshold(0.1)
     assert vars(loaded).keys() == vars(model).keys() - {
-        "spent_"
+        "spent_",
+        "first_code_",
     }  # With seconds, no two files would be equal.
 
 

@@ -1,0 +1,113 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+
+from softmmp_torch import SoftMMPClassifier, TableEncoder
+from softmmp_torch.features.sparse import SparseFeatures, to_sparse
+from softmmp_torch.features.tables import encoder, text
+from softmmp_torch.maps import network, pca
+from softmmp_torch.nn import tiling
+from softmmp_torch.training import racing
+
+CPU = torch.device("cpu")
+QUICK = {"max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    monkeypatch.setattr(text, "MAX_DIMENSIONS", 256)
+    monkeypatch.setattr(encoder, "BLOCK_VALUES", 30_000)
+    monkeypatch.setattr(network, "MIN_STEPS", 60)
+
+
+def tickets(rows=500):
+    """The label is whether the text's topic agrees with the sign of the amount."""
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(word) for word in rng.choice(list("abcdefghij"), (60, 5))]).reshape(2, 30)
+    topics, amounts = rng.integers(2, size=rows), rng.choice([-1, 1], rows) * rng.uniform(1, 2, rows)
+    table = {
+        "amount": np.where(np.arange(rows) % 50 == 0, np.nan, 1e9 + amounts),
+        "text": [" ".join(rng.choice(words[topic], 6)) for topic in topics],
+        "shop": [f"s{n}" for n in rng.integers(90, size=rows)],
+    }
+    return pd.DataFrame(table), topics == (amounts > 0)
+
+
+def test_sparse_features_read_as_the_dense_ones_do():
+    x, _ = tickets()
+    x.loc[1], x.loc[2] = x.loc[0], x.loc[3].replace({x.loc[3, "text"]: x.loc[4, "text"]})
+    fitted = TableEncoder().fit(x)
+    held, dense = (make(x, 0, torch.Generator(), CPU) for make in (fitted.training_features, fitted.expand))
+    assert isinstance(held, SparseFeatures)
+    rows = torch.tensor([7, 0, 499, 7])
+    for read in (
+        lambda f: f[:1, rows],
+        lambda f: f[0, 3:200],
+        lambda f: f[0][:, rows % 200],
+        lambda f: f[0][::9],
+    ):
+        torch.testing.assert_close(read(held), read(dense), equal_nan=True, rtol=0, atol=0)
+    assert len(np.unique(held.fingerprints(), axis=0)) == len(x) - 1
+
+
+def test_the_sparse_first_layer_has_the_dense_ones_values_and_gradient():
+    x, weights = (
+        torch.randn(3, 9, 20) * (torch.rand(3, 9, 20) < 0.2),
+        torch.randn(3, 20, 4, requires_grad=True),
+    )
+    blocks, direction = sparse.block_diag([to_sparse(each) for each in x], "csr"), torch.randn(3, 9, 4)
+    ours, plain = network._Product.apply(blocks, weights), x @ weights
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, weights, direction) for each in (ours, plain)))
+    x.requires_grad_()
+    pair = network._Product.apply(x, weights), x @ weights
+    torch.testing.assert_close(*(torch.autograd.grad(each, [x, weights], direction) for each in pair))
+
+
+@pytest.mark.filterwarnings("ignore:Some cells")
+def test_text_beside_other_columns_is_never_dense_whole(monkeypatch):
+    (x, y), sizes, read = tickets(1500), [], SparseFeatures.__getitem__
+
+    def watched(self, index):
+        sizes.append(part.numel() if torch.is_tensor(part := read(self, index)) else 0)
+        return part
+
+    monkeypatch.setattr(SparseFeatures, "__getitem__", watched)
+    monkeypatch.setattr(tiling.part_size, "__defaults__", (150_000,))
+    for name in "maps.base.CPU_TILE", "decisions.drift.MAX_REFERENCE_VALUES":
+        monkeypatch.setattr(f"softmmp_torch.{name}", 150_000)
+    monkeypatch.setattr("softmmp_torch.training.validation.BLOCK_ROWS", 400)
+    monkeypatch.setattr(network, "MIN_STEPS", 150)
+    weights = np.arange(1200) % 100 > 0
+    model = SoftMMPClassifier(map="network", **QUICK).fit(x[:1200], y[:1200], weights)
+    assert 0 < max(sizes) <= 150_000 < 1200 * model.encoder_.width / 2
+    assert model.score(x[1200:], y[1200:]) > 0.85
+    assert not model.chain_.network.mixture.axes.numel()
+
+
+@pytest.mark.parametrize(("is_easy", "finished"), [(False, False), (True, True)])
+def test_the_networks_rivals_are_finished_only_if_their_pilot_could_win(is_easy, finished, monkeypatch):
+    rng, rows, fit = np.random.default_rng(0), [], pca.fit_projection
+    x = rng.normal(size=(1200, 12))
+    y = x[:, 0] + rng.normal(size=1200) > 0 if is_easy else x[:, 0] * x[:, 1] > 0
+    monkeypatch.setattr(network, "MIN_ROWS", 1000)
+    monkeypatch.setattr(network, "MIN_STEPS", 10 if is_easy else 150)
+    monkeypatch.setattr(racing, "PILOT_VALUES", 12 * (100 if is_easy else 20))
+    monkeypatch.setattr(pca, "fit_projection", lambda *own: rows.append(len(own[0])) or fit(*own))
+    SoftMMPClassifier(**QUICK).fit(x, y)
+    assert (min(rows) <= 100, 1200 in rows) == (True, finished)
+
+
+def test_a_heat_keeps_the_leader_and_the_rivals_that_could_still_win():
+    scores = {"slow": 9.0, "near": 1.2, "best": 1.0, "far": 1.3}
+    assert racing.contenders(list(scores), scores.get) == ["best"]
+    assert racing.contenders(list(scores), scores.get, lambda *_: 1.25) == ["best", "near"]
+    margins = {"slow": np.inf, "near": 1.25, "far": 1.25}
+    assert racing.contenders(list(scores), scores.get, lambda rival, _: margins[rival]) == [
+        "best",
+        "slow",
+        "near",
+    ]
+    assert racing.contenders(["alone"], pytest.fail) == ["alone"]
