@@ -37,8 +37,8 @@ from softmmp_torch.states import count_numbers
 
 SEEDS = 0, 1, 2
 TABLE_BUDGET, BUDGET = 10_000, 20_000
+LARGER = {"letter": BUDGET, "mnist4k": BUDGET, "clinc150": 30_000}
 SIZES = 1000, 3000, 10_000, 30_000, 100_000
-CURVES = {"letter": "letter: 26 classes, 16 columns", "clinc150": "CLINC150: 150 classes, embeddings of 384"}
 
 
 def fitted(who: str, data: Split, seed: int, budget: int | None) -> tuple[Any, float]:
@@ -52,21 +52,21 @@ def fitted(who: str, data: Split, seed: int, budget: int | None) -> tuple[Any, f
 def beside_the_teacher(root: Path, name: str, who: str, seed: int) -> list[float]:
     """The default's and the student's errors, then their seconds."""
     data = load_table(name, root, seed) if name in TABLES else load(name, root)
-    budgets = None, TABLE_BUDGET if name in TABLES else BUDGET
+    budgets = None, LARGER.get(name, TABLE_BUDGET)
     models, seconds = zip(*(fitted(who, data, seed, budget) for budget in budgets), strict=True)
     with warnings.catch_warnings(action="ignore"):
         return [*map(data.error, models), *seconds]
 
 
 def errors(root: Path) -> None:
-    jobs = [(root, name, who, 0) for name in ("letter", "mnist4k") for who in MODELS]
+    jobs = [(root, name, who, 0) for name in LARGER for who in MODELS]
     jobs += [(root, name, who, seed) for name in TABLES for who in MODELS for seed in SEEDS]
     results = pd.DataFrame(on_each_core(beside_the_teacher, jobs)).T.groupby(level=[2, 1]).mean()
     rows = []
     for who in MODELS:
         own = results.loc[who]
         ratios = (own[1] + 0.5) / (own[0] + 0.5)
-        for title, names in {"14 tables": TABLES, "letter": ["letter"], "mnist4k": ["mnist4k"]}.items():
+        for title, names in ({"14 tables": TABLES} | {name: [name] for name in LARGER}).items():
             default, small, before, after = own.loc[names].mean()
             ratio, worst = np.exp(np.log(ratios[names]).mean()), ratios[names].idxmax()
             rows.append(
@@ -102,7 +102,7 @@ def stranger_aurocs(root: Path, name: str, budget: int | None) -> dict[str, floa
 
 
 def strangers(root: Path) -> None:
-    budgets = dict.fromkeys(["letter", "mnist4k"], BUDGET) | {"clinc150": 100_000}
+    budgets = dict(LARGER)
     budgets |= dict.fromkeys(["pendigits", "optdigits", "satimage", "soybean", "vehicle"], TABLE_BUDGET)
     results = on_each_core(
         stranger_aurocs, [(root, n, b) for n, most in budgets.items() for b in (None, most)]
@@ -223,30 +223,42 @@ def point(root: Path, name: str, who: str, size: int | None) -> tuple[float, flo
 
 def curve(root: Path) -> None:
     racers = [*MODELS, *PEERS]
-    jobs = [(root, name, who, size) for name in CURVES for who in racers for size in SIZES]
-    points = on_each_core(point, jobs + [(root, name, "Soft-MMP", None) for name in CURVES])
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 2), CURVES.items(), strict=True):
-        for who in racers:
-            style = "o-" if who in MODELS else ".--"
-            axes.plot(*zip(*(points[root, name, who, size] for size in SIZES), strict=True), style, label=who)
-        size, error = points[root, name, "Soft-MMP", None]
-        axes.axhline(error, color="grey", linestyle=":", label="Default Soft-MMP")
-        axes.annotate(
-            f"{size:,} parameters", (SIZES[0], error), (0, 3), textcoords="offset points", color="grey"
-        )
-        axes.set(title=title, xlabel="parameters", ylabel="test error (%)", xscale="log", yscale="log")
-        axes.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
-        axes.set_yticks(ticks := [t for t in (1, 2, 5, 10, 20, 50, 100) if t > error / 2], map(str, ticks))
-        axes.minorticks_off()
-        axes.grid(alpha=0.3)
-        rows = [
-            [who, *(f"{points[root, name, who, s][1]:.1f}".replace("nan", "-") for s in SIZES)]
-            for who in racers
-        ]
-        print_table(f"{title}; the default has {error:.1f}%", ["Model", *(f"{s:,}" for s in SIZES)], rows)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    jobs = [(root, "letter", who, size) for who in racers for size in SIZES]
+    *points, (default_size, default_error) = on_each_core(
+        point, [*jobs, (root, "letter", "Soft-MMP", None)]
+    ).values()
+    figure, by_racer = (
+        Figure(figsize=(7, 3.9), layout="constrained"),
+        np.reshape(points, (len(racers), -1, 2)),
+    )
+    axes = figure.subplots()
+    for who, own in zip(racers, by_racer, strict=True):
+        axes.plot(*own.T, "o-" if who in MODELS else ".--", label=who)
+    axes.axhline(
+        default_error, color="grey", linestyle=":", label=f"Default Soft-MMP, of {default_size:,.0f}"
+    )
+    axes.set(
+        title="Error against size, on letter",
+        xlabel="parameters",
+        ylabel="test error (%)",
+        xscale="log",
+        yscale="log",
+    )
+    axes.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
+    axes.set_yticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=9)
     figure.savefig(FIGURES / "size.png", dpi=110)
+    rows = [
+        [who, *(f"{e:.1f}".replace("nan", "-") for e in own[:, 1])]
+        for who, own in zip(racers, by_racer, strict=True)
+    ]
+    print_table(
+        f"Test error (%) on letter; the default has {default_error:.1f}",
+        ["Model", *(f"{s:,}" for s in SIZES)],
+        rows,
+    )
 
 
 COLUMN_KINDS = {

@@ -199,18 +199,18 @@ def fit_geometry(
     scaled, labels = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES]
 
     centre = scaled.mean(0)
-    centred = scaled - centre
+    centred = scaled.sub_(centre)
     axes = principal_axes(centred, size.axes)
     turned = centred @ axes
     means = class_means(turned, labels, n_classes)
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
-    total = centred.square().sum(1).mean().clamp(min=1e-12)
+    total = centred.norm(dim=1).square().mean().clamp(min=1e-12)
     spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
     class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes, size.class_axes)
     exemplars = turned[: size.exemplars]
     if size.holds_no_rows:
-        distinct = torch.from_numpy(np.unique(scaled.cpu().numpy(), axis=0, return_index=True)[1]).to(
+        distinct = torch.from_numpy(np.unique(centred.cpu().numpy(), axis=0, return_index=True)[1]).to(
             x.device
         )
         exemplars = _centres(turned[distinct].cpu(), size.exemplars).to(x.device)

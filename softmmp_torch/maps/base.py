@@ -166,7 +166,7 @@ class Map(FittedModule):
     SEPARATES_CLASSES: ClassVar[bool] = False
     """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
     ALIGNS_AXES: ClassVar[bool] = False
-    """Whether it was trained under diagonal Gaussians, so that the mixtures need no rotations."""
+    """Whether it was trained under diagonal Gaussians, so that the mixtures can do without rotations."""
 
     scaling: Scaling
 

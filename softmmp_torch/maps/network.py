@@ -214,7 +214,7 @@ def _train(data: MapData) -> Perceptron:
         adam.moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
     held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][
-        : min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 2)
+        : min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4)
     ]
     unseen = network.inputs(torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]))
 

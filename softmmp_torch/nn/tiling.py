@@ -11,7 +11,7 @@ ACCELERATOR_TILE = 2**27
 """Floats in a tile: enough that kernel launches do not matter."""
 BLOCK_ROWS = 2048
 """The most samples that a chain answers at a time, on a CPU."""
-PART_VALUES = 2**24
+PART_VALUES = 2**25
 """A statistic of the data that needs no more is taken from so many of its values."""
 
 

@@ -66,15 +66,13 @@ class StructureSearch:
     ) -> None:
         self.request, self.candidate = request, candidate
         self.log_priors, self.generator = log_priors, generator
-        # Full covariances and AutoClass's priors are worked out in each class's own frame.
-        is_plain = (
-            request.covariance != "full"
-            and request.n_components != "autoclass"
-            and candidate.folds.n_folds > 1
-        )
-        rotate = not (is_plain and candidate.maps[0].ALIGNS_AXES)
-        self.folds, self.samples = candidate.folds, ClassSamples(candidate.folds, generator, rotate)
-        self.features, self.sizes = self.folds.x.shape[-1], self.folds.labels.bincount()
+        self.folds = folds = candidate.folds
+        self.features, self.sizes = folds.x.shape[-1], folds.labels.bincount()
+        # In many features, rotations would be most of the model, and an aligned map can do without.
+        # But full covariances and AutoClass's priors are worked out in each class's own frame.
+        is_plain = request.covariance != "full" and request.n_components != "autoclass" and folds.n_folds > 1
+        is_aligned = candidate.maps[0].ALIGNS_AXES and self.features > MAX_AUTO_FULL_FEATURES
+        self.samples = ClassSamples(folds, generator, rotate=not (is_plain and is_aligned))
         self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
         count, full = request.n_components, request.covariance == "full"
         if count == "autoclass" or (count == "auto" and self.folds.n_folds == 1):

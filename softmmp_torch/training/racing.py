@@ -54,9 +54,11 @@ def has_many_samples(folds: Folds) -> bool:
 def gain_by_training(rival: FoldMaps, leader: FoldMaps) -> float:
     """A map that has learned to separate the classes leads early, and leaves training little to gain.
 
-    Any other gains about as much as the rest, so its lead holds.
+    Any other gains about as much as the rest, so its lead holds. The network map separates them too, but
+    EM does not find the Gaussians that it was trained under, and training gains that back.
     """
-    catches_up = leader.maps[0].SEPARATES_CLASSES and not rival.maps[0].SEPARATES_CLASSES
+    behind, ahead = rival.maps[0], leader.maps[0]
+    catches_up = ahead.SEPARATES_CLASSES and (behind.ALIGNS_AXES or not behind.SEPARATES_CLASSES)
     return MARGIN if catches_up and has_many_samples(leader.folds) else 1
 
 

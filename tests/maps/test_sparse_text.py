@@ -84,7 +84,15 @@ def test_text_beside_other_columns_is_never_dense_whole(monkeypatch):
     model = SoftMMPClassifier(map="network", **QUICK).fit(x[:1200], y[:1200], weights)
     assert 0 < max(sizes) <= 150_000 < 1200 * model.encoder_.width / 2
     assert model.score(x[1200:], y[1200:]) > 0.85
-    assert not model.chain_.network.mixture.axes.numel()
+
+
+@pytest.mark.parametrize(("classes", "rotated"), [(5, True), (70, False)])
+def test_many_classes_behind_the_network_map_get_no_rotations(classes, rotated):
+    y = np.arange(1400) % classes
+    x = np.random.default_rng(0).normal(size=(1400, 70)) + 6 * np.eye(70)[y]
+    model = SoftMMPClassifier(map="network", **QUICK | {"max_iter": 1}).fit(x[:1050], y[:1050])
+    assert bool(model.chain_.network.mixture.axes.numel()) == rotated
+    assert model.score(x[1050:], y[1050:]) > 0.9
 
 
 @pytest.mark.parametrize(("is_easy", "finished"), [(False, False), (True, True)])
