@@ -22,7 +22,7 @@ Source = Callable[[np.random.Generator, np.ndarray], Any]
 """Draws samples of the given classes, of which there are three."""
 RACERS = {who: (model, False) for who, model in MODELS.items()} | {"Small": (MODELS["Soft-MMP"], True)}
 """Each model, and whether it is a student."""
-BUDGETS = {"categories": 15_000, "text": 100_000, "images": 10_000, "wide": 30_000}
+BUDGETS = {"categories": 15_000, "many categories": 6000, "text": 100_000, "images": 10_000, "wide": 30_000}
 """A student's `max_parameters`, where 3,000 would be too few."""
 
 

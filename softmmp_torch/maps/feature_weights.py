@@ -95,6 +95,7 @@ class EnsembleBuilder:
         if columns > len(targets):
             self.feature_weights[:columns] = screen(scaled[0], targets.argmax(1)).where(own_units, 1)
         self.members: list[tuple[Tensor, Solution]] = []
+        self.candidates: Tensor
         self.candidates, self.pilot_error = (self.x[0], 0.0) if self.exact else self._draw_landmarks()
         count = max(MIN_LANDMARKS, LANDMARKS_PER_CLASS * targets.shape[1])
         self.landmarks = self.candidates[: None if self.exact else count]
