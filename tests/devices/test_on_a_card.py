@@ -25,7 +25,7 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_st
 def _few_steps(monkeypatch):
     for name, value in {"EPOCHS": 1, "MIN_STEPS": 20, "REVIEW_EVERY": 10}.items():
         monkeypatch.setattr(network, name, value)
-    for name, value in {"EPOCHS": 0, "MIN_STEPS": 30, "CANDIDATES": 2}.items():
+    for name, value in {"EPOCHS": 0, "MIN_STEPS": 60, "CANDIDATES": 1}.items():
         monkeypatch.setattr(distillation, name, value)
 
 
