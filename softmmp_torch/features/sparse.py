@@ -14,8 +14,8 @@ from torch import Tensor
 class SparseFeatures:
     """Stands in for a tensor `[samples, columns]`, or `[1, samples, columns]`.
 
-    An index of rows or of columns gives a dense tensor. So what reads a bounded part at a time, as all of a
-    fit does, need not know which of the two it has.
+    An index of rows or of columns gives a dense tensor. So what reads a bounded part at a time need not know
+    which of the two it has. The kernel maps read all the rows at once.
     """
 
     matrix: sparse.csr_array

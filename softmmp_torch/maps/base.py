@@ -133,13 +133,14 @@ class MapData:
             _results={},
         )
 
+    @property
+    def embedded(self) -> Tensor:
+        """`[columns]`: the features of texts and embeddings, which share their units."""
+        return (self.roles == Role.EMBEDDING) | (self.roles == Role.N_GRAM)
+
     def own_units(self, columns: int) -> Tensor:
         """For each of the scaled columns, whether a map may standardise it by itself."""
-        own = functional.pad(
-            (self.roles != Role.EMBEDDING) & (self.roles != Role.N_GRAM),
-            (0, columns - len(self.roles)),
-            value=False,
-        )
+        own = functional.pad(~self.embedded, (0, columns - len(self.roles)), value=False)
         return own & (not self.shared_units)
 
     def standardising_scales(self, scaled: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ class NetworkMap(Map):
     @classmethod
     def suits(cls, data: MapData) -> bool:
         augmentations, samples, _ = data.features.shape
-        has_text = bool(((data.roles == Role.EMBEDDING) | (data.roles == Role.N_GRAM)).any())
+        has_text = bool(data.embedded.any())
         return augmentations == 1 and (
             bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS)
         )
