@@ -5,11 +5,14 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from softmmp_torch.checks import first_line
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -31,9 +34,8 @@ def _runs_here(card: int) -> bool:
     try:
         torch.ones(1, device=f"cuda:{card}").add_(1).cpu()
     except RuntimeError as error:
-        warnings.warn(
-            f"Using the CPU, as this torch cannot run on the GPU: {str(error).splitlines()[0]}", stacklevel=2
-        )
+        cause = first_line(error)
+        warnings.warn(f"Using the CPU, as this torch cannot run on the GPU: {cause}", stacklevel=2)
         return False
     return True
 
@@ -92,7 +94,7 @@ def default_torch_state() -> Iterator[None]:
 
 
 @contextmanager
-def exact_convolutions(x: torch.Tensor) -> Iterator[None]:
+def exact_convolutions(x: Tensor) -> Iterator[None]:
     """cuDNN has a TF32 flag of its own. It is set only briefly, as torch.export cannot run under it."""
     with ExitStack() as stack:
         if x.is_cuda:
@@ -110,3 +112,19 @@ def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch
 
 def make_generator(seed: int, device: torch.device | str) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """Turn autocast off, where it is on. Under it, squared distances would cancel or overflow."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
+
+
+def widened(x: Tensor, like: Tensor) -> Tensor:
+    """An autocast backbone's output, in the type of a module's parameter."""
+    return x.to(torch.promote_types(x.dtype, like.dtype))
+
+
+def widest_float(like: Tensor) -> torch.dtype:
+    """Apple's MPS has no float64."""
+    return torch.float32 if like.device.type == "mps" else torch.float64

@@ -72,7 +72,7 @@ def generations_of(trainer: SoftMMPTrainer, count: int) -> Callable[[], Any]:
     """One round of `count` generations, without the review before it."""
     generator = torch.Generator(trainer.x.device).manual_seed(0)
     review = trainer.review(trainer.init(), generator)
-    return lambda: trainer.advance(trainer.init(), review, generator, 0, count)
+    return lambda: trainer.advance(trainer.init(), review, generator, range(count), count)
 
 
 def generation_time(trainer: SoftMMPTrainer, count: int, repeats: int = 3) -> float:

@@ -47,6 +47,8 @@ class TrainingData:
     """Each sample's position in the user's `X`, on the CPU."""
     left_out: Any = None
     """`[samples, columns]`: each sample's features had the encoder not learned from it, if they differ."""
+    sources: list[str] | None = None
+    """In a table, the user's column that each feature comes from."""
 
     @property
     def as_fresh(self) -> Any:
@@ -97,7 +99,7 @@ def read_examples(
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
     features = encoder.training_features(X, copies, generator, device)
-    data = _training_data(features, y, sample_weight, groups)
+    data = replace(_training_data(features, y, sample_weight, groups), sources=encoder.sources())
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
     if (left_out := encoder.encode_left_out(X, device)) is not None:
@@ -108,7 +110,7 @@ def read_examples(
             f"{int(sizes[0]):,} samples have the label -1, which is learned as a class like any other. "
             "If it marks unlabelled samples, leave those out."
         )
-    sources = encoder.sources() if isinstance(X, pd.DataFrame) else None
+    sources = data.sources if isinstance(X, pd.DataFrame) else None
     if sources and (telling := leaks.leaking_columns(data.features[0], data.labels, sources)):
         warn(
             f"The label is given away by each of these columns alone: {listed(telling)}. "

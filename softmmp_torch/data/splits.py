@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
 from softmmp_torch.data.folds import hold_out
@@ -18,14 +19,16 @@ from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.devices import seeded
+from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import MISSING
+from softmmp_torch.features.tables.encoder import TableEncoder
 
 log = logging.getLogger(__name__)
 
 
 class RunReader:
-    """How a run reads its files and holds out its test samples. `storage` has the older ways."""
+    """How a run reads, splits and encodes its data. `storage` has the ways of earlier versions."""
 
     transpose_emnist = True
     typed_labels = True
@@ -38,9 +41,14 @@ class RunReader:
     def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
         return read_labelled(path, query, shards)
 
-    def choose_test(
-        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
-    ) -> np.ndarray:
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
+        return encoder.detect(X)
+
+    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+        encoder.fit(X)  # A subclass's `fit` may return nothing.
+        return encoder
+
+    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         """Which samples are held out. No common row and no large group may be most of them."""
         units, wanted = join_units(duplicates, groups), fraction * len(labels)
         large, held = np.bincount(units)[units] > max(1, wanted / 2), np.zeros(len(labels), bool)
@@ -52,16 +60,14 @@ class RunReader:
         return hold_out_for_testing(labels, units, fraction)
 
 
-def hold_out_for_testing(labels: np.ndarray, units: np.ndarray, fraction: float) -> np.ndarray:
+def hold_out_for_testing(labels: ndarray, units: ndarray, fraction: float) -> ndarray:
     """A mask that is the same for every seed, so that runs can be compared."""
     numbers = torch.from_numpy(np.unique(units, return_inverse=True)[1])
-    return (
-        hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), numbers).numpy()
-        > 0
-    )
+    parts = hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), numbers)
+    return parts.numpy() > 0
 
 
-def check_classes(train: Samples, guessed: bool) -> np.ndarray:
+def check_classes(train: Samples, guessed: bool) -> ndarray:
     """Each sample's class number, if the labels look like labels."""
     classes, labels, sizes = np.unique(np.asarray(train.y), return_inverse=True, return_counts=True)
     check_limit("classes (does --label name the right column?)", len(classes), MAX_CLASSES)
@@ -74,9 +80,8 @@ def check_classes(train: Samples, guessed: bool) -> np.ndarray:
     if len(lonely := classes[sizes == 1]):
         log.warning("These classes have one sample each: %s", listed(lonely.tolist()))
     if alike := look_alikes(names):
-        log.warning(
-            "These labels look alike, but count as different classes: %s", ", ".join(map(ascii, alike[:10]))
-        )
+        spelled = ", ".join(map(ascii, alike[:10]))
+        log.warning("These labels look alike, but count as different classes: %s", spelled)
     if marks := sorted(MISSING.intersection(names)):
         log.warning("These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks))
     return labels

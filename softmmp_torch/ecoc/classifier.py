@@ -147,11 +147,7 @@ class ECOCClassifier(Classifier):
         check_choice("network", self.network, ("mlp", "madaline"))
         if self.network == "madaline" and self.hidden % 2 == 0:
             raise ValueError("A Madaline's neurons vote, so hidden must be odd.")
-        if (
-            self.network == "madaline"
-            and self.optimizer not in SEARCHES
-            and (self.optimizer != "adam" or self.optimizer_options)
-        ):
+        if not self.has_optimizer and (self.optimizer != "adam" or self.optimizer_options):
             raise ValueError(
                 "Madalines have no gradient: they learn by their own rule, or by 'cmaes'. "
                 "For another optimizer, use network='mlp'."
@@ -164,9 +160,7 @@ class ECOCClassifier(Classifier):
     def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
         """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a longer."""
         entrants = [each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3]
-        starts = [
-            {"code": self._first_code(self.n_bits, seed, whitened_means(each.folds))} for each in entrants
-        ]
+        starts = [{"code": self._first_code(self.n_bits, seed, whitened_means(e.folds))} for e in entrants]
 
         def tried(place: int, epochs: int) -> float:
             trainer = self._make_trainer(entrants[place].folds, starts[place], seed)
@@ -197,24 +191,18 @@ class ECOCClassifier(Classifier):
         """The code grows first, from the fewest bits that tell the classes apart, and then the networks."""
         classes, fewest = folds.n_classes, (folds.n_classes - 1).bit_length()
         lengths = list(range(fewest, 8 * fewest + 1))
-        if self.n_bits or not isinstance(self._design, str) or self._design == "one_per_class":
-            lengths = [
-                self.n_bits
-                or (classes if isinstance(self._design, str) else check_code(self._design).shape[1])
-            ]
+        if not isinstance(self._design, str):
+            lengths = [self.n_bits or check_code(self._design).shape[1]]
+        elif self.n_bits or self._design == "one_per_class":
+            lengths = [self.n_bits or classes]
+
+        def size(bits: int, hidden: int) -> Size:
+            build = partial(StudentPerceptrons, partial(self._first_code, bits, 0), hidden, self.decoding)
+            return Size(features, bits * (hidden * (features + 2) + 1 + classes), build)
+
         first = min(self.hidden, MIN_STUDENT_HIDDEN)
-        shapes = [
-            *((bits, first) for bits in lengths),
-            *((lengths[-1], h) for h in range(first + 1, self.hidden + 1)),
-        ]
-        return [
-            Size(
-                features,
-                bits * (hidden * (features + 2) + 1 + classes),
-                partial(StudentPerceptrons, partial(self._first_code, bits, 0), hidden, self.decoding),
-            )
-            for bits, hidden in shapes
-        ]
+        wider = [size(lengths[-1], hidden) for hidden in range(first + 1, self.hidden + 1)]
+        return [size(bits, first) for bits in lengths] + wider
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
         code, taught, (samples, features) = start["code"], start.get("parameters"), folds.x.shape[2:]
@@ -235,12 +223,10 @@ class ECOCClassifier(Classifier):
             learning=self._code_learning(),
             decoding=self.decoding,
         )
-        networks = (
-            Madalines(features, self.hidden, self.make_optimizer(), by_rule=not self.has_optimizer)
-            if self.network == "madaline"
-            else Perceptrons(features, hidden, self.weight_decay, self.make_optimizer())
-        )
-        device = folds.x.device
+        optimizer, device = self.make_optimizer(), folds.x.device
+        networks: Perceptrons | Madalines = Perceptrons(features, hidden, self.weight_decay, optimizer)
+        if self.network == "madaline":
+            networks = Madalines(features, hidden, optimizer, by_rule=not self.has_optimizer)
         return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device), taught)
 
     def _code_learning(self) -> CodeLearning:
@@ -256,6 +242,4 @@ class ECOCClassifier(Classifier):
 
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> ECOCNetwork:
         _, hidden, features = tensors["head.weights"].shape
-        return ECOCNetwork(
-            ECOCHead(features, tensors["head.code"], hidden, settings["decoding"], settings["hard"])
-        )
+        return ECOCNetwork(ECOCHead(features, tensors["head.code"], hidden, **settings))

@@ -13,7 +13,7 @@ from torch.nn import functional
 from softmmp_torch import distributed
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import CPU_TILE, tile_shape
-from softmmp_torch.optim.base import Objective, Optimizer, State, advance
+from softmmp_torch.optim.base import Objective, Optimizer, State
 from softmmp_torch.optim.cmaes import CMAES
 
 SAMPLE_NORM = 10.0
@@ -59,9 +59,8 @@ class Perceptrons:
         return weights.unflatten(1, (self.hidden, -1)), biases, out_weights, out_biases[:, 0]
 
     def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
-        return _step(
-            self.optimizer, distributed.averaged(BatchLoss(self, batch)), state, generator, step, pace
-        )
+        loss = distributed.averaged(BatchLoss(self, batch))
+        return _step(self.optimizer, loss, state, generator, step, pace)
 
 
 class BatchLoss:
@@ -71,9 +70,8 @@ class BatchLoss:
         self.networks, self.folds = networks, len(batch.x)
         self.samples = batch.x.shape[1] / distributed.world_size()
         self.inputs = distributed.shard(functional.pad(batch.x, (0, 1), value=1).mT)
-        self.targets, self.weights = (
-            distributed.shard(each)[:, None] for each in (batch.targets, batch.weights)
-        )
+        self.targets = distributed.shard(batch.targets)[:, None]
+        self.weights = distributed.shard(batch.weights)[:, None]
 
     def __call__(self, x: Tensor) -> Tensor:
         height = max(1, int(CPU_TILE / (len(x) * self.networks.hidden * self.samples)))
@@ -163,17 +161,14 @@ def _step(
     optimizer: Optimizer, loss: Objective, state: State, generator: torch.Generator, step: int, pace: float
 ) -> State:
     """One optimizer step, of which the share `pace` is taken."""
-    before, state = state.x, advance(optimizer, loss, state, generator, step, step + 1)
+    before, state = state.x, optimizer.step(loss, state, generator, step + 1)
     # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
     return replace(state, x=before.lerp(state.x, pace), stopped=torch.zeros_like(state.stopped))
 
 
 def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:
     """`[problems, samples]`, computed in tiles."""
-    layers = [layer.contiguous() for layer in networks.layers(parameters)]
-    _, width = tile_shape(len(x), layers[1].numel(), x.device)
-    weights, biases, out_weights, out_biases = layers
-    parts = [
-        parallel_networks(p, weights, biases, out_weights, out_biases, networks.hard) for p in x.split(width)
-    ]
-    return torch.cat(parts, dim=1)
+    weights, biases, out_weights, out_biases = (layer.contiguous() for layer in networks.layers(parameters))
+    parts = x.split(tile_shape(len(x), biases.numel(), x.device)[1])
+    each = (parallel_networks(z, weights, biases, out_weights, out_biases, networks.hard) for z in parts)
+    return torch.cat(list(each), dim=1)

@@ -45,16 +45,13 @@ class StudentPerceptrons(StudentNetwork):
 
     def forward(self, z: Tensor) -> Tensor:
         hidden = torch.baddbmm(self.biases, self.weights, z / self.unit).relu_()
-        activations = self.out_biases.baddbmm(
-            self.out_weights, hidden.view(len(self.out_biases), -1, z.shape[2])
-        )
+        by_bit = hidden.view(len(self.out_biases), -1, z.shape[2])
+        activations = self.out_biases.baddbmm(self.out_weights, by_bit)
         scores = decode(activations.view(len(z), -1, z.shape[2]).mT, self.code, self.decoding)
         return scores.mT * self.log_sharpness.exp()
 
     def start(self, folds: Folds) -> Tensors:
         problems = len(self.out_biases)
         layers = self.weights / self.unit, self.biases, self.out_weights, self.out_biases
-        return {
-            "code": self.code,
-            "parameters": torch.cat([each.reshape(problems, -1) for each in layers], dim=1),
-        }
+        parameters = torch.cat([each.reshape(problems, -1) for each in layers], dim=1)
+        return {"code": self.code, "parameters": parameters}

@@ -10,19 +10,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.ecoc.networks import SAMPLE_NORM, Batch, Madalines, Perceptrons, activations
 from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, regulariser
-from softmmp_torch.nn.codes import (
-    decode,
-    hamming_distances,
-    pair_distances,
-    to_outputs,
-)
+from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.training.rounds import Review
@@ -73,7 +68,7 @@ class ECOCTrainer:
         code: Tensor,
         networks: Perceptrons | Madalines,
         plan: Plan,
-        generator: torch.Generator,
+        generator: Generator,
         taught: Tensor | None = None,
     ) -> None:
         """`taught` are parameters to start from, in the place of random ones."""
@@ -97,26 +92,20 @@ class ECOCTrainer:
         return self.first
 
     def advance(
-        self,
-        state: ECOCState,
-        review: Review,
-        generator: torch.Generator,
-        done: int,
-        until: int,
-        total: int | None = None,
+        self, state: ECOCState, review: Review, generator: Generator, steps: range, total: int
     ) -> ECOCState:
-        plan = self.plan = replace(self.plan, epochs=total or self.plan.epochs)
-        steps = range(done * plan.batches, until * plan.batches)
-        self.trace = Trace(self.networks.optimizer, steps, self.bits)
+        plan = self.plan = replace(self.plan, epochs=total)
+        batches = range(steps.start * plan.batches, steps.stop * plan.batches)
+        self.trace = Trace(self.networks.optimizer, batches, self.bits)
         state = replace(state, flips=torch.zeros_like(state.flips))
-        for epoch in range(done, until):
+        for epoch in steps:
             targets = state.code[self.folds.labels]
             if 0 < epoch <= plan.code_share * plan.epochs:
                 state, targets = self._learn_code(state, generator)
             state = replace(state, search=self._fit_networks(state.search, targets, generator, epoch))
         return state
 
-    def review(self, state: ECOCState, generator: torch.Generator) -> Review:
+    def review(self, state: ECOCState, generator: Generator) -> Review:
         folds, code = self.folds, state.code
         by_fold = self._activations(state.search.x).unflatten(0, (folds.n_folds, -1)).mT
         outputs, codewords = to_outputs(by_fold[0], self.networks.hard), code[folds.labels]
@@ -144,9 +133,8 @@ class ECOCTrainer:
         return Model(state.search.x, state.code)
 
     def network(self, model: Model, fold: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        weights, biases, out_weights, out_biases = self.networks.layers(
-            model.parameters.split(self.bits)[fold]
-        )
+        parameters = model.parameters.split(self.bits)[fold]
+        weights, biases, out_weights, out_biases = self.networks.layers(parameters)
         return {
             "head.weights": weights / self.unit,
             "head.biases": biases,
@@ -158,11 +146,10 @@ class ECOCTrainer:
     def _activations(self, parameters: Tensor) -> Tensor:
         """`[problems, samples]`, for the first folds' networks or for all."""
         folds = zip(parameters.split(self.bits), self.folds.x[:, 0] / self.unit, strict=False)
-        return torch.cat(
-            [distributed.map_samples(partial(activations, self.networks, own), x) for own, x in folds]
-        )
+        parts = [distributed.map_samples(partial(activations, self.networks, own), x) for own, x in folds]
+        return torch.cat(parts)
 
-    def _learn_code(self, state: ECOCState, generator: torch.Generator) -> tuple[ECOCState, Tensor]:
+    def _learn_code(self, state: ECOCState, generator: Generator) -> tuple[ECOCState, Tensor]:
         """The E-step and the code step. Also returns the next M-step's targets."""
         learning, labels = self.plan.learning, self.folds.labels
         outputs = to_outputs(self._activations(state.search.x[: self.bits]).T, self.networks.hard)
@@ -173,22 +160,14 @@ class ECOCTrainer:
         targets = torch.where(moved[labels], code[labels], targets)
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
-    def _fit_networks(self, search: State, targets: Tensor, generator: torch.Generator, epoch: int) -> State:
+    def _fit_networks(self, search: State, targets: Tensor, generator: Generator, epoch: int) -> State:
         """One epoch of batches, each sample in a random one of its augmentations."""
         plan, augmentations = self.plan, self.folds.x.shape[1]
+        draws: dict[str, Any] = {"generator": generator, "device": targets.device}
         passes = range(math.ceil(plan.epoch_size / len(self.shown)))
-        order = torch.cat(
-            [
-                self.shown[torch.randperm(len(self.shown), generator=generator, device=targets.device)]
-                for _ in passes
-            ]
-        )
-        augmentation = torch.randint(
-            augmentations, (plan.epoch_size,), generator=generator, device=targets.device
-        )
-        batches = zip(
-            augmentation.split(plan.batch_size), order[: plan.epoch_size].split(plan.batch_size), strict=True
-        )
+        order = self.shown[torch.cat([torch.randperm(len(self.shown), **draws) for _ in passes])]
+        augmentation = torch.randint(augmentations, (plan.epoch_size,), **draws)
+        batches = torch.stack([augmentation, order[: plan.epoch_size]]).split(plan.batch_size, dim=1)
         networks = replace(self.networks, optimizer=self.trace)
         for step, (drawn, rows) in enumerate(batches, start=epoch * plan.batches):
             batch = Batch(

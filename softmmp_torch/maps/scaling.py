@@ -40,11 +40,14 @@ class Scaling(FittedModule):
         """What can be taken off the features so that float32 holds them. Categories' numbers must stay."""
         return self.middles.index_fill(0, self.targets.columns, 0)
 
+    @property
+    def n_outputs(self) -> int:
+        return len(self.middles) + len(self.targets.columns) * self.targets.table.shape[1]
+
     def forward(self, x: Tensor) -> Tensor:
-        scaled = self.rescale(x)
-        return (
-            torch.cat([scaled, self.targets(x).to(x.dtype)], dim=1) if len(self.targets.columns) else scaled
-        )
+        if not len(self.targets.columns):
+            return self.rescale(x)
+        return torch.cat([self.rescale(x), self.targets(x).to(x.dtype)], dim=1)
 
     def rescale(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
         scaled = (x - self.middles).div_(self.widths).clamp_(-clip, clip).to(x.dtype)
@@ -56,8 +59,7 @@ class Scaling(FittedModule):
 
     def in_blocks(self, x: Tensor) -> Tensor:
         """Scale into float32, without a float64 copy of all the samples."""
-        width = x.shape[1] + len(self.targets.columns) * self.targets.table.shape[1]
-        scaled = x.new_empty(len(x), width, dtype=torch.float32)
+        scaled = x.new_empty(len(x), self.n_outputs, dtype=torch.float32)
         for rows in slices(len(x), max(1, SCALING_BLOCK // x.shape[1])):
             scaled[rows] = self(x[rows])
         return scaled

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.devices import widest_float
 from softmmp_torch.nn.codes import hamming_distances, pair_distances
-from softmmp_torch.nn.precision import widest_float
 
 CROWDING_WEIGHT = 25.0
 """Puts the crowding on the scale of λ."""
@@ -67,10 +67,9 @@ class CodeLearning:
     ) -> tuple[Tensor, Tensor]:
         """The new code and priors. A class without samples keeps its codeword."""
         (classes, bits), seen = code.shape, statistics[:, -1:] > 0
-        shares, outputs = (statistics[:, :-1] / statistics[:, -1:].clamp(min=1e-30)).split(
-            [1 + bits, bits], dim=1
-        )
-        owned = owned_neighbours(code, torch.where(seen, outputs, code))
+        means = statistics[:, :-1] / statistics[:, -1:].clamp(min=1e-30)
+        shares, outputs = means.split([1 + bits, bits], dim=1)
+        allowed = owned_neighbours(code, torch.where(seen, outputs, code))[:, 1:] & seen
         priors = torch.where(seen, shares, priors)  # Eq. 9
         if self.code_objective == "margin":
             # Once the networks fit, Eq. 15 is alike for all bits. The margins still tell which are hard.
@@ -80,15 +79,8 @@ class CodeLearning:
             # scaled to weigh as much with any number of classes as with the paper's ten.
             gradients, weight = expectation_gradient(priors) / classes, 45 / math.comb(classes, 2)
             repulsion = regulariser_gradient
-        stepped = step_code(
-            code,
-            gradients,
-            owned[:, 1:] & seen,
-            self.regularization * weight,
-            self.flip_threshold,
-            order,
-            repulsion,
-        )
+        weight *= self.regularization
+        stepped = step_code(code, gradients, allowed, weight, self.flip_threshold, order, repulsion)
         moved = (stepped != code).any(1, keepdim=True)
         owned = owned_neighbours(stepped, torch.where(seen, outputs, code))
         return stepped, restrict(torch.where(moved, initial_priors(code), priors), owned)

@@ -13,9 +13,7 @@ DECODINGS = "euclidean", "hamming", "likelihood"
 def check_code(matrix: Any) -> Tensor:
     """`matrix` as a float tensor, if its codewords are distinct and none of its bits is constant."""
     try:
-        code = torch.tensor(
-            np.array(matrix.tolist() if isinstance(matrix, Tensor) else matrix, dtype=np.float32)
-        )
+        code = torch.tensor(np.array(matrix.tolist() if isinstance(matrix, Tensor) else matrix, np.float32))
     except (TypeError, ValueError):
         raise ValueError("A code must be a matrix of numbers, with rows of equal length.") from None
     if code.ndim != 2 or not code.numel() or (code.abs() != 1).any():

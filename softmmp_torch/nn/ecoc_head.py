@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.checks import check_choice
+from softmmp_torch.devices import full_precision, widened, widest_float
 from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, no_statistics
 from softmmp_torch.nn.codes import DECODINGS, check_code, decode, nearness, to_outputs
 from softmmp_torch.nn.head import Head, across_ranks
-from softmmp_torch.nn.precision import full_precision, widened, widest_float
 
 
 def parallel_networks(
@@ -102,18 +102,16 @@ class ECOCHead(Head):
         """The scores, and each sample's nearness to the winning codeword, in [0, 1], for rejection."""
         activations = self.activations(features)
         scores = self._decode(activations)
-        return scores, nearness(
-            to_outputs(activations.to(widest_float(activations)), self.hard), self.code[scores.argmax(1)]
-        )
+        outputs = to_outputs(activations.to(widest_float(activations)), self.hard)
+        return scores, nearness(outputs, self.code[scores.argmax(1)])
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The outputs' mean cross-entropy with the codewords, or with Eq. 7's posterior means."""
         activations, targets = self.activations(features), self.code[labels]
         if self.learning and self.training:
             outputs = to_outputs(activations.detach(), self.hard)
-            targets, seen = self.learning.expect(
-                outputs, labels, torch.ones_like(outputs[:, 0]), self.code, self.priors
-            )
+            weights = torch.ones_like(outputs[:, 0])
+            targets, seen = self.learning.expect(outputs, labels, weights, self.code, self.priors)
             self.statistics += across_ranks(seen).nan_to_num(0.0, 0.0, 0.0)
         return bit_losses(activations, targets).mean()
 

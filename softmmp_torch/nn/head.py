@@ -39,14 +39,13 @@ class Head(nn.Module, abc.ABC):
         named = {f"head.{name}": p for name, p in self.named_parameters() if p.requires_grad}
         features, objective, training = features.detach(), _Loss(self), self.training
 
-        def loss_at(x: Tensor) -> Tensor:
+        def parameters_at(x: Tensor) -> dict[str, Tensor]:
             parts = zip(named.items(), x.split([p.numel() for p in named.values()]), strict=True)
-            return torch.func.functional_call(
-                objective, {name: v.view_as(p) for (name, p), v in parts}, (features, labels)
-            )
+            return {name: values.view_as(parameter) for (name, parameter), values in parts}
 
         def losses(x: Tensor) -> Tensor:
-            return torch.stack([loss_at(offspring) for offspring in x[0]])[None]
+            each = (torch.func.functional_call(objective, parameters_at(p), (features, labels)) for p in x[0])
+            return torch.stack(list(each))[None]
 
         start = nn.utils.parameters_to_vector(named.values())[None]
         try:
@@ -55,11 +54,8 @@ class Head(nn.Module, abc.ABC):
             result = minimize(losses, start, method, max_iter=max_iter, **usual | options)
         finally:
             self.train(training)
-        with torch.no_grad():
-            for parameter, values in zip(
-                named.values(), result.x[0].split([p.numel() for p in named.values()]), strict=True
-            ):
-                parameter.copy_(values.view_as(parameter))
+        for name, values in parameters_at(result.x[0]).items():
+            named[name].detach().copy_(values)
         return result
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.devices import full_precision, widened
 from softmmp_torch.linalg import matmul
-from softmmp_torch.nn.precision import full_precision, widened
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.states import cached
 
@@ -53,16 +53,14 @@ class Frames:
         """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own samples."""
         if not self.rotates:
             return x[:, None].contiguous()
-        return matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None]).unflatten(
-            1, self.axes.shape[1:3]
-        )
+        z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None])
+        return z.unflatten(1, self.axes.shape[1:3])
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
         """The log-densities `[mixtures, candidates, samples]` of `[mixtures or 1, features, samples]`."""
         if not self.shared:
-            return lifted_log_density(
-                expressed, statistics((x - self.centres[..., None]).contiguous(), full=True)
-            )
+            centred = (x - self.centres[..., None]).contiguous()
+            return lifted_log_density(expressed, statistics(centred, full=True))
         if self.rotates or len(x) == len(expressed):
             return turned_log_density(expressed, self.turn(x))
         squares, linear, constant = expressed.flatten(0, 2).split(x.shape[1], dim=1)  # All see one z.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.nn.precision import widened
+from softmmp_torch.devices import widened
 
 
 def pseudo_probability(score: Tensor) -> Tensor:

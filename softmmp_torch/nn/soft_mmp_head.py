@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from softmmp_torch.checks import check_number
+from softmmp_torch.devices import full_precision, widened, widest_float
 from softmmp_torch.nn.head import Head, across_ranks
 from softmmp_torch.nn.mixture import diagonal_coefficients
-from softmmp_torch.nn.precision import full_precision, widened, widest_float
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
 RUNNING_SAMPLES = 32.0
@@ -56,19 +56,14 @@ class SoftMMPHead(Head):
 
     def __init__(self, in_features: int, n_classes: int, n_components: int = 1) -> None:
         super().__init__()
-        for name, value in {
-            "in_features": in_features,
-            "n_classes": n_classes,
-            "n_components": n_components,
-        }.items():
-            check_number(name, value, integer=True, min=1)
+        check_number("in_features", in_features, integer=True, min=1)
+        check_number("n_classes", n_classes, integer=True, min=1)
+        check_number("n_components", n_components, integer=True, min=1)
         shape = n_classes, n_components, in_features
         self.logits = nn.Parameter(torch.zeros(shape[:2]))
         self.offsets = nn.Parameter(0.1 * torch.randn(shape) * (n_components > 1))
         self.log_variances = nn.Parameter(torch.full(shape, math.log(1 - VARIANCE_FLOOR)))
-        self.pseudo = PseudoProbability(
-            n_classes, kappa=math.exp(PEAK_SCORE), beta=INITIAL_BETA / in_features
-        )
+        self.pseudo = PseudoProbability(n_classes, math.exp(PEAK_SCORE), beta=INITIAL_BETA / in_features)
         self.objective = SoftMMPLoss(n_classes)
         self.register_buffer("sums", torch.zeros(n_classes, in_features + 2))
 
@@ -81,9 +76,8 @@ class SoftMMPHead(Head):
             variances = self.log_variances.exp() + VARIANCE_FLOOR
             coefficients = diagonal_coefficients(self.logits, anchors[..., None, :] + self.offsets, variances)
             lifted = torch.cat([z * z, z, torch.ones_like(z[..., :1])], dim=-1)
-            terms = self.product(lifted, coefficients.flatten(-3, -2).mT).unflatten(
-                -1, self.logits.shape[-2:]
-            )
+            terms = self.product(lifted, coefficients.flatten(-3, -2).mT)
+            terms = terms.unflatten(-1, self.logits.shape[-2:])
             log_density = terms[..., 0] if terms.shape[-1] == 1 else terms.logsumexp(-1)
             # Measured from the peak of a standard normal density, so that β turns the score about it.
             return self.pseudo.score(log_density + z.shape[-1] / 2 * math.log(2 * math.pi))
@@ -103,13 +97,12 @@ class SoftMMPHead(Head):
             x = widened(features, self.offsets)
             weights = torch.ones_like(x[..., 0]) if weights is None else weights
             own = functional.one_hot(labels, self.sums.shape[-2]).to(x.dtype)
-            scores = self(
-                self._renormalised(self._clipped(x), own * (weights > 0)[..., None]) if self.training else x
-            )
+            if self.training:
+                x = self._renormalised(self._clipped(x), own * (weights > 0)[..., None])
+            scores = self(x)
             own_scores = (scores * own).sum(-1)
-            losses = (
-                scores.logsumexp(-1) - own_scores + PEAK_WEIGHT * (PEAK_SCORE - own_scores).relu().log1p()
-            )
+            cross_entropy = scores.logsumexp(-1) - own_scores
+            losses = cross_entropy + PEAK_WEIGHT * (PEAK_SCORE - own_scores).relu().log1p()
             eq_6 = self.objective.per_class(pseudo_probability(scores), labels, weights).mean(-1)
             return (losses * weights).sum(-1) / max(1, len(labels)) + SOFT_MMP_WEIGHT * eq_6
 

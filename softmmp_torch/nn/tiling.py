@@ -29,8 +29,8 @@ def part_size(columns: int, values: int = PART_VALUES) -> int:
     return max(1, values // columns)
 
 
-def slices(total: int, step: int) -> list[slice]:
-    return [slice(first, first + step) for first in range(0, total, step)]
+def slices(stop: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, floats_per_sample: int) -> Tensor:

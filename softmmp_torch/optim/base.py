@@ -65,17 +65,3 @@ def gradient(objective: Objective, x: Tensor) -> Tensor:
             raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
         (grad,) = torch.autograd.grad(losses.sum(), x)
     return grad.nan_to_num(0.0, 0.0, 0.0)
-
-
-def advance(
-    optimizer: Optimizer,
-    objective: Objective,
-    state: State,
-    generator: torch.Generator,
-    done: int,
-    until: int,
-) -> State:
-    """Take the steps after number `done`, up to number `until`, without waiting for the device."""
-    for iteration in range(done + 1, until + 1):
-        state = optimizer.step(objective, state, generator, iteration)
-    return state

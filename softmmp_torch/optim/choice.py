@@ -51,8 +51,4 @@ def describe(optimizer: Any) -> str:
     """Describe an optimizer by its class and its settings, the same in every process."""
     if isinstance(optimizer, type):
         return f"{optimizer.__module__}.{optimizer.__qualname__}"
-    if isinstance(optimizer, str) or (
-        type(optimizer).__repr__ is not object.__repr__ and " at 0x" not in repr(optimizer)
-    ):
-        return str(optimizer)
-    return type(optimizer).__qualname__
+    return type(optimizer).__qualname__ if " at 0x" in repr(optimizer) else str(optimizer)

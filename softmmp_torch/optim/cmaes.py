@@ -35,10 +35,8 @@ class EvolutionState(State):
         return not self.covariance.is_due(iteration)
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
-        return {
-            "sigma": self.sigma[problems, 0].clone(),
-            "spread": self.covariance.spread(problems, self.free[problems]),
-        }
+        spread = self.covariance.spread(problems, self.free[problems])
+        return {"sigma": self.sigma[problems, 0].clone(), "spread": spread}
 
 
 @dataclass(frozen=True)
@@ -156,9 +154,8 @@ class CMAES:
 
         # Eq. 14. A negative weight is scaled by its step's length, to keep C positive.
         lengths = torch.linalg.vector_norm(offspring.noise, dim=2).square_().clamp_(min=1e-12)
-        weights = torch.cat(
-            [r.c_1, (r.c_mu * offspring.weights.abs()).addcdiv_(offspring.negative, lengths)], dim=1
-        )
+        rank_mu = (r.c_mu * offspring.weights.abs()).addcdiv_(offspring.negative, lengths)
+        weights = torch.cat([r.c_1, rank_mu], dim=1)
         steps = torch.cat([path_c[:, None], offspring.steps], dim=1)
         # Offspring that are all infinite or NaN have no order to follow.
         moves = (offspring.losses[:, :1] < math.inf) > state.stopped[:, None]

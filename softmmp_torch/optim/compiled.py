@@ -55,7 +55,7 @@ class CompiledSteps:
         self.calls: dict[Any, Callable[..., Tensor]] = {}
 
     def advance(self, trace: Trace, objective: Any, state: State, generator: torch.Generator) -> State:
-        """Take the steps of `trace`, as `base.advance` would."""
+        """Take the steps of `trace`, as its own `advance` would."""
         self.objective = self.objective or objective
         _assign(self.objective.samples, objective.samples)
         for iteration in (done + 1 for done in trace.steps):

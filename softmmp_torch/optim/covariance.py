@@ -34,10 +34,8 @@ class DiagonalCovariance:
         return steps * self.variances.rsqrt()
 
     def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
-        self.variances.addcmul_(decay[:, None], self.variances, value=-1).baddbmm_(
-            weights[:, None], steps.square()
-        )
-        self.variances.clamp_(min=1e-30)
+        self.variances.addcmul_(decay[:, None], self.variances, value=-1)
+        self.variances.baddbmm_(weights[:, None], steps.square()).clamp_(min=1e-30)
 
     def spread(self, problems: slice, free: Tensor) -> Tensor:
         return _spread(self.variances[problems, 0], free > 0).sqrt_()

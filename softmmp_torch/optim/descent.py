@@ -134,7 +134,5 @@ class FromTorch:
         if state.memory:  # Loading puts each tensor on the device where this class wants it.
             optimizer.load_state_dict(saved | {"state": {0: state.memory}})
         optimizer.step()
-        memory = {
-            name: torch.as_tensor(value) for name, value in optimizer.state[x].items() if value is not None
-        }
+        memory = {key: torch.as_tensor(own) for key, own in optimizer.state[x].items() if own is not None}
         return replace(state, x=torch.where(state.free > 0, x.detach(), state.x), memory=memory)

@@ -28,16 +28,10 @@ class Box:
     def of(cls, bounds: Any, x0: Tensor) -> "Box":
         try:
             ends = zip(bounds, (-torch.inf, torch.inf), strict=True)
-            exact = [
-                torch.as_tensor(
-                    none if end is None else end, dtype=torch.float64, device=x0.device
-                ).expand_as(x0)
-                for end, none in ends
-            ]
+            given = [infinite if end is None else end for end, infinite in ends]
+            exact = [torch.as_tensor(end, dtype=torch.float64).to(x0.device).expand_as(x0) for end in given]
         except (TypeError, ValueError, RuntimeError):
-            raise ValueError(
-                "bounds must be (low, high): numbers, or tensors that broadcast to x0."
-            ) from None
+            raise ValueError("bounds must be (low, high): numbers or tensors that broadcast to x0.") from None
         low, high = (end.to(x0) for end in exact)
         if not ((low <= x0) & (x0 <= high)).all():
             raise ValueError("x0 must lie within the bounds, and low must not exceed high.")
@@ -49,9 +43,8 @@ class Box:
     @property
     def margin(self) -> Tensor:
         width = self.high - self.low
-        return (BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)).clamp(
-            max=torch.as_tensor(self.step).to(width)
-        )
+        bend = BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)
+        return bend.clamp(max=torch.as_tensor(self.step).to(width))
 
     def inside(self, x: Tensor) -> Tensor:
         """Where the points `[problems, population, parameters]` of the search lie in the box."""
@@ -72,9 +65,7 @@ class Box:
         """Undo `inside`. A point on a wall is moved a little off it, where the map has no gradient."""
         margin = self.margin
         distances = x - self.low, self.high - x
-        above, below = (
-            (distance.where(distance > 0, 1e-6 * margin) * margin).sqrt() for distance in distances
-        )
+        above, below = ((each.where(each > 0, 1e-6 * margin) * margin).sqrt() for each in distances)
         x = x.where(above >= margin, self.low - margin + 2 * above)
         return x.where(below >= margin, self.high + margin - 2 * below)
 

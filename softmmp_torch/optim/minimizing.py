@@ -83,9 +83,8 @@ def minimize(
             if not search.renewed() and search.state.stopped.all():
                 break
             for _ in range(int(min(check_every, last - search.iterations))):
-                search.stepped(
-                    search.optimizer.step(objective, search.state, search.generator, search.age + 1)
-                )
+                state = search.optimizer.step(objective, search.state, search.generator, search.age + 1)
+                search.stepped(state)
     return search.result()
 
 
@@ -127,9 +126,8 @@ class AskTell:
             raise ValueError("Call ask before each tell.")
         search: Any = self._search
         points, noise, steps = self._asked
-        losses = search.note(
-            search.domain.inside(points), torch.as_tensor(losses, dtype=points.dtype, device=points.device)
-        )
+        losses = torch.as_tensor(losses, dtype=points.dtype, device=points.device)
+        losses = search.note(search.domain.inside(points), losses)
         offspring = ranked(search.state.rates, noise, steps, losses)
         search.stepped(search.optimizer.follow(search.state, offspring, search.age + 1))
         self._asked = None

@@ -7,9 +7,8 @@ import torch
 from cmaes import CMA
 from torch import Tensor
 
-from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State
-from softmmp_torch.optim.cmaes import check_full_covariance_fits
+from softmmp_torch.optim.cmaes import CMAES, check_full_covariance_fits
 from softmmp_torch.optim.rates import population_size
 
 
@@ -37,9 +36,7 @@ class ReferenceCMAES:
     tol: float = 1e-12
 
     def __post_init__(self) -> None:
-        check_number("sigma", self.sigma, above=0)
-        check_number("tol", self.tol, min=0)
-        check_number("population", self.population, integer=True, min=4, max=100_000, allow=["auto"])
+        CMAES(self.sigma, self.population, tol=self.tol)  # It checks the settings.
 
     def init(self, x0: Tensor, free: Tensor) -> ReferenceState:
         check_full_covariance_fits(x0)

@@ -94,9 +94,8 @@ class Search:
         self, domain: Domain, method: Any, seed: int, restarts: int | str, options: dict[str, Any]
     ) -> None:
         first_steps = None if isinstance(options.get("sigma"), Real | str) else options.get("sigma")
-        self.optimizer = make_optimizer(
-            method, **options if first_steps is None else options | {"sigma": 1.0}
-        )
+        options = options if first_steps is None else options | {"sigma": 1.0}
+        self.optimizer = make_optimizer(method, **options)
         check_number("restarts", restarts, integer=True, min=1, allow=["ipop"])
         if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
             raise ValueError(
@@ -185,9 +184,8 @@ class Search:
         if len(self.history) >= short:
             history = torch.stack(list(self.history), dim=1)
             least, most = history[:, -short:].aminmax(dim=1)
-            still = (1e-11 * least.abs().maximum(self.safeguard.scale)).maximum(
-                STAGNATION_SHARE * (least - self.earlier_best)
-            )
+            rounding = 1e-11 * least.abs().maximum(self.safeguard.scale)
+            still = rounding.maximum(STAGNATION_SHARE * (least - self.earlier_best))
             settled = settled | (most - least <= still)
             if history.shape[1] >= 2 * long:
                 earlier, later = history[:, -2 * long : -long], history[:, -long:]

@@ -23,6 +23,12 @@ class Trace:
     def init(self, x0: Tensor, free: Tensor) -> State:
         return self.optimizer.init(x0, free)
 
+    def advance(self, objective: Objective, state: State, generator: torch.Generator) -> State:
+        """Take all the steps, without waiting for the device."""
+        for done in self.steps:
+            state = self.step(objective, state, generator, done + 1)
+        return state
+
     def step(self, objective: Objective, state: State, generator: torch.Generator, iteration: int) -> State:
         state, row = self.observe(objective, state, generator, iteration)
         self.rows.append(row)

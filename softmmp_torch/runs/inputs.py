@@ -143,7 +143,7 @@ def _survey(
     if not isinstance(x, pd.DataFrame):
         return x, x.reshape(len(x), -1)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = checkpoint.detect_columns(_table_encoder(samples, data), x)
+        encoder = checkpoint.reader.detect_columns(_table_encoder(samples, data), x)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():

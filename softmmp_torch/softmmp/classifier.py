@@ -19,10 +19,10 @@ from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.descent import Adam
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
-from softmmp_torch.softmmp.start import Mixtures
+from softmmp_torch.softmmp.start import Mixtures, make_start
 from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
 from softmmp_torch.softmmp.student import student_sizes
-from softmmp_torch.softmmp.trainer import SoftMMPTrainer, make_start
+from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 from softmmp_torch.training.distillation import Size
 from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.racing import contenders, trial
@@ -46,10 +46,8 @@ class SoftMMPNetwork(Network):
         return pseudo_probability(self(z).amax(1).double())
 
     def multiply_adds(self) -> int:
-        (classes, components, features), (_, sets, turned, _) = (
-            self.mixture.means.shape,
-            self.mixture.axes.shape,
-        )
+        classes, components, features = self.mixture.means.shape
+        _, sets, turned, _ = self.mixture.axes.shape
         if sets == 1:
             return classes * (turned * (turned + 1) + components * (2 * features + 1))
         products = features * (features + 1) // 2
@@ -181,7 +179,7 @@ class SoftMMPClassifier(Classifier):
         own = search.samples.fit(range(1), chosen.counts, chosen.restarts, chosen.full, search.generator)
         fits = Mixtures.joined([own, *chosen.fits])
         biases = tempered(log_priors, chosen.floor).repeat(folds.n_folds)
-        return make_start(fits, chosen.floor, chosen.counts, biases, folds, self.kappa, self.beta)
+        return make_start(fits, chosen.floor, chosen.counts, biases, folds, (self.kappa, self.beta))
 
     def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
         return student_sizes(folds, self.n_components, (self.kappa, self.beta), features)
@@ -195,24 +193,17 @@ class SoftMMPClassifier(Classifier):
             "covariance": "diagonal" if frames.shared else "full",
             "variance_floor": floor,
         }
-        space = SearchSpace(
-            fits, floor, start["log_kappa"], start["log_beta"], start["pivot"], self.scaled_search
-        )
+        scale = start["log_kappa"], start["log_beta"], start["pivot"]
+        space = SearchSpace(fits, floor, *scale, self.scaled_search)
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
         if self.cuda_graph and not folds.x.is_cuda:
             raise ValueError("cuda_graph needs a GPU.")
         if self.kernel == "triton" and not folds.x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError("kernel='triton' needs a GPU.")
         compiled = CompiledSteps(self.compile, self.cuda_graph) if self.compile or self.cuda_graph else None
+        optimizer = self.make_optimizer()
         return SoftMMPTrainer(
-            folds,
-            space,
-            loss,
-            self.make_optimizer(),
-            self.data_selection,
-            self.damping,
-            self.kernel,
-            compiled,
+            folds, space, loss, optimizer, self.data_selection, self.damping, self.kernel, compiled
         )
 
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:

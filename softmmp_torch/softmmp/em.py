@@ -56,19 +56,15 @@ def fit_mixtures(
     weights = responsibilities.sum(2, keepdim=True)
     estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     for _ in range(iterations):
-        responsibilities = posterior(component_log_joint(estimate, lifted, floor)).mul_(weights)
+        responsibilities = posterior(estimate, lifted, floor).mul_(weights)
         estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
     return estimate
 
 
-def component_log_joint(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
-    """log wₖ + log N(z | k), shaped like the responsibilities."""
+def posterior(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
+    """The E-step: a softmax of log wₖ + log N(z | k), with exact zeros in place of slow subnormals."""
     coefficients = estimate.coefficients(floor)
-    return matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3])
-
-
-def posterior(joint: Tensor) -> Tensor:
-    """A softmax over the components, in place, with exact zeros in place of slow subnormals."""
+    joint = matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3])
     odds = joint.sub_(joint.amax(2, keepdim=True)).clamp_(min=-30).exp_()
     odds = torch.threshold_(odds, 1e-12, 0.0)
     return odds.div_(odds.sum(2, keepdim=True))
@@ -102,7 +98,7 @@ def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator
             break
         start = k_means(z, weights, sizes.clamp(max=count), 2, count, generator)
         estimate = fit_mixtures(z, start, floor=floor, full=False, iterations=10)
-        responsibilities = posterior(component_log_joint(estimate, statistics(z, full=False), floor))
+        responsibilities = posterior(estimate, statistics(z, full=False), floor)
         evidence.append(cheeseman_stutz(z, weights, responsibilities, floor).amax(1))
     return sizes.new_tensor(AUTOCLASS_COUNTS)[torch.stack(evidence).argmax(0)].minimum(sizes)
 

@@ -81,7 +81,6 @@ def make_evaluator(
         return NumbaEvaluator(space, loss, Chunks.of(pairs, z))
     samples = SampleBatch.of(pairs, z)
     if kernel == "bfloat16":
-        return Evaluator(
-            space, loss, replace(samples, rounded=samples.lifted.bfloat16()), kernels.in_bfloat16
-        )
+        samples = replace(samples, rounded=samples.lifted.bfloat16())
+        return Evaluator(space, loss, samples, kernels.in_bfloat16)
     return Evaluator(space, loss, samples)

@@ -58,12 +58,7 @@ class Loss:
 
 
 def select(
-    scores: Tensor,
-    pairs: Pairs,
-    high: Tensor,
-    low: Tensor,
-    capacity: int,
-    generator: torch.Generator,
+    scores: Tensor, pairs: Pairs, high: Tensor, low: Tensor, capacity: int, generator: torch.Generator
 ) -> tuple[Tensor, Pairs]:
     """At most `capacity` sample indices for each problem, and their pairs, with weight 0 for padding.
 
@@ -77,9 +72,5 @@ def select(
     cutoff = priorities[..., capacity:].sum(2, keepdim=True)  # Of the first left out, if there is one.
     chosen, importance = chosen[..., :capacity], importance.gather(2, chosen[..., :capacity])
     boost = torch.where(importance > 0, (cutoff / importance).clamp(min=1), 0)
-    return chosen[:, 0], Pairs(
-        sign=pairs.sign.gather(2, chosen),
-        weights=pairs.weights.gather(2, chosen) * boost,
-        rivals=pairs.rivals.gather(2, chosen),
-        rival_weights=pairs.rival_weights.gather(2, chosen) * boost,
-    )
+    sign, rivals, weights, rival_weights = (field.gather(2, chosen) for field in pairs)
+    return chosen[:, 0], Pairs(sign, rivals, weights * boost, rival_weights * boost)

@@ -62,14 +62,8 @@ class NumbaEvaluator(Evaluator):
 
     def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
         space, shape = self.space, [population, *self.space.shape]
-        constants = [
-            space.origin,
-            space.units,
-            space.lower,
-            space.upper,
-            space.pivot.flatten(),
-            self.penalties,
-        ]
+        bounds, pivots = (space.lower, space.upper), space.pivot.flatten()
+        constants = [space.origin, space.units, *bounds, pivots, self.penalties]
         *candidates, of_model = numba_mirror(x, steps, constants, shape, space.floor, self.loss.omega)
         return self.losses(CandidateBatch(*candidates)).add_(of_model)
 
@@ -85,9 +79,8 @@ def _empty_candidates(
 ) -> list[Tensor]:
     population, components, features = shape
     rows = components, 1 + steps.shape[1], 2 * features + 1
-    return [
-        x.new_empty(len(x), *each) for each in (rows, (components, population), (population, 4), [population])
-    ]
+    shapes = rows, (components, population), (population, 4), (population,)
+    return [x.new_empty(len(x), *each) for each in shapes]
 
 
 @as_operator(_empty_candidates)

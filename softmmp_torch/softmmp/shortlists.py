@@ -5,15 +5,16 @@ nearly all of it goes into samples that a class could never be mistaken for. So 
 each watches a fixed shortlist: its own samples, and those for which it starts as a near rival.
 """
 
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.nn.mixture import Frames, count_statistics, log_density, turned_log_density
+from softmmp_torch.nn.mixture import Frames, count_statistics, turned_log_density
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp.space import Candidates
+from softmmp_torch.softmmp.start import fold_densities
 
 NEAR_RIVALS = 32
 """A shortlist is as long as this many average classes."""
@@ -34,14 +35,6 @@ def top_two(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For `[classes, samples]`: each sample's best score, its second best, and the winning class."""
     first, winner = scores.max(0)
     return first, scores.scatter(0, winner[None], -torch.inf).amax(0), winner
-
-
-def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
-    """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
-    folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
-    return torch.cat(
-        [distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
-    )
 
 
 class AllPairs:
@@ -66,8 +59,7 @@ class AllPairs:
         classes, tiles = len(self.frames.centres) // len(self.x), []
         height, _ = tile_shape(self.length, self.x.shape[2], self.x.device)
         for fold, x in enumerate(distributed.shard(self.x.mT)):
-            for first in range(fold * classes, (fold + 1) * classes, height):
-                rows = slice(first, min(first + height, (fold + 1) * classes))
+            for rows in slices((fold + 1) * classes, height, fold * classes):
                 tiles.append((rows, self.frames[rows].turn(x[None])))
         return tiles
 
@@ -78,7 +70,8 @@ class Shortlists:
     def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
         self.frames, self.x, self.length = frames, x, length
         classes = slice(int(labels.max()) + 1)
-        scores = AllPairs(frames[classes], x[:1]).scores(start[classes])[:, 0]
+        densities = fold_densities(frames[classes], start.coefficients[classes], x[:1])
+        scores = torch.addcmul(start.scalars[classes, 0, :1], start.scalars[classes, 0, 1:2], densities[:, 0])
         # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
         first, second, _ = top_two(scores.scatter_(0, labels[None], -torch.inf))
         nearness = scores.sub_((first + second) / 2).scatter_(0, labels[None], torch.inf)
@@ -92,26 +85,20 @@ class Shortlists:
         """`[problems, 1, samples]`, computed on the shortlists alone."""
         lists = self.lists.repeat(len(model.means) // len(self.lists), 1)
         if self.frames.rotates:
-            densities = distributed.map_samples(
-                lambda part: self._densities(model.coefficients, part.T), lists.T
-            )
+            own = self._densities(model.coefficients, distributed.shard(lists))
+            densities = distributed.unshard(own, self.length)
         else:  # One product gives all the pairs, in less time than it takes to gather those listed.
             densities = fold_densities(self.frames, model.coefficients, self.x).gather(2, lists[:, None])
-        scores = model.scores(densities)
-        return scores.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE).scatter_(
-            2, lists[:, None], scores
-        )
+        unlisted = densities.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE)
+        return unlisted.scatter_(2, lists[:, None], model.scores(densities))
 
     def _densities(self, coefficients: Tensor, lists: Tensor) -> Tensor:
-        height, width = tile_shape(
-            self.length, count_statistics(self.x.shape[2], full=not self.frames.shared), self.x.device
-        )
+        n_statistics = count_statistics(self.x.shape[2], full=not self.frames.shared)
+        height, width = tile_shape(self.length, n_statistics, self.x.device)
         rows, folds = [], torch.arange(len(lists), device=lists.device)[:, None] // len(self.lists)
         for tile in slices(len(lists), height):
             frames = self.frames[tile]
             expressed = frames.express(coefficients[tile])
-            parts = lists[tile].split(width, dim=1)
-            rows.append(
-                torch.cat([frames.evaluate(expressed, self.x[folds[tile], part].mT) for part in parts], dim=2)
-            )
+            parts = (self.x[folds[tile], part].mT for part in lists[tile].split(width, dim=1))
+            rows.append(torch.cat([frames.evaluate(expressed, x) for x in parts], dim=2))
         return torch.cat(rows)

@@ -3,8 +3,10 @@
 From here on a *problem* is one class in one fold, numbered fold after fold.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,15 +14,18 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.linalg import eigh, k_means
-from softmmp_torch.nn.mixture import Frames, count_statistics
+from softmmp_torch.nn.mixture import Frames, count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.em import choose_counts, fit_mixtures
+from softmmp_torch.states import Tensors
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
 EM_ITERATIONS = 5
 """After the k-means steps. Twice as many gain about 1% of the validation score, for half again the time."""
 BATCH_FLOATS = 2**25
+Scale = tuple[float | str, float | str]
+"""The user's first κ and β. Either may be "auto"."""
 
 
 @dataclass(frozen=True)
@@ -97,17 +102,64 @@ class ClassSamples:
     def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
         """Each class's component count by AutoClass's rule, up to `most`."""
         batches = self._batches(range(self.n_classes), 4 * self.x.shape[1])
-        return torch.cat(
-            [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, most, generator) for b in batches]
-        )
+        found = [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, most, generator) for b in batches]
+        return torch.cat(found)
 
     def _rotated(self, batch: slice) -> Tensor:
         frames, x = self.frames[batch], self.x[self.indices[batch]]
-        return (
-            frames.axes[:, 0].mT @ (x - frames.centres[:, None]).mT if frames.rotates else x.mT.contiguous()
-        )
+        if not frames.rotates:
+            return x.mT.contiguous()
+        return frames.axes[:, 0].mT @ (x - frames.centres[:, None]).mT
 
-    def _batches(self, problems: range, floats_per_sample: int) -> Iterator[slice]:
+    def _batches(self, problems: range, floats_per_sample: int) -> list[slice]:
         step = max(1, BATCH_FLOATS // (floats_per_sample * self.indices.shape[1]))
-        for part in slices(len(problems), step):
-            yield slice(problems[part].start, problems[part].stop)
+        return slices(problems.stop, step, problems.start)
+
+
+def make_start(
+    fits: Mixtures, floor: float, counts: Tensor, biases: Tensor, folds: Folds, scale: Scale
+) -> Tensors:
+    """All that the rounds start from. `biases` are added to the problems' log-densities, as priors are."""
+    (kappa, beta), (log_beta, pivot) = scale, initial_scale(fits, floor, folds)
+    if not isinstance(beta, str):
+        log_beta = torch.full_like(log_beta, math.log(beta))
+    log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
+    if not isinstance(kappa, str):
+        log_kappa = torch.full_like(log_kappa, math.log(kappa))
+    start = {
+        **vars(fits.frames),
+        "logits": fits.logits,
+        "means": fits.means,
+        "variances": fits.variances,
+        "floor": torch.tensor(floor, dtype=torch.float64),
+        "counts": counts,
+        "log_kappa": log_kappa + log_beta.exp() * biases,
+        "log_beta": log_beta,
+        "pivot": pivot,
+    }
+    return {name: tensor.contiguous() for name, tensor in start.items()}
+
+
+def initial_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
+    """Every problem's first log β, and its pivot: the log-density at which f should be ½.
+
+    The pivot lies midway between the median own-class and the median best-rival log-density, and the
+    score differs by 2 between those. A fold's classes share both, so step 0 is the EM classifier.
+    """
+    some = torch.randperm(len(folds.labels), generator=torch.Generator().manual_seed(0))[:10_000]
+    some = some.to(folds.labels.device)
+    x, labels = folds.x[:, -1, some], folds.labels[some]
+    coefficients = diagonal_coefficients(start.logits, start.means, start.variances + floor)
+    densities = fold_densities(start.frames, coefficients[:, None], x).view(folds.n_folds, -1, len(some))
+    index = labels.expand(folds.n_folds, 1, -1)
+    own = densities.gather(1, index)[:, 0].quantile(0.5, dim=1)
+    rival = densities.scatter(1, index, -torch.inf).amax(1).quantile(0.5, dim=1)
+    beta, pivot = 2 / (own - rival).clamp(min=1), (own + rival) / 2
+    return beta.log().repeat_interleave(folds.n_classes), pivot.repeat_interleave(folds.n_classes)
+
+
+def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
+    """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
+    folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
+    parts = [distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
+    return torch.cat(parts)

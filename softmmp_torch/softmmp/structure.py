@@ -13,6 +13,7 @@ from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
+from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
 
@@ -92,11 +93,9 @@ class StructureSearch:
         if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES and not simple:
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
-            if self.request.n_components != "auto":
-                self._try(self.first, full)
-                continue
             last = self._try(self.first, full)
-            for count in FULL_COUNTS if full else (2,) if simple else DIAGONAL_COUNTS:
+            counts = FULL_COUNTS if full else (2,) if simple else DIAGONAL_COUNTS
+            for count in counts if self.request.n_components == "auto" else ():
                 score = self._try(self._affordable(full).clamp(max=count), full)
                 if score > last * (1 - TIE_TOLERANCE) or score > ABANDON_RATIO * rival:
                     break
@@ -104,7 +103,7 @@ class StructureSearch:
 
     def best(self) -> Structure:
         """The cheapest structure of those that validate about equally; with plenty of data, the largest."""
-        good_enough = min(score for score, _ in self.trials.values()) * (1 + TIE_TOLERANCE) + 1e-6
+        good_enough = self.score * (1 + TIE_TOLERANCE) + 1e-6
         equals = [structure for score, structure in self.trials.values() if score <= good_enough]
         # Training gains by more diagonal components, but cannot turn the axes of full ones.
         trainable = has_many_samples(self.folds) and not any(each.full for each in equals)
@@ -129,12 +128,9 @@ class StructureSearch:
         wanted, folds = self.request.variance_floor, self.folds
         floors = VARIANCE_FLOORS if isinstance(wanted, str) else (float(wanted),)
         if folds.n_folds == 1:
-            return WORST_SCORE, replace(
-                shape, floor=UNVALIDATED_FLOOR if isinstance(wanted, str) else floors[0]
-            )
-        fits = self.samples.fit(
-            range(1, folds.n_folds), shape.counts, shape.restarts, shape.full, self.generator
-        )
+            return WORST_SCORE, shape if isinstance(wanted, str) else replace(shape, floor=floors[0])
+        validating = range(1, folds.n_folds)
+        fits = self.samples.fit(validating, shape.counts, shape.restarts, shape.full, self.generator)
         scores = _held_out_brier(fits, floors, folds, self.log_priors)
         # Of equal floors the highest, which leaves training less to overfit.
         bar = min(scores) * (1 + TIE_TOLERANCE) + 1e-6
@@ -158,12 +154,11 @@ def find_finalists(
             return math.inf
         return MARGIN if has_many_samples(rival.folds) else 1
 
-    semifinalists = contenders(searches, attrgetter("score"), gain_by_components)
+    score = attrgetter("score")
+    semifinalists = contenders(searches, score, gain_by_components)
     for search in semifinalists:
-        search.add_components(rival=min(each.score for each in semifinalists))
-    return contenders(
-        semifinalists, attrgetter("score"), lambda a, b: gain_by_training(a.candidate, b.candidate)
-    )
+        search.add_components(rival=min(map(score, semifinalists)))
+    return contenders(semifinalists, score, lambda a, b: gain_by_training(a.candidate, b.candidate))
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:
@@ -177,15 +172,10 @@ def _held_out_brier(
     """One score for each floor. The floors are the candidates of one batched evaluation."""
     variances = fits.variances[:, None] + fits.means.new_tensor(floors)[:, None, None]
     coefficients = diagonal_coefficients(fits.logits[:, None], fits.means[:, None], variances)
-    scores, rows = [], []
-    for fold in range(1, folds.n_folds):
-        classes = slice((fold - 1) * folds.n_classes, fold * folds.n_classes)
-        rows.append((folds.held_out_by == fold).nonzero()[:, 0])
+    by_fold = []
+    for fold, classes in enumerate(slices(len(coefficients), folds.n_classes), start=1):
         densities = partial(log_density, fits.frames[classes], coefficients[classes])
-        scores.append(distributed.map_samples(densities, folds.x[fold, 0, rows[-1]]))
-    labels, weights = folds.labels[torch.cat(rows)], folds.sample_weights[torch.cat(rows)]
-    by_floor = torch.cat(scores, dim=2).permute(1, 2, 0)
-    pairs = zip(by_floor, floors, strict=True)
-    return [
-        brier_score(densities + tempered(log_priors, floor), labels, weights) for densities, floor in pairs
-    ]
+        by_fold.append(distributed.map_samples(densities, folds.x[fold, 0, folds.held_out_by == fold]))
+    labels, weights = folds.labels[folds.held_out], folds.sample_weights[folds.held_out]
+    by_floor = zip(torch.cat(by_fold, dim=2).permute(1, 2, 0), floors, strict=True)
+    return [brier_score(scores + tempered(log_priors, floor), labels, weights) for scores, floor in by_floor]

@@ -4,14 +4,13 @@ import math
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.linalg import k_means
 from softmmp_torch.nn.mixture import Frames, diagonal_coefficients, lifted_log_density, statistics
 from softmmp_torch.nn.soft_mmp_head import INITIAL_BETA, VARIANCE_FLOOR
-from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.softmmp.trainer import make_start
+from softmmp_torch.softmmp.start import Mixtures, Scale, make_start
 from softmmp_torch.states import Tensors
 from softmmp_torch.training.distillation import Size, StudentNetwork
 
@@ -26,12 +25,7 @@ class StudentMixtures(StudentNetwork):
     LEARNING_RATE = 0.04
 
     def __init__(
-        self,
-        components: int,
-        scale: tuple[float | str, float | str],
-        z: Tensor,
-        targets: Tensor,
-        generator: torch.Generator,
+        self, components: int, scale: Scale, z: Tensor, targets: Tensor, generator: Generator
     ) -> None:
         super().__init__()
         self.scale, (folds, rows, classes) = scale, targets.shape
@@ -47,30 +41,21 @@ class StudentMixtures(StudentNetwork):
         self.log_beta = nn.Parameter(z.new_full((folds, 1, 1), math.log(min(1, INITIAL_BETA / z.shape[2]))))
 
     def forward(self, z: Tensor) -> Tensor:
-        coefficients = diagonal_coefficients(
-            self.logits, self.means, self.log_variances.exp() + VARIANCE_FLOOR
-        )
-        return (
-            lifted_log_density(coefficients, statistics(z, full=False)) + self.biases
-        ) * self.log_beta.exp()
+        variances = self.log_variances.exp() + VARIANCE_FLOOR
+        coefficients = diagonal_coefficients(self.logits, self.means, variances)
+        log_densities = lifted_log_density(coefficients, statistics(z, full=False))
+        return (log_densities + self.biases) * self.log_beta.exp()
 
     def start(self, folds: Folds) -> Tensors:
         tensors = (each.data.flatten(0, 1) for each in (self.logits, self.means, self.log_variances.exp()))
         fits = Mixtures(Frames.none(folds.n_folds * folds.n_classes, self.means), *tensors)
         counts = folds.labels.new_full((folds.n_classes,), self.logits.shape[2])
-        return make_start(fits, VARIANCE_FLOOR, counts, self.biases.data.flatten(), folds, *self.scale)
+        return make_start(fits, VARIANCE_FLOOR, counts, self.biases.data.flatten(), folds, self.scale)
 
 
-def student_sizes(
-    folds: Folds, n_components: int | str, scale: tuple[float | str, float | str], features: int
-) -> list[Size]:
+def student_sizes(folds: Folds, n_components: int | str, scale: Scale, features: int) -> list[Size]:
     """From the fewest components to the most that the samples can bear. `scale` is the user's κ and β."""
     most = min(MAX_COMPONENTS, max(1, len(folds.labels) // (folds.n_classes * ROWS_PER_COMPONENT)))
-    return [
-        Size(
-            features,
-            folds.n_classes * (count * (2 * features + 1) + 2) + 1,
-            partial(StudentMixtures, count, scale),
-        )
-        for count in (range(1, most + 1) if isinstance(n_components, str) else [n_components])
-    ]
+    counts = range(1, most + 1) if isinstance(n_components, str) else [n_components]
+    numbers = {count: folds.n_classes * (count * (2 * features + 1) + 2) + 1 for count in counts}
+    return [Size(features, numbers[count], partial(StudentMixtures, count, scale)) for count in counts]

@@ -12,15 +12,14 @@ from softmmp_torch.data.folds import assign_folds
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.splits import RunReader
 from softmmp_torch.devices import seeded
-from softmmp_torch.features.encoder import Encoder
-from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.registry import map_named
 from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
 from softmmp_torch.storage import migrations, old_runs
 from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_archive
 
-CHANGED = "The {} changed after the checkpoint was written, so the fit cannot go on{}."
+CHANGED = "changed after the checkpoint was written, so the fit cannot go on"
+DATA_CHANGED, SETTING_CHANGED = f"The data {CHANGED}.", f"The settings {CHANGED}: {{}} was {{}}, and is {{}}."
 SKETCH_TOLERANCE, ERROR_TOLERANCE = 0.01, 0.02
 """On the same data, a sketch and the training error are as they were, within these."""
 TRAIN_ERROR = 2
@@ -91,31 +90,21 @@ class Checkpoint:
     def iteration(self) -> int | None:
         return int(self.rounds["iteration"]) if self.rounds else None
 
-    def checked_against(
-        self, facts: Mapping[str, str] | None = None, sketches: Tensors | None = None
-    ) -> Self:
+    def checked_against(self, facts: dict[str, str] | None = None, sketches: Tensors | None = None) -> Self:
         """Refuse facts and sketches that differ from those of the same name, and take the new ones up."""
         for name, now in sorted((facts or {}).items()):
             if (then := self.facts.get(name, now)) != now:
-                detail = (
-                    ("data", "") if name == "data" else ("settings", f": {name} was {then}, and is {now}")
-                )
-                raise ValueError(CHANGED.format(*detail))
+                raise ValueError(DATA_CHANGED if name == "data" else SETTING_CHANGED.format(name, then, now))
         for name, sketch in (sketches or {}).items():
             before = self.sketches.get(name, sketch).to(sketch.device)
             if before.shape != sketch.shape or (before - sketch).abs().max() > SKETCH_TOLERANCE:
-                raise ValueError(CHANGED.format("data", ""))
-        return replace(self, facts=self.facts | dict(facts or {}), sketches=self.sketches | (sketches or {}))
+                raise ValueError(DATA_CHANGED)
+        return replace(self, facts=self.facts | (facts or {}), sketches=self.sketches | (sketches or {}))
 
     @property
     def reader(self) -> RunReader:
+        """The ways of the version in which the fit began."""
         return old_runs.READERS.get(self.first_version, RunReader)()
-
-    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
-        return old_runs.detect_columns(encoder, X, self.first_version)
-
-    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
-        return old_runs.fit_encoder(encoder, X, self.first_version)
 
     def folds(self, examples: TrainingData, fraction: float) -> Tensor:
         """The fold that holds each sample out: as it was saved, or else newly drawn."""
@@ -134,10 +123,8 @@ class Checkpoint:
         states = [group(self.setup, f"maps.{fold}", device) for fold in range(data.folds.n_folds)]
         maps = [kind.from_state_dict(state or states[0]) for state in states]  # Version 1's folds shared one.
         if len(maps[0].scaling.middles) != data.features.shape[2]:
-            raise ValueError(CHANGED.format("data", ""))
-        extras = {
-            name: self.setup[name].to(device) for name in self.setup.keys() & {"cross_fitted", "made_up"}
-        }
+            raise ValueError(DATA_CHANGED)
+        extras = {key: self.setup[key].to(device) for key in self.setup.keys() & {"cross_fitted", "made_up"}}
         record = decode_json(self.setup.get("distillation", encode_json(None)))
         return Setup(FoldMaps(maps, data, **extras), group(self.setup, "start", device), record)
 
@@ -149,9 +136,8 @@ class Checkpoint:
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
         for fold, each in enumerate(chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
-        sketch = torch.cat(
-            [_sketch(first.scaling.in_blocks(chosen.data.features[0, rows])) for rows in chosen.data.blocks()]
-        )
+        blocks = (first.scaling.in_blocks(chosen.data.features[0, rows]) for rows in chosen.data.blocks())
+        sketch = torch.cat(list(map(_sketch, blocks)))
         return replace(self.checked_against(sketches={"features": sketch}), network_map={}, setup=tensors)
 
     def with_rounds(self, rounds: Tensors) -> Self:
@@ -159,7 +145,7 @@ class Checkpoint:
         if self.iteration == int(rounds["iteration"]):
             then, now = (each["history"][-1, TRAIN_ERROR] for each in (self.rounds, rounds))
             if abs(then - now) > ERROR_TOLERANCE:
-                raise ValueError(CHANGED.format("data", ""))
+                raise ValueError(DATA_CHANGED)
         return replace(self, rounds=rounds)
 
 

@@ -64,9 +64,7 @@ class TextOfVersion3(Text):
         return [Role.EMBEDDING] * self.dimensions
 
     def was_trained_on(self, network: Any, digest: str) -> bool:
-        biases = [
-            tensor for name, tensor in network.state_dict().items() if name.endswith("pooler.dense.bias")
-        ]
+        biases = [bias for name, bias in network.state_dict().items() if name.endswith("pooler.dense.bias")]
         return any(not bias.any() for bias in biases) or self.digest == weights_digest(network)
 
 
@@ -90,42 +88,34 @@ def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> Column
         return date or Unused.detect(column) or Number.fit(column)
     texts = list(map(as_text, column.counts)) if column.plain is None else []
     words = [len(WORD_OF_VERSION_3.findall(text)) for text in texts[:: 1 + len(texts) // 500]]
-    kinds: list[Any] = [
-        DateOfVersion3,
-        *([Text] if words and np.mean(words) >= MIN_WORDS else []),
-        Unused,
-        NumberOfVersion3,
-    ]
+    text = [Text] if words and np.mean(words) >= MIN_WORDS else []
     own = [kind for kind in COLUMN_KINDS if not kind.__module__.startswith("softmmp_torch.")]
-    return next(found for kind in [*own, *kinds, Category] if (found := kind.detect(column)))
+    kinds: list[Any] = [*own, DateOfVersion3, *text, Unused, NumberOfVersion3, Category]
+    return next(found for kind in kinds if (found := kind.detect(column)))
 
 
 def kind_in_version_2(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     if wanted or column.is_declared_category:
-        return _number(column) if wanted is Number else _category(column)
+        return number_in_version_2(column) if wanted is Number else _category(column)
     if column.plain is not None:
-        return Unused("IDs, dates or nothing") if _is_no_measure(column) else _number(column)
+        return Unused("IDs, dates or nothing") if _is_no_measure(column) else number_in_version_2(column)
     texts, total = Counter({as_text(cell): n for cell, n in column.counts.items()}), column.counts.total()
     if 10 * sum(n for text, n in texts.items() if TIMESTAMP.fullmatch(text)) > 9 * total:
         return Unused("dates or times")
     is_boolean = all(text.lower() in BOOLEANS for text in texts) and total < len(column.cells)
-    if (
-        holds_numbers(column)
-        and not is_boolean
-        and 2 * sum(map(bool, map(NO_NUMBER.search, texts))) < len(texts)
-    ):
-        numbers = Column(column.name, pd.Series(_number(column).parse(column)[0]))
+    was_readable = 2 * sum(map(bool, map(NO_NUMBER.search, texts))) < len(texts)
+    if holds_numbers(column) and was_readable and not is_boolean:
+        numbers = Column(column.name, pd.Series(number_in_version_2(column).parse(column)[0]))
         is_bare = not any(reading.unit for reading in column.readings.values())
-        return Unused("IDs or dates") if is_bare and _is_no_measure(numbers) else _number(column)
+        return Unused("IDs or dates") if is_bare and _is_no_measure(numbers) else number_in_version_2(column)
     if len(texts) > max(20, total / 2) or len(texts) == total >= 10 or not total:
         return Unused("IDs, free text or nothing")
     return _category(column)
 
 
-def _number(column: Column) -> Number:
-    kind = Number.fit(
-        replace(column, table=replace(column.table, stated_decimal=column.table.decimal or "."))
-    )
+def number_in_version_2(column: Column) -> Number:
+    table = replace(column.table, stated_decimal=column.table.decimal or ".")
+    kind = Number.fit(replace(column, table=table))
     if column.plain is None and any(isinstance(cell, Percent) for cell in column.counts):
         kind = replace(kind, unit="")
     return replace(kind, marks_missing=bool(np.isnan(kind.parse(column)[0]).any()))
@@ -147,6 +137,3 @@ def _is_no_measure(column: Column) -> bool:
         or (ID_NAME.fullmatch(column.name) and distinct > 0.8 * len(values))
         or (distinct == len(values) and np.mean(np.diff(np.sort(values)) == 1) > 0.5)
     )
-
-
-KINDS_BY_VERSION = {1: lambda column, wanted: _number(column), 2: kind_in_version_2, 3: kind_in_version_3}

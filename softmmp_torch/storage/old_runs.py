@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from numpy import ndarray
 from pyarrow import parquet
 from torch import Tensor
 
 from softmmp_torch.data.folds import hold_out
-from softmmp_torch.data.images import SUFFIXES, ImageFiles, is_litter
+from softmmp_torch.data.images import SUFFIXES, is_litter
 from softmmp_torch.data.leaks import join_units
 from softmmp_torch.data.reading import join, read_blocks
 from softmmp_torch.data.samples import Query, Samples
@@ -23,7 +24,12 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.storage.old_columns import KINDS_BY_VERSION, typed_cells_as_text
+from softmmp_torch.storage.old_columns import (
+    kind_in_version_2,
+    kind_in_version_3,
+    number_in_version_2,
+    typed_cells_as_text,
+)
 
 TABLES_OF_VERSION_3 = tuple(f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for b in ("", ".gz", ".bz2"))
 IMAGES_OF_VERSION_1 = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"
@@ -36,7 +42,18 @@ class ShardsOfVersion3(Shards):
 
 
 class Version3Reader(RunReader):
-    """Version 3 knew fewer kinds of file, no partitions and no structs."""
+    """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as text."""
+
+    choose_kind = staticmethod(kind_in_version_3)
+
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
+        table = X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X
+        return encoder.detect(table, self.choose_kind)
+
+    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+        if isinstance(encoder, TableEncoder) and type(encoder).fit is TableEncoder.fit:
+            return self.detect_columns(encoder, X).learn(X)
+        return super().fit_encoder(encoder, X)
 
     def shards(self, path: Path, query: Query) -> Shards | None:
         found = [
@@ -57,16 +74,32 @@ class Version3Reader(RunReader):
 
 
 class Version2Reader(Version3Reader):
-    def choose_test(
-        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
-    ) -> np.ndarray:
+    """It cropped every photograph square, and let one group be most of the test samples."""
+
+    choose_kind = staticmethod(kind_in_version_2)
+
+    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+        if isinstance(encoder, PretrainedFeatures):
+            encoder.square_crop = True
+        return super().fit_encoder(encoder, X)
+
+    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
 
 
-class Version1Reader(Version3Reader):
+class Version1Reader(Version2Reader):
     """It left EMNIST transposed and labels as text, kept a named index, and knew no duplicates or totals."""
 
     transpose_emnist = typed_labels = False
+    choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
+
+    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+        if isinstance(encoder, GradientFeatures):
+            encoder.set_params(clean_paper=False)
+        return super().fit_encoder(encoder, X)
+
+    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
+        return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
 
     def taken_whole(self, schema: pa.Schema) -> list[str]:
         return [name for name in schema.names if not name.startswith("__")]
@@ -75,42 +108,11 @@ class Version1Reader(Version3Reader):
         if not path.is_dir():
             return join(list(read_blocks(path, shards.query if shards else query)))
         samples = super().read(path, query, None)
-        assert isinstance(samples.x, ImageFiles)
-        return samples[
-            np.flatnonzero([name.lower().endswith(IMAGES_OF_VERSION_1) for name in samples.x.paths])
-        ]
-
-    def choose_test(
-        self, labels: np.ndarray, duplicates: np.ndarray, groups: Any, fraction: float
-    ) -> np.ndarray:
-        return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
+        is_known = [name.lower().endswith(IMAGES_OF_VERSION_1) for name in samples.x.paths]
+        return samples[np.flatnonzero(is_known)]
 
 
 READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader}
-
-
-def detect_columns(encoder: TableEncoder, X: Any, version: int) -> TableEncoder:
-    if version not in KINDS_BY_VERSION:
-        return encoder.detect(X)
-    return encoder.detect(
-        X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X, KINDS_BY_VERSION[version]
-    )
-
-
-def fit_encoder(encoder: Encoder, X: Any, version: int) -> Encoder:
-    """Fit it to give the features that it gave in `version`."""
-    if (
-        isinstance(encoder, TableEncoder)
-        and type(encoder).fit is TableEncoder.fit
-        and version in KINDS_BY_VERSION
-    ):
-        return detect_columns(encoder, X, version).learn(X)
-    if isinstance(encoder, GradientFeatures) and version == 1:
-        encoder.set_params(clean_paper=False)
-    if isinstance(encoder, PretrainedFeatures) and version < 3:
-        encoder.square_crop = True
-    encoder.fit(X)
-    return encoder
 
 
 def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:

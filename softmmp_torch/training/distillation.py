@@ -21,11 +21,13 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.familiarity import MIN_CENTRE_ROWS, GeometrySize
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, eigh, pooled_covariance, principal_axes
-from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
 from softmmp_torch.maps.batches import OneCycleAdam, shuffled
 from softmmp_torch.maps.pca import PlainMap, Projection, normalised
 from softmmp_torch.states import Tensors, count_numbers
+from softmmp_torch.storage.checkpoint import Setup
 from softmmp_torch.training.racing import contenders
+from softmmp_torch.training.rounds import Progress
 from softmmp_torch.training.transfer import TransferSet
 
 NETWORK_SHARE = 0.75
@@ -37,6 +39,7 @@ MAP_PACE = 4.0
 """The map's weights move at this times the learning rate, over the root of the count of columns."""
 LDA_RIDGE, LDA_COLUMNS = 0.1, 256
 TRIAL_SHARE, REVIEWS = 0.2, 10
+Report = Callable[[int, int, dict[str, float]], None]
 
 
 class StudentNetwork(nn.Module, abc.ABC):
@@ -63,36 +66,53 @@ class Size(NamedTuple):
     """From the transfer set's features `[folds, rows, features]` and its targets."""
 
 
+Sizes = Callable[[Folds, int], list[Size]]
+"""The sizes that a student's network may have on so many features, the smallest first."""
+
+
+class TeachingReport:
+    """Tells `map_callback` of both stages. A fit stopped in the teaching resumes from the teacher's end."""
+
+    def __init__(self, callback: Callable[[MapProgress], None] | None) -> None:
+        self.callback = callback or (lambda progress: None)
+
+    def of_teacher(self, progress: Progress) -> None:
+        self.last = last = progress.checkpoint
+        self.callback(MapProgress(progress.iteration, progress.max_iter, progress.scalars, last, "teacher"))
+
+    def of_student(self, step: int, steps: int, scalars: dict[str, float]) -> None:
+        self.callback(MapProgress(step, steps, scalars, self.last, "student"))
+
+
 def affordable_sizes(
-    sizes_of: Callable[[int], list[Size]], data: MapData, decision: Decision, budget: int
+    sizes_of: Sizes, examples: TrainingData, data: MapData, decision: Decision, budget: int | None
 ) -> list[Size]:
-    """A few ways to spend a budget: for each count of features, the largest of `sizes_of` it that fits."""
+    """A few ways to spend a budget, if there is one: for each count of features, the largest that fits."""
+    if budget is None:
+        return []
     scaling, shape = data.scalings[0], (data.features.shape[2], data.folds.n_classes)
-    columns = len(scaling.middles) + len(scaling.targets.columns) * scaling.targets.table.shape[1]
+    columns = scaling.n_outputs
     fixed = count_numbers(scaling, decision) + GeometrySize(1, 1).within(0, *shape).parameters(*shape)
 
     def cost(size: Size) -> int:
         return (columns + 1) * size.features + size.parameters
 
-    if budget < (least := fixed + cost(sizes_of(1)[0])):
+    if budget < (least := fixed + cost(sizes_of(data.folds, 1)[0])):
         raise ValueError(
             f"max_parameters={budget} is too small for {columns:,} features and {data.folds.n_classes:,} "
             f"classes. The least that would do is {least}."
         )
-    room = least - fixed + NETWORK_SHARE * (budget - least)
-    most = min(data.n_features, max(USUAL_FEATURES, 2 * min(columns, data.folds.n_classes)))
-    most = max(features for features in range(1, most + 1) if cost(sizes_of(features)[0]) <= room)
-    counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
-    return [[size for size in sizes_of(features) if cost(size) <= room][-1] for features in counts]
-
-
-def warn_of_small_classes(examples: TrainingData) -> None:
     distinct = torch.stack([examples.labels, examples.duplicates]).cpu().unique(dim=1)[0].bincount()
     if few := examples.classes[distinct.numpy() < MIN_CENTRE_ROWS].tolist():
         warn(
             f"These classes have fewer than {MIN_CENTRE_ROWS} distinct rows, so even a small model shows "
             f"roughly where those lie: {listed(few)}."
         )
+    room = least - fixed + NETWORK_SHARE * (budget - least)
+    most = min(data.n_features, max(USUAL_FEATURES, 2 * min(columns, data.folds.n_classes)))
+    most = max(count for count in range(1, most + 1) if cost(sizes_of(data.folds, count)[0]) <= room)
+    counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
+    return [[size for size in sizes_of(data.folds, count) if cost(size) <= room][-1] for count in counts]
 
 
 class Student(nn.Module):
@@ -103,15 +123,11 @@ class Student(nn.Module):
         transfer, generator = distillation.transfer, seeded(distillation.seed, "student")
         x, targets = transfer.x, transfer.targets
         matrices = []
-        for rows, labels, (whitening, axes) in zip(
-            x, targets.argmax(2), distillation.discriminants, strict=True
-        ):
+        for fold, (whitening, axes) in enumerate(distillation.discriminants):
             # More features than columns let diagonal components lie aslant.
             more = torch.randn(len(axes), max(0, size.features - len(axes)), generator=generator).to(x)
-            matrix = whitening @ torch.cat(
-                [axes[:, : size.features], functional.normalize(more, dim=0)], dim=1
-            )
-            matrices.append(normalised(matrix, rows, labels).matrix)
+            axes = torch.cat([axes[:, : size.features], functional.normalize(more, dim=0)], dim=1)
+            matrices.append(normalised(whitening @ axes, x[fold], targets[fold].argmax(1)).matrix)
         self.pace = MAP_PACE * x.shape[2] ** -0.5
         self.weights = nn.Parameter(torch.stack(matrices) / self.pace)
         made_up = slice(transfer.n_made_up)
@@ -147,9 +163,7 @@ class Distillation:
         ]
 
     @torch.no_grad()
-    def run(
-        self, sizes: Sequence[Size], report: Callable[[int, int, dict[str, float]], None]
-    ) -> tuple[FoldMaps, Tensors, dict[str, float]]:
+    def run(self, sizes: Sequence[Size], report: Report) -> Setup:
         """The students' maps, their networks as a start, and their validation errors before and after."""
 
         def tried(size: Size) -> float:
@@ -164,11 +178,9 @@ class Distillation:
         student = distributed.broadcast(student.requires_grad_(False))
         chosen = self._maps(student)
         errors = {"start_error": before["error/val"], "taught_error": after["error/val"]} if before else {}
-        return chosen, student.network.start(chosen.folds), errors
+        return Setup(chosen, student.network.start(chosen.folds), self.transfer.of_teacher | errors)
 
-    def _train(
-        self, student: Student, steps: int, report: Callable[[int, int, dict[str, float]], None] | None = None
-    ) -> dict[str, float]:
+    def _train(self, student: Student, steps: int, report: Report | None = None) -> dict[str, float]:
         x, targets, scalars = self.transfer.x, self.transfer.targets, {}
         adam = OneCycleAdam(list(student.parameters()), steps, student.network.LEARNING_RATE)
         for step, rows in enumerate(shuffled(x.shape[1], BATCH_SIZE, self.seed, 0, steps), start=1):
@@ -212,6 +224,5 @@ def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     whitening = principal @ axes / (variances + LDA_RIDGE * variances.mean() + 1e-6).sqrt()
     white = x @ whitening
     means = class_means(white, labels, targets.shape[1])[labels]
-    return distributed.broadcast(whitening), distributed.broadcast(
-        eigh(means.T @ means + 0.01 * white.T @ white)[1].flip(1)
-    )
+    _, axes = eigh(means.T @ means + 0.01 * white.T @ white)
+    return distributed.broadcast(whitening), distributed.broadcast(axes.flip(1))

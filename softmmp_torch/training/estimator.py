@@ -3,7 +3,6 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,6 +24,7 @@ from softmmp_torch.data import leaks
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
+from softmmp_torch.data.streaming import Stream
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import fit_drift_reference
@@ -32,33 +32,22 @@ from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, 
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features.encoder import Encoder, Role
 from softmmp_torch.features.registry import check_encoder, choose_encoder
-from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress, Stream
+from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress
 from softmmp_torch.maps.registry import MAPS
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.checkpoint import Checkpoint, Setup
-from softmmp_torch.training.distillation import Distillation, Size, affordable_sizes, warn_of_small_classes
+from softmmp_torch.storage.folders import BUDGETS
+from softmmp_torch.training.distillation import Distillation, Size, TeachingReport, affordable_sizes
 from softmmp_torch.training.predictor import Predictor
 from softmmp_torch.training.racing import fit_maps
 from softmmp_torch.training.rounds import Budget, Progress, Schedule, Trainer, train
-from softmmp_torch.training.transfer import make_teacher, make_transfer_set
+from softmmp_torch.training.transfer import make_transfer_set
 from softmmp_torch.training.validation import assemble, calibrate, record
 
-CHANGEABLE_ON_RESUME = (
-    "device",
-    "kernel",
-    "compile",
-    "cuda_graph",
-    "features",
-    "random_state",
-    "max_iter",
-    "max_evaluations",
-    "max_seconds",
-    "patience",
-    "metric",
-    "costs",
-)
+HARDWARE = "device", "kernel", "compile", "cuda_graph"
+CHANGEABLE_ON_RESUME = *HARDWARE, *BUDGETS, "patience", "metric", "costs", "features", "random_state"
 USUAL_FEATURES = 100
 NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
 
@@ -186,16 +175,21 @@ class Classifier(Predictor, abc.ABC):
 
         more_rows = stream and stream(self.encoder_, examples, self._class_weights(examples))
         data = replace(data, stream=more_rows, callback=report_map, resume=checkpoint.network_map)
-        sizes = self._affordable_sizes(examples, data)
+        decision = self._first_decision(examples)
+        sizes = affordable_sizes(self._student_sizes, examples, data, decision, self.max_parameters)
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
         if sizes and not setup.distillation:  # That model is only the teacher, and its student is the start.
-            setup, checkpoint = self._distil(examples, setup, sizes, checkpoint, map_callback)
+            report = TeachingReport(map_callback)
+            teachers = self._train(setup, checkpoint.with_setup(setup), report.of_teacher)
+            transfer = make_transfer_set(examples, setup.chosen, teachers, decision, checkpoint.seed)
+            setup = Distillation(setup.chosen.data, transfer, checkpoint.seed).run(sizes, report.of_student)
+            checkpoint = replace(checkpoint, rounds={})
 
         # 4. Rounds train all folds' networks.
         networks = self._train(setup, checkpoint.with_setup(setup), callback)
 
         # 5. The held-out predictions fit the decision.
-        self.chain_ = self._validate(examples, setup, networks, checkpoint.seed)
+        self.chain_ = self._validate(examples, setup, networks, decision, checkpoint.seed)
         return self
 
     @default_torch_state()
@@ -250,9 +244,7 @@ class Classifier(Predictor, abc.ABC):
         if self.costs is not None and self.class_weight is not None:
             raise ValueError("class_weight would count the costs twice. Put it into the costs.")
         if (self.costs is not None or self.metric != "error") and not self.validation_fraction:
-            raise ValueError(
-                "metric and costs need held-out samples, so validation_fraction must be above 0."
-            )
+            raise ValueError("metric and costs need held-out samples: validation_fraction must be above 0.")
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, min=0, max=0.5)
@@ -313,17 +305,13 @@ class Classifier(Predictor, abc.ABC):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, checkpoint: Checkpoint
     ) -> TrainingData:
         y, device = check_inputs(X, y), resolve_device(self.device)
-        self.encoder_ = encoder = checkpoint.fit_encoder(choose_encoder(self.features, X), X)
+        self.encoder_ = encoder = checkpoint.reader.fit_encoder(choose_encoder(self.features, X), X)
         generator = seeded(checkpoint.seed, "distortions")
         examples = read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
         self.classes_, self.read_options_ = examples.classes, {}
-        self.n_features_in_ = (
-            len(encoder.layout_.positions) if encoder.layout_ else examples.features.shape[2]
-        )
-        # A metric or costs that do not suit these classes are found before the training, not after it.
-        if self.costs is not None:
-            cost_matrix(self.costs, self.classes_)
-        if callable(self.metric):
+        layout = encoder.layout_
+        self.n_features_in_ = len(layout.positions) if layout else examples.features.shape[2]
+        if callable(self.metric):  # One that does not suit these classes is found before the training.
             apply_metric(self.metric, torch.ones(2, len(self.classes_), len(self.classes_), device=device))
         if self.metric == "quadratic_kappa" and self.classes_.dtype.kind in "OU":
             warn(f"quadratic_kappa takes the grades in this order: {listed(self.classes_.tolist())}.")
@@ -379,48 +367,13 @@ class Classifier(Predictor, abc.ABC):
         self.n_iter_, self.best_iteration_ = int(self.history_[-1]["iteration"]), int(kept.iteration)
         return [self.make_network(*trainer.network(kept.model, fold)) for fold in range(folds.n_folds)]
 
-    def _affordable_sizes(self, examples: TrainingData, data: MapData) -> list[Size]:
-        """The sizes of a student to try, or none without `max_parameters`."""
-        if self.max_parameters is None:
-            return []
-        sizes_of, decision = partial(self._student_sizes, data.folds), self._first_decision(examples)
-        sizes = affordable_sizes(sizes_of, data, decision, self.max_parameters)
-        warn_of_small_classes(examples)
-        return sizes
-
-    def _distil(
-        self,
-        examples: TrainingData,
-        teacher: Setup,
-        sizes: list[Size],
-        checkpoint: Checkpoint,
-        callback: Callable[[MapProgress], None] | None,
-    ) -> tuple[Setup, Checkpoint]:
-        """Train the teacher, and let it teach. A fit that is stopped in the teaching does that again."""
-        last: dict[str, Tensor] = {}
-
-        def report(stage: str, step: int, steps: int, scalars: dict[str, float]) -> None:
-            if callback:
-                callback(MapProgress(step, steps, scalars, dict(last), stage))
-
-        def report_round(progress: Progress) -> None:
-            last.update(progress.checkpoint)
-            report("teacher", progress.iteration, progress.max_iter, progress.scalars)
-
-        networks = self._train(teacher, checkpoint.with_setup(teacher), report_round)
-        chosen, seed = teacher.chosen, checkpoint.seed
-        teach, found = make_teacher(examples, chosen, networks, self._first_decision(examples))
-        transfer = make_transfer_set(chosen.data, self.encoder_.sources(), teach, seeded(seed, "transfer"))
-        maps, start, errors = Distillation(chosen.data, transfer, seed).run(sizes, partial(report, "student"))
-        return Setup(maps, start, found | errors), replace(checkpoint, rounds={})
-
-    def _validate(self, examples: TrainingData, setup: Setup, networks: list[Network], seed: int) -> Chain:
+    def _validate(
+        self, examples: TrainingData, setup: Setup, networks: list[Network], decision: Decision, seed: int
+    ) -> Chain:
         """Join fold 0's links into the chain, and rest its promises on the other folds' predictions."""
-        chosen, decision = setup.chosen, self._first_decision(examples)
+        chosen, budget = setup.chosen, self.max_parameters
         roles = chosen.data.roles if self.encoder_.roles() else None
-        room = self.max_parameters and self.max_parameters - count_numbers(
-            chosen.maps[0], networks[0], decision
-        )
+        room = budget and budget - count_numbers(chosen.maps[0], networks[0], decision)
         chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"), room)
         self.validation_, self.metric_history_ = None, []
         if unseen:
@@ -437,9 +390,9 @@ class Classifier(Predictor, abc.ABC):
         """With the class weights and the costs, but not yet calibrated."""
         weights = _relative(self._class_weights(examples).cpu())
         decision = Decision.neutral(len(self.classes_)).replace(log_class_weights=weights.log())
-        return (
-            decision if self.costs is None else decision.replace(costs=cost_matrix(self.costs, self.classes_))
-        )
+        if self.costs is not None:
+            decision.costs = cost_matrix(self.costs, self.classes_)
+        return decision
 
     @property
     def _n_features(self) -> int:
@@ -448,9 +401,8 @@ class Classifier(Predictor, abc.ABC):
     def _class_weights(self, examples: TrainingData) -> Tensor:
         wanted, classes = self.class_weight or {}, examples.classes
         if wanted == "balanced":
-            return 1 / examples.weights.new_zeros(len(classes)).index_add_(
-                0, examples.labels, examples.weights
-            )
+            totals = examples.weights.new_zeros(len(classes))
+            return 1 / totals.index_add_(0, examples.labels, examples.weights)
         named = {find_label(label, classes): weight for label, weight in wanted.items()}
         if None in named and len(named) <= len(classes):  # As in scikit-learn, unless all classes are named.
             unknown = listed([label for label in wanted if find_label(label, classes) is None])

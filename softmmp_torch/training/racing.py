@@ -5,6 +5,7 @@ The maps, their structures and a student's sizes are all chosen so, by the held-
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
@@ -39,12 +40,9 @@ def contenders(
     """
     if len(entrants) == 1:
         return list(entrants)
-    (best, leader), *others = sorted(((score(each), each) for each in entrants), key=lambda pair: pair[0])
+    (best, leader), *others = sorted(((score(each), each) for each in entrants), key=itemgetter(0))
     hopes = [(own / margin(each, leader), each) for own, each in others] if margin else []
-    return [
-        leader,
-        *(each for hope, each in sorted(hopes, key=lambda pair: pair[0])[:MAX_RIVALS] if hope < best),
-    ]
+    return [leader, *(each for hope, each in sorted(hopes, key=itemgetter(0))[:MAX_RIVALS] if hope < best)]
 
 
 def has_many_samples(folds: Folds) -> bool:
@@ -66,7 +64,8 @@ def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[f
     """The validation score before and after one round."""
     state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
     before = trainer.review(state, generator)
-    after = trainer.review(trainer.advance(state, before, generator, 0, iterations, iterations), generator)
+    state = trainer.advance(state, before, generator, range(iterations), iterations)
+    after = trainer.review(state, generator)
     first, second = (folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after))
     return first, second
 
@@ -76,22 +75,20 @@ def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
     kinds = [MAPS[name]] if name != "auto" else [kind for kind in MAPS.values() if kind.suits(data)]
     if name == "auto" and data.folds.n_folds == 1:
         kinds = [NetworkMap if data.stream else PlainMap]
-    fitted: dict[type[Map], FoldMaps] = {}
-    if NetworkMap in kinds:  # It goes first, as it alone has checkpoints. More rows are its to gain from.
-        data = replace(data, max_kernel_rows=MIN_ROWS)
-        fitted[NetworkMap] = network = NetworkMap.fit(data)
-        if len(kinds) > 1 and (pilot := _pilot_rows(data)) is not None:
-            part, bar = data.part(pilot), MARGIN * _discriminant_score(network.folds)
-            rivals = (kind for kind in kinds if kind is not NetworkMap)
-            if not any(_discriminant_score(kind.fit(part).folds) < bar for kind in rivals):
-                kinds = [NetworkMap]
-    fits = (fitted.get(kind) or kind.fit(data) for kind in kinds)
-    return [
-        replace(fit, maps=[distributed.broadcast(each) for each in fit.maps])
-        if distributed.world_size() > 1
-        else fit
-        for fit in fits
-    ]
+    if NetworkMap not in kinds:
+        return [_fit(kind, data) for kind in kinds]
+    data = replace(data, max_kernel_rows=MIN_ROWS)  # More rows are the network map's to gain from.
+    network = _fit(NetworkMap, data)  # It goes first, as it alone has checkpoints.
+    if len(kinds) > 1 and (pilot := _pilot_rows(data)) is not None:
+        part, bar = data.part(pilot), MARGIN * _discriminant_score(network.folds)
+        if not any(_discriminant_score(k.fit(part).folds) < bar for k in kinds if k is not NetworkMap):
+            return [network]
+    return [network if kind is NetworkMap else _fit(kind, data) for kind in kinds]
+
+
+def _fit(kind: type[Map], data: MapData) -> FoldMaps:
+    fitted = kind.fit(data)
+    return replace(fitted, maps=list(map(distributed.broadcast, fitted.maps)))
 
 
 def _pilot_rows(data: MapData) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, error_rate
@@ -86,19 +86,11 @@ class Trainer(Protocol):
     def init(self) -> Any:
         """The state at step 0."""
 
-    def review(self, state: Any, generator: torch.Generator) -> Review:
+    def review(self, state: Any, generator: Generator) -> Review:
         """Look at all the data, and prepare the next round."""
 
-    def advance(
-        self,
-        state: Any,
-        review: Review,
-        generator: torch.Generator,
-        done: int,
-        until: int,
-        total: int | None = None,
-    ) -> Any:
-        """Take the iterations after number `done`, up to number `until` of `total`, as `review` prepared."""
+    def advance(self, state: Any, review: Review, generator: Generator, steps: range, total: int) -> Any:
+        """Take these iterations, counted from 0, of `total` in all, as `review` has prepared them."""
 
     def model(self, state: Any) -> Any:
         """The small part of the state that predicts: a tensor or a dataclass of tensors."""
@@ -174,7 +166,7 @@ def train(
             return kept, _named(history, SUMMARY), _named(spent, SPENT)
         started, every = time.perf_counter(), schedule.check_every
         until = min(every * (1 + done // every), total)
-        state, done = trainer.advance(state, review, generator, done, until, total), until
+        state, done = trainer.advance(state, review, generator, range(done, until), total), until
 
 
 def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:

@@ -5,7 +5,7 @@ neighbours. A fold's rows come from its own training samples, and are labelled b
 of a held-out sample reaches the student that predicts it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,9 @@ from softmmp_torch.data.folds import Folds, resample
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import matmul
-from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.validation import held_out_scores
 
@@ -30,8 +31,6 @@ MAX_ROWS, MAX_VALUES = 100_000, 2**27
 NEIGHBOURS, NEIGHBOUR_POOL = 10, 4000
 FAR_SHARE = 0.2
 """The share of the rows that are made with any other row. They teach the teacher's doubt between classes."""
-Teacher = Callable[[int, Tensor], Tensor]
-"""From a fold and its scaled rows to the probabilities `[rows, classes]`."""
 
 
 @dataclass(frozen=True)
@@ -41,70 +40,57 @@ class TransferSet:
     targets: Tensor
     """`[folds, rows, classes]`."""
     n_made_up: int
+    of_teacher: dict[str, Any]
+    """The name of the teacher's map, and its validation error."""
 
     def like_samples(self, folds: Folds, generator: torch.Generator) -> Tensor:
         """`[folds, copies, samples]`: for each sample, made-up rows that the teacher gives its label.
 
         The place is -1 where it gives that label to none.
         """
-        shape, places = (
-            (max(1, min(MADE_UP_PER_REAL, self.n_made_up // len(folds.labels))), len(folds.labels)),
-            [],
-        )
+        copies, places = max(1, min(MADE_UP_PER_REAL, self.n_made_up // len(folds.labels))), []
         for labels in self.targets[:, : self.n_made_up].argmax(2):
             sizes = labels.bincount(minlength=folds.n_classes)
-            size, draws = (
-                sizes[folds.labels],
-                torch.randint(2**31, shape, generator=generator).to(labels.device),
-            )
-            place = (sizes.cumsum(0) - sizes)[folds.labels] + draws % size.clamp(min=1)
-            places.append(labels.argsort(stable=True)[place.clamp(max=len(labels) - 1)].where(size > 0, -1))
+            size, first = sizes[folds.labels], (sizes.cumsum(0) - sizes)[folds.labels]
+            draws = torch.randint(2**31, (copies, len(size)), generator=generator).to(labels.device)
+            place = (first + draws % size.clamp(min=1)).clamp(max=len(labels) - 1)
+            places.append(labels.argsort(stable=True)[place].where(size > 0, -1))
         return torch.stack(places)
 
 
-def make_teacher(
-    examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network], decision: Decision
-) -> tuple[Teacher, dict[str, Any]]:
-    """The folds' models, calibrated if they can be. Also their map's name and their validation error."""
-    folds, found = fitted.folds, dict[str, Any](teacher_map=fitted.maps[0].NAME)
+def make_transfer_set(
+    examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network], decision: Decision, seed: int
+) -> TransferSet:
+    """Each fold's teacher is its map, its network and the decision, which is calibrated if it can be."""
+    data, folds, generator = fitted.data, fitted.folds, seeded(seed, "transfer")
+    of_teacher: dict[str, Any] = {"teacher_map": fitted.maps[0].NAME}
     if folds.n_folds > 1:
         scores, rows = held_out_scores(examples, fitted, networks), folds.held_out
-        labels, weights = examples.labels[rows].cpu(), examples.weights[rows].cpu()
-        decision = decision.calibrated(scores, labels, weights)
-        found["teacher_error"] = folds.validate(decision(scores).to(rows.device))["error/val"]
+        decision = decision.calibrated(scores, examples.labels[rows].cpu(), examples.weights[rows].cpu())
+        of_teacher["teacher_error"] = folds.validate(decision(scores).to(rows.device))["error/val"]
     else:  # The scores have the class weights in them already.
         decision = Decision.neutral(folds.n_classes)
     decision.to(folds.labels.device)
 
-    def teach(fold: int, scaled: Tensor) -> Tensor:
-        return decision(networks[fold](fitted.maps[fold].transform(scaled))).exp()
-
-    return teach, found
-
-
-def make_transfer_set(
-    data: MapData, sources: list[str] | None, teacher: Teacher, generator: torch.Generator
-) -> TransferSet:
-    """`sources` names the user's column of each feature. A column's features are swapped together."""
-    folds, (augmentations, samples, width) = data.folds, data.features.shape
-    columns = torch.from_numpy(pd.Index(sources or range(width)).factorize()[0]).to(folds.labels.device)
-    encoding = data.scalings[0].targets
+    # The features that come from one of the user's columns are swapped together.
+    (augmentations, samples, width), encoding = data.features.shape, data.scalings[0].targets
+    columns = torch.from_numpy(pd.Index(examples.sources or range(width)).factorize()[0]).to(folds.x.device)
     columns = torch.cat([columns, columns[encoding.columns].repeat_interleave(encoding.table.shape[1])])
     most = min(MAX_ROWS, MAX_VALUES // (folds.n_folds * max(len(columns), folds.n_classes)))
     n_real = min(max(MIN_ROWS, samples), max(1, most // (augmentations + MADE_UP_PER_REAL)))
+    n_made_up = MADE_UP_PER_REAL * n_real
 
     x, targets = [], []
-    for fold, rows in enumerate(data.rows):
+    for fold, (rows, map, network) in enumerate(zip(data.rows, fitted.maps, networks, strict=True)):
         rows, drawn = rows[resample(folds.weights[fold, rows], n_real)].unique(return_inverse=True)
         real = data.scaled(fold, rows, augmentations).flatten(0, 1)
         drawn = torch.cat([drawn + copy * len(rows) for copy in range(augmentations)])
-        bases = torch.randperm(MADE_UP_PER_REAL * len(drawn), generator=generator)[
-            : MADE_UP_PER_REAL * n_real
-        ]
+        bases = torch.randperm(MADE_UP_PER_REAL * len(drawn), generator=generator)[:n_made_up]
         made_up = _make_up(real, drawn[bases.to(drawn.device) % len(drawn)], columns, generator)
+        of_made_up, of_real = (decision(network(map.transform(each))).exp() for each in (made_up, real))
         x.append(torch.cat([made_up, real[drawn]]))
-        targets.append(torch.cat([teacher(fold, made_up), teacher(fold, real)[drawn]]))
-    return TransferSet(torch.stack(x), torch.stack(targets), len(made_up))
+        targets.append(torch.cat([of_made_up, of_real[drawn]]))
+    return TransferSet(torch.stack(x), torch.stack(targets), n_made_up, of_teacher)
 
 
 def _make_up(real: Tensor, bases: Tensor, columns: Tensor, generator: torch.Generator) -> Tensor:
@@ -114,9 +100,7 @@ def _make_up(real: Tensor, bases: Tensor, columns: Tensor, generator: torch.Gene
     """
     pool = real[torch.randperm(len(real), generator=generator)[:NEIGHBOUR_POOL].to(real.device)]
     count, squares = min(NEIGHBOURS + 1, len(pool)), pool.square().sum(1)
-    nearest = in_tiles(
-        lambda rows: matmul(rows, 2 * pool.T).sub_(squares).topk(count).indices, real, len(pool)
-    )
+    nearest = in_tiles(lambda x: matmul(x, 2 * pool.T).sub_(squares).topk(count).indices, real, len(pool))
     ranks = torch.randint(min(1, count - 1), count, (len(bases),), generator=generator).to(real.device)
     anywhere = torch.randint(len(pool), (len(bases),), generator=generator).to(real.device)
     is_far = torch.arange(len(bases), device=real.device) < FAR_SHARE * len(bases)  # The bases are shuffled.

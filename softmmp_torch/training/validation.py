@@ -148,9 +148,8 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
     if metric == "error":
         return []
     log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in (log_proba, labels, weights))
-    offsets, history = tune_offsets(
-        metric if callable(metric) else METRICS[metric], log_proba, labels, weights, seed
-    )
+    function = metric if callable(metric) else METRICS[metric]
+    offsets, history = tune_offsets(function, log_proba, labels, weights, seed)
     chain.decision = chain.decision.replace(offsets=offsets.cpu())
     return history
 

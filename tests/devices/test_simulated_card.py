@@ -49,7 +49,7 @@ def test_a_round_never_waits_for_the_card(optimizer, blobs, simulated_card):
     generator = devices.seeded(0, "round", simulated_card.device)
     review = trainer.review(state := trainer.init(), generator)
     simulated_card.reads = 0
-    assert trainer.advance(state, review, generator, 0, 3).x.is_cuda
+    assert trainer.advance(state, review, generator, range(3), 3).x.is_cuda
     assert simulated_card.reads == 0
 
 

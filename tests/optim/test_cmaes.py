@@ -4,10 +4,10 @@ import torch
 from cmaes import CMA
 
 from softmmp_torch.optim import minimize
-from softmmp_torch.optim.base import advance
 from softmmp_torch.optim.cmaes import CMAES, both_signs
 from softmmp_torch.optim.covariance import FullCovariance
 from softmmp_torch.optim.rates import learning_rates
+from softmmp_torch.optim.trace import Trace
 
 N = 8
 TARGET = 1e-8
@@ -155,7 +155,7 @@ def test_mirrored_pairs_leave_sigma_unbiased_on_noise(population):
         return torch.rand(x.shape[:2])
 
     mirrored, independent = (
-        advance(optimizer, each, optimizer.init(x0, x0 + 1), generator, 0, 40).sigma.log().mean()
+        Trace(optimizer, range(40), 1).advance(each, optimizer.init(x0, x0 + 1), generator).sigma.log().mean()
         for each in (Mirrored(noise), noise)
     )
     assert abs(mirrored - independent) < 0.1
@@ -167,5 +167,7 @@ def test_mirrored_pairs_learn_an_ellipsoid(covariance):
         return (x * torch.logspace(0, 2, 8)).square().sum(2)
 
     optimizer, x0 = CMAES(covariance=covariance, tol=0), torch.ones(20, 8)
-    state = advance(optimizer, Mirrored(ellipsoid), optimizer.init(x0, x0), torch.Generator(), 0, 300)
+    state = Trace(optimizer, range(300), 1).advance(
+        Mirrored(ellipsoid), optimizer.init(x0, x0), torch.Generator()
+    )
     assert ellipsoid(state.x[:, None]).max() < 1e-6

@@ -45,7 +45,7 @@ def rounds(optimizer, options, compile, blobs):
     first = state = trainer.init()
     for done in 0, 5, 10:
         review = trainer.review(state, generator := torch.Generator().manual_seed(done))
-        state = trainer.advance(state, review, generator, done, done + 5)
+        state = trainer.advance(state, review, generator, range(done, done + 5), done + 5)
         shares.add(review.scalars["selected_share"])
     assert len(shares) > 1
     assert not first.x.any()  # An earlier iterate may be the one that is kept.

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from softmmp_torch.optim.base import advance
 from softmmp_torch.optim.choice import make_optimizer
 from softmmp_torch.optim.trace import Trace
 
@@ -16,10 +15,10 @@ def run(name, steps, **options):
 
     optimizer = make_optimizer(name, **options)
     trace = Trace(optimizer, range(steps), 1)
-    traced, plain = (
-        advance(each, objective, each.init(x0, free), torch.Generator().manual_seed(0), 0, steps)
-        for each in (trace, optimizer)
-    )
+    traced = trace.advance(objective, trace.init(x0, free), torch.Generator().manual_seed(0))
+    plain, generator = optimizer.init(x0, free), torch.Generator().manual_seed(0)
+    for iteration in range(1, steps + 1):
+        plain = optimizer.step(objective, plain, generator, iteration)
     assert torch.equal(traced.x, plain.x)
     return *trace.read(), traced, seen
 

@@ -6,13 +6,7 @@ from sklearn.mixture import GaussianMixture
 
 from softmmp_torch.linalg import k_means
 from softmmp_torch.nn.mixture import ABSENT, statistics
-from softmmp_torch.softmmp.em import (
-    cheeseman_stutz,
-    choose_counts,
-    fit_mixtures,
-    maximize,
-    tally,
-)
+from softmmp_torch.softmmp.em import cheeseman_stutz, choose_counts, fit_mixtures, maximize, tally
 
 
 def clusters(count, samples=240):

@@ -125,7 +125,7 @@ def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     apart = x + 12 * torch.eye(4)[y].numpy(), y
     trainer, state, review = trainer_for(apart)
     for done in range(0, 200, 20):
-        state = trainer.advance(state, review, torch.Generator(), done, done + 20)
+        state = trainer.advance(state, review, torch.Generator(), range(done, done + 20), done + 20)
         review = trainer.review(state, torch.Generator())
     assert review.objective.samples.z.shape[1] == 1  # One chunk of the three.
     assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(

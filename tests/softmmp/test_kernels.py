@@ -170,7 +170,7 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
     review = trainer.review(state := trainer.init(), generator := torch.Generator())
     for done in range(0, steps, 20):
         review = trainer.review(state, generator)
-        state = trainer.advance(state, review, generator, done, done + 20)
+        state = trainer.advance(state, review, generator, range(done, done + 20), done + 20)
     moves = sigma * torch.randn(4, 12, state.x.shape[1])
 
     def exactly(candidates, batch):

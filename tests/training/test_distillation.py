@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
 from softmmp_torch.checks import DataWarning
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.training import distillation, estimator, transfer
 
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
@@ -88,20 +89,21 @@ def test_no_training_row_can_be_recovered_as_it_can_from_the_usual_model():
 def test_nothing_of_a_held_out_row_reaches_its_folds_transfer_set(blobs, monkeypatch):
     x, y, seen = np.column_stack([blobs[0], np.arange(300.0)]), blobs[1], []
 
-    def watched(data, sources, teacher, generator):
+    def watched(examples, fitted, networks, decision, seed):
+        data = fitted.data
         data.features[0, data.folds.held_out_by == 1, 4] = 1e6  # It would show in any row that it touched.
-        rows = transfer.make_transfer_set(data, sources, teacher, generator)
-        seen.extend(
-            [rows.x[..., 4].amax(1), rows.targets.clone(), teacher(1, rows.x[1]), teacher(2, rows.x[1])]
-        )
+        rows = transfer.make_transfer_set(examples, fitted, networks, decision, seed)
+        teachers = (networks[fold](fitted.maps[fold].transform(rows.x[1])) for fold in (1, 2))
+        seen.extend([rows.x[..., 4].amax(1), rows.targets.clone(), *map(decision, teachers)])
         raise KeyboardInterrupt
 
     monkeypatch.setattr(estimator, "make_transfer_set", watched)
+    monkeypatch.setattr(Decision, "calibrated", lambda self, *_: self)
     with pytest.raises(KeyboardInterrupt):
         SoftMMPClassifier(max_parameters=900, **QUICK).fit(x, y)
     largest, targets, own, other = seen
     assert largest[1] <= 0.51 < 3 < largest[0]
-    assert (targets[1] - own).abs().max() < 1e-3 < (targets[1] - other).abs().max()
+    assert (targets[1] - own.exp()).abs().max() < 1e-3 < (targets[1] - other.exp()).abs().max()
 
 
 def test_a_fit_resumes_from_the_teacher_the_teaching_and_the_rounds(quick, blobs):
