@@ -4,23 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from softmmp_torch.ecoc.classifier import ECOCClassifier
-    from softmmp_torch.features.images.gradient import GradientFeatures
-    from softmmp_torch.features.images.pixels import RawPixels
-    from softmmp_torch.features.images.pretrained import PretrainedFeatures
-    from softmmp_torch.features.tables.encoder import TableEncoder
-    from softmmp_torch.loading import load
-    from softmmp_torch.softmmp.classifier import SoftMMPClassifier
+    from softmmp_torch.ecoc.classifier import ECOCClassifier as ECOCClassifier
+    from softmmp_torch.features.images.gradient import GradientFeatures as GradientFeatures
+    from softmmp_torch.features.images.pixels import RawPixels as RawPixels
+    from softmmp_torch.features.images.pretrained import PretrainedFeatures as PretrainedFeatures
+    from softmmp_torch.features.tables.encoder import TableEncoder as TableEncoder
+    from softmmp_torch.loading import load as load
+    from softmmp_torch.softmmp.classifier import SoftMMPClassifier as SoftMMPClassifier
 
-__all__ = [
-    "ECOCClassifier",
-    "GradientFeatures",
-    "PretrainedFeatures",
-    "RawPixels",
-    "SoftMMPClassifier",
-    "TableEncoder",
-    "load",
-]
 
 _HOMES = {
     "ECOCClassifier": "ecoc.classifier",
@@ -31,6 +22,7 @@ _HOMES = {
     "TableEncoder": "features.tables.encoder",
     "load": "loading",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -72,7 +72,7 @@ def require(module: str, purpose: str, command: str) -> Any:
         raise MissingExtra(f"{purpose} needs the package {error.name}. To install it: {command}") from None
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

@@ -110,7 +110,7 @@ def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch
     return make_generator(int(entropy.generate_state(1)[0]), device)
 
 
-def make_generator(seed: int, device: torch.device | str) -> torch.Generator:
+def make_generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 

@@ -125,11 +125,9 @@ def broadcast(value: T) -> T:
         state, device = value.state_dict(), next(value.buffers()).device
         state = _broadcast_object({name: tensor.cpu() for name, tensor in state.items()})
         return cast(T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()}))
-    return (
-        _broadcast_object(value.cpu()).to(value.device)
-        if isinstance(value, Tensor)
-        else _broadcast_object(value)
-    )
+    if isinstance(value, Tensor):
+        return _broadcast_object(value.cpu()).to(value.device)
+    return _broadcast_object(value)
 
 
 def _broadcast_object(value: Any) -> Any:

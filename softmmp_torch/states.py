@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 S = TypeVar("S")
 Tensors = dict[str, Tensor]
-_CACHES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], dict[Any, Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+_CACHES = weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], dict[Any, Any]]]()
 
 
 def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
@@ -44,9 +42,7 @@ def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch
     return template
 
 
-def group(
-    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str | None = None
-) -> dict[str, Tensor]:
+def group(tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str | None = None) -> Tensors:
     """Copies of the tensors whose names start with `prefix`, by the rest of their names.
 
     Without a `device`, each stays where it is.
@@ -96,12 +92,10 @@ class FittedModule(nn.Module):
 
     @classmethod
     def from_state_dict(cls, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(
-            **{
-                name: tensors[name] if kind is Tensor else kind.from_state_dict(group(tensors, name))
-                for name, kind in _fields(cls).items()
-            }
-        )
+        def part(name: str, kind: Any) -> Any:
+            return tensors[name] if kind is Tensor else kind.from_state_dict(group(tensors, name))
+
+        return cls(**{name: part(name, kind) for name, kind in _fields(cls).items()})
 
     def replace(self, **parts: Any) -> Self:
         """Like `dataclasses.replace`."""

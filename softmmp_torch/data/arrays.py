@@ -2,12 +2,11 @@
 
 import math
 import re
-import struct
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Self
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,8 +14,68 @@ from numpy.lib import format as npy
 from softmmp_torch.checks import MAX_VALUES, check_limit
 from softmmp_torch.data.files import open_bytes
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples, numbered
+from softmmp_torch.nn.tiling import slices
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """An open file, just past its array's header."""
+
+    path: Path
+    file: IO[bytes]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    by_column: bool = False
+
+    @classmethod
+    def idx(cls, path: Path, file: IO[bytes]) -> Self:
+        if not is_idx(start := file.read(4)):
+            raise ValueError(f"{path} is not an IDX file.")
+        shape = cls(path, file, (start[3],), np.dtype(">u4")).read().tolist()
+        return cls(path, file, tuple(shape), np.dtype(IDX_TYPES[start[2]]))
+
+    @classmethod
+    def npy(cls, path: Path, file: IO[bytes]) -> Self:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, by_column, dtype = read(file)
+        if dtype.hasobject:
+            raise ValueError(
+                f"{path} holds pickled objects, which are never loaded. Save labels as y.astype(str)."
+            )
+        return cls(path, file, shape, dtype, by_column)
+
+    def read(self, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """The whole array, or its next values in this shape."""
+        check_limit(f"values in {self.path}", count := math.prod(shape := shape or self.shape), MAX_VALUES)
+        if len(content := self.file.read(count * self.dtype.itemsize)) < count * self.dtype.itemsize:
+            raise ValueError(f"{self.path} is cut short: it ends before the data that its header promises.")
+        array = np.frombuffer(content, self.dtype).reshape(shape, order="F" if self.by_column else "C")
+        return array.astype(str if self.dtype.kind == "S" else self.dtype.newbyteorder("="))
+
+    def blocks(self, query: Query, y: Any = None, groups: Any = None) -> Iterator[Samples]:
+        path, shape = self.path, list(self.shape)
+        sides = [side for side in shape[1:] if side > 1] if len(shape) == 4 else shape[1:]
+        if len(sides) not in (1, 2, 2 + query.in_colour) or not all(shape) or self.dtype.kind not in "biuf":
+            raise ValueError(
+                f"{path} holds {self.dtype} in the shape {shape}. Expected numbers as [samples, features] "
+                "or [samples, height, width]. Colour needs features=pretrained."
+            )
+        for name, part in ("labels", y), ("groups", groups):
+            if part is not None and (own := list(part.shape)) not in ([shape[0]], [shape[0], 1]):
+                raise ValueError(f"{path} has {shape[0]} samples, but its {name} have the shape {own}.")
+        if query.labelled:
+            check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
+        step = shape[0] if self.by_column else max(1, BLOCK_VALUES // math.prod(sides))
+        for rows in slices(shape[0], step):
+            x = self.read((rows.stop - rows.start, *sides))
+            if len(sides) > 1 and not (finite := np.isfinite(x)).all():
+                row, *place = np.argwhere(~finite)[0].tolist()
+                cell = f"x{[rows.start + row, *place]}"
+                raise ValueError(f"{path}: {cell} is {x[row, *place]}, not a finite number.")
+            labels, members = (None if part is None else part.ravel()[rows] for part in (y, groups))
+            yield Samples(x, labels, numbered(path, range(shape[0])[rows]), groups=members)
 
 
 def read_npz(path: Path, query: Query) -> Iterator[Samples]:
@@ -25,26 +84,20 @@ def read_npz(path: Path, query: Query) -> Iterator[Samples]:
         held = [name.removesuffix(".npy") for name in archive.namelist()]
         members = {name.lower(): f"{name}.npy" for name in held}
 
-        def whole(name: str) -> np.ndarray:
-            with archive.open(member(name)) as file:
-                return _read_whole(path, file, *_npy_header(path, file))
-
-        def member(name: str) -> str:
+        def array(name: str) -> ArrayFile:
             if name.lower() not in members:
                 raise ValueError(f"{path} has no array {name!r}. It has: {', '.join(held)}.")
-            return members[name.lower()]
+            return ArrayFile.npy(path, archive.open(members[name.lower()]))
 
-        with archive.open(member("x")) as file:
-            y = whole(query.label or "y") if query.labelled else None
-            groups = whole(query.groups) if query.groups else None
-            yield from _blocks(path, file, *_npy_header(path, file), y, query, groups)
+        x, y = array("x"), array(query.label or "y").read() if query.labelled else None
+        yield from x.blocks(query, y, array(query.groups).read() if query.groups else None)
 
 
 def read_npy(path: Path, query: Query) -> Iterator[Samples]:
     if query.labelled:
         raise ValueError(f"{path} holds no labels. Save both arrays with numpy.savez(path, x=x, y=y).")
     with path.open("rb") as file:
-        yield from _blocks(path, file, *_npy_header(path, file), None, query)
+        yield from ArrayFile.npy(path, file).blocks(query)
 
 
 def read_idx(path: Path, query: Query) -> Iterator[Samples]:
@@ -56,9 +109,9 @@ def read_idx(path: Path, query: Query) -> Iterator[Samples]:
         if labels == path or not labels.is_file():
             raise ValueError(f"Found no label file for {path}. Give its path with --label.")
         with open_bytes(labels) as file:
-            y = _read_whole(labels, file, *_idx_header(labels, file))
+            y = ArrayFile.idx(labels, file).read()
     with open_bytes(path) as file:
-        for block in _blocks(path, file, *_idx_header(path, file), y, query):
+        for block in ArrayFile.idx(path, file).blocks(query, y):
             # EMNIST alone stores its images column by column, and only its name tells.
             turned = "emnist" in path.name.lower() and block.x.ndim == 3 and query.transpose_emnist
             yield replace(block, x=block.x.transpose(0, 2, 1)) if turned else block
@@ -66,72 +119,3 @@ def read_idx(path: Path, query: Query) -> Iterator[Samples]:
 
 def is_idx(start: bytes) -> bool:
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in IDX_TYPES
-
-
-def _idx_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if not is_idx(start := file.read(4)):
-        raise ValueError(f"{path} is not an IDX file.")
-    shape = struct.unpack(f">{start[3]}I", _read_exactly(path, file, 4 * start[3]))
-    return shape, False, np.dtype(IDX_TYPES[start[2]])
-
-
-def _npy_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, by_column, dtype = read_header(file)
-    if dtype.hasobject:
-        raise ValueError(
-            f"{path} holds pickled objects, which are never loaded. Save labels as y.astype(str)."
-        )
-    return shape, by_column, dtype
-
-
-def _read_whole(
-    path: Path, file: IO[bytes], shape: tuple[int, ...], by_column: bool, dtype: np.dtype
-) -> np.ndarray:
-    check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
-    content = _read_exactly(path, file, math.prod(shape) * dtype.itemsize)
-    array = np.frombuffer(content, dtype).reshape(shape, order="F" if by_column else "C")
-    return array.astype(str if dtype.kind == "S" else dtype.newbyteorder("="))
-
-
-def _blocks(
-    path: Path,
-    file: IO[bytes],
-    shape: tuple[int, ...],
-    by_column: bool,
-    dtype: np.dtype,
-    y: np.ndarray | None,
-    query: Query,
-    groups: np.ndarray | None = None,
-) -> Iterator[Samples]:
-    sides = tuple(side for side in shape[1:] if side > 1) if len(shape) == 4 else shape[1:]
-    if len(sides) not in (1, 2, 2 + query.in_colour) or not all(shape) or dtype.kind not in "biuf":
-        raise ValueError(
-            f"{path} holds {dtype} in the shape {list(shape)}. "
-            "Expected numbers as [samples, features] or [samples, height, width]. "
-            "Colour needs features=pretrained."
-        )
-    for name, part in ("labels", y), ("groups", groups):
-        if part is not None and part.shape not in ((shape[0],), (shape[0], 1)):
-            raise ValueError(
-                f"{path} has {shape[0]} samples, but its {name} have the shape {list(part.shape)}."
-            )
-    if query.labelled:
-        check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
-    step = shape[0] if by_column else max(1, BLOCK_VALUES // math.prod(sides))
-    for first in range(0, shape[0], step):
-        rows = range(shape[0])[first : first + step]
-        x = _read_whole(path, file, (len(rows), *sides), by_column, dtype)
-        if len(sides) > 1 and not (finite := np.isfinite(x)).all():
-            row, *place = np.argwhere(~finite)[0].tolist()
-            raise ValueError(f"{path}: x{[first + row, *place]} is {x[row, *place]}, not a finite number.")
-        labels, members = (
-            None if part is None else part.ravel()[first : first + step] for part in (y, groups)
-        )
-        yield Samples(x, labels, numbered(path, rows), groups=members)
-
-
-def _read_exactly(path: Path, file: IO[bytes], size: int) -> bytes:
-    if len(content := file.read(size)) < size:
-        raise ValueError(f"{path} is cut short: it ends before the data that its header promises.")
-    return content

@@ -45,13 +45,12 @@ class Delimited(Grid):
         writer.writerow(names)
         for row in rows:
             (text.write if isinstance(row, str) else writer.writerow)(row)
+        types = dict.fromkeys(names, pa.large_string())
         written = pyarrow.csv.read_csv(
             pa.BufferReader(text.getvalue().encode()),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_BYTES),
             pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
-            ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
         ).columns
         trimmed = map(compute.utf8_trim_whitespace, written)
         cells = (compute.if_else(compute.equal(each, ""), None, each) for each in trimmed)
@@ -65,15 +64,12 @@ class Delimited(Grid):
         delimiter, unread, blank = self.delimiter, list[tuple[int, str]](), f'{self.delimiter} \t\r\n"'
         cell = rf'(?:"(?:[^"]++|"")*+"|[^"{delimiter}\r\n]*+)'
         is_regular = re.compile(rf"(?:{cell}[{delimiter}]){{{max(0, width - 1)}}}{cell}\r?\n?").fullmatch
+        may_pass = width and delimiter != " "
         while line := (unread.pop() if unread else next(lines, None)):
             (number, text), taken = line, [line]
             if not text.strip(blank):
                 continue
-            if (
-                width
-                and delimiter != " "
-                and (is_regular(text) if '"' in text else text.count(delimiter) == width - 1)
-            ):
+            if may_pass and (is_regular(text) if '"' in text else text.count(delimiter) == width - 1):
                 yield line
                 continue
 
@@ -107,10 +103,7 @@ def _splits(lines: list[str], delimiter: str) -> bool:
     with suppress(csv.Error):
         rows = [cells for cells in _parse(lines, delimiter) if any(map(str.strip, cells))]
         if delimiter == " " and rows and len(rows[0]) == 1:
-            return (
-                len(rows) > 2
-                and len(set(map(len, rows[1:]))) == 1 < len(rows[1])
-                and any(map(looks_numeric, rows[-1]))
-            )
+            is_even = len(rows) > 2 and len(set(map(len, rows[1:]))) == 1 < len(rows[1])
+            return is_even and any(map(looks_numeric, rows[-1]))
         return 2 * sum(len(cells) > 1 for cells in rows) > len(rows)
     return False

@@ -3,13 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from softmmp_torch.checks import listed
 from softmmp_torch.data.grid import Row, filled
 from softmmp_torch.data.samples import Query
-from softmmp_torch.features.layout import Layout, find_column, find_names, folded, is_position
+from softmmp_torch.features.layout import Layout, find_column, find_names, folded, is_position, refuse_twins
 from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, looks_numeric
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
@@ -33,28 +32,24 @@ class TableStart:
         is_from_end = is_position(wanted) and wanted.startswith("-")
         return find_column(wanted, self.names, self.width - (self.partitions if is_from_end else 0))
 
+    def name(self, position: int) -> str:
+        return self.names[position] if self.names else ""
+
+    def is_filled(self, position: int) -> bool:
+        return any(cell != "" for cell in self.column(position))
+
     def column(self, position: int) -> list[Any]:
         return [cells[position] if position < len(cells) else "" for _, cells in self.body]
 
     def with_columns(self, constants: dict[str, str]) -> "TableStart":
         """This start with further columns, each of one value."""
         blank = [""] * self.width
-        body = [
-            (number, [*(cells + blank)[: self.width], *constants.values()]) for number, cells in self.body
-        ]
-        return TableStart(
-            self.names and [*self.names, *constants],
-            body,
-            self.width + len(constants),
-            partitions=len(constants),
-        )
+        body = [(row, [*(cells + blank)[: self.width], *constants.values()]) for row, cells in self.body]
+        names = self.names and [*self.names, *constants]
+        return TableStart(names, body, self.width + len(constants), partitions=len(constants))
 
     def describe(self, position: int) -> str:
-        return (
-            f"column {self.names[position]!r}"
-            if self.names and self.names[position]
-            else f"column {position}"
-        )
+        return f"column {self.name(position) or position!r}"
 
 
 def find_head(preview: list[Row], query: Query) -> TableStart:
@@ -82,11 +77,7 @@ def find_head(preview: list[Row], query: Query) -> TableStart:
     if query.layout is None and _counts_columns(rows[first][1]):
         log.warning("Row %d just numbers the columns, so it is taken for the header.", rows[first][0])
         return _with_header(rows, first, width)
-    wide = [
-        i
-        for i, (_, cells) in enumerate(rows[:first])
-        if sum(c != "" for c in cells) > max(1, width / 2) or width == 1
-    ]
+    wide = [i for i in range(first) if sum(c != "" for c in rows[i][1]) > max(1, width / 2) or width == 1]
     headers = [i for i in wide if len(rows[i][1]) > numeric[0] and not _is_data(rows[i][1], numeric)]
     if len(headers) > 1 and len(rows[headers[-2]][1]) >= width > 1:
         numbers = rows[headers[-2]][0], rows[headers[-1]][0]
@@ -151,19 +142,14 @@ def _is_data(cells: list[Any], numeric: list[int]) -> bool:
 def _counts_columns(cells: list[Any]) -> bool:
     """Whether a row is 0, 1, 2, … or 1, 2, 3, …: the header of a frame whose columns have no names."""
     numbers = [str(cell) for cell in cells if looks_numeric(cell)]
-    return len(numbers) > 3 and any(
-        numbers == [str(first + i) for i in range(len(numbers))] for first in (0, 1)
-    )
+    counted = list(map(str, range(len(numbers) + 1)))
+    return len(numbers) > 3 and numbers in (counted[:-1], counted[1:])
 
 
 def find_layout(head: TableStart, query: Query) -> Layout:
     """Choose the label and the features of a training table."""
     unused = {head.find(name) for name in [*query.ignore, query.groups] if name}
-    unused |= {
-        p
-        for p in range(head.width)
-        if not (head.names and head.names[p]) and not any(c != "" for c in head.column(p))
-    }
+    unused |= {p for p in range(head.width) if not (head.name(p) or head.is_filled(p))}
     if head.names and head.names[0] in ("", "Unnamed: 0") and len(set(head.column(0))) == len(head.body):
         unused.add(0)  # The row numbers that pandas and R write.
     columns = [p for p in range(head.width) if p not in unused]
@@ -175,7 +161,7 @@ def find_layout(head: TableStart, query: Query) -> Layout:
     if head.names is None:
         return Layout(positions, None, head.width, label)
     names = [head.names[p] for p in positions]
-    _refuse_twins(head.names, [*names, head.names[label]])
+    refuse_twins(head.names, [*names, head.names[label]])
     return Layout(positions, names, head.width, label, head.names[label])
 
 
@@ -210,29 +196,20 @@ def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
         if not (others := [p for p in range(head.width) if p not in positions]) or trained.label_name:
             raise ValueError(f"there is no label column {trained.label_name or ''!r}. Name it with --label")
         label = _guess_label(head, others)
-    return replace(
-        trained, positions=positions, names=names, width=head.width, label_position=label, unused=()
-    )
+    return Layout(positions, names, head.width, label, trained.label_name)
 
 
 def _guess_label(head: TableStart, columns: Sequence[int]) -> int:
     """The column named like a label; or the only one of text, if it repeats itself; or the last."""
-    named = [p for p in columns if head.names and head.names[p].lower() in LABEL_NAMES]
+    named = [p for p in columns if head.name(p).lower() in LABEL_NAMES]
     columns = [p for p in columns if p < head.width - head.partitions] or columns
-    text = [p for p in columns if not is_numeric(head.column(p)) and any(c != "" for c in head.column(p))]
+    text = [p for p in columns if not is_numeric(head.column(p)) and head.is_filled(p)]
     text = [p for p in text if len(set(map(str, head.column(p))) - {""}) < len(head.body)]
     if len(named) > 1:
         raise ValueError("several columns are named like a label. Choose one with --label")
     if head.label_is_last:
         return named[0] if named else columns[-1]
     if not named and len(text) > 1:
-        raise ValueError(
-            f"{' and '.join(map(head.describe, text[:3]))} hold text. Name the label with --label"
-        )
+        candidates = " and ".join(map(head.describe, text[:3]))
+        raise ValueError(f"{candidates} hold text. Name the label with --label")
     return named[0] if named else text[0] if len(text) == 1 else columns[-1]
-
-
-def _refuse_twins(names: list[str], used: list[str]) -> None:
-    counts = Counter(names)
-    if twins := sorted({name for name in used if counts[name] > 1}):
-        raise ValueError(f"several columns share a name: {listed(twins)}. Rename them")

@@ -13,29 +13,14 @@ from softmmp_torch.checks import listed
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.features.images.pretrained import in_eight_bits
 
-FORMATS = [
-    name
-    for name in ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF", "JPEG2000")
-    if name in Image.registered_extensions().values()
-]
-SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+FORMATS = "PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF", "JPEG2000"
+SUFFIXES = {suffix: name for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+"""The format of each suffix, as far as this build of Pillow reads it."""
 MAX_PIXELS = 64_000_000
 SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
-TURNS = dict(
-    enumerate(
-        [
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ],
-        start=2,
-    )
-)
-"""What sets an image upright, by its EXIF orientation."""
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+"""What sets an image upright, by its EXIF orientation. From 5 on, its sides change places."""
 
 log = logging.getLogger(__name__)
 
@@ -50,30 +35,27 @@ class ImageFiles(Sequence[np.ndarray]):
         return len(self.paths)
 
     def __getitem__(self, index: Any) -> Any:
-        chosen = self.paths[index]
-        return (
-            ImageFiles(chosen, self.in_colour)
-            if isinstance(chosen, np.ndarray)
-            else read_image(Path(chosen), self.in_colour)
-        )
+        if isinstance(chosen := self.paths[index], np.ndarray):
+            return ImageFiles(chosen, self.in_colour)
+        return read_image(Path(chosen), self.in_colour)
 
 
 def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
     """One image, upright: grey levels `[height, width]`, or bytes `[height, width, 3]`."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
-        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
+        with path.open("rb") as file, Image.open(file, formats=sorted(set(SUFFIXES.values()))) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             pixels = (_to_colour if in_colour else _to_grey)(_upright(image))
         if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"Cannot read the image {path}: its contents are no known image format.") from None
     except Exception as error:  # A damaged file can make a decoder raise anything.
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        cause = (
-            "its contents are no known image format" if unknown else getattr(error, "strerror", None) or error
-        )
-        raise ValueError(f"Cannot read the image {path}: {cause}.") from None
+        raise ValueError(
+            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None
     return pixels
 
 
@@ -123,25 +105,20 @@ def read_folder(folder: Path, query: Query) -> Samples:
         raise ValueError(
             f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."
         )
-    tell_passed_over(
-        [path for path in found if path.parent == folder], "as they are in no class's sub-folder"
-    )
+    loose = [path for path in found if path.parent == folder]
+    tell_passed_over(loose, "as they are in no class's sub-folder")
     labels = [path.relative_to(folder).parts[0] for path in paths]
     if len(splits := sorted({label for label in labels if label.lower() in SPLITS})) > 1:
-        log.warning(
-            "The classes in %s include %s, which look like splits. Give them to --data and --test-data.",
-            folder,
-            listed(splits),
-        )
+        message = "The classes in %s include %s, which look like splits. Give them to --data and --test-data."
+        log.warning(message, folder, listed(splits))
     files = ImageFiles([str(path) for path in paths], query.in_colour)
     return Samples(files, np.array(labels), files.paths)
 
 
 def tell_passed_over(paths: list[Path], reason: str) -> None:
     if paths:
-        log.warning(
-            "Passed over %d file%s, such as %s, %s.", len(paths), "s" * (len(paths) > 1), paths[0], reason
-        )
+        files = "1 file" if len(paths) == 1 else f"{len(paths)} files"
+        log.warning("Passed over %s, such as %s, %s.", files, paths[0], reason)
 
 
 def is_litter(name: str) -> bool:

@@ -1,13 +1,12 @@
 """Turn what users pass to `fit` into checked tensors, within stated limits."""
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
@@ -57,21 +56,16 @@ class TrainingData:
 
     def sketches(self) -> dict[str, Tensor]:
         """What a resumed fit must find unchanged, besides the features."""
-        return {
-            "labels": self.labels,
-            "weights": self.weights.log(),
-            "units": self.units.bincount()[self.units],
-        }
+        unit_sizes = self.units.bincount()[self.units]
+        return {"labels": self.labels, "weights": self.weights.log(), "units": unit_sizes}
 
 
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
-        return int(check_random_state(random_state).randint(2**31))
+        return int(random_state.randint(2**31))
     check_number("random_state", random_state, integer=True, min=0, max=2**32 - 1, allow=[None])
     # Fresh entropy for None, rather than NumPy's global state.
-    return int(
-        random_state if isinstance(random_state, Integral) else np.random.default_rng().integers(2**31)
-    )
+    return int(np.random.default_rng().integers(2**31) if random_state is None else random_state)
 
 
 def check_inputs(X: Any, y: Any) -> np.ndarray:
@@ -98,11 +92,11 @@ def read_examples(
     pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
-    features = encoder.training_features(X, copies, generator, device)
+    features, left_out = encoder.encode_training(X, copies, generator, device)
     data = replace(_training_data(features, y, sample_weight, groups), sources=encoder.sources())
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
-    if (left_out := encoder.encode_left_out(X, device)) is not None:
+    if left_out is not None:
         data = replace(data, left_out=select(left_out, data.rows))
     first, sizes = data.classes[:2].tolist(), data.labels.bincount()
     if first == [-1, 0] and len(sizes) > 2 and (len(sizes) > 3 or sizes[0] > sizes[1:].max()):
@@ -119,11 +113,9 @@ def read_examples(
     return data
 
 
-def read_fresh(
-    features: Tensor, y: Any, sample_weight: Any, groups: Any, classes: np.ndarray
-) -> TrainingData:
+def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray) -> TrainingData:
     """Labelled samples for a fitted model, with its own classes and their numbers."""
-    data = _training_data(features[None], _read_labels(y), sample_weight, groups)
+    data = _training_data(features[None], _read_labels(y), weights, groups)
     numbers = data.labels.new_tensor([class_number(label, classes, "y") for label in data.classes.tolist()])
     return replace(data, classes=classes, labels=numbers[data.labels])
 
@@ -140,10 +132,8 @@ def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any
     duplicates = leaks.find_duplicates(features.fingerprints() if is_sparse else features[0].cpu().numpy())
     relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
     arrays = labels, relative, duplicates, leaks.join_units(duplicates, groups), groups
-    tensors: list[Any] = [
-        None if each is None else torch.from_numpy(each).to(features.device) for each in arrays
-    ]
-    return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc]
+    tensors = (None if each is None else torch.from_numpy(each).to(features.device) for each in arrays)
+    return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc, arg-type]
 
 
 def _read_labels(y: Any) -> np.ndarray:

@@ -21,9 +21,7 @@ def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
     check_limit("labels (does --label name the right column?)", len(distinct), MAX_CLASSES)
     classes = known.astype(str).tolist()
     matched = _respelled(distinct.tolist(), classes, label_value)
-    loosely = _respelled(
-        matched, classes, lambda label: label.rstrip(". ").casefold() if len(label) > 1 else label
-    )
+    loosely = _respelled(matched, classes, lambda name: name.rstrip(". ").casefold() if name[1:] else name)
     if changed := [f"{old!r} as {new!r}" for old, new in zip(matched, loosely, strict=True) if old != new]:
         log.warning("Some labels match no training label as written. Reading %s.", ", ".join(changed[:12]))
     if not set(loosely) & set(classes):

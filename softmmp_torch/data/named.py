@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,29 +20,23 @@ Pair = tuple[np.ndarray, np.ndarray]
 def load_named(name: str, root: Path, download: bool = True) -> tuple[Samples, Samples]:
     """The training and the test samples."""
     check_choice("data", name, LOADERS)
-    train, test = LOADERS[name](root.expanduser(), download)
-    return (
-        Samples(*train, numbered(f"{name}/train", range(len(train[1])))),
-        Samples(*test, numbered(f"{name}/test", range(len(test[1])))),
-    )
+    pairs = zip(("train", "test"), LOADERS[name](root.expanduser(), download), strict=True)
+    train, test = (Samples(x, y, numbered(f"{name}/{part}", range(len(y)))) for part, (x, y) in pairs)
+    return train, test
 
 
 def _digits(root: Path, download: bool) -> tuple[Pair, Pair]:
     """The 1,797 digits that ship with scikit-learn, with the same third held out every time."""
     digits = load_digits()
-    split = train_test_split(
-        digits.images, digits.target, test_size=1 / 3, stratify=digits.target, random_state=0
-    )
-    return (split[0], split[2]), (split[1], split[3])
+    x, y = digits.images, digits.target
+    x, test_x, y, test_y = train_test_split(x, y, test_size=1 / 3, stratify=y, random_state=0)
+    return (x, y), (test_x, test_y)
 
 
-def _mnist_like(dataset: str, train_size: int | None = None) -> Callable[[Path, bool], tuple[Pair, Pair]]:
-    def load(root: Path, download: bool) -> tuple[Pair, Pair]:
-        places = [[f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")] for part in ("train", "t10k")]
-        train, test = _fetch(dataset, root, places, download, into=root)
-        return (train[0][:train_size], train[1][:train_size]), test
-
-    return load
+def _mnist_like(dataset: str, train_size: int | None, root: Path, download: bool) -> tuple[Pair, Pair]:
+    places = [[f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")] for part in ("train", "t10k")]
+    (x, y), test = _fetch(dataset, root, places, download, into=root)
+    return (x[:train_size], y[:train_size]), test
 
 
 def _usps(root: Path, download: bool) -> tuple[Pair, Pair]:
@@ -77,10 +72,10 @@ def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, in
     return [(part.x, np.asarray(part.y)) for part in parts]
 
 
-LOADERS = {
+LOADERS: dict[str, Callable[[Path, bool], tuple[Pair, Pair]]] = {
     "digits": _digits,
-    "mnist": _mnist_like("MNIST"),
-    "mnist4k": _mnist_like("MNIST", train_size=4000),
+    "mnist": partial(_mnist_like, "MNIST", None),
+    "mnist4k": partial(_mnist_like, "MNIST", 4000),
     "usps": _usps,
-    "fashion_mnist": _mnist_like("FashionMNIST"),
+    "fashion_mnist": partial(_mnist_like, "FashionMNIST", None),
 }

@@ -60,9 +60,8 @@ def _named(path: Path, block: Samples) -> Samples:
 
 
 def join(blocks: list[Samples]) -> Samples:
-    return replace(
-        blocks[0], **{p: _joined([getattr(block, p) for block in blocks]) for p in ("x", *PER_SAMPLE)}
-    )
+    parts = {name: _joined([getattr(block, name) for block in blocks]) for name in ("x", *PER_SAMPLE)}
+    return replace(blocks[0], **parts)
 
 
 def _joined(parts: list[Any]) -> Any:

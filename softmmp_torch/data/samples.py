@@ -56,9 +56,8 @@ class Samples:
 
     def __getitem__(self, rows: Any) -> "Samples":
         parts = {name: part[rows] for name in PER_SAMPLE if (part := getattr(self, name)) is not None}
-        return replace(
-            self, x=self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows], **parts
-        )
+        x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
+        return replace(self, x=x, **parts)
 
 
 def numbered(prefix: object, numbers: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pyarrow import parquet
+import pyarrow.parquet as pq
 
 from softmmp_torch import distributed
 from softmmp_torch.checks import listed
@@ -100,9 +100,7 @@ class Shards:
         total = 0
         for file in self.stamps:
             with naming(file):
-                total += (
-                    parquet.read_metadata(file).num_rows if is_parquet(file) else count_lines(file, most, 0)
-                )
+                total += pq.read_metadata(file).num_rows if is_parquet(file) else count_lines(file, most, 0)
             if total > most:
                 break
         return total
@@ -150,7 +148,7 @@ class Shards:
         for number, file in enumerate(self.files):
             sizes = [file.stat().st_size]
             if is_parquet(file):
-                metadata = parquet.read_metadata(file)
+                metadata = pq.read_metadata(file)
                 sizes = [metadata.row_group(g).total_byte_size for g in range(metadata.num_row_groups)]
             pieces += [(-size, number, group) for group, size in enumerate(sizes)]
         for size, number, group in sorted(pieces):

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 class RunReader:
     """How a run reads, splits and encodes its data. `storage` has the ways of earlier versions."""
 
-    transpose_emnist = True
+    read_options: ClassVar[dict[str, Any]] = {}
+    """The fields of `Query` that are not as usual. The model keeps them, to read later files alike."""
     typed_labels = True
     """Whether labels that are written as numbers become numbers."""
 

@@ -61,15 +61,13 @@ def draw_sample(shards: Shards, size: int) -> Sample:
             held = [kept]
     everyone = distributed.gather(([_lowest(join(held), size, len(counts))[0]] if held else [], counts))
     counts = pd.concat([each for _, each in everyone]).groupby(level=0).sum().astype(int)
-    samples, is_uniform, _ = _lowest(
-        join([part for parts, _ in everyone for part in parts]), size, len(counts)
-    )
+    candidates = join([part for parts, _ in everyone for part in parts])
+    samples, is_uniform, _ = _lowest(candidates, size, len(counts))
     shares = (counts / pd.Series(samples.y).value_counts())[samples.y].to_numpy()
     names = [f"{shards.files[place >> 40]}:{place % 2**40}" for place in samples.names.tolist()]
     weights = None if is_uniform.all() else shares / shares.max()
-    return Sample(
-        replace(samples, names=np.array(names, dtype=object), weights=weights), is_uniform, int(counts.sum())
-    )
+    samples = replace(samples, names=np.array(names, dtype=object), weights=weights)
+    return Sample(samples, is_uniform, int(counts.sum()))
 
 
 def _lowest(samples: Samples, size: int, classes: int) -> tuple[Samples, np.ndarray, pd.Series]:

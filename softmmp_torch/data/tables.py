@@ -62,10 +62,8 @@ class TableFile(ExitStack):
             rows = grid.count_rows(MAX_VALUES // len(layout.positions) + 1)
             check_limit(f"values or more in {self.path}", len(layout.positions) * rows, MAX_VALUES)
         grid.row_groups = row_groups
-        blocks = (
-            block.with_columns(self.keys.values())
-            for block in grid.blocks(head.body[0][0], width, max(1, BLOCK_VALUES // head.width))
-        )
+        own = grid.blocks(head.body[0][0], width, max(1, BLOCK_VALUES // head.width))
+        blocks = (block.with_columns(self.keys.values()) for block in own)
         is_part = row_groups and isinstance(grid, Parquet)
         for block in blocks if is_part else without_totals(self.path, blocks, layout, query.labelled):
             yield self._samples(block, layout, groups, keep)
@@ -95,15 +93,12 @@ class TableFile(ExitStack):
         if members is not None and (members == "").any():
             raise ValueError(f"{path}, row {cells.index[members == ''][0]}: the group is empty.")
         faults = [f"{path}, row {number}: {fault}." for number, fault in sorted(block.faults.items())]
-        kept = [
-            block.written[place][cells.index].astype(object).map(str, na_action="ignore") for place in keep
-        ]
+        kept = [block.written[place][cells.index].astype(object).map(str, "ignore") for place in keep]
         texts = pd.concat(kept, axis=1).to_numpy(object, na_value="") if keep else None
-        weights = cells.index.map(self.grid.weights).fillna(1.0) if isinstance(self.grid, Arff) else None
-        names = cells.index.to_numpy()
-        return Samples(
-            x, y, names, layout, members, faults, texts, None if weights is None else np.array(weights, float)
-        )
+        rows, weights = cells.index.to_numpy(), None
+        if isinstance(self.grid, Arff):
+            weights = np.array([self.grid.weights.get(row, 1.0) for row in rows])
+        return Samples(x, y, rows, layout, members, faults, texts, weights)
 
 
 def _partition_keys(path: Path, root: Path, names: list[str] | None, query: Query) -> dict[str, str]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +87,8 @@ class Parquet(Grid):
         # pandas stores its index as columns. They are no features, but may be asked for by name.
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         self.stored = [name for name in schema.names if name not in index or folded(name) in self.asked]
-        first = next(
-            self._batches(PREVIEW, None), flattened(schema.empty_table().select(self.stored), self.asked)
-        )
+        empty = flattened(schema.empty_table().select(self.stored), self.asked)
+        first = next(self._batches(PREVIEW, None), empty)
         rows = zip(*(column.to_pylist() for column in first.columns), strict=True)
         super().__init__(path, enumerate(map(list, [first.column_names, *rows])))
 
@@ -103,9 +103,8 @@ class Parquet(Grid):
         ends = list(itertools.accumulate(sizes, initial=1))
         rows = itertools.chain.from_iterable(range(ends[group], ends[group + 1]) for group in groups)
         for batch in self._batches(max(1, size * width // (width + numbers)), groups):
-            cells = (
-                as_frame(batch).set_axis(range(width), axis=1).set_axis(np.fromiter(rows, int, len(batch)))
-            )
+            cells = as_frame(batch)
+            cells.columns, cells.index = range(width), np.fromiter(rows, int, len(batch))
             yield Block(cells, cells)
 
     def _batches(self, size: int, groups: list[int] | None) -> Iterator[pa.Table]:
@@ -161,13 +160,9 @@ class Arff(Grid):
     """Weka's format. SciPy's and liac-arff's readers lack instance weights, and cells parted by spaces."""
 
     def __init__(self, path: Path, lines: Iterator[str]) -> None:
-        tokens = (
-            (number, [t for t in TOKEN.findall(text) if t[0] != "%"]) for number, text in enumerate(lines, 1)
-        )
-        filled = (line for line in tokens if line[1])
-        header = itertools.takewhile(
-            lambda words: words[0].lower() != "@data", (words for _, words in filled)
-        )
+        tokens = ([word for word in TOKEN.findall(text) if word[0] != "%"] for text in lines)
+        filled = ((number, words) for number, words in enumerate(tokens, start=1) if words)
+        header = itertools.takewhile(lambda words: words[0].lower() != "@data", (own for _, own in filled))
         attributes = [words[1:] for words in header if words[0].lower() == "@attribute" and len(words) > 2]
         self.kinds = [words[1].lower() for words in attributes]
         # A sparse row leaves out zeros, which for a category means its first value.
@@ -191,9 +186,8 @@ class Arff(Grid):
             given = dict(zip(map(int, values[::2]), values[1::2], strict=True))
             values = [given.get(place, zero) for place, zero in enumerate(self.zeros)]
         elif len(values) != len(self.zeros):  # Some cells are empty, or have spaces and no quotes.
-            cells = itertools.groupby(
-                zip(itertools.accumulate(w == "," for w in words), words, strict=True), lambda p: p[0]
-            )
+            places = itertools.accumulate(word == "," for word in words)
+            cells = itertools.groupby(zip(places, words, strict=True), itemgetter(0))
             parted = [" ".join(word for _, word in cell if word != ",") for _, cell in cells]
             values = parted if len(parted) >= len(self.zeros) else values
         return number, [None if value == "?" else _unquoted(value) for value in values]

@@ -7,9 +7,8 @@ features -> map -> network -> scores -> decision -> label, probabilities, confid
 
 import abc
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,7 @@ from softmmp_torch.decisions.decision import Decision, p_value
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
-from softmmp_torch.states import cached, group
+from softmmp_torch.states import cached
 
 WIDE_FEATURES = 128
 """In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
@@ -84,16 +83,6 @@ class Chain(nn.Module):
         for name, link in links.items():
             self.add_module(name, link)
 
-    @classmethod
-    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(
-            map,
-            network,
-            Decision.from_state_dict(group(tensors, "decision")),
-            geometry=Geometry.from_state_dict(group(tensors, "geometry")),
-            familiarity=Familiarity.from_state_dict(group(tensors, "familiarity")),
-        )
-
     def scores(self, features: Tensor) -> Tensor:
         return self.network(self.map(features))
 
@@ -151,9 +140,8 @@ class Chain(nn.Module):
         rejected, sets = answer.confidence < rule.threshold, None
         unfamiliar = (answer.confidence < max(rule.threshold, rule.lowest)) & self.is_unfamiliar(answer)
         if rule.by_class is not None:
-            sets = thresholds.prediction_sets(
-                self.confidences(answer), answer.label, rule.by_class, unfamiliar
-            )
+            confidences = self.confidences(answer)
+            sets = thresholds.prediction_sets(confidences, answer.label, rule.by_class, unfamiliar)
             rejected = rejected | (sets.sum(1) != 1)
         return rejected.long() + unfamiliar.long(), sets
 

@@ -87,12 +87,8 @@ class Decision(FittedModule):
     def neutral(cls, n_classes: int) -> Self:
         """The softmax of the scores, and its most probable class."""
         zeros = {name: torch.zeros(n_classes) for name in ("biases", "log_class_weights", "offsets")}
-        return cls(
-            calibration=torch.ones(2),
-            costs=torch.zeros(0, n_classes),
-            doubling_score=torch.tensor(max(DOUBLING_SCORES)),
-            **zeros,
-        )
+        no_costs, usual = torch.zeros(0, n_classes), torch.tensor(max(DOUBLING_SCORES))
+        return cls(calibration=torch.ones(2), costs=no_costs, doubling_score=usual, **zeros)
 
     def calibrated(self, scores: Tensor, labels: Tensor, weights: Tensor) -> Self:
         """With the calibration and the biases that suit these held-out scores."""

@@ -6,6 +6,7 @@ A test needs only the counts below a few fixed quantiles, so any number of rows 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,12 +53,9 @@ class DriftReference(FittedModule):
 
 def fit_drift_reference(data: TrainingData, watched: Callable[[Tensor], Tensor]) -> DriftReference:
     """Fit the reference on the `watched` features of the samples, by their weights."""
-    x = data.as_fresh
+    x, groups = data.as_fresh, data.groups
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    count, groups = (
-        min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x)),
-        data.groups,
-    )
+    count = min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x))
     rows = order[resample(data.weights.cpu()[order], count)]
     x, copies = watched(x[rows.to(x.device)]).cpu(), data.duplicates.cpu()[rows].unique()
     distinct = min(len(copies), effective_size(rows.bincount()))
@@ -83,21 +81,16 @@ def _counts(x: Tensor, edges: Tensor) -> Tensor:
 class DriftMonitor:
     """`update` it with each block of a batch, and then ask for the `result`."""
 
-    def __init__(
-        self, reference: DriftReference | None, held_out: HeldOut | None, sources: list[str] | None
-    ) -> None:
+    def __init__(self, reference: DriftReference | None, held_out: HeldOut | None, sources: Any) -> None:
+        """`sources` names each feature's column, in a table."""
         self.reference, self.sources = reference, sources
-        self.levels = self.expected = torch.arange(1, QUANTILES + 1, dtype=torch.float64)[None] / (
-            QUANTILES + 1
-        )
+        self.levels = self.expected = torch.arange(1, QUANTILES + 1).double()[None] / (QUANTILES + 1)
         self.held_out = FAMILIARITY_FRACTION * float(reference.size) if reference else 1.0
         if held_out:
             self.held_out = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
         if held_out and held_out.familiarity is not None:  # It is uniform, but for the rows that tie.
-            step = self.levels[0, 0]
-            nearby = _counts(
-                held_out.familiarity[resample(held_out.weights), None], self.levels + step
-            ) / len(held_out.wrong)
+            step, typical = self.levels[0, 0], held_out.familiarity[resample(held_out.weights), None]
+            nearby = _counts(typical, self.levels + step) / len(typical)
             self.expected = self.levels.maximum(nearby - step)
         self.samples, self.below_levels = 0, torch.zeros_like(self.levels)
         self.below_edges = torch.zeros_like(self.levels[:0] if reference is None else reference.edges)
@@ -120,9 +113,8 @@ class DriftMonitor:
             sizes = size, float(reference.size)
             alarm |= float(distances.max()) > _critical_distance(*sizes, FALSE_ALARMS / 2 / len(distances))
             if self.sources:
-                shifts = (
-                    pd.Series(distances, self.sources).groupby(level=0).max().sort_values(ascending=False)
-                )
+                by_column = pd.Series(distances, self.sources).groupby(level=0).max()
+                shifts = by_column.sort_values(ascending=False)
                 moved = shifts.index[shifts > _critical_distance(*sizes, FALSE_ALARMS)].tolist()
         return Drift(alarm, moved if alarm else [], shifts, shift, self.samples)
 

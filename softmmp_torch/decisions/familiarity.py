@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import class_means, k_means, pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
@@ -119,9 +120,8 @@ class Geometry(FittedModule):
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
-        means, axes, scales = (
-            t.index_select(0, classes) for t in (self.means, self.class_axes, self.class_scales)
-        )
+        of_classes = self.means, self.class_axes, self.class_scales
+        means, axes, scales = (each.index_select(0, classes) for each in of_classes)
         white = turned / self.spreads - means
         explained = (axes @ white[:, :, None]).square().sum((1, 2))
         whole = centred.square().sum(1)
@@ -153,9 +153,8 @@ class Geometry(FittedModule):
         beyond = torch.maximum(self.lows - scaled, scaled - self.highs).relu()
         change = (x - scaling.middles).abs()
         changed = scaling.widths.isinf() & (change > 1e-6 * scaling.middles.abs())
-        beyond = torch.where(
-            changed, (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype), beyond
-        )
+        of_constants = (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype)
+        beyond = torch.where(changed, of_constants, beyond)
         return torch.where(x.isnan(), self.never_missing, beyond).masked_fill(self.ignored, 0)
 
 
@@ -184,12 +183,7 @@ class GeometrySize:
 
 
 def fit_geometry(
-    x: Tensor,
-    labels: Tensor,
-    scaling: Scaling,
-    roles: Tensor | None,
-    n_classes: int,
-    size: GeometrySize,
+    x: Tensor, labels: Tensor, scaling: Scaling, roles: Tensor | None, n_classes: int, size: GeometrySize
 ) -> Geometry:
     """From training samples `[samples, columns]` in a stratified order. Only a table has `roles`."""
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
@@ -210,9 +204,7 @@ def fit_geometry(
     class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes, size.class_axes)
     exemplars = turned[: size.exemplars]
     if size.holds_no_rows:
-        distinct = torch.from_numpy(np.unique(centred.cpu().numpy(), axis=0, return_index=True)[1]).to(
-            x.device
-        )
+        distinct = labels.new_tensor(np.unique(centred.cpu().numpy(), axis=0, return_index=True)[1])
         exemplars = _centres(turned[distinct].cpu(), size.exemplars).to(x.device)
         few = labels[distinct].bincount(minlength=n_classes) < MIN_CENTRE_ROWS
         means = torch.where(few[:, None], exemplars[torch.cdist(means, exemplars).argmin(1)], means)
@@ -242,9 +234,7 @@ def fit_geometry(
 def _centres(rows: Tensor, most: int) -> Tensor:
     """By k-means. A cluster that is too small gives its rows to the nearest of the others."""
     count, weights = max(1, min(most, len(rows) // MIN_CENTRE_ROWS)), torch.ones(1, len(rows))
-    members = k_means(
-        rows.T[None], weights, torch.tensor([count]), 1, count, torch.Generator().manual_seed(0)
-    )[0, 0]
+    members = k_means(rows.T[None], weights, torch.tensor([count]), 1, count, make_generator(0))[0, 0]
     kept = members[members.sum(1) >= min(MIN_CENTRE_ROWS, len(rows))]
     nearest = torch.cdist(rows, kept @ rows / kept.sum(1, keepdim=True)).argmin(1)
     return class_means(rows, torch.where(kept.any(0), kept.argmax(0), nearest), len(kept))
@@ -284,21 +274,19 @@ class Familiarity(FittedModule):
     def forward(self, measures: Tensor) -> Tensor:
         largest = self.largest(measures)
         passed = ((largest[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
-        return (
-            self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1]) + (largest - self.knots[-1]).relu()
-        )
+        between_knots = self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1])
+        return between_knots + (largest - self.knots[-1]).relu()
 
     def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, :4] - self.medians) / self.deviations
         from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
         excess = measures[:, 4]
+        out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
         scores = [
             # An ordinary sample near the centre is also near its class. Noise is not.
             (from_class + from_exemplar) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
             torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
-            torch.where(
-                excess > RANGE_ONSET, RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log(), -torch.inf
-            ),
+            torch.where(excess > RANGE_ONSET, out_of_range, -torch.inf),
         ]
         return torch.stack(scores).amax(0)
 

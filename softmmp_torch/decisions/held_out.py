@@ -57,9 +57,8 @@ class HeldOut:
         """
         weights, groups = pd.Series(self.weightings()[1, order]), self.groups.numpy()[order]
         squares = ((2 * weights.groupby(groups).cumsum() - weights) * weights).cumsum()
-        return np.minimum(
-            (weights.cumsum() ** 2 / squares).to_numpy(), np.cumsum(1 / self.copies.numpy()[order])
-        )
+        distinct = np.cumsum(1 / self.copies.numpy()[order])
+        return np.minimum((weights.cumsum() ** 2 / squares).to_numpy(), distinct)
 
     def to_frame(self, classes: np.ndarray) -> pd.DataFrame:
         if self.rows is None or self.labels is None or self.predicted is None or self.probabilities is None:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from softmmp_torch.checks import check_number
 from softmmp_torch.data.labels import class_number
 from softmmp_torch.nn.tiling import tile_shape
-from softmmp_torch.optim import State, minimize
+from softmmp_torch.optim import minimize
 
 Metric = Callable[[Tensor], Tensor]
 
@@ -41,9 +41,8 @@ def mcc(confusion: Tensor) -> Tensor:
     """Matthews' correlation coefficient, in Gorodkin's form for several classes."""
     true, predicted = _shares(confusion)
     spreads = (1 - true.square().sum(-1)) * (1 - predicted.square().sum(-1))
-    return torch.where(
-        spreads > 1e-12, (accuracy(confusion) - (true * predicted).sum(-1)) / spreads.sqrt(), 0
-    )
+    above_chance = accuracy(confusion) - (true * predicted).sum(-1)
+    return torch.where(spreads > 1e-12, above_chance / spreads.sqrt(), 0)
 
 
 def quadratic_kappa(confusion: Tensor) -> Tensor:
@@ -98,17 +97,13 @@ def tune_offsets(
     hard = functional.one_hot(labels, classes) * weights
     soft = (log_proba.exp() * weights).lerp(hard, LABEL_SHARE)
     rarity = -soft.sum(0).clamp(min=1e-6).log()
-    basis = torch.cat(
-        [torch.eye(classes, device=labels.device) / classes**0.5, (rarity - rarity.mean())[None]]
-    )
+    one_each = torch.eye(classes, device=labels.device) / classes**0.5
+    basis = torch.cat([one_each, (rarity - rarity.mean())[None]])
     step, _ = tile_shape(samples, classes, labels.device)
 
     def score(truth: Tensor, x: Tensor) -> Tensor:
         parts = ((log_proba + offsets[:, None]).argmax(2) for offsets in (x @ basis).split(step))
         return torch.cat([apply_metric(metric, confusion_matrices(truth, part)) for part in parts])
-
-    def note(generation: int, state: State) -> None:
-        means.append(state.x.mean(0))
 
     means: list[Tensor] = []
     minimize(
@@ -117,7 +112,7 @@ def tune_offsets(
         max_iter=GENERATIONS,
         seed=seed,
         check_every=1,
-        callback=note,
+        callback=lambda generation, state: means.append(state.x.mean(0)),
         population=POPULATION,
         covariance="diagonal",
     )

@@ -73,21 +73,16 @@ class Curve:
         confidence, weights = held_out.confidence.numpy()[order], held_out.weightings()[:, order]
         ends = np.flatnonzero(np.diff(confidence, append=-np.inf))
         totals = weights.cumsum(1)[:, ends]
-        errors, predicted = (
-            (weights * each).cumsum(1)[:, ends] / totals
-            for each in (held_out.wrong.numpy()[order], 1 - confidence)
-        )
-        sizes = held_out.effective_sizes(order)[ends]
-        return cls(
-            confidence[ends], totals[0] / totals[0, -1], errors[0], errors.max(0), predicted.max(0), sizes
-        )
+        errors = (weights * held_out.wrong.numpy()[order]).cumsum(1)[:, ends] / totals
+        predicted = (weights * (1 - confidence)).cumsum(1)[:, ends] / totals
+        accepted, sizes = totals[0] / totals[0, -1], held_out.effective_sizes(order)[ends]
+        return cls(confidence[ends], accepted, errors[0], errors.max(0), predicted.max(0), sizes)
 
 
 def lowest_threshold(held_out: HeldOut, n_classes: int) -> float:
     """The threshold that holds whatever error is allowed, so that the clearly unfamiliar are turned away."""
-    rare = np.quantile(
-        held_out.confidence[resample(held_out.weights)].numpy(), MIN_REJECTED_SHARE, method="lower"
-    )
+    typical = held_out.confidence[resample(held_out.weights)].numpy()
+    rare = np.quantile(typical, MIN_REJECTED_SHARE, method="lower")
     return float(np.clip(rare, 0.5 / n_classes, MAX_LOWEST_THRESHOLD))
 
 
@@ -111,9 +106,8 @@ def estimate(held_out: HeldOut, max_error: float) -> float:
     curve, confidence = Curve.of(held_out), held_out.confidence.numpy()
     smooth = rejection_curve(confidence, _smooth_errors(held_out), held_out.weights.numpy())[2][::-1]
     target = max(max_error, 0.1 / len(confidence))  # A smooth curve never reaches zero.
-    blend = np.where(
-        curve.sizes >= MIN_SAMPLES - 1e-6, (curve.errors + smooth) / 2, np.maximum(curve.errors, smooth)
-    )
+    has_enough = curve.sizes >= MIN_SAMPLES - 1e-6
+    blend = np.where(has_enough, (curve.errors + smooth) / 2, np.maximum(curve.errors, smooth))
     if (blend <= target).any():
         return float(curve.thresholds[blend <= target][-1])
     empirical(held_out, max_error)  # It raises if the rate is out of reach.
@@ -148,9 +142,8 @@ def _smooth_errors(held_out: HeldOut) -> np.ndarray:
 
     def loss(line: np.ndarray) -> float:
         fitted = line @ terms
-        return (
-            weights @ (np.logaddexp(0, fitted) - wrong * fitted) + (line - prior) ** 2 @ SMOOTHING_PRECISIONS
-        )
+        log_losses = np.logaddexp(0, fitted) - wrong * fitted
+        return weights @ log_losses + (line - prior) ** 2 @ SMOOTHING_PRECISIONS
 
     return expit(minimize(loss, prior, bounds=[(None, None), (0, None), (0, None)]).x @ terms)
 
@@ -225,10 +218,8 @@ def class_thresholds(
             thresholds[number] = held_out.label_confidence[allowed[-1]]
         else:
             needed = math.log1p(-certainty) / math.log1p(-rate) if certainty else 1 / rate - 1
-            thresholds[number] = 0
-            scarce.append(
-                f"{classes.tolist()[number]!r} has {size:.0f} and would take {math.ceil(needed - 1e-9)}"
-            )
+            thresholds[number], label = 0, classes.tolist()[number]
+            scarce.append(f"{label!r} has {size:.0f} and would take {math.ceil(needed - 1e-9)}")
     if scarce:
         warn(
             "These classes have too few independent held-out samples to be ruled out of any set: "

@@ -2,13 +2,14 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from softmmp_torch.checks import warn
 
@@ -22,44 +23,30 @@ def weights_digest(network: nn.Module, settings: str = "", without: str | None =
 
 
 class EmbeddingCache:
-    """Embeddings by their keys. Without a folder that can be used, the cache keeps nothing."""
+    """Embeddings by a key of their input. Without a folder that can be used, the cache keeps nothing."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.folder, self.database = folder, sqlite3.connect(":memory:")
-        self.usable = folder is not None
+    def __init__(self, folder: str | None, digest: str) -> None:
+        self.folder, self.digest = folder, digest.encode()
 
-    def __enter__(self) -> Self:
-        if self.folder:
-            with self._optional():
-                (folder := Path(self.folder).expanduser()).mkdir(parents=True, exist_ok=True)
-                self.database = sqlite3.connect(folder / "embeddings.sqlite", timeout=60)
-                self.database.execute(
-                    "CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, value BLOB)"
-                )
-        return self
+    def embed(self, inputs: list[Any], contents: list[bytes], network: Callable[..., Any]) -> Tensor:
+        """`[inputs, dimensions]`. The `network` is given only the inputs whose `contents` are new."""
+        keys = [hashlib.sha256(self.digest + content).digest() for content in contents]
+        known = dict(self._execute("SELECT key, value FROM embeddings WHERE key = ?", zip(keys)))
+        if new := {key: each for key, each in zip(keys, inputs, strict=True) if key not in known}:
+            values = [row.astype("<f4").tobytes() for row in network(list(new.values()))]
+            known |= (made := dict(zip(new, values, strict=True)))
+            self._execute("INSERT OR IGNORE INTO embeddings VALUES (?, ?)", made.items())
+        return torch.from_numpy(np.stack([np.frombuffer(known[key], "<f4") for key in keys]))
 
-    def __exit__(self, *exception: object) -> None:
-        self.database.close()
-
-    def get(self, keys: list[bytes]) -> dict[bytes, np.ndarray]:
-        found = {}
-        with self._optional():
-            for key in keys if self.usable else ():
-                for (value,) in self.database.execute("SELECT value FROM embeddings WHERE key = ?", [key]):
-                    found[key] = np.frombuffer(value, "<f4")
-        return found
-
-    def put(self, embeddings: dict[bytes, np.ndarray]) -> dict[bytes, np.ndarray]:
-        if self.usable:
-            rows = [(key, value.astype("<f4").tobytes()) for key, value in embeddings.items()]
-            with self._optional(), self.database:
-                self.database.executemany("INSERT OR IGNORE INTO embeddings VALUES (?, ?)", rows)
-        return embeddings
-
-    @contextmanager
-    def _optional(self) -> Iterator[None]:
+    def _execute(self, statement: str, rows: Iterable[tuple[bytes, ...]]) -> list[Any]:
+        if not self.folder:
+            return []
         try:
-            yield
+            (folder := Path(self.folder).expanduser()).mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(folder / "embeddings.sqlite", timeout=60)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, value BLOB)")
+                return [found for row in rows for found in database.execute(statement, row)]
         except (OSError, sqlite3.Error) as error:
             warn(f"Going on without the cache in {self.folder}: {error}.")
-            self.usable = False
+            self.folder = None
+            return []

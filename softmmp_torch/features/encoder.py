@@ -50,8 +50,8 @@ class Graph:
 class Encoder(TransformerMixin, BaseEstimator):
     """A scikit-learn transformer that answers with tensors, and can be saved as plain data.
 
-    It never sees the labels. If it learns from single samples, as a vocabulary does, it has
-    `encode_left_out`.
+    It never sees the labels. If it learns from single samples, as a vocabulary does, it has its own
+    `encode_training`.
     """
 
     KIND: ClassVar[str]
@@ -86,13 +86,10 @@ class Encoder(TransformerMixin, BaseEstimator):
         """`[samples, features]`, for a prediction."""
         return self.expand(X, 0, torch.Generator(), device)[0]
 
-    def training_features(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
-        """What `expand` gives; or `SparseFeatures` in its place."""
-        return self.expand(X, copies, generator, device)
-
-    def encode_left_out(self, X: Any, device: torch.device) -> Any:
-        """The features of each sample of `fit`, had it been left out; or None if they are the same."""
-        return None
+    def encode_training(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
+        """What `expand` gives, or `SparseFeatures` in its place; and the features of each sample of `fit`
+        had it been left out, or None if those are the same."""
+        return self.expand(X, copies, generator, device), None
 
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
         """`encode`, for `step` samples at a time."""
@@ -129,13 +126,8 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def to_plain(self) -> dict[str, Any]:
         """All that the encoder knows, for JSON."""
-        layout = self.layout_ and asdict(self.layout_)
-        name = {"name": self.name} if self.is_users_own else {}
-        return {
-            "kind": self.KIND,
-            "parameters": {} if name else self.plain_parameters(),
-            "layout": layout,
-        } | name
+        plain = {"kind": self.KIND, "parameters": {}, "layout": self.layout_ and asdict(self.layout_)}
+        return plain | ({"name": self.name} if self.is_users_own else {"parameters": self.plain_parameters()})
 
     @property
     def name(self) -> str:

@@ -1,7 +1,7 @@
 """Finding a model's columns in a later table: by name where both have names, else by position."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +33,7 @@ class Layout:
     def of(cls, X: Any) -> "Layout":
         labels = list(getattr(X, "columns", ()))
         names = [str(label) for label in labels] if any(isinstance(n, str) for n in labels) else None
-        if names and len(set(names)) < len(names):
-            twins = sorted({name for name in names if names.count(name) > 1})
-            raise ValueError(f"Several columns share a name: {listed(twins)}. Rename them.")
+        refuse_twins(names or [], names or [])
         return cls(list(range(X.shape[1])), names)
 
     @property
@@ -83,9 +81,14 @@ def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
             f"The model needs columns that are missing here: {listed(missing)}. "
             f"The columns are {listed(names)}."
         )
-    if twins := [name for name, places in found.items() if len(places) > 1]:
-        raise ValueError(f"Several columns share a name: {listed(twins)}. Rename them.")
+    refuse_twins([name for name, places in found.items() for _ in places], wanted)
     return [found[name][0] for name in wanted]
+
+
+def refuse_twins(names: Sequence[str], used: Sequence[str]) -> None:
+    counts = Counter(names)
+    if twins := sorted({name for name in used if counts[name] > 1}):
+        raise ValueError(f"Several columns share a name: {listed(twins)}. Rename them.")
 
 
 def find_column(wanted: str | int, names: Sequence[str] | None, count: int) -> int:

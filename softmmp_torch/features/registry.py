@@ -32,11 +32,9 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
     is_table = not are_images(X) and not getattr(features, "image_shape", None)
     if is_table and isinstance(features, PretrainedFeatures):
         raise ValueError("Pretrained features need images, but the data are a table.")
-    return (
-        TableEncoder()
-        if is_table and not isinstance(features, TableEncoder)
-        else type(features)(**features.get_params(deep=False))
-    )
+    if is_table and not isinstance(features, TableEncoder):
+        return TableEncoder()
+    return type(features)(**features.get_params(deep=False))
 
 
 def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
@@ -50,6 +48,5 @@ def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
             f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "
             "hold. In Python, pass the fitted one: load(path, features=encoder)."
         )
-    return (
-        WrappedTransformer(own) if plain["kind"] == WrappedTransformer.KIND else copy.deepcopy(own)
-    ).restore(plain)
+    encoder = WrappedTransformer(own) if plain["kind"] == WrappedTransformer.KIND else copy.deepcopy(own)
+    return encoder.restore(plain)

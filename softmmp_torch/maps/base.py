@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from softmmp_torch.data.folds import Folds, first_part, stratified_order
 from softmmp_torch.data.streaming import Stream
+from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
@@ -70,13 +71,18 @@ class MapData:
     def rows(self) -> list[Tensor]:
         """Each fold's training samples, shuffled so that any first part is a stratified sample."""
         labels = self.folds.labels
-        order = torch.randperm(len(labels), generator=self.generator).to(labels.device)
+        generator = make_generator(self.generator.initial_seed())  # One order, whoever asks first.
+        order = torch.randperm(len(labels), generator=generator).to(labels.device)
         rows = (order[kept[order]] for kept in self.folds.weights > 0)
         return [own[stratified_order(labels[own])] for own in rows]
 
     def some_rows(self, fold: int) -> Tensor:
         """A fold's training samples, or as many of them as a statistic needs."""
         return first_part(self.rows[fold], self.features.shape[2], self.folds.n_classes)
+
+    def held_out_rows(self, most: int) -> Tensor:
+        """A stratified sample of those that the first validation fold holds out."""
+        return self.rows[0][self.folds.held_out_by[self.rows[0]] == 1][:most]
 
     @cached_property
     def scalings(self) -> list[Scaling]:
@@ -92,9 +98,7 @@ class MapData:
     def _codes(self) -> Tensor:
         return (self.roles == Role.CODE).nonzero()[:, 0]
 
-    def scaled(
-        self, fold: int, rows: Tensor | slice, augmentations: int, scaling: Scaling | None = None
-    ) -> Tensor:
+    def scaled(self, fold: int, rows: Any, augmentations: int, scaling: Scaling | None = None) -> Tensor:
         """`[augmentations, samples, columns]`, as a fold trains on them."""
         x = self.features[:augmentations, rows]
         scaled = (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
@@ -103,9 +107,8 @@ class MapData:
         return scaled
 
     def _cross_fitted_targets(self, fold: int) -> Tensor:
-        return cross_fit(
-            self.features[0], self.folds.labels, self.folds.weights[fold], self._codes, self.units
-        )
+        labels, weights = self.folds.labels, self.folds.weights[fold]
+        return cross_fit(self.features[0], labels, weights, self._codes, self.units)
 
     def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
         """`some_rows` of a fold, scaled, as `[samples, columns]`; and their labels."""
@@ -119,19 +122,11 @@ class MapData:
 
     def part(self, rows: Tensor) -> "MapData":
         """These samples alone, with no validation fold but the first."""
-        labels, weights, held_out_by = (
-            t[rows] for t in (self.folds.labels, self.folds.sample_weights, self.folds.held_out_by)
-        )
+        whole, features = self.folds, self.features[:, rows]
         duplicates, units = (t[rows].unique(return_inverse=True)[1] for t in (self.duplicates, self.units))
-        folds = Folds(labels, weights, held_out_by.where(held_out_by == 1, -1))
-        return replace(
-            self,
-            features=self.features[:, rows],
-            folds=folds,
-            duplicates=duplicates,
-            units=units,
-            _results={},
-        )
+        held_out_by = torch.where(whole.held_out_by[rows] == 1, 1, -1)
+        folds = Folds(whole.labels[rows], whole.sample_weights[rows], held_out_by)
+        return replace(self, features=features, folds=folds, duplicates=duplicates, units=units, _results={})
 
     @property
     def embedded(self) -> Tensor:
@@ -225,6 +220,4 @@ class FoldMaps:
 
         folds = range(len(self.maps))
         real = torch.stack([torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds])
-        return replace(
-            self.data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1)
-        )
+        return replace(data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1))

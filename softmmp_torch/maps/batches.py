@@ -17,6 +17,7 @@ from softmmp_torch.features.sparse import to_sparse
 from softmmp_torch.maps.base import MapData
 
 WARM_UP = 0.1
+ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
 MAX_KEPT_INPUTS = 2**25
 
 
@@ -39,23 +40,8 @@ class OneCycleAdam:
             own = torch.autograd.grad(loss, self.parameters)
         gradients = [gradient.contiguous() for gradient in distributed.all_reduce_many(own)]
         moments, count = list(self.moments.values()), len(self.parameters)
-        state = (
-            moments[:count],
-            moments[count:],
-            list[Tensor](),
-            list(moments[0].new_full((count,), step - 1)),
-        )
-        options: dict[str, Any] = {"weight_decay": 0, "eps": 1e-8, "amsgrad": False, "maximize": False}
-        adam(
-            self.parameters,
-            gradients,
-            *state,
-            fused=True,
-            lr=self.rate(step),
-            beta1=0.9,
-            beta2=0.99,
-            **options,
-        )
+        means, squares, steps = moments[:count], moments[count:], list(moments[0].new_full([count], step - 1))
+        adam(self.parameters, gradients, means, squares, [], steps, lr=self.rate(step), fused=True, **ADAM)
 
 
 class Batch(NamedTuple):
@@ -120,9 +106,8 @@ def _streamed(data: MapData, size: int, done: int, steps: int) -> Iterator[tuple
         own = math.ceil(size * parts.rows / parts.all_rows)
         # Several passes take the parts in turn, lest each be learned by heart before the next.
         visits = parts.count * max(1, round(steps * size / data.stream.rows)) if parts.count > 1 else 1
-        for visit, (first, last) in enumerate(
-            itertools.pairwise(steps * v // visits for v in range(visits + 1))
-        ):
+        ends = [steps * visit // visits for visit in range(visits + 1)]
+        for visit, (first, last) in enumerate(itertools.pairwise(ends)):
             if last > max(first, done):
                 features, labels, weights, held_out_by = parts.read(visit % parts.count)
                 seed = data.generator.initial_seed() + visit

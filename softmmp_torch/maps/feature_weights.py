@@ -65,13 +65,10 @@ def screen(x: Tensor, labels: Tensor) -> Tensor:
     (samples, columns), classes = x.shape, len(labels.unique())
     within, total = within_class(x, labels).square().sum(0), (x - x.mean(0)).square().sum(0)
     freedom = max(1, classes - 1), max(1, samples - classes)
-    ratios = (
-        (total - within) / within.maximum(1e-3 * total).clamp(min=1e-30) * freedom[1] / freedom[0]
-    ).cpu()
-    varies = (total > 0).cpu()
-    found = torch.from_numpy(
-        false_discovery_control(fdtrc(*freedom, ratios.relu().numpy())) < FALSE_DISCOVERIES
-    )
+    ratios = (total - within) / within.maximum(1e-3 * total).clamp(min=1e-30) * freedom[1] / freedom[0]
+    ratios, varies = ratios.cpu(), (total > 0).cpu()
+    p_values = false_discovery_control(fdtrc(*freedom, ratios.relu().numpy()))
+    found = torch.from_numpy(p_values < FALSE_DISCOVERIES)
     if not found.any():
         return torch.ones(columns, device=x.device)
     rest = (ratios[varies & ~found].mean().nan_to_num() - 1).clamp(min=1 / columns)
@@ -114,15 +111,7 @@ class EnsembleBuilder:
         Also returns that regression's leave-one-out error rate.
         """
         x = self.x[:1] * self._scales
-        first = x[0, :PILOT_LANDMARKS]
-        pilot = solve_on_landmarks(
-            lambda rows: kernel(0, squared_distances(rows, first)),
-            x,
-            first,
-            self.targets,
-            self.weights,
-            PENALTIES[1:2],
-        )
+        pilot = solve_on_landmarks(0, x, x[0, :PILOT_LANDMARKS], self.targets, self.weights, PENALTIES[1:2])
         draws = torch.rand(len(self.weights), generator=torch.Generator().manual_seed(0)).to(x)
         priorities = pilot.left_out.square().sum(1) * self.weights / draws
         drawn = self.x[:, priorities.argsort(descending=True)[:MAX_LANDMARKS]]
@@ -135,16 +124,12 @@ class EnsembleBuilder:
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:
         """Add a member with the penalty of least leave-one-out error, and return that penalty."""
-        landmarks = self.landmarks * (scales := self._scales)
-
-        def kernel_of(x: Tensor) -> Tensor:
-            return kernel(len(self.members), squared_distances(x, landmarks))
-
+        landmarks, member = self.landmarks * (scales := self._scales), len(self.members)
         problem = self.targets, self.weights, penalties
         if self.exact:
-            solution = solve_exactly(kernel_of(landmarks), *problem)
+            solution = solve_exactly(kernel(member, landmarks, landmarks), *problem)
         else:
-            solution = solve_on_landmarks(kernel_of, self.x * scales, landmarks, *problem)
+            solution = solve_on_landmarks(member, self.x * scales, landmarks, *problem)
         self.members.append((scales, solution))
         return solution.penalty
 
@@ -156,11 +141,12 @@ class EnsembleBuilder:
         if (classes := coefficients.shape[1]) > GRADIENT_OUTPUTS:  # A projection keeps the mean square.
             mixtures = torch.randn(classes, GRADIENT_OUTPUTS, generator=torch.Generator().manual_seed(0))
             coefficients = coefficients @ mixtures.to(x)
-        distances = squared_distances(x, landmarks)
-        derivative = kernel(0, distances) if len(self.members) < 3 else (-distances.relu().sqrt()).exp()
-        sums = matmul(derivative, (coefficients[..., None] * landmarks[:, None]).flatten(1)).view(
-            len(x), -1, x.shape[1]
-        )
+        if len(self.members) < 3:
+            derivative = kernel(0, x, landmarks)
+        else:
+            derivative = (-squared_distances(x, landmarks).relu().sqrt()).exp()
+        pulls = (coefficients[..., None] * landmarks[:, None]).flatten(1)
+        sums = matmul(derivative, pulls).view(len(x), -1, x.shape[1])
         squares = (sums - (derivative @ coefficients)[..., None] * x[:, None]).square().mean((0, 1))
         squares /= squares.max().clamp(min=1e-30)
         gradients = squares.sqrt() * scales
@@ -207,9 +193,8 @@ def fit_ensembles(data: MapData) -> Ensembles:
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
         solutions = [solution for _, solution in builder.members]
         scaled = data.scaled(fold, slice(None), len(features))
-        residuals, left_out = (
-            torch.stack([getattr(s, name) for s in solutions]) for name in ("residuals", "left_out")
-        )
+        residuals = torch.stack([solution.residuals for solution in solutions])
+        left_out = torch.stack([solution.left_out for solution in solutions])
         by_member = scaled.new_empty(len(solutions), len(features), *targets.shape)
         unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
         if augmentations == 1:  # The solver has already predicted what it was fitted on.

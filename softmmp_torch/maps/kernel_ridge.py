@@ -5,7 +5,7 @@ recursive feature machines (2024). So columns that do not matter fade, and the k
 the others interact. A skewed column also enters as its rank.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,11 +28,12 @@ PENALTY_SAMPLES = 1500
 """About this many samples choose among the penalties."""
 
 
-def kernel(member: int, distances: Tensor) -> Tensor:
-    """Of squared distances, which average 2: two Gaussian kernels, then Matérn's 3/2, then Laplace's.
+def kernel(member: int, x: Tensor, landmarks: Tensor) -> Tensor:
+    """The members have two Gaussian kernels, then Matérn's 3/2, then Laplace's.
 
-    Later members see fewer columns, and may be rougher.
+    Later members see fewer columns, and may be rougher. The squared distances should average 2.
     """
+    distances = squared_distances(x, landmarks)
     if member < 2:
         return (distances * -0.5).clamp_(min=-30).exp_()
     lengths = (distances + 1e-3).clamp_(1e-3, 900.0).sqrt_()
@@ -99,10 +100,9 @@ class KernelRidgeEnsemble(FittedModule):
         """`[samples, classes]`."""
         evidence = self.offset
         for member, kind in enumerate(self.order):
-            distances = squared_distances(
-                warped * self.feature_weights[member], self.landmarks * self.feature_weights[member]
-            )
-            evidence = torch.addmm(evidence, kernel(kind, distances), self.coefficients[member])
+            weights = self.feature_weights[member]
+            similarities = kernel(kind, warped * weights, self.landmarks * weights)
+            evidence = torch.addmm(evidence, similarities, self.coefficients[member])
         return evidence
 
 
@@ -140,23 +140,17 @@ def solve_exactly(kernel: Tensor, targets: Tensor, weights: Tensor, penalties: S
 
 
 def solve_on_landmarks(
-    kernel_of: Callable[[Tensor], Tensor],
-    x: Tensor,
-    landmarks: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    penalties: Sequence[float],
+    member: int, x: Tensor, landmarks: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]
 ) -> Solution:
     """Nyström's method, for `[augmentations, samples, features]`."""
     (augmentations, samples, _), size = x.shape, len(landmarks)
-    among_landmarks = kernel_of(landmarks)
+    among_landmarks = kernel(member, landmarks, landmarks)
     centre, roots = among_landmarks.mean(0), weights[:, None].sqrt()
     gram, means = x.new_zeros(size + 1, size + 1, dtype=torch.float64), x.new_empty(samples, size + 1)
     for rows in slices(samples, max(1, KERNEL_BLOCK // (size * augmentations))):
         basis = x.new_ones(augmentations, len(roots[rows]), size + 1)
-        torch.sub(
-            kernel_of(x[:, rows].flatten(0, 1)).view(augmentations, -1, size), centre, out=basis[..., :-1]
-        )
+        values = kernel(member, x[:, rows].flatten(0, 1), landmarks)
+        torch.sub(values.view(augmentations, -1, size), centre, out=basis[..., :-1])
         means[rows] = basis.mul_(roots[rows]).mean(0)
         flat = basis.flatten(0, 1).T.contiguous()
         for band in _bands(size + 1):  # Cholesky reads only the lower half.

@@ -10,6 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import brier_score
@@ -98,10 +99,8 @@ class NetworkMap(Map):
     @classmethod
     def suits(cls, data: MapData) -> bool:
         augmentations, samples, _ = data.features.shape
-        has_text = bool(data.embedded.any())
-        return augmentations == 1 and (
-            bool(data.stream) or samples >= (MAX_LANDMARKS if has_text else MIN_ROWS)
-        )
+        enough = MAX_LANDMARKS if data.embedded.any() else MIN_ROWS
+        return augmentations == 1 and (bool(data.stream) or samples >= enough)
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
@@ -130,12 +129,10 @@ class Learner(nn.Module):
 
     def __init__(self, data: MapData) -> None:
         super().__init__()
-        classes, generator = data.folds.n_classes, seeded(data.generator.initial_seed(), "network")
+        classes = data.folds.n_classes
         outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
         saved = group(data.resume or {}, "learner.network")  # Its ramps may be others than today's.
-        self.network = (
-            Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs, generator)
-        )
+        self.network = Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
         with torch.random.fork_rng(devices=[]):
@@ -161,38 +158,27 @@ class Learner(nn.Module):
         return float(brier[1])
 
 
-def _initial_network(data: MapData, outputs: int, generator: torch.Generator) -> Perceptron:
-    parts = []
+def _initial_network(data: MapData, outputs: int) -> Perceptron:
+    ramps, centres, scales = [], [], []
     for fold in range(data.folds.n_folds):
         scaled, labels = data.training_set(fold)
-        own = fit_ramps(scaled, labels, data.own_units(scaled.shape[1]))
         is_n_gram = functional.pad(data.roles == Role.N_GRAM, (0, scaled.shape[1] - len(data.roles)))
-        parts.append(
-            (
-                own,
-                scaled.mean(0, keepdim=True).masked_fill(is_n_gram, 0),
-                data.standardising_scales(scaled)[None],
-            )
-        )
-    ramps, centres, scales = zip(*parts, strict=True)
-    count = max(len(each.columns) for each in ramps)
-    stacked = {
-        name: torch.stack(
-            [functional.pad(getattr(each, name), (0, count - len(each.columns))) for each in ramps]
-        )
-        for name in ("columns", "middles", "slopes")
-    }
+        ramps.append(fit_ramps(scaled, labels, data.own_units(scaled.shape[1])).state_dict())
+        centres.append(scaled.mean(0, keepdim=True).masked_fill(is_n_gram, 0))
+        scales.append(data.standardising_scales(scaled)[None])
+    stacked = {name: pad_sequence([own[name] for own in ramps], batch_first=True) for name in ramps[0]}
+    inputs = scaled.shape[1] + stacked["columns"].shape[1]
+    generator = seeded(data.generator.initial_seed(), "network")
 
     def layer(inputs: int, width: int, deviation: float) -> Tensor:
-        return (
-            (deviation * torch.randn(inputs, width, generator=generator)).to(scaled).repeat(len(parts), 1, 1)
-        )
+        weights = deviation * torch.randn(inputs, width, generator=generator)
+        return weights.to(scaled).repeat(len(ramps), 1, 1)
 
     return Perceptron(
         ramps=Ramps(**stacked),
         centres=torch.stack(centres),
         scales=torch.stack(scales),
-        first=layer(scaled.shape[1] + count, HIDDEN + outputs, (scaled.shape[1] + count) ** -0.5),
+        first=layer(inputs, HIDDEN + outputs, inputs**-0.5),
         first_biases=layer(1, HIDDEN + outputs, 0),
         second=layer(HIDDEN, HIDDEN, HIDDEN**-0.5),
         second_biases=layer(1, HIDDEN, 0),
@@ -213,9 +199,7 @@ def _train(data: MapData) -> Perceptron:
         learner.load_state_dict(group(data.resume, "learner"))
         adam.moments |= group(data.resume, "moments", data.features.device)
         done = int(data.resume["map_step"])
-    held = data.rows[0][folds.held_out_by[data.rows[0]] == 1][
-        : min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4)
-    ]
+    held = data.held_out_rows(min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4))
     unseen = network.inputs(torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]))
 
     decay = float(learner.decay)

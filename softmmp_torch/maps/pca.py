@@ -1,5 +1,6 @@
 """Principal component analysis, plain as in the paper or whitened by the pooled covariance."""
 
+from functools import partial
 from typing import Self
 
 from torch import Tensor
@@ -30,10 +31,8 @@ class Projection(FittedModule):
 
     def resized(self, size: int) -> "Projection":
         """Cut, or padded with zeros."""
-        change = 0, size - len(self.shift)
-        return Projection(
-            matrix=functional.pad(self.matrix, change), shift=functional.pad(self.shift, change)
-        )
+        pad = partial(functional.pad, pad=(0, size - len(self.shift)))
+        return Projection(matrix=pad(self.matrix), shift=pad(self.shift))
 
 
 def fit_projection(scaled: Tensor, labels: Tensor, n_features: int) -> Projection:
@@ -86,7 +85,5 @@ class PooledMap(PlainMap):
         variances, axes = pooled_covariance(z, labels)
         ridge = variances.mean() * (WHITENING_RIDGE + z.shape[1] / len(z))
         ridge += 1e-6 * z.var(0, correction=0).mean() + 1e-12
-        whitening = axes / (variances + ridge).sqrt()
-        return cls(
-            scaling=data.scalings[fold], projection=normalised(plain.matrix @ whitening, scaled, labels)
-        )
+        whitened = plain.matrix @ (axes / (variances + ridge).sqrt())
+        return cls(scaling=data.scalings[fold], projection=normalised(whitened, scaled, labels))

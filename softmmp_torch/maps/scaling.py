@@ -79,9 +79,8 @@ def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | N
     if len(trimmed := np.flatnonzero((ends != ordered[:, [0, -1]]).any(1))):
         # A rare class far from the others is no outlier.
         members = (classes == k for k in np.flatnonzero(np.bincount(classes) > 1))
-        spans = np.column_stack(
-            [ends[trimmed], *(np.median(columns[trimmed][:, m], axis=1) for m in members)]
-        )
+        medians = [np.median(columns[trimmed][:, own], axis=1) for own in members]
+        spans = np.column_stack([ends[trimmed], *medians])
         ends[trimmed] = np.column_stack([spans.min(1), spans.max(1)])
 
     low, high = torch.from_numpy(ends).T

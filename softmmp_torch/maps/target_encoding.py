@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmmp_torch.devices import make_generator
 from softmmp_torch.states import FittedModule
 
 PRIOR_SAMPLES = 2.0
@@ -38,9 +39,7 @@ def fit_target_encoding(x: Tensor, labels: Tensor, weights: Tensor, columns: Ten
     classes = int(labels.max()) + 1
     outputs = torch.eye(classes)[:, (classes == 2) :]
     if classes > MAX_OUTPUTS:
-        outputs = (
-            torch.randn(classes, MAX_OUTPUTS, generator=torch.Generator().manual_seed(0)) / MAX_OUTPUTS**0.5
-        )
+        outputs = torch.randn(classes, MAX_OUTPUTS, generator=make_generator(0)) / MAX_OUTPUTS**0.5
     targets, weights = outputs.to(x.device)[labels], (weights / weights[weights > 0].mean())[:, None]
     targets -= (targets * weights).sum(0) / weights.sum()
     encoding = TargetEncoding(columns=columns, starts=starts, table=targets[:0])

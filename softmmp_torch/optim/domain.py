@@ -31,7 +31,9 @@ class Box:
             given = [infinite if end is None else end for end, infinite in ends]
             exact = [torch.as_tensor(end, dtype=torch.float64).to(x0.device).expand_as(x0) for end in given]
         except (TypeError, ValueError, RuntimeError):
-            raise ValueError("bounds must be (low, high): numbers or tensors that broadcast to x0.") from None
+            raise ValueError(
+                "bounds must be (low, high): numbers, or tensors that broadcast to x0."
+            ) from None
         low, high = (end.to(x0) for end in exact)
         if not ((low <= x0) & (x0 <= high)).all():
             raise ValueError("x0 must lie within the bounds, and low must not exceed high.")

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 def evaluate(arguments: Namespace) -> int:
     result = _evaluated(arguments.model, arguments)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
-        figures.save_all(figures.of_evaluation(result, result.model), arguments.figures)
+        figures.save_all(figures.of_evaluation(result), arguments.figures)
         write_mistakes(result, arguments.figures / MISTAKES_NAME)
         log.info("The pictures and mistakes.csv are in %s.", arguments.figures)
     result.warn()
@@ -56,7 +56,7 @@ def predict(arguments: Namespace) -> int:
         _refuse_overwriting(out, arguments.model, *inputs)
         if out.suffix.lower() in {*OTHER_FORMATS, *SUFFIXES}:
             raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
-        output = replacing(out, "w", encoding="utf-8", errors="backslashreplace", newline="")
+        output = replacing(out, "w")
     with output as file:
         writer = PredictionWriter(model, file, arguments.top_k or 0, policy, arguments.keep)
         writer.run(inputs)
@@ -67,9 +67,8 @@ def predict(arguments: Namespace) -> int:
     if policy:
         log.info("Accepted %d of %d samples.", writer.accepted, writer.written)
     if writer.failures:
-        log.error(
-            "Predicted %d samples; %d rows or inputs could not be read.", writer.written, writer.failures
-        )
+        message = "Predicted %d samples; %d rows or inputs could not be read."
+        log.error(message, writer.written, writer.failures)
     return int(writer.failures > 0)
 
 
@@ -126,7 +125,7 @@ def compare(arguments: Namespace) -> int:
             with replacing(out) as picture:
                 picture.write(figures.render(figures.of_runs(runs.curves())))
         else:
-            with replacing(out, "w", encoding="utf-8", newline="") as file:
+            with replacing(out, "w") as file:
                 (runs.write_csv if out.suffix.lower() == ".csv" else runs.write_markdown)(file)
     runs.print()
     return 0

@@ -68,9 +68,8 @@ def of_errors(mistakes: Sequence[tuple[set[str], set[str]]], samples: int) -> Di
     by_sample = pd.DataFrame(signs).sum().to_numpy(float) / len(mistakes)
     # One disagreement more than was seen, or runs that happen to agree would seem equal for certain.
     variance = ((by_sample @ by_sample + 1) / samples - by_seed.mean**2) / samples
-    return Difference(
-        by_seed.mean, float(np.hypot(np.nan_to_num(by_seed.margin), ndtri(QUANTILE) * variance**0.5))
-    )
+    margin = np.hypot(np.nan_to_num(by_seed.margin), ndtri(QUANTILE) * variance**0.5)
+    return Difference(by_seed.mean, float(margin))
 
 
 @dataclass(frozen=True)
@@ -111,9 +110,7 @@ class Comparison:
         shown = ([str(runs[0].settings.get(name, "-")) for name in self.names] for runs in self.rows)
         self.settings = pd.DataFrame(list(shown), columns=self.names)
         firsts = {str(runs[0].of("data")): runs for runs in reversed(self.rows)}
-        self.numbers = pd.DataFrame(
-            self._numbers(runs, firsts[str(runs[0].of("data"))]) for runs in self.rows
-        )
+        self.numbers = pd.DataFrame(self._numbers(own, firsts[str(own[0].of("data"))]) for own in self.rows)
 
     def _numbers(self, runs: list[Run], firsts: list[Run]) -> dict[str, float]:
         """One row of the CSV file. `firsts` are the runs of the first row on the same data."""
@@ -133,18 +130,13 @@ class Comparison:
             plus_or_minus = self.numbers[margin].map(lambda m: f" ± {m:{style[-3:]}}" if m >= 0 else "")
             return self.numbers[mean].map(lambda m: "-" if math.isnan(m) else f"{m:{style}}") + plus_or_minus
 
-        means = {
-            name: written(name, f"{name} deviation", style) for name, (*_, style) in self.figures.items()
-        }
+        means = {n: written(n, f"{n} deviation", style) for n, (*_, style) in self.figures.items()}
         if self.numbers[UNTRAINED].any():
             note = "{} kept iteration 0, the untrained start"
             means["note"] = self.numbers[UNTRAINED].map(lambda count: note.format(count) if count else "")
-        paired = pd.DataFrame(
-            {
-                name: written(f"{name} difference", f"{name} margin", style)
-                for name, (_, style) in DIFFERENCES.items()
-            }
-        )
+        paired = pd.DataFrame()
+        for name, (_, style) in DIFFERENCES.items():
+            paired[name] = written(f"{name} difference", f"{name} margin", style)
         tables = {"": self.settings.assign(runs=self.numbers["runs"], **means)}
         if (has_any := (paired != "-").any(axis=1)).any():
             tables[f"\n{PAIRING}\n\n"] = self.settings.join(paired)[has_any]
@@ -175,20 +167,16 @@ class Comparison:
 def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
     by_seed = {first.seed: first for first in firsts}
     pairs = list({run.seed: (run, by_seed[run.seed]) for run in runs if run.seed in by_seed}.values())
+    errors = objectives = Difference()
     if runs is firsts or not pairs:
-        return [Difference(), Difference()]
+        return [errors, objectives]
     both = [run for pair in pairs for run in pair]
     sizes = {run.metrics["test_samples"] for run in both}
-    tested = len(sizes) == 1 and all((run.folder / MISTAKES_NAME).exists() for run in both)
-    alike = all(both[0].of(group) == both[1].of(group) for group in ("model", "features"))
-    return [
-        of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes)
-        if tested
-        else Difference(),
-        over_seeds([run.metrics["objective"] - first.metrics["objective"] for run, first in pairs])
-        if alike
-        else Difference(),
-    ]
+    if len(sizes) == 1 and all((run.folder / MISTAKES_NAME).exists() for run in both):
+        errors = of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes)
+    if all(both[0].of(group) == both[1].of(group) for group in ("model", "features")):
+        objectives = over_seeds([a.metrics["objective"] - b.metrics["objective"] for a, b in pairs])
+    return [errors, objectives]
 
 
 def _read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -229,6 +217,5 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
         return [group] if group != name else []
 
     names = dict.fromkeys(name for run in runs for name in run)
-    return sorted(
-        (name for name in names if varies(name, choices_behind(name))), key=lambda name: "." in name
-    )
+    differing = [name for name in names if varies(name, choices_behind(name))]
+    return sorted(differing, key=lambda name: "." in name)

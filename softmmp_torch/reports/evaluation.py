@@ -59,9 +59,8 @@ class Evaluation:
 
     @cached_property
     def measures(self) -> Measures:
-        known = self.model.classes_.astype(str).tolist()
-        order = [self.classes.index(label) for label in dict.fromkeys([*known, *self.classes])]
-        confusion = torch.from_numpy(self.confusion[np.ix_(order, order)])
+        known_first = list(dict.fromkeys([*self.model.classes_.astype(str).tolist(), *self.classes]))
+        confusion = torch.from_numpy(self.confusion_of(known_first))
         return Measures.of(self.model, confusion, self.log_loss, len(self.truth))
 
     @property
@@ -78,15 +77,11 @@ class Evaluation:
     def mistaken_values(self) -> pd.DataFrame:
         """For each of the `mistakes` on a table: its texts, and its cells in the columns that mattered."""
         encoder, table = self.model.encoder_, pd.DataFrame(index=range(len(self.mistakes)))
-        if not (
-            isinstance(encoder, TableEncoder) and len(table) and len(encoder.columns_) <= MAX_COLUMNS_WEIGHED
-        ):
+        if not (len(table) and isinstance(encoder, TableEncoder) and has_few_columns(self.model)):
             return table
         cells = encoder.cells(self.samples[self.mistakes].x)
         if cells.shape[1] > SHOWN_COLUMNS:
-            texts = [
-                encoder.layout_.name(i) for i, kind in enumerate(encoder.columns_) if isinstance(kind, Text)
-            ]
+            texts = [encoder.layout_.name(i) for i, c in enumerate(encoder.columns_) if isinstance(c, Text)]
             weightiest = pd.Index([*texts, *self.model.column_importance(self.samples.x).index]).unique()
             cells = cells[weightiest[weightiest.isin(cells.columns)][:SHOWN_COLUMNS]]
         return cells.set_axis(table.index)
@@ -94,6 +89,10 @@ class Evaluation:
     @cached_property
     def confusion(self) -> np.ndarray:
         return confusion_matrix(self.truth, self.predicted, labels=self.classes)
+
+    def confusion_of(self, classes: list[str]) -> np.ndarray:
+        order = pd.Index(self.classes).get_indexer(classes)
+        return self.confusion[np.ix_(order, order)]
 
     @cached_property
     def rejection(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -175,6 +174,11 @@ class Evaluation:
         } | ({"accepted": self.selection()} if self.policy else {})
 
 
+def has_few_columns(model: Classifier) -> bool:
+    """Whether it is of a table whose columns can all be weighed."""
+    return 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
+
+
 def _interval(errors: int, samples: int) -> list[float]:
     return [float(end) for end in binomtest(errors, samples).proportion_ci(method="wilson")]
 
@@ -206,11 +210,5 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
     layout, shape = encoder.layout_, getattr(encoder, "image_shape", None) or getattr(encoder, "shape_", None)
     if layout is None and shape:
         layout = Layout(list(range(int(np.prod(shape)))))
-    return Query(
-        labelled,
-        label,
-        layout=layout,
-        images_only=layout is None,
-        in_colour=encoder.in_colour,
-        **model.read_options_,
-    )
+    options: dict[str, Any] = {"images_only": layout is None, "in_colour": encoder.in_colour}
+    return Query(labelled, label, layout=layout, **options, **model.read_options_)

@@ -1,7 +1,7 @@
 """The pictures of a run and of an evaluation."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
@@ -19,7 +20,7 @@ from softmmp_torch.decisions import thresholds
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.images.pretrained import as_picture
 from softmmp_torch.reports.evaluation import Evaluation
-from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.states import Tensors
 
 BUDGETS = "iteration", "evaluations", "seconds"
 MAX_TICKS = 40
@@ -41,57 +42,40 @@ def save_all(pictures: Mapping[str, Figure], folder: Path) -> dict[str, bytes]:
     return rendered
 
 
-def of_evaluation(evaluation: Evaluation, model: Classifier) -> dict[str, Figure]:
-    counts = evaluation.confusion
-    figure, axes = _matrix(counts, "Confusion matrix", cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
-    _name_ticks(axes, evaluation.classes, evaluation.classes)
+def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
+    counts, classes = evaluation.confusion, evaluation.classes
+    figure, (axes,) = _for_matrices(len(counts))
+    _matrix(axes, counts, "Confusion matrix", classes, cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
     axes.set(xlabel="predicted", ylabel="true")
-    return {
-        "confusion": figure,
-        "rejection": _rejection(evaluation, model),
-        "mistakes": _mistakes(evaluation, model),
-    }
+    return {"confusion": figure, "rejection": _rejection(evaluation), "mistakes": _mistakes(evaluation)}
 
 
-def of_code(
-    matrices: Mapping[str, Any], model: Any, evaluation: Evaluation | None = None
-) -> dict[str, Figure]:
+def of_code(matrices: Tensors, model: Any, evaluation: Evaluation | None = None) -> dict[str, Figure]:
     """The code, its distances (Eq. 20) beside any confusions, and its bits' joint error rates (Eq. 21)."""
     if not matrices:
         return {}
-    code, distances, errors = (
-        matrices[n].cpu().numpy() for n in ("code", "code_distances", "bit_error_correlations")
-    )
-    pictures, classes, flipped = (
-        {},
-        model.classes_.astype(str).tolist(),
-        np.argwhere(code != model.first_code_),
-    )
-    title = (
-        f"Code (dark is +1); {len(flipped) or 'no'} bits flipped{', marked in red' if len(flipped) else ''}"
-    )
-    pictures["code"], axes = _matrix(code, title, numbers=False, cmap="Greys", vmin=-1.2, vmax=1.4)
+    names, classes = ("code", "code_distances", "bit_error_correlations"), model.classes_.astype(str).tolist()
+    code, distances, errors = (matrices[name].cpu().numpy() for name in names)
+
+    of_bits, (axes,) = _for_matrices(len(code))
+    flipped = np.argwhere(code != model.first_code_)
+    flips = f"{len(flipped)} bits flipped, marked in red" if len(flipped) else "no bits flipped"
+    _matrix(axes, code, f"Code (dark is +1); {flips}", cmap="Greys", vmin=-1.2, vmax=1.4)
     axes.scatter(flipped[:, 1], flipped[:, 0], s=min(30, 2e4 / code.size), color="red")
-    _name_ticks(axes, classes, None)
+    _name_ticks(axes.yaxis, classes)
     axes.set(xlabel="bit", ylabel="class")
-    figure, axes = _matrix(
-        distances, "Hamming distances between codewords", across=1 + bool(evaluation), cmap="Blues"
-    )
-    _name_ticks(axes, classes, classes)
+
+    of_pairs, (axes, *beside) = _for_matrices(len(code), 2 if evaluation else 1)
+    _matrix(axes, distances, "Hamming distances between codewords", classes, cmap="Blues")
     if evaluation:
-        order = [evaluation.classes.index(label) for label in classes]
-        confused = evaluation.confusion[np.ix_(order, order)] * (1 - np.eye(len(order)))
-        _, axes = _matrix(
-            confused + confused.T, "Samples confused, either way", beside=figure, cmap="Oranges"
-        )
-        _name_ticks(axes, classes, classes)
-    pictures["code_distances"] = figure
-    pictures["bit_error_correlations"], axes = _matrix(
-        errors, "Samples on which both bits err (%)", numbers=False, cmap="Oranges", vmin=0
-    )
+        confused = evaluation.confusion_of(classes) * (1 - np.eye(len(classes)))
+        _matrix(beside[0], confused + confused.T, "Samples confused, either way", classes, cmap="Oranges")
+
+    of_errors, (axes,) = _for_matrices(len(errors))
+    _matrix(axes, errors, "Samples on which both bits err (%)", cmap="Oranges", vmin=0)
     axes.set(xlabel="bit", ylabel="bit")
-    axes.figure.colorbar(axes.images[0], ax=axes)
-    return pictures
+    of_errors.colorbar(axes.images[0], ax=axes)
+    return dict(zip(names, (of_bits, of_pairs, of_errors), strict=True))
 
 
 def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
@@ -99,11 +83,8 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     left, right = figure.subplots(1, 2)
     column = {name: np.array([row[name] for row in history]) for name in history[0]}
     left.plot(column["iteration"], column["objective/mean"], marker=".")
-    left.set(
-        xlabel="iteration",
-        title="Objective",
-        yscale="log" if column["objective/mean"].min() > 0 else "linear",
-    )
+    scale = "log" if column["objective/mean"].min() > 0 else "linear"
+    left.set(xlabel="iteration", title="Objective", yscale=scale)
     for name, label in ("error/train", "training"), ("error/val", "validation"):
         if not np.isnan(column[name]).all():
             right.plot(column["iteration"], 100 * column[name], marker=".", label=label)
@@ -122,21 +103,18 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
         style = ("-", "--", ":")[number // 10 % 3] + f"C{number % 10}"
         for history, ((row, column), axes) in product(histories, np.ndenumerate(grid)):
             height = 100 * history["error/val"] if row else history["objective/mean"]
-            (lines[number],) = axes.plot(
-                history[BUDGETS[column]], height, style, alpha=0.8, marker="." * (len(history) < 12)
-            )
+            marker = "." if len(history) < 12 else ""
+            (lines[number],) = axes.plot(history[BUDGETS[column]], height, style, alpha=0.8, marker=marker)
     for axes, budget in zip(grid[1], BUDGETS, strict=True):
         axes.set_xlabel(budget)
     grid[0, 0].set(ylabel="objective", yscale="log")
-    grid[0, 0].yaxis.set(
-        major_formatter="{x:g}", major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=""
-    )
+    ticks = LogLocator(subs=(1, 2, 5))
+    grid[0, 0].yaxis.set(major_formatter="{x:g}", major_locator=ticks, minor_formatter="")
     grid[1, 0].set(ylabel="validation error (%)")
     _fit_to_later_points(grid[1, 0])
     names = [" " + _legible(name)[:60] for name, _ in rows]
-    legend = figure.legend(
-        list(lines.values()), names, loc="outside lower center", ncols=4 if max(map(len, names)) < 25 else 2
-    )
+    across = 4 if max(map(len, names)) < 25 else 2
+    legend = figure.legend(list(lines.values()), names, loc="outside lower center", ncols=across)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
@@ -162,126 +140,105 @@ def of_columns(importance: Mapping[str, float]) -> Figure:
     return figure
 
 
-def _rejection(evaluation: Evaluation, model: Classifier) -> Figure:
+def _rejection(evaluation: Evaluation) -> Figure:
     _, rejected, errors = evaluation.rejection
     figure = Figure(figsize=(5.8, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(100 - 100 * rejected, 100 * errors, label="these samples", clip_on=False)
     top = max(errors[rejected < 0.9].max(), 0.005)
-    if validation := model.validation_:
+    if validation := evaluation.model.validation_:
         curve = thresholds.Curve.of(validation)
         bound = thresholds.upper_bounds(curve.cautious_errors, curve.sizes, 0.95)
-        axes.plot(100 * curve.accepted, 100 * curve.errors, color="grey", label="validation")
-        axes.fill_between(
-            100 * curve.accepted, 100 * bound, color="grey", alpha=0.18, linewidth=0, label="its 95% bound"
-        )
+        axes.plot(accepted := 100 * curve.accepted, 100 * curve.errors, color="grey", label="validation")
+        axes.fill_between(accepted, 100 * bound, color="grey", alpha=0.18, lw=0, label="its 95% bound")
         top = max(top, min(bound[-1], 2 * curve.errors[-1]))  # A loose bound must not flatten the curves.
-    axes.set(
-        xlabel="accepted (%)", ylabel="error among the accepted (%)", title="Error against the share accepted"
-    )
-    axes.set(xlim=(0, 100), ylim=(0, 115 * top))
+    axes.set(xlabel="accepted (%)", xlim=(0, 100), title="Error against the share accepted")
+    axes.set(ylabel="error among the accepted (%)", ylim=(0, 115 * top))
     axes.lines[0].set_clip_on(bool(errors.max() > 1.15 * top))
     axes.grid(alpha=0.3)
     axes.legend(loc="upper center")
     return figure
 
 
-def _mistakes(evaluation: Evaluation, model: Classifier) -> Figure:
+def _mistakes(evaluation: Evaluation) -> Figure:
     """The most confident mistakes: as images where they are images, else as a list."""
-    worst, x = evaluation.mistakes[:24], evaluation.samples.x
-    captions = [
-        f"{_short(evaluation.truth[i])} → {_short(evaluation.predicted[i])} ({evaluation.confidence[i]:.2f})"
-        for i in worst
-    ]
-    if are_images(x):
-        seen = getattr(model.encoder_, "seen", None)
-        across = 4 if seen else 6
-        rows = -(-len(worst) // across)
-        two_lines = across * max(map(len, captions), default=0) > 120
-        height = (1.3 if seen else 1.6) + 0.15 * two_lines
-        figure = Figure(figsize=(9, 0.7 + height * rows), layout="constrained")
-        for place, (index, caption) in enumerate(zip(worst, captions, strict=True), start=1):
-            axes = figure.add_subplot(rows, across, place, xlim=(0, 2.05 if seen else 1), ylim=(0, 1))
-            axes.set_axis_off()
-            _draw(axes, x[index], left=0, cmap="gray")
-            if seen:
-                _draw(axes, seen(x[index]), left=1.05, cmap="Blues")
-            title = caption.replace(" → ", "\n→ ") if two_lines else caption
-            axes.set_title(title, fontsize=8 if two_lines else 9, parse_math=False)
+    worst, title = evaluation.mistakes[:24], "Worst mistakes: true → predicted (confidence)"
+    samples, seen = evaluation.samples[worst], getattr(evaluation.model.encoder_, "seen", None)
+    outcomes = ((evaluation.truth[i], evaluation.predicted[i], evaluation.confidence[i]) for i in worst)
+    captions = [f"{_short(true)} → {_short(label)} ({sure:.2f})" for true, label, sure in outcomes]
+    if are_images(evaluation.samples.x):
+        figure = _gallery(samples.x, captions, seen)
+        title += ". In blue, what the model saw" if seen else ""
     else:
-        figure, values = Figure(figsize=(10, 0.6 + 0.2 * len(worst))), evaluation.mistaken_values
-        shown = (
-            values.astype(str)
-            if values.shape[1] == 1
-            else values.apply(lambda c: f"{c.name}=" + c.astype(str))
-        )
-        lines = (
-            _legible(_cut(f"{Path(evaluation.samples.names[i]).name}   {c}   {', '.join(row)}", 135))
-            for i, c, row in zip(worst, captions, shown.fillna("").to_numpy(), strict=False)
-        )
-        figure.text(
-            0.04,
-            0.1 / figure.get_figheight(),
-            "\n".join(lines),
-            parse_math=False,
-            linespacing=1.4,
-        )
-    title = "Worst mistakes: true → predicted (confidence)"
-    if are_images(x) and hasattr(model.encoder_, "seen"):
-        title += ". In blue, what the model saw"
+        figure = _listing(samples.names, captions, evaluation.mistaken_values[: len(worst)])
     figure.suptitle(title if len(worst) else "No mistakes")
+    return figure
+
+
+def _gallery(images: Any, captions: list[str], seen: Callable[[Any], Any] | None) -> Figure:
+    across = 4 if seen else 6
+    rows, two_lines = -(-len(captions) // across), across * max(map(len, captions), default=0) > 120
+    height = (1.3 if seen else 1.6) + 0.15 * two_lines
+    figure = Figure(figsize=(9, 0.7 + height * rows), layout="constrained")
+    for place, (image, caption) in enumerate(zip(images, captions, strict=True), start=1):
+        axes = figure.add_subplot(rows, across, place, xlim=(0, 2.05 if seen else 1), ylim=(0, 1))
+        axes.set_axis_off()
+        _draw(axes, image, left=0, cmap="gray")
+        if seen:
+            _draw(axes, seen(image), left=1.05, cmap="Blues")
+        title = caption.replace(" → ", "\n→ ") if two_lines else caption
+        axes.set_title(title, fontsize=8 if two_lines else 9, parse_math=False)
+    return figure
+
+
+def _listing(names: np.ndarray, captions: list[str], values: pd.DataFrame) -> Figure:
+    shown = values.apply(lambda c: (f"{c.name}=" if values.shape[1] > 1 else "") + c.astype(str))
+    rows = zip(names, captions, shown.fillna("").to_numpy(), strict=True)
+    lines = (_cut(f"{Path(name).name}   {caption}   {', '.join(own)}", 135) for name, caption, own in rows)
+    figure = Figure(figsize=(10, 0.6 + 0.2 * len(captions)))
+    text = "\n".join(map(_legible, lines))
+    figure.text(0.04, 0.1 / figure.get_figheight(), text, parse_math=False, linespacing=1.4)
     return figure
 
 
 def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
     """Draw an image in the middle of a unit square."""
-    picture = (
-        as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, dtype=np.float32))
-    )
+    picture = as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, np.float32))
     picture.thumbnail((128, 128))
     width, height = np.divide(picture.size, 2 * max(picture.size))
     extent = left + 0.5 - width, left + 0.5 + width, 0.5 - height, 0.5 + height
     axes.imshow(np.asarray(picture), cmap=cmap, extent=extent)
 
 
-def _matrix(
-    values: np.ndarray,
-    title: str,
-    numbers: bool = True,
-    across: int = 1,
-    beside: Figure | None = None,
-    **style: Any,
-) -> tuple[Figure, Axes]:
-    """In a new figure with room for `across` matrices, or in the second place of `beside`."""
-    side = float(np.clip(0.3 * len(values) + 2, 4.5, 9))
-    figure = beside or Figure(figsize=(across * (side + 0.5), side), layout="constrained")
-    axes = figure.add_subplot(1, 2, 2) if beside else figure.add_subplot(1, across, 1)
+def _for_matrices(rows: int, count: int = 1) -> tuple[Figure, list[Axes]]:
+    """A figure with room for `count` matrices of so many rows, side by side."""
+    side = float(np.clip(0.3 * rows + 2, 4.5, 9))
+    figure = Figure(figsize=(count * (side + 0.5), side), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def _matrix(axes: Axes, values: np.ndarray, title: str, classes: Sequence[str] = (), **style: Any) -> None:
+    """A matrix over `classes` gets their names and its numbers, as far as they fit."""
     image = axes.imshow(values, aspect="auto", **style)
     axes.set_title(title)
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
-    if numbers and max(values.shape) <= MAX_NUMBERED:
-        shades = np.asarray(image.norm(values))
-        for row, column in np.argwhere(values):
-            colour = "white" if shades[row, column] > 0.6 else "black"
-            axes.text(
-                column, row, f"{values[row, column]:.0f}", ha="center", va="center", color=colour, fontsize=7
-            )
-    return figure, axes
+        _name_ticks(axis, classes)
+    if 0 < len(classes) <= MAX_NUMBERED:
+        colours = np.where(np.asarray(image.norm(values)) > 0.6, "white", "black")
+        for y, x in np.argwhere(values):
+            axes.text(x, y, f"{values[y, x]:.0f}", ha="center", va="center", color=colours[y, x], fontsize=7)
 
 
-def _name_ticks(axes: Axes, rows: Sequence[str], columns: Sequence[str] | None) -> None:
-    if len(rows) <= MAX_TICKS:
-        axes.set_yticks(range(len(rows)), map(_short, rows), parse_math=False)
-        if columns is not None:
-            names = [_short(name) for name in columns]
-            turn = 90 * (max(map(len, names)) > 3)
-            axes.set_xticks(range(len(names)), names, parse_math=False, rotation=turn)
+def _name_ticks(axis: Axis, classes: Sequence[str]) -> None:
+    if 0 < len(classes) <= MAX_TICKS:
+        names = list(map(_short, classes))
+        upright = isinstance(axis, XAxis) and max(map(len, names)) > 3
+        axis.set_ticks(range(len(names)), names, parse_math=False, rotation=90 if upright else 0)
 
 
 def _short(label: str) -> str:
-    label = _legible(label)
-    return _cut(label, 16)
+    return _cut(_legible(label), 16)
 
 
 def _cut(text: str, most: int) -> str:

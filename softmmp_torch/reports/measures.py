@@ -67,13 +67,10 @@ def read_costs(path: Path) -> dict[str, dict[str, float]]:
     form = "It needs a header of the predicted labels, and a row that starts with each true label."
     try:
         with open_text(path) as file:
-            table = pd.read_csv(
-                file, sep=None, engine="python", header=None, dtype=str, keep_default_na=False
-            )
+            table = pd.read_csv(file, sep=None, engine="python", header=None, dtype=str, na_filter=False)
     except Exception as error:  # pandas and csv have errors of many kinds.
-        raise ValueError(
-            f"Cannot read the costs in {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise ValueError(f"Cannot read the costs in {path}: {cause}.") from None
     (_, *predicted), *rows = table.fillna("").map(str.strip).to_numpy().tolist()
     costs: dict[str, dict[str, float]] = {}
     for true, *cells in filter(any, rows):

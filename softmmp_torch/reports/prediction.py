@@ -18,6 +18,7 @@ from softmmp_torch.data.reading import read_blocks
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.nn.tiling import slices
 from softmmp_torch.reports.evaluation import Evaluation, query_for
 from softmmp_torch.reports.rejection import Rejection
 from softmmp_torch.reports.terminal import CsvFile, as_text
@@ -46,13 +47,11 @@ class PredictionWriter:
         self.writer.writerow(header + [as_text(f"input_{name}" if name in header else name) for name in keep])
 
     def run(self, inputs: Sequence[Path]) -> None:
-        for are_pictures, paths in itertools.groupby(
-            inputs, lambda p: p.is_dir() or p.suffix.lower() in SUFFIXES
-        ):
+        by_kind = itertools.groupby(inputs, lambda path: path.is_dir() or path.suffix.lower() in SUFFIXES)
+        for are_pictures, paths in by_kind:
             for samples in self._image_blocks(paths) if are_pictures else self._file_blocks(paths):
-                step = SCORES_IN_A_BLOCK // len(self.labels)
-                for first in range(0, len(samples), step):
-                    self._write(samples[first : first + step])
+                for rows in slices(len(samples), SCORES_IN_A_BLOCK // len(self.labels)):
+                    self._write(samples[rows])
 
     def _write(self, samples: Samples) -> None:
         try:
@@ -92,11 +91,10 @@ class PredictionWriter:
         return text.getvalue().removesuffix("\r\n")
 
     def _file_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
+        query = replace(query_for(self.model, labelled=False), keep=self.keep)
         for path in paths:
             try:
-                for block in read_blocks(
-                    path, replace(query_for(self.model, labelled=False), keep=self.keep)
-                ):
+                for block in read_blocks(path, query):
                     for fault in block.faults:
                         self._fail(fault)
                     yield block
@@ -121,9 +119,7 @@ class PredictionWriter:
         if self.keep:
             raise ValueError("Images have no columns to keep.")
         for given in paths:
-            found = 0
-            for path in find_images(given) if given.is_dir() else [given]:
-                found += 1
+            for path in (found := find_images(given) if given.is_dir() else [given]):
                 try:
                     yield str(path), read_image(path, self.model.encoder_.in_colour)
                 except ValueError as error:
@@ -158,8 +154,6 @@ def write_history(model: Classifier, path: Path) -> None:
 
 
 def _write_table(table: pd.DataFrame, path: Path) -> None:
-    table = table.apply(
-        lambda c: c if c.dtype.kind in "iuf" else c.astype(object).map(lambda v: as_text(str(v)), "ignore")
-    )
-    with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    table = table.apply(lambda c: c if c.dtype.kind in "iuf" else c.astype(object).map(as_text, "ignore"))
+    with replacing(path, "w") as file:
         table.to_csv(CsvFile(file), index=False, lineterminator="\r\n")

@@ -5,6 +5,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from softmmp_torch.checks import DataWarning, check_number, listed
 from softmmp_torch.decisions.drift import Drift, DriftMonitor
 from softmmp_torch.decisions.thresholds import lowest_threshold
@@ -34,9 +36,7 @@ class Rejection:
         if rate is not None:
             threshold = model.reject_threshold(rate, certainty)
         if threshold is not None and (held_out := model.validation_):
-            share = float(
-                ((held_out.confidence >= threshold) * held_out.weights).sum() / held_out.weights.sum()
-            )
+            share = np.average(held_out.confidence >= threshold, weights=held_out.weights)
             message = "Rejecting below a confidence of %.9g. By %d held-out samples, expect to accept %.1f%%."
             log.info(message, threshold, len(held_out.wrong), 100 * share)
             if rate is not None and threshold == lowest_threshold(held_out, len(model.classes_)):

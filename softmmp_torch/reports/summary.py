@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,13 @@ from softmmp_torch.data.samples import Samples
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.ecoc.classifier import ECOCClassifier
 from softmmp_torch.nn.codes import pair_distances
-from softmmp_torch.reports.evaluation import MAX_COLUMNS_WEIGHED, Evaluation
+from softmmp_torch.reports.evaluation import Evaluation, has_few_columns
 from softmmp_torch.reports.measures import measure_name, validation_measures
 from softmmp_torch.reports.terminal import percent, printable
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
 
-KEPT_START = """\
-               Training did not improve on its start, so the optimizer made no difference to this model.
-               To compare optimizers, add experiment=optimizer_study."""
 DIVERGENCE_RISE = 0.1
 """A rise in the training error that is warned of. It is likely only with keep=last."""
 
@@ -30,17 +28,13 @@ log = logging.getLogger(__name__)
 def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) -> dict[str, Any]:
     """What docs/files.md lists for metrics.json, but for what only the run knows."""
     kept = next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
-    metrics = {
-        "train_error": kept["error/train"],
-        "train_samples": len(train),
-        "measure": measure_name(model),
-    }
+    metrics: dict[str, Any] = {"train_error": kept["error/train"], "train_samples": len(train)}
     validated = validation_measures(model)
     for split, measures in ("val", validated), ("test", tested and tested.measures):
         figures = measures.as_dict() if measures else {"error": None, "log_loss": None, "samples": 0}
         metrics |= {f"{split}_{name}": value for name, value in figures.items()}
-    has_few_columns = 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
     return metrics | {
+        "measure": measure_name(model),
         "val_loss": validated and validated.loss,
         "val_error_uncalibrated": validated and kept["error/val"],
         "val_log_loss_uncalibrated": model.validation_ and float(model.validation_.log_losses[0]),
@@ -60,19 +54,15 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "parameters": count_numbers(model.chain_),
         "distillation": model.distillation_,
         "structure": model.structure_,
-        "columns": model.column_importance(train.x).to_dict() if has_few_columns else None,
+        "columns": model.column_importance(train.x).to_dict() if has_few_columns(model) else None,
     }
 
 
 def _code_changes(model: ECOCClassifier) -> dict[str, int]:
     first, last = model.first_code_, model.code_
     before, after = (int(pair_distances(torch.tensor(code).float()).min()) for code in (first, last))
-    return {
-        "bits": last.shape[1],
-        "flips": int((first != last).sum()),
-        "least_distance_start": before,
-        "least_distance": after,
-    }
+    bits, flips = last.shape[1], int((first != last).sum())
+    return {"bits": bits, "flips": flips, "least_distance_start": before, "least_distance": after}
 
 
 def summarise_job(title: str, m: dict[str, Any]) -> str:
@@ -83,64 +73,53 @@ def summarise_job(title: str, m: dict[str, Any]) -> str:
 
 def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
     """The lines that a run ends with, from its metrics `m`."""
-    lines = [
-        f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
-        f"{m['train_samples']:,} training and {m['test_samples']:,} test samples"
-    ]
+    title = f"{config['model']['name']} on {config['data']['name']}: {m['classes']} classes, "
+    title += f"{m['train_samples']:,} training and {m['test_samples']:,} test samples"
+    return "\n".join([title, *(f"  {name:13}{text}" for name, text in _rows(config, m, folder))])
+
+
+def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str, str]]:
+    """The summary's rows, each with its heading. One without a heading goes on from the last."""
+    taught, validated = m["distillation"], m["val_error"] is not None
     if m["streamed_rows"]:
         who = f"the model has the {m['structure']['map']} map, which saw only the sample"
-        if "network" in (m["structure"]["map"], (m["distillation"] or {}).get("teacher_map")):
+        if "network" in (m["structure"]["map"], (taught or {}).get("teacher_map")):
             who = "the network map saw all but the test's, and the rest the sample"
-        lines.append(f"  Rows         {m['streamed_rows']:,} in all; {who}")
+        yield "Rows", f"{m['streamed_rows']:,} in all; {who}"
     splits = {"train": "training", "val": "validation", "test": "test"}
-    lines.append("  Error        " + ", ".join(f"{splits[s]} {percent(m[f'{s}_error'])}" for s in splits))
-    if m["val_error"] is not None and percent(raw := m["val_error_uncalibrated"]) != percent(m["val_error"]):
-        lines.append(
-            f"               The curves' validation error, {percent(raw)}, is from before calibration."
-        )
-    if taught := m["distillation"]:
-        lines.append(f"  Size         {m['parameters']:,} parameters, and no training rows")
-        if m["val_error"] is not None:
-            teacher, start, after = (
-                percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught")
-            )
-            lines.append(
-                f"  Teaching     validation error: teacher {teacher}; student {start} at its start, "
-                f"{after} once taught, {percent(m['val_error'])} in the end"
-            )
+    yield "Error", ", ".join(f"{splits[s]} {percent(m[f'{s}_error'])}" for s in splits)
+    first, raw, last = (m[name] for name in ("val_error_start", "val_error_uncalibrated", "val_error"))
+    if percent(raw) != percent(last):
+        yield "", f"The curves' validation error, {percent(raw)}, is from before calibration."
+    if taught:
+        yield "Size", f"{m['parameters']:,} parameters, and no training rows"
+    if taught and validated:
+        teacher, start, after = (percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught"))
+        student = f"{start} at its start, {after} once taught, {percent(last)} in the end"
+        yield "Teaching", f"validation error: teacher {teacher}; student {student}"
     if (name := m["measure"]) != "error":
         values = (f"{splits[s]} {m[f'{s}_{name}']:.4f}" for s in splits if f"{s}_{name}" in m)
-        lines.append(f"  Measure      {name}: {', '.join(values)}")
-    lines.append(
-        f"  Objective    {m['objective_start']:.4f} to {m['objective']:.4f} "
-        f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}"
-    )
+        yield "Measure", f"{name}: {', '.join(values)}"
+    iterations = f"in {m['iterations']} iterations; kept iteration {m['best_iteration']}"
+    yield "Objective", f"{m['objective_start']:.4f} to {m['objective']:.4f} {iterations}"
     if m["best_iteration"] == 0 < m["iterations"] and taught:
-        lines.append("               The optimizer's rounds did not improve on the taught student.")
+        yield "", "The optimizer's rounds did not improve on the taught student."
     elif m["best_iteration"] == 0 < m["iterations"]:
-        lines.append(KEPT_START)
-    elif m["best_iteration"] and m["val_error"] is not None:
-        start, end = m["val_error_start"], m["val_error_uncalibrated"]
-        lines.append(
-            f"  Training     {config['optimizer']['name']} took the validation error from {percent(start)} "
-            f"to {percent(end)} ({100 * (end - start):+.2f} points)"
-        )
+        yield "", "Training did not improve on its start, so the optimizer made no difference to this model."
+        yield "", "To compare optimizers, add experiment=optimizer_study."
+    elif m["best_iteration"] and validated:
+        change = f"from {percent(first)} to {percent(raw)} ({100 * (raw - first):+.2f} points)"
+        yield "Training", f"{config['optimizer']['name']} took the validation error {change}"
     if code := m["code"]:
-        lines.append(
-            f"  Code         {code['bits']} bits a class; {code['flips'] or 'none'} flipped; least distance "
-            f"{code['least_distance_start']} before, {code['least_distance']} after"
-        )
-    if weightiest := [
-        f"{printable(c)} ({share:.0%})" for c, share in (m["columns"] or {}).items() if share >= 0.005
-    ]:
-        lines.append(f"  Columns      {', '.join(weightiest[:6])}")
-    lines += [
-        f"  Time         {m['fit_seconds']:.1f} s on {m['device']}, "
-        f"{m['train_seconds']:.1f} s of it in the iterations",
-        f"  Run folder   {folder}",
-        f"  Curves       tensorboard --logdir {shlex.quote(str(folder.parent))}",
-    ]
-    return "\n".join(lines)
+        distances = f"least distance {code['least_distance_start']} before, {code['least_distance']} after"
+        yield "Code", f"{code['bits']} bits a class; {code['flips'] or 'none'} flipped; {distances}"
+    weightiest = [(name, share) for name, share in (m["columns"] or {}).items() if share >= 0.005][:6]
+    if weightiest:
+        yield "Columns", ", ".join(f"{printable(name)} ({share:.0%})" for name, share in weightiest)
+    in_iterations = f"{m['train_seconds']:.1f} s of it in the iterations"
+    yield "Time", f"{m['fit_seconds']:.1f} s on {m['device']}, {in_iterations}"
+    yield "Run folder", str(folder)
+    yield "Curves", f"tensorboard --logdir {shlex.quote(str(folder.parent))}"
 
 
 def warn_of_failure(model: Classifier, train_error: float) -> None:

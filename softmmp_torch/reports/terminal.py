@@ -27,12 +27,10 @@ def printable(value: Any) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 
-def as_text(cell: str) -> str:
+def as_text(value: Any) -> str:
     """Put an apostrophe before what a spreadsheet would run as a formula. A plain number is safe."""
-    is_formula = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell, re.DOTALL) and not re.fullmatch(
-        r"[-+]\d+\.?\d*", cell
-    )
-    return f"'{cell}" if is_formula else cell
+    could_run = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell := str(value), re.DOTALL)
+    return f"'{cell}" if could_run and not re.fullmatch(r"[-+]\d+\.?\d*", cell) else cell
 
 
 class CsvFile(io.TextIOBase):
@@ -71,28 +69,20 @@ def print_report(report: dict[str, Any]) -> None:
     print()
     if "accepted" in report:
         print_selection(report["accepted"])
-    print_table(
-        ["class", "samples", "errors", "recall", "precision"],
-        (
-            [c["label"], c["samples"], c["errors"], percent(c["recall"]), percent(c["precision"])]
-            for c in report["per_class"]
-        ),
-    )
+    by_class = (each.values() for each in report["per_class"])
+    rows = ([*counts, percent(recall), percent(precision)] for *counts, recall, precision in by_class)
+    print_table(["class", "samples", "errors", "recall", "precision"], rows)
     print()
     classes, confusion = report["classes"], report["confusion"]
     if len(classes) <= MAX_CONFUSION_COLUMNS:
-        rows = (
-            [label, *(count or "·" for count in row)] for label, row in zip(classes, confusion, strict=True)
-        )
+        rows = ([label, *(n or "·" for n in row)] for label, row in zip(classes, confusion, strict=True))
         print_table(["true \\ predicted", *classes], rows)
     else:
         pairs = [(n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j]
         commonest = sorted(pairs, key=lambda pair: -pair[0])[:15]
-        print_table(
-            ["true", "predicted", "samples"], ([classes[i], classes[j], n] for n, i, j in commonest), left=2
-        )
+        rows = ([classes[i], classes[j], n] for n, i, j in commonest)
+        print_table(["true", "predicted", "samples"], rows, left=2)
     print()
-    print_table(
-        ["--reject", "rejected", "error among the rest"],
-        ([f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])] for p in report["rejection"]),
-    )
+    points = report["rejection"]
+    rows = ([f"{p['threshold']:.6g}", percent(p["rejected"]), percent(p["error"])] for p in points)
+    print_table(["--reject", "rejected", "error among the rest"], rows)

@@ -32,24 +32,17 @@ def build_classifier(config: Config) -> Classifier:
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
     optimizer, options = _optimizer(config)
-    model = CLASSIFIERS[config["model"]["name"]](
-        optimizer=optimizer,
-        optimizer_options=options or None,
-        device=config["device"],
-        random_state=config["seed"],
-    )
-    if foreign := sorted(_settings(config["model"]).keys() - model.get_params().keys()):
+    model = CLASSIFIERS[config["model"]["name"]](optimizer=optimizer, optimizer_options=options or None)
+    if foreign := sorted((settings := _settings(config["model"])).keys() - model.get_params().keys()):
         raise ValueError(
             f"model={model.KIND} has no setting {foreign[0]!r}. If an experiment set it, that is for the "
             "other model: ECOC's are optimizer_study_ecoc and paper_ecoc."
         )
-    model.set_params(**_settings(config["model"]))
+    model.set_params(device=config["device"], random_state=config["seed"]).set_params(**settings)
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
         model.set_params(metric=_imported("model.metric", model.metric))
     model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
-    model.set_params(
-        features=ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
-    )
+    model.features = ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
     model.check_settings()
     return model
 
@@ -60,9 +53,7 @@ def resolve(config: Config) -> Config:
     resolved = {name: value for name, value in config.items() if name != "preset"}
     resolved["max_iter"] = model.iterations()
     if not isinstance(model.optimizer, str):
-        usual = {
-            name: v for name, v in defaults_of(model.optimizer).items() if isinstance(v, int | float | str)
-        }
+        usual = {k: v for k, v in defaults_of(model.optimizer).items() if isinstance(v, int | float | str)}
         name = "torch" if issubclass(model.optimizer, torch.optim.Optimizer) else "custom"
         resolved["optimizer"] = {"name": name, "_target_": config["optimizer"]["_target_"]}
         resolved["optimizer"] |= usual | dict(model.optimizer_options or {})
@@ -119,9 +110,5 @@ def register() -> None:
 def run_facts(model: Classifier) -> dict[str, str]:
     """What a resumed run must keep beyond what `fit` asks: its encoder, the seed and the budget."""
     settings = model.get_params() | {"max_iter": model.iterations()}
-    names = [
-        name
-        for name in settings
-        if name.startswith("features__") and not name.endswith(("cache", "batch_size"))
-    ]
+    names = [n for n in settings if n.startswith("features__") and not n.endswith(("cache", "batch_size"))]
     return {name: str(settings[name]) for name in (*names, *BUDGETS, "patience", "random_state")}

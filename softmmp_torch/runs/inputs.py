@@ -17,7 +17,7 @@ from softmmp_torch.data.leaks import find_duplicates
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx
 from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.data.splits import check_alike, check_classes
+from softmmp_torch.data.splits import RunReader, check_alike, check_classes
 from softmmp_torch.data.streaming import Stream, draw_sample
 from softmmp_torch.features.encoder import as_tensor
 from softmmp_torch.features.images.gradient import are_images
@@ -40,14 +40,12 @@ class Splits:
     """All the rows, where `train` is only a sample of them."""
 
 
-def load_splits(config: Config, checkpoint: Checkpoint) -> Splits:
-    """The samples that a config names, read as they were when the run began."""
+def load_splits(config: Config, reader: RunReader) -> Splits:
+    """The samples that a config names, read as `reader` does."""
     data = config["data"]
     if data.get("path"):
-        query = Query(in_colour=config["features"]["name"] == "pretrained")
-        return _read_splits(
-            data, replace(query, transpose_emnist=checkpoint.reader.transpose_emnist), checkpoint
-        )
+        query = Query(in_colour=config["features"]["name"] == "pretrained", **reader.read_options)
+        return _read_splits(data, query, reader)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
     train = _first_of_each_class(train, data["per_class"])
     return Splits(train, test, _digest(train, train.x))
@@ -62,22 +60,22 @@ def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoi
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
         options = {"groups": train.groups, "resume": checkpoint, "stream": splits.stream, **callbacks}
         model.fit(train.x, train.y, train.weights, **options)
-    model.read_options_ = {} if checkpoint.reader.transpose_emnist else {"transpose_emnist": False}
+    model.read_options_ = dict(checkpoint.reader.read_options)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
 
 
-def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
-    path, most, reader = Path(data["path"]), data.get("max_rows"), checkpoint.reader
+def _read_splits(data: Config, query: Query, reader: RunReader) -> Splits:
+    path, most = Path(data["path"]), data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
     shards = reader.shards(path, labelled)
     if not (shards and most and shards.count_rows(most) > most):
-        return _split(reader.read(path, labelled, shards), data, query, checkpoint)
+        return _split(reader.read(path, labelled, shards), data, query, reader)
 
     sample = draw_sample(shards, most // 2)
     message = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
     log.info(message, path, f"{sample.rows:,}", f"{len(sample.samples):,}")
-    splits = _split(sample.samples, data, query, checkpoint)
+    splits = _split(sample.samples, data, query, reader)
     own = None if data["test_path"] else splits.test
     # The test must have the classes at their real shares.
     test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else splits.test
@@ -86,8 +84,8 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
     return Splits(splits.train, test, splits.digest + shards.digest(), stream)
 
 
-def _split(train: Samples, data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
-    reader, test = checkpoint.reader, None
+def _split(train: Samples, data: Config, query: Query, reader: RunReader) -> Splits:
+    test = None
     if train.layout and reader.typed_labels:
         train = replace(train, y=typed(np.asarray(train.y)))
     labels = check_classes(train, guessed=bool(train.layout and train.layout.width and data["label"] is None))
@@ -96,19 +94,16 @@ def _split(train: Samples, data: Config, query: Query, checkpoint: Checkpoint) -
         label = None if holds_idx(Path(data["path"])) else data["label"]
         path, query = Path(data["test_path"]), replace(query, label=label, layout=train.layout)
         test = check_alike(train, reader.read(path, query, reader.shards(path, query)))
-    numbers, features = _survey(train, test, data, checkpoint)
+    numbers, features = _survey(train, test, data, reader)
     duplicates, rows = find_duplicates(features), replace(train, x=numbers)
     if count := len(duplicates) - 1 - duplicates.max():
-        log.info(
-            "%d samples are duplicates of others. Validation never tests on a copy of what it trained on.",
-            count,
-        )
+        assurance = "Validation never tests on a copy of what it trained on."
+        log.info("%d samples are duplicates of others. %s", count, assurance)
     fraction = data["test_fraction"]
     if test is None and (held := reader.choose_test(labels, duplicates, train.groups, fraction)).any():
         how = "evenly by class" if train.groups is None else "as whole groups"
-        log.info(
-            "No --test-data: holding out %d of the %d samples for testing, %s.", held.sum(), len(train), how
-        )
+        message = "No --test-data: holding out %d of the %d samples for testing, %s."
+        log.info(message, held.sum(), len(train), how)
         train, test, rows = train[~held], train[held], rows[~held]
     train, rows = (_first_of_each_class(each, data["per_class"]) for each in (train, rows))
     return Splits(train, test, _digest(train, rows.x))
@@ -128,9 +123,7 @@ def _digest(samples: Samples, numbers: Any) -> str:
     return digest.hexdigest()
 
 
-def _survey(
-    samples: Samples, test: Samples | None, data: Config, checkpoint: Checkpoint
-) -> tuple[Any, np.ndarray]:
+def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunReader) -> tuple[Any, Any]:
     """Say what a table's columns are taken for, and refuse bad cells before any training.
 
     Returns the samples with a table's cells parsed; and rows that are equal where a model would see the same
@@ -143,7 +136,7 @@ def _survey(
     if not isinstance(x, pd.DataFrame):
         return x, x.reshape(len(x), -1)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = checkpoint.reader.detect_columns(_table_encoder(samples, data), x)
+        encoder = reader.detect_columns(_table_encoder(samples, data), x)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():
@@ -177,10 +170,6 @@ def _table_encoder(samples: Samples, data: Config) -> TableEncoder:
             raise ValueError(f"Column {column} is not among the features.")
         return layout.positions.index(position)
 
-    columns = {
-        kind: [find(column) for column in data.get(kind, ())] for kind in ("categorical", "numeric", "text")
-    }
-    cache = str(Path(data["root"], "embeddings")) if data.get("text_model") else None
-    return TableEncoder(
-        **columns, text_model=data.get("text_model"), decimal=data.get("decimal"), cache=cache
-    )
+    columns = {kind: list(map(find, data.get(kind, ()))) for kind in ("categorical", "numeric", "text")}
+    cache = str(Path(data["root"], "embeddings")) if (model := data.get("text_model")) else None
+    return TableEncoder(**columns, text_model=model, decimal=data.get("decimal"), cache=cache)

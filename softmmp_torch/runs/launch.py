@@ -68,7 +68,7 @@ def launch(request: Request, out: Path | None, multirun: bool) -> None:
         own = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra
         if multirun or own.mode == RunMode.MULTIRUN:
             folder = folders.claim(_chosen(out, own.sweep.dir, "hydra.sweep.dir", request), "sweep")
-            with replacing(folder / folders.SWEEP_NAME, "w", encoding="utf-8") as file:
+            with replacing(folder / folders.SWEEP_NAME, "w") as file:
                 yaml.safe_dump(asdict(request), file, allow_unicode=True)
             _sweep(hydra, request, folder, resuming=False)
         else:
@@ -95,10 +95,9 @@ def show(request: Request, part: str, multirun: bool) -> None:
         documents = []
         for overrides in jobs:
             composed = _compose(hydra, request, overrides)
-            of_hydra = (
-                {} if part == "job" else {"hydra": OmegaConf.to_container(composed.hydra, enum_to_str=True)}
-            )
-            documents.append(of_hydra | ({} if part == "hydra" else resolve(_plain(composed, request))))
+            of_hydra = {"hydra": OmegaConf.to_container(composed.hydra, enum_to_str=True)}
+            of_job = {} if part == "hydra" else resolve(_plain(composed, request))
+            documents.append(of_job if part == "job" else of_hydra | of_job)
         print(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True), end="")
 
 
@@ -171,9 +170,8 @@ def _sweep_job(
     title = " ".join([f"{hydra.job.num + 1} of {count}:" if count else f"{hydra.job.num + 1}:", *varied])
     if hydra.sweep.subdir == AUTOMATIC_FOLDER:
         name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
-        folder = sweep / (
-            name if len(name) <= 100 else name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
-        )
+        shortened = name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
+        folder = sweep / (name if len(name) <= 100 else shortened)
     if (folder / folders.CONFIG_NAME).exists():
         if not resuming:
             raise ValueError(f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each.")
@@ -202,9 +200,8 @@ def _compose(hydra: Hydra, request: Request, overrides: list[str], mode: RunMode
 
 
 def _plain(composed: DictConfig, request: Request) -> Config:
-    config: Any = OmegaConf.to_container(
-        OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]), resolve=True
-    )
+    of_job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    config: Any = OmegaConf.to_container(of_job, resolve=True)
     if missing := {"data", "features", "model", "optimizer", "seed"} - config.keys():
         raise ValueError(
             f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
@@ -233,12 +230,11 @@ def _application(request: Request) -> Iterator[Hydra]:
             hydra.config_loader.repository.initialize_sources(search_path)
         yield hydra
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = " ".join(str(error).split("\nConfig search path")[0].split())
         if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
             message = (
                 f"This model and optimizer have no setting {cause.full_key!r}. --show lists those they have."
             )
-        else:
-            message = " ".join(str(error).split("\nConfig search path")[0].split())
         raise ValueError(message) from None
     finally:
         GlobalHydra.instance().clear()

@@ -120,10 +120,8 @@ class Monitor:
         self._checkpoint(progress.checkpoint, always=done)
 
     def __call__(self, progress: Progress) -> None:
-        scalars = progress.scalars
-        status = (
-            f"objective {scalars['objective/mean']:.4f}, validation error {percent(scalars.get('error/val'))}"
-        )
+        scalars, error = progress.scalars, percent(progress.scalars.get("error/val"))
+        status = f"objective {scalars['objective/mean']:.4f}, validation error {error}"
         log.debug("Iteration %d: %s", progress.iteration, status)
         self.bar.update(self.task, description=status, completed=progress.iteration, total=progress.max_iter)
         if progress.generations:

@@ -44,7 +44,7 @@ def same_on_all_ranks(digest: str) -> str:
 
 def _assist(config: Config, checkpoint: Checkpoint) -> None:
     _check_device(config["device"])
-    splits = load_splits(config, checkpoint)
+    splits = load_splits(config, checkpoint.reader)
     same_on_all_ranks(splits.digest)
     fit_on(build_classifier(config), splits, config["data"], checkpoint)
 

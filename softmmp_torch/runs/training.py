@@ -16,24 +16,10 @@ from softmmp_torch.runs.config import build_classifier, resolve, run_facts
 from softmmp_torch.runs.inputs import fit_on, load_splits
 from softmmp_torch.runs.logs import log_file, logging_to
 from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
-from softmmp_torch.storage.folders import (
-    CHECKPOINT_NAME,
-    HISTORY_NAME,
-    LOG_NAME,
-    METRICS_NAME,
-    MISTAKES_NAME,
-    Config,
-    FolderTaken,
-    claim,
-    dotted,
-    free_if_unused,
-    locked,
-    read_config,
-    read_metrics,
-    write_config,
-)
+from softmmp_torch.storage.folders import CHECKPOINT_NAME, METRICS_NAME, Config, FolderTaken
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 
@@ -44,23 +30,23 @@ def start_run(config: Config, out: Path | None, job: str | None = None) -> float
     """Returns the validation loss, if the run has one. In a sweep it prints one line, titled `job`."""
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
-    folder = claim(out, title)
+    folder = folders.claim(out, title)
     try:
-        with locked(folder):
-            claim(folder, title)  # Another run may have come and gone since.
+        with folders.locked(folder):
+            folders.claim(folder, title)  # Another run may have come and gone since.
             _run_logged(config, folder, job)
     except FolderTaken:
         raise
     except (ValueError, OSError):
         if not job:
-            free_if_unused(folder, keep_folder=existed)
+            folders.free_if_unused(folder, keep_folder=existed)
         raise
     return _sweep_value(folder)
 
 
 def resume_run(folder: Path, job: str | None = None) -> float | None:
-    config = read_config(folder)
-    with locked(folder):
+    config = folders.read_config(folder)
+    with folders.locked(folder):
         if (folder / METRICS_NAME).exists():
             print(f"The run in {folder} is already finished.")
         else:
@@ -71,12 +57,12 @@ def resume_run(folder: Path, job: str | None = None) -> float | None:
 
 
 def _sweep_value(folder: Path) -> float | None:
-    metrics = read_metrics(folder)
+    metrics = folders.read_metrics(folder)
     return metrics.get("val_loss", metrics["val_error"])
 
 
 def _run_logged(config: Config, folder: Path, job: str | None) -> None:
-    with logging_to(log_file(folder / LOG_NAME), logging.DEBUG):
+    with logging_to(log_file(folder / folders.LOG_NAME), logging.DEBUG):
         try:
             _run(config, folder, job)
         except KeyboardInterrupt:
@@ -94,7 +80,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     config = resolve(config)
     model = build_classifier(config)
     check_flags(config.get("rejection", {}))
-    write_config(folder, config)
+    folders.write_config(folder, config)
     if model.ignores_patience and model.patience == model.default_patience:  # Otherwise `fit` warns.
         log.info("%s.", NO_PATIENCE.capitalize())
     checkpoint, seconds = Checkpoint(config["seed"]), 0.0
@@ -102,7 +88,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
     checkpoint = checkpoint.checked_against(run_facts(model))
     torchrun.broadcast_job(config, checkpoint)
-    splits = load_splits(config, checkpoint)
+    splits = load_splits(config, checkpoint.reader)
     checkpoint = checkpoint.checked_against({"data": torchrun.same_on_all_ranks(splits.digest)})
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
@@ -117,7 +103,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = run_metrics(model, train, tested) | of_run
-        pictures = figures.of_evaluation(shown := tested or evaluate(model, train), model)
+        pictures = figures.of_evaluation(shown := tested or evaluate(model, train))
         pictures |= figures.of_code(monitor.matrices, model, shown)
         if metrics["columns"]:
             pictures["columns"] = figures.of_columns(metrics["columns"])
@@ -126,11 +112,11 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
             monitor.board.log_picture(name, png, model.n_iter_)
         monitor.board.log_curves({"metric/val": model.metric_history_})
         finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        monitor.board.log_result(dotted(config), finals, model.n_iter_)
+        monitor.board.log_result(folders.dotted(config), finals, model.n_iter_)
 
-    write_history(model, folder / HISTORY_NAME)
+    write_history(model, folder / folders.HISTORY_NAME)
     if tested:
-        write_mistakes(tested, folder / MISTAKES_NAME)
+        write_mistakes(tested, folder / folders.MISTAKES_NAME)
     if model.validation_:
         write_held_out(model, train.names, folder / "held_out.csv")
     with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.

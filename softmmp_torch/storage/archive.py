@@ -18,8 +18,9 @@ FORMAT_VERSION = 4
 
 
 @contextmanager
-def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    """Open a file that takes the place of `path` only once it is completely on disk."""
+def replacing(path: Path, mode: str = "wb") -> Iterator[IO[Any]]:
+    """Open a file that takes the place of `path` only once it is completely on disk. Text is UTF-8."""
+    options: Any = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
     if path.exists() and not path.is_file():  # A pipe or a device, which must stay one.
         with path.open(mode, **options) as file:
             yield file

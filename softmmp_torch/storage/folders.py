@@ -36,10 +36,8 @@ def claim(out: Path | None, title: str) -> Path:
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
         # A run that was killed before it had a config has left nothing worth keeping.
-        if any(
-            f.name not in (*HYDRA_FILES, LOCK_NAME, LOG_NAME) and f.suffix != ".partial"
-            for f in out.iterdir()
-        ):
+        names = {file.name for file in out.iterdir() if file.suffix != ".partial"}
+        if names - {*HYDRA_FILES, LOCK_NAME, LOG_NAME}:
             raise FolderTaken(
                 f"{out} is not empty. Choose another --out, or go on with a run there by --resume."
             )
@@ -83,7 +81,7 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    with replacing(folder / CONFIG_NAME, "w", encoding="utf-8") as file:
+    with replacing(folder / CONFIG_NAME, "w") as file:
         yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
 
 

@@ -30,7 +30,7 @@ RENAMED = {
 def upgrade_model(header: Header, tensors: Tensors, version: int) -> tuple[Header, Tensors]:
     for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[version - 1 :]:
         header, tensors = step(header, tensors)
-    return header, tensors
+    return header | {"fitted": {"distillation_": None} | header["fitted"]}, tensors
 
 
 def _model_1_to_2(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
@@ -18,23 +19,13 @@ from softmmp_torch.storage.archive import read_archive, write_archive
 from softmmp_torch.storage.old_chains import restore_chain
 
 MODEL_NAME = "model.safetensors"
-PLAIN_ATTRIBUTES = (
-    "n_features_in_",
-    "structure_",
-    "n_iter_",
-    "best_iteration_",
-    "history_",
-    "metric_history_",
-    "read_options_",
-    "distillation_",
-)
+OF_TRAINING = "n_iter_", "best_iteration_", "history_", "metric_history_", "distillation_"
+PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "read_options_", *OF_TRAINING
 
 
 def save_model(model: Any, path: Path) -> None:
-    parameters = model.get_params(deep=False) | {
-        "device": "auto",
-        "features": _plain_features(model.features),
-    }
+    parameters = model.get_params(deep=False) | {"device": "auto"}
+    parameters["features"] = _plain_features(model.features)
     parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
     if callable(model.metric):
         parameters["metric"] = f"function {getattr(model.metric, '__name__', type(model.metric).__name__)}"
@@ -43,10 +34,15 @@ def save_model(model: Any, path: Path) -> None:
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
     tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
+
+    def by_name(tensor: Tensor) -> dict[str, str]:
+        tensors[name := f"encoder.{len(tensors)}"] = tensor
+        return {"tensor": name}
+
     header = {
         "classifier": model.KIND,
         "parameters": parameters,
-        "encoder": _without_tensors(model.encoder_.to_plain(), tensors),
+        "encoder": tree_map_only(Tensor, by_name, model.encoder_.to_plain()),
         "chain": model.chain_.NAME,
         "map": model.chain_.map.NAME,
         "network": model.chain_.network.settings(),
@@ -75,42 +71,24 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         plain = header["parameters"]["features"]
         features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
-        vars(model).update(
-            {name: ({"distillation_": None} | header["fitted"])[name] for name in PLAIN_ATTRIBUTES}
-        )
-        model.encoder_ = restore_encoder(_with_tensors(header["encoder"], tensors), own_encoder)
+        vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
+        plain = tree_map_only(dict, lambda own: tensors[own["tensor"]], header["encoder"], _names_a_tensor)
+        model.encoder_ = restore_encoder(plain, own_encoder)
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
         model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
         model.drift_reference_ = DriftReference(**drift) if (drift := group(tensors, "drift")) else None
-        model.chain_ = restore_chain(
-            header["chain"],
-            map_named(header["map"]).from_state_dict(group(tensors, "map")),
-            model.make_network(group(tensors, "network"), header["network"]),
-            tensors,
-        )
+        map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
+        network = model.make_network(group(tensors, "network"), header["network"])
+        model.chain_ = restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
     return model
 
 
-def _without_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Move the tensors out of nested plain data, and leave their names."""
-    if isinstance(value, Tensor):
-        tensors[name := f"encoder.{len(tensors)}"] = value
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {key: _without_tensors(each, tensors) for key, each in value.items()}
-    return [_without_tensors(each, tensors) for each in value] if isinstance(value, list) else value
-
-
-def _with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, dict) and value.keys() == {"tensor"}:
-        return tensors[value["tensor"]]
-    if isinstance(value, dict):
-        return {key: _with_tensors(each, tensors) for key, each in value.items()}
-    return [_with_tensors(each, tensors) for each in value] if isinstance(value, list) else value
+def _names_a_tensor(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"tensor"}
 
 
 def _with_text_keys(value: Any) -> Any:

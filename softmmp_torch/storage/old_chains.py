@@ -1,7 +1,6 @@
 """The confidence of earlier versions' models, which each of them keeps."""
 
 from collections.abc import Mapping
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.chain import Answer, Chain, Network
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import Familiarity
+from softmmp_torch.decisions.familiarity import Familiarity, Geometry
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
 from softmmp_torch.states import group
@@ -19,10 +18,6 @@ class ResemblanceChain(Chain):
     """Version 1's chain, with no familiarity. Its confidence is the network's resemblance."""
 
     NAME = "resemblance"
-
-    @classmethod
-    def from_state_dict(cls, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(map, network, Decision.from_state_dict(group(tensors, "decision")))
 
     def log_proba(self, features: Tensor) -> Tensor:
         return self.decision(self.scores(features))
@@ -68,8 +63,10 @@ class FamiliarityOfVersion3(Familiarity):
 
 
 def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Chain:
-    kind = ResemblanceChain if name == ResemblanceChain.NAME else Chain
-    chain = kind.from_state_dict(map, network, tensors)
-    if "familiarity.centre_onset" in tensors:
-        chain.familiarity = FamiliarityOfVersion3.from_state_dict(group(tensors, "familiarity"))
+    decision = Decision.from_state_dict(group(tensors, "decision"))
+    if name == ResemblanceChain.NAME:
+        return ResemblanceChain(map, network, decision)
+    chain = Chain(map, network, decision, geometry=Geometry.from_state_dict(group(tensors, "geometry")))
+    kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
+    chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
     return chain

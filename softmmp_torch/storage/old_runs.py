@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -90,7 +90,8 @@ class Version2Reader(Version3Reader):
 class Version1Reader(Version2Reader):
     """It left EMNIST transposed and labels as text, kept a named index, and knew no duplicates or totals."""
 
-    transpose_emnist = typed_labels = False
+    read_options: ClassVar = {"transpose_emnist": False}
+    typed_labels = False
     choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
 
     def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:

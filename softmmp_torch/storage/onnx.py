@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from softmmp_torch.checks import require
+from softmmp_torch.checks import first_line, require
 from softmmp_torch.decisions.chain import Answer, Chain, RejectRule
 from softmmp_torch.devices import default_torch_state
 from softmmp_torch.maps.scaling import Scaling
@@ -74,9 +74,8 @@ class ExportedModel(nn.Module):
 def to_module(model: Any, rules: Rules) -> tuple[ExportedModel, Tensor, Answer]:
     """Also some inputs, in float32 if that can carry them, and the model's answers to their exact values."""
     graph, chain = model.encoder_.graph(), model.chain_
-    if (
-        size := sum(t.nbytes for part in (graph.module, chain) for t in part.state_dict().values())
-    ) > MAX_BYTES:
+    size = sum(tensor.nbytes for part in (graph.module, chain) for tensor in part.state_dict().values())
+    if size > MAX_BYTES:
         raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and an ONNX file holds at most 2.")
     inputs, features = graph.sample(chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0)))
     wanted, narrow = chain.like(features)(features), ExportedModel(graph.module, chain, rules, torch.float32)
@@ -87,9 +86,8 @@ def to_module(model: Any, rules: Rules) -> tuple[ExportedModel, Tensor, Answer]:
 
 @default_torch_state()
 def export(model: Any, path: Path, rules: Rules) -> ExportReport:
-    *_, runtime = (
-        require(name, "Export", 'pip install ".[onnx]"') for name in ("onnx", "onnxscript", "onnxruntime")
-    )
+    for name in "onnx", "onnxscript", "onnxruntime":
+        runtime = require(name, "Export", 'pip install ".[onnx]"')
     graph, (module, inputs, wanted) = model.encoder_.graph(), to_module(model, rules)
     program = _trace(module, inputs, {0: "batch"} | graph.free_axes)
     metadata = {"labels": model.classes_.tolist(), "thresholds": _thresholds(model)} | graph.description
@@ -140,9 +138,8 @@ def _training_rows(model: Any) -> int:
 def _difference(got: Sequence[Any], wanted: Answer) -> float:
     """The largest difference in the probabilities and the confidence. The label follows from those."""
     pairs = zip(got[1:3], wanted[1:3], strict=True)
-    return float(
-        np.max([np.abs(np.asarray(mine) - theirs[: len(mine)].numpy()).max() for mine, theirs in pairs])
-    )
+    largest = [np.abs(np.asarray(mine) - theirs[: len(mine)].numpy()).max() for mine, theirs in pairs]
+    return float(np.max(largest))
 
 
 def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> Any:
@@ -152,18 +149,11 @@ def _trace(whole: ExportedModel, inputs: Tensor, free_axes: dict[int, Any]) -> A
     try:
         with warnings.catch_warnings(action="ignore"):
             names: dict[str, Any] = {"input_names": ["input"], "output_names": [*OUTPUTS, *whole.rules]}
-            return torch.onnx.export(
-                whole,
-                (inputs[:7].clone(),),
-                **names,
-                dynamic_shapes=(free_axes,),
-                opset_version=20,
-                verbose=False,
-            )
+            options: dict[str, Any] = {"dynamic_shapes": (free_axes,), "opset_version": 20, "verbose": False}
+            return torch.onnx.export(whole, (inputs[:7].clone(),), **names, **options)
     except torch.onnx.OnnxExporterError as error:
-        raise ValueError(
-            f"torch.onnx cannot export this model: {str(error.__cause__ or error).splitlines()[0]}"
-        ) from error
+        cause = first_line(error.__cause__ or error)
+        raise ValueError(f"torch.onnx cannot export this model: {cause}") from error
     finally:
         for chatter, level in levels.items():
             chatter.setLevel(level)

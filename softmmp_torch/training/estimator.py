@@ -244,7 +244,9 @@ class Classifier(Predictor, abc.ABC):
         if self.costs is not None and self.class_weight is not None:
             raise ValueError("class_weight would count the costs twice. Put it into the costs.")
         if (self.costs is not None or self.metric != "error") and not self.validation_fraction:
-            raise ValueError("metric and costs need held-out samples: validation_fraction must be above 0.")
+            raise ValueError(
+                "metric and costs need held-out samples, so validation_fraction must be above 0."
+            )
         check_choice("scaling", self.scaling, ("auto", "columns", "shared"))
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, min=0, max=0.5)

@@ -35,7 +35,7 @@ from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.maps.base import Map
-from softmmp_torch.nn.tiling import BLOCK_ROWS
+from softmmp_torch.nn.tiling import BLOCK_ROWS, slices
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
@@ -147,15 +147,10 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 monitor.update(chain.watched(x), familiarity)
             return [probabilities, confidence, reason, culprit, label, label if sets is None else sets]
 
-        probabilities, confidence, reason, culprit, label, sets = self._answer(X, judge)
-        return Explanation(
-            probabilities,
-            confidence,
-            reason=np.array(REASONS)[reason],
-            column=np.array([*names, ""], dtype=object)[culprit],
-            label=self.classes_[label],
-            sets=None if max_miss is None else sets,
-        )
+        probabilities, confidence, reason, culprit, label, kept = self._answer(X, judge)
+        why = np.array(REASONS)[reason], np.array([*names, ""], dtype=object)[culprit]
+        sets = None if max_miss is None else kept
+        return Explanation(probabilities, confidence, *why, self.classes_[label], sets)
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
         """The least confidence at which `predict_set` keeps each class."""
@@ -231,8 +226,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         rows = torch.randperm(table.shape[0], generator=torch.Generator().manual_seed(0)).numpy()
         some = _safe_indexing(table, rows[:MAX_SHUFFLED_ROWS])
         x = self.encoder_.encode(some, resolve_device(self.device))
-        chain = self.chain_.like(x)
-        return permutation_importance(lambda rows: chain.log_proba(rows).exp(), x, sources)
+        return permutation_importance(self.chain_.like(x), x, sources)
 
     def multiply_adds(self) -> int:
         """The work of one prediction from features, the map included."""
@@ -337,26 +331,22 @@ class Predictor(ClassifierMixin, BaseEstimator):
             return
         pieces = [X]
         if sparse.issparse(X) and X.shape[0] > step:  # Too large, perhaps, to be made dense whole.
-            rows = X.tocsr()
-            pieces = [rows[first : first + step] for first in range(0, X.shape[0], step)]
+            X = X.tocsr()
+            pieces = [X[rows] for rows in slices(X.shape[0], step)]
         for piece in pieces:
             for features in self.encoder_.encode_slices(piece, step, device):
-                if features.shape[1] != width:
-                    raise ValueError(
-                        f"The encoder gives {features.shape[1]} features, but the model needs {width}."
-                    )
+                if (given := features.shape[1]) != width:
+                    raise ValueError(f"The encoder gives {given} features, but the model needs {width}.")
                 yield features
 
 
-def permutation_importance(
-    probabilities: Callable[[Tensor], Tensor], x: Tensor, sources: list[str]
-) -> pd.Series:
+def permutation_importance(chain: Chain, x: Tensor, sources: list[str]) -> pd.Series:
     """For each column, the probability that moves to other classes when it is shuffled among the rows."""
     columns = pd.Series(sources).groupby(sources, sort=False).indices
     x = x[: max(32, MAX_PREDICTIONS // len(columns))]
-    usual, effects = probabilities(x), {}
+    usual, effects = chain.log_proba(x).exp(), {}
     for name, features in columns.items():
         shuffled = x.clone()
         shuffled[:, features] = x[:, features].roll(1, 0)
-        effects[name] = float((probabilities(shuffled) - usual).relu().sum(1).mean())
+        effects[name] = float((chain.log_proba(shuffled).exp() - usual).relu().sum(1).mean())
     return pd.Series(effects).sort_values(ascending=False, kind="stable")

@@ -96,7 +96,7 @@ def _pilot_rows(data: MapData) -> torch.Tensor | None:
     size = max(part_size(data.features.shape[2], PILOT_VALUES), 4 * data.folds.n_classes)
     if size > MAX_PILOT_SHARE * len(data.rows[1]) or data.features.shape[2] * MIN_ROWS < PILOT_VALUES:
         return None
-    return torch.cat([data.rows[1][:size], data.rows[0][data.folds.held_out_by[data.rows[0]] == 1][:size]])
+    return torch.cat([data.rows[1][:size], data.held_out_rows(size)])
 
 
 def _discriminant_score(folds: Folds) -> float:

@@ -43,7 +43,7 @@ def test_fresh_rows_get_what_was_promised(kind, grid):
 
 def test_a_training_text_left_out_is_what_an_encoder_of_the_others_makes_of_it():
     texts = ["red fox runs", "red fox sits", "red hen runs", "old hen sits", "red fox runs far"]
-    left_out = TableEncoder().fit(texts).encode_left_out(texts, torch.device("cpu"))[:]
+    left_out = TableEncoder().fit(texts).encode_training(texts, 0, None, torch.device("cpu"))[1][:]
     for row, own in enumerate(texts):
         fresh = TableEncoder().fit(texts[:row] + texts[row + 1 :]).transform([own])[0]
         np.testing.assert_allclose(

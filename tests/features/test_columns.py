@@ -205,7 +205,7 @@ def test_a_text_model_is_cached_and_its_weights_are_checked(monkeypatch, tmp_pat
     model = SoftMMPClassifier(features=encoder, **QUICK).fit(x, y)
     model.save("model")
     assert load("model").score(*tickets(90, seed=1)) > 0.9
-    monkeypatch.setattr(text._load(encoder.text_model)[0], "encode", None)
+    monkeypatch.setattr(text._load(encoder.text_model)[0], "encode", pytest.fail)
     assert model.score(x, y) > 0.9
 
     text._load.cache_clear()

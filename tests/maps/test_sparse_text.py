@@ -39,7 +39,7 @@ def test_sparse_features_read_as_the_dense_ones_do():
     x, _ = tickets()
     x.loc[1], x.loc[2] = x.loc[0], x.loc[3].replace({x.loc[3, "text"]: x.loc[4, "text"]})
     fitted = TableEncoder().fit(x)
-    held, dense = (make(x, 0, torch.Generator(), CPU) for make in (fitted.training_features, fitted.expand))
+    held, dense = fitted.encode_training(x, 0, torch.Generator(), CPU)[0], fitted.encode(x, CPU)[None]
     assert isinstance(held, SparseFeatures)
     rows = torch.tensor([7, 0, 499, 7])
     for read in (

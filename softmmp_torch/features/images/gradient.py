@@ -126,14 +126,10 @@ class GradientFeatures(Encoder):
 
         module = GradientModule(self.grid, self.deslant, self.image_shape)
         if self.image_shape:
-            return Graph(
-                module, {"image_shape": shape, "columns": self.layout_ and self.layout_.names}, sample
-            )
-        sides = {
-            axis: torch.export.Dim(name, min=3, max=MAX_SIDE)
-            for axis, name in {1: "height", 2: "width"}.items()
-        }
-        return Graph(module, {"largest_side": MAX_SIDE}, sample, sides)
+            columns = self.layout_ and self.layout_.names
+            return Graph(module, {"image_shape": shape, "columns": columns}, sample)
+        height, width = torch.export.dims("height", "width", min=3, max=MAX_SIDE)
+        return Graph(module, {"largest_side": MAX_SIDE}, sample, {1: height, 2: width})
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         cells = np.ndindex(8, self.grid, self.grid)
@@ -152,11 +148,7 @@ class GradientFeatures(Encoder):
                     "Gradient features take grey images [images, height, width], but these have channels. "
                     "For photographs, use PretrainedFeatures (features=pretrained)."
                 )
-            if len(shape := list(getattr(images, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
-                raise ValueError(
-                    f"The shape {shape} looks like one image's [height, width, channels]. "
-                    "Give grey images as [images, height, width]."
-                )
+            refuse_lone_image(images)
             return images
         rows = images if isinstance(images, Tensor) else np.asarray(images)
         if self.image_shape and rows.shape[1:] == (np.prod(self.image_shape),):
@@ -182,6 +174,11 @@ def are_images(X: Any) -> bool:
     if hasattr(X, "ndim") and getattr(X, "dtype", None) != np.dtype(object):
         return X.ndim in (3, 4)
     return isinstance(X, Sequence | np.ndarray) and len(X) > 0 and np.ndim(X[0]) in (2, 3)
+
+
+def refuse_lone_image(X: Any) -> None:
+    if len(shape := list(getattr(X, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
+        raise ValueError(f"{shape} looks like one image's [height, width, channels]. Give a list of images.")
 
 
 def _ink_batches(images: Any, clean: bool, device: torch.device) -> Iterator[tuple[slice, Tensor]]:

@@ -97,14 +97,12 @@ def _without_crumbs(inked: np.ndarray) -> np.ndarray:
 
 def slivers(patches: np.ndarray) -> list[int]:
     """The numbers of the thin patches along the image's border: what is left of lines that graze it."""
-    return [
-        number
-        for number, spans in enumerate(ndimage.find_objects(patches), start=1)
-        if any(
-            span.stop < side / 8 or span.start > side * 7 / 8
-            for span, side in zip(spans, patches.shape, strict=True)
-        )
-    ]
+
+    def grazes(span: slice, side: int) -> bool:
+        return span.stop < side / 8 or span.start > side * 7 / 8
+
+    boxes = enumerate(ndimage.find_objects(patches), start=1)
+    return [number for number, spans in boxes if any(map(grazes, spans, patches.shape))]
 
 
 def _long_marks(ink: np.ndarray, upright: bool) -> list[PrintedLine]:
@@ -116,15 +114,11 @@ def _long_marks(ink: np.ndarray, upright: bool) -> list[PrintedLine]:
     # The paper's skew is the one at which the ink piles up in the sharpest rows.
     margin, weights = math.ceil(width * SLOPES[-1] / 2) + 1, ink[rows, columns].clip(max=0.5)
     places = (rows + margin + 0.5 - SLOPES[:, None] * (columns - width / 2)).astype(int)
-    slope = float(
-        SLOPES[
-            np.argmax([np.square(np.diff(np.bincount(each, weights), prepend=0)).sum() for each in places])
-        ]
-    )
+    sharpness = [np.square(np.diff(np.bincount(each, weights), prepend=0)).sum() for each in places]
+    slope = float(SLOPES[np.argmax(sharpness)])
     shear, shift = [[1, slope], [0, 1]], (-margin - slope * width / 2, 0)
-    level = ndimage.affine_transform(
-        ink, shear, shift, (height + 2 * margin, width), order=1, mode="grid-constant"
-    )
+    padded_shape = height + 2 * margin, width
+    level = ndimage.affine_transform(ink, shear, shift, padded_shape, order=1, mode="grid-constant")
 
     long = ndimage.grey_opening(level, (1, length), mode="constant")
     thickest = max(5, round(min(ink.shape) / 12))
@@ -141,7 +135,6 @@ def _long_marks(ink: np.ndarray, upright: bool) -> list[PrintedLine]:
             beside = level[[max(0, across.start - 2), min(len(level) - 1, across.stop + 1)], along].max(0)
             alone = float(np.mean(beside < 0.15))
             mass = profile.sum() if alone > 0.3 else np.quantile(around.sum(0), 0.25)
-            lines.append(
-                PrintedLine(upright, slope, row, thickness, along.start, along.stop - 1, float(mass), alone)
-            )
+            first, last = along.start, along.stop - 1
+            lines.append(PrintedLine(upright, slope, row, thickness, first, last, float(mass), alone))
     return lines

@@ -52,9 +52,8 @@ def _depth_under_uneven_light(image: np.ndarray, widest: int) -> np.ndarray | No
     # Where the corners agree, a wide patch is a filled shape, unless there is far stronger ink on it.
     inked_on = depth.max() > 0.6 * contrast > np.ptp(paper)
     ends = np.quantile(_border(paper), [0.15, 0.85] if inked_on else [])
-    if np.ptp([*paper[[0, 0, -1, -1], [0, -1, 0, -1]], *ends]) < MIN_UNEVEN_LIGHT * contrast + np.median(
-        depth
-    ):
+    corners = paper[[0, 0, -1, -1], [0, -1, 0, -1]]
+    if np.ptp([*corners, *ends]) < MIN_UNEVEN_LIGHT * contrast + np.median(depth):
         return None
     # A mirror would fold a slanting shadow into a wedge, whose tip would pass for ink.
     paper = without_ink(np.pad(image, widest, mode="edge"), widest)[widest:-widest, widest:-widest]

@@ -1,7 +1,5 @@
 """`PretrainedFeatures`: photographs through a frozen backbone."""
 
-import hashlib
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,7 +16,7 @@ from softmmp_torch.devices import default_torch_state
 from softmmp_torch.features.cache import EmbeddingCache
 from softmmp_torch.features.encoder import Encoder, Graph, as_numpy
 from softmmp_torch.features.images.backbones import Backbone, load_backbone
-from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.images.gradient import are_images, refuse_lone_image
 from softmmp_torch.nn.tiling import slices
 
 
@@ -76,10 +74,19 @@ class PretrainedFeatures(Encoder):
             raise ValueError(
                 f"This model was trained on images, but was given the shape {list(np.shape(X))}."
             )
-        if len(shape := list(getattr(X, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
-            raise ValueError(f"The shape {shape} looks like one image's. Give a list or a stack of images.")
-        with EmbeddingCache(self.cache) as cache, torch.no_grad():
-            return torch.cat(list(self._embeddings(X, cache, device))).to(device)[None]
+        refuse_lone_image(X)
+        backbone, console = self.backbone_.to(device), Console(stderr=True)
+        cache, batches = EmbeddingCache(self.cache, backbone.digest), slices(len(X), self.batch_size)
+
+        @torch.no_grad()
+        def network(crops: list[Tensor]) -> np.ndarray:
+            return backbone(torch.stack(crops).to(device)).cpu().numpy()
+
+        embeddings, hidden = [], not console.is_terminal or len(batches) <= 3
+        for rows in track(batches, "Embedding the images", console=console, transient=True, disable=hidden):
+            crops = [backbone.crop(as_picture(X[i])) for i in range(len(X))[rows]]
+            embeddings.append(cache.embed(crops, [crop.numpy().tobytes() for crop in crops], network))
+        return torch.cat(embeddings).to(device)[None]
 
     def graph(self) -> Graph:
         backbone = self.backbone_.cpu()
@@ -87,9 +94,8 @@ class PretrainedFeatures(Encoder):
         def sample(features: Tensor) -> tuple[Tensor, Tensor]:
             noise = torch.rand(min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0))
             images = list((255 * functional.interpolate(noise, 96, mode="bilinear")).byte())
-            return torch.stack([backbone.crop(as_picture(image)) for image in images]), self.encode(
-                images, torch.device("cpu")
-            )
+            crops = torch.stack([backbone.crop(as_picture(image)) for image in images])
+            return crops, self.encode(images, torch.device("cpu"))
 
         return Graph(backbone, backbone.preprocessing, sample)
 
@@ -114,26 +120,6 @@ class PretrainedFeatures(Encoder):
             raise ValueError(f"The weights found for {name} are not those that this model was trained on.")
         return super().restore(plain)
 
-    def _embeddings(self, images: Any, cache: EmbeddingCache, device: torch.device) -> Iterator[Tensor]:
-        backbone, batches, console = (
-            self.backbone_.to(device),
-            slices(len(images), self.batch_size),
-            Console(stderr=True),
-        )
-        shown = console.is_terminal and len(batches) > 3
-        for rows in track(
-            batches, "Embedding the images", console=console, transient=True, disable=not shown
-        ):
-            crops = [backbone.crop(as_picture(images[i])) for i in range(len(images))[rows]]
-            keys = [
-                hashlib.sha256(backbone.digest.encode() + crop.numpy().tobytes()).digest() for crop in crops
-            ]
-            known = cache.get(keys)
-            if new := {key: crop for key, crop in zip(keys, crops, strict=True) if key not in known}:
-                embeddings = backbone(torch.stack(list(new.values())).to(device)).cpu().numpy()
-                known |= cache.put(dict(zip(new, embeddings, strict=True)))
-            yield torch.from_numpy(np.stack([known[key] for key in keys]))
-
 
 def in_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip 16-bit and float levels, and leave the picture white."""
@@ -151,17 +137,13 @@ def as_picture(image: Any) -> Image.Image:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
-    if (
-        not pixels.size
-        or pixels.shape[2:] not in ((), (3,), (4,))
-        or not 0 <= pixels.min() <= pixels.max() <= 255
-    ):
+    has_channels = pixels.size and pixels.shape[2:] in ((), (3,), (4,))
+    if not (has_channels and 0 <= pixels.min() <= pixels.max() <= 255):
         raise ValueError(
             f"Each image must have 1, 3 or 4 channels, and values from 0 to 255; "
             f"one has the shape {list(pixels.shape)}."
         )
     if pixels.dtype != np.uint8:
-        pixels = np.rint(pixels * (255 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 1)).astype(
-            np.uint8
-        )
+        scale = 255 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 1
+        pixels = np.rint(pixels * scale).astype(np.uint8)
     return Image.fromarray(pixels).convert("RGB")

@@ -74,16 +74,14 @@ class Category(ColumnKind):
         """
         one_hot, other = features[:, : len(self.categories)], features[:, len(self.categories)]
         counts = np.bincount(places[places >= 0].astype(int), minlength=len(self.categories))
-        borderline = torch.from_numpy(
-            counts[: len(self.categories)] - 1 < MIN_ONE_HOT_SHARE * (len(places) - 1)
-        )
+        others = torch.from_numpy(counts[: len(self.categories)] - 1)
+        borderline = others.double() < MIN_ONE_HOT_SHARE * (len(places) - 1)
         other += one_hot[:, borderline].sum(1)
         one_hot[:, borderline] *= 0
 
     def remarks(self, column: Column) -> dict[str, int]:
-        return {
-            "Some cells hold values that training never saw": int((self.parse(column)[0] == UNSEEN).sum())
-        }
+        places, _ = self.parse(column)
+        return {"Some cells hold values that training never saw": int((places == UNSEEN).sum())}
 
     def _place(self, cell: Any) -> float:
         text = value_text(as_text(cell)) if self.by_value else as_text(cell)
@@ -115,9 +113,7 @@ class Category(ColumnKind):
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        counts, missing = torch.tensor(
-            [(len(each.categories), each._missing) for each in columns], device="cpu"
-        ).T
+        counts, missing = torch.tensor([(len(c.categories), c._missing) for c in columns], device="cpu").T
         return OneHot(sources=sources, places=places, missing=missing, counts=counts)
 
     def invert(self, features: Tensor) -> Tensor:

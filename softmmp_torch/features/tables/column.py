@@ -151,11 +151,10 @@ class Column:
 
 def _as_floats(texts: pa.ChunkedArray) -> np.ndarray | None:
     for marks in [], sorted(MISSING):  # Looking for the marks of missing values takes as long as the parsing.
-        is_missing = compute.is_in(texts, pa.array(marks, pa.large_string())) if marks else None
+        if marks:
+            texts = compute.if_else(compute.is_in(texts, pa.array(marks, pa.large_string())), None, texts)
         with suppress(pa.ArrowInvalid):
-            return (
-                (compute.if_else(is_missing, None, texts) if marks else texts).cast(pa.float64()).to_numpy()
-            )
+            return texts.cast(pa.float64()).to_numpy()
     return None
 
 

@@ -75,9 +75,7 @@ class Date(ColumnKind):
         if _moments(column) is not None:
             return cls([], zone=getattr(getattr(column.array, "type", None), "tz", None))._with_cycles(column)
         texts = [as_text(cell) for cell in column.counts]
-        dates = sum(
-            n for text, n in zip(texts, column.counts.values(), strict=True) if TIMESTAMP.fullmatch(text)
-        )
+        dates = sum(count for cell, count in column.counts.items() if TIMESTAMP.fullmatch(as_text(cell)))
         if dates <= MIN_DATE_SHARE * column.counts.total():
             return None
         orders = _orders(column)
@@ -171,16 +169,9 @@ class Date(ColumnKind):
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        periods = [
-            p
-            for each in columns
-            for p in [*np.repeat([PERIODS[c] for c in each.cycles], 2), *[0.0] * each.marks_missing]
-        ]
-        return Circles(
-            sources=sources,
-            periods=torch.tensor(periods, dtype=torch.float64, device="cpu"),
-            turns=places % 2 / 4,
-        )
+        cycles = [suffix.split("_")[1] for column in columns for suffix in column.suffixes]
+        periods = torch.tensor([PERIODS.get(name, 0) for name in cycles], dtype=torch.float64, device="cpu")
+        return Circles(sources=sources, periods=periods, turns=places % 2 / 4)
 
     def invert(self, features: Tensor) -> Tensor:
         days = torch.linspace(*UNIX_DAYS, len(features), dtype=torch.float64)
@@ -218,10 +209,9 @@ def _moments(column: Column) -> pd.Series | None:
     """The cells as timestamps, if they are typed as dates, or are ISO 8601 without a zone."""
     if isinstance(column.cells.dtype, pd.PeriodDtype):
         return column.cells.dt.to_timestamp()
-    array = column.array
-    if array is None or not (
-        column.is_text or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)
-    ):
+    if (array := column.array) is None:
+        return None
+    if not (column.is_text or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         return None
     if column.cells.dtype == object and pa.types.is_timestamp(array.type):
         return None  # Each cell may have a zone of its own, and Arrow would give them all the first's.

@@ -27,6 +27,7 @@ from softmmp_torch.features.tables.registry import choose_kind, column_kind_name
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
 from softmmp_torch.features.tables.vector import Vector
+from softmmp_torch.nn.tiling import slices
 
 MAX_VALUE = 1e300
 BLOCK_VALUES = 2**22
@@ -111,9 +112,8 @@ class TableEncoder(Encoder):
         else:
             # An array's columns are all numbers, which differ only in how many are missing.
             missing = [0] * table.shape[1] if sparse.issparse(table) else np.isnan(table).sum(0).tolist()
-            stand_ins = {
-                n: pd.Series(np.where(np.arange(table.shape[0]) < n, np.nan, 0.5)) for n in set(missing)
-            }
+            rows = np.arange(table.shape[0])
+            stand_ins = {count: pd.Series(np.where(rows < count, np.nan, 0.5)) for count in set(missing)}
             kinds = {count: choose(Column("", cells), Number) for count, cells in stand_ins.items()}
             self.columns_ = [kinds[count] for count in missing]
 
@@ -140,9 +140,8 @@ class TableEncoder(Encoder):
                 values, wrong = self.columns_[place].parse(column)
                 parts.append(np.transpose(values))
                 if forgiven.get(place) is not Number:
-                    faults = {
-                        row: f"{self.layout_.describe(place)}: {why}" for row, why in wrong.items()
-                    } | faults
+                    name = self.layout_.describe(place)
+                    faults = {row: f"{name}: {why}" for row, why in wrong.items()} | faults
             numbers = np.vstack(parts, dtype=float).T
         for row, place in np.argwhere(np.abs(numbers) > np.float64(MAX_VALUE)).tolist():
             name = self.layout_.describe(np.repeat(used, [kind.inputs for kind in self._used])[place])
@@ -157,33 +156,25 @@ class TableEncoder(Encoder):
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
         return super().encode_slices(X, step, device) if self.is_users_own else self._slices(X, step, device)
 
-    def training_features(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
-        return (
-            self.expand(X, copies, generator, device) if self.is_users_own else self._whole(X, device)[None]
-        )
-
-    def encode_left_out(self, X: Any, device: torch.device) -> Any:
-        has_n_grams = any(isinstance(kind, Text) and not kind.model for kind in self.columns_)
+    def encode_training(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
+        if self.is_users_own:
+            return super().encode_training(X, copies, generator, device)
+        has_n_grams = Role.N_GRAM in self.roles()
         has_many = any(isinstance(kind, Category) and kind.rare and kind.categories for kind in self.columns_)
-        return (
-            self._whole(X, device, left_out=True)
-            if (has_n_grams or has_many) and not self.is_users_own
-            else None
-        )
 
-    def _whole(self, X: Any, device: torch.device, left_out: bool = False) -> Any:
-        if Role.N_GRAM not in self.roles():
-            return next(self._slices(X, sys.maxsize, device, left_out))
-        return SparseFeatures.of(
-            self._slices(X, max(1, BLOCK_VALUES // self.width), device, left_out), device
-        )
+        def whole(left_out: bool) -> Any:
+            step = max(1, BLOCK_VALUES // self.width) if has_n_grams else sys.maxsize
+            blocks = self._slices(X, step, device, left_out)
+            return SparseFeatures.of(blocks, device) if has_n_grams else next(blocks)
+
+        return whole(False)[None], whole(True) if has_n_grams or has_many else None
 
     def _slices(self, X: Any, step: int, device: torch.device, left_out: bool = False) -> Iterator[Tensor]:
         """Whole columns are parsed, as they tell their spelling. The wider features come in slices."""
         numbers, texts = self.parse(X), dict(self._columns_of(Text, X))
         check_limit("values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES)
         inputs = np.cumsum([0, *(kind.inputs * (not isinstance(kind, Unused)) for kind in self.columns_)])
-        for rows in (slice(first, first + step) for first in range(0, len(numbers), step)):
+        for rows in slices(len(numbers), step):
             given = as_tensor(numbers[rows])
             features = self.module_(given.float() if self.shared_units else given)
             parts = features.split([kind.width for kind in self.columns_], 1) if texts or left_out else ()
@@ -198,9 +189,8 @@ class TableEncoder(Encoder):
 
     def remarks(self, X: Any, kind: Any = Category | Text) -> Counter[tuple[str, str]]:
         columns = self._columns_of(kind, X)
-        return +Counter(
-            {(remark, c.name): n for i, c in columns for remark, n in self.columns_[i].remarks(c).items()}
-        )
+        counts = {(text, c.name): n for i, c in columns for text, n in self.columns_[i].remarks(c).items()}
+        return +Counter(counts)
 
     def cells(self, X: Any) -> pd.DataFrame:
         """The columns in use as they were given, by their names in `sources`. Embeddings are left out."""
@@ -210,13 +200,9 @@ class TableEncoder(Encoder):
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """A name for each feature, as in `size`, `size_missing`, `colour_red` and `when_hour_sin`."""
         check_is_fitted(self, "columns_")
-        names = self.layout_.names or (input_features if input_features is not None else [])
-        pairs = (
-            (names[i] if len(names) else f"x{i}", suffix)
-            for i, kind in enumerate(self.columns_)
-            for suffix in kind.suffixes
-        )
-        return np.array([f"{name}{suffix}" for name, suffix in pairs], dtype=object)
+        given = [f"x{i}" for i in range(len(self.columns_))] if input_features is None else input_features
+        columns = zip(self.layout_.names or given, self.columns_, strict=True)
+        return np.array([f"{name}{suffix}" for name, kind in columns for suffix in kind.suffixes], object)
 
     def roles(self) -> list[Role]:
         return [role for kind in self.columns_ for role in kind.roles]
@@ -261,20 +247,14 @@ class TableEncoder(Encoder):
         names = [self.layout_.name(column) for column in self.layout_.used]
         description: dict[str, Any] = {"columns": [], "categories": {}}
         for name, kind in zip(names, self._used, strict=True):
-            description["columns"] += (
-                [name] if kind.inputs == 1 else [name + suffix for suffix in kind.suffixes]
-            )
+            description["columns"] += [name] if kind.inputs == 1 else [name + end for end in kind.suffixes]
             for key, value in kind.metadata().items():
                 description.setdefault(key, {})[name] = value
         return Graph(self.module_, description, sample)
 
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {
-            "columns": [
-                {"kind": kind.NAME, **{f.name: getattr(kind, f.name) for f in fields(kind)}}
-                for kind in self.columns_
-            ]
-        }
+        columns = [{"kind": c.NAME} | {f.name: getattr(c, f.name) for f in fields(c)} for c in self.columns_]
+        return super().to_plain() | {"columns": columns}
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.columns_ = [column_kind_named(each.pop("kind"))(**each) for each in map(dict, plain["columns"])]
@@ -297,12 +277,8 @@ class TableEncoder(Encoder):
     def _columns_of(self, kind: Any, X: Any) -> list[tuple[int, Column]]:
         if not any(isinstance(each, kind) for each in self.columns_):
             return []
-        table, used = self._table(X), self.layout_.used
-        return [
-            (i, c)
-            for i, c in zip(used, self._columns(table, used), strict=True)
-            if isinstance(self.columns_[i], kind)
-        ]
+        columns = zip(self.layout_.used, self._columns(self._table(X), self.layout_.used), strict=True)
+        return [(place, column) for place, column in columns if isinstance(self.columns_[place], kind)]
 
     def _wanted(self) -> dict[int, type[ColumnKind]]:
         wanted, count = dict[int, type[ColumnKind]](), len(self.layout_.positions)
@@ -325,9 +301,7 @@ class TableModule(nn.Module):
         for place, column in enumerate(columns):
             by_kind.setdefault(type(column), []).append(place)
         ends = list(itertools.accumulate((column.inputs for column in columns), initial=0))
-        self.inputs = [
-            [i for place in own for i in range(ends[place], ends[place + 1])] for own in by_kind.values()
-        ]
+        self.inputs = [[i for p in own for i in range(ends[p], ends[p + 1])] for own in by_kind.values()]
         self.kinds = nn.ModuleList(kind.module([columns[p] for p in own]) for kind, own in by_kind.items())
         sources = [place for own in by_kind.values() for place in own for _ in range(columns[place].width)]
         self.register_buffer("order", torch.tensor(sources, device="cpu").argsort(stable=True))

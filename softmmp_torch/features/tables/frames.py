@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 
 from softmmp_torch.features.encoder import as_numpy
 from softmmp_torch.features.layout import folded
+from softmmp_torch.features.tables.column import Column
 
 
 def as_table(X: Any, whole: Collection[str] = ()) -> Any:
@@ -56,14 +57,9 @@ def flattened(table: pa.Table, whole: Collection[str]) -> pa.Table:
 def _with_fields(frame: pd.DataFrame, whole: Collection[str]) -> pd.DataFrame:
     for place, (name, kind) in enumerate(frame.dtypes.items()):
         may_nest = pd.api.types.is_object_dtype(kind) or kind.type is dict
-        if (
-            may_nest
-            and name not in whole
-            and isinstance(next(iter(frame.iloc[:, place].dropna()), None), dict)
-        ):
+        if may_nest and name not in whole and isinstance(Column("", frame.iloc[:, place]).first, dict):
             records = [cell if isinstance(cell, dict) else {} for cell in frame.iloc[:, place]]
             fields = pd.DataFrame(records, frame.index).add_prefix(f"{name}.")
-            return _with_fields(
-                pd.concat([frame.iloc[:, :place], fields, frame.iloc[:, place + 1 :]], axis=1), whole
-            )
+            parts = frame.iloc[:, :place], fields, frame.iloc[:, place + 1 :]
+            return _with_fields(pd.concat(parts, axis=1), whole)
     return frame

@@ -52,9 +52,8 @@ class Number(ColumnKind):
         if values is not None:
             whole = not (np.modf(values)[0] != 0)[~np.isnan(values)].any()
             missing = can_learn_missing(int(np.isnan(values).sum()), len(values))
-            return cls(
-                "", bool(table.stated_decimal), missing, decimal if whole else ".", table.decimal, whole
-            )
+            grouped = bool(table.stated_decimal)
+            return cls("", grouped, missing, decimal if whole else ".", table.decimal, whole)
         if decimal is None and column.marks["?"]:
             if cell := _ambiguous_cell(column):
                 raise ValueError(

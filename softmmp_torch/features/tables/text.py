@@ -1,11 +1,10 @@
 """Columns of text: TF-IDF of n-grams reduced by a count sketch, or a sentence embedding."""
 
-import functools
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -82,9 +81,8 @@ class Text(ColumnKind):
         known = int(np.clip((frequencies > 1).sum(), 1, MAX_N_GRAMS))
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
-        return type(self)(
-            min(known, MAX_DIMENSIONS), None, None, buckets.int(), torch.from_numpy(idf).float(), ranks.int()
-        )
+        vocabulary = buckets.int(), torch.from_numpy(idf).float(), ranks.int()
+        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary)
 
     @property
     def roles(self) -> list[Role]:
@@ -101,13 +99,10 @@ class Text(ColumnKind):
             network, _ = _load(self.model)
             tokens = network.tokenizer(_texts(column), verbose=False)["input_ids"]
             limit, lengths, unit = network.max_seq_length, np.array(list(map(len, tokens))), "tokens"
-        return {
-            f"Some texts are cut after {limit:,} {unit}": int((lengths > limit)[column.distinct[0]].sum())
-        }
+        is_cut = (lengths > limit)[column.distinct[0]]
+        return {f"Some texts are cut after {limit:,} {unit}": int(is_cut.sum())}
 
-    def embed(
-        self, column: Column, cache: str | None, device: torch.device, left_out: bool = False
-    ) -> Tensor | None:
+    def embed(self, column: Column, cache: str | None, device: torch.device, left_out: bool) -> Tensor | None:
         """`[rows, dimensions]`, or None before `learn`."""
         if self.model:
             return self._by_model(_texts(column), cache, device)[column.distinct[0]]
@@ -145,13 +140,9 @@ class Text(ColumnKind):
             raise ValueError(
                 f"The weights found for {self.model} are not those that this model was trained on."
             )
-        keys = [hashlib.sha256((digest + text).encode(errors="replace")).digest() for text in texts]
-        with EmbeddingCache(folder) as cache:
-            known = cache.get(keys)
-            if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in known}:
-                options = {"normalize_embeddings": True, "device": str(device), "show_progress_bar": False}
-                known |= cache.put(dict(zip(new, network.encode(list(new.values()), **options), strict=True)))
-        return torch.from_numpy(np.stack([known[key] for key in keys]))
+        options = {"normalize_embeddings": True, "device": str(device), "show_progress_bar": False}
+        contents = [text.encode(errors="replace") for text in texts]
+        return EmbeddingCache(folder, digest).embed(texts, contents, partial(network.encode, **options))
 
     def was_trained_on(self, network: Any, digest: str) -> bool:
         return digest == self.digest
@@ -190,7 +181,7 @@ def _counts(texts: list[str]) -> sparse.csr_matrix:
     return sparse.hstack([HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr")
 
 
-@functools.lru_cache(2)
+@lru_cache(2)
 def _load(name: str) -> tuple[Any, str]:
     """The network and a digest of its weights. A name may come from a model file, so no code is fetched.
 

@@ -42,10 +42,8 @@ class Vector(ColumnKind):
         lists = _lists_of_numbers(column.array)
         if lists is None and len(numbers) > 1:  # Some cell is no such list. Halving finds it.
             half = len(numbers) // 2
-            (top, faults), (bottom, more) = (
-                self.parse(Column(column.name, part))
-                for part in (column.cells.iloc[:half], column.cells.iloc[half:])
-            )
+            top, faults = self.parse(Column(column.name, column.cells.iloc[:half]))
+            bottom, more = self.parse(Column(column.name, column.cells.iloc[half:]))
             return np.vstack([top, bottom]), faults | {half + row: fault for row, fault in more.items()}
         if lists is None:
             is_missing = column.first is None or str(column.first) in MISSING

@@ -1,0 +1,68 @@
+"""What `softmmp train` does with its parsed arguments."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from softmmp_torch.data.reading import holds_idx
+from softmmp_torch.reports.measures import read_costs
+from softmmp_torch.reports.rejection import FLAGS
+from softmmp_torch.runs import launch
+from softmmp_torch.runs.torchrun import run_on_ranks
+from softmmp_torch.runs.training import resume_run
+from softmmp_torch.storage import folders
+
+OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
+
+
+def train(arguments: Namespace) -> int:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        _train(arguments)
+    elif arguments.multirun:
+        raise ValueError("torchrun shares out one run. For a sweep, choose a Hydra launcher instead.")
+    else:
+        run_on_ranks(lambda: _train(arguments))
+    return 0
+
+
+def _train(arguments: Namespace) -> None:
+    if arguments.resume:
+        if any(value for name, value in vars(arguments).items() if name != "resume"):
+            raise ValueError("--resume takes the run's own settings, and no others.")
+        is_sweep = (arguments.resume / folders.SWEEP_NAME).exists()
+        (launch.resume_sweep if is_sweep else resume_run)(arguments.resume)
+        return
+
+    data, overrides = _files(arguments), []
+    for override in arguments.overrides:
+        if override.startswith("data.root="):  # A path, which Hydra's grammar might alter.
+            data["root"] = str(Path(override.partition("=")[2]).expanduser().absolute())
+        elif arguments.data and override.startswith("data="):
+            raise ValueError(f"--data and {override} both name the data. Give one of them.")
+        else:
+            overrides.append(override)
+    config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
+    costs = arguments.costs and read_costs(arguments.costs)
+    flags = {name: value for name in FLAGS if (value := getattr(arguments, name)) is not None}
+    request = launch.Request(overrides, data, config_dir, arguments.config_name or "train", costs, flags)
+    if arguments.info:
+        launch.inform(request, arguments.info)
+    elif arguments.cfg:
+        launch.show(request, arguments.cfg, arguments.multirun)
+    else:
+        launch.launch(request, arguments.out, arguments.multirun)
+
+
+def _files(arguments: Namespace) -> dict[str, Any]:
+    """The path flags, as they go into the `data` group of the config."""
+    path, test_path, label = arguments.data, arguments.test_data, arguments.label
+    columns = {flag: getattr(arguments, flag) for flag in OF_COLUMNS}
+    if path is None:
+        if test_path or label or any(columns.values()):
+            raise ValueError("--test-data and the flags that name columns go with --data.")
+        return {}
+    if label and holds_idx(path):  # Its labels are a second file, which a run must find from any folder.
+        label = str(Path(label).absolute())
+    paths = {"path": str(path.absolute()), "test_path": test_path and str(test_path.absolute())}
+    return {"name": path.absolute().name, **paths, "label": label, **columns}
