@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from softmmp_torch import load
-from softmmp_torch.features.tables import registry as kinds
-from softmmp_torch.maps import registry as maps
+from softmmp_torch import load, maps
+from softmmp_torch.features import tables as kinds
 
 PAGE = Path(__file__).parents[1] / "CONTRIBUTING.md"
 

@@ -32,7 +32,7 @@ from scripts.helpers.common import (
 )
 from scripts.helpers.peers import scaled
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.maps.registry import MAPS
+from softmmp_torch.maps import MAPS
 from softmmp_torch.states import count_numbers
 
 SEEDS = 0, 1, 2

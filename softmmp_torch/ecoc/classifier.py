@@ -13,8 +13,7 @@ from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
-from softmmp_torch.ecoc.networks import Madalines, Perceptrons
-from softmmp_torch.ecoc.student import StudentPerceptrons
+from softmmp_torch.ecoc.networks import Madalines, Perceptrons, StudentPerceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.code_learning import CodeLearning

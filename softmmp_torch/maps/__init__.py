@@ -1,6 +1,24 @@
-"""Maps: from an encoder's features to the few that a network sees."""
+"""Maps: from an encoder's features to the few that a network sees. Here are their kinds, by name."""
 
 from softmmp_torch.maps.base import Map, MapData
-from softmmp_torch.maps.registry import register_map
+from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
+from softmmp_torch.maps.network import NetworkMap
+from softmmp_torch.maps.pca import PlainMap, PooledMap
 
 __all__ = ["Map", "MapData", "register_map"]
+
+MAPS: dict[str, type[Map]] = {
+    kind.NAME: kind for kind in (PlainMap, PooledMap, MixedMap, EvidenceMap, NetworkMap)
+}
+
+
+def register_map(kind: type[Map]) -> type[Map]:
+    """A class decorator. It lets `map=`, `auto` and `load` use a map of your own."""
+    MAPS[kind.NAME] = kind
+    return kind
+
+
+def map_named(name: str) -> type[Map]:
+    if name not in MAPS:
+        raise ValueError(f"The map {name!r} is not registered. Import the module that defines it first.")
+    return MAPS[name]

@@ -11,7 +11,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from softmmp_torch.checks import check_choice, check_number
-from softmmp_torch.features.registry import ENCODERS
+from softmmp_torch.features import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.storage.folders import BUDGETS, Config

@@ -12,8 +12,8 @@ from softmmp_torch.data.folds import assign_folds
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.splits import RunReader
 from softmmp_torch.devices import seeded
+from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.maps.registry import map_named
 from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
 from softmmp_torch.storage import migrations, old_runs
 from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_archive

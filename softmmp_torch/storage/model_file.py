@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.features.registry import ENCODERS, restore_encoder
-from softmmp_torch.maps.registry import map_named
+from softmmp_torch.features import ENCODERS, restore_encoder
+from softmmp_torch.maps import map_named
 from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import flatten, group
 from softmmp_torch.storage import migrations

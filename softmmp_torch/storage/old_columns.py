@@ -11,12 +11,12 @@ import pandas as pd
 
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.tables import COLUMN_KINDS, STORED_KINDS
 from softmmp_torch.features.tables.category import Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
 from softmmp_torch.features.tables.number import Number, holds_numbers
-from softmmp_torch.features.tables.registry import COLUMN_KINDS, STORED_KINDS
 from softmmp_torch.features.tables.text import MIN_WORDS, Text
 from softmmp_torch.features.tables.unused import Unused
 

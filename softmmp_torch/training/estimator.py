@@ -30,10 +30,10 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import fit_drift_reference
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
+from softmmp_torch.features import check_encoder, choose_encoder
 from softmmp_torch.features.encoder import Encoder, Role
-from softmmp_torch.features.registry import check_encoder, choose_encoder
+from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress
-from softmmp_torch.maps.registry import MAPS
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import describe, make_optimizer
 from softmmp_torch.states import count_numbers

@@ -14,10 +14,10 @@ from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, pooled_covariance
+from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.network import MIN_ROWS, NetworkMap
 from softmmp_torch.maps.pca import WHITENING_RIDGE, PlainMap
-from softmmp_torch.maps.registry import MAPS
 from softmmp_torch.nn.tiling import part_size
 from softmmp_torch.training.rounds import Trainer
 

@@ -10,8 +10,7 @@ import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, devices, distributed, load
 from softmmp_torch.features.tables.text import Text
-from softmmp_torch.maps import network
-from softmmp_torch.maps.registry import MAPS
+from softmmp_torch.maps import MAPS, network
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.training import distillation

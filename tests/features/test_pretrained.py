@@ -9,8 +9,7 @@ from torch import nn
 from torchvision import transforms
 
 from softmmp_torch import GradientFeatures, PretrainedFeatures, load
-from softmmp_torch.features.images.backbones import Backbone
-from softmmp_torch.features.images.pretrained import as_picture
+from softmmp_torch.features.images.pretrained import Backbone, as_picture
 
 
 def small_backbone(seed=0):

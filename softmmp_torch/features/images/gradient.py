@@ -240,19 +240,9 @@ def _split_by_direction(gx: Tensor, gy: Tensor) -> Tensor:
     With a the larger of |gx| and |gy| and b the smaller, the axis gets a - b and the diagonal b
     (its factor of √2 is cheaper after sampling). Each expression below is negative outside its own
     direction's quadrant, so one `relu` does the work of all the case distinctions.
-
-    It overwrites its inputs: with temporaries, malloc returns each batch's memory to the system,
-    and the page faults halve the features' speed.
     """
-    if torch.compiler.is_compiling():  # A graph manages its own memory.
-        turns = (gx, gy), (gy, -gx), (-gx, -gy), (-gy, gx)
-        return torch.stack([part for x, y in turns for part in (x - y.abs(), x.minimum(y))]).relu()
-    out = gx.new_empty(8, *gx.shape)
-    for axis, diagonal in out.unflatten(0, (4, 2)):
-        torch.sub(gx, torch.abs(gy, out=axis), out=axis)
-        torch.minimum(gx, gy, out=diagonal)
-        gx, gy = gy, gx.neg_()  # A quarter turn brings the next two directions here.
-    return out.relu_()
+    turns = (gx, gy), (gy, -gx), (-gx, -gy), (-gy, gx)  # Each quarter turn brings two more directions here.
+    return torch.stack([part for x, y in turns for part in (x - y.abs(), x.minimum(y))]).relu_()
 
 
 def _gaussian_sampler(side: int, grid: int) -> Tensor:

@@ -1,13 +1,20 @@
-"""Taking the paper out of a character's image: uneven light first, and then its printed lines."""
+"""Taking the paper out of a character's image: uneven light first, and then its printed lines.
 
+Ruled lines, underlines and boxes must be told apart from the long strokes of a character.
+"""
+
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from softmmp_torch.features.images.lines import printed_lines, slivers
-
+SLOPES = np.tan(np.radians(np.linspace(-8, 8, 49)))
+MIN_LINE_LENGTH = 0.4
+"""The shortest printed line, as a share of the image's shorter side."""
+MIN_LINE_INK = 0.05
 MIN_SIDE = 40
 """A smaller image is a tight crop, with no room to tell the paper's marks from the character's."""
 WORKING_SIDE = 224
@@ -15,6 +22,134 @@ MIN_UNEVEN_LIGHT = 0.06
 """Light that varies by less than this share of the image's contrast is left alone."""
 FAINTEST_INK = 0.1
 """Marks of less than this share of it are grain, on an empty field in the shade."""
+
+
+@dataclass(frozen=True)
+class PrintedLine:
+    """A long, thin, straight mark. An upright one is described as in the transposed image."""
+
+    upright: bool
+    slope: float
+    row: float
+    """The row at which the line passes the middle column."""
+    thickness: int
+    first: int
+    last: int
+    mass: float
+    """The line's ink for each pixel of its length."""
+    alone: float
+    """The share of its length that has no other ink beside it."""
+
+    def erased_from(self, ink: np.ndarray) -> np.ndarray:
+        """A stroke that crosses it stays, as that is thicker across the line than the line itself."""
+        ink = ink.T if self.upright else ink
+        rows, columns = np.ogrid[: ink.shape[0], : ink.shape[1]]
+        near = np.abs(rows - self.row - self.slope * (columns - ink.shape[1] / 2)) <= self.thickness / 2 + 2
+        along = (self.first - 4 <= columns) & (columns <= self.last + 4)
+        crossing = ndimage.grey_opening(ink, ((self.thickness + 2) | 1, 1), mode="mirror")
+        erased = np.where(near & along, crossing, ink)
+        return erased.T if self.upright else erased
+
+
+def printed_lines(ink: np.ndarray) -> list[PrintedLine]:
+    """Those far lighter than the pen; and a ruling, box or underline that reaches past the character."""
+    lines = _long_marks(ink, upright=False) + _long_marks(ink.T, upright=True)
+    if len(lines) == 1 and lines[0].upright and lines[0].mass * len(ink) > 0.5 * ink.sum():
+        return []  # A 1, cropped to its length.
+    sides = {False: ink.shape, True: ink.shape[::-1]}
+
+    def place(line: PrintedLine) -> float:
+        return line.row / sides[line.upright][0]
+
+    def is_ruling(line: PrintedLine) -> bool:
+        return line.last - line.first > 0.93 * sides[line.upright][1]
+
+    def is_outermost(line: PrintedLine) -> bool:
+        parallel = [other for other in lines if other.upright == line.upright]
+        is_long = line.last - line.first > 0.8 * max(other.last - other.first for other in parallel)
+        return is_long and line.row in (min(o.row for o in parallel), max(o.row for o in parallel))
+
+    outer = [line for line in lines if is_outermost(line) and abs(place(line) - 0.5) > 0.1]
+    box = outer if len({(line.upright, place(line) > 0.5) for line in outer}) == 4 else []
+    for line in box:  # A box has corners, and a 0 has none.
+        if line.last - line.first < 0.85 * np.ptp([o.row for o in outer if o.upright != line.upright]):
+            box = []
+    underlines = [line for line in outer if not line.upright and place(line) > 0.5]
+    suspects = [line for line in lines if is_ruling(line) or line in box or line in underlines]
+    character = ink
+    for line in suspects:
+        character = line.erased_from(character)
+    inked = _without_crumbs(character > max(0.2, 0.4 * character.max()))
+    if not inked.any():  # An empty field.
+        return suspects
+    pen = 2 * character[inked].sum() * character.max() / np.hypot(*np.gradient(inked * character.max())).sum()
+
+    def is_printed(line: PrintedLine) -> bool:
+        extent = np.flatnonzero(inked.any(1 if line.upright else 0))
+        least, most = sorted([extent[0] - line.first, line.last - extent[-1]])
+        reaches_past = least > 0.02 * sides[line.upright][1] or (line in box and least + most > 0)
+        longest = max(np.ptp(np.flatnonzero(inked.any(axis))) for axis in (0, 1))
+        if line.alone < 0.6 and not is_ruling(line):  # A cut through a curved stroke.
+            return False
+        if line.last - line.first < 0.9 * longest and not is_ruling(line):
+            return line in underlines and line.mass < 0.5 * pen and line.alone > 0.7
+        if line in suspects:
+            return reaches_past or line.mass < 0.5 * pen
+        return line.mass < 0.5 * pen and most > 0.1 * sides[line.upright][1]
+
+    return list(filter(is_printed, lines))
+
+
+def _without_crumbs(inked: np.ndarray) -> np.ndarray:
+    patches, _ = ndimage.label(inked, np.ones((3, 3)))
+    areas = np.bincount(patches.ravel())
+    areas[[0, *slivers(patches)]] = 0
+    return areas[patches] >= max(min(inked.shape) / 4, areas.max() / 10)
+
+
+def slivers(patches: np.ndarray) -> list[int]:
+    """The numbers of the thin patches along the image's border: what is left of lines that graze it."""
+
+    def grazes(span: slice, side: int) -> bool:
+        return span.stop < side / 8 or span.start > side * 7 / 8
+
+    boxes = enumerate(ndimage.find_objects(patches), start=1)
+    return [number for number, spans in boxes if any(map(grazes, spans, patches.shape))]
+
+
+def _long_marks(ink: np.ndarray, upright: bool) -> list[PrintedLine]:
+    height, width = ink.shape
+    rows, columns = np.nonzero(ink > MIN_LINE_INK)
+    length = int(MIN_LINE_LENGTH * min(ink.shape)) | 1
+    if len(rows) < length:
+        return []
+    # The paper's skew is the one at which the ink piles up in the sharpest rows.
+    margin, weights = math.ceil(width * SLOPES[-1] / 2) + 1, ink[rows, columns].clip(max=0.5)
+    places = (rows + margin + 0.5 - SLOPES[:, None] * (columns - width / 2)).astype(int)
+    sharpness = [np.square(np.diff(np.bincount(each, weights), prepend=0)).sum() for each in places]
+    slope = float(SLOPES[np.argmax(sharpness)])
+    shear, shift = [[1, slope], [0, 1]], (-margin - slope * width / 2, 0)
+    padded_shape = height + 2 * margin, width
+    level = ndimage.affine_transform(ink, shear, shift, padded_shape, order=1, mode="grid-constant")
+
+    long = ndimage.grey_opening(level, (1, length), mode="constant")
+    thickest = max(5, round(min(ink.shape) / 12))
+    long -= ndimage.grey_opening(long, ((thickest + 2) | 1, 1), mode="constant")
+    patches, _ = ndimage.label(long > MIN_LINE_INK, np.ones((3, 3)))
+    lines = []
+    for across, along in ndimage.find_objects(patches):
+        profile = np.quantile(long[across, along], 0.2, axis=1)  # Without a stroke that runs along it.
+        if along.stop - along.start >= length and profile.any():
+            row = across.start - margin + float(profile @ np.arange(len(profile)) / profile.sum())
+            thickness = int((profile > 0.1 * profile.max()).sum())
+            # A straight cut through a curved stroke is thin too, but has ink beside it all along.
+            around = level[max(0, across.start - thickest) : across.stop + thickest, along]
+            beside = level[[max(0, across.start - 2), min(len(level) - 1, across.stop + 1)], along].max(0)
+            alone = float(np.mean(beside < 0.15))
+            mass = profile.sum() if alone > 0.3 else np.quantile(around.sum(0), 0.25)
+            first, last = along.start, along.stop - 1
+            lines.append(PrintedLine(upright, slope, row, thickness, first, last, float(mass), alone))
+    return lines
 
 
 def has_room(shape: Sequence[int]) -> bool:

@@ -19,11 +19,11 @@ from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_li
 from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, warn_of
 from softmmp_torch.features.layout import Layout, find_column
 from softmmp_torch.features.sparse import SparseFeatures
+from softmmp_torch.features.tables import choose_kind, column_kind_named
 from softmmp_torch.features.tables.category import Category
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
 from softmmp_torch.features.tables.frames import as_table, is_texts
 from softmmp_torch.features.tables.number import Number
-from softmmp_torch.features.tables.registry import choose_kind, column_kind_named
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
 from softmmp_torch.features.tables.vector import Vector
