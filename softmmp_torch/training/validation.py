@@ -97,8 +97,7 @@ def assemble(
     measures = torch.cat(measured).cpu()
     held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
     once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
-    offsets = _fold_effects(measures[once, :4], held_by[once], folds.n_folds - 1)
-    measures[:, :4] -= (offsets - offsets[shipped - 1])[held_by]
+    measures[:, :4] = _as_in_fold(shipped - 1, measures[:, :4], held_by, once)
     return chain.cpu(), Unseen(data, places, scores, measures)
 
 
@@ -113,18 +112,27 @@ def held_out_scores(data: TrainingData, fitted: FoldMaps, networks: Sequence[Net
     return torch.cat(scores).cpu()
 
 
-def _fold_effects(distances: Tensor, folds: Tensor, count: int) -> Tensor:
-    """`[folds, distances]`: how far each fold's geometry moves the log distances of its held-out samples.
+def _as_in_fold(fold: int, distances: Tensor, folds: Tensor, once: Tensor) -> Tensor:
+    """The log distances, shifted and stretched to be as one fold's geometry would have measured them."""
+    count = int(folds.max()) + 1
+    centres = _fold_means(distances[once], folds[once], count)
+    residuals = distances - centres[folds]
+    spreads = _fold_means(residuals[once].abs(), folds[once], count).clamp(min=1e-6)
+    return centres[fold] + residuals * (spreads[fold] / spreads)[folds]
+
+
+def _fold_means(values: Tensor, folds: Tensor, count: int) -> Tensor:
+    """`[folds, columns]`: each fold's means of `[samples, columns]`, shrunk towards those of all the samples.
 
     The folds' means differ by their geometries, and by chance. As in DerSimonian and Laird's random-effects
     model, only the share of their variance that chance does not explain is taken for the geometries'.
     """
     sizes = folds.bincount(minlength=count)[:, None]
-    means = class_means(distances, folds, count) - distances.mean(0)
-    within = (distances - means[folds]).var(0, correction=0)
+    means = class_means(values, folds, count) - values.mean(0)
+    within = (values - means[folds]).var(0, correction=0)
     excess = (sizes * means.square()).sum(0) - (count - 1) * within
     between = excess.relu() / (len(folds) - sizes.square().sum() / len(folds))
-    return (between / (between + within / sizes) * means).nan_to_num(0)
+    return values.mean(0) + (between / (between + within / sizes) * means).nan_to_num(0)
 
 
 def _fresh_blocks(data: TrainingData, chosen: Tensor) -> Iterator[Tensor]:
