@@ -104,7 +104,7 @@ class Chain(nn.Module):
         means = log_proba[samples:].unflatten(0, draws.shape[:2]).logsumexp(1).log_softmax(1)
         return log_proba[:samples].index_put((rows,), means)
 
-    def watched(self, features: Tensor) -> Tensor:
+    def for_drift(self, features: Tensor) -> Tensor:
         """Zero the features that the drift test ignores, such as the season."""
         return features.masked_fill(self.geometry.ignored.to(features.device), 0)
 

@@ -51,13 +51,13 @@ class DriftReference(FittedModule):
     """How many rows of a batch count as one, as they come in groups."""
 
 
-def fit_drift_reference(data: TrainingData, watched: Callable[[Tensor], Tensor]) -> DriftReference:
-    """Fit the reference on the `watched` features of the samples, by their weights."""
+def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) -> DriftReference:
+    """Fit the reference on the samples, by their weights. `masked` zeroes the features to ignore."""
     x, groups = data.as_fresh, data.groups
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     count = min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x))
     rows = order[resample(data.weights.cpu()[order], count)]
-    x, copies = watched(x[rows.to(x.device)]).cpu(), data.duplicates.cpu()[rows].unique()
+    x, copies = masked(x[rows.to(x.device)]).cpu(), data.duplicates.cpu()[rows].unique()
     distinct = min(len(copies), effective_size(rows.bincount()))
     ordered = np.sort(x.T.contiguous().numpy())  # Missing values come last.
     edges = torch.from_numpy(ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)])

@@ -63,9 +63,9 @@ class Perceptrons:
         weights, biases, out_weights, out_biases = x.split(sizes, dim=1)
         return weights.unflatten(1, (self.hidden, -1)), biases, out_weights, out_biases[:, 0]
 
-    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
+    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float) -> State:
         loss = distributed.averaged(BatchLoss(self, batch))
-        return _step(self.optimizer, loss, state, generator, step, pace)
+        return _step(self.optimizer, loss, state, generator, step, share)
 
 
 class BatchLoss:
@@ -133,10 +133,10 @@ class Madalines:
         votes = torch.full_like(neurons[..., 0], 1 / self.hidden)
         return (neurons[..., :-1], neurons[..., -1] * BIAS_INPUT, votes, torch.zeros_like(votes[:, 0]))
 
-    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, pace: float) -> State:
+    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float) -> State:
         if self.by_rule:
-            return self._follow_rule(state, batch, pace)
-        return _step(self.optimizer, partial(self._losses, batch), state, generator, step, pace)
+            return self._follow_rule(state, batch, share)
+        return _step(self.optimizer, partial(self._losses, batch), state, generator, step, share)
 
     def _losses(self, batch: Batch, x: Tensor) -> Tensor:
         """The votes' squared errors. They change in steps, so there is no gradient to follow."""
@@ -146,13 +146,13 @@ class Madalines:
         errors = ayes.mul_(2 / self.hidden).sub_(1 + batch.targets[:, None]).square_()
         return (errors @ batch.weights[..., None])[..., 0] / inputs.shape[2]
 
-    def _follow_rule(self, state: State, batch: Batch, pace: float) -> State:
+    def _follow_rule(self, state: State, batch: Batch, share: float) -> State:
         """Show the batch's samples one by one."""
         neurons = state.x.unflatten(1, (self.hidden, -1)).clone()
         inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT).transpose(0, 1)
         inputs = inputs.repeat_interleave(len(neurons) // len(batch.x), dim=1)[:, :, None]
         signs = batch.targets.sign().T[..., None]
-        rates = (batch.weights * pace).clamp(max=1).T[..., None] / inputs.square().sum(3)
+        rates = (batch.weights * share).clamp(max=1).T[..., None] / inputs.square().sum(3)
         for x, sign, rate in zip(inputs, signs, rates, strict=True):
             sums = (neurons * x).sum(2)
             support = sums * sign
@@ -163,12 +163,12 @@ class Madalines:
 
 
 def _step(
-    optimizer: Optimizer, loss: Objective, state: State, generator: torch.Generator, step: int, pace: float
+    optimizer: Optimizer, loss: Objective, state: State, generator: torch.Generator, step: int, share: float
 ) -> State:
-    """One optimizer step, of which the share `pace` is taken."""
+    """One optimizer step, of which only this `share` is taken."""
     before, state = state.x, optimizer.step(loss, state, generator, step + 1)
     # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
-    return replace(state, x=before.lerp(state.x, pace), stopped=torch.zeros_like(state.stopped))
+    return replace(state, x=before.lerp(state.x, share), stopped=torch.zeros_like(state.stopped))
 
 
 def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:

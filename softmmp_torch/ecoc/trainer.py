@@ -176,8 +176,8 @@ class ECOCTrainer:
                 weights=self.weights[:, rows].repeat_interleave(self.bits, dim=0),
             )
             # Steps shrink to nothing over the second half, which averages the batches' noise out.
-            pace = min(1.0, 2 * (1 - step / (plan.epochs * plan.batches)))
-            search = networks.learn(search, batch, generator, step, pace)
+            share = min(1.0, 2 * (1 - step / (plan.epochs * plan.batches)))
+            search = networks.learn(search, batch, generator, step, share)
         return search
 
 

@@ -51,12 +51,13 @@ class MapData:
     duplicates: Tensor
     """A number that equal samples share."""
     units: Tensor
-    """A number shared by samples that stay on one side of every split."""
+    """A number shared by samples that stay on one side of every split: the sampling units."""
     roles: Tensor
     """`[columns]`: each feature's `Role`."""
     n_features: int
     """The most features that a map may give."""
     shared_units: bool
+    """Whether all the features are in one unit of measure."""
     generator: torch.Generator
     n_network_features: int = 256
     """The network map wants one for each class, and may have more than the others by default."""
@@ -84,8 +85,12 @@ class MapData:
         """A stratified sample of those that the first validation fold holds out."""
         return self.rows[0][self.folds.held_out_by[self.rows[0]] == 1][:most]
 
-    @cached_property
+    @property
     def scalings(self) -> list[Scaling]:
+        """Each fold's scaling."""
+        return self.cached(MapData._fit_scalings)
+
+    def _fit_scalings(self) -> list[Scaling]:
         x, labels, scalings = self.features[0], self.folds.labels, []
         for fold, weights in enumerate(self.folds.weights):
             own = self.rows[fold] if isinstance(x, Tensor) else self.some_rows(fold)

@@ -131,7 +131,7 @@ class Learner(nn.Module):
         super().__init__()
         classes = data.folds.n_classes
         outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
-        saved = group(data.resume or {}, "learner.network")  # Its ramps may be others than today's.
+        saved = group(data.resume or {}, "learner.network")  # An older checkpoint has its own ramps.
         self.network = Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))

@@ -25,7 +25,7 @@ from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.rounds import Progress
 
 MAX_CLASS_CURVES = 64
-STAGES = {"map": "Training the network map", "teacher": "Training the teacher", "student": "Teaching"}
+STAGE_TITLES = {"map": "Training the network map", "teacher": "Training the teacher", "student": "Teaching"}
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class Monitor:
         stage, done = progress.stage, progress.step == progress.steps
         values = (f"{name} {value:.4f}" for name, value in list(progress.scalars.items())[:4])
         log.debug("%s step %d: %s", stage.capitalize(), progress.step, ", ".join(values))
-        description, total = ("Preparing the start", None) if done else (STAGES[stage], progress.steps)
+        description, total = ("Preparing the start", None) if done else (STAGE_TITLES[stage], progress.steps)
         self.bar.update(self.task, description=description, completed=progress.step, total=total)
         self._board(stage, progress.step).log_scalars(progress.scalars, progress.step)
         self._checkpoint(progress.checkpoint, always=done)

@@ -65,11 +65,8 @@ def _run_logged(config: Config, folder: Path, job: str | None) -> None:
     with logging_to(log_file(folder / folders.LOG_NAME), logging.DEBUG):
         try:
             _run(config, folder, job)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ConnectionError):  # The second is with another rank.
             log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
-            raise
-        except ConnectionError:  # With another rank.
-            log.warning("To go on: softmmp train --resume %s", shlex.quote(str(folder)))
             raise
         except Exception as error:
             log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
@@ -86,10 +83,10 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     checkpoint, seconds = Checkpoint(config["seed"]), 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
-    checkpoint = checkpoint.checked_against(run_facts(model))
+    checkpoint = checkpoint.check_and_record(run_facts(model))
     torchrun.broadcast_job(config, checkpoint)
     splits = load_splits(config, checkpoint.reader)
-    checkpoint = checkpoint.checked_against({"data": torchrun.same_on_all_ranks(splits.digest)})
+    checkpoint = checkpoint.check_and_record({"data": torchrun.same_on_all_ranks(splits.digest)})
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
     if checkpoint.iteration is not None:

@@ -57,10 +57,10 @@ class SoftMMPTrainer:
                 f"The evaluator would need {per_sample * self.capacity / 2**28:.1f} GiB, "
                 f"over the limit of {MAX_LIFTED_FLOATS // 2**28} GiB. {advice}."
             )
-        self.watched: AllPairs | Shortlists = AllPairs(self.space.frames, self.x)
+        self.reviewed: AllPairs | Shortlists = AllPairs(self.space.frames, self.x)
         if length < len(self.labels):
             start = self.space.decode(torch.zeros_like(self.space.origin)[:, None])
-            self.watched = Shortlists(self.space.frames, self.x, self.labels, start, length)
+            self.reviewed = Shortlists(self.space.frames, self.x, self.labels, start, length)
 
     def init(self) -> State:
         return self.optimizer.init(torch.zeros_like(self.space.origin), self.space.free)
@@ -68,7 +68,7 @@ class SoftMMPTrainer:
     def review(self, state: State, generator: Generator) -> Review:
         folds, x = self.folds, state.x[:, None]
         model = self.space.decode(x)
-        scores = self.watched.scores(model)
+        scores = self.reviewed.scores(model)
 
         objectives, chosen, selected = [], [], []
         for rows, samples, pairs in self._all_pairs(scores):
@@ -125,9 +125,9 @@ class SoftMMPTrainer:
             sizes = self.folds.x.shape[1] * self.folds.class_weights[fold, :, None, None]
             m, n = (size.float().clamp(min=1e-30) for size in (sizes, sizes.sum() - sizes))
             rival_weights = weights * (self.loss.rival_weight * n_classes / weights.sum())
-            for block in slices(n_classes, max(1, BLOCK_PAIRS // self.watched.length)):
+            for block in slices(n_classes, max(1, BLOCK_PAIRS // self.reviewed.length)):
                 classes = torch.arange(n_classes, device=labels.device)[block, None, None]
-                samples = self.watched.samples(block)
+                samples = self.reviewed.samples(block)
                 own = labels[samples] == classes
                 pairs = Pairs(
                     sign=2.0 * own - 1,

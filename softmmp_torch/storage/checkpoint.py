@@ -1,5 +1,14 @@
-"""A checkpoint: all that a fit has worked out so far, and the facts that it was worked out for."""
+"""A checkpoint: all that a fit has worked out so far, and the facts that it was worked out for.
 
+Every resumed fit encodes its data again, and checks the facts. What else it skips depends on the stage:
+
+written in       restored                          done again
+the network map  that network and its optimizer    the folds, the other maps and the race
+the rounds       the folds, maps, start and state  the last review
+the teaching     the teacher, at its last round    the whole teaching
+"""
+
+import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +20,10 @@ from torch import Tensor
 from softmmp_torch.data.folds import assign_folds
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.splits import RunReader
-from softmmp_torch.devices import seeded
+from softmmp_torch.devices import make_generator, seeded
 from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
 from softmmp_torch.storage import migrations, old_runs
 from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_archive
@@ -45,10 +55,14 @@ class Setup:
     distillation: dict[str, Any] | None = None
     """For a student, the record of its teaching so far."""
 
+    @property
+    def is_of_student(self) -> bool:
+        return self.distillation is not None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A new fit begins with an empty one, and each of its steps takes what it finds here for done."""
+    """A new fit begins with an empty one. Each stage's tensors are empty until the fit has come so far."""
 
     seed: int
     facts: dict[str, str] = field(default_factory=dict)
@@ -64,7 +78,8 @@ class Checkpoint:
 
     @classmethod
     def of(cls, saved: "Mapping[str, Tensor] | Checkpoint") -> "Checkpoint":
-        """Read what a callback was given, by this release or an earlier one."""
+        """Read what a callback was given, by this release or an earlier one. It has no header to name its
+        version, so the migrations go by its tensors' names."""
         if isinstance(saved, Checkpoint):
             return saved
         if "seed" not in saved or not {"iteration", "map_step"} & saved.keys():
@@ -90,10 +105,13 @@ class Checkpoint:
     def iteration(self) -> int | None:
         return int(self.rounds["iteration"]) if self.rounds else None
 
-    def checked_against(self, facts: dict[str, str] | None = None, sketches: Tensors | None = None) -> Self:
-        """Refuse facts and sketches that differ from those of the same name, and take the new ones up."""
+    def check_and_record(self, facts: dict[str, str] | None = None, sketches: Tensors | None = None) -> Self:
+        """Refuse facts and sketches that differ from those of the same name, and return a copy with them all.
+
+        One that is not recorded yet passes: the fit is new, or an earlier version did not keep it.
+        """
         for name, now in sorted((facts or {}).items()):
-            if (then := self.facts.get(name, now)) != now:
+            if _as_value(then := self.facts.get(name, now)) != _as_value(now):
                 raise ValueError(DATA_CHANGED if name == "data" else SETTING_CHANGED.format(name, then, now))
         for name, sketch in (sketches or {}).items():
             before = self.sketches.get(name, sketch).to(sketch.device)
@@ -103,7 +121,7 @@ class Checkpoint:
 
     @property
     def reader(self) -> RunReader:
-        """The ways of the version in which the fit began."""
+        """What reads, splits and encodes data as the format version did in which this fit began."""
         return old_runs.READERS.get(self.first_version, RunReader)()
 
     def folds(self, examples: TrainingData, fraction: float) -> Tensor:
@@ -114,6 +132,15 @@ class Checkpoint:
         if "held_out_by" not in self.setup:
             return old_runs.folds_of_version_1(labels, fraction, generator)
         return self.setup["held_out_by"].to(labels.device)
+
+    def check_features(self, data: MapData) -> Self:
+        """Until there is a set-up to hold them to: refuse other features than the network map began on."""
+        if self.setup:
+            return self
+        scaling, centres = data.scalings[0], self.network_map.get("learner.network.centres")
+        if centres is not None and centres.shape[-1] != scaling.n_outputs:  # Version 3 kept no sketch.
+            raise ValueError(DATA_CHANGED)
+        return self.check_and_record(sketches={"scaled": _sketch(data, scaling)})
 
     def restore(self, data: MapData) -> Setup | None:
         """The saved set-up, if there is one, on the device of `data`."""
@@ -129,19 +156,18 @@ class Checkpoint:
         return Setup(FoldMaps(maps, data, **extras), group(self.setup, "start", device), record)
 
     def with_setup(self, setup: Setup) -> Self:
-        """Add the set-up, and refuse features other than those that it was worked out for."""
+        """A copy with the set-up. Refuses features other than those that a saved one was worked out for."""
         chosen, first = setup.chosen, setup.chosen.maps[0]
         tensors = flatten(setup.start, "start") | flatten(chosen.cross_fitted, "cross_fitted")
         tensors |= flatten(chosen.made_up, "made_up") | {"distillation": encode_json(setup.distillation)}
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
         for fold, each in enumerate(chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
-        blocks = (first.scaling.in_blocks(chosen.data.features[0, rows]) for rows in chosen.data.blocks())
-        sketch = torch.cat(list(map(_sketch, blocks)))
-        return replace(self.checked_against(sketches={"features": sketch}), network_map={}, setup=tensors)
+        sketches = {"features": _sketch(chosen.data, first.scaling)}
+        return replace(self.check_and_record(sketches=sketches), network_map={}, setup=tensors)
 
     def with_rounds(self, rounds: Tensors) -> Self:
-        """A resumed fit first repeats its last review, which must find the training error that it found."""
+        """A copy with these rounds. A resumed fit repeats its last review, which must find the same error."""
         if self.iteration == int(rounds["iteration"]):
             then, now = (each["history"][-1, TRAIN_ERROR] for each in (self.rounds, rounds))
             if abs(then - now) > ERROR_TOLERANCE:
@@ -149,16 +175,26 @@ class Checkpoint:
         return replace(self, rounds=rounds)
 
 
-def _sketch(scaled: Tensor) -> Tensor:
-    mixture = torch.randn(scaled.shape[1], generator=torch.Generator().manual_seed(0)).to(scaled)
-    return scaled @ mixture * (10 / len(mixture) ** 0.5)
+def _sketch(data: MapData, scaling: Scaling) -> Tensor:
+    """`[samples]`: a random projection of the scaled features."""
+    mixture = torch.randn(scaling.n_outputs, generator=make_generator(0)).to(data.features.device)
+    projections = [scaling.in_blocks(data.features[0, rows]) @ mixture for rows in data.blocks()]
+    return torch.cat(projections) * (10 / len(mixture) ** 0.5)
+
+
+def _as_value(fact: str) -> Any:
+    """So that 1 is 1.0, and the order of a dict does not count."""
+    try:
+        return ast.literal_eval(fact)
+    except (ValueError, SyntaxError):
+        return fact
 
 
 def read_checkpoint(path: Path) -> tuple[Checkpoint, float]:
     """A run's checkpoint, and the seconds that its fit had taken."""
     header, tensors, version = read_archive(path, "checkpoint")
     checkpoint = Checkpoint.of(tensors)
-    facts = checkpoint.facts | migrations.run_facts(header, version)
+    facts = checkpoint.facts | migrations.header_facts(header, version)
     return replace(checkpoint, facts=facts), header["seconds"]
 
 

@@ -106,6 +106,7 @@ def _column_3_to_4(column: Header) -> Header:
 
 
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
+    """From version 3 on, a checkpoint holds its `first_version`. An earlier one is told by its tensors."""
     began_in_1 = {"projection.matrix", "began_in_version_1"} & checkpoint.keys()
     tensors = {"first_version": torch.tensor(1 if began_in_1 else 2), "settings": encode_json({})}
     tensors |= checkpoint
@@ -121,7 +122,7 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     return _renamed(_with_target_encodings(tensors))
 
 
-def run_facts(header: Header, version: int) -> dict[str, str]:
+def header_facts(header: Header, version: int) -> dict[str, str]:
     """What a run's checkpoint file had in its header. Versions 2 and 3 digested their data in other ways."""
     return header.get("settings", {}) | ({"data": header["data"]} if version == 1 else {})
 

@@ -22,7 +22,7 @@ class ResemblanceChain(Chain):
     def log_proba(self, features: Tensor) -> Tensor:
         return self.decision(self.scores(features))
 
-    def watched(self, features: Tensor) -> Tensor:
+    def for_drift(self, features: Tensor) -> Tensor:
         return features
 
     def measure(self, features: Tensor, classes: Tensor) -> Tensor:

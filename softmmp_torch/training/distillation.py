@@ -31,11 +31,11 @@ from softmmp_torch.training.rounds import Progress
 from softmmp_torch.training.transfer import TransferSet
 
 NETWORK_SHARE = 0.75
-"""The map's and the network's share of what the least model leaves of a budget. Familiarity has the rest."""
-USUAL_FEATURES, CANDIDATES = 16, 3
+"""The map's and the network's share of the budget above the smallest model. Familiarity has the rest."""
+STUDENT_FEATURES, CANDIDATES = 16, 3
 """With few classes, this many features are tried; then half as many, and so on."""
 BATCH_SIZE, MIN_STEPS, EPOCHS = 128, 500, 5
-MAP_PACE = 4.0
+MAP_LR_SCALE = 4.0
 """The map's weights move at this times the learning rate, over the root of the count of columns."""
 LDA_RIDGE, LDA_COLUMNS = 0.1, 256
 TRIAL_SHARE, REVIEWS = 0.2, 10
@@ -109,7 +109,7 @@ def affordable_sizes(
             f"roughly where those lie: {listed(few)}."
         )
     room = least - fixed + NETWORK_SHARE * (budget - least)
-    most = min(data.n_features, max(USUAL_FEATURES, 2 * min(columns, data.folds.n_classes)))
+    most = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, data.folds.n_classes)))
     most = max(count for count in range(1, most + 1) if cost(sizes_of(data.folds, count)[0]) <= room)
     counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
     return [[size for size in sizes_of(data.folds, count) if cost(size) <= room][-1] for count in counts]
@@ -128,14 +128,14 @@ class Student(nn.Module):
             more = torch.randn(len(axes), max(0, size.features - len(axes)), generator=generator).to(x)
             axes = torch.cat([axes[:, : size.features], functional.normalize(more, dim=0)], dim=1)
             matrices.append(normalised(whitening @ axes, x[fold], targets[fold].argmax(1)).matrix)
-        self.pace = MAP_PACE * x.shape[2] ** -0.5
-        self.weights = nn.Parameter(torch.stack(matrices) / self.pace)
+        self.lr_scale = MAP_LR_SCALE * x.shape[2] ** -0.5
+        self.weights = nn.Parameter(torch.stack(matrices) / self.lr_scale)
         made_up = slice(transfer.n_made_up)
         self.network = size.build(x[:, made_up] @ self.matrices, targets[:, made_up], generator)
 
     @property
     def matrices(self) -> Tensor:
-        return self.weights * self.pace
+        return self.weights * self.lr_scale
 
     def forward(self, x: Tensor) -> Tensor:
         """From standardised rows `[folds, samples, columns]` to the logits `[folds, classes, samples]`."""
@@ -211,7 +211,7 @@ class Distillation:
             for scaling, matrix, centre in zip(self.data.scalings, matrices, self.centres, strict=True)
         ]
         chosen, z = FoldMaps(maps, self.data), self.transfer.x @ student.matrices
-        places = self.transfer.like_samples(self.data.folds, seeded(self.seed, "copies"))
+        places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))
         made_up = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
         return replace(chosen, made_up=made_up.where(places[..., None] >= 0, chosen.folds.x[:, :1]))
 

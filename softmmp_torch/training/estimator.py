@@ -149,7 +149,8 @@ class Classifier(Predictor, abc.ABC):
         """Train, calling `callback` after each round.
 
         `groups` names each sample's writer, patient or source. Validation holds a group out whole.
-        `resume` is a `Progress.checkpoint` from a fit with the same data and settings.
+        `resume` is a `Progress.checkpoint` from a fit with the same data and settings, but for those in
+        `CHANGEABLE_ON_RESUME`. The fit keeps the seed that it began with.
         `map_callback` is called before the first round: while the network map, a teacher or a student trains.
         `stream` gives that map more rows than `X`, from the encoder, the samples and the class weights.
         """
@@ -158,14 +159,15 @@ class Classifier(Predictor, abc.ABC):
             warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # Nothing of an older fit may answer, even if this one fails.
         checkpoint = Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
-        checkpoint = checkpoint.checked_against(self.fixed_settings())
+        checkpoint = checkpoint.check_and_record(self.fixed_settings())
 
         # 1. The encoder turns X into features.
         examples = self._encode(X, y, sample_weight, groups, checkpoint)
-        checkpoint = checkpoint.checked_against(sketches=examples.sketches())
+        checkpoint = checkpoint.check_and_record(sketches=examples.sketches())
 
         # 2. The samples go into folds.
         data = self._make_folds(examples, checkpoint)
+        checkpoint = checkpoint.check_features(data)
 
         # 3. Validation picks a map, and the network's start.
         def report_map(progress: MapProgress) -> None:
@@ -178,12 +180,12 @@ class Classifier(Predictor, abc.ABC):
         decision = self._first_decision(examples)
         sizes = affordable_sizes(self._student_sizes, examples, data, decision, self.max_parameters)
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
-        if sizes and not setup.distillation:  # That model is only the teacher, and its student is the start.
-            report = TeachingReport(map_callback)
-            teachers = self._train(setup, checkpoint.with_setup(setup), report.of_teacher)
-            transfer = make_transfer_set(examples, setup.chosen, teachers, decision, checkpoint.seed)
-            setup = Distillation(setup.chosen.data, transfer, checkpoint.seed).run(sizes, report.of_student)
-            checkpoint = replace(checkpoint, rounds={})
+        if sizes and not setup.is_of_student:  # So it is the teacher's. Train that, and let it teach.
+            teacher, report = setup, TeachingReport(map_callback)
+            networks = self._train(teacher, checkpoint.with_setup(teacher), report.of_teacher)
+            transfer = make_transfer_set(examples, teacher.chosen, networks, decision, checkpoint.seed)
+            setup = Distillation(teacher.chosen.data, transfer, checkpoint.seed).run(sizes, report.of_student)
+            checkpoint = replace(checkpoint, rounds={})  # Any rounds that it held were the teacher's.
 
         # 4. Rounds train all folds' networks.
         networks = self._train(setup, checkpoint.with_setup(setup), callback)
@@ -194,7 +196,7 @@ class Classifier(Predictor, abc.ABC):
 
     @default_torch_state()
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
-        """The `Trainer` that `fit` would drive, for tests and benchmarks that take its rounds by hand."""
+        """The first `Trainer` that `fit` would drive, for tests and benchmarks that take rounds by hand."""
         self.check_settings()
         new = Checkpoint(draw_seed(self.random_state))
         setup = self._set_up(self._make_folds(self._encode(X, y, sample_weight, None, new), new), new.seed)
@@ -276,6 +278,8 @@ class Classifier(Predictor, abc.ABC):
             "optimizer": describe(self.optimizer),
             "optimizer_options": describe(self.make_optimizer()),
         }
+        if self.max_parameters:  # The costs' matrix counts against the budget.
+            settings["having costs"] = self.costs is not None
         return {
             name: str(np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value)
             for name, value in settings.items()
@@ -361,7 +365,7 @@ class Classifier(Predictor, abc.ABC):
         folds, names = setup.chosen.folds, list(map(str, self.classes_))
         trainer = self._make_trainer(folds, setup.start, checkpoint.seed)
         self.structure_["map"] = setup.chosen.maps[0].NAME
-        if setup.distillation:
+        if setup.is_of_student:
             self.structure_ |= {"map": "linear", "n_features": folds.x.shape[-1]}
         budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
         schedule = Schedule(budget, self.check_every, self.patience, self.keep == "best", checkpoint.seed)
@@ -372,7 +376,7 @@ class Classifier(Predictor, abc.ABC):
     def _validate(
         self, examples: TrainingData, setup: Setup, networks: list[Network], decision: Decision, seed: int
     ) -> Chain:
-        """Join fold 0's links into the chain, and rest its promises on the other folds' predictions."""
+        """Join fold 0's map and network into the chain, and calibrate it on the other folds' predictions."""
         chosen, budget = setup.chosen, self.max_parameters
         roles = chosen.data.roles if self.encoder_.roles() else None
         room = budget and budget - count_numbers(chosen.maps[0], networks[0], decision)
@@ -384,7 +388,7 @@ class Classifier(Predictor, abc.ABC):
             self.validation_ = record(chain, unseen, fresh=False)
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
-        self.drift_reference_ = fit_drift_reference(examples, chain.watched)
+        self.drift_reference_ = fit_drift_reference(examples, chain.for_drift)
         self.distillation_ = setup.distillation and setup.distillation | {"parameters": count_numbers(chain)}
         return chain
 

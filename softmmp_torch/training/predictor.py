@@ -144,7 +144,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 label = torch.where(reason > 0, label, sets.byte().argmax(1))
                 confidence = chain.confidences(answer).gather(1, label[:, None])[:, 0]
             if monitor:
-                monitor.update(chain.watched(x), familiarity)
+                monitor.update(chain.for_drift(x), familiarity)
             return [probabilities, confidence, reason, culprit, label, label if sets is None else sets]
 
         probabilities, confidence, reason, culprit, label, kept = self._answer(X, judge)
@@ -210,7 +210,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
             offsets, _ = tune_offsets(accuracy, chain.decision(scores), before, data.weights, 0)
             chain.decision = chain.decision.replace(offsets=offsets)
         model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
-        model.drift_reference_ = fit_drift_reference(data, chain.watched)
+        model.drift_reference_ = fit_drift_reference(data, chain.for_drift)
         return model
 
     @default_torch_state()

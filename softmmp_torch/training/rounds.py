@@ -132,7 +132,7 @@ def train(
     spent = history.new_zeros(1, len(SPENT))
     if resume:
         rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
-        resume = rates | dict(resume)  # They are constants, which a checkpoint need not hold.
+        resume = rates | dict(resume)  # They are constants, and an older checkpoint may lack some.
         state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
         done, history = int(resume["iteration"]), resume["history"][:-1]
         spent = resume["spent"].cpu()

@@ -43,10 +43,10 @@ class TransferSet:
     of_teacher: dict[str, Any]
     """The name of the teacher's map, and its validation error."""
 
-    def like_samples(self, folds: Folds, generator: torch.Generator) -> Tensor:
-        """`[folds, copies, samples]`: for each sample, made-up rows that the teacher gives its label.
+    def places_by_label(self, folds: Folds, generator: torch.Generator) -> Tensor:
+        """`[folds, copies, samples]`: for each sample, the places in `x` of made-up rows with its label.
 
-        The place is -1 where it gives that label to none.
+        The place is -1 where the teacher gives that label to none.
         """
         copies, places = max(1, min(MADE_UP_PER_REAL, self.n_made_up // len(folds.labels))), []
         for labels in self.targets[:, : self.n_made_up].argmax(2):

@@ -36,23 +36,23 @@ MIN_AXES, SAMPLES_PER_AXIS = 16, 8
 class Unseen:
     """The scores and the measures of samples that their model never trained on. All on the CPU."""
 
-    data: TrainingData
+    examples: TrainingData
     places: Tensor
-    """The samples' positions in `data`."""
+    """The samples' positions in `examples`."""
     scores: Tensor
     measures: Tensor
 
     @property
     def labels(self) -> Tensor:
-        return self.data.labels.cpu()[self.places]
+        return self.examples.labels.cpu()[self.places]
 
     @property
     def weights(self) -> Tensor:
-        return self.data.weights.cpu()[self.places]
+        return self.examples.weights.cpu()[self.places]
 
 
 def assemble(
-    data: TrainingData,
+    examples: TrainingData,
     fitted: FoldMaps,
     networks: Sequence[Network],
     roles: Tensor | None,
@@ -65,15 +65,15 @@ def assemble(
     would be a little tighter than any fold's, and where distances hardly vary, that would make every fresh
     sample look strange on the folds' scale. With `room`, a geometry has at most so many numbers, and no rows.
     """
-    x, folds, maps, labels = data.features[0], fitted.folds, fitted.maps, data.labels
+    x, folds, maps, labels = examples.features[0], fitted.folds, fitted.maps, examples.labels
     order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
     if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
-        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, data.units)
+        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, examples.units)
     axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
     size = GeometrySize(axes, min(EXEMPLARS, int((parts != 1).sum())))
     size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
 
-    firsts = torch.from_numpy(np.unique(data.units.cpu(), return_index=True)[1])
+    firsts = torch.from_numpy(np.unique(examples.units.cpu(), return_index=True)[1])
     shipped = int(parts.cpu()[firsts].relu().bincount(minlength=2)[1:].argmax()) + 1
 
     def geometry(fold: int) -> Geometry:
@@ -85,29 +85,29 @@ def assemble(
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
     if folds.n_folds == 1:
         unseen = (parts == shipped) | (parts != shipped).all()
-        measures = _measure(chain.geometry, data, unseen, labels[unseen])
-        chain.familiarity = fit_familiarity(measures[resample(data.weights[unseen])])
+        measures = _measure(chain.geometry, examples, unseen, labels[unseen])
+        chain.familiarity = fit_familiarity(measures[resample(examples.weights[unseen])])
         return chain.cpu(), None
 
-    scores, measured = held_out_scores(data, fitted, networks), []
+    scores, measured = held_out_scores(examples, fitted, networks), []
     by_fold = scores.argmax(1).split(parts[folds.held_out].bincount()[1:].tolist())
     for fold, classes in enumerate(by_fold, start=1):
         own = chain.geometry if fold == shipped else geometry(fold)
-        measured.append(_measure(own, data, parts == fold, classes.to(x.device)))
+        measured.append(_measure(own, examples, parts == fold, classes.to(x.device)))
     measures = torch.cat(measured).cpu()
     held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
     once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
     measures[:, :4] = _as_in_fold(shipped - 1, measures[:, :4], held_by, once)
-    return chain.cpu(), Unseen(data, places, scores, measures)
+    return chain.cpu(), Unseen(examples, places, scores, measures)
 
 
-def held_out_scores(data: TrainingData, fitted: FoldMaps, networks: Sequence[Network]) -> Tensor:
+def held_out_scores(examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network]) -> Tensor:
     """On the CPU, fold after fold: each held-out sample's scores by the model that never saw it."""
     scores = []
     for fold, each in list(enumerate(fitted.maps))[1:]:
         z = fitted.folds.x[fold, 0, rows := fitted.folds.held_out_by == fold]
-        if data.left_out is not None:
-            z = torch.cat([each.transform(each.scaling.in_blocks(x)) for x in _fresh_blocks(data, rows)])
+        if examples.left_out is not None:
+            z = torch.cat([each.transform(each.scaling.in_blocks(x)) for x in _fresh_blocks(examples, rows)])
         scores.append(networks[fold](z))
     return torch.cat(scores).cpu()
 
@@ -135,13 +135,13 @@ def _fold_means(values: Tensor, folds: Tensor, count: int) -> Tensor:
     return values.mean(0) + (between / (between + within / sizes) * means).nan_to_num(0)
 
 
-def _fresh_blocks(data: TrainingData, chosen: Tensor) -> Iterator[Tensor]:
-    return (data.as_fresh[rows] for rows in chosen.nonzero()[:, 0].split(BLOCK_ROWS))
+def _fresh_blocks(examples: TrainingData, chosen: Tensor) -> Iterator[Tensor]:
+    return (examples.as_fresh[rows] for rows in chosen.nonzero()[:, 0].split(BLOCK_ROWS))
 
 
-def _measure(geometry: Geometry, data: TrainingData, chosen: Tensor, classes: Tensor) -> Tensor:
-    placed = copy.deepcopy(geometry).double() if data.as_fresh[:1].dtype == torch.float64 else geometry
-    return torch.cat(list(map(placed, _fresh_blocks(data, chosen), classes.split(BLOCK_ROWS)))).float()
+def _measure(geometry: Geometry, examples: TrainingData, chosen: Tensor, classes: Tensor) -> Tensor:
+    placed = copy.deepcopy(geometry).double() if examples.as_fresh[:1].dtype == torch.float64 else geometry
+    return torch.cat(list(map(placed, _fresh_blocks(examples, chosen), classes.split(BLOCK_ROWS)))).float()
 
 
 def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
@@ -155,7 +155,8 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
     chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])
     if metric == "error":
         return []
-    log_proba, labels, weights = (part.to(unseen.data.labels.device) for part in (log_proba, labels, weights))
+    device = unseen.examples.labels.device
+    log_proba, labels, weights = (part.to(device) for part in (log_proba, labels, weights))
     function = metric if callable(metric) else METRICS[metric]
     offsets, history = tune_offsets(function, log_proba, labels, weights, seed)
     chain.decision = chain.decision.replace(offsets=offsets.cpu())
@@ -163,10 +164,10 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
-    data, labels, weights = unseen.data, unseen.labels, unseen.weights
+    examples, labels, weights = unseen.examples, unseen.labels, unseen.weights
     log_proba = chain.decision(unseen.scores)
     answer = chain.answer(log_proba, unseen.measures)
-    duplicates = data.duplicates.cpu()[unseen.places]
+    duplicates = examples.duplicates.cpu()[unseen.places]
     log_probas = unseen.scores.log_softmax(1), log_proba
     return HeldOut(
         chain.decision.calibration,
@@ -174,10 +175,10 @@ def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
         confidence=answer.confidence,
         wrong=answer.label != labels,
         weights=weights,
-        groups=duplicates if data.groups is None else data.groups.cpu()[unseen.places],
+        groups=duplicates if examples.groups is None else examples.groups.cpu()[unseen.places],
         copies=duplicates.bincount()[duplicates].double(),
         fresh=torch.tensor(fresh),
-        rows=data.rows[unseen.places],
+        rows=examples.rows[unseen.places],
         labels=labels,
         predicted=answer.label,
         probabilities=answer.probabilities.gather(1, torch.stack([labels, answer.label], dim=1)),

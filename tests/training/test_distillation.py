@@ -121,6 +121,8 @@ def test_a_fit_resumes_from_the_teacher_the_teaching_and_the_rounds(quick, blobs
         assert each.distillation_ == model.distillation_
     with pytest.raises(ValueError, match="max_parameters was 600"):
         quick(map="plain").fit(*blobs, resume=checkpoints["rounds"])
+    with pytest.raises(ValueError, match="having costs was False"):  # They would not fit into the budget.
+        quick(costs={0: {1: 5}}, **settings).fit(*blobs, resume=checkpoints["rounds"])
 
 
 def test_images_without_validation_and_with_a_code_of_ones_own(digits):

@@ -12,6 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from softmmp_torch import ECOCClassifier, GradientFeatures, load
 from softmmp_torch.devices import default_torch_state
+from softmmp_torch.softmmp.classifier import SoftMMPClassifier
 from softmmp_torch.training import estimator
 
 EXPECTED_FAILURES = {
@@ -266,3 +267,25 @@ def test_a_setting_changed_after_the_fit_changes_nothing_saved_or_not(blobs):
     model.set_params(decoding="hamming", network="madaline").save("model")
     for each in model, load("model"):
         np.testing.assert_array_equal(each.predict_proba(blobs[0]), before)
+
+
+def test_a_checkpoint_from_the_network_map_refuses_other_features(blobs, monkeypatch):
+    monkeypatch.setattr("softmmp_torch.maps.network.MIN_STEPS", 2)
+    monkeypatch.setattr("softmmp_torch.maps.network.EPOCHS", 0)
+    (x, y), seen = blobs, []
+    model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
+    model.fit(x, y, map_callback=lambda progress: seen.append(progress.checkpoint))
+    without_sketch = {name: tensor for name, tensor in seen[0].items() if name != "data.scaled"}
+    for other, checkpoint in (x[::-1], seen[0]), (x[:, :3], seen[0]), (x[:, :3], without_sketch):
+        with pytest.raises(ValueError, match="data changed"):
+            model.fit(other, y, resume=checkpoint)
+    assert model.fit(x * (1 + 1e-7), y, resume=seen[0]).n_iter_ == 0
+
+
+def test_a_resumed_fit_compares_its_settings_by_value(blobs):
+    settings, seen = {"map": "plain", "max_iter": 0, "validation_fraction": 0.5}, []
+    SoftMMPClassifier(damping=0.0, class_weight={0: 2.0, 1: 1}, **settings).fit(*blobs, callback=seen.append)
+    model = SoftMMPClassifier(damping=0, class_weight={1: 1, 0: 2}, **settings)
+    model.fit(*blobs, resume=seen[0].checkpoint)
+    with pytest.raises(ValueError, match="class_weight was"):
+        model.set_params(class_weight={0: 1, 1: 2}).fit(*blobs, resume=seen[0].checkpoint)
