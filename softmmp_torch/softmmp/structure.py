@@ -18,8 +18,6 @@ from softmmp_torch.softmmp.start import ClassSamples, Mixtures
 from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
-ABANDON_RATIO = 2.0
-"""A search ends that is still this many times worse than another with several components."""
 VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
 SAMPLES_PER_COMPONENT = 8
@@ -87,8 +85,8 @@ class StructureSearch:
     def score(self) -> float:
         return min(score for score, _ in self.trials.values())
 
-    def add_components(self, rival: float) -> None:
-        """Try more components, until that stops helping or cannot catch up with `rival`."""
+    def add_components(self) -> None:
+        """Try more components, until that stops helping."""
         kinds, simple = [self.request.covariance == "full"], self.candidate.maps[0].SEPARATES_CLASSES
         if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES and not simple:
             kinds.append(True)
@@ -97,7 +95,7 @@ class StructureSearch:
             counts = FULL_COUNTS if full else (2,) if simple else DIAGONAL_COUNTS
             for count in counts if self.request.n_components == "auto" else ():
                 score = self._try(self._affordable(full).clamp(max=count), full)
-                if score > last * (1 - TIE_TOLERANCE) or score > ABANDON_RATIO * rival:
+                if score > last * (1 - TIE_TOLERANCE):
                     break
                 last = score
 
@@ -157,7 +155,7 @@ def find_finalists(
     score = attrgetter("score")
     semifinalists = contenders(searches, score, gain_by_components)
     for search in semifinalists:
-        search.add_components(rival=min(map(score, semifinalists)))
+        search.add_components()
     return contenders(semifinalists, score, lambda a, b: gain_by_training(a.candidate, b.candidate))
 
 

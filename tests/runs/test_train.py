@@ -1,11 +1,13 @@
 import errno
 import json
+import os
 import signal
 import struct
 import subprocess
 import sys
 import time
 from importlib import resources
+from multiprocessing.context import ForkProcess
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +179,16 @@ def test_no_run_is_overwritten(softmmp, table, monkeypatch):
     assert len({folders.claim(None, "run") for _ in range(3)}) == 3
 
 
+def run_in_child(command, anew):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    with Path("errors.txt").open("w") as sys.stderr:
+        if anew:
+            os.dup2(sys.stderr.fileno(), 2)
+            os.execv(sys.executable, [sys.executable, "-m", "softmmp_torch", *command])
+        status = main(command)
+    os._exit(status)
+
+
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, table):
     arguments = (
@@ -193,20 +205,18 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
     softmmp("train", *arguments, "--out", "whole")
     log, command = Path("broken/train.log"), ["train", *arguments, "--out", "broken"]
     for stop, iteration in (signal.SIGINT, 15), (signal.SIGTERM, 40), (signal.SIGKILL, 70):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "softmmp_torch", *command],
-            stderr=subprocess.PIPE,
-            text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
-        )
-        while process.poll() is None and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
+        # A fork spares seconds of imports. But one part of the run must come from a process of its own.
+        process = ForkProcess(target=run_in_child, args=(command, stop == signal.SIGTERM))
+        process.start()
+        while process.is_alive() and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
             time.sleep(0.005)
-        process.send_signal(signal.SIGSTOP)
+        os.kill(process.pid, signal.SIGSTOP)
         assert "still going" in softmmp("train", "--resume", "broken")[2]
-        process.send_signal(signal.SIGCONT)
-        process.send_signal(stop)
-        errors = process.communicate()[1]
-        assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
+        os.kill(process.pid, signal.SIGCONT)
+        os.kill(process.pid, stop)
+        process.join()
+        errors = Path("errors.txt").read_text()
+        assert process.exitcode == (-stop if stop == signal.SIGKILL else 128 + stop)
         assert stop == signal.SIGKILL or errors.endswith("softmmp train --resume broken\n")
         command = ["train", "--resume", "broken"]
 
