@@ -98,10 +98,13 @@ def test_images_of_any_small_size(digits):
 
 def test_a_version_1_model_exports_and_a_graph_that_disagrees_is_not_written(blobs, monkeypatch):
     model = load(Path(__file__).parents[1] / "stored" / "v1-softmmp.safetensors")
+    programs, trace = [], export._trace
+    monkeypatch.setattr(export, "_trace", lambda *own: programs.append(trace(*own)) or programs[0])
     model.export("model.onnx")
     x = blobs[0][:, : model.n_features_in_]
     assert_agrees(model, x, x)
-    monkeypatch.setattr(export, "TOLERANCE", -1)
+    model.chain_.decision.biases[0] += 0.1
+    monkeypatch.setattr(export, "_trace", lambda *_: programs[0])  # Tracing takes seconds.
     with pytest.raises(ValueError, match="was not written"):
         model.export("other.onnx")
     assert not Path("other.onnx").exists()
