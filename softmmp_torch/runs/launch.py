@@ -65,15 +65,15 @@ def compose(overrides: Sequence[str]) -> Config:
 
 def launch(request: Request, out: Path | None, multirun: bool) -> None:
     with _application(request) as hydra:
-        own = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra
+        own = _hydras_settings(hydra, request)
         if multirun or own.mode == RunMode.MULTIRUN:
             folder = folders.claim(_chosen(out, own.sweep.dir, "hydra.sweep.dir", request), "sweep")
             with replacing(folder / folders.SWEEP_NAME, "w") as file:
                 yaml.safe_dump(asdict(request), file, allow_unicode=True)
-            _sweep(hydra, request, folder, resuming=False)
+            _sweep(hydra, request, own, folder, resuming=False)
         else:
-            run_dir = _compose(hydra, request, request.overrides).hydra.run.dir
-            _run_once(hydra, request, _chosen(out, run_dir, "hydra.run.dir", request))
+            _refuse_sweeps(request.overrides)
+            _run_once(hydra, request, _chosen(out, own.run.dir, "hydra.run.dir", request))
 
 
 def resume_sweep(folder: Path) -> None:
@@ -83,14 +83,14 @@ def resume_sweep(folder: Path) -> None:
     except (yaml.YAMLError, TypeError):
         raise ValueError(f"{folder / folders.SWEEP_NAME} does not describe a sweep.") from None
     with _application(request) as hydra:
-        _sweep(hydra, request, folder, resuming=True)
+        _sweep(hydra, request, _hydras_settings(hydra, request), folder, resuming=True)
 
 
 def show(request: Request, part: str, multirun: bool) -> None:
     """Print what each job would use. `part` is "job", "hydra" or "all"."""
     with _application(request) as hydra:
-        own, jobs = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra, [request.overrides]
-        if (multirun or own.mode == RunMode.MULTIRUN) and not (jobs := _jobs(hydra, request)):
+        own, jobs = _hydras_settings(hydra, request), [request.overrides]
+        if (multirun or own.mode == RunMode.MULTIRUN) and not (jobs := _jobs(hydra, request, own)):
             raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
         documents = []
         for overrides in jobs:
@@ -110,10 +110,9 @@ def inform(request: Request, topic: str) -> None:
         hydra.show_info(topic, request.config_name, request.overrides)
 
 
-def _jobs(hydra: Hydra, request: Request) -> list[list[str]]:
+def _jobs(hydra: Hydra, request: Request, own: DictConfig) -> list[list[str]]:
     """The overrides of each job of a grid; or none, if some values are drawn from a range."""
-    sweeper = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra.sweeper
-    swept = [f"{name}={values}" for name, values in (sweeper.get("params") or {}).items()]
+    swept = [f"{name}={values}" for name, values in (own.sweeper.get("params") or {}).items()]
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
     if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
         return []
@@ -138,11 +137,10 @@ def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
         hydra.run(request.config_name, job, request.overrides + stay)
 
 
-def _sweep(hydra: Hydra, request: Request, folder: Path, resuming: bool) -> None:
+def _sweep(hydra: Hydra, request: Request, own: DictConfig, folder: Path, resuming: bool) -> None:
     with folders.locked(folder), without_repeats():
         try:
-            sweeper = _compose(hydra, request, request.overrides, RunMode.MULTIRUN).hydra.sweeper
-            count = len(_jobs(hydra, request)) if sweeper._target_.endswith("BasicSweeper") else None
+            count = len(_jobs(hydra, request, own)) if own.sweeper._target_.endswith("BasicSweeper") else None
             job = partial(_sweep_job, request, folder.absolute(), resuming, count)
             hydra.multirun(request.config_name, job, [*request.overrides, _folder("sweep", folder)])
             # A sweeper that draws its values may not have come back to the job that was interrupted.
@@ -189,14 +187,24 @@ def _folder(kind: str, path: Path) -> str:
     return f"hydra.{kind}.dir=" + QuotedString(str(path).replace("${", r"\${"), Quote.single).with_quotes()
 
 
-def _compose(hydra: Hydra, request: Request, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-    if mode == RunMode.RUN:
-        for override in OverridesParser.create().parse_overrides(overrides):
-            if override.is_sweep_override():
-                raise ValueError(f"{override.input_line} names several values. To sweep over them, add -m.")
-    composed = hydra.compose_config(request.config_name, overrides, mode)
+def _hydras_settings(hydra: Hydra, request: Request) -> DictConfig:
+    """The `hydra` part of the config, which says whether this is a sweep. Composing is slow, so keep it."""
+    composed = hydra.compose_config(request.config_name, request.overrides, RunMode.MULTIRUN)
+    HydraConfig.instance().set_config(composed)
+    return composed.hydra
+
+
+def _compose(hydra: Hydra, request: Request, overrides: list[str]) -> DictConfig:
+    _refuse_sweeps(overrides)
+    composed = hydra.compose_config(request.config_name, overrides, RunMode.RUN)
     HydraConfig.instance().set_config(composed)
     return composed
+
+
+def _refuse_sweeps(overrides: list[str]) -> None:
+    for override in OverridesParser.create().parse_overrides(overrides):
+        if override.is_sweep_override():
+            raise ValueError(f"{override.input_line} names several values. To sweep over them, add -m.")
 
 
 def _plain(composed: DictConfig, request: Request) -> Config:

@@ -48,6 +48,7 @@ def test_predictions_match_columns_by_name_and_keep_the_labels(model, frame, sof
     np.testing.assert_allclose([float(row["top2_probability"]) for row in got], second, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_refitted_model_forgets_its_first_training_file(frame, table, softmmp):
     softmmp("train", "--data", table, "--out", "run", "max_iter=0")
     x = frame[list("dcba")]
@@ -143,6 +144,7 @@ def test_labels_survive_an_ascii_locale_and_cannot_steer_the_terminal(table, sof
     assert ",é,".encode() in ascii_only.buffer.getvalue()
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_model_from_the_command_line_matches_a_frames_columns_by_name(frame, table, softmmp):
     softmmp("train", "--data", table, "--out", "run", "max_iter=0")
     model = load("run")
@@ -177,6 +179,7 @@ def test_an_image_model_says_that_it_needs_images(quick, digits, table, softmmp)
         model.predict(np.ones((44, 40, 3)))
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_rate_below_what_validation_can_measure_is_warned_of(table, softmmp):
     softmmp("train", "--data", table, "--out", "run", "max_iter=0")
     assert "too few" in softmmp("predict", "run", table, "--max-error", "0.001")[2]

@@ -42,6 +42,7 @@ def frame(blobs):
 @pytest.mark.parametrize(
     ("name", "label"), [("titanic.csv", "survived"), ("german.csv", "20"), ("horse-colic.csv", "27")]
 )
+@pytest.mark.usefixtures("no_pictures")
 def test_a_real_file_and_its_frame_get_the_same_labels(name, label, softmmp):
     status, _, errors = softmmp("train", "--data", TABLES / name, "--label", label, *QUICK)
     assert status == 0
