@@ -23,8 +23,16 @@ OPENERS: dict[str, Any] = {
     ".xz": lzma.open,
     ".zst": lambda path, _: io.BufferedReader(pa.input_stream(path, "zstd")),
 }
-BAD_ARCHIVE = EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError
-DAMAGE = *BAD_ARCHIVE, KeyError, SyntaxError, csv.Error, pa.ArrowException
+DAMAGE = (
+    EOFError,
+    KeyError,
+    SyntaxError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    csv.Error,
+    pa.ArrowException,
+)
 """What the libraries raise for a damaged file."""
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from softmmp_torch.data.grid import Row, filled
@@ -196,7 +196,9 @@ def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
         if not (others := [p for p in range(head.width) if p not in positions]) or trained.label_name:
             raise ValueError(f"there is no label column {trained.label_name or ''!r}. Name it with --label")
         label = _guess_label(head, others)
-    return Layout(positions, names, head.width, label, trained.label_name)
+    return replace(
+        trained, positions=positions, names=names, width=head.width, label_position=label, unused=()
+    )
 
 
 def _guess_label(head: TableStart, columns: Sequence[int]) -> int:

@@ -13,14 +13,24 @@ from softmmp_torch.checks import listed
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.features.images.pretrained import in_eight_bits
 
-FORMATS = "PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF", "JPEG2000"
-SUFFIXES = {suffix: name for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-"""The format of each suffix, as far as this build of Pillow reads it."""
+FORMATS = [
+    name
+    for name in ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF", "JPEG2000")
+    if name in Image.registered_extensions().values()
+]
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 MAX_PIXELS = 64_000_000
 SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
-TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
-TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
-"""What sets an image upright, by its EXIF orientation. From 5 on, its sides change places."""
+TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+"""What sets an image upright, by its EXIF orientation."""
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +54,7 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
     """One image, upright: grey levels `[height, width]`, or bytes `[height, width, 3]`."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
-        with path.open("rb") as file, Image.open(file, formats=sorted(set(SUFFIXES.values()))) as image:
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             pixels = (_to_colour if in_colour else _to_grey)(_upright(image))

@@ -202,8 +202,8 @@ class StudentPerceptrons(StudentNetwork):
         folds, bits, features = len(z), self.code.shape[1], z.shape[2]
         # Hamming's decoder has no gradient. It agrees with Eq. 2 wherever the bits are sure.
         self.decoding = "euclidean" if decoding == "hamming" else decoding
-        self.unit = float(z[0].square().mean().sqrt().clamp(min=1e-12)) * features**0.5 / 10
-        weights = torch.randn(bits * hidden, features, generator=generator) / 10
+        self.unit = float(z[0].square().mean().sqrt().clamp(min=1e-12)) * features**0.5 / SAMPLE_NORM
+        weights = torch.randn(bits * hidden, features, generator=generator) / SAMPLE_NORM
         out_weights = torch.randn(bits, 1, hidden, generator=generator) / hidden
         self.weights = nn.Parameter(weights.to(z).repeat(folds, 1, 1))
         self.biases = nn.Parameter(z.new_zeros(folds, bits * hidden, 1))

@@ -69,8 +69,10 @@ def print_report(report: dict[str, Any]) -> None:
     print()
     if "accepted" in report:
         print_selection(report["accepted"])
-    by_class = (each.values() for each in report["per_class"])
-    rows = ([*counts, percent(recall), percent(precision)] for *counts, recall, precision in by_class)
+    rows = (
+        [c["label"], c["samples"], c["errors"], percent(c["recall"]), percent(c["precision"])]
+        for c in report["per_class"]
+    )
     print_table(["class", "samples", "errors", "recall", "precision"], rows)
     print()
     classes, confusion = report["classes"], report["confusion"]

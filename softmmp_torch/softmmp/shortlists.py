@@ -70,8 +70,7 @@ class Shortlists:
     def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
         self.frames, self.x, self.length = frames, x, length
         classes = slice(int(labels.max()) + 1)
-        densities = fold_densities(frames[classes], start.coefficients[classes], x[:1])
-        scores = torch.addcmul(start.scalars[classes, 0, :1], start.scalars[classes, 0, 1:2], densities[:, 0])
+        scores = AllPairs(frames[classes], x[:1]).scores(start[classes])[:, 0]
         # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
         first, second, _ = top_two(scores.scatter_(0, labels[None], -torch.inf))
         nearness = scores.sub_((first + second) / 2).scatter_(0, labels[None], torch.inf)

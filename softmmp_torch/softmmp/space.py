@@ -5,8 +5,9 @@ pulls towards it. Its layout is [log κ, log β, h₁, h₂, logits, means, log-
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ class Candidates:
     means: Tensor
     log_variances: Tensor
     floor: float
+
+    def __getitem__(self, problems: slice) -> "Candidates":
+        names = (each.name for each in fields(self) if each.name != "floor")
+        parts: dict[str, Any] = {name: getattr(self, name)[problems] for name in names}
+        return replace(self, **parts)
 
     def scores(self, log_densities: Tensor) -> Tensor:
         """log κ + β·log p."""

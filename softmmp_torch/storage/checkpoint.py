@@ -140,7 +140,7 @@ class Checkpoint:
         scaling, centres = data.scalings[0], self.network_map.get("learner.network.centres")
         if centres is not None and centres.shape[-1] != scaling.n_outputs:  # Version 3 kept no sketch.
             raise ValueError(DATA_CHANGED)
-        return self.check_and_record(sketches={"scaled": _sketch(data, scaling)})
+        return self.check_and_record(sketches={"scaled": data.cached(_sketch, scaling)})
 
     def restore(self, data: MapData) -> Setup | None:
         """The saved set-up, if there is one, on the device of `data`."""
@@ -163,7 +163,7 @@ class Checkpoint:
         tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
         for fold, each in enumerate(chosen.maps):
             tensors |= each.state_dict(prefix=f"maps.{fold}.")
-        sketches = {"features": _sketch(chosen.data, first.scaling)}
+        sketches = {"features": chosen.data.cached(_sketch, first.scaling)}
         return replace(self.check_and_record(sketches=sketches), network_map={}, setup=tensors)
 
     def with_rounds(self, rounds: Tensors) -> Self:

@@ -19,8 +19,16 @@ from softmmp_torch.storage.archive import read_archive, write_archive
 from softmmp_torch.storage.old_chains import restore_chain
 
 MODEL_NAME = "model.safetensors"
-OF_TRAINING = "n_iter_", "best_iteration_", "history_", "metric_history_", "distillation_"
-PLAIN_ATTRIBUTES = "n_features_in_", "structure_", "read_options_", *OF_TRAINING
+PLAIN_ATTRIBUTES = (
+    "n_features_in_",
+    "structure_",
+    "n_iter_",
+    "best_iteration_",
+    "history_",
+    "metric_history_",
+    "read_options_",
+    "distillation_",
+)
 
 
 def save_model(model: Any, path: Path) -> None:

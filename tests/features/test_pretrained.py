@@ -86,7 +86,6 @@ def test_from_a_folder_to_predictions_with_each_image_embedded_once(photos, hub,
     assert "not those that this model was trained on" in softmmp("predict", "sweep/0_seed=0", "photos")[2]
 
 
-@pytest.mark.parametrize("quick", ["softmmp"], indirect=True)  # test_export.py has ECOC behind an encoder.
 def test_the_backbone_is_exported_with_the_model(photos, quick):
     pytest.importorskip("onnxruntime")
     model = quick(features=PretrainedFeatures(small_backbone()), map="plain").fit(*photos)

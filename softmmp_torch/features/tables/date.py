@@ -169,8 +169,11 @@ class Date(ColumnKind):
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        cycles = [suffix.split("_")[1] for column in columns for suffix in column.suffixes]
-        periods = torch.tensor([PERIODS.get(name, 0) for name in cycles], dtype=torch.float64, device="cpu")
+        days: list[float] = []
+        for column in columns:
+            days += [PERIODS[cycle] for cycle in column.cycles for _ in ("sin", "cos")]
+            days += [0.0] if column.marks_missing else []
+        periods = torch.tensor(days, dtype=torch.float64, device="cpu")
         return Circles(sources=sources, periods=periods, turns=places % 2 / 4)
 
     def invert(self, features: Tensor) -> Tensor:
