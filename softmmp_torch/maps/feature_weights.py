@@ -37,6 +37,10 @@ MIN_LANDMARKS, LANDMARKS_PER_CLASS = 700, 12
 LANDMARK_GAIN = 0.02
 """If those lower the pilot's leave-one-out error rate by this much, the most landmarks are taken."""
 PILOT_LANDMARKS = 200
+WIDE_COLUMNS = 100
+"""A table of more columns than this gets one member only, unless they differ in relevance."""
+MAX_WEIGHT_SIMILARITY = 0.8
+"""Feature weights that are this like the first member's would only repeat it."""
 GRADIENT_SAMPLES, GRADIENT_OUTPUTS = 400, 6
 EQUAL_SHARES_PRIOR = 120.0
 """The pull towards equal shares for the members, in typical squared errors."""
@@ -129,8 +133,8 @@ class EnsembleBuilder:
         self.members.append((scales, solution))
         return solution.penalty
 
-    def update_feature_weights(self) -> None:
-        """Take them from the last member's mean squared gradient."""
+    def update_feature_weights(self) -> float:
+        """Take them from the last member's mean squared gradient. Returns their similarity to its own."""
         scales, solution = self.members[-1]
         x, landmarks = self.x[0, :GRADIENT_SAMPLES] * scales, self.landmarks * scales
         coefficients = solution.coefficients
@@ -148,6 +152,8 @@ class EnsembleBuilder:
         gradients = squares.sqrt() * scales
         # The first member has no ranks, which then start out as their columns do.
         self.feature_weights = gradients[self.sources] if len(self.members) == 1 else gradients
+        before = scales.square() * self.variances
+        return float((before @ squares).square() / (before @ squares.square()).clamp(min=1e-30))
 
     def ensemble(self, shares: list[float]) -> KernelRidgeEnsemble:
         """The weighted mean of the members, without those of no share."""
@@ -181,7 +187,7 @@ def fit_ensembles(data: MapData) -> Ensembles:
     for fold, own in enumerate(rows):
         scaled = data.scaled(fold, own, augmentations)
         builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.own_units(scaled.shape[2])))
-    _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS)
+    _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS)
 
     by_fold = []
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
@@ -207,19 +213,22 @@ def fit_ensembles(data: MapData) -> Ensembles:
     return Ensembles(models, distributed.broadcast(combined.half()))
 
 
-def _fit_members(builders: list[EnsembleBuilder], most: int) -> None:
-    """The first fold chooses the penalties and the count of landmarks for all."""
+def _fit_members(builders: list[EnsembleBuilder], most: int, wide: bool) -> None:
+    """The first fold chooses the penalties, and whether further members are worth their cost."""
     leader, *others = builders
     penalties: tuple[float, ...] = PENALTIES
     for member in range(most):
-        for builder in builders if member else ():
-            builder.update_feature_weights()
+        similarity = distributed.broadcast(leader.update_feature_weights()) if member else 0
+        if wide and member == 1 and similarity > MAX_WEIGHT_SIMILARITY:
+            return
         chosen = distributed.broadcast(leader.fit_next(penalties))
         if not member and distributed.broadcast(leader.wants_more_landmarks()):
             for builder in builders:
                 builder.landmarks, builder.members = builder.candidates, []
             chosen = distributed.broadcast(leader.fit_next(penalties))
         for builder in others:
+            if member:
+                builder.update_feature_weights()
             builder.fit_next((chosen,))
         penalties = PENALTIES[max(0, PENALTIES.index(chosen) - 1) :]
 
