@@ -142,12 +142,17 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
         ("v3-ecoc", 0.153),
         ("v3-network", 0),
         ("v3-stream", 0),
+        ("v4-softmmp", 0.219),
+        ("v4-ecoc", 0),
+        ("v4-small", 0.289),
+        ("v4-teacher", 0.203),
+        ("v4-stream", 0),
     ],
 )
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, softmmp, monkeypatch):
     """The errors are those with which that release finished these runs."""
-    for name in "orders", "ledger", "points":
+    for name in "orders", "ledger", "points", "members", "transfers":
         runpy.run_path(str(STORED / "tables.py"))[name]().to_csv(f"{name}.csv", index=False)
     rows = (
         ",".join([str(i), *(f"{v:.4f}" for v in blobs[0][i]), ["1", "2", "10"][blobs[1][i]]])
@@ -160,7 +165,7 @@ def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, so
         patch.setattr(monitor, "write_checkpoint", interrupted(monitor.write_checkpoint))
         assert softmmp("train", "--resume", "run")[0] == 130
     status, _, errors = softmmp("train", "--resume", "run")
-    place = "the network map at step 150" if run in ("v3-network", "v3-stream") else "at iteration 2"
+    place = "the network map at step" if run.endswith(("network", "stream")) else "at iteration 2"
     assert (status, f"Resuming {place}" in errors) == (0, True), errors
     assert load("run").history_[-1]["error/train"] == pytest.approx(train_error, abs=0.03)
 

@@ -1,4 +1,4 @@
-"""The generated tables that the stored runs and models of versions 2 and 3 were trained on."""
+"""The generated tables that the stored runs and models of versions 2 to 4 were trained on."""
 
 import numpy as np
 import pandas as pd
@@ -52,3 +52,27 @@ def reviews(rows=60):
 def points(rows=1200):
     x = np.random.default_rng(3).normal(size=(rows, 2)).round(3)
     return pd.DataFrame(x, columns=["a", "b"]).assign(kind=np.where(x.prod(1) > 0, "same", "other"))
+
+
+def members(rows=160):
+    """With rare names among few and among many categories, and a class of one row."""
+    rng = np.random.default_rng(4)
+    y = np.where(np.arange(rows) == 7, 2, np.arange(rows) % 2)
+    teams = np.char.add("team", (rng.integers(0, 2, rows) * 2 + y).astype(str))
+    people = np.char.add("person", (np.arange(rows) // 2).astype(str))
+    return pd.DataFrame(
+        {
+            "size": np.where(rng.random(rows) < 0.03, np.nan, (rng.normal(size=rows) + 2 * y).round(2)),
+            "age": rng.integers(20, 70, rows),
+            "contact": np.where(rng.random(rows) < 0.3, teams, people),
+            "town": [f"town{int(n)}" for n in 14 ** rng.random(rows)],
+            "kind": np.array(["basic", "gold", "founder"])[y],
+        }
+    )
+
+
+def transfers(rows=40):
+    """Texts with accounts' numbers, each of which two texts have."""
+    words = ["rent", "food"]
+    texts = [f"{words[n % 2]} {['to', 'for'][n % 4 // 2]} {77700 + n // 4} paid" for n in range(rows)]
+    return pd.DataFrame({"text": texts, "kind": np.array(words)[np.arange(rows) % 2]})
