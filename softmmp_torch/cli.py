@@ -25,7 +25,7 @@ OVERRIDES = """overrides:
   optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained                experiment=compact|optimizer_study|paper_softmmp|paper_ecoc
   model.map=auto|plain|pooled|mixed|evidence|network
-  model.max_parameters=N    (a small model that holds no training rows)
+  model.max_parameters=N    (a small model, taught by the usual one)
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
   Soft-MMP: model.n_components=N    model.covariance=diagonal|full
   ECOC:     model.n_bits=N    model.hidden=N    model.code=learned|one_per_class|random|hadamard

@@ -110,6 +110,11 @@ def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch
     return make_generator(int(entropy.generate_state(1)[0]), device)
 
 
+def secret_generator(secret: int, purpose: str) -> np.random.Generator:
+    """Like `seeded`, for noise that must not be guessed. A torch generator keeps only 32 bits of its seed."""
+    return np.random.default_rng([secret, *purpose.encode()])
+
+
 def make_generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 

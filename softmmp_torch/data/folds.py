@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.microaggregation import MIN_SUBJECTS, ranks_in_class
 from softmmp_torch.nn.tiling import part_size
 
 ENOUGH_HELD_OUT = 2000
@@ -153,10 +154,11 @@ def effective_size(weights: Tensor) -> int:
 
 
 def stratified_order(labels: Tensor) -> Tensor:
-    """An order in which any first part has the classes in proportion, and some of even the rarest."""
-    by_class, sizes = labels.argsort(stable=True), labels.bincount()
-    turn = torch.arange(len(labels), device=labels.device) - (sizes.cumsum(0) - sizes)[labels[by_class]]
-    progress = (turn - 3).relu() / sizes[labels[by_class]] + 1e-7 * turn.clamp(max=3)
+    """An order in which any first part has the classes in proportion, and ten of even the rarest."""
+    by_class = labels.argsort(stable=True)
+    turn = ranks_in_class(labels)[by_class]
+    later = (turn - MIN_SUBJECTS + 1).relu() / labels.bincount()[labels[by_class]]
+    progress = later + 1e-8 * turn.clamp(max=MIN_SUBJECTS)
     return by_class[progress.argsort(stable=True)]
 
 
@@ -166,7 +168,7 @@ def error_rate(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
 
 def first_part(rows: Tensor, columns: int, classes: int) -> Tensor:
     """Of rows in a `stratified_order`: a part of bounded size, with some of every class."""
-    return rows[: max(part_size(columns), 4 * classes)]
+    return rows[: max(part_size(columns), MIN_SUBJECTS * classes)]
 
 
 def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:

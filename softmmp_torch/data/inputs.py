@@ -1,6 +1,7 @@
 """Turn what users pass to `fit` into checked tensors, within stated limits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ from softmmp_torch.checks import (
 )
 from softmmp_torch.data import leaks
 from softmmp_torch.data.labels import class_number
-from softmmp_torch.features.encoder import Encoder, as_numpy
+from softmmp_torch.features.encoder import Encoder, Role, as_numpy
 from softmmp_torch.features.sparse import SparseFeatures, select
+from softmmp_torch.features.tables.frames import number_groups
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,18 @@ class TrainingData:
     """`[samples, columns]`: each sample's features had the encoder not learned from it, if they differ."""
     sources: list[str] | None = None
     """In a table, the user's column that each feature comes from."""
+    roles: Tensor = field(default_factory=Tensor)
+    """`[columns]`: each feature's `Role`."""
 
     @property
     def as_fresh(self) -> Any:
         """The samples as fresh ones like them would look. Every promise rests on this."""
         return self.features[0] if self.left_out is None else self.left_out
+
+    @cached_property
+    def subjects(self) -> Tensor:
+        """A number shared by the samples of one person or thing. No mean in a model is of a few of those."""
+        return self.duplicates if self.groups is None else self.groups.unique(return_inverse=True)[1]
 
     def sketches(self) -> dict[str, Tensor]:
         """What a resumed fit must find unchanged, besides the features."""
@@ -93,7 +102,9 @@ def read_examples(
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
     features, left_out = encoder.encode_training(X, copies, generator, device)
-    data = replace(_training_data(features, y, sample_weight, groups), sources=encoder.sources())
+    data = _training_data(features, y, sample_weight, groups)
+    roles = data.labels.new_tensor(encoder.roles() or [Role.VALUE] * features.shape[2])
+    data = replace(data, sources=encoder.sources(), roles=roles)
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
     if left_out is not None:
@@ -123,7 +134,7 @@ def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.
 def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
     if features.shape[1] != len(y):
         raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
-    weights, groups = _read_weights(sample_weight, len(y)), leaks.number_groups(as_numpy(groups), len(y))
+    weights, groups = _read_weights(sample_weight, len(y)), number_groups(groups, len(y))
     if len(rows := np.flatnonzero(weights)) < len(y):
         features, y, weights = select(features, torch.from_numpy(rows)), y[rows], weights[rows]
         groups = None if groups is None else groups[rows]

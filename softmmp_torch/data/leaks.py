@@ -9,6 +9,7 @@ from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.features.tables.frames import number_groups
 from softmmp_torch.nn.tiling import part_size
 
 N_NEIGHBOURS = 10
@@ -34,17 +35,6 @@ def find_duplicates(rows: np.ndarray) -> np.ndarray:
 
 def _collisions(numbers: np.ndarray) -> float:
     return float(np.square(np.bincount(numbers) / len(numbers)).sum())
-
-
-def number_groups(groups: Any, samples: int) -> np.ndarray | None:
-    if groups is None:
-        return None
-    if np.shape(groups) != (samples,):
-        raise ValueError(f"groups must name one group for each of the {samples:,} samples.")
-    numbers = pd.factorize(np.asarray(groups))[0]
-    if (numbers < 0).any():
-        raise ValueError(f"groups has {(numbers < 0).sum():,} gaps. Give every sample a group.")
-    return numbers
 
 
 def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:

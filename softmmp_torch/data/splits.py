@@ -13,8 +13,10 @@ from numpy import ndarray
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
 from softmmp_torch.data.folds import hold_out
 from softmmp_torch.data.images import ImageFiles
+from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.leaks import join_units
+from softmmp_torch.data.perturbation import perturb_rare_classes
 from softmmp_torch.data.reading import read_labelled
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.shards import Shards, table_files
@@ -42,12 +44,17 @@ class RunReader:
     def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
         return read_labelled(path, query, shards)
 
-    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
-        return encoder.detect(X)
+    def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
+        return encoder.detect(X, groups)
 
-    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
+        if isinstance(encoder, TableEncoder) and type(encoder).fit is TableEncoder.fit:
+            return self.detect_columns(encoder, X, groups).learn(X, groups)
         encoder.fit(X)  # A subclass's `fit` may return nothing.
         return encoder
+
+    def protect(self, examples: TrainingData, secret: int) -> TrainingData:
+        return perturb_rare_classes(examples, secret)
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         """Which samples are held out. No common row and no large group may be most of them."""

@@ -157,9 +157,9 @@ class Chain(nn.Module):
         return max(threshold, thresholds.lowest_threshold(held_out, self.network.n_classes))
 
     def typical_features(self, count: int, generator: torch.Generator) -> Tensor:
-        """Features near and between training samples, where no answer is 0 or 1 for certain."""
-        exemplars = self.geometry.exemplars
-        first, second = exemplars[torch.randint(len(exemplars), (2, count), generator=generator)]
+        """Features near and between the prototypes, where no answer is 0 or 1 for certain."""
+        prototypes = self.geometry.prototypes
+        first, second = prototypes[torch.randint(len(prototypes), (2, count), generator=generator)]
         between = first.lerp(second, torch.linspace(0, 0.5, count)[:, None])
         return self.geometry.scaling.restore(between @ self.geometry.axes.T + self.geometry.centre)
 

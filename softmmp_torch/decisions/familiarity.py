@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmmp_torch.devices import make_generator
+from softmmp_torch.data.microaggregation import Clusters, count_subjects, microaggregate
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.linalg import class_means, k_means, pooled_covariance, principal_axes
+from softmmp_torch.linalg import pooled_covariance, principal_axes
 from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
@@ -23,9 +23,9 @@ MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
 CLASS_AXES = 16
 """Along this many axes each class has a spread of its own."""
-EXEMPLARS = 2048
-MIN_CENTRE_ROWS = 10
-"""In a small model, no mean is of fewer distinct rows than this."""
+MAX_PROTOTYPES = 1024
+CLUSTER_SIZE = 15
+"""The subjects in a typical cluster, unless that would make too many."""
 MAX_SAMPLES = 20_000
 MAX_SCALED_VALUE = 1e6
 """Values are clipped at this many column widths, only so that their squares stay finite."""
@@ -38,7 +38,7 @@ MAX_CLASS_SAMPLES = 2000
 IMPUTATIONS = 12
 TIED_DISTANCE = 1e-3
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
-"""As shares of the total variance: for the nearest exemplar, the span, and (over the rank) the centre."""
+"""As shares of the total variance: for the nearest prototype, the span, and (over the rank) the centre."""
 CENTRAL_ONSET = 1.5
 """From this many deviations below the usual distance to the centre, nearness to a class stops counting."""
 SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
@@ -61,7 +61,7 @@ class Geometry(FittedModule):
     ignored: Tensor
     """The features that can make no input unfamiliar."""
     imputed: Tensor
-    """The features whose missing values are drawn from similar exemplars."""
+    """The features whose missing values are drawn from the nearest prototypes."""
     unmarked: Tensor
     """The imputed features that have no mark for missing values, so the network gets the draws too."""
     centre: Tensor
@@ -76,8 +76,8 @@ class Geometry(FittedModule):
     class_scales: Tensor
     residual_weight: Tensor
     """The weight of what lies outside the axes in the distance from a class, as in probabilistic PCA."""
-    exemplars: Tensor
-    """`[exemplars, axes]`: some training samples; or in a small model, the centres of their clusters."""
+    prototypes: Tensor
+    """`[prototypes, axes]`: the means of clusters of the training samples, and draws around them."""
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
@@ -92,8 +92,8 @@ class Geometry(FittedModule):
         return torch.cat([rows, rows.new_zeros(1)]) if torch.compiler.is_compiling() else rows
 
     def impute(self, x: Tensor) -> Tensor:
-        """`[samples, draws, columns]`: hot-deck imputation, from the nearest exemplars."""
-        scaling, donors = self.scaling, self.exemplars @ self.axes.T + self.centre
+        """`[samples, draws, columns]`: hot-deck imputation, from the nearest prototypes."""
+        scaling, donors = self.scaling, self.prototypes @ self.axes.T + self.centre
         known = (~x.isnan() & ~self.ignored).to(x.dtype)
         distances = known @ donors.square().T - 2 * (known * scaling.rescale(x)) @ donors.T
         # Whole numbers leave many donors equally near. The first of them wins, however a runtime rounds.
@@ -113,7 +113,7 @@ class Geometry(FittedModule):
     def forward(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, 5]`, given the predicted classes.
 
-        The logs of the squared distances from that class, from the nearest exemplar, from the span
+        The logs of the squared distances from that class, from the nearest prototype, from the span
         of the axes and from the centre; then how far the furthest column is out of its range.
         """
         scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
@@ -127,9 +127,9 @@ class Geometry(FittedModule):
         whole = centred.square().sum(1)
         from_class = white.square().sum(1) - explained + self.residual_weight * (whole - length)
         from_class = from_class * scales
-        to_each = torch.addmm(self.exemplars.square().sum(1), turned, self.exemplars.T, alpha=-2)
-        from_exemplar = length + to_each.amin(1)
-        distances = torch.stack([from_class, from_exemplar, whole - length - 1e-4 * whole, whole], dim=1)
+        to_each = torch.addmm(self.prototypes.square().sum(1), turned, self.prototypes.T, alpha=-2)
+        from_prototype = length + to_each.amin(1)
+        distances = torch.stack([from_class, from_prototype, whole - length - 1e-4 * whole, whole], dim=1)
         excess = self._excess(x, scaled).amax(1, keepdim=True)
         return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
 
@@ -163,52 +163,50 @@ class GeometrySize:
     """The most of each part that a geometry has."""
 
     axes: int
-    exemplars: int
+    prototypes: int
     class_axes: int = CLASS_AXES
-    holds_no_rows: bool = False
 
     def parameters(self, columns: int, classes: int) -> int:
         """The most numbers that such a geometry and its `Familiarity` hold."""
         axes = min(self.axes, columns)
-        along_axes = columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.exemplars
+        along_axes = columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.prototypes
         return axes * along_axes + 10 * columns + classes + 2 * SCORE_KNOTS + 16
 
     def within(self, budget: int, columns: int, classes: int) -> "GeometrySize":
-        """The largest size without training rows that fits into `budget`, or else the least."""
+        """The largest size that fits into `budget`, or else the least."""
         sizes = [
-            GeometrySize(min(step, self.axes), 4 * step, min(step // 4, CLASS_AXES), holds_no_rows=True)
+            GeometrySize(min(step, self.axes), 4 * step, min(step // 4, CLASS_AXES))
             for step in range(MAX_AXES * 2, 0, -1)
         ]
         return next((size for size in sizes if size.parameters(columns, classes) <= budget), sizes[-1])
 
 
 def fit_geometry(
-    x: Tensor, labels: Tensor, scaling: Scaling, roles: Tensor | None, n_classes: int, size: GeometrySize
+    x: Tensor,
+    labels: Tensor,
+    subjects: Tensor,
+    scaling: Scaling,
+    roles: Tensor | None,
+    size: GeometrySize,
+    noise: np.random.Generator,
 ) -> Geometry:
     """From training samples `[samples, columns]` in a stratified order. Only a table has `roles`."""
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
     ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE)
     scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
     lows, highs = scaled.aminmax(dim=0)
-    scaled, labels = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES]
+    scaled, labels, subjects = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES], subjects[:MAX_SAMPLES]
 
     centre = scaled.mean(0)
     centred = scaled.sub_(centre)
     axes = principal_axes(centred, size.axes)
     turned = centred @ axes
-    means = class_means(turned, labels, n_classes)
+    means = Clusters.of(labels, subjects, noise).means(turned)
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
     total = centred.norm(dim=1).square().mean().clamp(min=1e-12)
     spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
-    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, n_classes, size.class_axes)
-    exemplars = turned[: size.exemplars]
-    if size.holds_no_rows:
-        distinct = labels.new_tensor(np.unique(centred.cpu().numpy(), axis=0, return_index=True)[1])
-        exemplars = _centres(turned[distinct].cpu(), size.exemplars).to(x.device)
-        few = labels[distinct].bincount(minlength=n_classes) < MIN_CENTRE_ROWS
-        means = torch.where(few[:, None], exemplars[torch.cdist(means, exemplars).argmin(1)], means)
-        class_axes, class_scales = class_axes * ~few[:, None, None], class_scales.masked_fill(few, 1)
+    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, len(means), size.class_axes)
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
@@ -226,18 +224,24 @@ def fit_geometry(
         class_axes=class_axes,
         class_scales=class_scales,
         residual_weight=spreads.min() ** -2,
-        exemplars=exemplars @ turn,
+        prototypes=_prototypes(turned, labels, subjects, size.prototypes, noise) @ turn,
         floors=torch.stack([torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]),
     )
 
 
-def _centres(rows: Tensor, most: int) -> Tensor:
-    """By k-means. A cluster that is too small gives its rows to the nearest of the others."""
-    count, weights = max(1, min(most, len(rows) // MIN_CENTRE_ROWS)), torch.ones(1, len(rows))
-    members = k_means(rows.T[None], weights, torch.tensor([count]), 1, count, make_generator(0))[0, 0]
-    kept = members[members.sum(1) >= min(MIN_CENTRE_ROWS, len(rows))]
-    nearest = torch.cdist(rows, kept @ rows / kept.sum(1, keepdim=True)).argmin(1)
-    return class_means(rows, torch.where(kept.any(0), kept.argmax(0), nearest), len(kept))
+def _prototypes(x: Tensor, labels: Tensor, subjects: Tensor, most: int, noise: np.random.Generator) -> Tensor:
+    """Up to `most` points: the means of the rows' clusters, and then draws around those.
+
+    The means serve best for distances. But few clusters lie too far apart to fill a gap from.
+    """
+    if int(labels.max()) >= most // 2:  # The classes are too many to have clusters of their own.
+        labels = torch.zeros_like(labels)
+    spare = most - int(labels.max())
+    size = max(CLUSTER_SIZE, int(count_subjects(labels, subjects).sum()) // spare + 1)
+    members = microaggregate(x, labels, subjects, size)
+    clusters = Clusters.of(members, subjects, noise)
+    means = clusters.means(x)
+    return torch.cat([means, clusters.draw(x, members[: most - len(means)], noise)])
 
 
 def _class_shapes(white: Tensor, labels: Tensor, n_classes: int, most: int) -> tuple[Tensor, Tensor]:
@@ -279,12 +283,12 @@ class Familiarity(FittedModule):
 
     def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, :4] - self.medians) / self.deviations
-        from_class, from_exemplar, from_span, from_centre = standard.unbind(1)
+        from_class, from_prototype, from_span, from_centre = standard.unbind(1)
         excess = measures[:, 4]
         out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
         scores = [
             # An ordinary sample near the centre is also near its class. Noise is not.
-            (from_class + from_exemplar) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
+            (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
             torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
             torch.where(excess > RANGE_ONSET, out_of_range, -torch.inf),
         ]

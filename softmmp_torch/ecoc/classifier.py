@@ -15,7 +15,7 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons, StudentPerceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
-from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
@@ -186,9 +186,10 @@ class ECOCClassifier(Classifier):
             raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {n_bits}.")
         return code
 
-    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
+    def _student_sizes(self, data: MapData, features: int) -> list[Size]:
         """The code grows first, from the fewest bits that tell the classes apart, and then the networks."""
-        classes, fewest = folds.n_classes, (folds.n_classes - 1).bit_length()
+        classes = data.folds.n_classes
+        fewest = (classes - 1).bit_length()
         lengths = list(range(fewest, 8 * fewest + 1))
         if not isinstance(self._design, str):
             lengths = [self.n_bits or check_code(self._design).shape[1]]

@@ -63,3 +63,14 @@ def select(features: Any, rows: Tensor) -> Any:
     if isinstance(features, SparseFeatures):
         return replace(features, matrix=features.matrix[rows.cpu().numpy()])
     return features[..., rows.to(features.device), :]
+
+
+def with_rows(features: Any, rows: Tensor, values: Tensor) -> Any:
+    """A copy of the features `[augmentations, samples, columns]`, with other values for these samples."""
+    if not isinstance(features, SparseFeatures):
+        return features.index_copy(1, rows, values)
+    samples = features.matrix.shape[0]
+    sources = np.arange(samples)
+    sources[rows.cpu().numpy()] = samples + np.arange(len(rows))
+    both = sparse.csr_array(sparse.vstack([features.matrix, to_sparse(values[0])]))
+    return replace(features, matrix=both[sources])

@@ -59,6 +59,10 @@ class MapData:
     shared_units: bool
     """Whether all the features are in one unit of measure."""
     generator: torch.Generator
+    subjects: Tensor
+    """A number shared by the samples of one person or thing."""
+    secret: int
+    """The seed of all noise that hides the training rows. No model file holds it."""
     n_network_features: int = 256
     """The network map wants one for each class, and may have more than the others by default."""
     max_kernel_rows: int = 120_000
@@ -128,10 +132,11 @@ class MapData:
     def part(self, rows: Tensor) -> "MapData":
         """These samples alone, with no validation fold but the first."""
         whole, features = self.folds, self.features[:, rows]
-        duplicates, units = (t[rows].unique(return_inverse=True)[1] for t in (self.duplicates, self.units))
+        names = "duplicates", "units", "subjects"
+        numbers = {name: getattr(self, name)[rows].unique(return_inverse=True)[1] for name in names}
         held_out_by = torch.where(whole.held_out_by[rows] == 1, 1, -1)
         folds = Folds(whole.labels[rows], whole.sample_weights[rows], held_out_by)
-        return replace(self, features=features, folds=folds, duplicates=duplicates, units=units, _results={})
+        return replace(self, features=features, folds=folds, _results={}, **numbers)
 
     @property
     def embedded(self) -> Tensor:

@@ -64,8 +64,8 @@ class EvidenceMap(PlainMap):
         return scaled @ of_scaled - self.projection.shift + cross_fitted.float() @ of_evidence
 
     def multiply_adds(self) -> int:
-        distances = len(self.ensemble.feature_weights) * self.ensemble.landmarks.numel()
-        return self.projection.matrix.numel() + distances + self.ensemble.coefficients.numel()
+        matrices = self.projection.matrix, self.ensemble.landmarks, self.ensemble.coefficients
+        return sum(matrix.numel() for matrix in matrices)
 
 
 class MixedMap(EvidenceMap):

@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, error_rate
+from softmmp_torch.data.microaggregation import pair_numbers
+from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.maps.kernel_ridge import (
@@ -21,22 +23,24 @@ from softmmp_torch.maps.kernel_ridge import (
     evidence_of,
     fit_warp,
     kernel,
-    solve_exactly,
-    solve_on_landmarks,
+    solve,
     squared_distances,
 )
+from softmmp_torch.maps.pseudo_inputs import draw_pseudo_inputs
 from softmmp_torch.nn.tiling import in_tiles
 
 MAX_MEMBERS = 4
 FALSE_DISCOVERIES = 0.05
 PENALTIES = 0.003, 0.03, 0.3, 2.0
-MAX_LANDMARKS = 1600
-"""Up to this many samples, all are landmarks and the regression is exact."""
-MIN_LANDMARKS, LANDMARKS_PER_CLASS = 700, 12
-"""With more samples, or with copies. Drawn by their errors, few mostly do as well as many at random."""
-LANDMARK_GAIN = 0.02
-"""If those lower the pilot's leave-one-out error rate by this much, the most landmarks are taken."""
+LANDMARKS_PER_ROOT = 14
+"""A member has so many landmarks for the square root of its samples, up to `USUAL_LANDMARKS`."""
+USUAL_LANDMARKS, LANDMARKS_PER_CLASS, MAX_LANDMARKS = 700, 12, 1600
 PILOT_LANDMARKS = 200
+"""With more samples than `MAX_LANDMARKS`, a small regression first shows which of them are hard."""
+LANDMARK_GAIN = 0.02
+"""If the first member lowers the pilot's error rate by this much, the most landmarks are taken."""
+EASY_IMPORTANCE = 0.1
+"""A sample draws landmarks by its squared error, and by this share of the mean squared error."""
 WIDE_COLUMNS = 100
 """A table of more columns than this gets one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
@@ -76,68 +80,83 @@ def screen(x: Tensor, labels: Tensor) -> Tensor:
     return (squares / squares.max()).sqrt().to(x.device)
 
 
-class EnsembleBuilder:
-    """One fold's members, fitted one after the other."""
+@dataclass(frozen=True)
+class Member:
+    """One fitted regression of the ensemble."""
 
-    def __init__(self, scaled: Tensor, targets: Tensor, weights: Tensor, own_units: Tensor) -> None:
-        """`scaled` is `[augmentations, samples, columns]`, in a random order."""
-        columns = scaled.shape[2]
-        self.targets, self.weights = targets, weights / weights.mean()
+    scales: Tensor
+    landmarks: Tensor
+    solution: Solution
+
+
+class EnsembleBuilder:
+    """One fold's members, fitted one after the other. Each has its landmarks where the last one erred."""
+
+    def __init__(
+        self,
+        scaled: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        subjects: Tensor,
+        own_units: Tensor,
+        noise: np.random.Generator,
+    ) -> None:
+        """`scaled` is `[augmentations, samples, columns]`, in a random order, with their `subjects`."""
+        augmentations, samples, columns = scaled.shape
+        self.targets = targets
+        self.labels = targets.argmax(1)
+        self.weights = weights / weights.mean()
+        self.subjects = subjects
+        self.noise = noise
         self.warp = fit_warp(scaled[0], own_units)
         self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(0, scaled.shape[:2])
-        self.exact = len(scaled) == 1 and len(targets) <= MAX_LANDMARKS
         self.variances = self.x[0].var(0, correction=0)
         self.sources = torch.cat([torch.arange(columns, device=scaled.device), self.warp.ranked])
         self.feature_weights = (torch.arange(len(self.sources), device=scaled.device) < columns).float()
-        if columns > len(targets):
-            self.feature_weights[:columns] = screen(scaled[0], targets.argmax(1)).where(own_units, 1)
-        self.members: list[tuple[Tensor, Solution]] = []
-        self.candidates: Tensor
-        self.candidates, self.pilot_error = (self.x[0], 0.0) if self.exact else self._draw_landmarks()
-        count = max(MIN_LANDMARKS, LANDMARKS_PER_CLASS * targets.shape[1])
-        self.landmarks = self.candidates[: None if self.exact else count]
+        if columns > samples:
+            self.feature_weights[:columns] = screen(scaled[0], self.labels).where(own_units, 1)
+        self.members: list[Member] = []
+        self.importance = self.weights
+        usual = min(USUAL_LANDMARKS, int(LANDMARKS_PER_ROOT * (augmentations * samples) ** 0.5))
+        self.n_landmarks = min(MAX_LANDMARKS, max(usual, LANDMARKS_PER_CLASS * targets.shape[1]))
+        self.pilot_error = 0.0
+        if samples > MAX_LANDMARKS:
+            self.pilot_error = self._error_rate(self._fit(self.x[:1], PILOT_LANDMARKS, PENALTIES[1:2]))
 
-    @property
-    def _scales(self) -> Tensor:
-        """The feature weights, at a total variance of 1."""
-        return self.feature_weights / (self.feature_weights.square() @ self.variances).sqrt().clamp(min=1e-12)
+    def _error_rate(self, member: Member) -> float:
+        return error_rate(self.targets - member.solution.left_out, self.labels, self.weights)
 
-    def _error_rate(self, solution: Solution) -> float:
-        return error_rate(self.targets - solution.left_out, self.targets.argmax(1), self.weights)
-
-    def _draw_landmarks(self) -> tuple[Tensor, float]:
-        """Draw landmarks by a small regression's errors, so that they lie where support vectors would.
-
-        Also returns that regression's leave-one-out error rate.
-        """
-        x = self.x[:1] * self._scales
-        pilot = solve_on_landmarks(0, x, x[0, :PILOT_LANDMARKS], self.targets, self.weights, PENALTIES[1:2])
-        draws = torch.rand(len(self.weights), generator=torch.Generator().manual_seed(0)).to(x)
-        priorities = pilot.left_out.square().sum(1) * self.weights / draws
-        drawn = self.x[:, priorities.argsort(descending=True)[:MAX_LANDMARKS]]
-        return drawn.flatten(0, 1)[:MAX_LANDMARKS], self._error_rate(pilot)
+    def _fit(self, x: Tensor, n_landmarks: int, penalties: tuple[float, ...]) -> Member:
+        """Fit the next member's regression, and note which samples it finds hard."""
+        total_variance = self.feature_weights.square() @ self.variances
+        scales = self.feature_weights / total_variance.sqrt().clamp(min=1e-12)
+        drawn = draw_pseudo_inputs(
+            x[0], scales, self.labels, self.subjects, self.importance, n_landmarks, self.noise
+        )
+        landmarks = self.warp.reconciled(drawn)
+        kind = len(self.members)
+        solution = solve(kind, x * scales, landmarks * scales, self.targets, self.weights, penalties)
+        errors = solution.left_out.square().sum(1)
+        self.importance = self.weights * (errors + EASY_IMPORTANCE * errors.mean())
+        return Member(scales, landmarks, solution)
 
     def wants_more_landmarks(self) -> bool:
         """Once the first member is fitted: whether its count of landmarks is what holds it back."""
-        gain = self.pilot_error - self._error_rate(self.members[0][1])
-        return gain > LANDMARK_GAIN and len(self.landmarks) < len(self.candidates)
+        gain = self.pilot_error - self._error_rate(self.members[0])
+        return gain > LANDMARK_GAIN and self.n_landmarks < MAX_LANDMARKS
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:
         """Add a member with the penalty of least leave-one-out error, and return that penalty."""
-        landmarks, member = self.landmarks * (scales := self._scales), len(self.members)
-        problem = self.targets, self.weights, penalties
-        if self.exact:
-            solution = solve_exactly(kernel(member, landmarks, landmarks), *problem)
-        else:
-            solution = solve_on_landmarks(member, self.x * scales, landmarks, *problem)
-        self.members.append((scales, solution))
-        return solution.penalty
+        self.members.append(self._fit(self.x, self.n_landmarks, penalties))
+        return self.members[-1].solution.penalty
 
     def update_feature_weights(self) -> float:
         """Take them from the last member's mean squared gradient. Returns their similarity to its own."""
-        scales, solution = self.members[-1]
-        x, landmarks = self.x[0, :GRADIENT_SAMPLES] * scales, self.landmarks * scales
-        coefficients = solution.coefficients
+        last = self.members[-1]
+        scales = last.scales
+        x = self.x[0, :GRADIENT_SAMPLES] * scales
+        landmarks = last.landmarks * scales
+        coefficients = last.solution.coefficients
         if (classes := coefficients.shape[1]) > GRADIENT_OUTPUTS:  # A projection keeps the mean square.
             mixtures = torch.randn(classes, GRADIENT_OUTPUTS, generator=torch.Generator().manual_seed(0))
             coefficients = coefficients @ mixtures.to(x)
@@ -159,11 +178,11 @@ class EnsembleBuilder:
         """The weighted mean of the members, without those of no share."""
         kept = [member for member, share in enumerate(shares) if share > 0]
         return KernelRidgeEnsemble(
-            landmarks=self.landmarks.clone(),
-            feature_weights=torch.stack([self.members[i][0] for i in kept]),
+            landmarks=torch.stack([self.members[i].landmarks for i in kept]),
+            feature_weights=torch.stack([self.members[i].scales for i in kept]),
             kernels=torch.tensor(kept, device=self.x.device),
-            coefficients=torch.stack([shares[i] * self.members[i][1].coefficients for i in kept]),
-            offset=torch.stack([shares[i] * self.members[i][1].offset for i in kept]).sum(0),
+            coefficients=torch.stack([shares[i] * self.members[i].solution.coefficients for i in kept]),
+            offset=torch.stack([shares[i] * self.members[i].solution.offset for i in kept]).sum(0),
         )
 
     def predict_each(self, scaled: Tensor) -> Tensor:
@@ -177,7 +196,7 @@ def fit_ensembles(data: MapData) -> Ensembles:
     targets = functional.one_hot(folds.labels).float()
     targets -= targets.mean(0)
     # Left out alone, a sample would still be known by its duplicates. So the first stands for them all.
-    twins = (data.duplicates * folds.n_classes + folds.labels).unique(return_inverse=True)[1]
+    twins = pair_numbers(data.duplicates, folds.labels)
     numbers = torch.arange(len(twins), device=twins.device)
     first = torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
     weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
@@ -186,12 +205,16 @@ def fit_ensembles(data: MapData) -> Ensembles:
     builders, augmentations = [], min(len(features), data.max_kernel_rows // len(rows[0]))
     for fold, own in enumerate(rows):
         scaled = data.scaled(fold, own, augmentations)
-        builders.append(EnsembleBuilder(scaled, targets[own], weights[own], data.own_units(scaled.shape[2])))
+        own_units = data.own_units(scaled.shape[2])
+        noise = secret_generator(data.secret, f"landmarks {fold}")
+        builders.append(
+            EnsembleBuilder(scaled, targets[own], weights[own], data.subjects[own], own_units, noise)
+        )
     _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS)
 
     by_fold = []
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
-        solutions = [solution for _, solution in builder.members]
+        solutions = [member.solution for member in builder.members]
         scaled = data.scaled(fold, slice(None), len(features))
         residuals = torch.stack([solution.residuals for solution in solutions])
         left_out = torch.stack([solution.left_out for solution in solutions])
@@ -224,7 +247,7 @@ def _fit_members(builders: list[EnsembleBuilder], most: int, wide: bool) -> None
         chosen = distributed.broadcast(leader.fit_next(penalties))
         if not member and distributed.broadcast(leader.wants_more_landmarks()):
             for builder in builders:
-                builder.landmarks, builder.members = builder.candidates, []
+                builder.n_landmarks, builder.members = MAX_LANDMARKS, []
             chosen = distributed.broadcast(leader.fit_next(penalties))
         for builder in others:
             if member:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmmp_torch.linalg import inverse_root, matmul
 from softmmp_torch.maps.scaling import RESOLUTION
@@ -23,7 +24,11 @@ MAX_RANKED = 128
 """Columns that enter as their rank too: the most skewed ones."""
 KERNEL_BLOCK = 2**22
 """Kernel values in one float32 product. Their sums are in float64."""
-MAX_LEVERAGE = 0.95
+MIN_BAND = 128
+"""A triangular product is cut into bands of at least so many rows."""
+JITTER = 1e-4
+"""Added to the diagonal of the landmarks' kernel. It keeps the coefficients small enough for float32."""
+MAX_LEVERAGE = 0.999
 PENALTY_SAMPLES = 1500
 """About this many samples choose among the penalties."""
 
@@ -63,6 +68,15 @@ class Warp(FittedModule):
         passed = ((scaled[:, self.ranked, None] - self.knots[:, :-1]) / spans).clamp(0, 1)
         return torch.cat([standard, ((passed - 0.5) * self.rises).sum(2)], dim=1)
 
+    def reconciled(self, warped: Tensor) -> Tensor:
+        """Synthetic points, with each ranked column set to the value that has their rank."""
+        standard, ranks = warped.tensor_split([len(self.centres)], dim=1)
+        starts = self.rises.cumsum(1) - self.rises - self.rises.sum(1, keepdim=True) / 2
+        passed = ((ranks[:, :, None] - starts) / self.rises.clamp(min=1e-6)).clamp(0, 1)
+        scaled = standard * self.deviations + self.centres
+        scaled[:, self.ranked] = self.knots[:, 0] + (passed * self.knots.diff()).sum(2)
+        return self(scaled)
+
 
 def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
     """A column of two values stays as it is, or a rare category would outweigh all the rest."""
@@ -83,7 +97,7 @@ def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
 
 class KernelRidgeEnsemble(FittedModule):
     landmarks: Tensor
-    """`[landmarks, warped columns]`: training samples."""
+    """`[members, landmarks, warped columns]`: pseudo-inputs."""
     feature_weights: Tensor
     """`[members, warped columns]`."""
     kernels: Tensor
@@ -101,13 +115,13 @@ class KernelRidgeEnsemble(FittedModule):
         evidence = self.offset
         for member, kind in enumerate(self.order):
             weights = self.feature_weights[member]
-            similarities = kernel(kind, warped * weights, self.landmarks * weights)
+            similarities = kernel(kind, warped * weights, self.landmarks[member] * weights)
             evidence = torch.addmm(evidence, similarities, self.coefficients[member])
         return evidence
 
 
 def evidence_of(scaled: Tensor, warp: Warp, ensemble: KernelRidgeEnsemble) -> Tensor:
-    return in_tiles(lambda rows: ensemble(warp(rows)), scaled, 4 * len(ensemble.landmarks))
+    return in_tiles(lambda rows: ensemble(warp(rows)), scaled, 4 * ensemble.landmarks.shape[1])
 
 
 @dataclass(frozen=True)
@@ -124,56 +138,42 @@ class Solution:
     """The weighted squared error of those left-out residuals."""
 
 
-def solve_exactly(kernel: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]) -> Solution:
-    """Solve with every sample for a landmark. The constant that is added to the kernel makes the offset."""
-
-    def solution(penalty: float) -> Solution:
-        system, ridge = kernel + 1, (penalty / weights).clamp(1e-3, 1e6)
-        system.diagonal().add_(ridge)
-        inverse = _inverse_root(system, rounding=1e-5)
-        coefficients = ((targets.T @ inverse.T) @ inverse).T
-        residuals, left_out = coefficients * ridge[:, None], coefficients / inverse.square_().sum(0)[:, None]
-        error = float(left_out.square().sum(1) @ weights)
-        return Solution(penalty, coefficients, coefficients.sum(0), residuals, left_out, error)
-
-    return _best(map(solution, penalties))
-
-
-def solve_on_landmarks(
+def solve(
     member: int, x: Tensor, landmarks: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]
 ) -> Solution:
-    """Nyström's method, for `[augmentations, samples, features]`."""
-    (augmentations, samples, _), size = x.shape, len(landmarks)
-    among_landmarks = kernel(member, landmarks, landmarks)
-    centre, roots = among_landmarks.mean(0), weights[:, None].sqrt()
-    gram, means = x.new_zeros(size + 1, size + 1, dtype=torch.float64), x.new_empty(samples, size + 1)
+    """Kernel ridge regression by Nyström's method, for `[augmentations, samples, features]`.
+
+    With L·Lᵀ the kernel among the landmarks, this is ridge regression on the features L⁻¹·k(landmarks, x).
+    A constant feature makes the offset. The penalty is the one of least leave-one-out error.
+    """
+    augmentations, samples, _ = x.shape
+    size = len(landmarks)
+    whitening = _inverse_root(kernel(member, landmarks, landmarks), JITTER)
+    roots = weights.sqrt()
+    gram = x.new_zeros(size + 1, size + 1, dtype=torch.float64)
+    means = x.new_empty(size + 1, samples)
     for rows in slices(samples, max(1, KERNEL_BLOCK // (size * augmentations))):
-        basis = x.new_ones(augmentations, len(roots[rows]), size + 1)
-        values = kernel(member, x[:, rows].flatten(0, 1), landmarks)
-        torch.sub(values.view(augmentations, -1, size), centre, out=basis[..., :-1])
-        means[rows] = basis.mul_(roots[rows]).mean(0)
-        flat = basis.flatten(0, 1).T.contiguous()
+        similarities = kernel(member, landmarks, x[:, rows].flatten(0, 1))
+        basis = functional.pad(_lower_product(whitening, similarities), (0, 0, 0, 1), value=1.0)
+        # For the leverages, a sample and its copies are taken for one, at their mean.
+        means[:, rows] = basis.view(size + 1, augmentations, -1).mul_(roots[rows]).mean(1)
         for band in _bands(size + 1):  # Cholesky reads only the lower half.
-            gram[band, : band.stop] += matmul(flat[band], flat[: band.stop].T)
+            gram[band, : band.stop] += matmul(basis[band], basis[: band.stop].T)
     gram /= augmentations
-    moments = (means.T @ (roots * targets)).double()
+    moments = means @ (roots[:, None] * targets)
 
     def solution(penalty: float, rows: slice) -> Solution:
-        system = gram.clone()
-        system[:-1, :-1] += penalty * among_landmarks
-        inverse = _inverse_root(system, rounding=1e-7 * size**0.5 * float(gram.diagonal()[:-1].mean()) + 1e-6)
-        solved, inverse = (inverse.T @ (inverse @ moments)).float(), inverse.float()
-        # A sample and its copies are taken for one, at their mean.
-        leverage = matmul(means[rows], inverse.T).square_().sum(1, keepdim=True).clamp_(max=MAX_LEVERAGE)
-        residuals = targets[rows] - means[rows] @ solved / roots[rows]
-        left_out = residuals / (1 - leverage)
+        inverse = _inverse_root(gram.float(), penalty)
+        solved = inverse.T @ (inverse @ moments)
+        leverages = _lower_product(inverse, means[:, rows]).square_().sum(0).clamp_(max=MAX_LEVERAGE)
+        residuals = targets[rows] - (solved.T @ means[:, rows] / roots[rows]).T
+        left_out = residuals / (1 - leverages[:, None])
         error = float(left_out.square().sum(1) @ weights[rows])
-        return Solution(penalty, solved[:-1], solved[-1] - centre @ solved[:-1], residuals, left_out, error)
+        return Solution(penalty, whitening.T @ solved[:-1], solved[-1], residuals, left_out, error)
 
-    if len(penalties) > 1:
-        some = slice(None, None, 1 + samples // PENALTY_SAMPLES)
-        penalties = [_best(solution(penalty, some) for penalty in penalties).penalty]
-    return solution(penalties[0], slice(None))
+    step = 1 + samples // PENALTY_SAMPLES if len(penalties) > 1 else 1
+    best = _best(solution(penalty, slice(None, None, step)) for penalty in penalties)
+    return best if step == 1 else solution(best.penalty, slice(None))
 
 
 def _best(solutions: Iterator[Solution]) -> Solution:
@@ -186,14 +186,19 @@ def _best(solutions: Iterator[Solution]) -> Solution:
     return best
 
 
-def _inverse_root(system: Tensor, rounding: float) -> Tensor:
-    """Adds as little to the diagonal as outweighs the rounding of float32 products."""
+def _inverse_root(system: Tensor, ridge: float) -> Tensor:
+    """L⁻¹, for L·Lᵀ = `system` + `ridge`·I. In place, the ridge grows until it outweighs rounding."""
     for growth in range(12):
-        system.diagonal().add_(rounding * 10**growth)
+        system.diagonal().add_(ridge * 10**growth)
         if (inverse := inverse_root(system)) is not None:
             return inverse
     return torch.zeros_like(system)
 
 
+def _lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
+    """`lower @ matrix`, without most of the work on the triangle's zeros."""
+    return torch.cat([matmul(lower[band, : band.stop], matrix[: band.stop]) for band in _bands(len(lower))])
+
+
 def _bands(size: int) -> list[slice]:
-    return slices(size, -(-size // 6))
+    return slices(size, max(MIN_BAND, -(-size // 6)))

@@ -104,7 +104,7 @@ def export(arguments: Namespace) -> int:
     if checked.training_rows:
         print(
             f"The graph holds at least {checked.training_rows:,} training rows, which can be recovered. "
-            "A model trained with model.max_parameters holds none."
+            "Train the model again before you share it: it will then hold none."
         )
     if checked.input_type != "float32":
         print(f"Feed it {checked.input_type}: float32 has too few digits for some of its columns.")

@@ -92,7 +92,7 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     if percent(raw) != percent(last):
         yield "", f"The curves' validation error, {percent(raw)}, is from before calibration."
     if taught:
-        yield "Size", f"{m['parameters']:,} parameters, and no training rows"
+        yield "Size", f"{m['parameters']:,} parameters"
     if taught and validated:
         teacher, start, after = (percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught"))
         student = f"{start} at its start, {after} once taught, {percent(last)} in the end"

@@ -136,7 +136,7 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
     if not isinstance(x, pd.DataFrame):
         return x, x.reshape(len(x), -1)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = reader.detect_columns(_table_encoder(samples, data), x)
+        encoder = reader.detect_columns(_table_encoder(samples, data), x, samples.groups)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():

@@ -12,7 +12,7 @@ from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
-from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
 from softmmp_torch.optim.compiled import CompiledSteps
@@ -181,8 +181,8 @@ class SoftMMPClassifier(Classifier):
         biases = tempered(log_priors, chosen.floor).repeat(folds.n_folds)
         return make_start(fits, chosen.floor, chosen.counts, biases, folds, (self.kappa, self.beta))
 
-    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
-        return student_sizes(folds, self.n_components, (self.kappa, self.beta), features)
+    def _student_sizes(self, data: MapData, features: int) -> list[Size]:
+        return student_sizes(data, self.n_components, (self.kappa, self.beta), features)
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
         frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])

@@ -5,12 +5,13 @@ Samples are `[mixtures, features, samples]` with weights `[mixtures, samples]`, 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.data.microaggregation import MIN_SUBJECTS
 from softmmp_torch.linalg import k_means, matmul
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 
@@ -48,17 +49,43 @@ class Estimate:
 
 
 def fit_mixtures(
-    z: Tensor, responsibilities: Tensor, *, floor: float, full: bool, iterations: int
+    z: Tensor,
+    responsibilities: Tensor,
+    *,
+    floor: float,
+    full: bool,
+    iterations: int,
+    subject_weights: Tensor | None = None,
 ) -> Estimate:
-    """Alternate M and E from the given weighted responsibilities, and end on an M-step."""
+    """Alternate M and E from the given weighted responsibilities, and end on an M-step.
+
+    `subject_weights`, `[mixtures, samples]`, are the total weights of the samples' subjects. With them, a
+    component of fewer than `MIN_SUBJECTS` is dropped, and EM goes on until none is left.
+    """
     lifted = statistics(distributed.shard(z), full=full)
     responsibilities = distributed.shard(responsibilities)
     weights = responsibilities.sum(2, keepdim=True)
-    estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
-    for _ in range(iterations):
-        responsibilities = posterior(estimate, lifted, floor).mul_(weights)
+    while True:
         estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
-    return estimate
+        scarce = torch.zeros_like(estimate.masses, dtype=torch.bool)
+        if subject_weights is not None:
+            scarce = _scarce_components(estimate.masses, responsibilities, distributed.shard(subject_weights))
+        if iterations <= 0 and not scarce.any():
+            return estimate
+        estimate = replace(estimate, masses=estimate.masses.masked_fill(scarce, 0))
+        responsibilities = posterior(estimate, lifted, floor).mul_(weights)
+        iterations -= 1
+
+
+def _scarce_components(masses: Tensor, responsibilities: Tensor, subject_weights: Tensor) -> Tensor:
+    """The components that are means of too few subjects, but for each mixture's largest.
+
+    The count is a lower bound on Kish's effective size, so one large group does not pass for many.
+    """
+    squares = distributed.all_reduce(responsibilities @ subject_weights[:, None, :, None])[..., 0]
+    sizes = masses.square() / squares.clamp(min=1e-30)
+    scarce = (masses > 0) & (sizes < MIN_SUBJECTS - 0.01)
+    return scarce.scatter(2, sizes.argmax(2, keepdim=True), False)
 
 
 def posterior(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.microaggregation import MIN_SUBJECTS, count_subjects, pair_numbers
 from softmmp_torch.linalg import eigh, k_means
+from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import Frames, count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.em import choose_counts, fit_mixtures
@@ -50,7 +52,8 @@ class Mixtures:
 class ClassSamples:
     """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
 
-    def __init__(self, folds: Folds, generator: torch.Generator, rotate: bool = True) -> None:
+    def __init__(self, mapped: FoldMaps, generator: torch.Generator, rotate: bool = True) -> None:
+        folds, data = mapped.folds, mapped.data
         _, augmentations, samples, _ = folds.x.shape
         self.x = folds.x.flatten(0, 2)
         labels = folds.labels.repeat(augmentations)
@@ -61,8 +64,11 @@ class ClassSamples:
         length = min(int(sizes.max()), max(1024, 4 * len(labels) // folds.n_classes))
         place = torch.arange(length, device=labels.device)
         indices = order[sizes.cumsum(0) - sizes + place.minimum(sizes - 1)]
-        self.weights = (folds.weights[:, indices % samples] * (place < sizes)).flatten(0, 1)
+        rows = indices % samples
+        self.weights = (folds.weights[:, rows] * (place < sizes)).flatten(0, 1)
         self.weights /= self.weights.mean(1, keepdim=True)
+        subjects = data.subjects[rows].repeat(folds.n_folds, 1)
+        self.subject_weights = _subject_totals(self.weights, subjects)
         firsts = len(labels) * torch.arange(folds.n_folds, device=labels.device)
         self.indices = (firsts[:, None, None] + indices).flatten(0, 1)
         self.n_classes = folds.n_classes
@@ -90,7 +96,10 @@ class ClassSamples:
             z, axes = self._rotated(batch), self.frames.axes[batch]
             start = k_means(z, self.weights[batch], counts[batch], restarts, width, generator)
             iterations = EM_ITERATIONS if width > 1 else 0
-            estimate = fit_mixtures(z, start, floor=EM_FLOOR, full=full, iterations=iterations)
+            subject_weights = self.subject_weights[batch]
+            estimate = fit_mixtures(
+                z, start, floor=EM_FLOOR, full=full, iterations=iterations, subject_weights=subject_weights
+            )
             means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)
             if full:
                 variances, turns = eigh(variances)
@@ -114,6 +123,19 @@ class ClassSamples:
     def _batches(self, problems: range, floats_per_sample: int) -> list[slice]:
         step = max(1, BATCH_FLOATS // (floats_per_sample * self.indices.shape[1]))
         return slices(problems.stop, step, problems.start)
+
+
+def most_components(data: MapData) -> Tensor:
+    """`[classes]`: the components that each class has enough subjects for."""
+    return (count_subjects(data.folds.labels, data.subjects) // MIN_SUBJECTS).clamp(min=1)
+
+
+def _subject_totals(weights: Tensor, subjects: Tensor) -> Tensor:
+    """`[problems, samples]`: the weight that each sample's subject has in its problem."""
+    problems = torch.arange(len(subjects), device=subjects.device)[:, None].expand_as(subjects)
+    pairs = pair_numbers(problems, subjects)
+    totals = weights.new_zeros(pairs.numel()).index_add_(0, pairs.flatten(), weights.flatten())
+    return totals[pairs]
 
 
 def make_start(

@@ -14,13 +14,12 @@ from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
 from softmmp_torch.nn.tiling import slices
-from softmmp_torch.softmmp.start import ClassSamples, Mixtures
+from softmmp_torch.softmmp.start import ClassSamples, Mixtures, most_components
 from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 UNVALIDATED_FLOOR = 0.25
-SAMPLES_PER_COMPONENT = 8
 MAX_AUTO_FULL_FEATURES = 48
 """With more features than this, full covariances cost much and were no better."""
 FULL_RESTARTS = 4
@@ -66,19 +65,21 @@ class StructureSearch:
         self.request, self.candidate = request, candidate
         self.log_priors, self.generator = log_priors, generator
         self.folds = folds = candidate.folds
-        self.features, self.sizes = folds.x.shape[-1], folds.labels.bincount()
+        self.features = folds.x.shape[-1]
+        self.sizes = folds.labels.bincount()
+        self.most = most_components(candidate.data)
         # In many features, rotations would be most of the model, and an aligned map can do without.
         # But full covariances and AutoClass's priors are worked out in each class's own frame.
         is_plain = request.covariance != "full" and request.n_components != "autoclass" and folds.n_folds > 1
         is_aligned = candidate.maps[0].ALIGNS_AXES and self.features > MAX_AUTO_FULL_FEATURES
-        self.samples = ClassSamples(folds, generator, rotate=not (is_plain and is_aligned))
+        self.samples = ClassSamples(candidate, generator, rotate=not (is_plain and is_aligned))
         self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
         count, full = request.n_components, request.covariance == "full"
         if count == "autoclass" or (count == "auto" and self.folds.n_folds == 1):
-            most = self.sizes if count == "autoclass" else self._affordable(full)
+            most = self.most if count == "autoclass" else self._affordable(full)
             self.first = self.samples.autoclass_counts(int(most.max()), generator).minimum(most)
         else:
-            self.first = self.sizes.clamp(max=1 if isinstance(count, str) else count)
+            self.first = self.most.clamp(max=1 if isinstance(count, str) else count)
         self._try(self.first, full)
 
     @property
@@ -109,7 +110,7 @@ class StructureSearch:
 
     def _affordable(self, full: bool) -> Tensor:
         """Training overfits many diagonal components, however well their EM fits validate."""
-        return (self.sizes // max(SAMPLES_PER_COMPONENT, 0 if full else self.features)).clamp(min=1)
+        return self.most if full else self.most.minimum(self.sizes // self.features).clamp(min=1)
 
     def _try(self, counts: Tensor, full: bool) -> float:
         restarts = self.request.n_restarts

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @contextmanager

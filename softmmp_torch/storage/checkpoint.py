@@ -34,6 +34,7 @@ SKETCH_TOLERANCE, ERROR_TOLERANCE = 0.01, 0.02
 """On the same data, a sketch and the training error are as they were, within these."""
 TRAIN_ERROR = 2
 """The column of the training error in the rounds' history."""
+NUMBERS = "seed", "secret", "first_version"
 STAGES = {
     "network_map": ("learner", "moments", "map_step"),
     "setup": ("held_out_by", "map", "maps", "cross_fitted", "made_up", "start", "distillation"),
@@ -73,6 +74,8 @@ class Checkpoint:
     """The network map and its optimizer, while that trains."""
     setup: Tensors = field(default_factory=dict)
     rounds: Tensors = field(default_factory=dict)
+    secret: int = 0
+    """The seed of the noise that hides the training rows, once the fit has seen its data."""
     first_version: int = FORMAT_VERSION
     """The format in which the fit began. Its data must still be read and encoded as it was then."""
 
@@ -85,15 +88,17 @@ class Checkpoint:
         if "seed" not in saved or not {"iteration", "map_step"} & saved.keys():
             raise ValueError("resume must be the `checkpoint` that a fit gave to its callback.")
         tensors = migrations.upgrade_checkpoint(saved)
-        stages = {
+        stages: dict[str, Any] = {
             stage: {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in names}
             for stage, names in STAGES.items()
         }
-        facts, version = decode_json(tensors["settings"]), int(tensors["first_version"])
-        return cls(int(tensors["seed"]), facts, group(tensors, "data"), **stages, first_version=version)
+        numbers: dict[str, Any] = {name: int(tensors[name]) for name in NUMBERS}
+        return cls(
+            facts=decode_json(tensors["settings"]), sketches=group(tensors, "data"), **stages, **numbers
+        )
 
     def to_tensors(self) -> Tensors:
-        identity = {"seed": torch.tensor(self.seed), "first_version": torch.tensor(self.first_version)}
+        identity = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
         identity |= {"settings": encode_json(self.facts)} | flatten(self.sketches, "data")
         return identity | self.network_map | self.setup | self.rounds
 
@@ -153,7 +158,8 @@ class Checkpoint:
             raise ValueError(DATA_CHANGED)
         extras = {key: self.setup[key].to(device) for key in self.setup.keys() & {"cross_fitted", "made_up"}}
         record = decode_json(self.setup.get("distillation", encode_json(None)))
-        return Setup(FoldMaps(maps, data, **extras), group(self.setup, "start", device), record)
+        chosen = old_runs.without_rows(FoldMaps(maps, data, **extras))
+        return Setup(chosen, group(self.setup, "start", device), record)
 
     def with_setup(self, setup: Setup) -> Self:
         """A copy with the set-up. Refuses features other than those that a saved one was worked out for."""

@@ -28,9 +28,9 @@ RENAMED = {
 
 
 def upgrade_model(header: Header, tensors: Tensors, version: int) -> tuple[Header, Tensors]:
-    for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[version - 1 :]:
+    for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5)[version - 1 :]:
         header, tensors = step(header, tensors)
-    return header | {"fitted": {"distillation_": None} | header["fitted"]}, tensors
+    return header, tensors
 
 
 def _model_1_to_2(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
@@ -105,11 +105,33 @@ def _column_3_to_4(column: Header) -> Header:
     return column if kind is None or is_as_today else column | {"kind": kind.NAME}
 
 
+def _model_4_to_5(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
+    fitted = {"distillation_": None} | header["fitted"]
+    fitted["training_rows_"] = 0 if fitted["distillation_"] else _count_training_rows(tensors)
+    tensors = dict(tensors)
+    if "geometry.exemplars" in tensors:
+        tensors["geometry.prototypes"] = tensors.pop("geometry.exemplars")
+    if (landmarks := tensors.get("map.ensemble.landmarks")) is not None:  # All members shared them.
+        tensors["map.ensemble.landmarks"] = landmarks.expand(len(tensors["map.ensemble.kernels"]), -1, -1)
+    return header | {"fitted": fitted}, tensors
+
+
+def _count_training_rows(tensors: Tensors) -> int:
+    """The more numerous of the rows among familiarity's exemplars and among the kernel's landmarks.
+
+    A small set of images has distorted copies among its landmarks. The file does not say how many samples
+    there were, but there were no fewer than it has held out, or than its drift reference is worth.
+    """
+    exemplars = len(tensors["geometry.exemplars"].unique(dim=0)) if "geometry.exemplars" in tensors else 0
+    samples = max(len(tensors.get("validation.wrong", ())), round(float(tensors.get("drift.size", 0))))
+    return max(exemplars, min(samples, len(tensors.get("map.ensemble.landmarks", ()))))
+
+
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     """From version 3 on, a checkpoint holds its `first_version`. An earlier one is told by its tensors."""
     began_in_1 = {"projection.matrix", "began_in_version_1"} & checkpoint.keys()
     tensors = {"first_version": torch.tensor(1 if began_in_1 else 2), "settings": encode_json({})}
-    tensors |= checkpoint
+    tensors |= {"secret": torch.tensor(0)} | dict(checkpoint)
     if "projection.matrix" in tensors:
         tensors |= _map_1_to_2(checkpoint, "maps.0") | {"map_kind": torch.tensor(0)}
     if "map_kind" in tensors:
@@ -119,7 +141,12 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     for old, new in ("evidence", "cross_fitted"), ("labels", "data.labels"):
         if old in tensors:
             tensors[new] = tensors.pop(old)
-    return _renamed(_with_target_encodings(tensors))
+    tensors = _renamed(_with_target_encodings(tensors))
+    if (landmarks := tensors.get("maps.0.ensemble.landmarks")) is not None and landmarks.ndim == 2:
+        # The ensembles will be fitted again, so the last review will not find the errors that it had.
+        tensors["history"] = tensors["history"].clone()
+        tensors["history"][-1, 1:] = torch.nan
+    return tensors
 
 
 def header_facts(header: Header, version: int) -> dict[str, str]:

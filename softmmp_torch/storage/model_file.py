@@ -28,6 +28,7 @@ PLAIN_ATTRIBUTES = (
     "metric_history_",
     "read_options_",
     "distillation_",
+    "training_rows_",
 )
 
 

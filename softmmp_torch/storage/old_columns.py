@@ -11,7 +11,7 @@ import pandas as pd
 
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables import COLUMN_KINDS, STORED_KINDS
+from softmmp_torch.features.tables import COLUMN_KINDS, STORED_KINDS, choose_kind
 from softmmp_torch.features.tables.category import Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
@@ -76,7 +76,29 @@ def typed_cells_as_text(cells: pd.Series) -> pd.Series:
     return cells.astype(object).map(str, na_action="ignore") if is_typed else cells
 
 
+class TextOfVersion4(Text):
+    """Version 4 learned n-grams of long numbers too. Once learned, it is a text like any other."""
+
+    @staticmethod
+    def learnable(text: str) -> str:
+        return text
+
+
+def kind_in_version_4(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
+    return _as_in_version_4(choose_kind(column, wanted), column)
+
+
+def _as_in_version_4(kind: ColumnKind, column: Column) -> ColumnKind:
+    if type(kind) is Category:
+        return Category.of_counts(Category.count_rows(column), len(column.cells))
+    return TextOfVersion4() if type(kind) is Text else kind
+
+
 def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
+    return _as_in_version_4(_detect_in_version_3(column, wanted), column)
+
+
+def _detect_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     if wanted:
         return (NumberOfVersion3 if wanted is Number else wanted).fit(column)
     if isinstance(column.first, int) and column.cells.dtype == object and column.plain is not None:

@@ -12,8 +12,10 @@ from numpy import ndarray
 from pyarrow import parquet
 from torch import Tensor
 
+from softmmp_torch.checks import warn
 from softmmp_torch.data.folds import hold_out
 from softmmp_torch.data.images import SUFFIXES, is_litter
+from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.leaks import join_units
 from softmmp_torch.data.reading import join, read_blocks
 from softmmp_torch.data.samples import Query, Samples
@@ -24,9 +26,13 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
+from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.maps.evidence import EvidenceMap
+from softmmp_torch.maps.feature_weights import fit_ensembles
 from softmmp_torch.storage.old_columns import (
     kind_in_version_2,
     kind_in_version_3,
+    kind_in_version_4,
     number_in_version_2,
     typed_cells_as_text,
 )
@@ -41,19 +47,33 @@ class ShardsOfVersion3(Shards):
         return self.heads[self.files[0]].width
 
 
-class Version3Reader(RunReader):
+class Version4Reader(RunReader):
+    """Version 4 named every category, took n-grams of any digits, and added no noise to rare classes."""
+
+    choose_kind = staticmethod(kind_in_version_4)
+
+    def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
+        return encoder.detect(X, None, self.choose_kind)
+
+    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
+        return super().fit_encoder(encoder, X, None)
+
+    def protect(self, examples: TrainingData, secret: int) -> TrainingData:
+        warn(
+            "This fit began under an earlier release, so its model may name rare values and hold means of a "
+            "few rows. Train it again before you share it."
+        )
+        return examples
+
+
+class Version3Reader(Version4Reader):
     """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as text."""
 
     choose_kind = staticmethod(kind_in_version_3)
 
-    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
+    def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
         table = X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X
-        return encoder.detect(table, self.choose_kind)
-
-    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
-        if isinstance(encoder, TableEncoder) and type(encoder).fit is TableEncoder.fit:
-            return self.detect_columns(encoder, X).learn(X)
-        return super().fit_encoder(encoder, X)
+        return super().detect_columns(encoder, table, groups)
 
     def shards(self, path: Path, query: Query) -> Shards | None:
         found = [
@@ -78,10 +98,10 @@ class Version2Reader(Version3Reader):
 
     choose_kind = staticmethod(kind_in_version_2)
 
-    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
         if isinstance(encoder, PretrainedFeatures):
             encoder.square_crop = True
-        return super().fit_encoder(encoder, X)
+        return super().fit_encoder(encoder, X, groups)
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
@@ -94,10 +114,10 @@ class Version1Reader(Version2Reader):
     typed_labels = False
     choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
 
-    def fit_encoder(self, encoder: Encoder, X: Any) -> Encoder:
+    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
         if isinstance(encoder, GradientFeatures):
             encoder.set_params(clean_paper=False)
-        return super().fit_encoder(encoder, X)
+        return super().fit_encoder(encoder, X, groups)
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
@@ -113,7 +133,18 @@ class Version1Reader(Version2Reader):
         return samples[np.flatnonzero(is_known)]
 
 
-READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader}
+READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader, 4: Version4Reader}
+
+
+def without_rows(saved: FoldMaps) -> FoldMaps:
+    """Kernel maps with training rows for landmarks get new ensembles. Their evidence has the same scale, so
+    the projections and the networks go on from where they were."""
+    if not isinstance(first := saved.maps[0], EvidenceMap) or first.ensemble.landmarks.ndim == 3:
+        return saved
+    fitted = saved.data.cached(fit_ensembles)
+    pairs = zip(saved.maps, fitted.models, strict=True)
+    maps = [each.replace(warp=warp, ensemble=ensemble) for each, (warp, ensemble) in pairs]
+    return replace(saved, maps=maps, cross_fitted=fitted.evidence)
 
 
 def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:

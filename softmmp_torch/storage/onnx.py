@@ -109,7 +109,7 @@ def export(model: Any, path: Path, rules: Rules) -> ExportReport:
     with replacing(path) as file:
         file.write(content)
     kind, outputs = str(inputs.numpy().dtype), (*OUTPUTS, *rules)
-    return ExportReport(len(inputs), largest, len(content), kind, outputs, _training_rows(model))
+    return ExportReport(len(inputs), largest, len(content), kind, outputs, model.training_rows_)
 
 
 def _judgements(chain: Chain, answer: Answer, rules: Rules) -> list[Tensor]:
@@ -127,12 +127,6 @@ def _judges_alike(got: Sequence[np.ndarray], chain: Chain, wanted: Answer, rules
     allowed = zip(*(_judgements(chain, answer, rules) for answer in nudged), strict=True)
     pairs = zip(got, allowed, strict=True)
     return all((np.stack(theirs)[:, : len(mine)] == mine).any(0).all() for mine, theirs in pairs)
-
-
-def _training_rows(model: Any) -> int:
-    """The more numerous of the kernel's landmarks and familiarity's exemplars. A student has only centres."""
-    tensors = {} if model.distillation_ else model.chain_.state_dict()
-    return max(len(tensors.get(name, ())) for name in ("map.ensemble.landmarks", "geometry.exemplars"))
 
 
 def _difference(got: Sequence[Any], wanted: Answer) -> float:

@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.checks import listed, warn
 from softmmp_torch.data.folds import Folds
-from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import MIN_CENTRE_ROWS, GeometrySize
+from softmmp_torch.decisions.familiarity import GeometrySize
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, eigh, pooled_covariance, principal_axes
 from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
@@ -66,7 +64,7 @@ class Size(NamedTuple):
     """From the transfer set's features `[folds, rows, features]` and its targets."""
 
 
-Sizes = Callable[[Folds, int], list[Size]]
+Sizes = Callable[[MapData, int], list[Size]]
 """The sizes that a student's network may have on so many features, the smallest first."""
 
 
@@ -84,9 +82,7 @@ class TeachingReport:
         self.callback(MapProgress(step, steps, scalars, self.last, "student"))
 
 
-def affordable_sizes(
-    sizes_of: Sizes, examples: TrainingData, data: MapData, decision: Decision, budget: int | None
-) -> list[Size]:
+def affordable_sizes(sizes_of: Sizes, data: MapData, decision: Decision, budget: int | None) -> list[Size]:
     """A few ways to spend a budget, if there is one: for each count of features, the largest that fits."""
     if budget is None:
         return []
@@ -97,22 +93,16 @@ def affordable_sizes(
     def cost(size: Size) -> int:
         return (columns + 1) * size.features + size.parameters
 
-    if budget < (least := fixed + cost(sizes_of(data.folds, 1)[0])):
+    if budget < (least := fixed + cost(sizes_of(data, 1)[0])):
         raise ValueError(
             f"max_parameters={budget} is too small for {columns:,} features and {data.folds.n_classes:,} "
             f"classes. The least that would do is {least}."
         )
-    distinct = torch.stack([examples.labels, examples.duplicates]).cpu().unique(dim=1)[0].bincount()
-    if few := examples.classes[distinct.numpy() < MIN_CENTRE_ROWS].tolist():
-        warn(
-            f"These classes have fewer than {MIN_CENTRE_ROWS} distinct rows, so even a small model shows "
-            f"roughly where those lie: {listed(few)}."
-        )
     room = least - fixed + NETWORK_SHARE * (budget - least)
     most = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, data.folds.n_classes)))
-    most = max(count for count in range(1, most + 1) if cost(sizes_of(data.folds, count)[0]) <= room)
+    most = max(count for count in range(1, most + 1) if cost(sizes_of(data, count)[0]) <= room)
     counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
-    return [[size for size in sizes_of(data.folds, count) if cost(size) <= room][-1] for count in counts]
+    return [[size for size in sizes_of(data, count) if cost(size) <= room][-1] for count in counts]
 
 
 class Student(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from sklearn.utils import Tags
 from torch import Tensor
 
+from softmmp_torch import distributed
 from softmmp_torch.checks import (
     MAX_FEATURES,
     MAX_PAIRS,
@@ -24,6 +25,7 @@ from softmmp_torch.data import leaks
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
+from softmmp_torch.data.perturbation import secret_seed
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
@@ -31,7 +33,7 @@ from softmmp_torch.decisions.drift import fit_drift_reference
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
 from softmmp_torch.features import check_encoder, choose_encoder
-from softmmp_torch.features.encoder import Encoder, Role
+from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, MapData, MapProgress
 from softmmp_torch.optim.base import Optimizer
@@ -78,7 +80,7 @@ class Classifier(Predictor, abc.ABC):
             that is learned from the labels; that "mixed" with PCA; a small "network"; or
             "auto" for what validates best.
         max_parameters: The most numbers in `chain_.state_dict()`. The usual model then teaches a small one,
-            which holds no training rows, and only that is kept.
+            and only that is kept.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most features that the map keeps; None for all. "auto" is 100, or for the network
@@ -162,8 +164,7 @@ class Classifier(Predictor, abc.ABC):
         checkpoint = checkpoint.check_and_record(self.fixed_settings())
 
         # 1. The encoder turns X into features.
-        examples = self._encode(X, y, sample_weight, groups, checkpoint)
-        checkpoint = checkpoint.check_and_record(sketches=examples.sketches())
+        examples, checkpoint = self._encode(X, y, sample_weight, groups, checkpoint)
 
         # 2. The samples go into folds.
         data = self._make_folds(examples, checkpoint)
@@ -178,7 +179,7 @@ class Classifier(Predictor, abc.ABC):
         more_rows = stream and stream(self.encoder_, examples, self._class_weights(examples))
         data = replace(data, stream=more_rows, callback=report_map, resume=checkpoint.network_map)
         decision = self._first_decision(examples)
-        sizes = affordable_sizes(self._student_sizes, examples, data, decision, self.max_parameters)
+        sizes = affordable_sizes(self._student_sizes, data, decision, self.max_parameters)
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
         if sizes and not setup.is_of_student:  # So it is the teacher's. Train that, and let it teach.
             teacher, report = setup, TeachingReport(map_callback)
@@ -198,8 +199,8 @@ class Classifier(Predictor, abc.ABC):
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The first `Trainer` that `fit` would drive, for tests and benchmarks that take rounds by hand."""
         self.check_settings()
-        new = Checkpoint(draw_seed(self.random_state))
-        setup = self._set_up(self._make_folds(self._encode(X, y, sample_weight, None, new), new), new.seed)
+        examples, new = self._encode(X, y, sample_weight, None, Checkpoint(draw_seed(self.random_state)))
+        setup = self._set_up(self._make_folds(examples, new), new.seed)
         return self._make_trainer(setup.chosen.folds, setup.start, new.seed)
 
     def make_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
@@ -296,7 +297,7 @@ class Classifier(Predictor, abc.ABC):
         """The map that suits this network, and whatever else is worked out before the first round."""
 
     @abc.abstractmethod
-    def _student_sizes(self, folds: Folds, features: int) -> list[Size]:
+    def _student_sizes(self, data: MapData, features: int) -> list[Size]:
         """The sizes that a student's network may have on so many features, the smallest first."""
 
     @abc.abstractmethod
@@ -309,19 +310,23 @@ class Classifier(Predictor, abc.ABC):
 
     def _encode(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, checkpoint: Checkpoint
-    ) -> TrainingData:
+    ) -> tuple[TrainingData, Checkpoint]:
+        """The samples as the model may see them, and the checkpoint with their sketches and their secret."""
         y, device = check_inputs(X, y), resolve_device(self.device)
-        self.encoder_ = encoder = checkpoint.reader.fit_encoder(choose_encoder(self.features, X), X)
+        self.encoder_ = encoder = checkpoint.reader.fit_encoder(choose_encoder(self.features, X), X, groups)
         generator = seeded(checkpoint.seed, "distortions")
         examples = read_examples(encoder, X, y, sample_weight, groups, self.n_distortions, generator, device)
-        self.classes_, self.read_options_ = examples.classes, {}
+        self.classes_, self.read_options_, self.training_rows_ = examples.classes, {}, 0
         layout = encoder.layout_
         self.n_features_in_ = len(layout.positions) if layout else examples.features.shape[2]
         if callable(self.metric):  # One that does not suit these classes is found before the training.
             apply_metric(self.metric, torch.ones(2, len(self.classes_), len(self.classes_), device=device))
         if self.metric == "quadratic_kappa" and self.classes_.dtype.kind in "OU":
             warn(f"quadratic_kappa takes the grades in this order: {listed(self.classes_.tolist())}.")
-        return examples
+        checkpoint = checkpoint.check_and_record(sketches=examples.sketches())
+        if not checkpoint.secret:  # It is kept, since another device may round the features otherwise.
+            checkpoint = replace(checkpoint, secret=distributed.broadcast(secret_seed(examples)))
+        return checkpoint.reader.protect(examples, checkpoint.secret), checkpoint
 
     def _make_folds(self, examples: TrainingData, checkpoint: Checkpoint) -> MapData:
         weights = _relative(examples.weights * self._class_weights(examples)[examples.labels])
@@ -336,10 +341,12 @@ class Classifier(Predictor, abc.ABC):
             folds,
             examples.duplicates,
             examples.units,
-            roles=examples.labels.new_tensor(self.encoder_.roles() or [Role.VALUE] * columns),
+            roles=examples.roles,
             n_features=n_features,
             shared_units=self.scaling == "shared" or (self.scaling == "auto" and self.encoder_.shared_units),
             generator=seeded(checkpoint.seed, "maps"),
+            subjects=examples.subjects,
+            secret=checkpoint.secret,
         )
         return data if self.n_features == "auto" else replace(data, n_network_features=n_features)
 

@@ -72,6 +72,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
     chain_: Chain
     validation_: HeldOut | None
     drift_reference_: DriftReference | None
+    training_rows_: int
+    """At least so many training rows can be recovered from the model. A fit leaves none."""
     read_options_: dict[str, Any]
     """How files must be read for this model, where that is not the usual way."""
 

@@ -12,6 +12,7 @@ import torch
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, brier_score
+from softmmp_torch.data.microaggregation import MIN_SUBJECTS
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.maps import MAPS
@@ -93,7 +94,7 @@ def _fit(kind: type[Map], data: MapData) -> FoldMaps:
 
 def _pilot_rows(data: MapData) -> torch.Tensor | None:
     """Some of the first fold's training samples, and as many that it holds out; or None if all are quick."""
-    size = max(part_size(data.features.shape[2], PILOT_VALUES), 4 * data.folds.n_classes)
+    size = max(part_size(data.features.shape[2], PILOT_VALUES), MIN_SUBJECTS * data.folds.n_classes)
     if size > MAX_PILOT_SHARE * len(data.rows[1]) or data.features.shape[2] * MIN_ROWS < PILOT_VALUES:
         return None
     return torch.cat([data.rows[1][:size], data.held_out_rows(size)])

@@ -13,9 +13,9 @@ from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision, log_loss
 from softmmp_torch.decisions.familiarity import (
-    EXEMPLARS,
     FAMILIARITY_FRACTION,
     MAX_AXES,
+    MAX_PROTOTYPES,
     Geometry,
     GeometrySize,
     fit_familiarity,
@@ -23,6 +23,7 @@ from softmmp_torch.decisions.familiarity import (
 )
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.metrics import METRICS, Metric, tune_offsets
+from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import class_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import fit_scaling
@@ -63,14 +64,14 @@ def assemble(
 
     The chain gets the geometry of the fold with the most independent held-out samples. One of all the samples
     would be a little tighter than any fold's, and where distances hardly vary, that would make every fresh
-    sample look strange on the folds' scale. With `room`, a geometry has at most so many numbers, and no rows.
+    sample look strange on the folds' scale. With `room`, a geometry has at most so many numbers.
     """
     x, folds, maps, labels = examples.features[0], fitted.folds, fitted.maps, examples.labels
     order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
     if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
         parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, examples.units)
     axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
-    size = GeometrySize(axes, min(EXEMPLARS, int((parts != 1).sum())))
+    size = GeometrySize(axes, MAX_PROTOTYPES)
     size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
 
     firsts = torch.from_numpy(np.unique(examples.units.cpu(), return_index=True)[1])
@@ -78,9 +79,11 @@ def assemble(
 
     def geometry(fold: int) -> Geometry:
         own = order[parts[order] != fold]
-        some = x[own := first_part(own[stratified_order(labels[own])], x.shape[1], folds.n_classes)]
+        own = first_part(own[stratified_order(labels[own])], x.shape[1], folds.n_classes)
+        some = x[own]
         scaling = fit_scaling(some, labels[own], fitted.data.shared_units, roles)
-        return fit_geometry(some, labels[own], scaling, roles, folds.n_classes, size)
+        noise = secret_generator(fitted.data.secret, f"geometry {fold}")
+        return fit_geometry(some, labels[own], examples.subjects[own], scaling, roles, size, noise)
 
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
     if folds.n_folds == 1:

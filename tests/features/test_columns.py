@@ -156,7 +156,9 @@ def test_the_target_encoding_is_scikit_learns():
     x, y = pd.DataFrame({"shop": rng.integers(200, size=1000).astype(str)}), rng.integers(2, size=1000)
     model = SoftMMPClassifier(features=TableEncoder(categorical=[0]), map="plain", **QUICK).fit(x, y)
     got = model.chain_.map.scaling.targets(model.encoder_.encode(x, "cpu"))
-    np.testing.assert_allclose(got + y.mean(), TargetEncoder(smooth=2.0).fit(x, y).transform(x), atol=1e-5)
+    wanted = TargetEncoder(smooth=2.0).fit(x, y).transform(x)
+    wanted[x.groupby("shop").transform("size") < 5] = y.mean()
+    np.testing.assert_allclose(got + y.mean(), wanted, atol=1e-5)
 
 
 def tickets(rows, seed=0):

@@ -4,14 +4,15 @@ import pytest
 import torch
 from scipy.stats import rankdata
 from sklearn.base import clone
-from sklearn.kernel_ridge import KernelRidge
+from sklearn.kernel_approximation import Nystroem
+from sklearn.linear_model import Ridge
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.maps import MapData
 from softmmp_torch.maps.binning import fit_ramps
 from softmmp_torch.maps.evidence import EvidenceMap
-from softmmp_torch.maps.kernel_ridge import fit_warp, solve_exactly
+from softmmp_torch.maps.kernel_ridge import fit_warp, kernel, solve
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +41,16 @@ def test_the_pooled_map_serves_small_classes_that_share_a_shape():
     assert pooled > plain + 0.05
 
 
-def test_left_out_values_equal_a_refit_without_the_sample():
-    x, targets = torch.randn(30, 3), torch.randn(30, 2)
-    kernel = (-torch.cdist(x, x).square() / 2).exp()
-    solution = solve_exactly(kernel, targets, torch.ones(30), [0.3])
-    left_out = kernel @ solution.coefficients + solution.offset + solution.residuals - solution.left_out
-    reference = KernelRidge(0.3, kernel="precomputed").fit(kernel[1:, 1:] + 1, targets[1:])
-    np.testing.assert_allclose(left_out[:1], reference.predict(kernel[:1, 1:] + 1), atol=1e-3)
+def test_the_solver_and_its_left_out_values_equal_scikit_learns_nystroem_and_ridge():
+    x, landmarks, targets = torch.randn(60, 3), 1.5 * torch.randn(20, 3), torch.randn(60, 2)
+    weights = torch.rand(60) + 0.5
+    solution = solve(0, x[None], landmarks, targets, weights, [0.3])
+    features = np.c_[Nystroem(gamma=0.5, n_components=20).fit(landmarks).transform(x), np.ones(60)]
+    whole = Ridge(0.3, fit_intercept=False).fit(features, targets, weights)
+    others = Ridge(0.3, fit_intercept=False).fit(features[1:], targets[1:], weights[1:])
+    predicted = kernel(0, x, landmarks) @ solution.coefficients + solution.offset
+    np.testing.assert_allclose(predicted, whole.predict(features), atol=2e-3)
+    np.testing.assert_allclose((targets - solution.left_out)[:1], others.predict(features[:1]), atol=2e-3)
 
 
 def test_the_network_trains_on_evidence_that_does_not_know_its_own_label():
@@ -90,6 +94,8 @@ def map_data(x, y, duplicates=None):
         10,
         False,
         torch.Generator().manual_seed(0),
+        subjects=duplicates,
+        secret=1,
     )
 
 
@@ -104,7 +110,6 @@ def test_a_sample_is_not_known_by_its_duplicates():
     x, y = torch.randn(150, 30).repeat(2, 1), torch.arange(300) % 2
     fitted = EvidenceMap.fit(map_data(x, y, torch.arange(300) % 150))
     evidence = fitted.cross_fitted[0, 0]
-    assert len(fitted.maps[0].ensemble.landmarks) == 150
     assert (evidence.argmax(1) == y).float().mean() < 0.7
 
 
@@ -150,7 +155,7 @@ def test_the_weight_decay_grows_where_the_network_overfits(monkeypatch):
 
 @pytest.mark.parametrize(("waves", "landmarks"), [(0, 60), (5, 200)])
 def test_more_landmarks_are_taken_only_where_they_help(waves, landmarks, monkeypatch):
-    for name, value in {"PILOT_LANDMARKS": 15, "MIN_LANDMARKS": 60, "MAX_LANDMARKS": 200}.items():
+    for name, value in {"PILOT_LANDMARKS": 15, "USUAL_LANDMARKS": 60, "MAX_LANDMARKS": 200}.items():
         monkeypatch.setattr(f"softmmp_torch.maps.feature_weights.{name}", value)
     x = np.random.default_rng(0).uniform(-1, 1, (1500, 5))
     y = (
@@ -159,4 +164,4 @@ def test_more_landmarks_are_taken_only_where_they_help(waves, landmarks, monkeyp
         else x[:, 0] > np.random.default_rng(1).normal(0, 0.5, 1500)
     )
     model = SoftMMPClassifier(map="evidence", max_iter=0, validation_fraction=0, random_state=0).fit(x, y)
-    assert len(model.chain_.map.ensemble.landmarks) == landmarks
+    assert model.chain_.map.ensemble.landmarks.shape[1] == landmarks

@@ -48,7 +48,7 @@ def test_a_table_with_words_and_gaps_predicts_and_rejects_without_torch(blobs, s
     flags = "--max-error", 0.02, "--max-miss", 0.1, "--max-miss", "q=0.2"
     printed = softmmp("export", "model", "--out", "model.onnx", *flags)[1]
     assert "Checked in onnxruntime" in printed
-    assert "holds at least 300 training rows" in printed
+    assert "training rows" not in printed
     assert b"softmmp_torch/" not in Path("model.onnx").read_bytes()
 
     frame.loc[0, "colour"], frame.loc[1, "a"] = "mauve", np.nan

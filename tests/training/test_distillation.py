@@ -5,11 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from scipy.spatial.distance import cdist
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
-from softmmp_torch.checks import DataWarning
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.training import distillation, estimator, transfer
 
@@ -61,29 +58,6 @@ def test_teaching_learns_what_the_linear_start_cannot(quick, monkeypatch):
     assert errors["taught_error"] < errors["start_error"] / 2
     assert model.history_[0]["error/val"] == pytest.approx(errors["taught_error"], abs=0.004)
     assert model.score(x[600:], y[600:]) > 0.85
-
-
-def test_no_training_row_can_be_recovered_as_it_can_from_the_usual_model():
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(300, 8)), np.append(np.arange(297) % 2, [2, 3, 3])
-    x[:40], y[:40] = x[0], 0  # A mean of these copies would be the row itself.
-    x += 2 * np.eye(8)[y]
-
-    def nearest(model):
-        """How near the stored points, put back into the table's units, come to a training row."""
-        geometry, map, network = model.chain_.geometry, model.chain_.map, model.chain_.network
-        points = torch.cat([geometry.exemplars, geometry.means * geometry.spreads])
-        found = [geometry.scaling.restore(points @ geometry.axes.T + geometry.centre)]
-        if model.distillation_:
-            means = network.mixture.means.flatten(0, 1) + map.projection.shift
-            found.append(map.scaling.restore(means @ map.projection.matrix.pinverse()))
-        return cdist(torch.cat(found), x).min()
-
-    assert nearest(SoftMMPClassifier(**QUICK).fit(x, y)) < 1e-4
-    with pytest.warns(DataWarning, match=r"fewer than 10 distinct rows.*2, 3"):
-        student = SoftMMPClassifier(max_parameters=3000, **QUICK).fit(x, y)
-    assert nearest(student) > 0.3
-    assert not student.chain_.geometry.class_axes[2:].any()
 
 
 def test_nothing_of_a_held_out_row_reaches_its_folds_transfer_set(blobs, monkeypatch):

@@ -1,27 +1,32 @@
 """Columns of categories: one-hot encoded, and where they are many, target encoded too."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
-from softmmp_torch.features.tables.number import can_learn_missing
+from softmmp_torch.features.tables.number import MAX_CODES, can_learn_missing
 from softmmp_torch.states import FittedModule
 
 MAX_ONE_HOT = 64
 MIN_ONE_HOT_SHARE = 0.01
 """Of more categories than `MAX_ONE_HOT`, only those with this share of the rows get a feature each."""
 MAX_CATEGORIES = 50_000
+MIN_NAMED = 5
+"""Among more than `MAX_CODES` categories, one needs so many rows and groups to be named. A rarer one may be
+a person's, and would stand in the model file beside that person's label."""
 UNSEEN = -1
 
 
@@ -37,6 +42,10 @@ class Category(ColumnKind):
     """Known through the target encoding alone."""
     by_value: bool = False
     """Whether all spellings of a number are one category, and a new missing value is unseen."""
+    min_rows: int = 1
+    """The rows that a category needed to get a feature."""
+    has_unnamed: bool = False
+    """Whether some values were too rare to be named. They count as unseen."""
 
     @classmethod
     def detect(cls, column: Column) -> Self:
@@ -44,17 +53,36 @@ class Category(ColumnKind):
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        places, cells = column.distinct
-        counts, missing = Counter[str](), {""} if column.is_declared_category else MISSING
-        for text, count in zip(map(as_text, cells), np.bincount(places).tolist(), strict=False):
-            counts["" if text in missing else text] += count
+        counts = cls.count_rows(column)
+        if len(counts) <= MAX_CODES:
+            return cls.of_counts(counts, len(column.cells))
+        shared = _shared_by_groups(column)
+        named = {name: count for name, count in counts.items() if count >= MIN_NAMED and name in shared}
+        kind = cls.of_counts(named, len(column.cells))
+        if len(named) == len(counts):
+            return kind
+        return replace(kind, min_rows=max(kind.min_rows, MIN_NAMED), has_unnamed=True)
+
+    @staticmethod
+    def count_rows(column: Column) -> dict[str, int]:
+        """The rows of each category."""
+        places, _ = column.distinct
+        counts = Counter[str]()
+        for name, count in zip(_names(column), np.bincount(places).tolist(), strict=False):
+            counts[name] += count
         if not can_learn_missing(counts[""], len(places)):
             del counts[""]
+        return counts
+
+    @classmethod
+    def of_counts(cls, counts: dict[str, int], rows: int) -> Self:
+        """The kind that names these categories, of a column of so many rows."""
         names = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
         if len(names) <= MAX_ONE_HOT:
             return cls(sorted(names))
-        common = min(MAX_ONE_HOT, sum(counts[name] >= MIN_ONE_HOT_SHARE * len(places) for name in names))
-        return cls(sorted(names[:common]), sorted(names[common:]))
+        min_rows = math.ceil(MIN_ONE_HOT_SHARE * rows)
+        common = min(MAX_ONE_HOT, sum(counts[name] >= min_rows for name in names))
+        return cls(sorted(names[:common]), sorted(names[common:]), min_rows=min_rows if common else 1)
 
     @property
     def roles(self) -> list[Role]:
@@ -74,14 +102,14 @@ class Category(ColumnKind):
         """
         one_hot, other = features[:, : len(self.categories)], features[:, len(self.categories)]
         counts = np.bincount(places[places >= 0].astype(int), minlength=len(self.categories))
-        others = torch.from_numpy(counts[: len(self.categories)] - 1)
-        borderline = others.double() < MIN_ONE_HOT_SHARE * (len(places) - 1)
+        borderline = torch.from_numpy(counts[: len(self.categories)] == self.min_rows) & (self.min_rows > 1)
         other += one_hot[:, borderline].sum(1)
         one_hot[:, borderline] *= 0
 
     def remarks(self, column: Column) -> dict[str, int]:
         places, _ = self.parse(column)
-        return {"Some cells hold values that training never saw": int((places == UNSEEN).sum())}
+        seen = "saw seldom or never" if self.has_unnamed else "never saw"
+        return {f"Some cells hold values that training {seen}": int((places == UNSEEN).sum())}
 
     def _place(self, cell: Any) -> float:
         text = value_text(as_text(cell)) if self.by_value else as_text(cell)
@@ -125,7 +153,8 @@ class Category(ColumnKind):
         return {"categories": self.categories + self.rare}
 
     def summary(self) -> str:
-        return "Many categories" if self.rare else "Categories"
+        title = "Many categories" if self.rare else "Categories"
+        return f"{title}, the rarest pooled" if self.has_unnamed else title
 
 
 class OneHot(FittedModule):
@@ -144,6 +173,21 @@ class OneHot(FittedModule):
         is_other = (x < 0) | (x >= counts) | (x != x.round())
         flags = (torch.where(is_other, counts, x) == self.places).to(x.dtype)
         return torch.where(x.isnan() | (self.places > counts), x, flags)
+
+
+def _names(column: Column) -> list[str]:
+    """The category of each distinct cell."""
+    missing = {""} if column.is_declared_category else MISSING
+    return ["" if text in missing else text for text in map(as_text, column.distinct[1])]
+
+
+def _shared_by_groups(column: Column) -> set[str]:
+    """The categories that `MIN_NAMED` groups have, or half of all the groups if those are few."""
+    keys, names = pd.factorize(np.array(_names(column), dtype=object))
+    if (groups := column.table.groups) is None:
+        return set(names)
+    counts = column.count_groups(keys[column.distinct[0]])
+    return set(names[np.flatnonzero(counts >= min(MIN_NAMED, (groups.max() + 1) / 2))])
 
 
 def _loose(text: str) -> str:

@@ -36,6 +36,8 @@ class Table:
     columns: list["Column"] = field(default_factory=list)
     stated_decimal: str | None = None
     """The user's own word on the decimal mark."""
+    groups: np.ndarray | None = None
+    """The number of each training row's group, if the user has named groups."""
 
     def add(self, name: str, cells: pd.Series) -> "Column":
         self.columns.append(Column(name, cells, self))
@@ -76,6 +78,11 @@ class Column:
         places, cells = self.distinct
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
         return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS})
+
+    def count_groups(self, keys: np.ndarray) -> np.ndarray:
+        """For each key from 0 up, the groups that have it, from a key for each row."""
+        pairs = pd.DataFrame({"key": keys, "group": self.table.groups}).drop_duplicates()
+        return np.bincount(pairs["key"])
 
     @cached_property
     def first(self) -> Any:

@@ -22,7 +22,7 @@ from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.features.tables import choose_kind, column_kind_named
 from softmmp_torch.features.tables.category import Category
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
-from softmmp_torch.features.tables.frames import as_table, is_texts
+from softmmp_torch.features.tables.frames import as_table, is_texts, number_groups
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.features.tables.unused import Unused
@@ -90,9 +90,9 @@ class TableEncoder(Encoder):
     def fit(self, X: Any, y: Any = None) -> Self:
         return self.detect(X).learn(X)
 
-    def learn(self, X: Any) -> Self:
+    def learn(self, X: Any, groups: Any = None) -> Self:
         """The slow part of `fit`: each text column's n-grams, or its model."""
-        for place, column in self._columns_of(Text, X):
+        for place, column in self._columns_of(Text, X, groups):
             self.columns_[place] = cast(Text, self.columns_[place]).learn(column, self.text_model)
         if self.text_model and not any(isinstance(kind, Text) for kind in self.columns_):
             raise ValueError("There is a text model, but no column was taken for text. Name one with --text.")
@@ -100,14 +100,16 @@ class TableEncoder(Encoder):
         warn_of(self.remarks(X, Text))
         return self
 
-    def detect(self, X: Any, choose: Callable[[Column, Any], ColumnKind] = choose_kind) -> Self:
-        """The quick part of `fit`: decide each column's kind."""
+    def detect(
+        self, X: Any, groups: Any = None, choose: Callable[[Column, Any], ColumnKind] = choose_kind
+    ) -> Self:
+        """The quick part of `fit`: decide each column's kind. A value that few `groups` have is rare."""
         check_choice("decimal", self.decimal, (None, *DECIMAL_MARKS))
         table = as_table(X)
         self.layout_ = layout = Layout.of(table)
         wanted = {0: Text} | self._wanted() if is_texts(X) else self._wanted()
         if isinstance(table, pd.DataFrame) or wanted:
-            columns = self._columns(table, range(table.shape[1]))
+            columns = self._columns(table, range(table.shape[1]), groups)
             self.columns_ = [choose(column, wanted.get(i)) for i, column in enumerate(columns)]
         else:
             # An array's columns are all numbers, which differ only in how many are missing.
@@ -160,7 +162,7 @@ class TableEncoder(Encoder):
         if self.is_users_own:
             return super().encode_training(X, copies, generator, device)
         has_n_grams = Role.N_GRAM in self.roles()
-        has_many = any(isinstance(kind, Category) and kind.rare and kind.categories for kind in self.columns_)
+        has_many = any(isinstance(kind, Category) and kind.min_rows > 1 for kind in self.columns_)
 
         def whole(left_out: bool) -> Any:
             step = max(1, BLOCK_VALUES // self.width) if has_n_grams else sys.maxsize
@@ -183,7 +185,7 @@ class TableEncoder(Encoder):
                     some = Column(texts[place].name, texts[place].cells.iloc[rows])
                     if (vectors := kind.embed(some, self.cache, device, left_out)) is not None:
                         own.copy_(vectors)
-                elif left_out and isinstance(kind, Category) and kind.rare:
+                elif left_out and isinstance(kind, Category):
                     kind.leave_out(own, numbers[:, inputs[place]])
             yield features.to(device)
 
@@ -269,15 +271,18 @@ class TableEncoder(Encoder):
         """The columns in use, in the order of training."""
         return self.layout_.select(as_table(X, self.layout_.names or ()))
 
-    def _columns(self, table: Any, places: Sequence[int]) -> list[Column]:
+    def _columns(self, table: Any, places: Sequence[int], groups: Any = None) -> list[Column]:
         """`places` are those in the training table."""
-        whole, cells = Table(stated_decimal=DECIMAL_MARKS.get(self.decimal or "")), _as_frame(table).items()
+        numbers = number_groups(groups, table.shape[0])
+        whole = Table(stated_decimal=DECIMAL_MARKS.get(self.decimal or ""), groups=numbers)
+        cells = _as_frame(table).items()
         return [whole.add(self.layout_.name(i), each) for i, (_, each) in zip(places, cells, strict=True)]
 
-    def _columns_of(self, kind: Any, X: Any) -> list[tuple[int, Column]]:
+    def _columns_of(self, kind: Any, X: Any, groups: Any = None) -> list[tuple[int, Column]]:
         if not any(isinstance(each, kind) for each in self.columns_):
             return []
-        columns = zip(self.layout_.used, self._columns(self._table(X), self.layout_.used), strict=True)
+        used = self.layout_.used
+        columns = zip(used, self._columns(self._table(X), used, groups), strict=True)
         return [(place, column) for place, column in columns if isinstance(self.columns_[place], kind)]
 
     def _wanted(self) -> dict[int, type[ColumnKind]]:

@@ -35,6 +35,18 @@ def is_texts(X: Any) -> bool:
     return is_flat and isinstance(next((cell for cell in X if not isinstance(cell, float | None)), None), str)
 
 
+def number_groups(groups: Any, samples: int) -> np.ndarray | None:
+    """A number from 0 up for each sample's group."""
+    if groups is None:
+        return None
+    if np.shape(groups) != (samples,):
+        raise ValueError(f"groups must name one group for each of the {samples:,} samples.")
+    numbers = pd.factorize(np.asarray(as_numpy(groups)))[0]
+    if (numbers < 0).any():
+        raise ValueError(f"groups has {(numbers < 0).sum():,} gaps. Give every sample a group.")
+    return numbers
+
+
 def as_frame(table: pa.Table) -> pd.DataFrame:
     """Decimals stay Arrow's. Whole numbers with a missing one stay whole, or long codes would lose digits."""
     return table.replace_schema_metadata().to_pandas(

@@ -29,6 +29,8 @@ STEM = re.compile(r"(?i)(?=.*[^\W\d_a-f])[^\W\d_]{3,}")
 MIN_WORDS = 2.5
 """The words that a cell needs on average, for its column to be taken for text."""
 N_GRAMS = {"ngram_range": (1, 2), "token_pattern": r"\w+"}, {"ngram_range": (3, 5), "analyzer": "char_wb"}
+LONG_NUMBER = re.compile(r"\d(?:[-./\s]?\d){4,}")
+"""Five digits or more, perhaps in blocks: an account, a card or a telephone."""
 BUCKETS = 2**20
 MAX_N_GRAMS = 100_000
 MAX_DIMENSIONS = 4096
@@ -77,12 +79,19 @@ class Text(ColumnKind):
             network, digest = _load(model)
             return replace(self, dimensions=network.encode([""]).shape[1], model=model, digest=digest)
         texts = _texts(column)
-        frequencies = np.bincount(_counts(texts).indices, minlength=1)
-        known = int(np.clip((frequencies > 1).sum(), 1, MAX_N_GRAMS))
+        counts = _counts(list(map(self.learnable, texts)))
+        frequencies = np.bincount(counts.indices, minlength=counts.shape[1])
+        frequencies[~_is_shared(counts, column)] = 0
+        known = int(np.clip(np.count_nonzero(frequencies), 1, MAX_N_GRAMS))
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
         vocabulary = buckets.int(), torch.from_numpy(idf).float(), ranks.int()
         return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary)
+
+    @staticmethod
+    def learnable(text: str) -> str:
+        """The text without what must not become an n-gram."""
+        return LONG_NUMBER.sub(" ", text)
 
     @property
     def roles(self) -> list[Role]:
@@ -179,6 +188,16 @@ def _counts(texts: list[str]) -> sparse.csr_matrix:
 
     usual = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
     return sparse.hstack([HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr")
+
+
+def _is_shared(counts: sparse.csr_matrix, column: Column) -> np.ndarray:
+    """For each bucket, whether two distinct texts have it; and two groups, if there are groups."""
+    shared = np.bincount(counts.indices, minlength=counts.shape[1]) > 1
+    if (groups := column.table.groups) is not None:
+        texts_of_groups = sparse.csr_matrix((np.ones(len(groups)), (groups, column.distinct[0])))
+        of_groups = texts_of_groups @ counts[: texts_of_groups.shape[1]]
+        shared &= np.bincount(of_groups.indices, minlength=counts.shape[1]) > 1
+    return shared
 
 
 @lru_cache(2)

@@ -1,0 +1,116 @@
+"""Microaggregation: clusters of at least ten subjects, which stand in a model for its training rows.
+
+A subject is whom the data is about: one of the user's groups, or else a row with its duplicates.
+A model may keep a cluster's mean, or points that are drawn around it, as in condensation.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softmmp_torch.linalg import class_means, matmul
+
+MIN_SUBJECTS = 10
+"""No mean in a model is of fewer subjects than this."""
+K_MEANS_STEPS = 3
+INDEPENDENT_SHARE = 0.1
+"""The share of a drawn point's variance that is independent in each column. Without it, the points would
+span exactly what their cluster's rows span, and in a wide table that gives the rows away."""
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """A partition of some rows."""
+
+    members: Tensor
+    """`[rows]`: each row's cluster, from 0 up."""
+    shares: Tensor
+    """`[rows]`: each row's share of its cluster."""
+
+    @classmethod
+    def of(cls, members: Tensor, subjects: Tensor, noise: np.random.Generator) -> "Clusters":
+        """Give each subject about an equal share of its cluster, however many rows it has.
+
+        The shares vary at random. Otherwise two means that differ by one row would give that row.
+        """
+        pairs = pair_numbers(members, subjects)
+        weights = torch.from_numpy(noise.uniform(0.5, 1.5, len(members))).float().to(members.device)
+        weights /= pairs.bincount()[pairs]
+        totals = weights.new_zeros(int(members.max()) + 1).index_add_(0, members, weights)
+        return cls(members, weights / totals[members])
+
+    def means(self, x: Tensor) -> Tensor:
+        """`[clusters, columns]`, from the rows `[rows, columns]`."""
+        return class_means(x, self.members, int(self.members.max()) + 1, self.shares)
+
+    def draw(self, x: Tensor, clusters: Tensor, noise: np.random.Generator) -> Tensor:
+        """A point from the Gaussian of each of `clusters`. Whoever knows `noise` can solve for the rows."""
+        means = self.means(x)
+        residuals = x - means[self.members]
+        deviations = self.means(residuals.square()).sqrt()
+        draws, rows = (clusters[:, None] == self.members).nonzero().T
+        mixing = x.new_zeros(len(clusters), len(x))
+        mixing[draws, rows] = normal(noise, x, len(rows)) * self.shares[rows].sqrt()
+        correlated = matmul(mixing, residuals)
+        independent = normal(noise, x, *correlated.shape) * deviations[clusters]
+        offsets = (1 - INDEPENDENT_SHARE) ** 0.5 * correlated + INDEPENDENT_SHARE**0.5 * independent
+        return means[clusters] + offsets
+
+
+def microaggregate(x: Tensor, labels: Tensor, subjects: Tensor, size: int) -> Tensor:
+    """Each row's cluster, by k-means within its class. The rows must come in a random order.
+
+    A class starts with a cluster for every `size` of its subjects. A cluster that ends with fewer than
+    `MIN_SUBJECTS` gives its rows to the others, so only a whole class can be that small.
+    """
+    wanted = (count_subjects(labels, subjects) // size).clamp(min=1)
+    seeds = (ranks_in_class(labels) < wanted[labels]).nonzero()[:, 0]
+    centres = x[seeds]
+    classes = labels[seeds]
+
+    def nearest(centres: Tensor, usable: Tensor) -> Tensor:
+        nearness = matmul(x, 2 * centres.T).sub_(centres.square().sum(1))
+        return nearness.masked_fill_(labels[:, None] != classes.where(usable, -1), -torch.inf).argmax(1)
+
+    members = nearest(centres, torch.ones_like(seeds, dtype=torch.bool))
+    for _ in range(K_MEANS_STEPS):
+        centres = class_means(x, members, len(seeds))
+        members = nearest(centres, members.bincount(minlength=len(seeds)) > 0)
+
+    sizes = count_subjects(members, subjects, len(seeds))
+    by_size = sizes.argsort(descending=True, stable=True)
+    kept = sizes >= MIN_SUBJECTS
+    kept[by_size[ranks_in_class(classes[by_size]) == 0]] = True
+    members = members.where(kept[members], nearest(centres, kept))
+    return members.unique(return_inverse=True)[1]
+
+
+def count_subjects(labels: Tensor, subjects: Tensor, n_classes: int = 0) -> Tensor:
+    """`[classes]`: how many subjects each class has rows of."""
+    return labels[is_first(pair_numbers(labels, subjects))].bincount(minlength=n_classes)
+
+
+def pair_numbers(first: Tensor, second: Tensor) -> Tensor:
+    """A number from 0 up for each row, shared by the rows that are equal in both."""
+    return (first * (int(second.max()) + 1) + second).unique(return_inverse=True)[1]
+
+
+def ranks_in_class(labels: Tensor) -> Tensor:
+    """For each row, how many earlier rows have its label."""
+    order = labels.argsort(stable=True)
+    sizes = labels.bincount()
+    starts = sizes.cumsum(0) - sizes
+    ranks = torch.arange(len(labels), device=labels.device) - starts[labels[order]]
+    return torch.empty_like(ranks).index_copy_(0, order, ranks)
+
+
+def is_first(numbers: Tensor) -> Tensor:
+    """Whether each row is the first that has its number."""
+    return ranks_in_class(numbers) == 0
+
+
+def normal(noise: np.random.Generator, like: Tensor, *shape: int) -> Tensor:
+    """Standard normal numbers, with the type and the device of `like`."""
+    return torch.from_numpy(noise.standard_normal(shape, dtype=np.float32)).to(like)

@@ -1,0 +1,235 @@
+"""What a model file and its graph tell of the training rows. Most tests know nothing of the files' layout."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+from onnx import numpy_helper
+from scipy.spatial.distance import cdist
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import PolynomialFeatures
+
+from softmmp_torch import SoftMMPClassifier, load
+from softmmp_torch.data.microaggregation import microaggregate
+from softmmp_torch.features.tables import text
+from softmmp_torch.training import distillation, transfer
+
+STORED = Path(__file__).parents[1] / "stored"
+QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def _short_teaching(monkeypatch):
+    for name, value in {"EPOCHS": 0, "MIN_STEPS": 50, "CANDIDATES": 1}.items():
+        monkeypatch.setattr(distillation, name, value)
+    monkeypatch.setattr(transfer, "MIN_ROWS", 300)
+
+
+def sphere(rows=300, columns=4):
+    x = np.random.default_rng(0).normal(size=(rows, columns))
+    return x / np.linalg.norm(x, axis=1, keepdims=True), x[:, 0] * x[:, 1] > 0
+
+
+def lie_on_a_quadric(points):
+    """Any affine image of points on a sphere does, and no means or draws do."""
+    terms = PolynomialFeatures(2).fit_transform((points - points.mean(0)) / points.std(0))
+    lengths = np.linalg.svd(terms, compute_uv=False)
+    return lengths[-1] < 1e-3 * lengths[0]
+
+
+def tensors_with_rows(tensors, columns=4):
+    """The names of those with a matrix whose first columns are an affine image of rows on a sphere."""
+    found = []
+    for name, tensor in tensors.items():
+        matrices = tensor.reshape(-1, *tensor.shape[-2:]) if tensor.ndim > 1 and tensor.size else []
+        for matrix in (each for own in matrices for each in (own, own.T)):
+            points = np.unique(matrix[:, :columns], axis=0).astype(float)
+            is_cloud = len(points) >= 30 and np.linalg.matrix_rank(points - points.mean(0), 1e-3) == columns
+            if is_cloud and lie_on_a_quadric(points):
+                found.append(name)
+    return found
+
+
+def test_the_search_for_rows_finds_them_in_any_affine_disguise():
+    x, _ = sphere()
+    disguised = (x @ np.random.default_rng(1).normal(size=(4, 6)) + 3).astype(np.float32)
+    assert tensors_with_rows({"plain": disguised, "stacked": disguised.T[None]}) == ["plain", "stacked"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"map": "mixed"}, {"map": "plain", "validation_fraction": 0}, {"max_parameters": 1500}]
+)
+def test_no_tensor_of_a_model_file_holds_rows(settings, quick):
+    quick(**settings).fit(*sphere()).save("model")
+    assert not tensors_with_rows(safetensors.numpy.load_file("model"))
+
+
+def test_no_constant_of_a_graph_holds_rows():
+    report = SoftMMPClassifier(map="evidence", **QUICK).fit(*sphere()).export("model.onnx")
+    constants = {each.name: numpy_helper.to_array(each) for each in onnx.load("model.onnx").graph.initializer}
+    assert any(max(each.shape, default=0) > 100 for each in constants.values())
+    assert (tensors_with_rows(constants), report.training_rows) == ([], 0)
+
+
+def stored_points(model):
+    """Every point that the model holds, put back into the table's units."""
+    geometry, map, mixture = model.chain_.geometry, model.chain_.map, model.chain_.network.mixture
+    points = torch.cat([geometry.prototypes, geometry.means * geometry.spreads])
+    found = [geometry.scaling.restore(points @ geometry.axes.T + geometry.centre)]
+    columns = len(geometry.centre)
+    if hasattr(map, "ensemble"):
+        standard = map.ensemble.landmarks.flatten(0, 1)[:, :columns]
+        found.append(map.scaling.restore(standard * map.warp.deviations[:columns] + map.warp.centres))
+    else:
+        means = mixture.means
+        if mixture.axes.numel():
+            means = (means[:, :, None] @ mixture.axes.mT)[:, :, 0] + mixture.centres[:, None]
+        unmapped = (means.flatten(0, 1) + map.projection.shift) @ map.projection.matrix.pinverse()
+        found.append(map.scaling.restore(unmapped))
+    ends = map.scaling.middles + torch.tensor([[-0.5], [0.5]]) * map.scaling.widths
+    return torch.cat([*found, ends]).numpy()
+
+
+MODELS = [
+    {"map": "plain", "n_components": 12},
+    {"map": "plain", "n_components": 12, "covariance": "full"},
+    {"map": "evidence"},
+    {"map": "plain", "max_parameters": 4000},
+]
+
+
+@pytest.mark.parametrize("settings", MODELS)
+def test_no_point_is_a_common_row_an_outlier_or_the_row_of_a_rare_class(settings):
+    rng, y = np.random.default_rng(0), np.append(np.arange(297) % 2, [2, 3, 3])
+    x = rng.normal(size=(300, 12)) + 2 * np.eye(12)[y]
+    x[:40], y[:40] = x[0], 0
+    x[50, :6] -= 9
+    x[297] += 12  # It has the greatest value of every column.
+    model = SoftMMPClassifier(**QUICK | settings).fit(x, y)
+    assert cdist(stored_points(model), x).min() > 0.7
+    assert model.predict(x[297:298]) == 2
+
+
+def test_the_other_classes_do_not_give_a_class_of_one_row_away():
+    rng, y = np.random.default_rng(0), np.append(np.arange(200) % 2, 2)
+    x = rng.normal(size=(201, 12)) + 3 * np.eye(12)[y]
+    chain = SoftMMPClassifier(map="plain", **QUICK).fit(x, y).chain_
+    projection = chain.map.projection
+    rest = -100 * chain.network.mixture.centres[:2].sum(0)
+    recovered = chain.map.scaling.restore((rest + projection.shift) @ projection.matrix.inverse())
+    assert 1.5 < np.linalg.norm(recovered.numpy() - x[200]) < 6
+
+
+def test_the_noise_cannot_be_drawn_again_from_the_models_seed():
+    def noise(seed):
+        rng, y = np.random.default_rng(seed), np.append(np.arange(200) % 2, 2)
+        x = rng.normal(size=(201, 40))
+        geometry = SoftMMPClassifier(map="plain", **QUICK).fit(x, y).chain_.geometry
+        mean = (geometry.means[2] * geometry.spreads) @ geometry.axes.T + geometry.centre
+        return geometry.scaling.restore(mean).numpy() - x[200]
+
+    assert abs(np.corrcoef(noise(0), noise(1))[0, 1]) < 0.5
+
+
+@pytest.mark.parametrize("settings", MODELS)
+def test_no_point_is_one_patients(settings):
+    rng, patients = np.random.default_rng(0), np.arange(600) // 15
+    y = np.where(patients == 0, 2, patients % 2)
+    centres = rng.normal(size=(40, 16)) + 2 * np.eye(16)[y[::15]]
+    x = centres[patients] + 0.1 * rng.normal(size=(600, 16))
+    model = SoftMMPClassifier(**QUICK | settings).fit(x, y, groups=patients)
+    assert cdist(stored_points(model), centres).min() > 1
+
+
+def test_a_table_of_a_few_patterns_and_one_of_a_few_sites_get_no_noise(caplog):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"deck": rng.choice(list("abc"), 600), "sex": rng.choice(list("fm"), 600)})
+    numbers, y = sphere()
+    with caplog.at_level("INFO"):
+        SoftMMPClassifier(map="plain", **QUICK).fit(x, x["deck"] == "a")
+        SoftMMPClassifier(map="plain", **QUICK).fit(numbers, y, groups=np.arange(300) % 4)
+        assert "noise" not in caplog.text
+        SoftMMPClassifier(map="plain", **QUICK).fit(numbers, np.arange(300) < 9)
+    assert "noise is added to hide those: True" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_cluster_has_ten_subjects_of_one_class_unless_it_is_the_whole_class(seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(500, 3, generator=generator).mul(2).exp()
+    labels = (torch.rand(500, generator=generator) ** 4 * 12).long()
+    subjects = torch.randint(50 + 200 * seed, (500,), generator=generator)
+    table = pd.DataFrame(
+        {"cluster": microaggregate(x, labels, subjects, 12), "label": labels, "who": subjects}
+    )
+    clusters = table.groupby("cluster").agg({"label": ["nunique", "first"], "who": "nunique"})
+    is_whole = ~clusters["label", "first"].duplicated(keep=False)
+    assert (clusters["label", "nunique"] == 1).all()
+    assert ((clusters["who", "nunique"] >= 10) | is_whole).all()
+    assert not is_whole.all()
+
+
+def test_a_table_whose_rows_each_come_ten_times_keeps_none():
+    x, y = sphere(60, 12)
+    y = np.append(2, y[1:])
+    model = SoftMMPClassifier(map="evidence", **QUICK).fit(np.tile(x, (10, 1)), np.tile(y, 10))
+    assert cdist(stored_points(model), x).min() > 0.2
+
+
+def test_familiarity_hardly_tells_whether_a_row_was_trained_on():
+    y = np.arange(1200) % 2
+    x = np.random.default_rng(0).normal(size=(1200, 10)) + 2 * np.eye(10)[y]
+    model = SoftMMPClassifier(map="plain", **QUICK | {"validation_fraction": 0.2}).fit(x[:600], y[:600])
+    assert roc_auc_score(np.arange(1200) < 600, model.familiarity(x)) < 0.6
+
+
+@pytest.mark.parametrize(
+    ("people", "rows_each", "by_group"), [(150, 2, False), (30, 4, False), (30, 8, True)]
+)
+def test_only_the_addresses_that_many_share_are_named(people, rows_each, by_group):
+    who = np.repeat(np.arange(people + 40), rows_each)
+    addresses = [f"person{n}@example.org" if n < people else f"team{n % 2}@example.org" for n in who]
+    x = pd.DataFrame({"address": addresses, "size": np.random.default_rng(0).normal(size=len(who))})
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, who % 2, groups=who if by_group else None)
+    model.save("model")
+    description = json.dumps(model.encoder_.graph().description).encode()
+    for content in Path("model").read_bytes(), description:
+        assert (content.count(b"team"), content.count(b"person")) == (2, 0)
+    assert not model.chain_.map.scaling.targets.table.numel()
+
+
+def knows(model, word):
+    hashing = HashingVectorizer(n_features=text.BUCKETS, **text.N_GRAMS[0])
+    return np.isin(hashing.transform([word]).indices, model.encoder_.columns_[0].buckets).any()
+
+
+def test_no_n_gram_is_a_long_number_or_one_groups_word():
+    who = np.arange(120) // 3
+    notes = [
+        f"{['rent', 'food'][n % 2]} form 1099 to 7770{n:02} card 4111 50{n:02} of name{n}x, part {row % 3}"
+        for row, n in enumerate(who)
+    ]
+    by_rows, by_groups = (
+        SoftMMPClassifier(map="plain", **QUICK).fit(notes, who % 2, groups=g) for g in (None, who)
+    )
+    words = "rent", "1099", "777007", "5007", "name7x"
+    assert [knows(by_rows, word) for word in words] == [True, True, False, False, True]
+    assert [knows(by_groups, word) for word in words] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("v4-images", 60), ("v4-members", 159), ("v4-small", 0)])
+def test_an_earlier_model_knows_how_many_rows_it_holds(name, rows):
+    load(STORED / f"{name}.safetensors").save("again")
+    assert load("again").training_rows_ == pytest.approx(rows, abs=1)
+
+
+def test_export_tells_of_an_earlier_models_rows(softmmp):
+    shutil.copy(STORED / "v4-images.safetensors", "model")
+    assert "holds at least 60 training rows" in softmmp("export", "model", "--out", "model.onnx")[1]
