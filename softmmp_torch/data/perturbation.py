@@ -8,12 +8,13 @@ import hashlib
 import logging
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from softmmp_torch.checks import listed
-from softmmp_torch.data.folds import first_part, stratified_order
+from softmmp_torch.data.folds import stratified_order
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.microaggregation import (
     MIN_SUBJECTS,
@@ -29,6 +30,10 @@ from softmmp_torch.features.tables.number import MAX_CODES
 from softmmp_torch.nn.tiling import part_size
 
 ROWS_PER_PATTERN = 4
+OUTLIER_SHARE = 0.01
+MAX_DESCRIBED_VALUES = 2**22
+USUAL_SHARE = 0.1
+"""A column's commonest value is usual, as zero often is, if this share of the rows have it."""
 PRIOR_WITHIN_SHARE = 0.1
 """Where no class has two rows, this share of a column's variance is taken to lie within classes."""
 
@@ -51,8 +56,8 @@ def secret_seed(examples: TrainingData) -> int:
 def perturb_rare_classes(examples: TrainingData, secret: int) -> TrainingData:
     """The samples, with noise on the classes of fewer than `MIN_SUBJECTS` subjects.
 
-    A class of n subjects gets (1 - n / 10) times the variance within classes. Its mean then lies as far from
-    each of its rows as a mean of ten would. Validation still gets the rows as they are, through `as_fresh`.
+    A class of n subjects gets (1/n - 1/10) times the variance within classes. So a lone row moves as far as a
+    mean of ten lies from its rows, and more rows hide each other. Validation still gets the rows as they are.
     """
     subjects = examples.subjects
     if int(subjects.max()) + 1 < MIN_SUBJECTS:  # So few groups are sites or sources, and cannot be hidden.
@@ -69,21 +74,43 @@ def perturb_rare_classes(examples: TrainingData, secret: int) -> TrainingData:
     rows = is_rare[examples.labels].nonzero()[:, 0]
     labels = examples.labels[rows]
     owners = pair_numbers(labels, subjects[rows])
+    count = max(part_size(examples.features.shape[2], MAX_DESCRIBED_VALUES), 2 * len(sizes))
+    some = stratified_order(examples.labels)[:count]
+    others = examples.features[0, some].double()
+    deviations = _deviations_within_classes(others, examples.labels[some], subjects[some])
+    deviations = deviations * (1 / sizes[labels, None] - 1 / MIN_SUBJECTS).sqrt()
     x = examples.features[:, rows]
-    variances, lows, highs = _describe_columns(examples, subjects)
-    variances = variances * (1 - sizes[labels, None] / MIN_SUBJECTS)
-    noise = secret_generator(secret, "rare classes")
-    draws = normal(noise, variances, int(owners.max()) + 1, x.shape[2])[owners]
-
-    shifted = x + draws * variances.sqrt()
-    # A column of two values, such as a category's, keeps to them. It flips as often as gives that variance.
-    flips = torch.special.ndtr(draws) < variances / (highs - lows).square()
-    flipped = torch.where(flips & ~x.isnan(), torch.where(x == lows, highs, lows), x)
-    perturbed = torch.where(lows.isnan(), shifted, flipped).to(x.dtype)
+    perturbed = _add_noise(x, owners, deviations, others, secret_generator(secret, "rare classes"))
     # A category's number is no quantity, and n-grams must stay sparse.
     stays = (examples.roles == Role.CODE) | ((examples.roles == Role.N_GRAM) & (x == 0))
     features = with_rows(examples.features, rows, x.where(stays, perturbed))
     return replace(examples, features=features, left_out=examples.as_fresh)
+
+
+def _add_noise(
+    x: Tensor, owners: Tensor, deviations: Tensor, others: Tensor, noise: np.random.Generator
+) -> Tensor:
+    """`x` with noise of these deviations, which is the same for all the rows of one owner.
+
+    Gaussian noise would ruin a category's 0 and 1, and a column's usual value. Such a cell is swapped
+    for that of one of the `others` instead, as often as gives the same variance.
+    """
+    shape = int(owners.max()) + 1, x.shape[2]
+    draws = normal(noise, others, *shape)[owners]
+    donors = torch.from_numpy(noise.integers(len(others), size=shape)).to(x.device)
+    swapped_in = others.gather(0, donors)[owners]
+    means = others.nanmean(0)
+    spreads = (others - means).abs().nan_to_num().amax(0)  # In their own units, squares could overflow.
+    squared_jumps = ((x - means) / spreads).square() + ((others - means) / spreads).square().nanmean(0)
+    chances = (deviations / spreads).square() / squared_jumps
+    swaps = (torch.special.ndtr(draws) < chances) & ~swapped_in.isnan()
+
+    commonest = others.cpu().mode(0).values.to(x.device)
+    is_common = (others == commonest).sum(0) >= max(MIN_SUBJECTS, USUAL_SHARE * len(others))
+    is_usual = (x == commonest) & is_common
+    has_two_values = (others.sort(0).values.diff(dim=0) > 0).sum(0) == 1
+    is_discrete = is_usual | (has_two_values & ~x.isnan())
+    return torch.where(is_discrete, swapped_in.where(swaps, x), x + draws * deviations).to(x.dtype)
 
 
 def _has_few_patterns(examples: TrainingData) -> bool:
@@ -95,20 +122,14 @@ def _has_few_patterns(examples: TrainingData) -> bool:
     return bool(patterns.nunique().max() <= MAX_CODES)
 
 
-def _describe_columns(examples: TrainingData, subjects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's variance among a class's subjects; and its two values, or NaN if it has more."""
-    labels = examples.labels
-    rows = first_part(stratified_order(labels), examples.features.shape[2], len(examples.classes))
-    x = examples.features[0, rows].double()
-    table = pd.DataFrame(x.cpu().numpy())
-    by_subject = table.groupby([labels[rows].cpu().numpy(), subjects[rows].cpu().numpy()]).mean()
+def _deviations_within_classes(x: Tensor, labels: Tensor, subjects: Tensor) -> Tensor:
+    """Each column's standard deviation among the subjects of one class, with its outliers drawn in."""
+    ends = x.nanquantile(x.new_tensor([OUTLIER_SHARE, 1 - OUTLIER_SHARE]), dim=0, interpolation="nearest")
+    sizes = ends.abs().amax(0)
+    table = pd.DataFrame((x.clamp(*ends) / sizes).cpu().numpy())
+    by_subject = table.groupby([labels.cpu().numpy(), subjects.cpu().numpy()]).mean()
     by_class = by_subject.groupby(level=0)
     residuals = by_subject - by_class.transform("mean")
     scatter = (residuals**2).sum() + PRIOR_WITHIN_SHARE * by_subject.var(ddof=0)
     freedom = (by_class.count() - 1).clip(lower=0).sum() + 1
-    variances = x.new_tensor((scatter / freedom).fillna(0).to_numpy())
-
-    lows = x.new_tensor(table.min().to_numpy())
-    highs = x.new_tensor(table.max().to_numpy())
-    has_two_values = ((x == lows) | (x == highs) | x.isnan()).all(0)
-    return variances, lows.where(has_two_values, torch.nan), highs
+    return (x.new_tensor((scatter / freedom).to_numpy()).sqrt() * sizes).nan_to_num()
