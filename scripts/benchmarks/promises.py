@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter
+from scipy.signal import lfilter
 
 from scripts.helpers.common import MODELS, on_each_core, print_table, run_parts
 from softmmp_torch import load
@@ -71,6 +72,18 @@ def grouped(rng: np.random.Generator, y: np.ndarray) -> pd.DataFrame:
     return numbers(rng, y) + 0.5 * rng.normal(size=(len(y), 10))[np.arange(len(y)) // 3]
 
 
+def series(rng: np.random.Generator, y: np.ndarray) -> pd.DataFrame:
+    """Most of the noise wanders slowly, as a sensor's does."""
+    slow = lfilter([(1 - 0.9**2) ** 0.5], [1, -0.9], rng.normal(size=(len(y), 10)), axis=0)
+    return 0.5 * numbers(rng, y) + 0.87 * slow + 1.1 * np.eye(10)[y]
+
+
+def draw_labels(kind: str, rng: np.random.Generator, rows: int, shares: Any) -> np.ndarray:
+    """In a series, a label lasts for ten rows."""
+    length = 10 if kind == "series" else 1
+    return rng.choice(3, rows // length, p=shares).repeat(length)
+
+
 SOURCES: dict[str, Source] = {
     "numbers": numbers,
     "categories": categories,
@@ -83,6 +96,7 @@ SOURCES: dict[str, Source] = {
     "weighted": numbers,
     "grouped": grouped,
     "streamed": numbers,
+    "series": series,
 }
 UNEQUAL = np.array([0.8, 0.17, 0.03])
 """The classes' real shares, where the data is weighted or streamed."""
@@ -90,9 +104,13 @@ UNEQUAL = np.array([0.8, 0.17, 0.03])
 
 def labelled(kind: str, rng: np.random.Generator, rows: int) -> tuple[Any, np.ndarray, dict[str, Any]]:
     """Samples, their labels and the other arguments of `fit`. Weighted ones have even classes."""
-    y = rng.choice(3, rows, p=UNEQUAL if kind == "streamed" else None)
-    extras = {"weighted": {"sample_weight": UNEQUAL[y]}, "grouped": {"groups": np.arange(rows) // 3}}
-    return SOURCES[kind](rng, y), y, extras.get(kind, {})
+    y = draw_labels(kind, rng, rows, UNEQUAL if kind == "streamed" else None)
+    return SOURCES[kind](rng, y), y, extras_of(kind, y)
+
+
+def extras_of(kind: str, y: np.ndarray) -> dict[str, Any]:
+    extras = {"weighted": {"sample_weight": UNEQUAL[y]}, "grouped": {"groups": np.arange(len(y)) // 3}}
+    return extras.get(kind, {})
 
 
 def fit(kind: str, who: str, rng: np.random.Generator, seed: int, **settings: Any) -> Any:
@@ -111,7 +129,7 @@ def fit(kind: str, who: str, rng: np.random.Generator, seed: int, **settings: An
 
 
 def promises(model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH) -> dict[str, float]:
-    y = rng.choice(3, rows, p=UNEQUAL if kind in ("weighted", "streamed") else None)
+    y = draw_labels(kind, rng, rows, UNEQUAL if kind in ("weighted", "streamed") else None)
     x = SOURCES[kind](rng, y)
     answer, exceeded = model.explain(x, max_miss=MAX_MISS), np.nan
     with suppress(ValueError):  # A bound that is refused promises nothing.
@@ -126,12 +144,23 @@ def promises(model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH)
     }
 
 
+def mixture(kind: str, rng: np.random.Generator, seed: int) -> dict[str, Any]:
+    """The arguments of `recalibrate`: rows that the model of this seed trained on, and as many new ones."""
+    rows = 10 * TRAINING if kind == "streamed" else TRAINING
+    old_x, old_y, _ = labelled(kind, np.random.default_rng(seed), rows)
+    new_x, new_y, _ = labelled(kind, rng, TRAINING)
+    join = np.concatenate if kind == "images" else pd.concat
+    y = np.concatenate([old_y[:TRAINING], new_y])
+    return {"X": join([old_x[:TRAINING], new_x]), "y": y, **extras_of(kind, y)}
+
+
 def one_draw(kind: str, who: str, seed: int) -> list[dict[str, float]]:
-    """For the model, and for the same model recalibrated on a second draw."""
+    """For the model; and for it recalibrated on a second draw, and on its training rows with a third."""
     with warnings.catch_warnings(action="ignore"):
         model = fit(kind, who, rng := np.random.default_rng(seed), seed)
         x, y, extras = labelled(kind, rng, TRAINING)
-        return [promises(each, kind, rng) for each in (model, model.recalibrate(x, y, **extras))]
+        models = model, model.recalibrate(x, y, **extras), model.recalibrate(**mixture(kind, rng, seed))
+        return [promises(each, kind, rng) for each in models]
 
 
 def grid(root: Path) -> None:
@@ -142,7 +171,7 @@ def grid(root: Path) -> None:
         for seed in range(DRAWS)
     ]
     results = on_each_core(one_draw, jobs)
-    for stage, title in enumerate(["As trained", "Recalibrated"]):
+    for stage, title in enumerate(["As trained", "Recalibrated", "Recalibrated on old and new rows"]):
         rows = []
         for kind, who in dict.fromkeys(job[:2] for job in jobs):
             draws = pd.DataFrame([result[stage] for job, result in results.items() if job[:2] == (kind, who)])

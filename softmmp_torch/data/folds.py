@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from softmmp_torch.data.microaggregation import MIN_SUBJECTS, ranks_in_class
+from softmmp_torch.data.series import Series
 from softmmp_torch.nn.tiling import part_size
 
 ENOUGH_HELD_OUT = 2000
@@ -38,6 +40,8 @@ class Folds:
     """`[samples]`: the fold that holds a sample out, or -1."""
     x: Tensor = field(default_factory=Tensor)
     """`[folds, augmentations, samples, features]`: the samples and their copies, through each map."""
+    gaps: Tensor | None = None
+    """`[folds, samples]`: in a series, the samples that a fold leaves out for being next to its own."""
 
     @cached_property
     def n_classes(self) -> int:
@@ -49,9 +53,10 @@ class Folds:
 
     @cached_property
     def weights(self) -> Tensor:
-        """`[folds, samples]`: the sample weights, with 0 where a fold holds a sample out."""
+        """`[folds, samples]`: the sample weights, with 0 where a fold does not train on a sample."""
         folds = torch.arange(self.n_folds, device=self.labels.device)
-        return self.sample_weights * (self.held_out_by != folds[:, None])
+        trains = self.held_out_by != folds[:, None]
+        return self.sample_weights * (trains if self.gaps is None else trains & ~self.gaps)
 
     @cached_property
     def class_weights(self) -> Tensor:
@@ -79,10 +84,20 @@ class Folds:
 
 
 def assign_folds(
-    labels: Tensor, fraction: float, generator: torch.Generator, units: Tensor | None = None
+    labels: Tensor,
+    fraction: float,
+    generator: torch.Generator,
+    units: Tensor | None = None,
+    series: Series | None = None,
 ) -> Tensor:
     """`held_out_by`, with as many disjoint folds as scarce data calls for."""
-    parts = hold_out(labels, fraction, min(MAX_FOLDS, int(1 / fraction)) if fraction else 0, generator, units)
+    most = min(MAX_FOLDS, int(1 / fraction)) if fraction else 0
+    if series and most and units is not None:
+        runs = series.runs(fraction, units.cpu().numpy())
+        runs = keep_every_class(np.where(runs <= most, runs, -1), labels.cpu().numpy(), units.cpu().numpy())
+        parts = torch.from_numpy(runs).to(labels.device)
+    else:
+        parts = hold_out(labels, fraction, most, generator, units)
     sizes = labels.bincount()
     rare = (sizes >= MIN_RARE_SAMPLES) & (sizes < RARE_SHARE * len(labels) / len(sizes))
     for count in range(1, int(parts.max())):
@@ -134,11 +149,29 @@ def _assign_units(
         places[unit] = place = (load / shares).argmin()
         np.add.at(dealt[place], classes, 1)
         filled[place] += len(classes)
-    part = np.where(places < parts, places + 1, -1)[units]
-    # A fold must keep some of every class to learn it from.
-    for place, label in np.argwhere(dealt == totals).tolist():
-        part[np.isin(units, units[labels == label]) & (part == place + 1)] = -1
-    return np.where(part > 0, np.searchsorted(np.unique(part[part > 0]), part) + 1, -1)
+    return keep_every_class(np.where(places < parts, places + 1, -1)[units], labels, units)
+
+
+def keep_every_class(parts: np.ndarray, labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The parts, numbered from 1 again, without any class that one of them would hold out whole."""
+    parts = parts.copy()
+    by_class = pd.Series(parts).groupby(labels)
+    for label in by_class.min().index[by_class.min() == by_class.max()]:
+        parts[np.isin(units, units[labels == label])] = -1
+    return np.where(parts > 0, np.searchsorted(np.unique(parts[parts > 0]), parts) + 1, -1)
+
+
+def find_gaps(held_out_by: Tensor, labels: Tensor, fraction: float, series: Series | None) -> Tensor | None:
+    """`Folds.gaps`. A class that a fold would lose to its gap stays in it."""
+    if series is None or not series.neighbours_are_alike:
+        return None
+    parts = held_out_by.cpu().numpy()
+    classes = labels.cpu().numpy()
+    gaps = [np.zeros(len(parts), dtype=bool)]
+    for fold in range(1, parts.max() + 1):
+        near = series.is_near(parts == fold, fraction)
+        gaps.append(near & np.isin(classes, classes[~near & (parts != fold)]))
+    return torch.from_numpy(np.stack(gaps)).to(labels.device)
 
 
 def resample(weights: Tensor, count: int | None = None) -> Tensor:

@@ -69,6 +69,12 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
     return pixels
 
 
+def thumbnails(images: Sequence[np.ndarray]) -> np.ndarray:
+    """`[images, 64]`: each in grey, at 8 pixels a side."""
+    greys = (np.atleast_3d(image).mean(2, dtype=np.float32) for image in images)
+    return np.stack([np.asarray(Image.fromarray(grey).resize((8, 8))).ravel() for grey in greys])
+
+
 def _upright(image: Image.Image) -> Image.Image:
     """Unlike `exif_transpose`, this does not write the tags back, which fails on a mistyped one."""
     image.load()

@@ -22,10 +22,20 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
+from softmmp_torch.data.folds import stratified_order
 from softmmp_torch.data.labels import class_number
+from softmmp_torch.data.microaggregation import is_first, pair_numbers
+from softmmp_torch.data.series import Series, find_series
+from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Encoder, Role, as_numpy
 from softmmp_torch.features.sparse import SparseFeatures, select
+from softmmp_torch.features.tables.cells import value_key
+from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import number_groups
+from softmmp_torch.nn.tiling import part_size
+
+MIN_LEAK_ROWS, MAX_LEAK_ROWS, MAX_LEAK_VALUES = 100, 20_000, 2**20
+"""The search for a column that gives the label away looks at this much of a table."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,10 @@ class TrainingData:
     """In a table, the user's column that each feature comes from."""
     roles: Tensor = field(default_factory=Tensor)
     """`[columns]`: each feature's `Role`."""
+    keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """`[samples]`: their `Encoder.row_keys`."""
+    series: Series | None = None
+    """Their order, if they may depend on their neighbours and have no `groups`."""
 
     @property
     def as_fresh(self) -> Any:
@@ -105,23 +119,15 @@ def read_examples(
     data = _training_data(features, y, sample_weight, groups)
     roles = data.labels.new_tensor(encoder.roles() or [Role.VALUE] * features.shape[2])
     data = replace(data, sources=encoder.sources(), roles=roles)
+    data = replace(data, keys=encoder.row_keys(X)[data.rows.numpy()])
     if len(data.classes) < 2:
         raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
     if left_out is not None:
         data = replace(data, left_out=select(left_out, data.rows))
-    first, sizes = data.classes[:2].tolist(), data.labels.bincount()
-    if first == [-1, 0] and len(sizes) > 2 and (len(sizes) > 3 or sizes[0] > sizes[1:].max()):
-        warn(
-            f"{int(sizes[0]):,} samples have the label -1, which is learned as a class like any other. "
-            "If it marks unlabelled samples, leave those out."
-        )
-    sources = data.sources if isinstance(X, pd.DataFrame) else None
-    if sources and (telling := leaks.leaking_columns(data.features[0], data.labels, sources)):
-        warn(
-            f"The label is given away by each of these columns alone: {listed(telling)}. "
-            "Leave out any that will not be known when you predict."
-        )
-    return data
+    _warn_of_unlabelled(data)
+    if isinstance(encoder, TableEncoder):
+        _warn_of_leaks(encoder, X, data)
+    return with_series(data, encoder, X)
 
 
 def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray) -> TrainingData:
@@ -129,6 +135,42 @@ def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.
     data = _training_data(features[None], _read_labels(y), weights, groups)
     numbers = data.labels.new_tensor([class_number(label, classes, "y") for label in data.classes.tolist()])
     return replace(data, classes=classes, labels=numbers[data.labels])
+
+
+def with_series(data: TrainingData, encoder: Encoder, X: Any) -> TrainingData:
+    """The samples with their `series`, if they are one. The user's groups overrule it."""
+    if data.groups is not None:
+        return data
+    labels = data.labels.cpu().numpy()
+    series = find_series(data.features[0], labels, encoder.in_date_order(X), encoder.roles())
+    return replace(data, series=series)
+
+
+def _warn_of_unlabelled(data: TrainingData) -> None:
+    """Warn of the label -1, unless it is one of two, or the classes are grades on both sides of 0."""
+    sizes = dict(zip(map(value_key, data.classes.tolist()), data.labels.bincount().tolist(), strict=True))
+    unlabelled = sizes.pop("-1", 0)
+    are_signs = sizes.keys() == {"0", "1"} and unlabelled <= max(sizes.values())
+    if unlabelled and len(sizes) > 1 and not are_signs and "-2" not in sizes:
+        warn(
+            f"{unlabelled:,} samples have the label -1, which is learned as a class like any other. "
+            "If it marks unlabelled samples, leave those out."
+        )
+
+
+def _warn_of_leaks(encoder: TableEncoder, X: Any, data: TrainingData) -> None:
+    """Each subject counts once, or any column that is constant for it would seem to tell its label."""
+    labels = data.labels.cpu()
+    firsts = is_first(pair_numbers(data.subjects.cpu(), labels)).nonzero()[:, 0]
+    firsts = firsts[torch.randperm(len(firsts), generator=make_generator(0))]
+    count = max(MIN_LEAK_ROWS, part_size(len(encoder.columns_), MAX_LEAK_VALUES))
+    some = firsts[stratified_order(labels[firsts])][: min(count, MAX_LEAK_ROWS)]
+    values = encoder.column_values(X, data.rows[some].numpy())
+    if telling := leaks.leaking_columns(values, labels[some].numpy()):
+        warn(
+            f"The label is given away by each of these columns alone: {listed(telling)}. "
+            "Leave out any that will not be known when you predict."
+        )
 
 
 def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
+from softmmp_torch.features.tables.cells import one_spelling, value_key
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +42,15 @@ def find_label(label: Any, classes: np.ndarray) -> int | None:
     texts = classes.astype(str).tolist()
     if str(label) in texts:
         return texts.index(str(label))
-    values = [_as_value(text) for text in texts]
-    return values.index(wanted) if values.count(wanted := _as_value(str(label))) == 1 else None
+    values = list(map(label_value, texts))
+    wanted = label_value(str(label))
+    return values.index(wanted) if values.count(wanted) == 1 else None
 
 
-def _as_value(label: str) -> Any:
-    return {"true": 1, "false": 0}.get(label.lower(), label_value(label))
+def unified(labels: np.ndarray) -> np.ndarray:
+    """Labels as text, with one spelling for each value: files may differ in 1, 1.0 and True."""
+    distinct, which = np.unique(labels, return_inverse=True)
+    return np.array(one_spelling(distinct.tolist()))[which]
 
 
 def typed(labels: np.ndarray) -> np.ndarray:
@@ -71,10 +75,10 @@ def look_alikes(labels: list[str]) -> list[str]:
     return [label for label, key in zip(labels, keys, strict=True) if counts[key] > 1]
 
 
-def label_value(label: str) -> Any:
-    """7 for "7", "+7" and "7.0", which tools write for the same number. "007" is a name."""
+def label_value(label: str) -> str:
+    """A later label's `value_key`, which also forgives "+7" and "7.00" for 7. "007" is a name."""
     whole = re.fullmatch(r"([-+]?(?:0|[1-9]\d{0,18}))(\.0*)?", label)
-    return int(whole[1]) if whole else label
+    return str(int(whole[1])) if whole else value_key(label)
 
 
 def natural_order(label: str) -> tuple[list[Any], str]:

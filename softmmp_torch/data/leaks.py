@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.sparse import coo_array, csgraph
-from torch import Tensor
 
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.seen_rows import estimate_recurrence
 from softmmp_torch.features.tables.frames import number_groups
-from softmmp_torch.nn.tiling import part_size
 
+MIN_ROWS, MIN_OTHERS = 20, 5
+"""A column cannot be seen to give the label away in fewer rows, or fewer outside the largest class."""
+MIN_TIED_SHARE = 0.5
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
 """A larger share of near-duplicates is warned of."""
@@ -31,6 +33,22 @@ def find_duplicates(rows: np.ndarray) -> np.ndarray:
         if 10 * by_chance > _collisions(numbers):
             return np.arange(len(rows))
     return numbers
+
+
+def recur_by_chance(of_train: np.ndarray, of_test: np.ndarray, table: Any) -> bool:
+    """Whether chance explains the test rows that equal a training row. Equal rows share a number in `of_*`.
+
+    The training rows must repeat each other as often, and the `table` must have few enough values for that.
+    """
+    found = np.isin(np.unique(of_test), of_train)
+    if not found.any() or getattr(table, "ndim", None) != 2:
+        return False
+    rows = len(table)
+    twins = rows * np.prod(
+        [_collisions(pd.factorize(c, use_na_sentinel=False)[0]) - 1 / rows for c in table.T]
+    )
+    usual = estimate_recurrence(of_train) + 1.5 / len(found) ** 0.5
+    return bool(found.mean() <= min(2 * twins, usual))
 
 
 def _collisions(numbers: np.ndarray) -> float:
@@ -56,8 +74,8 @@ def share_of_near_duplicates(folds: Folds) -> float:
     """Of the first fold's held-out samples: those with a training sample far nearer than chance allows."""
     if folds.n_folds == 1:
         return 0.0
-    x, trained = folds.x[1, 0].double(), folds.held_out_by != 1
-    asked = (~trained).nonzero()[:, 0]
+    x, trained = folds.x[1, 0].double(), folds.weights[1] > 0
+    asked = (folds.held_out_by == 1).nonzero()[:, 0]
     firsts = np.unique(x[asked].cpu().numpy(), axis=0, return_index=True)[1]  # A common row counts once.
     asked = asked[torch.from_numpy(np.sort(firsts)[:200]).to(asked.device)]
     if trained.sum() < 4 * N_NEIGHBOURS or len(asked) < N_NEIGHBOURS:
@@ -71,22 +89,39 @@ def share_of_near_duplicates(folds: Folds) -> float:
     return float(((by_chance < 0.01) & (nearest < near / 4) & same_class).float().mean())
 
 
-def leaking_columns(features: Any, labels: Tensor, sources: list[str]) -> list[str]:
-    """The columns that alone predict 99.5% of the labels, and 95% of those outside the largest class."""
-    step = 1 + len(labels) // min(20_000, part_size(len(sources)))
-    x, y = features[::step].cpu().numpy(), labels[::step].cpu().numpy()
-    allowed, found = min(len(y) // 200, (len(y) - np.bincount(y).max()) // 20), []
-    shuffled = np.random.default_rng(0).permutation(len(y))  # Ties must not keep a sorted file's order.
-    if len(y) < 20 or len(set(sources)) == 1:
+def leaking_columns(values: pd.DataFrame, labels: np.ndarray) -> list[str]:
+    """The columns that alone give the label away, from one number for each cell, with NaN for a gap."""
+    if len(labels) < MIN_ROWS or values.shape[1] < 2:
         return []
-    for name, places in pd.Series(sources).groupby(sources, sort=False).indices.items():
-        values = x[:, places].argmax(1) if len(places) > 2 else np.nan_to_num(x[:, places[0]])
-        cells = np.unique(values, return_inverse=True)[1]
-        if cells.max() < len(y) / 5:  # Few values: each stands for its commonest label.
-            counts = coo_array((np.ones(len(y)), (cells, y))).tocsr()
-            mistakes = len(y) - counts.max(axis=1).sum()
-        else:  # Many: in their order, the labels come in one run each.
-            mistakes = (np.count_nonzero(np.diff(y[np.lexsort((shuffled, cells))])) - y.max()) / 2
-        if mistakes <= allowed:
-            found.append(name)
-    return found
+    shuffled = np.random.default_rng(0).permutation(len(labels))  # Ties must not keep a sorted file's order.
+    x = values.to_numpy()[shuffled]
+    y = labels[shuffled]
+    return values.columns[_predict_the_labels(x, y) | _are_filled_for_one_class(x, y)].tolist()
+
+
+def _predict_the_labels(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which columns predict 99.5% of the labels, and 95% of those outside the largest class.
+
+    In a measure's order the labels then come in one run each. Among codes, equal ones have one label.
+    """
+    others = len(labels) - np.bincount(labels).max()
+    allowed = min(len(labels) // 200, others // 20)
+    order = np.argsort(x, axis=0, kind="stable")
+    ordered = np.nan_to_num(np.take_along_axis(x, order, axis=0), nan=np.inf)
+    ties = ordered[1:] == ordered[:-1]
+    changes = np.diff(labels[order], axis=0) != 0
+    in_runs = (changes.sum(0) - len(np.unique(labels)) + 1) / 2 <= allowed
+    # The smaller classes need ties too, or a measure of whole numbers would pass for codes.
+    is_other = labels[order][1:] != np.bincount(labels).argmax()
+    are_codes = (ties.mean(0) >= MIN_TIED_SHARE) & ((ties & is_other).sum(0) >= MIN_TIED_SHARE * others)
+    by_codes = are_codes & ((changes & ties).sum(0) / 2 <= allowed)
+    return (in_runs | by_codes) & (ordered[0] != ordered[-1]) & (others >= MIN_OTHERS)
+
+
+def _are_filled_for_one_class(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which columns have a value in most rows of one class, and in hardly any other, beyond all chance."""
+    filled = pd.DataFrame(~np.isnan(x)).groupby(labels).sum().to_numpy()
+    sizes = np.unique(labels, return_counts=True)[1][filled.argmax(0)]
+    own = filled.max(0)
+    is_alone = filled.sum(0) - own <= own // 100
+    return is_alone & (2 * own >= sizes) & ((sizes / len(labels)) ** own < 1e-6)

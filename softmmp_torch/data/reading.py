@@ -12,7 +12,7 @@ from softmmp_torch.checks import MAX_VALUES, check_limit
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.files import format_suffix, naming, open_bytes
 from softmmp_torch.data.images import SUFFIXES, read_folder
-from softmmp_torch.data.labels import label_value
+from softmmp_torch.data.labels import label_value, unified
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples, numbered
 from softmmp_torch.data.shards import Shards, table_files
@@ -22,7 +22,16 @@ from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 Reader = Callable[[Path, Query], Iterator[Samples]]
 
 
-def read_labelled(path: Path, query: Query, shards: Shards | None = None) -> Samples:
+def read_labelled(path: Path, query: Query) -> Samples:
+    """All the samples of a file or a folder, with one spelling for each label."""
+    return with_unified_labels(read_as_written(path, query, None))
+
+
+def with_unified_labels(samples: Samples) -> Samples:
+    return replace(samples, y=unified(np.asarray(samples.y))) if samples.layout else samples
+
+
+def read_as_written(path: Path, query: Query, shards: Shards | None) -> Samples:
     """All the samples of a file or a folder. `shards` are its table's files, if they are known already."""
     if shards is None and path.is_dir():
         if not (files := table_files(path)):
@@ -44,7 +53,7 @@ def read_labelled(path: Path, query: Query, shards: Shards | None = None) -> Sam
         raise ValueError(f"{path} holds no labelled samples.")
     if path.is_file() and _choose_reader(path) is read_libsvm:
         # Its labels are numbers, so +1, 1 and 1.0 are one class.
-        samples = replace(samples, y=np.array([str(label_value(label)) for label in np.asarray(samples.y)]))
+        samples = replace(samples, y=np.array([label_value(label) for label in np.asarray(samples.y)]))
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples

@@ -2,14 +2,11 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pyarrow.parquet as pq
 
 from softmmp_torch import distributed
@@ -115,7 +112,7 @@ class Shards:
                 for block in table.blocks(pieces[number] if pieces else None):
                     if own_share and block.faults:
                         raise ValueError(block.faults[0])
-                    yield number, replace(block, layout=self.layout, y=self._alike(block.y))
+                    yield number, replace(block, layout=self.layout)
             if _stamp(file) != self.stamps[file]:
                 raise ValueError(f"{file} changed while the run was reading it.")
 
@@ -126,21 +123,6 @@ class Shards:
             with file.open("rb") as content:
                 digests.append(hashlib.file_digest(content, "sha256").digest())
         return hashlib.sha256(b"".join(sorted(sum(distributed.gather(digests), [])))).hexdigest()  # noqa: RUF017
-
-    def _alike(self, labels: np.ndarray | None) -> np.ndarray | None:
-        """A missing label turns a file's whole numbers into floats. They are the other files' labels."""
-        if labels is None or not self._has_whole_labels:
-            return labels
-        places, distinct = pd.factorize(labels)
-        return np.array([re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in distinct], str)[places]
-
-    @cached_property
-    def _has_whole_labels(self) -> bool:
-        if self.root is None or len(self.heads) == 1 or self.query.layout:
-            return False
-        name = self.layout.label_name or str(self.layout.label_position)
-        cells = (cell for head in self.heads.values() for cell in head.column(head.find(name)))
-        return any(re.fullmatch(r"-?\d+", str(cell)) for cell in cells)
 
     def _own_pieces(self) -> dict[int, list[int]]:
         """This rank's row groups, by file. A text file is one group. Each goes to the least loaded rank."""

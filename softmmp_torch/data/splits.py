@@ -7,24 +7,28 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy import ndarray
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
-from softmmp_torch.data.folds import hold_out
+from softmmp_torch.data.folds import hold_out, keep_every_class
 from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.labels import look_alikes, match_labels
-from softmmp_torch.data.leaks import join_units
+from softmmp_torch.data.leaks import join_units, recur_by_chance
 from softmmp_torch.data.perturbation import perturb_rare_classes
-from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.reading import read_as_written, with_unified_labels
 from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.series import Series, find_series
 from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.features.tables.encoder import TableEncoder
+
+COMMON_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +46,7 @@ class RunReader:
         return Shards(files, query, path) if (files := table_files(path)) else None
 
     def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
-        return read_labelled(path, query, shards)
+        return read_as_written(path, query, shards)
 
     def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
         return encoder.detect(X, groups)
@@ -53,7 +57,29 @@ class RunReader:
         encoder.fit(X)  # A subclass's `fit` may return nothing.
         return encoder
 
-    def protect(self, examples: TrainingData, secret: int) -> TrainingData:
+    def respell(self, samples: Samples, n_files: int) -> Samples:
+        """The samples of a table, with one spelling for each label."""
+        return with_unified_labels(samples)
+
+    def find_test_rows(self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any) -> ndarray:
+        """Which training samples are test samples too: the same line of one file, or an equal row.
+
+        `duplicates` numbers the training samples and then the test's. `numbers` are the training samples.
+        """
+        of_train, of_test = np.split(duplicates, [len(train)])
+        same_lines = pd.Index(train.names).isin(test.names)
+        if recur_by_chance(of_train, of_test, numbers):
+            return same_lines
+        # A row that is a large part of the test recurs anywhere, so both sides keep their share of it.
+        in_test = np.bincount(of_test, minlength=duplicates.max() + 1)
+        is_stray = (in_test > 0) & (in_test <= max(1, COMMON_SHARE * len(test)))
+        return same_lines | is_stray[of_train]
+
+    def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> Series | None:
+        return find_series(x, labels, in_date_order)
+
+    def prepare(self, examples: TrainingData, secret: int) -> TrainingData:
+        """The samples as a fit may see them."""
         return perturb_rare_classes(examples, secret)
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
@@ -66,6 +92,12 @@ class RunReader:
             held[~large] = hold_out_for_testing(labels[~large], units[~large], wanted / (~large).sum())
             return held
         return hold_out_for_testing(labels, units, fraction)
+
+
+def end_of_series(series: Series, labels: ndarray, duplicates: ndarray, fraction: float) -> ndarray:
+    """A mask of the last rows, which the model meets as it will meet later ones."""
+    is_late = series.unit_times(duplicates) >= 1 - fraction
+    return keep_every_class(np.where(is_late, 1, -1), labels, duplicates) > 0
 
 
 def hold_out_for_testing(labels: ndarray, units: ndarray, fraction: float) -> ndarray:

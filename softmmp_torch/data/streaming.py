@@ -7,7 +7,7 @@ a scratch file, and a *part* takes one slice of every block.
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +23,12 @@ from softmmp_torch.checks import MAX_CLASSES, check_limit
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.reading import join
 from softmmp_torch.data.samples import BLOCK_VALUES, Samples
+from softmmp_torch.data.seen_rows import empty_filter, insert
 from softmmp_torch.data.shards import Shards
 from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.tables.cells import value_keys
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.nn.tiling import slices
 
 PART_VALUES = 2**23
 TEST = -2
@@ -90,8 +93,12 @@ class Stream:
     rows: int
     train: Samples
     test: Samples | None
-    """The test samples, if they were drawn from the same files."""
     scratch: Path
+    is_series: bool = False
+    tests_elsewhere: bool = False
+    """Whether the test samples are the user's own, and not drawn from the same files."""
+    seen: Tensor | None = None
+    """Once it has been opened: the Bloom filter of the rows that it gave."""
 
     def __call__(self, encoder: Encoder, sample: TrainingData, class_weights: Tensor) -> Self:
         assert isinstance(encoder, TableEncoder)
@@ -104,42 +111,77 @@ class Stream:
         self.scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
             parts = ScratchFile(file, middles.cpu())
-            for rows in self._encoded(held_out_by):
+            seen = empty_filter(self.rows)
+            for rows in self._encoded(held_out_by, seen):
                 parts.append(*rows)
+            self.seen = torch.from_numpy(np.bitwise_or.reduce(distributed.gather(seen)))
             parts.all_rows = sum(distributed.gather(parts.rows))
             log.info("The network map trains on %s rows.", f"{parts.all_rows:,}")
             yield parts
 
-    def _encoded(self, held_out_by: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    def _encoded(self, held_out_by: Tensor, seen: np.ndarray) -> Iterator[tuple[Tensor, ...]]:
         """The features, the labels, the weights, and the fold that holds each row out, or -1."""
-        train, test = self.train, self.test
-        sides = pd.Series(held_out_by.cpu().numpy(), self._units(train))
-        sides = pd.concat([pd.Series(TEST, self._units(test)), sides]) if test else sides
-        # Rows of a few values repeat by chance, and are no relatives. Then nothing is kept from the network.
-        by_chance = train.groups is None and sides.index.nunique() < len(self.sample.duplicates.unique()) / 2
-        sides = sides[:0] if by_chance else sides[~sides.index.duplicated()]
-        classes = pd.Index(self.sample.classes.astype(str))
+        find_sides = self._sides(held_out_by.cpu().numpy())
+        classes = pd.Series(range(len(self.sample.classes)), value_keys(self.sample.classes.astype(str)))
         shares = self.sample.weights.cpu() / self.sample.weights.sum().cpu()
         weights = self.class_weights / (self.class_weights[self.sample.labels.cpu()] @ shares)
         step = max(1, BLOCK_VALUES // self.encoder.width)
         for file, block in self.shards.blocks(own_share=True):
             try:
-                side = torch.tensor(sides.reindex(self._units(block), fill_value=-1).to_numpy())
+                keys = self.encoder.row_keys(block.x)
             except BadCells as error:
                 row, fault = min(error.faults.items())
                 raise ValueError(f"{self.shards.files[file]}, row {block.names[row]}, {fault}.") from None
-            labels = torch.from_numpy(classes.get_indexer(block.y))
-            slices = self.encoder.encode_slices(block.x, step, held_out_by.device)
-            for features, own, numbers in zip(slices, side.split(step), labels.split(step), strict=False):
-                kept = (own != TEST) & (numbers >= 0)
-                yield features.cpu()[kept], numbers[kept], weights[numbers[kept]], own[kept]
+            sides = torch.tensor(find_sides(file, block, keys))
+            labels = torch.tensor(_by_first(classes).reindex(value_keys(block.y), fill_value=-1).to_numpy())
+            used = (sides != TEST) & (labels >= 0)
+            insert(seen, keys[used.numpy()])
+            encoded = self.encoder.encode_slices(block.x, step, held_out_by.device)
+            for features, rows in zip(encoded, slices(len(block), step), strict=False):
+                kept = used[rows]
+                numbers = labels[rows][kept]
+                yield features.cpu()[kept], numbers, weights[numbers], sides[rows][kept]
 
-    def _units(self, samples: Samples) -> np.ndarray:
-        """A hash of each row's group, or else of its cells. It tells a relative of a held-out row."""
-        numbers = np.nan_to_num(self.encoder.parse(samples.x).astype(float), nan=np.inf) + 0.0
-        if samples.groups is not None:
-            return pd.util.hash_array(samples.groups.astype(object))
-        return pd.util.hash_pandas_object(pd.DataFrame(numbers), index=False).to_numpy()
+    def _sides(self, held_out_by: np.ndarray) -> Callable[[int, Samples, np.ndarray], np.ndarray]:
+        """A function from a file's number, a block of it and the block's keys to each row's fold, or `TEST`.
+
+        A row goes with its relative in the sample: one of its group, its neighbour in a series, or its twin.
+        """
+        parts = [(self.train, held_out_by)]
+        if self.test:
+            parts.insert(0, (self.test, np.full(len(self.test), TEST)))
+        twins = _by_first(pd.concat(pd.Series(side, self.encoder.row_keys(own.x)) for own, side in parts))
+        # Rows of a few values repeat by chance, and are no relatives.
+        if len(np.unique(self.sample.keys)) < len(self.sample.duplicates.unique()) / 2:
+            twins = twins[:0]
+        drawn = parts[-1:] if self.tests_elsewhere else parts
+        relatives = None
+        if self.train.groups is not None:
+            relatives = _by_first(pd.concat(pd.Series(side, value_keys(own.groups)) for own, side in drawn))
+        elif self.is_series or self.sample.series:
+            relatives = pd.concat(pd.Series(side, self._places(own)) for own, side in drawn).sort_index()
+
+        def find(file: int, block: Samples, keys: np.ndarray) -> np.ndarray:
+            of_twins = twins.reindex(keys, fill_value=-1).to_numpy()
+            if relatives is None:
+                return of_twins
+            if block.groups is not None:
+                sides = relatives.reindex(value_keys(block.groups), fill_value=-1)
+            else:
+                sides = relatives.reindex((file << 40) + block.names.astype(np.int64), method="nearest")
+            return np.where(of_twins == TEST, TEST, sides)
+
+        return find
+
+    def _places(self, samples: Samples) -> list[int]:
+        """Numbers that put the samples in the order of the files, from their names."""
+        files = {str(file): number for number, file in enumerate(self.shards.files)}
+        names = (name.rpartition(":") for name in samples.names)
+        return [(files[file] << 40) + int(row) for file, _, row in names]
+
+
+def _by_first(sides: pd.Series) -> pd.Series:
+    return sides[~sides.index.duplicated()]
 
 
 class ScratchFile:

@@ -120,7 +120,7 @@ class Chain(nn.Module):
 
     def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
         """Make these held-out samples the standard of what is ordinary."""
-        self.familiarity = fit_familiarity(measures)
+        self.familiarity = fit_familiarity(measures, self.geometry.only_text)
         if len(self.geometry.axes) > WIDE_FEATURES:
             outlier_score = self.familiarity(measures).double()
             self.decision = self.decision.with_doubling_score(log_proba, outlier_score, labels)
@@ -147,7 +147,13 @@ class Chain(nn.Module):
 
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
         """`[samples, features]`: how much each makes its sample unfamiliar."""
-        return self.geometry.blame(features, label)
+        blame = self.geometry.blame(features, label)
+        measures = self.measure(features, label)
+        # The distances' shares add up to 1. A text's unknown n-grams outweigh them from three deviations on.
+        of_texts = self.familiarity.novelty_scores(measures).relu() / 3 + 2 * self.familiarity.is_gibberish(
+            measures
+        )
+        return blame.index_add(1, self.geometry.novelties, of_texts.to(blame))
 
     def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
         if certainty is None:

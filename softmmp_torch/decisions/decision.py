@@ -38,18 +38,20 @@ def calibrated_log_proba(scores: Tensor, calibration: Tensor, biases: Tensor) ->
 
 @torch.enable_grad()
 def fit_calibration(
-    scores: Tensor, labels: Tensor, weights: Tensor, covariates: Tensor
+    scores: Tensor, labels: Tensor, weights: Tensor, covariates: Tensor, design_effect: int = 1
 ) -> tuple[Tensor, Tensor]:
     """The temperature and the power, and the classes' biases, with the least log-loss.
 
     A class has few mistakes to learn its bias from. So the biases are mostly a linear function of
-    `covariates`, `[classes, any]`, such as the log of each class's share.
+    `covariates`, `[classes, any]`, such as the log of each class's share. It takes `design_effect` samples to
+    be worth an independent one.
     """
     scores, weights = scores.double(), weights.double() / weights.sum()
-    size, covariates = 1 / float(weights.square().sum()), covariates.double() - covariates.double().mean(0)
+    size = 1 / float(weights.square().sum()) / design_effect
+    covariates = covariates.double() - covariates.double().mean(0)
     rivals = scores.scatter(1, scores.argmax(1, keepdim=True), -torch.inf).argmax(1)
     # As in Platt scaling, allow for one error more than was seen, or a clean sheet means certainty.
-    smoothing = 1 / (len(labels) + 2)
+    smoothing = 1 / (len(labels) / design_effect + 2)
     basis = torch.cat([SLOPE_PRIOR * covariates, BIAS_PRIOR * torch.eye(scores.shape[1])], dim=1)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -90,11 +92,11 @@ class Decision(FittedModule):
         no_costs, usual = torch.zeros(0, n_classes), torch.tensor(max(DOUBLING_SCORES))
         return cls(calibration=torch.ones(2), costs=no_costs, doubling_score=usual, **zeros)
 
-    def calibrated(self, scores: Tensor, labels: Tensor, weights: Tensor) -> Self:
+    def calibrated(self, scores: Tensor, labels: Tensor, weights: Tensor, design_effect: int = 1) -> Self:
         """With the calibration and the biases that suit these held-out scores."""
         shares = torch.zeros_like(self.biases).index_add_(0, labels, weights / weights.mean()).log1p()
         covariates = torch.stack([shares, self.log_class_weights, self.biases], dim=1)
-        calibration, biases = fit_calibration(scores, labels, weights, covariates)
+        calibration, biases = fit_calibration(scores, labels, weights, covariates, design_effect)
         return self.replace(calibration=calibration, biases=biases)
 
     def forward(self, scores: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.series import design_effect
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.nn.tiling import part_size
@@ -66,6 +67,9 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
     edges[:, -1] = torch.inf
     members = torch.ones(len(x)) if groups is None else groups.cpu().bincount().float()
     group_size = members.square().sum() / members.sum()
+    if data.series:
+        ranks = pd.DataFrame(x[rows.argsort()].numpy()).rank(na_option="top")
+        group_size = torch.tensor(float(design_effect(ranks.to_numpy())))
     size = torch.minimum(members.sum() / group_size, torch.tensor(distinct))
     return DriftReference(edges=edges, shares=_counts(x, edges) / len(x), size=size, group_size=group_size)
 

@@ -45,6 +45,12 @@ SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
 """The distance from the span counts from this many deviations on, less this many."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """A value counts from this many column widths out of range; and its score at one width."""
+NOVELTY_SHARE = 0.5
+"""The weight of a text's unknown n-grams beside the distances, which take an unknown text for a short one."""
+GIBBERISH, GIBBERISH_SCORE = 0.9, 6.0
+"""A text with a greater share of unknown n-grams gets this outlier score, which no threshold accepts."""
+ORDINARY_SHARE = 0.95
+"""Beside other columns, this share of the held-out texts is never gibberish: they may be names."""
 MIN_DEVIATION = 0.03
 FAMILIARITY_FRACTION = 0.2
 """Held out for familiarity alone, in a fit without validation."""
@@ -64,6 +70,8 @@ class Geometry(FittedModule):
     """The features whose missing values are drawn from the nearest prototypes."""
     unmarked: Tensor
     """The imputed features that have no mark for missing values, so the network gets the draws too."""
+    novelties: Tensor
+    """The places of the features that are texts' shares of unknown n-grams."""
     centre: Tensor
     axes: Tensor
     """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes can."""
@@ -84,6 +92,12 @@ class Geometry(FittedModule):
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
         self.imputes, self.ignores = bool(self.imputed.any()), bool(self.ignored.any())
+
+    @property
+    def only_text(self) -> bool:
+        """Whether the features are one text's n-grams, and no more."""
+        are_n_grams = (self.scaling.widths == 1) & ~self.imputed & ~self.ignored
+        return len(self.novelties) == 1 and bool(are_n_grams[:-1].all())
 
     def incomplete_rows(self, x: Tensor) -> Tensor:
         """The places of the samples that `impute` would change."""
@@ -111,11 +125,13 @@ class Geometry(FittedModule):
         return x
 
     def forward(self, x: Tensor, classes: Tensor) -> Tensor:
-        """`[samples, 5]`, given the predicted classes.
+        """`[samples, 5 + texts]`, given the predicted classes.
 
         The logs of the squared distances from that class, from the nearest prototype, from the span
-        of the axes and from the centre; then how far the furthest column is out of its range.
+        of the axes and from the centre; then how far the furthest column is out of its range; and each
+        text's share of unknown n-grams.
         """
+        novelties = [x[:, self.novelties]] if len(self.novelties) else []
         scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
@@ -131,7 +147,7 @@ class Geometry(FittedModule):
         from_prototype = length + to_each.amin(1)
         distances = torch.stack([from_class, from_prototype, whole - length - 1e-4 * whole, whole], dim=1)
         excess = self._excess(x, scaled).amax(1, keepdim=True)
-        return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess], dim=1)
+        return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess, *novelties], dim=1)
 
     def blame(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, columns]`: each column's share of a sample's distance from its class."""
@@ -192,7 +208,7 @@ def fit_geometry(
 ) -> Geometry:
     """From training samples `[samples, columns]` in a stratified order. Only a table has `roles`."""
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
-    ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE)
+    ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE) | (kinds == Role.NOVELTY)
     scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
     lows, highs = scaled.aminmax(dim=0)
     scaled, labels, subjects = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES], subjects[:MAX_SAMPLES]
@@ -217,6 +233,7 @@ def fit_geometry(
         ignored=ignored,
         imputed=(kinds == Role.VALUE) | (kinds == Role.MARKED),
         unmarked=kinds == Role.VALUE,
+        novelties=(kinds == Role.NOVELTY).nonzero()[:, 0],
         centre=centre,
         axes=axes @ turn,
         spreads=spreads,
@@ -274,32 +291,65 @@ class Familiarity(FittedModule):
     """Quantiles of the held-out samples' largest measure."""
     scores: Tensor
     """The normal score at each knot. Past the last one, it goes on rising."""
+    novelty_scales: Tensor
+    """`[3, texts]`: each text's mean unknown share, its deviation, and the most that is no gibberish."""
 
     def forward(self, measures: Tensor) -> Tensor:
         largest = self.largest(measures)
         passed = ((largest[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
         between_knots = self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1])
-        return between_knots + (largest - self.knots[-1]).relu()
+        score = between_knots + (largest - self.knots[-1]).relu()
+        if self.novelty_scales.numel():
+            score = score.where(~self.is_gibberish(measures).any(1), score.clamp(min=GIBBERISH_SCORE))
+        return score
+
+    def is_gibberish(self, measures: Tensor) -> Tensor:
+        """`[samples, texts]`: the texts that are all but unknown. They tell nothing of any class."""
+        return measures[:, 5:].nan_to_num(1.0) > self.novelty_scales[2]
+
+    def novelty_scores(self, measures: Tensor) -> Tensor:
+        """`[samples, texts]`: the unknown shares, standardised. An empty text has the usual one."""
+        means, deviations, _ = self.novelty_scales
+        return ((measures[:, 5:] - means) / deviations).nan_to_num(0.0)
 
     def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, :4] - self.medians) / self.deviations
         from_class, from_prototype, from_span, from_centre = standard.unbind(1)
         excess = measures[:, 4]
         out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
+        # An ordinary sample near the centre is also near its class. Noise is not.
+        distance = (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu()
+        if self.novelty_scales.numel():
+            distance = distance.lerp(self.novelty_scores(measures).amax(1), NOVELTY_SHARE)
         scores = [
-            # An ordinary sample near the centre is also near its class. Noise is not.
-            (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu(),
+            distance,
             torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
             torch.where(excess > RANGE_ONSET, out_of_range, -torch.inf),
         ]
         return torch.stack(scores).amax(0)
 
 
-def fit_familiarity(measures: Tensor) -> Familiarity:
-    """Fit the outlier score's scale, from the measures of samples that their geometry never saw."""
+def _novelty_scales(novelties: Tensor, only_text: bool) -> Tensor:
+    """`Familiarity.novelty_scales`, from the held-out texts' unknown shares `[samples, texts]`."""
+    means = novelties.nanmean(0).nan_to_num()
+    deviations = (novelties - means).square().nanmean(0).sqrt().nan_to_num().clamp(min=MIN_DEVIATION)
+    most = torch.full_like(means, GIBBERISH)
+    if len(most) and not only_text:
+        most = novelties.nan_to_num(1.0).quantile(ORDINARY_SHARE, dim=0, interpolation="higher").maximum(most)
+    return torch.stack([means, deviations, most])
+
+
+def fit_familiarity(measures: Tensor, only_text: bool) -> Familiarity:
+    """Fit the outlier score's scale, from the measures of samples that their geometry never saw.
+
+    `only_text` says that one text is all that the model has to go by.
+    """
     low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
     deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=MIN_DEVIATION)
-    scale = Familiarity(medians=medians, deviations=deviations, knots=medians, scores=medians)
+    novelty_scales = _novelty_scales(measures[:, 5:], only_text)
+    scale = Familiarity(
+        medians=medians, deviations=deviations, knots=medians, scores=medians, novelty_scales=novelty_scales
+    )
     largest, count = scale.largest(measures).sort().values, len(measures)
 
     end = torch.special.ndtri(torch.tensor(count / (count + 1.0)))

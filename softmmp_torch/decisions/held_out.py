@@ -20,7 +20,7 @@ class HeldOut:
     groups: Tensor
     """A number shared by samples that are not independent: a group's, or else duplicates."""
     copies: Tensor
-    """How often each sample occurs. Its duplicates add no evidence."""
+    """How often each sample occurs, times a series' design effect. Copies add no evidence."""
     fresh: Tensor
     """Whether the final model itself saw the samples, and none of its settings was chosen on them."""
     # A model that was saved without the rest gets it from `recalibrate`.

@@ -178,7 +178,7 @@ def bound(held_out: HeldOut, max_error: float, certainty: float) -> float:
     error, samples, worth = curve.cautious_errors[start], len(held_out.wrong), curve.sizes[-1]
     have, unit = f"{samples:,} held-out samples", "held-out samples"
     if worth < samples - 1:
-        have += f", which their groups, weights or duplicates make worth {worth:,.0f} independent ones"
+        have += f", which their groups, weights, duplicates or order make worth {worth:,.0f} independent ones"
         unit = "independent ones"
     times = np.geomspace(1, 1e5, 200)
     if (enough := upper_bounds(error, times * curve.sizes[start], certainty) <= max_error).any():

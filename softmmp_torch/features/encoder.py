@@ -2,8 +2,9 @@
 
 import copy
 import enum
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -34,6 +35,8 @@ class Role(enum.IntEnum):
     """A coordinate of an embedding. All features of this role share their units."""
     N_GRAM = 5
     """A dimension of a text's n-grams. Nearly all are zero, and scaling leaves them so."""
+    NOVELTY = 6
+    """The share of a text's n-grams that training did not have. Only familiarity sees it."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,21 @@ class Encoder(TransformerMixin, BaseEstimator):
         """Count the cells of `X` that the model cannot take in full, by a remark and a column."""
         return Counter()
 
+    def row_keys(self, X: Any) -> np.ndarray:
+        """`[samples]`: a hash of each sample, which is the same on any device and from any kind of file."""
+        rows = as_numpy(self._aligned(X))
+        if isinstance(rows, pd.DataFrame):
+            return hash_rows(rows.to_numpy())
+        return hash_rows((row.toarray() for row in rows.tocsr()) if sparse.issparse(rows) else rows)
+
+    def in_date_order(self, X: Any) -> bool:
+        """Whether the samples are in the order of a date."""
+        return False
+
+    def unknown_words(self, X: Any, columns: np.ndarray) -> list[list[str]]:
+        """For each row, the words that training did not have, in the column that `columns` names for it."""
+        return [[] for _ in columns]
+
     def graph(self) -> "Graph":
         """The encoder's work as a module with one float32 input, for export."""
         raise ValueError(
@@ -194,6 +212,25 @@ class WrappedTransformer(Encoder):
         """The columns of a `TableEncoder` whose `transform` was replaced, if it gives as many features."""
         sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
         return sources if sources and len(sources) == self.width_ else None
+
+
+def hash_rows(rows: Iterable[Any]) -> np.ndarray:
+    """64 bits for each row. Numbers count as far as float32 holds them, and all else by its text."""
+    is_matrix = isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
+    contents = _comparable(rows) if is_matrix else map(_comparable, rows)
+    return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in contents), "<u8")
+
+
+def _comparable(values: Any) -> Any:
+    """The values in one spelling, as a buffer."""
+    array = np.asarray(as_numpy(values))
+    if array.dtype.kind not in "biuf":
+        return str(array.tolist()).encode(errors="replace")
+    with np.errstate(over="ignore"):
+        numbers = array.astype("<f4", order="C")
+    numbers += 0  # So that -0 is 0.
+    numbers[np.isnan(numbers)] = np.nan
+    return numbers
 
 
 def warn_of(remarks: Counter[tuple[str, str]]) -> None:

@@ -88,9 +88,10 @@ def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | N
     widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
     roles = roles[measured]
     shared = (roles == Role.EMBEDDING) | shared_units
-    widths[roles == Role.CODE] = torch.inf
+    hidden = (roles == Role.CODE) | (roles == Role.NOVELTY)
+    widths[hidden] = torch.inf
     if (shared & widths.isfinite()).any():
-        widths[shared & (roles != Role.CODE)] = widths[shared].nan_to_num(posinf=0).max()
+        widths[shared & ~hidden] = widths[shared].nan_to_num(posinf=0).max()
     fills = (torch.from_numpy(ordered[:, len(x) // 2]) - middles) / widths
     parts = {"middles": (middles, 0), "widths": (widths, 1), "fills": (fills.float(), 0)}
     whole = {

@@ -12,6 +12,7 @@ from typing import IO
 from softmmp_torch.checks import check_number
 from softmmp_torch.data.images import SUFFIXES
 from softmmp_torch.data.reading import read_labelled
+from softmmp_torch.data.samples import Samples
 from softmmp_torch.data.shards import table_files
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.encoder import warn_of
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> int:
-    result = _evaluated(arguments.model, arguments)
+    model = _model(arguments.model, arguments.device)
+    policy = Rejection.of(model, vars(arguments))
+    result = evaluation.evaluate(model, _samples_for(model, arguments), policy)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
         figures.save_all(figures.of_evaluation(result), arguments.figures)
         write_mistakes(result, arguments.figures / MISTAKES_NAME)
@@ -83,8 +86,10 @@ def calibrate(arguments: Namespace) -> int:
     fresh = model.recalibrate(samples.x, before.truth, samples.weights, groups=samples.groups)
     fresh.save(arguments.out)
     after = fresh.validation_
-    assert after is not None
-    print(f"Wrote {arguments.out}. Its promises now rest on these {len(samples):,} samples.")
+    assert after is not None and after.rows is not None
+    if len(after.rows) < len(samples):
+        before = evaluation.evaluate(model, samples[after.rows.numpy()])
+    print(f"Wrote {arguments.out}. Its promises now rest on these {len(after.rows):,} samples.")
     print(f"  Error      {before.error:.2%} before, {after.error:.2%} after")
     print(f"  Log-loss   {before.log_loss:.4f} before, {after.log_losses[1]:.4f} after")
     return 0
@@ -134,7 +139,10 @@ def compare(arguments: Namespace) -> int:
 def _compare_models(arguments: Namespace) -> int:
     if len(arguments.folders) != 2 or arguments.out:
         raise ValueError("With --data, compare takes two models, OLD and NEW, and no --out.")
-    old, new = (_evaluated(path, arguments) for path in arguments.folders)
+    models = [_model(path, arguments.device) for path in arguments.folders]
+    policies = [Rejection.of(model, vars(arguments)) for model in models]
+    samples = replacement.fair_samples(models, [_samples_for(model, arguments) for model in models])
+    old, new = map(evaluation.evaluate, models, samples, policies)
     warn_of_drift(new.drift)
     report = replacement.compare_models(old, new)
     if arguments.json:
@@ -144,11 +152,8 @@ def _compare_models(arguments: Namespace) -> int:
     return int(arguments.fail_if_worse and report["worse"])
 
 
-def _evaluated(path: Path, arguments: Namespace) -> evaluation.Evaluation:
-    model = _model(path, arguments.device)
-    policy = Rejection.of(model, vars(arguments))
-    samples = read_labelled(arguments.data, query_for(model, label=arguments.label))
-    return evaluation.evaluate(model, samples, policy)
+def _samples_for(model: Classifier, arguments: Namespace) -> Samples:
+    return read_labelled(arguments.data, query_for(model, label=arguments.label))
 
 
 def _model(path: Path, device: str) -> Classifier:

@@ -15,6 +15,7 @@ from softmmp_torch.checks import listed
 from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.labels import match_labels, natural_order
 from softmmp_torch.data.samples import Query, Samples
+from softmmp_torch.data.seen_rows import Overlap
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.layout import Layout
@@ -48,6 +49,11 @@ class Evaluation:
     model: Classifier
     policy: Rejection
     drift: Drift
+
+    @cached_property
+    def seen_share(self) -> float:
+        """About this share of the samples were trained on; 0 if the batch looks fresh."""
+        return find_overlap(self.model, self.samples).share
 
     @cached_property
     def predicted(self) -> np.ndarray:
@@ -124,7 +130,10 @@ class Evaluation:
         }
 
     def warn(self) -> None:
-        """Warn of drift, and of the classes whose mistakes the average hides."""
+        """Warn of training rows, of drift, and of the classes whose mistakes the average hides."""
+        if self.seen_share:
+            message = "The model was trained on about %.0f%% of these samples, so these figures flatter it."
+            log.warning(message, 100 * self.seen_share)
         warn_of_drift(self.drift)
         accepted, wrong = self.outcomes
         average, hidden = wrong.sum() / max(1, accepted.sum()), []
@@ -155,6 +164,7 @@ class Evaluation:
             "measure": self.measures.name,
             "measures": self.measures.values,
             "drift": {"alarm": self.drift.alarm, "columns": self.drift.columns},
+            "seen_share": self.seen_share,
             "classes": self.classes,
             "per_class": [
                 {
@@ -202,6 +212,14 @@ def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = Non
         weights = torch.tensor(samples.weights)
         drift = model.drift(samples[resample(weights, effective_size(weights)).numpy()].x)
     return Evaluation(samples, classes, truth, plain, decided, log_loss, model, policy, drift)
+
+
+def find_overlap(model: Classifier, samples: Samples) -> Overlap:
+    """Whether the model was trained on some of these samples, and which those may be."""
+    try:
+        return model.seen_rows_.overlap(model.encoder_.row_keys(samples.x))
+    except BadCells as error:
+        raise ValueError(samples.describe_fault(*min(error.faults.items()))) from None
 
 
 def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:

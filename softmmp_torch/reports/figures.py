@@ -85,7 +85,7 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     left.plot(column["iteration"], column["objective/mean"], marker=".")
     scale = "log" if column["objective/mean"].min() > 0 else "linear"
     left.set(xlabel="iteration", title="Objective", yscale=scale)
-    for name, label in ("error/train", "training"), ("error/val", "validation"):
+    for name, label in ("error/train", "training, as the optimizer sees it"), ("error/val", "validation"):
         if not np.isnan(column[name]).all():
             right.plot(column["iteration"], 100 * column[name], marker=".", label=label)
     right.axvline(kept, color="grey", linestyle=":", label="kept")

@@ -38,8 +38,10 @@ class Measures:
         values = {"error": (confusion.sum() - confusion.trace()) / confusion.sum()}
         values |= {name: metric(confusion) for name, metric in METRICS.items()}
         if len(costs := model.chain_.decision.costs):
-            unknown = confusion[classes:].sum()  # Like any mistake that the costs do not name, these cost 1.
-            values["cost"] = ((confusion[:classes, :classes] * costs).sum() + unknown) / confusion.sum()
+            # A mistake on a class that the model lacks costs as much as the dearest that it knows.
+            all_costs = costs.max() * (1 - torch.eye(len(confusion)))
+            all_costs[:classes, :classes] = costs
+            values["cost"] = (confusion * all_costs).sum() / confusion.sum()
         elif callable(model.metric):
             values[measure_name(model)] = apply_metric(model.metric, confusion[None, :classes, :classes])[0]
         return cls(measure_name(model), {name: float(v) for name, v in values.items()}, log_loss, samples)

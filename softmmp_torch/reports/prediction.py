@@ -26,6 +26,7 @@ from softmmp_torch.storage.archive import replacing
 from softmmp_torch.training.estimator import Classifier
 
 SCORES_IN_A_BLOCK = 2**22
+MAX_WORDS, MAX_WORD_LENGTH = 8, 30
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,7 @@ class PredictionWriter:
         for ranked in np.argsort(-proba, axis=1, kind="stable").T[: self.top_k]:
             columns += [self.labels[ranked], [f"{p:.6g}" for p in proba[np.arange(len(proba)), ranked]]]
         if self.policy:
-            reasons = zip(explanation.reason.tolist(), explanation.column, strict=True)
-            columns.append(f"{reason}: {column}" if column else reason for reason, column in reasons)
+            columns.append(map(_reason, explanation.reason, explanation.column, explanation.unknown_words))
         if explanation.sets is not None:
             columns.append(map(self._candidates, explanation.sets, proba))
         columns += [] if samples.kept is None else list(samples.kept.T)
@@ -130,6 +130,14 @@ class PredictionWriter:
     def _fail(self, error: object) -> None:
         self.failures += 1
         log.error("%s", error)
+
+
+def _reason(reason: str, column: str, unknown_words: list[str]) -> str:
+    """As in `unfamiliar: message (unknown words: qwer, asdf)`."""
+    text = f"{reason}: {column}" if column else reason
+    words = [word[:MAX_WORD_LENGTH] for word in unknown_words[:MAX_WORDS]]
+    words += ["…"] * (len(unknown_words) > MAX_WORDS)
+    return f"{text} (unknown words: {', '.join(words)})" if words else text
 
 
 def write_mistakes(evaluation: Evaluation, path: Path) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from softmmp_torch.data.samples import Samples
@@ -27,8 +28,13 @@ log = logging.getLogger(__name__)
 
 def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) -> dict[str, Any]:
     """What docs/files.md lists for metrics.json, but for what only the run knows."""
-    kept = next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
-    metrics: dict[str, Any] = {"train_error": kept["error/train"], "train_samples": len(train)}
+    kept = _kept_review(model)
+    is_wrong = model.explain(train.x).label != train.y
+    metrics: dict[str, Any] = {
+        "train_error": float(np.average(is_wrong, weights=train.weights)),
+        "train_samples": len(train),
+        "weighted": train.weights is not None and bool(np.ptp(train.weights)),
+    }
     validated = validation_measures(model)
     for split, measures in ("val", validated), ("test", tested and tested.measures):
         figures = measures.as_dict() if measures else {"error": None, "log_loss": None, "samples": 0}
@@ -56,6 +62,10 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "structure": model.structure_,
         "columns": model.column_importance(train.x).to_dict() if has_few_columns(model) else None,
     }
+
+
+def _kept_review(model: Classifier) -> dict[str, float]:
+    return next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
 
 
 def _code_changes(model: ECOCClassifier) -> dict[str, int]:
@@ -89,14 +99,19 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     splits = {"train": "training", "val": "validation", "test": "test"}
     yield "Error", ", ".join(f"{splits[s]} {percent(m[f'{s}_error'])}" for s in splits)
     first, raw, last = (m[name] for name in ("val_error_start", "val_error_uncalibrated", "val_error"))
+    if validated:
+        yield "", "Training and test are of the saved model; validation is of copies that held rows out."
+    if m["weighted"]:
+        yield "", "The training and validation errors count the samples by their weights."
+    by_class = ", with the class weights" if config["model"].get("class_weight") else ""
     if percent(raw) != percent(last):
-        yield "", f"The curves' validation error, {percent(raw)}, is from before calibration."
+        yield "", f"The curves' validation error, {percent(raw)}, is from before calibration{by_class}."
     if taught:
         yield "Size", f"{m['parameters']:,} parameters"
     if taught and validated:
         teacher, start, after = (percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught"))
         student = f"{start} at its start, {after} once taught, {percent(last)} in the end"
-        yield "Teaching", f"validation error: teacher {teacher}; student {student}"
+        yield "Teaching", f"validation error{by_class}: teacher {teacher}; student {student}"
     if (name := m["measure"]) != "error":
         values = (f"{splits[s]} {m[f'{s}_{name}']:.4f}" for s in splits if f"{s}_{name}" in m)
         yield "Measure", f"{name}: {', '.join(values)}"
@@ -109,7 +124,10 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
         yield "", "To compare optimizers, add experiment=optimizer_study."
     elif m["best_iteration"] and validated:
         change = f"from {percent(first)} to {percent(raw)} ({100 * (raw - first):+.2f} points)"
-        yield "Training", f"{config['optimizer']['name']} took the validation error {change}"
+        yield (
+            "Training",
+            f"{config['optimizer']['name']} took the validation error{by_class and ', weighted,'} {change}",
+        )
     if code := m["code"]:
         distances = f"least distance {code['least_distance_start']} before, {code['least_distance']} after"
         yield "Code", f"{code['bits']} bits a class; {code['flips'] or 'none'} flipped; {distances}"
@@ -122,7 +140,7 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     yield "Curves", f"tensorboard --logdir {shlex.quote(str(folder.parent))}"
 
 
-def warn_of_failure(model: Classifier, train_error: float) -> None:
+def warn_of_failure(model: Classifier) -> None:
     """Warn if the model only guesses, or if training made it worse."""
     held_out = model.validation_
     # Other measures than the error trade it away on purpose.
@@ -130,5 +148,5 @@ def warn_of_failure(model: Classifier, train_error: float) -> None:
         guess = 1 - float(held_out.labels.bincount(held_out.weights).max() / held_out.weights.sum())
         if held_out.error >= guess - 2 * (guess * (1 - guess) / len(held_out.labels)) ** 0.5:
             log.warning("The model does no better than always naming the commonest class.")
-    if train_error > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
+    if _kept_review(model)["error/train"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
         log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))

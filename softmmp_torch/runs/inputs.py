@@ -11,21 +11,25 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
-from softmmp_torch.data.images import ImageFiles
+from softmmp_torch.data.images import ImageFiles, thumbnails
 from softmmp_torch.data.labels import typed
 from softmmp_torch.data.leaks import find_duplicates
 from softmmp_torch.data.named import load_named
 from softmmp_torch.data.reading import holds_idx
 from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.data.splits import RunReader, check_alike, check_classes
+from softmmp_torch.data.series import MAX_ROWS, Series
+from softmmp_torch.data.splits import RunReader, check_alike, check_classes, end_of_series
 from softmmp_torch.data.streaming import Stream, draw_sample
-from softmmp_torch.features.encoder import as_tensor
+from softmmp_torch.features.encoder import Role, as_tensor
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
+
+MAX_THUMBNAILS = 1000
+"""So many image files show whether they are the frames of a video."""
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,7 @@ class Splits:
     """Changes when the training data does, so that a run cannot resume on other data."""
     stream: Stream | None = None
     """All the rows, where `train` is only a sample of them."""
+    is_series: bool = False
 
 
 def load_splits(config: Config, reader: RunReader) -> Splits:
@@ -69,44 +74,102 @@ def _read_splits(data: Config, query: Query, reader: RunReader) -> Splits:
     path, most = Path(data["path"]), data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
     shards = reader.shards(path, labelled)
+    n_files = len(shards.stamps) if shards else 1
     if not (shards and most and shards.count_rows(most) > most):
-        return _split(reader.read(path, labelled, shards), data, query, reader)
+        return _split(reader.read(path, labelled, shards), n_files, data, query, reader)
 
     sample = draw_sample(shards, most // 2)
     message = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
     log.info(message, path, f"{sample.rows:,}", f"{len(sample.samples):,}")
-    splits = _split(sample.samples, data, query, reader)
+    splits = _split(sample.samples, n_files, data, query, reader)
     own = None if data["test_path"] else splits.test
     # The test must have the classes at their real shares.
     test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else splits.test
     test = replace(test, weights=None) if own and test else test
-    stream = None if data["per_class"] else Stream(shards, sample.rows, splits.train, own, Path(data["root"]))
+    stream = None
+    if not data["per_class"]:
+        stream = Stream(
+            shards,
+            sample.rows,
+            splits.train,
+            splits.test,
+            scratch=Path(data["root"]),
+            is_series=splits.is_series,
+            tests_elsewhere=bool(data["test_path"]),
+        )
     return Splits(splits.train, test, splits.digest + shards.digest(), stream)
 
 
-def _split(train: Samples, data: Config, query: Query, reader: RunReader) -> Splits:
-    test = None
+def _split(train: Samples, n_files: int, data: Config, query: Query, reader: RunReader) -> Splits:
+    if train.layout:
+        train = reader.respell(train, n_files)
     if train.layout and reader.typed_labels:
         train = replace(train, y=typed(np.asarray(train.y)))
     labels = check_classes(train, guessed=bool(train.layout and train.layout.width and data["label"] is None))
-    if data["test_path"]:
-        # For IDX data, --label is the training labels' file, which the test data must not get.
-        label = None if holds_idx(Path(data["path"])) else data["label"]
-        path, query = Path(data["test_path"]), replace(query, label=label, layout=train.layout)
-        test = check_alike(train, reader.read(path, query, reader.shards(path, query)))
-    numbers, features = _survey(train, test, data, reader)
-    duplicates, rows = find_duplicates(features), replace(train, x=numbers)
+    test = _read_test(train, data, query, reader) if data["test_path"] else None
+    survey = _survey(train, test, data, reader)
+    duplicates = find_duplicates(survey.features)
     if count := len(duplicates) - 1 - duplicates.max():
         assurance = "Validation never tests on a copy of what it trained on."
         log.info("%d samples are duplicates of others. %s", count, assurance)
-    fraction = data["test_fraction"]
-    if test is None and (held := reader.choose_test(labels, duplicates, train.groups, fraction)).any():
-        how = "evenly by class" if train.groups is None else "as whole groups"
-        message = "No --test-data: holding out %d of the %d samples for testing, %s."
-        log.info(message, held.sum(), len(train), how)
-        train, test, rows = train[~held], train[held], rows[~held]
+
+    series = None
+    if train.groups is None:
+        series = reader.find_series(survey.looks, labels, survey.in_date_order)
+    if test is not None:
+        left_out = _in_test_data(train, test, survey, reader)
+    else:
+        left_out = _choose_test(train, labels, duplicates, series, data["test_fraction"], reader)
+        test = train[left_out] if left_out.any() else None
+    rows = replace(train, x=survey.numbers)
+    if left_out.any():
+        train, rows = train[~left_out], rows[~left_out]
     train, rows = (_first_of_each_class(each, data["per_class"]) for each in (train, rows))
-    return Splits(train, test, _digest(train, rows.x))
+    return Splits(train, test, _digest(train, rows.x), is_series=series is not None)
+
+
+def _read_test(train: Samples, data: Config, query: Query, reader: RunReader) -> Samples:
+    # For IDX data, --label is the training labels' file, which the test data must not get.
+    label = None if holds_idx(Path(data["path"])) else data["label"]
+    path = Path(data["test_path"])
+    query = replace(query, label=label, layout=train.layout)
+    return check_alike(train, reader.read(path, query, reader.shards(path, query)))
+
+
+def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunReader) -> np.ndarray:
+    """A mask of the training samples that the test data has too."""
+    duplicates = np.arange(len(train) + len(test))
+    if survey.features.shape[1] == survey.test_features.shape[1]:
+        duplicates = find_duplicates(np.concatenate([survey.features, survey.test_features]))
+    overlap = reader.find_test_rows(train, test, duplicates, survey.numbers)
+    if overlap.all():
+        raise ValueError("Every sample of --data is in --test-data too, so none is left to train on.")
+    if overlap.any():
+        log.warning(
+            "%d of the %d samples are in --test-data too, and are not trained on.", overlap.sum(), len(train)
+        )
+    return overlap
+
+
+def _choose_test(
+    samples: Samples,
+    labels: np.ndarray,
+    duplicates: np.ndarray,
+    series: Series | None,
+    fraction: float,
+    reader: RunReader,
+) -> np.ndarray:
+    """A mask of the samples to test on."""
+    if series:
+        held = end_of_series(series, labels, duplicates, fraction)
+        how = "from the end of the series"
+    else:
+        held = reader.choose_test(labels, duplicates, samples.groups, fraction)
+        how = "evenly by class" if samples.groups is None else "as whole groups"
+    if held.any():
+        message = "No --test-data: holding out %d of the %d samples for testing, %s."
+        log.info(message, held.sum(), len(samples), how)
+    return held
 
 
 def _first_of_each_class(samples: Samples, count: int | None) -> Samples:
@@ -123,18 +186,27 @@ def _digest(samples: Samples, numbers: Any) -> str:
     return digest.hexdigest()
 
 
-def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunReader) -> tuple[Any, Any]:
-    """Say what a table's columns are taken for, and refuse bad cells before any training.
+@dataclass(frozen=True)
+class Survey:
+    """A first look at the samples, before they are split."""
 
-    Returns the samples with a table's cells parsed; and rows that are equal where a model would see the same
-    input, whatever the IDs.
-    """
+    numbers: Any
+    """The samples, with a table's cells parsed."""
+    features: np.ndarray
+    """Rows that are equal where a model would see the same input, whatever the IDs."""
+    test_features: np.ndarray
+    looks: np.ndarray
+    """Rows that are alike where the samples are, for at least the first of them."""
+    in_date_order: bool = False
+
+
+def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunReader) -> Survey:
+    """Say what a table's columns are taken for, and refuse bad cells before any training."""
     x = samples.x
-    if isinstance(x, ImageFiles):
-        digests = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in x.paths)
-        return x, np.frombuffer(digests, np.uint64).reshape(len(x), -1)
     if not isinstance(x, pd.DataFrame):
-        return x, x.reshape(len(x), -1)
+        features = _as_rows(x)
+        looks = thumbnails(x[:MAX_THUMBNAILS]) if isinstance(x, ImageFiles) else features
+        return Survey(x, features, features[:0] if test is None else _as_rows(test.x), looks)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
         encoder = reader.detect_columns(_table_encoder(samples, data), x, samples.groups)
     if samples.layout:
@@ -152,10 +224,19 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
             ) from None
 
     numbers = parse(samples)
-    if test is not None:
-        parse(test)
+    of_test = numbers[:0] if test is None else parse(test)
     check_limit("values, each category's included", len(numbers) * encoder.width, MAX_VALUES)
-    return numbers, encoder.module_(as_tensor(numbers)).numpy()
+    features, test_features = (encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test))
+    looks = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
+    return Survey(numbers, features, test_features, looks, encoder.in_date_order(x))
+
+
+def _as_rows(x: Any) -> np.ndarray:
+    """An array's samples as rows; or for image files, their digests."""
+    if not isinstance(x, ImageFiles):
+        return np.asarray(x).reshape(len(x), -1)
+    digests = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in x.paths)
+    return np.frombuffer(digests, np.uint64).reshape(len(x), -1)
 
 
 def _table_encoder(samples: Samples, data: Config) -> TableEncoder:

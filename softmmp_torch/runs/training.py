@@ -127,7 +127,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
         print_selection(metrics["accepted"])
     if tested:
         tested.warn()
-    warn_of_failure(model, metrics["train_error"])
+    warn_of_failure(model)
 
 
 def _policy(model: Classifier, config: Config) -> Rejection:

@@ -38,6 +38,7 @@ NUMBERS = "seed", "secret", "first_version"
 STAGES = {
     "network_map": ("learner", "moments", "map_step"),
     "setup": ("held_out_by", "map", "maps", "cross_fitted", "made_up", "start", "distillation"),
+    "streamed": ("streamed",),
     "rounds": ("state", "kept", "iteration", "history", "spent"),
 }
 """How the names of each stage's tensors begin."""
@@ -73,6 +74,8 @@ class Checkpoint:
     network_map: Tensors = field(default_factory=dict)
     """The network map and its optimizer, while that trains."""
     setup: Tensors = field(default_factory=dict)
+    streamed: Tensors = field(default_factory=dict)
+    """The Bloom filter of the rows that the network map read from a stream."""
     rounds: Tensors = field(default_factory=dict)
     secret: int = 0
     """The seed of the noise that hides the training rows, once the fit has seen its data."""
@@ -100,7 +103,7 @@ class Checkpoint:
     def to_tensors(self) -> Tensors:
         identity = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
         identity |= {"settings": encode_json(self.facts)} | flatten(self.sketches, "data")
-        return identity | self.network_map | self.setup | self.rounds
+        return identity | self.network_map | self.setup | self.streamed | self.rounds
 
     @property
     def map_step(self) -> int | None:
@@ -133,7 +136,7 @@ class Checkpoint:
         """The fold that holds each sample out: as it was saved, or else newly drawn."""
         labels, generator = examples.labels, seeded(self.seed, "folds")
         if not self.setup:
-            return assign_folds(labels, fraction, generator, examples.units)
+            return assign_folds(labels, fraction, generator, examples.units, examples.series)
         if "held_out_by" not in self.setup:
             return old_runs.folds_of_version_1(labels, fraction, generator)
         return self.setup["held_out_by"].to(labels.device)

@@ -108,9 +108,15 @@ def _column_3_to_4(column: Header) -> Header:
 def _model_4_to_5(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     fitted = {"distillation_": None} | header["fitted"]
     fitted["training_rows_"] = 0 if fitted["distillation_"] else _count_training_rows(tensors)
-    tensors = dict(tensors)
+    # Every row passes a full filter, so it takes no batch for one that was trained on.
+    tensors = tensors | {
+        "seen.bits": torch.tensor([255], dtype=torch.uint8),
+        "seen.recurrence": torch.zeros(()),
+    }
     if "geometry.exemplars" in tensors:
         tensors["geometry.prototypes"] = tensors.pop("geometry.exemplars")
+        tensors["geometry.novelties"] = torch.zeros(0, dtype=torch.long)
+        tensors["familiarity.novelty_scales"] = torch.zeros(3, 0)
     if (landmarks := tensors.get("map.ensemble.landmarks")) is not None:  # All members shared them.
         tensors["map.ensemble.landmarks"] = landmarks.expand(len(tensors["map.ensemble.kernels"]), -1, -1)
     return header | {"fitted": fitted}, tensors

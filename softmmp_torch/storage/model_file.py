@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features import ENCODERS, restore_encoder
@@ -43,6 +44,7 @@ def save_model(model: Any, path: Path) -> None:
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
     tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
+    tensors |= flatten(model.seen_rows_, "seen")
 
     def by_name(tensor: Tensor) -> dict[str, str]:
         tensors[name := f"encoder.{len(tensors)}"] = tensor
@@ -87,6 +89,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
         model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
+        model.seen_rows_ = SeenRows(**group(tensors, "seen"))
         model.drift_reference_ = DriftReference(**drift) if (drift := group(tensors, "drift")) else None
         map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
         network = model.make_network(group(tensors, "network"), header["network"])

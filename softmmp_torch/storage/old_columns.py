@@ -13,7 +13,7 @@ from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables import COLUMN_KINDS, STORED_KINDS, choose_kind
 from softmmp_torch.features.tables.category import Category, value_text
-from softmmp_torch.features.tables.cells import BOOLEANS, Percent, as_text
+from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
 from softmmp_torch.features.tables.number import Number, holds_numbers
@@ -76,22 +76,16 @@ def typed_cells_as_text(cells: pd.Series) -> pd.Series:
     return cells.astype(object).map(str, na_action="ignore") if is_typed else cells
 
 
-class TextOfVersion4(Text):
-    """Version 4 learned n-grams of long numbers too. Once learned, it is a text like any other."""
-
-    @staticmethod
-    def learnable(text: str) -> str:
-        return text
-
-
 def kind_in_version_4(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     return _as_in_version_4(choose_kind(column, wanted), column)
 
 
 def _as_in_version_4(kind: ColumnKind, column: Column) -> ColumnKind:
     if type(kind) is Category:
-        return Category.of_counts(Category.count_rows(column), len(column.cells))
-    return TextOfVersion4() if type(kind) is Text else kind
+        missing = {""} if column.is_declared_category else MISSING
+        names = ["" if text in missing else text for text in map(as_text, column.distinct[1])]
+        return Category.of_counts(Category.count_rows(column, names), len(column.cells))
+    return Text() if type(kind) is Text else kind
 
 
 def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:

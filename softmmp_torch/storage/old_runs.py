@@ -48,7 +48,10 @@ class ShardsOfVersion3(Shards):
 
 
 class Version4Reader(RunReader):
-    """Version 4 named every category, took n-grams of any digits, and added no noise to rare classes."""
+    """Version 4 named every category, took n-grams of any digits, and added no noise to rare classes.
+
+    It knew no series, trained on test rows, and told 17 from 17.0 but in the labels of several files.
+    """
 
     choose_kind = staticmethod(kind_in_version_4)
 
@@ -58,12 +61,25 @@ class Version4Reader(RunReader):
     def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
         return super().fit_encoder(encoder, X, None)
 
-    def protect(self, examples: TrainingData, secret: int) -> TrainingData:
+    def respell(self, samples: Samples, n_files: int) -> Samples:
+        labels = pd.Series(samples.y)
+        if n_files > 1 and labels.str.fullmatch(r"-?\d+").any():
+            labels = labels.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+        groups = None if samples.groups is None else np.char.add("group ", samples.groups.astype(str))
+        return replace(samples, y=labels.to_numpy(str), groups=groups)
+
+    def find_test_rows(self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any) -> ndarray:
+        return np.zeros(len(train), dtype=bool)
+
+    def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> None:
+        return None
+
+    def prepare(self, examples: TrainingData, secret: int) -> TrainingData:
         warn(
             "This fit began under an earlier release, so its model may name rare values and hold means of a "
             "few rows. Train it again before you share it."
         )
-        return examples
+        return replace(examples, series=None)
 
 
 class Version3Reader(Version4Reader):

@@ -1,6 +1,7 @@
 """The scikit-learn estimator that both classifiers are: its settings, and the steps of a fit."""
 
 import abc
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -22,10 +23,11 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.folds import Folds, find_gaps
 from softmmp_torch.data.inputs import TrainingData, check_inputs, draw_seed, read_examples
 from softmmp_torch.data.labels import find_label
 from softmmp_torch.data.perturbation import secret_seed
+from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
@@ -52,6 +54,8 @@ HARDWARE = "device", "kernel", "compile", "cuda_graph"
 CHANGEABLE_ON_RESUME = *HARDWARE, *BUDGETS, "patience", "metric", "costs", "features", "random_state"
 USUAL_FEATURES = 100
 NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -151,6 +155,7 @@ class Classifier(Predictor, abc.ABC):
         """Train, calling `callback` after each round.
 
         `groups` names each sample's writer, patient or source. Validation holds a group out whole.
+        Without them, it holds out runs of neighbours if the samples are a series.
         `resume` is a `Progress.checkpoint` from a fit with the same data and settings, but for those in
         `CHANGEABLE_ON_RESUME`. The fit keeps the seed that it began with.
         `map_callback` is called before the first round: while the network map, a teacher or a student trains.
@@ -181,6 +186,8 @@ class Classifier(Predictor, abc.ABC):
         decision = self._first_decision(examples)
         sizes = affordable_sizes(self._student_sizes, data, decision, self.max_parameters)
         setup = checkpoint.restore(data) or self._set_up(data, checkpoint.seed)
+        if more_rows and more_rows.seen is not None:
+            checkpoint = replace(checkpoint, streamed={"streamed": more_rows.seen})
         if sizes and not setup.is_of_student:  # So it is the teacher's. Train that, and let it teach.
             teacher, report = setup, TeachingReport(map_callback)
             networks = self._train(teacher, checkpoint.with_setup(teacher), report.of_teacher)
@@ -193,6 +200,7 @@ class Classifier(Predictor, abc.ABC):
 
         # 5. The held-out predictions fit the decision.
         self.chain_ = self._validate(examples, setup, networks, decision, checkpoint.seed)
+        self.seen_rows_ = SeenRows.of(examples.keys, checkpoint.streamed.get("streamed"))
         return self
 
     @default_torch_state()
@@ -326,11 +334,16 @@ class Classifier(Predictor, abc.ABC):
         checkpoint = checkpoint.check_and_record(sketches=examples.sketches())
         if not checkpoint.secret:  # It is kept, since another device may round the features otherwise.
             checkpoint = replace(checkpoint, secret=distributed.broadcast(secret_seed(examples)))
-        return checkpoint.reader.protect(examples, checkpoint.secret), checkpoint
+        return checkpoint.reader.prepare(examples, checkpoint.secret), checkpoint
 
     def _make_folds(self, examples: TrainingData, checkpoint: Checkpoint) -> MapData:
         weights = _relative(examples.weights * self._class_weights(examples)[examples.labels])
-        folds = Folds(examples.labels, weights, checkpoint.folds(examples, self.validation_fraction))
+        held_out_by = checkpoint.folds(examples, self.validation_fraction)
+        gaps = find_gaps(held_out_by, examples.labels, self.validation_fraction, examples.series)
+        folds = Folds(examples.labels, weights, held_out_by, gaps=gaps)
+        if examples.series and folds.n_folds > 1:
+            message = "%s, so validation holds out whole runs of rows. Groups (--groups) would overrule that."
+            log.info(message, examples.series.evidence)
         (augmentations, samples, columns), n_features = examples.features.shape, self._n_features
         # The limits allow for the model and one fold. Each further fold holds its own features and scores.
         rows, advice = folds.n_folds * augmentations * samples, "in all folds (raise validation_fraction)"

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from softmmp_torch.checks import check_number, listed, warn
-from softmmp_torch.data.inputs import read_fresh
+from softmmp_torch.data.inputs import read_fresh, with_series
+from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.chain import REASONS, Chain, Network, RejectRule
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
 from softmmp_torch.decisions.held_out import HeldOut
@@ -58,6 +59,8 @@ class Explanation:
     """The label that `predict` gives; or with `max_miss`, the one class that is left, if one is."""
     sets: np.ndarray | None
     """With `max_miss`, the sets that `predict_set` gives."""
+    unknown_words: list[list[str]]
+    """Where that column is a text, its words that training did not have."""
 
 
 class Predictor(ClassifierMixin, BaseEstimator):
@@ -72,6 +75,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     chain_: Chain
     validation_: HeldOut | None
     drift_reference_: DriftReference | None
+    seen_rows_: SeenRows
     training_rows_: int
     """At least so many training rows can be recovered from the model. A fit leaves none."""
     read_options_: dict[str, Any]
@@ -150,9 +154,12 @@ class Predictor(ClassifierMixin, BaseEstimator):
             return [probabilities, confidence, reason, culprit, label, label if sets is None else sets]
 
         probabilities, confidence, reason, culprit, label, kept = self._answer(X, judge)
-        why = np.array(REASONS)[reason], np.array([*names, ""], dtype=object)[culprit]
+        blamed = np.array([*names, ""], dtype=object)[culprit]
         sets = None if max_miss is None else kept
-        return Explanation(probabilities, confidence, *why, self.classes_[label], sets)
+        words = self.encoder_.unknown_words(X, blamed)
+        return Explanation(
+            probabilities, confidence, np.array(REASONS)[reason], blamed, self.classes_[label], sets, words
+        )
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
         """The least confidence at which `predict_set` keeps each class."""
@@ -189,11 +196,18 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh samples.
 
-        Nothing is trained, but the offsets that serve `metric` are tuned again.
+        Nothing is trained, but the offsets that serve `metric` are tuned again. If the samples include
+        training rows, all that may be such are left out.
         """
         check_is_fitted(self)
         features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
         data = read_fresh(features, y, sample_weight, groups, self.classes_)
+        overlap = self.seen_rows_.overlap(self.encoder_.row_keys(X)[data.rows.numpy()])
+        if overlap.share:
+            weights = np.zeros(len(features))
+            weights[data.rows] = data.weights.numpy() * overlap.fresh_rows("The model", MIN_SAMPLES)
+            data = read_fresh(features, y, weights, groups, self.classes_)
+        data = with_series(data, self.encoder_, X)
         if (count := len(data.labels)) < MIN_SAMPLES:
             raise ValueError(f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}.")
         if absent := sorted(set(range(len(self.classes_))) - set(data.labels.tolist())):

@@ -103,8 +103,9 @@ def _pilot_rows(data: MapData) -> torch.Tensor | None:
 def _discriminant_score(folds: Folds) -> float:
     """The first fold's score by linear discriminant analysis, which takes no training."""
     z, held = folds.x[1, 0], folds.held_out_by == 1
-    variances, axes = pooled_covariance(z[~held], folds.labels[~held])
+    trained = folds.weights[1] > 0
+    variances, axes = pooled_covariance(z[trained], folds.labels[trained])
     white = z @ axes / (variances + WHITENING_RIDGE).sqrt()
-    means = class_means(white[~held], folds.labels[~held], folds.n_classes)
+    means = class_means(white[trained], folds.labels[trained], folds.n_classes)
     scores = (white[held] @ means.T - means.square().sum(1) / 2) + folds.class_weights[1].log().float()
     return distributed.broadcast(brier_score(scores, folds.labels[held], folds.sample_weights[held]))

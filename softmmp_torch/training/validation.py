@@ -10,6 +10,7 @@ from torch import Tensor
 
 from softmmp_torch.data.folds import assign_folds, first_part, resample, stratified_order
 from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.series import design_effect
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision, log_loss
 from softmmp_torch.decisions.familiarity import (
@@ -51,6 +52,14 @@ class Unseen:
     def weights(self) -> Tensor:
         return self.examples.weights.cpu()[self.places]
 
+    @property
+    def design_effect(self) -> int:
+        """How many samples are worth an independent one. In a series, mistakes come in bursts."""
+        if self.examples.series is None:
+            return 1
+        wrong = (self.scores.argmax(1) != self.labels)[self.places.argsort()]
+        return design_effect(wrong[:, None].double().numpy())
+
 
 def assemble(
     examples: TrainingData,
@@ -69,7 +78,7 @@ def assemble(
     x, folds, maps, labels = examples.features[0], fitted.folds, fitted.maps, examples.labels
     order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
     if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
-        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, examples.units)
+        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, examples.units, examples.series)
     axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
     size = GeometrySize(axes, MAX_PROTOTYPES)
     size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
@@ -78,7 +87,8 @@ def assemble(
     shipped = int(parts.cpu()[firsts].relu().bincount(minlength=2)[1:].argmax()) + 1
 
     def geometry(fold: int) -> Geometry:
-        own = order[parts[order] != fold]
+        trains = parts != fold if folds.n_folds == 1 else folds.weights[fold] > 0
+        own = order[trains[order]]
         own = first_part(own[stratified_order(labels[own])], x.shape[1], folds.n_classes)
         some = x[own]
         scaling = fit_scaling(some, labels[own], fitted.data.shared_units, roles)
@@ -89,7 +99,8 @@ def assemble(
     if folds.n_folds == 1:
         unseen = (parts == shipped) | (parts != shipped).all()
         measures = _measure(chain.geometry, examples, unseen, labels[unseen])
-        chain.familiarity = fit_familiarity(measures[resample(examples.weights[unseen])])
+        typical = measures[resample(examples.weights[unseen])]
+        chain.familiarity = fit_familiarity(typical, chain.geometry.only_text)
         return chain.cpu(), None
 
     scores, measured = held_out_scores(examples, fitted, networks), []
@@ -153,7 +164,7 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
     Returns the metric after each generation of the offsets' search.
     """
     labels, weights = unseen.labels, unseen.weights
-    chain.decision = chain.decision.calibrated(unseen.scores, labels, weights)
+    chain.decision = chain.decision.calibrated(unseen.scores, labels, weights, unseen.design_effect)
     log_proba, typical = chain.decision(unseen.scores), resample(weights)
     chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])
     if metric == "error":
@@ -179,7 +190,7 @@ def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
         wrong=answer.label != labels,
         weights=weights,
         groups=duplicates if examples.groups is None else examples.groups.cpu()[unseen.places],
-        copies=duplicates.bincount()[duplicates].double(),
+        copies=duplicates.bincount()[duplicates].double() * unseen.design_effect,
         fresh=torch.tensor(fresh),
         rows=examples.rows[unseen.places],
         labels=labels,

@@ -30,7 +30,7 @@ def plain(**settings):
     return SoftMMPClassifier(random_state=0, **PLAIN | settings)
 
 
-@pytest.mark.parametrize("kind", ["categories", "many categories", "text", "weighted"])
+@pytest.mark.parametrize("kind", ["categories", "many categories", "text", "weighted", "series"])
 @pytest.mark.filterwarnings("ignore")
 def test_fresh_rows_get_what_was_promised(kind, grid):
     rngs = map(np.random.default_rng, range(2))
@@ -120,7 +120,15 @@ def test_too_few_rows_for_a_rate_are_warned_of():
 
 @pytest.mark.parametrize(
     ("labels", "warned"),
-    [([-1, -1, 0, 1], True), ([-1, 0, 1, 2], True), ([-1, 1], False), ([-1, 0, 0, 1], False)],
+    [
+        ([-1, -1, 0, 1], True),
+        ([-1, 0, 1, 2], True),
+        ([-1, 1], False),
+        ([-1, 0, 0, 1], False),
+        ([-1, 1, 2], True),
+        (["-1", "cat", "dog"], True),
+        ([-2, -1, 0, 1, 2], False),
+    ],
 )
 def test_a_label_that_may_mean_unlabelled_is_warned_of(labels, warned, blobs, recwarn):
     plain(validation_fraction=0).fit(blobs[0], np.resize(labels, 300))

@@ -46,7 +46,7 @@ def test_duplicates_do_not_flatter_validation(quick):
 
 
 def test_relatives_are_warned_of_unless_groups_names_them(quick):
-    rng, source = np.random.default_rng(0), np.arange(400) // 4
+    rng, source = np.random.default_rng(0), np.random.default_rng(1).permutation(400) // 4
     x, y = rng.normal(size=(100, 8))[source] + 0.01 * rng.normal(size=(400, 8)), source % 2
     with pytest.warns(UserWarning, match="near-duplicate"):
         quick().fit(x, y)

@@ -89,6 +89,7 @@ def test_a_table_of_every_kind_of_column_is_recalibrated_and_exported():
     table = TABLES["ledger"](300)
     x, y = table.drop(columns=["kind", "payee"]), table["kind"]
     model = SoftMMPClassifier(map="network", metric="f1_macro", n_components=1, **QUICK).fit(x, y)
+    x = x.assign(size=x["size"] + 0.01)
     x.loc[:9, "size"] = None
     fresh = model.recalibrate(x, y)
     assert fresh.predict_set(x, 0.1)[range(300), np.arange(300) % 2].mean() > 0.85

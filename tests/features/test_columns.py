@@ -68,7 +68,7 @@ def test_an_open_decimal_mark_is_settled_by_other_columns_or_by_the_user():
     ("trained", "cells", "wanted"),
     [
         (["250.0", "250.00", "0E1", "0E2"], ["250.00", "0E2", "250.000"], [3, 1, -1]),
-        (["01", "1", "true"], ["1", "true", "01"], [1, 2, 0]),
+        (["01", "1", "true", "1.0", "b"], ["1", "true", "01", "1.0", "b"], [1, 1, 0, 1, 2]),
         (["MALE", "FEMALE"], ["male", "\uff2d\uff21\uff2c\uff25", "fe male", "other"], [1, 1, 0, -1]),
         (["a", "A", "b"], ["A", "\uff21", "B"], [0, -1, 2]),
         (["02101", "10115"], [2101.0, 10115.0], [0, 1]),
@@ -190,6 +190,31 @@ def test_text_is_learned_from_and_unknown_words_are_unfamiliar(beside, quick):
     assert (junk.reason[0], junk.column[0]) == ("unfamiliar", "message" if beside else "text")
     with pytest.raises(ValueError, match="text column cannot be exported"):
         model.to_module()
+
+
+@pytest.mark.parametrize("letters", ["abcdefghijklmnopqrstuvwxyz", "абвгдежзиклмнопрстуф", "0123456789"])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_gibberish_does_not_land_on_the_class_of_short_texts(letters, classes):
+    rng = np.random.default_rng(0)
+    texts, y = tickets(300)
+    short = [
+        " ".join(rng.choice(["yes", "ok", "sure", "yeah", "fine"], rng.integers(1, 4))) for _ in range(100)
+    ]
+    model = SoftMMPClassifier(**QUICK).fit(texts + short, np.append(y % (classes - 1), [9] * 100))
+    junk = [" ".join("".join(rng.choice(list(letters), 6)) for _ in range(1 + n % 3)) for n in range(200)]
+    threshold = model.reject_threshold(0.2)
+    assert (model.explain(junk, threshold).reason == "unfamiliar").mean() >= 0.98
+    answer = model.explain(["yes", "ok sure", "Qwzx yes vbnmk jjhgf"], threshold)
+    assert answer.reason.tolist() == ["", "", "unfamiliar"]
+    assert answer.unknown_words == [[], [], ["Qwzx", "vbnmk", "jjhgf"]]
+
+
+def test_unknown_names_are_ordinary_beside_other_columns():
+    rng, y = np.random.default_rng(0), np.arange(600) % 2
+    names = ["".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 7)) for _ in y]
+    x = pd.DataFrame({"size": rng.normal(size=600) + 3 * y, "name": names})
+    model = SoftMMPClassifier(features=TableEncoder(text=["name"]), **QUICK).fit(x[:300], y[:300])
+    assert (model.explain(x[300:], model.reject_threshold(0.2)).reason == "").mean() > 0.9
 
 
 def test_a_text_model_is_cached_and_its_weights_are_checked(monkeypatch, tmp_path):

@@ -48,7 +48,8 @@ def classifiers():
     assert len(model.held_out_) == 150 and 0 <= model.validation_.error < 0.3
     drift = model.drift(x.assign(**{"petal width (cm)": 9.0}))
     assert drift.alarm and "petal width (cm)" in drift.columns
-    assert model.recalibrate(x, y, groups=np.arange(150) // 2).score(x, y) > 0.8
+    later = x.assign(**{"petal width (cm)": x["petal width (cm)"] + 0.01})
+    assert model.recalibrate(later, y, groups=np.arange(150) // 2).score(x, y) > 0.8
     assert model.predict(x[:2].to_dict("records")).tolist() == [0, 0]
     costly = ECOCClassifier(costs={1: {2: 5}}, map="plain", hidden=4, **QUICK).fit(x, y)
     costly.save("model.safetensors")
@@ -114,7 +115,11 @@ def commands():
     assert main(["train", *files, *columns, *quick, "--max-miss", "0.2", "--out", "runs/one"]) == 0
     assert main(["train", "--show", "-m", "experiment=optimizer_study", "max_seconds=3", "seed=0,1"]) == 0
     assert main(["train", "--show", "experiment=optimizer_study_ecoc"]) == 0
-    assert main(["calibrate", "runs/one", *files, "--out", "new.safetensors"]) == 0
+    x.assign(**{"petal width (cm)": x["petal width (cm)"] + 0.01}, kind=y).to_csv("later.csv", index=False)
+    assert (
+        main(["calibrate", "runs/one", "--data", "later.csv", "--label", "kind", "--out", "new.safetensors"])
+        == 0
+    )
     asked = ["--max-miss", "1=0.2", "--keep", "key", "--out", "out.csv"]
     assert main(["predict", "new.safetensors", "flowers.csv", *asked]) == 0
     header = next(csv.reader(Path("out.csv").read_text().splitlines()))

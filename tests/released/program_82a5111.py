@@ -147,7 +147,8 @@ def commands():
     iris = load_iris(as_frame=True)
     frame = iris.data.assign(note=0, kind=iris.target_names[iris.target])
     frame.to_csv("iris.csv", index=False)
-    files = ["--data", "iris.csv", "--test-data", "iris.csv", "--label", "kind", "--ignore", "note"]
+    frame[::5].to_csv("test.csv", index=False)
+    files = ["--data", "iris.csv", "--test-data", "test.csv", "--label", "kind", "--ignore", "note"]
     run = [
         "seed=1",
         "device=cpu",

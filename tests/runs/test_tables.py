@@ -91,8 +91,8 @@ def test_a_bad_row_costs_that_row_and_totals_get_no_label(total, frame, softmmp)
 @pytest.mark.usefixtures("no_pictures")
 def test_test_labels_with_a_full_stop_are_matched_with_a_warning(frame, softmmp):
     frame = frame.assign(kind=np.array(["low", "mid", "high"])[frame["kind"]])
-    frame.to_csv("a.csv", index=False)
-    frame.assign(kind=frame["kind"] + ".").to_csv("b.csv", index=False)
+    frame[:200].to_csv("a.csv", index=False)
+    frame.assign(kind=frame["kind"] + ".")[200:].to_csv("b.csv", index=False)
     assert (
         "'low.' as 'low'"
         in softmmp("train", "--data", "a.csv", "--test-data", "b.csv", "--label", "kind", *QUICK)[2]

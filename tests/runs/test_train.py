@@ -131,7 +131,7 @@ def test_a_run_that_ruins_its_start_says_so(sigma, warned, softmmp, table):
 def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
     x, y = blobs
     np.savez("d.npz", x=x, y=y)
-    softmmp("train", "--data", "d.npz", "--test-data", "d.npz", "--out", "run", "max_iter=3", "seed=5")
+    softmmp("train", "--data", "d.npz", "--out", "run", "data.test_fraction=0", "max_iter=3", "seed=5")
     assert np.array_equal(
         load("run").predict_proba(x),
         CLASSIFIERS["softmmp"](max_iter=3, random_state=5).fit(x, y).predict_proba(x),

@@ -44,7 +44,7 @@ def test_the_least_budget_that_the_refusal_names_does_and_no_budget_is_exceeded(
         quick(max_parameters=least - 1, **settings).fit(x, y)
     small, large = (quick(max_parameters=budget, **settings).fit(x, y) for budget in (least, 2 * least))
     assert 0.9 * least < count(small) <= least < count(large) <= 2 * least
-    assert count(large.recalibrate(x, y)) <= 2 * least
+    assert count(large.recalibrate(x.assign(x0=x["x0"] + 0.01), y)) <= 2 * least
     assert large.distillation_["parameters"] == count(large)
     assert large.score(x, y) > 0.85
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, as_text
+from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, as_text, one_spelling, value_key
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.features.tables.number import MAX_CODES, can_learn_missing
 from softmmp_torch.states import FittedModule
@@ -32,7 +32,7 @@ UNSEEN = -1
 
 @dataclass(frozen=True)
 class Category(ColumnKind):
-    """A category is its text. "" stands for the missing, if there were enough of them to learn from."""
+    """A category is its value's text. "" stands for the missing, if there were enough to learn from."""
 
     NAME = "category"
 
@@ -53,7 +53,7 @@ class Category(ColumnKind):
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        counts = cls.count_rows(column)
+        counts = cls.count_rows(column, _names(column))
         if len(counts) <= MAX_CODES:
             return cls.of_counts(counts, len(column.cells))
         shared = _shared_by_groups(column)
@@ -64,11 +64,11 @@ class Category(ColumnKind):
         return replace(kind, min_rows=max(kind.min_rows, MIN_NAMED), has_unnamed=True)
 
     @staticmethod
-    def count_rows(column: Column) -> dict[str, int]:
-        """The rows of each category."""
+    def count_rows(column: Column, names: list[str]) -> dict[str, int]:
+        """The rows of each category, given the category of each distinct cell."""
         places, _ = column.distinct
         counts = Counter[str]()
-        for name, count in zip(_names(column), np.bincount(places).tolist(), strict=False):
+        for name, count in zip(names, np.bincount(places).tolist(), strict=False):
             counts[name] += count
         if not can_learn_missing(counts[""], len(places)):
             del counts[""]
@@ -117,6 +117,8 @@ class Category(ColumnKind):
             return self._places[text]
         if text in MISSING:
             return self._missing
+        if (key := value_key(text)) in self._by_key and not self.by_value:
+            return self._by_key[key]
         loose = _loose(text)
         if not isinstance(cell, str) and loose not in self._alike:  # It may have lost its leading zeros.
             return self._padded.get(loose, UNSEEN)
@@ -125,6 +127,10 @@ class Category(ColumnKind):
     @cached_property
     def _places(self) -> dict[str, int]:
         return {category: place for place, category in enumerate(self.categories + self.rare)}
+
+    @cached_property
+    def _by_key(self) -> dict[str, int]:
+        return _unique_places(list(map(value_key, self._places)))
 
     @cached_property
     def _alike(self) -> dict[str, int]:
@@ -176,9 +182,18 @@ class OneHot(FittedModule):
 
 
 def _names(column: Column) -> list[str]:
-    """The category of each distinct cell."""
-    missing = {""} if column.is_declared_category else MISSING
-    return ["" if text in missing else text for text in map(as_text, column.distinct[1])]
+    """The category of each distinct cell. Those that a file declares stand as they are."""
+    texts = list(map(as_text, column.distinct[1]))
+    if column.is_declared_category:
+        return texts
+    return one_spelling(["" if text in MISSING else text for text in texts])
+
+
+def hash_cells(column: Column) -> np.ndarray:
+    """A number for each row that tells only which have the same value. It is NaN for a missing one."""
+    names = np.array(_names(column), dtype=object)
+    hashes = (pd.util.hash_array(names) >> 11).astype(float)
+    return np.where(names == "", np.nan, hashes)[column.distinct[0]]
 
 
 def _shared_by_groups(column: Column) -> set[str]:
@@ -191,9 +206,8 @@ def _shared_by_groups(column: Column) -> set[str]:
 
 
 def _loose(text: str) -> str:
-    """The text without case, spaces and Unicode width; with 1 for true, and 3 for 3.0."""
-    text = "".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return f"{BOOLEANS[text]:g}" if text in BOOLEANS else re.sub(r"^(-?\d+)\.0$", r"\1", text)
+    """The value without case, spaces and Unicode width."""
+    return value_key("".join(unicodedata.normalize("NFKC", text).casefold().split()))
 
 
 def _unique_places(keys: list[str]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -26,6 +27,7 @@ NUMBER = re.compile(
 )
 """With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's brackets."""
 WHOLE = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
+WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9]\d*)\.0")
 DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)")
 """A duration as pandas writes a timedelta."""
 
@@ -60,6 +62,34 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, float | np.floating) and float(cell).is_integer() and abs(float(cell)) < 2**63:
         return str(int(cell))
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+
+
+def value_key(cell: Any) -> str:
+    """What the spellings of one value share, in a label, a group or a category alike.
+
+    A whole number becomes 17.0 wherever its column has a gap, and tools write booleans in several ways. Any
+    other difference counts: 007 is not 7, and 250.00 is not 250.0.
+    """
+    text = as_text(cell)
+    if text.lower() in BOOLEANS:
+        return f"{BOOLEANS[text.lower()]:g}"
+    whole = WHOLE_AS_FLOAT.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def value_keys(cells: Any) -> np.ndarray:
+    """The `value_key` of each cell."""
+    places, distinct = pd.factorize(cells)
+    return np.array(list(map(value_key, distinct)), dtype=object)[places]
+
+
+def one_spelling(texts: Sequence[str]) -> list[str]:
+    """The texts, with each value in the shortest spelling that any of them has for it."""
+    keys = list(map(value_key, texts))
+    spellings: dict[str, str] = {}
+    for _, text, key in sorted(zip(map(len, texts), texts, keys, strict=True)):
+        spellings.setdefault(key, text)
+    return [spellings[key] for key in keys]
 
 
 def read_number(cell: Any) -> Reading | None:

@@ -26,6 +26,8 @@ PERIODS = {"hour": 1.0, "weekday": 7.0, "season": 365.2425}
 MIN_COVERED = 0.8
 """The share of a cycle that training must span. Less would teach a trend, which later dates would extend."""
 MIN_DATE_SHARE = 0.9
+MIN_CHANGES, IN_ORDER = 10, 0.75
+"""Dates are in order if, of enough changes, those of one way outnumber the others by this share."""
 EPOCH = datetime.datetime(1970, 1, 1)
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]m)?\s?(z|utc|gmt)?"
@@ -199,6 +201,13 @@ class Circles(FittedModule):
         phases = torch.where(periods > 1, days.floor(), days) / periods.clamp(min=1)
         waves = ((phases - phases.floor() + self.turns) * (2 * math.pi)).float().sin().to(days.dtype)
         return torch.where(periods > 0, waves.masked_fill(days.isnan(), 0), days.isnan().to(days.dtype))
+
+
+def is_in_order(days: np.ndarray) -> bool:
+    """Whether nearly every change of date goes one way. So it does where each sensor has its own rows."""
+    steps = np.sign(np.diff(days[~np.isnan(days)]))
+    changes = np.count_nonzero(steps)
+    return bool(changes >= MIN_CHANGES and abs(steps.sum()) >= IN_ORDER * changes)
 
 
 def unix_unit(times: np.ndarray) -> int | None:

@@ -12,16 +12,18 @@ import pandas as pd
 import torch
 from pandas.api import types
 from scipy import sparse
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_limit, listed, warn
-from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, warn_of
+from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, hash_rows, warn_of
 from softmmp_torch.features.layout import Layout, find_column
 from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.features.tables import choose_kind, column_kind_named
-from softmmp_torch.features.tables.category import Category
+from softmmp_torch.features.tables.category import Category, hash_cells
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
+from softmmp_torch.features.tables.date import Date, is_in_order
 from softmmp_torch.features.tables.frames import as_table, is_texts, number_groups
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.text import Text
@@ -193,6 +195,44 @@ class TableEncoder(Encoder):
         columns = self._columns_of(kind, X)
         counts = {(text, c.name): n for i, c in columns for text, n in self.columns_[i].remarks(c).items()}
         return +Counter(counts)
+
+    def row_keys(self, X: Any) -> np.ndarray:
+        table = as_table(X, self.layout_.names or ())
+        if not sparse.issparse(table):
+            return hash_rows(self.parse(table))
+        blocks = slices(table.shape[0], max(1, BLOCK_VALUES // table.shape[1]))
+        return np.concatenate([hash_rows(self.parse(table[rows])) for rows in blocks])
+
+    def in_date_order(self, X: Any) -> bool:
+        return any(is_in_order(self.columns_[i].parse(c)[0]) for i, c in self._columns_of(Date, X))
+
+    def unknown_words(self, X: Any, columns: np.ndarray) -> list[list[str]]:
+        words = super().unknown_words(X, columns)
+        for place, column in self._columns_of(Text, X) if columns.any() else ():
+            rows = np.flatnonzero(columns == column.name)
+            found = cast(Text, self.columns_[place]).unknown_words(column.cells.iloc[rows])
+            for row, own in zip(rows, found, strict=True):
+                words[row] = own
+        return words
+
+    def column_values(self, X: Any, rows: np.ndarray) -> pd.DataFrame:
+        """One number for each cell of these rows, with NaN for a gap. A category or a text gives its hash.
+
+        Embeddings are left out.
+        """
+        table = _safe_indexing(self._table(X), rows)
+        names = list(map(self.layout_.name, self.layout_.used))
+        if self.module_.is_identity and _is_numeric(table):
+            return pd.DataFrame(_as_floats(table), columns=names)
+        values = {}
+        for name, kind, column in zip(
+            names, self._used, self._columns(table, self.layout_.used), strict=True
+        ):
+            if isinstance(kind, Category | Text):
+                values[name] = hash_cells(column)
+            elif kind.inputs == 1:
+                values[name] = np.ravel(kind.parse(column)[0])
+        return pd.DataFrame(values)
 
     def cells(self, X: Any) -> pd.DataFrame:
         """The columns in use as they were given, by their names in `sources`. Embeddings are left out."""

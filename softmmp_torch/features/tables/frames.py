@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 
 from softmmp_torch.features.encoder import as_numpy
 from softmmp_torch.features.layout import folded
+from softmmp_torch.features.tables.cells import value_keys
 from softmmp_torch.features.tables.column import Column
 
 
@@ -41,10 +42,12 @@ def number_groups(groups: Any, samples: int) -> np.ndarray | None:
         return None
     if np.shape(groups) != (samples,):
         raise ValueError(f"groups must name one group for each of the {samples:,} samples.")
-    numbers = pd.factorize(np.asarray(as_numpy(groups)))[0]
+    numbers, names = pd.factorize(np.asarray(as_numpy(groups)))
     if (numbers < 0).any():
         raise ValueError(f"groups has {(numbers < 0).sum():,} gaps. Give every sample a group.")
-    return numbers
+    if names.dtype.kind not in "OU":
+        return numbers
+    return pd.factorize(value_keys(names))[0][numbers]
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:

@@ -1,8 +1,9 @@
 """Columns of text: TF-IDF of n-grams reduced by a count sketch, or a sentence embedding."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Self
@@ -54,6 +55,8 @@ class Text(ColumnKind):
     """The inverse document frequency of each of those n-grams, and last that of any other."""
     ranks: Tensor | None = None
     """Their ranks by frequency. They take the dimensions in turn, so the commonest never share one."""
+    has_novelty: bool = False
+    """Whether a last feature is the share of the n-grams that are unknown, with long numbers masked."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -63,39 +66,52 @@ class Text(ColumnKind):
         varied = len(texts) > MAX_ONE_HOT or len(texts) >= max(MAX_CODES, column.counts.total() / 2)
         some = texts[:: 1 + len(texts) // 500]
         if varied and np.mean([len(WORD.findall(text)) for text in some]) >= MIN_WORDS:
-            return cls()
+            return cls.fit(column)
         # Codes that hardly repeat are still text if several names in them do. An ID has one prefix, or none.
         names = Counter(" ".join(STEM.findall(text)) for text in some)
         common = [count for name, count in names.items() if name and count > 2]
         is_named = len(texts) > max(MAX_CODES, column.counts.total() / 2) and len(common) > 1
-        return cls() if is_named and 2 * sum(common) > len(some) and not holds_numbers(column) else None
+        is_text = is_named and 2 * sum(common) > len(some) and not holds_numbers(column)
+        return cls.fit(column) if is_text else None
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        return cls()
+        return cls(has_novelty=True)
 
     def learn(self, column: Column, model: str | None) -> Self:
         if model:
             network, digest = _load(model)
             return replace(self, dimensions=network.encode([""]).shape[1], model=model, digest=digest)
         texts = _texts(column)
-        counts = _counts(list(map(self.learnable, texts)))
+        counts = self._counts(texts)
         frequencies = np.bincount(counts.indices, minlength=counts.shape[1])
         frequencies[~_is_shared(counts, column)] = 0
         known = int(np.clip(np.count_nonzero(frequencies), 1, MAX_N_GRAMS))
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
         vocabulary = buckets.int(), torch.from_numpy(idf).float(), ranks.int()
-        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary)
+        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary, self.has_novelty)
 
-    @staticmethod
-    def learnable(text: str) -> str:
-        """The text without what must not become an n-gram."""
-        return LONG_NUMBER.sub(" ", text)
+    def _counts(self, texts: Iterable[str]) -> sparse.csr_matrix:
+        return _counts([LONG_NUMBER.sub(" ", text) if self.has_novelty else text for text in texts])
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.EMBEDDING if self.buckets is None else Role.N_GRAM] * self.dimensions
+        if self.buckets is None:
+            return [Role.EMBEDDING] * self.dimensions
+        return [Role.N_GRAM] * self.dimensions + [Role.NOVELTY] * self.has_novelty
+
+    def unknown_words(self, cells: pd.Series) -> list[list[str]]:
+        """Each cell's words that are no n-grams of this model, each once and in their order."""
+        if self.buckets is None:
+            return [[] for _ in cells]
+        column = Column("", cells)
+        words = [list(dict.fromkeys(re.findall(r"\w+", text))) for text in _texts(column)]
+        distinct = list({word for own in words for word in own})
+        counts = _counts([*distinct, ""])[:-1, :BUCKETS]
+        is_known = counts[:, self.buckets[self.buckets < BUCKETS].numpy()].getnnz(1) > 0
+        known = set(itertools.compress(distinct, is_known))
+        return [[word for word in words[place] if word not in known] for place in column.distinct[0]]
 
     def parse(self, column: Column) -> Parsed:
         hashes = pd.util.hash_array(np.array(_texts(column), dtype=object)) >> 11
@@ -119,15 +135,20 @@ class Text(ColumnKind):
             return None
         places, texts = column.distinct[0], _texts(column)
         is_single = np.bincount(places, minlength=len(texts)) == 1
-        return torch.from_numpy(self._sketch(texts, left_out & is_single)[places].toarray())
+        sketch, novelty = self._sketch(texts, left_out & is_single)
+        if self.has_novelty:
+            sketch = sparse.hstack([sketch, sparse.csr_array(novelty[:, None])], "csr")
+        return torch.from_numpy(sketch[places].toarray())
 
-    def _sketch(self, texts: list[str], left_out: np.ndarray) -> sparse.csr_array:
-        """Unknown n-grams count in a text's length before they are dropped. So they shorten its vector.
+    def _sketch(self, texts: list[str], left_out: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+        """The texts' vectors, and the share of each one's squared length that its unknown n-grams took away.
+
+        That share is NaN for an empty text.
 
         The training texts marked in `left_out` are taken out of the document frequencies. Otherwise they
         would know n-grams that only one other text has, and look more familiar than any fresh text can.
         """
-        counts, buckets, idf = _counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
+        counts, buckets, idf = self._counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
         places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
         known = buckets[places] == counts.indices
         rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
@@ -141,7 +162,9 @@ class Text(ColumnKind):
         values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
         values *= 1 - 2 * (counts.indices % 2)  # With random signs, those that share a dimension cancel.
         cells = rows[known], np.asarray(self.ranks)[places[known]] % self.dimensions
-        return sparse.csr_array((values[known], cells), (len(texts), self.dimensions))
+        lengths, known_lengths = (np.bincount(rows, values**2 * kept, len(texts)) for kept in (True, known))
+        novelty = 1 - known_lengths / np.where(lengths > 0, lengths, np.nan)
+        return sparse.csr_array((values[known], cells), (len(texts), self.dimensions)), novelty
 
     def _by_model(self, texts: list[str], folder: str | None, device: torch.device) -> Tensor:
         network, digest = _load(self.model)

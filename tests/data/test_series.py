@@ -1,0 +1,132 @@
+"""Rows that depend on their neighbours are found, and kept together; merely sorted ones are not."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from scipy.signal import lfilter
+
+from softmmp_torch import SoftMMPClassifier, TableEncoder, load
+from softmmp_torch.data import streaming
+from softmmp_torch.data.series import design_effect, find_series
+
+QUICK = {"max_iter": 0, "n_components": 1, "map": "evidence", "random_state": 0}
+OVERRIDES = "max_iter=0", "model.n_components=1"
+
+
+@pytest.fixture(autouse=True)
+def _no_pictures(monkeypatch):
+    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+
+
+def sensors(rows=800, columns=6, seed=0):
+    """Slow readings, and labels of pure noise that last for 20 rows."""
+    rng = np.random.default_rng(seed)
+    x = lfilter([0.3], [1, -0.95], rng.normal(size=(rows, columns)), axis=0)
+    return x, rng.integers(2, size=rows // 20).repeat(20)
+
+
+def independent(rows=600):
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=rows)
+    size = rng.normal(size=(rows, 1)) + y[:, None]
+    x = np.hstack([size + 0.3 * rng.normal(size=(rows, 3)), rng.integers(3, size=(rows, 3))])
+    return x, y
+
+
+def test_noise_in_a_series_gets_no_fine_figure_and_no_promise():
+    x, y = sensors()
+    model = SoftMMPClassifier(**QUICK).fit(x, y)
+    assert model.validation_.error > 0.3
+    with pytest.raises(ValueError, match="cannot be promised"):
+        model.reject_threshold(0.2, certainty=0.9)
+    overruled = SoftMMPClassifier(**QUICK).fit(x, y, groups=np.arange(800))
+    assert overruled.validation_.error < 0.2
+
+
+def test_a_fold_holds_out_one_run_and_trains_on_none_of_its_neighbours():
+    folds = SoftMMPClassifier(**QUICK).make_trainer(*sensors()).folds
+    assert folds.held_out_by.tolist() == (np.arange(800) // 160 + 1).tolist()
+    assert np.flatnonzero(folds.weights[2] == 0).tolist() == list(range(120, 360))
+    assert folds.weights[0].all()
+
+
+@pytest.mark.parametrize("among_noise", [0, 10])
+def test_a_series_is_found_beside_a_counter_and_among_columns_of_noise(among_noise):
+    x, y = sensors(columns=2)
+    noise = np.random.default_rng(1).normal(size=(800, among_noise))
+    assert find_series(np.hstack([x, noise]), y, False)
+    assert find_series(np.column_stack([np.arange(800), x]), y, False)
+
+
+@pytest.mark.parametrize("keys", [[], ["label"], [0], ["label", 1], [3, 4, 5], [3, 0], [5, "label", 2]])
+@pytest.mark.parametrize("ascending", [True, False])
+def test_a_file_that_is_only_sorted_is_no_series(keys, ascending):
+    x, y = independent()
+    table = pd.DataFrame(x).assign(label=y).sort_values(keys, ascending=ascending)
+    assert not find_series(table.drop(columns="label").to_numpy(), table["label"].to_numpy(), False)
+
+
+def test_all_combinations_in_order_and_copies_side_by_side_are_no_series():
+    table = pd.DataFrame(itertools.product(["low", "mid", "high"], repeat=6))
+    assert not find_series(TableEncoder().fit_transform(table), (table[5] == "mid").to_numpy(int), False)
+    x, y = independent()
+    assert not find_series(x.repeat(4, axis=0), y.repeat(4), False)
+
+
+def test_independent_rows_in_the_order_of_their_dates_are_kept_in_runs_and_lose_nothing():
+    x, y = independent()
+    table = pd.DataFrame(x).add_prefix("x").assign(day=pd.date_range("2024", periods=600, freq="31h"))
+    order = np.random.default_rng(0).permutation(600)
+    folds = SoftMMPClassifier(**QUICK).make_trainer(table, y).folds
+    assert (folds.held_out_by.diff() >= 0).all()
+    assert (folds.weights > 0).sum(1).tolist() == [600] + [480] * 5
+    in_order, shuffled = (SoftMMPClassifier(**QUICK).fit(table.iloc[r], y[r]) for r in (slice(None), order))
+    assert in_order.validation_.error == pytest.approx(shuffled.validation_.error, abs=0.03)
+    assert in_order.validation_.repeats == 1
+
+
+@pytest.mark.parametrize("length", [1, 10])
+def test_the_design_effect_is_the_length_of_a_burst(length):
+    bursts = np.random.default_rng(0).normal(size=(5000 // length, 9)).repeat(length, axis=0)
+    assert design_effect(bursts) == pytest.approx(length, rel=0.3)
+
+
+def test_a_run_tests_on_the_end_of_a_series_and_says_so(softmmp):
+    x, y = sensors()
+    pd.DataFrame(x).add_prefix("s").assign(label=y).to_csv("t.csv", index=False)
+    errors = softmmp("train", "--data", "t.csv", "--out", "run", *OVERRIDES)[2]
+    assert "from the end of the series" in errors
+    assert "holds out whole runs" in errors
+    rows = pd.read_csv("run/mistakes.csv")["input"].str.rpartition(":")[2].astype(int)
+    assert rows.min() > 640
+    assert len(rows) > 0.25 * 160
+
+
+def test_each_classs_frames_are_split_in_their_order(softmmp):
+    pixels = lfilter([0.2], [1, -0.98], np.random.default_rng(0).normal(size=(200, 8, 8)), axis=0)
+    for number, frame in enumerate((128 + 40 * pixels).clip(0, 255).astype(np.uint8)):
+        Path(f"frames/{number // 100}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(frame).save(f"frames/{number // 100}/{number:03}.png")
+    softmmp("train", "--data", "frames", "--out", "run", "features=raw", "model.map=plain", *OVERRIDES)
+    trained = pd.read_csv("run/held_out.csv")["input"].str[-7:-4].astype(int)
+    assert sorted(trained) == [*range(80), *range(100, 180)]
+
+
+def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp, monkeypatch):
+    x, y = sensors(4000)
+    pd.DataFrame(x).add_prefix("s").assign(label=y).to_parquet("t.parquet")
+    folds, append = [], streaming.ScratchFile.append
+    monkeypatch.setattr(streaming.ScratchFile, "append", lambda *a: (folds.extend(a[4].tolist()), append(*a)))
+    monkeypatch.setattr("softmmp_torch.maps.network.MIN_STEPS", 50)
+    settings = "data.max_rows=2000", "data.root=.", "model.map=network", "model.validation_fraction=0.5"
+    softmmp("train", "--data", "t.parquet", "--out", "run", *settings, *OVERRIDES)
+    assert (folds == sorted(folds), set(folds)) == (True, {1, 2})
+    assert len(folds) == pytest.approx(3200, abs=150)
+    report = json.loads(softmmp("evaluate", "run", "--data", "t.parquet", "--json")[1])
+    assert report["seen_share"] == pytest.approx(0.8, abs=0.06)
+    assert load("run").validation_.repeats > 1
