@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import sys
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -48,7 +48,20 @@ COLUMN_FLAGS = {
     "text": "take a column for text",
 }
 DATA = "a table (CSV, xlsx, Parquet, ARFF), a folder of tables or images, or an npz, IDX or LIBSVM file"
+PATHS: dict[str, Any] = {"type": Path, "action": "append", "metavar": "PATH"}
 LABEL = "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
+
+
+class StoreOnce(Action):
+    """Refuses a second value for a flag, where argparse would drop the first."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        before = getattr(namespace, self.dest, self.default)
+        if flag and before is not self.default and before != value:
+            parser.error(f"{flag} takes one value, but got {before} and {value}.")
+        setattr(namespace, self.dest, value)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -102,7 +115,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     def command(name: str, purpose: str, epilog: str | None = None) -> ArgumentParser:
         style: Any = {"epilog": epilog, "formatter_class": RawDescriptionHelpFormatter}
-        return commands.add_parser(name, help=purpose, description=purpose, **style)
+        own = commands.add_parser(name, help=purpose, description=purpose, **style)
+        own.register("action", None, StoreOnce)
+        return own
 
     _add_training_flags(train := command("train", "train a model and write a run folder", OVERRIDES))
     evaluate = command("evaluate", "measure a model on labelled data")
@@ -115,7 +130,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     for user in evaluate, predict, calibrate, compare:
         user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
     for user in evaluate, calibrate, compare:
-        user.add_argument("--data", type=Path, required=user is not compare, metavar="PATH", help=DATA)
+        user.add_argument("--data", required=user is not compare, help=f"{DATA}; repeatable", **PATHS)
         user.add_argument("--label", metavar="COLUMN", help=LABEL)
     for user in evaluate, compare:
         user.add_argument("--json", action="store_true", help="print JSON instead of tables")
@@ -146,8 +161,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 def _add_training_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="OVERRIDE", help="a setting, as NAME=VALUE")
-    add("--data", type=Path, metavar="PATH", help=DATA)
-    add("--test-data", type=Path, metavar="PATH", help="default: a fifth of --data")
+    add("--data", help=f"{DATA}; repeatable", **PATHS)
+    add("--test-data", help="default: a fifth of --data; repeatable", **PATHS)
     add("--label", metavar="COLUMN", help=LABEL)
     add("--groups", metavar="COLUMN", help="names a writer, patient or source, to hold out whole")
     for flag, purpose in COLUMN_FLAGS.items():

@@ -55,7 +55,9 @@ class _ProcessState:
                 backends: Any = torch.backends
                 for backend in backends.cuda.matmul, backends.mkldnn.matmul:
                     self.undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                    backend.fp32_precision = "ieee"
+                self.undo.callback(torch.set_float32_matmul_precision, _matmul_precision())
+                # This sets both of torch's interfaces. Where they disagree, reading `allow_tf32` raises.
+                torch.set_float32_matmul_precision("highest")
             self.users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -63,6 +65,13 @@ class _ProcessState:
             self.users -= 1
             if not self.users:
                 self.undo.close()
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # The caller has used the newer interface, and left this one alone.
+        return "highest"
 
 
 _PROCESS_STATE = _ProcessState()
@@ -133,3 +142,8 @@ def widened(x: Tensor, like: Tensor) -> Tensor:
 def widest_float(like: Tensor) -> torch.dtype:
     """Apple's MPS has no float64."""
     return torch.float32 if like.device.type == "mps" else torch.float64
+
+
+def sortable(values: Tensor) -> Tensor:
+    """With NaNs that sort last. CUDA puts one whose sign bit is set first, and `sqrt(-1)` gives such."""
+    return values.nan_to_num(torch.nan, torch.inf, -torch.inf)

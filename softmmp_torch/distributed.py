@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
 
 from softmmp_torch.states import FittedModule
@@ -125,6 +125,9 @@ def broadcast(value: T) -> T:
         state, device = value.state_dict(), next(value.buffers()).device
         state = _broadcast_object({name: tensor.cpu() for name, tensor in state.items()})
         return cast(T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()}))
+    if isinstance(value, nn.Module):  # Pickled whole, it would arrive on rank 0's card.
+        value.load_state_dict(_broadcast_object({name: t.cpu() for name, t in value.state_dict().items()}))
+        return cast(T, value)
     if isinstance(value, Tensor):
         return _broadcast_object(value.cpu()).to(value.device)
     return _broadcast_object(value)

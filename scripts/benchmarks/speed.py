@@ -164,7 +164,7 @@ def reading(root: Path) -> None:
         ):
             write(file := Path(folder, f"table.{kind}"), index=False)
             works = {
-                "ours": lambda f=file: read_labelled(f, Query(label="label")),
+                "ours": lambda f=file: read_labelled([f], Query(label="label")),
                 "pandas": lambda f=file, read=read: read(f),
             }
             ours, theirs = side_by_side(works, 5).values()

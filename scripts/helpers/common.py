@@ -69,7 +69,7 @@ def load(name: str, root: Path) -> Split:
     if name == "mnist4k-usps":
         return replace(load("usps", root), x=load("mnist4k", root).x, y=load("mnist4k", root).y)
     if name in UCI:
-        parts = [read_labelled(root / "uci" / file, Query()) for file in UCI[name]]
+        parts = [read_labelled([root / "uci" / file], Query()) for file in UCI[name]]
         train, test = parts if len(parts) == 2 else (parts[0][:16_000], parts[0][16_000:])
         return Split(train.x.to_numpy(float), train.y, test.x.to_numpy(float), test.y)
     train, test = load_named("mnist" if name == "mnist4k-val" else name, root)
@@ -93,7 +93,7 @@ def load_photos(root: Path) -> Split:
 def load_table(name: str, root: Path, seed: int, size: int = 1500, share: float = 0.5) -> Split:
     """A table as it comes, less classes of under six rows. `share` of it trains, `size` rows at most."""
     (file,) = (root / "tables").glob("adult-train.*" if name == "adult" else f"{name}.[ac]*")
-    table = read_labelled(file, Query(label="cut" if name == "diamonds" else "-1"))
+    table = read_labelled([file], Query(label="cut" if name == "diamonds" else "-1"))
     table = replace(table, x=as_typed(table.x))
     classes, sizes = np.unique(table.y, return_counts=True)
     table = table[np.isin(table.y, classes[sizes >= 6])]

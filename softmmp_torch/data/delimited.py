@@ -28,6 +28,8 @@ MAX_CELL_LINES = 1000
 MAX_BYTES = 2**31 - 1
 csv.field_size_limit(MAX_BYTES)
 
+Line = tuple[int, str]
+
 
 class Delimited(Grid):
     def __init__(self, path: Path, lines: Iterator[str]) -> None:
@@ -56,36 +58,92 @@ class Delimited(Grid):
         cells = (compute.if_else(compute.equal(each, ""), None, each) for each in trimmed)
         return _as_frame(cells), _as_frame(written)
 
-    def _rows(self, lines: Iterator[tuple[int, str]], width: int) -> Iterator[tuple[int, Any]]:
+    def _rows(self, lines: Iterator[Line], width: int) -> Iterator[tuple[int, Any]]:
         """A regular line of `width` cells is given as it is, and any other as its cells.
 
-        A quoted cell may spread a row over several lines. One that is never closed costs only its own.
+        The preview's `width` is 0, as it is still to be found.
         """
-        delimiter, unread, blank = self.delimiter, list[tuple[int, str]](), f'{self.delimiter} \t\r\n"'
+        delimiter, source = self.delimiter, Lines(lines)
         cell = rf'(?:"(?:[^"]++|"")*+"|[^"{delimiter}\r\n]*+)'
         is_regular = re.compile(rf"(?:{cell}[{delimiter}]){{{max(0, width - 1)}}}{cell}\r?\n?").fullmatch
         may_pass = width and delimiter != " "
-        while line := (unread.pop() if unread else next(lines, None)):
-            (number, text), taken = line, [line]
-            if not text.strip(blank):
-                continue
-            if may_pass and (is_regular(text) if '"' in text else text.count(delimiter) == width - 1):
-                yield line
-                continue
+        for number, text in source:
+            if not text.strip(f'{delimiter} \t\r\n"'):
+                if self.keeps_empty_rows and text.strip(" \r\n"):
+                    yield number, []
+            elif may_pass and (is_regular(text) if '"' in text else text.count(delimiter) == width - 1):
+                yield number, text
+            elif (cells := self._cells((number, text), source, width)) is not None:
+                yield number, cells
 
-            def texts(taken: list[tuple[int, str]] = taken) -> Iterator[str]:
-                yield taken[0][1]
-                while len(taken) < MAX_CELL_LINES and (more := unread.pop() if unread else next(lines, None)):
-                    taken.append(more)
-                    yield more[1]
+    def _cells(self, line: Line, source: "Lines", width: int) -> list[str] | None:
+        """The row that starts on `line`, which a quoted cell may spread over several; or None for a fault.
 
-            is_open = text.count('"') % 2 == 1
-            try:
-                yield number, next(_parse(texts() if is_open else [text], delimiter, strict=is_open))
-            except csv.Error:
-                if width:
-                    self.faults[number] = "a cell is not closed. Check its quotation marks"
-                unread.extend(reversed(taken[1:]))
+        A stray quotation mark costs at most its own row. Tab-separated files often know no quoting, and
+        there it is only a character.
+        """
+        number, text = line
+        taken, is_open = [line], text.count('"') % 2 == 1
+        texts = itertools.chain([text], source.texts_into(taken) if is_open else ())
+        try:
+            cells = next(_parse(texts, self.delimiter, strict=is_open))
+        except csv.Error:
+            cells = None
+        swallows_rows = cells is not None and self._are_rows(taken, width)
+        as_written = text.rstrip("\r\n").split(self.delimiter)
+        is_whole = cells is not None and not swallows_rows
+        is_unquoted = self.delimiter == "\t" and len(as_written) == width
+        if is_whole and not (is_unquoted and len(cells or ()) != width):
+            return cells
+        source.put_back(taken[1:])
+        if is_unquoted:
+            return as_written
+        if swallows_rows:
+            self.faults[number] = (
+                f"a quotation mark opens a cell here, and one in row {taken[-1][0]} closes it, but these "
+                "lines look like rows of their own. Remove the marks, or quote their cells"
+            )
+        elif width:
+            self.faults[number] = "a cell is not closed. Check its quotation marks"
+        return None
+
+    def _are_rows(self, lines: list[Line], width: int) -> bool:
+        """Whether the lines of what parses as one row would be rows themselves, but for quotation marks."""
+        rows = [text.rstrip("\r\n").split(self.delimiter) for _, text in lines if text.strip()]
+        whole = [row for row in rows if len(row) == width]
+        if len(whole) < 2 or 2 * len(whole) <= len(rows):
+            return False
+        if self.delimiter == "\t":
+            return True
+
+        def fits(cell: str, place: int) -> bool:
+            is_known = any(cell in cells[place : place + 1] for _, cells in self.preview)
+            return is_known or (len(whole) > 2 and looks_numeric(cell))
+
+        # Prose has commas too. But it has no label, and no number, at the same place in each line.
+        return any(all(fits(row[place].strip(' "'), place) for row in whole) for place in range(width))
+
+
+class Lines:
+    """Numbered lines, of which those that were read too soon can be put back."""
+
+    def __init__(self, lines: Iterator[Line]) -> None:
+        self.lines, self.unread = lines, list[Line]()
+
+    def __iter__(self) -> Iterator[Line]:
+        return self
+
+    def __next__(self) -> Line:
+        return self.unread.pop() if self.unread else next(self.lines)
+
+    def texts_into(self, taken: list[Line]) -> Iterator[str]:
+        """The next lines that a cell may span. Each that is read is added to `taken`."""
+        for line in itertools.islice(self, MAX_CELL_LINES - 1):
+            taken.append(line)
+            yield line[1]
+
+    def put_back(self, lines: list[Line]) -> None:
+        self.unread.extend(reversed(lines))
 
 
 def _as_frame(columns: Iterable[pa.ChunkedArray]) -> pd.DataFrame:

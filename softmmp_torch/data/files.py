@@ -25,7 +25,7 @@ OPENERS: dict[str, Any] = {
 }
 DAMAGE = (
     EOFError,
-    KeyError,
+    LookupError,
     SyntaxError,
     zipfile.BadZipFile,
     zlib.error,

@@ -41,6 +41,10 @@ class Grid:
 
     row_groups: list[int] | None = None
     """The parts of the file to read, in a format that has parts. None is all."""
+    needed_columns: Sequence[int] = ()
+    """The positions of the columns whose cells will be used."""
+    keeps_empty_rows = False
+    """Whether a row of empty cells is a sample. Without a label it is none, but it can be predicted."""
 
     def __init__(self, path: Path, rows: Iterator[Row]) -> None:
         self.path, self.faults, self.weights = path, dict[int, str](), dict[int, float]()

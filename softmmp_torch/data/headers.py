@@ -23,6 +23,8 @@ class TableStart:
     names: list[str] | None
     body: list[Row]
     width: int
+    first_row: int
+    """The number of the first row that may be a sample. It is not in `body` if all its cells are empty."""
     label_is_last: bool = False
     """Whether the format's custom is to put the label last, as ARFF's is."""
     partitions: int = 0
@@ -46,7 +48,9 @@ class TableStart:
         blank = [""] * self.width
         body = [(row, [*(cells + blank)[: self.width], *constants.values()]) for row, cells in self.body]
         names = self.names and [*self.names, *constants]
-        return TableStart(names, body, self.width + len(constants), partitions=len(constants))
+        return replace(
+            self, names=names, body=body, width=self.width + len(constants), partitions=len(constants)
+        )
 
     def describe(self, position: int) -> str:
         return f"column {self.name(position) or position!r}"
@@ -70,7 +74,7 @@ def find_head(preview: list[Row], query: Query) -> TableStart:
         first = next(i for i, (_, cells) in enumerate(rows) if len(cells) > width / 2)
         if _names_words(rows[first:], known, query):
             return _with_header(rows, first, width)
-        return _without_header(preview[first:], width, query)
+        return _without_header(preview, first, width, query)
 
     whole = (i for i, (_, cells) in enumerate(rows) if len(cells) >= width and _is_data(cells, numeric))
     first = next(whole, len(rows) // 2)
@@ -86,7 +90,7 @@ def find_head(preview: list[Row], query: Query) -> TableStart:
         return _with_header(rows, headers[-1], width)
     if wide or any(looks_numeric(cell) for _, cells in rows[:first] for cell in cells[:2]):
         first = 0  # A sample with empty cells, not a title.
-    return _without_header(preview[first:], width, query)
+    return _without_header(preview, first, width, query)
 
 
 def _names_words(rows: list[Row], known: set[str], query: Query) -> bool:
@@ -98,13 +102,14 @@ def _names_words(rows: list[Row], known: set[str], query: Query) -> bool:
     return 4 * repeated <= len(top)
 
 
-def _without_header(rows: list[Row], width: int, query: Query) -> TableStart:
+def _without_header(preview: list[Row], first: int, width: int, query: Query) -> TableStart:
     """`width` counts up to the last filled cell, and so falls short where the last is often empty."""
+    rows = preview[first:]
     cut = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     width = max(width, *(len(filled(cells)) for _, cells in rows if len(cells) == cut))
     if query.layout and query.layout.width and width + 1 < query.layout.width <= cut + 1:
         width = min(cut, query.layout.width)
-    return TableStart(None, rows, width)
+    return TableStart(None, rows, width, rows[0][0] if first else 1)
 
 
 def _with_header(rows: list[Row], index: int, width: int) -> TableStart:
@@ -116,7 +121,7 @@ def _with_header(rows: list[Row], index: int, width: int) -> TableStart:
         raise ValueError(
             f"the header in row {rows[index][0]} has {len(names)} cells, but most rows have {width}"
         )
-    return TableStart(names, rows[index + 1 :], width)
+    return TableStart(names, rows[index + 1 :], width, rows[index][0] + 1)
 
 
 def _names(cells: list[Any]) -> list[str]:

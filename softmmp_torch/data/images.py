@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -123,12 +124,24 @@ def read_folder(folder: Path, query: Query) -> Samples:
         )
     loose = [path for path in found if path.parent == folder]
     tell_passed_over(loose, "as they are in no class's sub-folder")
+    paths = once_each(paths)
     labels = [path.relative_to(folder).parts[0] for path in paths]
     if len(splits := sorted({label for label in labels if label.lower() in SPLITS})) > 1:
         message = "The classes in %s include %s, which look like splits. Give them to --data and --test-data."
         log.warning(message, folder, listed(splits))
     files = ImageFiles([str(path) for path in paths], query.in_colour)
     return Samples(files, np.array(labels), files.paths)
+
+
+def once_each(files: list[Path]) -> list[Path]:
+    """Without second names for one file, as links give. Its own name goes before a symbolic link."""
+    names: dict[tuple[int, int], Path] = {}
+    for file in sorted(files, key=lambda file: file.resolve() != file.absolute()):
+        status = file.stat()
+        names.setdefault((status.st_dev, status.st_ino or hash(file)), file)  # Some mounts number no file.
+    chosen = list(filter(set(names.values()).__contains__, dict.fromkeys(files)))
+    tell_passed_over(list(Counter(files) - Counter(chosen)), "as they are read under another name too")
+    return chosen
 
 
 def tell_passed_over(paths: list[Path], reason: str) -> None:

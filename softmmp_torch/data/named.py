@@ -4,7 +4,9 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -57,19 +59,35 @@ def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, in
     if not all(path.is_file() for path in find()):
         if not download:
             raise ValueError(f"{missing}. Point data.root at it, or set data.download=true.")
-        from torchvision import datasets
-
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                for train in True, False:
-                    getattr(datasets, dataset)(into, train=train, download=True)
-        except (OSError, RuntimeError) as error:
-            cause = str(error).strip().splitlines()[-1]
+            _download(dataset, into)
+        except (OSError, RuntimeError, EOFError, HTTPException) as error:
+            cause = (str(error).strip() or repr(error)).splitlines()[-1]
             raise ValueError(
-                f"{missing}, and the download failed ({cause}). Point data.root at it."
+                f"{missing}, and the download failed ({cause}). Try again, or point data.root at it."
             ) from None
-    parts = (read_labelled(path, Query()) for path in find())
+    try:
+        parts = [read_labelled([path], Query()) for path in find()]
+    except ValueError as error:
+        remedy = f"If a download was cut short, delete {root / dataset} and run again."
+        raise ValueError(f"{error} {remedy}") from None
     return [(part.x, np.asarray(part.y)) for part in parts]
+
+
+def _download(dataset: str, into: Path) -> None:
+    """torchvision writes straight to a file's final name. So it works aside, and whole files are moved."""
+    from torchvision import datasets
+
+    into.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".download-", dir=into) as aside, contextlib.redirect_stdout(sys.stderr):
+        for train in True, False:
+            getattr(datasets, dataset)(Path(aside), train=train, download=True)
+        # The labels go first, as the images are taken for the sign that a set is there.
+        files = sorted(filter(Path.is_file, Path(aside).glob("**/*")), key=lambda file: "images" in file.name)
+        for file in files:
+            target = into / file.relative_to(aside)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
 
 
 LOADERS: dict[str, Callable[[Path, bool], tuple[Pair, Pair]]] = {

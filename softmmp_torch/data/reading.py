@@ -1,6 +1,6 @@
 """One way in for all kinds of file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pandas as pd
 from softmmp_torch.checks import MAX_VALUES, check_limit
 from softmmp_torch.data.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.data.files import format_suffix, naming, open_bytes
-from softmmp_torch.data.images import SUFFIXES, read_folder
+from softmmp_torch.data.images import SUFFIXES, ImageFiles, once_each, read_folder
 from softmmp_torch.data.labels import label_value, unified
 from softmmp_torch.data.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.data.samples import PER_SAMPLE, Query, Samples, numbered
@@ -22,41 +22,87 @@ from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
 Reader = Callable[[Path, Query], Iterator[Samples]]
 
 
-def read_labelled(path: Path, query: Query) -> Samples:
-    """All the samples of a file or a folder, with one spelling for each label."""
-    return with_unified_labels(read_as_written(path, query, None))
+def read_labelled(paths: Sequence[Path], query: Query) -> Samples:
+    """All the samples of some files or folders, with one spelling for each label."""
+    shards = None if query.images_only else find_shards(paths, query)
+    return with_unified_labels(read_as_written(paths, query, shards))
+
+
+def find_shards(paths: Sequence[Path], query: Query) -> Shards | None:
+    """The one table that these files and folders make, if they are tables. A lone workbook is read whole."""
+    files: list[Path] = []
+    for path in paths:
+        with naming(path):
+            is_part = len(paths) > 1 and path.is_file() and _choose_reader(path) is read_table
+        if not (own := [path] if is_part else table_files(path)):
+            return None
+        files += own
+    return Shards(once_each(files), query, paths)
 
 
 def with_unified_labels(samples: Samples) -> Samples:
     return replace(samples, y=unified(np.asarray(samples.y))) if samples.layout else samples
 
 
-def read_as_written(path: Path, query: Query, shards: Shards | None) -> Samples:
-    """All the samples of a file or a folder. `shards` are its table's files, if they are known already."""
-    if shards is None and path.is_dir():
-        if not (files := table_files(path)):
-            if query.label or query.ignore or query.groups:
-                raise ValueError(
-                    f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
-                )
-            return read_folder(path, query)
-        shards = Shards(files, query, path)
-    found = (_named(shards.files[file], block) for file, block in shards.blocks()) if shards else None
+def read_as_written(paths: Sequence[Path], query: Query, shards: Shards | None) -> Samples:
+    """All the samples of some files or folders. `shards` are their files, if all are such tables."""
+    name = " and ".join(map(str, paths))
+    found: Iterator[Samples]
+    if shards:
+        found = (_named(shards.files[file], block) for file, block in shards.blocks())
+    else:
+        found = _blocks_of_each(paths, query)
     blocks, values = [], 0
-    for block in found or read_blocks(path, query):
+    for block in found:
         if block.faults:
             raise ValueError(block.faults[0])
         blocks.append(block)
-        check_limit(f"values or more in {path}", values := values + block.x.size, MAX_VALUES)
+        values += getattr(block.x, "size", 0)  # Image files are not held in memory.
+        check_limit(f"values or more in {name}", values, MAX_VALUES)
     samples = join(blocks)
     if not len(samples):
-        raise ValueError(f"{path} holds no labelled samples.")
-    if path.is_file() and _choose_reader(path) is read_libsvm:
+        raise ValueError(f"{name} holds no labelled samples.")
+    if all(path.is_file() and _choose_reader(path) is read_libsvm for path in paths):
         # Its labels are numbers, so +1, 1 and 1.0 are one class.
         samples = replace(samples, y=np.array([label_value(label) for label in np.asarray(samples.y)]))
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples
+
+
+def _blocks_of_each(paths: Sequence[Path], query: Query) -> Iterator[Samples]:
+    """The samples of one path after another. All must be of the first's kind, and have its columns."""
+    if query.label and len(paths) > 1 and any(map(holds_idx, paths)):
+        raise ValueError("--label names one IDX file's labels. Without it, each file finds its own by name.")
+    first = None
+    for path in once_each(list(paths)):
+        for block in _blocks_of(path, query):
+            first = block if first is None else first
+            if _form(block) != _form(first):
+                raise ValueError(
+                    f"{path} cannot be read together with {paths[0]}: they must hold one kind of sample, "
+                    "with the same columns in the same order."
+                )
+            yield block
+
+
+def _blocks_of(path: Path, query: Query) -> Iterator[Samples]:
+    if not path.is_dir():
+        yield from read_blocks(path, query)
+    elif not query.images_only and table_files(path):
+        raise ValueError(f"{path} is a folder of tables, and can be read together only with other tables.")
+    elif query.label or query.ignore or query.groups:
+        raise ValueError(
+            f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
+        )
+    else:
+        yield read_folder(path, query)
+
+
+def _form(block: Samples) -> tuple[Any, ...]:
+    """What blocks must agree on to be joined."""
+    names = block.layout and block.layout.names
+    return type(block.x), getattr(block.x, "shape", ())[1:], names, block.weights is None
 
 
 def read_table(path: Path, query: Query) -> Iterator[Samples]:
@@ -76,6 +122,8 @@ def join(blocks: list[Samples]) -> Samples:
 def _joined(parts: list[Any]) -> Any:
     if len(parts) == 1 or parts[0] is None:
         return parts[0]
+    if isinstance(parts[0], ImageFiles):
+        return ImageFiles(np.concatenate([part.paths for part in parts]), parts[0].in_colour)
     if not isinstance(parts[0], pd.DataFrame):
         return np.concatenate(parts)
     parts = [part.set_axis(parts[0].columns, axis=1) for part in parts]

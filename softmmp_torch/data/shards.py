@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from softmmp_torch import distributed
 from softmmp_torch.checks import listed
 from softmmp_torch.data.files import count_lines, format_suffix, naming
 from softmmp_torch.data.headers import TableStart
-from softmmp_torch.data.images import SUFFIXES, is_litter, tell_passed_over
+from softmmp_torch.data.images import SUFFIXES, is_litter, once_each, tell_passed_over
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.tables import TableFile
 from softmmp_torch.data.typed import JSON_SUFFIXES, is_parquet
@@ -27,21 +28,24 @@ log = logging.getLogger(__name__)
 
 
 def table_files(path: Path) -> list[Path]:
-    """The file itself, or those in a folder at any depth. A folder with images in it is no table."""
+    """The file itself, or those in a folder at any depth. A folder of images by class is no table."""
     if not path.is_dir():
         return [path] if is_parquet(path) or (path.is_file() and format_suffix(path) in TEXT_SUFFIXES) else []
     # An image folder may have an index beside linked sub-folders, which this walk does not enter.
     links = [each for each in path.iterdir() if each.is_symlink() and each.is_dir()]
-    files, others = list[Path](), list[Path]()
+    files, others, images = list[Path](), list[Path](), Counter[str]()
     for file in (file for folder in (path, *links) for file in folder.glob("**/*") if file.is_file()):
         parts = file.relative_to(path).parts
         # By Hadoop's custom, such files as _SUCCESS and the contents of _temporary are no data.
         is_marked = any(part.startswith("_") and "=" not in part for part in parts)
         if any(map(is_litter, parts)) or (is_marked and not file.suffix):
             continue
-        if file.suffix.lower() in SUFFIXES and not is_marked:
-            return []
-        (files if table_files(file) and not is_marked else others).append(file)
+        is_image = file.suffix.lower() in SUFFIXES
+        if is_image and len(parts) > 1 and not is_marked:
+            images[parts[0]] += 1
+        (others if is_image or is_marked or not table_files(file) else files).append(file)
+    if _are_classes(images, files):
+        return []
     # Beside other tables, JSON only describes them.
     if tables := [file for file in files if file.suffix != ".json"]:
         files, others = tables, others + [file for file in files if file.suffix == ".json"]
@@ -52,14 +56,20 @@ def table_files(path: Path) -> list[Path]:
                 "Export it to plain Parquet first."
             )
     tell_passed_over(sorted(others) if files else [], "as they are no tables, or their names start with _")
-    return sorted(files)
+    return once_each(sorted(files))
+
+
+def _are_classes(images: Counter[str], tables: list[Path]) -> bool:
+    """Whether sub-folders with so many images are classes, and not plots beside the tables."""
+    beside = [table for table in tables if table.suffix != ".json"]  # Each image may have one of these.
+    return sum(count > 1 for count in images.values()) > 1 and images.total() > len(beside)
 
 
 class Shards:
-    """The first file's columns are those of all. Below `root`, Hive's `key=value` folders are columns too."""
+    """All files have the first's columns. Below `roots`, Hive's `key=value` folders are columns too."""
 
-    def __init__(self, files: list[Path], query: Query, root: Path | None = None) -> None:
-        self.query, self.root, self.stamps = query, root, {file: _stamp(file) for file in files}
+    def __init__(self, files: list[Path], query: Query, roots: Sequence[Path] = ()) -> None:
+        self.query, self.roots, self.stamps = query, roots, {file: _stamp(file) for file in files}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -77,7 +87,7 @@ class Shards:
         """The first rows of each file that has any."""
         heads: dict[Path, TableStart] = {}
         for file in self.stamps:
-            with naming(file), TableFile(file, self.query, self.root) as table:
+            with naming(file), self._open(file, self.query) as table:
                 heads |= {file: table.head} if table.head and table.head.body else {}
         if not heads:
             raise ValueError(f"{next(iter(self.stamps))} holds no samples.")
@@ -89,7 +99,7 @@ class Shards:
 
     @cached_property
     def layout(self) -> Layout:
-        with naming(first := next(iter(self.heads))), TableFile(first, self.query, self.root) as table:
+        with naming(first := next(iter(self.heads))), self._open(first, self.query) as table:
             return self.query.layout or table.layout()
 
     def count_rows(self, most: int) -> int:
@@ -108,7 +118,7 @@ class Shards:
         for number, file in enumerate(self.files):
             if pieces is not None and number not in pieces:
                 continue
-            with naming(file), TableFile(file, query, self.root) as table:
+            with naming(file), self._open(file, query) as table:
                 for block in table.blocks(pieces[number] if pieces else None):
                     if own_share and block.faults:
                         raise ValueError(block.faults[0])
@@ -123,6 +133,9 @@ class Shards:
             with file.open("rb") as content:
                 digests.append(hashlib.file_digest(content, "sha256").digest())
         return hashlib.sha256(b"".join(sorted(sum(distributed.gather(digests), [])))).hexdigest()  # noqa: RUF017
+
+    def _open(self, file: Path, query: Query) -> TableFile:
+        return TableFile(file, query, next(filter(file.is_relative_to, self.roots), None))
 
     def _own_pieces(self) -> dict[int, list[int]]:
         """This rank's row groups, by file. A text file is one group. Each goes to the least loaded rank."""

@@ -18,10 +18,10 @@ from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.leaks import join_units, recur_by_chance
 from softmmp_torch.data.perturbation import perturb_rare_classes
-from softmmp_torch.data.reading import read_as_written, with_unified_labels
+from softmmp_torch.data.reading import find_shards, read_as_written, with_unified_labels
 from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.series import Series, find_series
-from softmmp_torch.data.shards import Shards, table_files
+from softmmp_torch.data.shards import Shards
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import are_images
@@ -41,12 +41,12 @@ class RunReader:
     typed_labels = True
     """Whether labels that are written as numbers become numbers."""
 
-    def shards(self, path: Path, query: Query) -> Shards | None:
-        """The table's files, if `path` is a table that could be streamed."""
-        return Shards(files, query, path) if (files := table_files(path)) else None
+    def shards(self, paths: list[Path], query: Query) -> Shards | None:
+        """The table's files, if `paths` are a table that could be streamed."""
+        return find_shards(paths, query)
 
-    def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
-        return read_as_written(path, query, shards)
+    def read(self, paths: list[Path], query: Query, shards: Shards | None) -> Samples:
+        return read_as_written(paths, query, shards)
 
     def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
         return encoder.detect(X, groups)

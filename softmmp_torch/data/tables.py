@@ -17,7 +17,8 @@ from softmmp_torch.data.files import format_suffix, open_text
 from softmmp_torch.data.grid import Block, Grid
 from softmmp_torch.data.headers import find_head, find_layout, match_layout
 from softmmp_torch.data.samples import BLOCK_VALUES, Query, Samples
-from softmmp_torch.data.typed import JSON_SUFFIXES, Arff, JsonLines, Parquet, Workbook, asked_for, is_parquet
+from softmmp_torch.data.typed import JSON_SUFFIXES, Arff, JsonLines, Parquet, asked_for, is_parquet
+from softmmp_torch.data.workbooks import Workbook
 from softmmp_torch.features.layout import Layout, folded
 from softmmp_torch.features.tables.cells import as_text, looks_numeric
 from softmmp_torch.features.tables.column import Column
@@ -60,14 +61,17 @@ class TableFile(ExitStack):
             return
         layout, groups = self.layout(), head.find(query.groups) if query.groups else None
         keep, width = [head.find(name) for name in query.keep], head.width - len(self.keys)
-        if not head.body:
+        if not head.body:  # A header alone is a table of no rows, and no error.
             yield Samples(pd.DataFrame(), None, np.empty(0, int), layout)
-            return
         if query.labelled and not row_groups:
             rows = grid.count_rows(MAX_VALUES // len(layout.positions) + 1)
             check_limit(f"values or more in {self.path}", len(layout.positions) * rows, MAX_VALUES)
-        grid.row_groups = row_groups
-        own = grid.blocks(head.body[0][0], width, max(1, BLOCK_VALUES // head.width))
+        grid.row_groups, grid.keeps_empty_rows = row_groups, not query.labelled
+        label = layout.label_position if query.labelled else None
+        grid.needed_columns = [
+            place for place in (*layout.positions, *keep, label, groups) if place is not None
+        ]
+        own = grid.blocks(head.first_row, width, max(1, BLOCK_VALUES // head.width))
         blocks = (block.with_columns(self.keys.values()) for block in own)
         is_part = row_groups and isinstance(grid, Parquet)
         for block in blocks if is_part else without_totals(self.path, blocks, layout, query.labelled):
@@ -78,7 +82,7 @@ class TableFile(ExitStack):
         if is_parquet(path):
             return Parquet(path, self.query, self)
         if suffix in (".xlsx", ".xlsm"):
-            return Workbook(path)
+            return Workbook(path, self)
         lines = self.enter_context(open_text(path))
         if suffix in JSON_SUFFIXES:
             return JsonLines(path, lines, self.query)

@@ -1,4 +1,4 @@
-"""Tables whose cells have types of their own: xlsx workbooks, Parquet, JSON Lines and ARFF."""
+"""Tables whose cells have types of their own: Parquet, JSON Lines and ARFF."""
 
 import itertools
 import json
@@ -15,61 +15,17 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from softmmp_torch.data.files import open_text
-from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row, filled, tidy
+from softmmp_torch.data.grid import PREVIEW, Block, Grid, Row
 from softmmp_torch.data.headers import LABEL_NAMES
 from softmmp_torch.data.samples import Query
 from softmmp_torch.features.layout import folded
-from softmmp_torch.features.tables.cells import Percent, looks_numeric
-from softmmp_torch.features.tables.frames import as_frame, flattened
+from softmmp_torch.features.tables.frames import as_frame, check_calendar, flattened
 
 JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+MAX_KEYS_PER_CELL = 100
+"""Keys that nearly every row lacks would make a huge, empty table of a small file."""
 TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{},]|[^\s{},%]+""")
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
-
-
-class Workbook(Grid):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, _sheet_rows(path))
-
-    def count_rows(self, most: int) -> int:
-        return 0  # Its file has no lines, and a sheet's rows are limited anyway.
-
-
-def _sheet_rows(path: Path) -> Iterator[Row]:
-    import openpyxl
-
-    book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    try:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for sheet in sheets:
-            sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
-        sheet, *others = list(filter(_has_numbers, sheets)) or sheets[:1]
-        if others:
-            titles = ", ".join(repr(each.title) for each in (sheet, *others))
-            raise ValueError(f"{path} has numbers on several sheets: {titles}. Hide or delete all but one.")
-        for number, row in enumerate(sheet.iter_rows(), start=1):
-            if filled(tidy(cells := list(map(_as_shown, row)))):
-                yield number, cells
-    finally:
-        book.close()
-
-
-def _has_numbers(sheet: Any) -> bool:
-    """Whether several of the first rows have any, unlike those of a cover or a page of notes."""
-    rows = sheet.iter_rows(max_row=PREVIEW, values_only=True)
-    return sum(any(map(looks_numeric, row)) for row in rows) > 1
-
-
-def _as_shown(cell: Any) -> Any:
-    """A spreadsheet stores 90% as 0.9, and the label 007 as 7, each with its format.
-
-    In a format, a percent sign counts unless it is quoted, escaped, or only gives the width of a space.
-    """
-    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):
-        return Percent(cell.value)
-    if isinstance(cell.value, int) and len(cell.number_format) > 1 and set(cell.number_format) == {"0"}:
-        return str(cell.value).zfill(len(cell.number_format))
-    return cell.value
 
 
 def is_parquet(path: Path) -> bool:
@@ -82,13 +38,16 @@ def is_parquet(path: Path) -> bool:
 
 class Parquet(Grid):
     def __init__(self, path: Path, query: Query, stack: ExitStack) -> None:
-        self.file = stack.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
+        # Spark's timestamps would be read as nanoseconds, which wrap round after the year 2262.
+        options = {"buffer_size": 2**20, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
+        self.file = stack.enter_context(parquet.ParquetFile(path, **options))
         schema, self.asked = self.file.schema_arrow, asked_for(query)
         # pandas stores its index as columns. They are no features, but may be asked for by name.
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         self.stored = [name for name in schema.names if name not in index or folded(name) in self.asked]
         empty = flattened(schema.empty_table().select(self.stored), self.asked)
         first = next(self._batches(PREVIEW, None), empty)
+        check_calendar(first)
         rows = zip(*(column.to_pylist() for column in first.columns), strict=True)
         super().__init__(path, enumerate(map(list, [first.column_names, *rows])))
 
@@ -97,7 +56,7 @@ class Parquet(Grid):
 
     def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
         # A list's numbers count too.
-        numbers = sum(len(cell) for cell in self.preview[1][1] if isinstance(cell, list))
+        numbers = sum(len(cell) for _, row in self.preview[1:2] for cell in row if isinstance(cell, list))
         sizes = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
         groups = sorted(self.row_groups or range(len(sizes)))
         ends = list(itertools.accumulate(sizes, initial=1))
@@ -118,12 +77,22 @@ class JsonLines(Grid):
     def __init__(self, path: Path, lines: Iterator[str], query: Query) -> None:
         self.faults, asked = {}, asked_for(query)
         has_value: dict[str, bool] = {}
+        n_rows = n_cells = 0
         with open_text(path) as again:  # A key may come late.
-            for key, value in (cell for _, record in self._records(again, asked) for cell in record.items()):
-                has_value[key] = has_value.get(key, False) or value is not None
+            for _, record in self._records(again, asked):
+                n_rows, n_cells = n_rows + 1, n_cells + len(record)
+                for key, value in record.items():
+                    has_value[key] = has_value.get(key, False) or value is not None
         structs = {key[:dot] for key in has_value for dot, mark in enumerate(key) if mark == "."}
         # A struct that is null is no column.
         names = [key for key in has_value if has_value[key] or key not in structs]
+        if query.layout and query.layout.names:
+            names = [name for name in names if folded(name) in asked] or names[:1]
+        if len(names) * n_rows > MAX_KEYS_PER_CELL * n_cells:
+            raise ValueError(
+                f"it has {len(names):,} keys, and a row has under one in {MAX_KEYS_PER_CELL} of them. "
+                "Each key is a column: make values of such keys as IDs, or give their object to --ignore"
+            )
         if self.faults and not names:
             raise ValueError("it is not JSON Lines, which has one object on each line")
         rows = ((number, list(map(record.get, names))) for number, record in self._records(lines, asked))

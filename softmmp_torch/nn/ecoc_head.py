@@ -11,6 +11,7 @@ from softmmp_torch.devices import full_precision, widened, widest_float
 from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, no_statistics
 from softmmp_torch.nn.codes import DECODINGS, check_code, decode, nearness, to_outputs
 from softmmp_torch.nn.head import Head, across_ranks
+from softmmp_torch.nn.labels import check_labels
 
 
 def parallel_networks(
@@ -53,6 +54,8 @@ class ECOCHead(Head):
         learn_code: Whether `loss` takes the E-step and gathers statistics, for `update_code`.
         options: `regularization`, `flip_threshold`, `variance` and `code_objective`, as in `ECOCClassifier`.
     """
+
+    RUNNING_SUMS = ("statistics",)
 
     code: Tensor
     priors: Tensor
@@ -107,13 +110,21 @@ class ECOCHead(Head):
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The outputs' mean cross-entropy with the codewords, or with Eq. 7's posterior means."""
-        activations, targets = self.activations(features), self.code[labels]
+        checked = check_labels(labels, widened(features, self.weights), len(self.code))
+        classes, shares = checked
+        counted = checked.counted[:, None]
+        activations = self.activations(features.where(counted, 0))
+        with full_precision(features):
+            targets = checked.by_class(len(self.code)) @ self.code.to(shares)
         if self.learning and self.training:
-            outputs = to_outputs(activations.detach(), self.hard)
-            weights = torch.ones_like(outputs[:, 0])
-            targets, seen = self.learning.expect(outputs, labels, weights, self.code, self.priors)
+            # A sample with a soft label is a sample of each class, weighed by its share.
+            outputs = to_outputs(activations.detach(), self.hard).repeat_interleave(classes.shape[1], 0)
+            weights = shares.detach().flatten()
+            means, seen = self.learning.expect(outputs, classes.flatten(), weights, self.code, self.priors)
+            targets = (shares[..., None] * means.unflatten(0, classes.shape)).sum(1)
             self.statistics += across_ranks(seen).nan_to_num(0.0, 0.0, 0.0)
-        return bit_losses(activations, targets).mean()
+        losses = bit_losses(activations, targets).mean(1, keepdim=True)
+        return (losses * counted / counted.sum().clamp(min=1)).sum()
 
     @torch.no_grad()
     def update_code(self) -> int:
@@ -127,7 +138,8 @@ class ECOCHead(Head):
         seed = int(self.statistics.abs().sum().cpu().double().mul(1000).remainder(2**31))
         order = torch.randperm(len(self.code), generator=torch.Generator().manual_seed(seed), device="cpu")
         with full_precision(self.code):
-            code, priors = self.learning.update(self.code, self.priors, self.statistics, order)
+            code, priors = self.code.to(self.statistics), self.priors.to(self.statistics)
+            code, priors = self.learning.update(code, priors, self.statistics, order)
         flips = int((code != self.code).sum())
         self.code.copy_(code)
         self.priors.copy_(priors)

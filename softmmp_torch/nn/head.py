@@ -1,7 +1,8 @@
 """What both heads share."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +22,16 @@ REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
 class Head(nn.Module, abc.ABC):
     """Takes the place of `nn.Linear` with cross-entropy. Calling it gives scores `[samples, classes]`."""
 
+    RUNNING_SUMS: ClassVar[tuple[str, ...]] = ()
+    """The buffers that stay in float32 when the head is cast to less. They would overflow or stall."""
+
     @abc.abstractmethod
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """A scalar to minimise. In training mode the head also takes note of the batch."""
+        """A scalar to minimise. In training mode the head also takes note of the batch.
+
+        `labels` are as for `cross_entropy`: class numbers `[samples]`, of which -100 is ignored, or
+        probabilities `[samples, classes]`.
+        """
 
     @abc.abstractmethod
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,6 +65,15 @@ class Head(nn.Module, abc.ABC):
         for name, values in parameters_at(result.x[0]).items():
             named[name].detach().copy_(values)
         return result
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `half`, `to` and their like come down to."""
+        sums = {name: each for name, each in self.named_buffers() if name in self.RUNNING_SUMS}
+        super()._apply(fn, recurse)
+        for name, before in sums.items():
+            if (after := self.get_buffer(name)).element_size() < 4:
+                setattr(self, name, before.to(after.device, torch.float32))
+        return self
 
 
 class _Loss(nn.Module):

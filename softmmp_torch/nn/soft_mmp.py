@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.devices import widened
+from softmmp_torch.nn.labels import check_labels
 
 
 def pseudo_probability(score: Tensor) -> Tensor:
@@ -66,13 +67,24 @@ class SoftMMPLoss(nn.Module):
         self.low_logit = nn.Parameter(torch.full((n_classes,), low).logit())
 
     def per_class(self, f: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """F of each class, for pseudo-probabilities `[samples, classes]` and labels `[samples]`."""
-        own, f = labels == torch.arange(f.shape[-1], device=f.device)[:, None], widened(f, self.high_logit)
+        """F of each class, for pseudo-probabilities `[samples, classes]` and `cross_entropy`'s labels."""
+        f = widened(f, self.high_logit)
+        return self.of_shares(f, check_labels(labels, f, f.shape[-1]).by_class(f.shape[-1]), weights)
+
+    def of_shares(self, f: Tensor, own: Tensor, weights: Tensor | None) -> Tensor:
+        """F of each class, for each sample's share `own` in it. A sample with no share in any is ignored."""
         high, low = self.high_logit.sigmoid(), self.low_logit.sigmoid()
-        losses = soft_target_losses(f.mT, 2 * own.to(f) - 1, high[..., None], low[..., None])
-        weights = torch.ones_like(losses) if weights is None else weights[..., None, :]
-        loss = (losses * balanced_weights(own, weights)).sum(-1)  # Eq. 5
-        return soft_mmp_objective(loss, high, low, self.omega)
+        others = own.sum(-1, keepdim=True) - own
+        too_low = _weighted_mean((high[..., None, :] - f).relu().square(), own, weights)  # Eq. 3
+        too_high = _weighted_mean((f - low[..., None, :]).relu().square(), others, weights)  # Eq. 4
+        return soft_mmp_objective(too_low + too_high, high, low, self.omega)
 
     def forward(self, f: Tensor, labels: Tensor) -> Tensor:
         return self.per_class(f, labels).mean()
+
+
+def _weighted_mean(losses: Tensor, shares: Tensor, weights: Tensor | None) -> Tensor:
+    """Eq. 5's mean over the samples, which is 0 for a class that has none."""
+    shares = shares if weights is None else shares * weights[..., None]
+    total = shares.sum(-2)
+    return (losses * shares).sum(-2) / total.where(total > 0, 1)

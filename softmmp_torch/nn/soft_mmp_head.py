@@ -6,11 +6,11 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from softmmp_torch.checks import check_number
 from softmmp_torch.devices import full_precision, widened, widest_float
 from softmmp_torch.nn.head import Head, across_ranks
+from softmmp_torch.nn.labels import check_labels
 from softmmp_torch.nn.mixture import diagonal_coefficients
 from softmmp_torch.nn.soft_mmp import PseudoProbability, SoftMMPLoss, pseudo_probability
 
@@ -48,6 +48,8 @@ class SoftMMPHead(Head):
         n_components: Gaussians in each class's mixture.
     """
 
+    RUNNING_SUMS = ("sums",)
+
     sums: Tensor
     """`[classes, features + 2]`: fading sums of the features, of their mean square, and of 1."""
     sums_across_ranks = True
@@ -72,8 +74,8 @@ class SoftMMPHead(Head):
             centre, scale = _standardisation(self.sums)
             counts = self.sums[..., -1:]
             anchors = (self.sums[..., :-2] - counts * centre) / counts.clamp(min=1e-6) * scale
-            z = ((widened(features, self.offsets) - centre) * scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-            variances = self.log_variances.exp() + VARIANCE_FLOOR
+            z = ((widened(features, self.sums) - centre) * scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            variances = widened(self.log_variances, z).exp() + VARIANCE_FLOOR
             coefficients = diagonal_coefficients(self.logits, anchors[..., None, :] + self.offsets, variances)
             lifted = torch.cat([z * z, z, torch.ones_like(z[..., :1])], dim=-1)
             terms = self.product(lifted, coefficients.flatten(-3, -2).mT)
@@ -94,17 +96,20 @@ class SoftMMPHead(Head):
     def loss(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Eq. 6, plus the scores' cross-entropy, since Eq. 6 never compares one class with another."""
         with full_precision(features):
-            x = widened(features, self.offsets)
+            x, n_classes = widened(features, self.sums), self.sums.shape[-2]
+            checked = check_labels(labels, x, n_classes)
+            own, counted = checked.by_class(n_classes), checked.counted
+            x = x.where(counted[:, None], 0)
             weights = torch.ones_like(x[..., 0]) if weights is None else weights
-            own = functional.one_hot(labels, self.sums.shape[-2]).to(x.dtype)
             if self.training:
-                x = self._renormalised(self._clipped(x), own * (weights > 0)[..., None])
+                x = self._renormalised(self._clipped(x, counted), own.detach() * (weights > 0)[..., None])
             scores = self(x)
-            own_scores = (scores * own).sum(-1)
-            cross_entropy = scores.logsumexp(-1) - own_scores
-            losses = cross_entropy + PEAK_WEIGHT * (PEAK_SCORE - own_scores).relu().log1p()
-            eq_6 = self.objective.per_class(pseudo_probability(scores), labels, weights).mean(-1)
-            return (losses * weights).sum(-1) / max(1, len(labels)) + SOFT_MMP_WEIGHT * eq_6
+            own_scores = scores.gather(-1, checked.classes.expand(*scores.shape[:-1], -1))
+            cross_entropies = scores.logsumexp(-1, keepdim=True) - own_scores
+            shortfalls = (PEAK_SCORE - own_scores).relu().log1p()
+            losses = (checked.shares * (cross_entropies + PEAK_WEIGHT * shortfalls)).sum(-1)
+            eq_6 = self.objective.of_shares(pseudo_probability(scores), own, weights).mean(-1)
+            return (losses * weights).sum(-1) / counted.sum().clamp(min=1) + SOFT_MMP_WEIGHT * eq_6
 
     def stacked(self, count: int) -> Self:
         """Turn this into `count` independent heads, for features and weights with that leading axis."""
@@ -114,13 +119,14 @@ class SoftMMPHead(Head):
         self.sums = torch.stack([self.sums] * count)
         return self
 
-    def _clipped(self, x: Tensor) -> Tensor:
+    def _clipped(self, x: Tensor, counted: Tensor) -> Tensor:
         """Draw far samples in. One wild sample must not move the running statistics, nor the backbone."""
         centre, scale = _standardisation(self.sums)
         distances = (x.detach() - centre).abs().amax(-1, keepdim=True)
         # The running scale has a vote, so that a batch of one has something to go by.
         vote = torch.where(self.sums[..., -1:].sum(-2, keepdim=True) > 0, CLIP_RATIO / scale, torch.inf)
-        usual = torch.cat([distances, vote], dim=-2).sort(-2).values.narrow(-2, x.shape[-2] // 2, 1)
+        votes = torch.cat([distances.where(counted[:, None], torch.inf), vote], dim=-2)
+        usual = votes.sort(-2).values.index_select(-2, counted.sum(0, keepdim=True) // 2)
         return centre + (x - centre) * (CLIP_RATIO * usual / distances).where(usual > 0, 1).clamp(max=1)
 
     def _renormalised(self, x: Tensor, own: Tensor) -> Tensor:

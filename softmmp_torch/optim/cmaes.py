@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.devices import sortable
 from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.covariance import DiagonalCovariance, FullCovariance
 from softmmp_torch.optim.rates import Rates, learning_rates, population_size
@@ -211,7 +212,7 @@ def ranked(rates: Rates, noise: Tensor, steps: Tensor, losses: Tensor) -> Offspr
     The worse of a pair ranks after all the better ones (Auger, Brockhoff and Hansen, 2011). Two parents
     that cancel would shorten the step, and σ would shrink for no reason.
     """
-    (losses, order), rows = losses.sort(stable=True), steps.shape[1]
+    (losses, order), rows = sortable(losses).sort(stable=True), steps.shape[1]
     ranks, pairs = order.argsort(), order.shape[1] - rows
     if pairs:
         first_is_worse = ranks[:, :pairs] > ranks[:, rows:]

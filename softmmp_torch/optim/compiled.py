@@ -114,14 +114,15 @@ class CompiledSteps:
 
     def _compile(self, graph: torch.fx.GraphModule, fixed: list[Tensor]) -> Callable[..., Any]:
         """A function of those inputs of `graph` that follow the `fixed` ones."""
+        if not self.fuse:
+            return Replay(graph, fixed)
         if self.cuda_graph:
             for tensor in fixed:
                 torch._dynamo.mark_static_address(tensor)
         # The inputs' shapes cannot change, and checking them would take a tenth of a small step.
         unchecked = {"guard_filter_fn": lambda guards: [False] * len(guards), "size_asserts": False}
         options: Any = unchecked | {"triton.cudagraphs": self.cuda_graph}
-        how: Any = {"options": options} if self.fuse else {"backend": "cudagraphs"}
-        compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, **how)
+        compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
 
         @torch.no_grad()
         def run(*inputs: Tensor) -> Any:
@@ -133,6 +134,36 @@ class CompiledSteps:
             return tree_map_only(Tensor, torch.clone, result) if self.cuda_graph else result
 
         return run
+
+
+class Replay:
+    """A function as a CUDA graph, captured at its first call. It may write to the `fixed` inputs.
+
+    Torch's `cudagraphs` backend would copy those too at each replay, and they hold all the samples.
+    """
+
+    def __init__(self, function: Callable[..., Any], fixed: list[Tensor]) -> None:
+        self.function, self.fixed = function, fixed
+        self.graph: Any = None
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Tensor) -> Any:
+        with torch.cuda.device(self.fixed[0].device):
+            if self.graph is None:
+                self._capture(inputs)
+            for slot, value in zip(self.slots, inputs, strict=True):
+                slot.copy_(value)
+            self.graph.replay()
+        return tree_map_only(Tensor, torch.clone, self.outputs)  # The next replay overwrites them.
+
+    def _capture(self, inputs: tuple[Tensor, ...]) -> None:
+        self.slots, before = [each.clone() for each in inputs], [each.clone() for each in self.fixed]
+        self.function(*self.fixed, *self.slots)  # Libraries set themselves up, which a capture forbids.
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
+            self.outputs = self.function(*self.fixed, *self.slots)
+        for tensor, value in zip(self.fixed, before, strict=True):
+            tensor.copy_(value)
 
 
 class _CompiledObjective:

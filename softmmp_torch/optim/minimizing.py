@@ -166,7 +166,8 @@ class Search:
         reasons = tuple(names[row.index(True)] for row in outcomes.tolist())
         means = self.domain.inside(self.state.x)
         losses = means[..., :1] * 0 if self.last is None else self.last.view(*means.shape[:2], -1)
-        leader = losses.sort().values[..., losses.shape[2] // 2].argmin(1)  # By the last generation's median.
+        medians = losses.nan_to_num(torch.inf, torch.inf).sort().values[..., losses.shape[2] // 2]
+        leader = medians.argmin(1)  # By the last generation.
         mean = means.take_along_dim(leader[:, None, None], 1)
         return Result(self.best_x, self.best_fun, self.iterations, reasons, self.evaluations, mean[:, 0])
 

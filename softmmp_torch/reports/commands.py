@@ -53,7 +53,9 @@ def predict(arguments: Namespace) -> int:
     model = _model(arguments.model, arguments.device)
     policy = Rejection.of(model, vars(arguments))
 
-    inputs = [file for path in arguments.inputs for file in table_files(path) or [path]]
+    inputs = arguments.inputs
+    if not query_for(model).images_only:  # Otherwise a table in a folder is only an index of its images.
+        inputs = [file for path in inputs for file in table_files(path) or [path]]
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
         _refuse_overwriting(out, arguments.model, *inputs)
@@ -76,7 +78,8 @@ def predict(arguments: Namespace) -> int:
 
 
 def calibrate(arguments: Namespace) -> int:
-    _refuse_overwriting(arguments.out, arguments.model, arguments.data, *table_files(arguments.data))
+    files = [file for path in arguments.data for file in (path, *table_files(path))]
+    _refuse_overwriting(arguments.out, arguments.model, *files)
     if arguments.out.is_dir():
         raise ValueError(f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}.")
     model = _model(arguments.model, arguments.device)

@@ -19,6 +19,7 @@ from softmmp_torch.data.seen_rows import Overlap
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
 from softmmp_torch.features.layout import Layout
+from softmmp_torch.features.tables.column import Column
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.reports.measures import Measures
@@ -90,7 +91,7 @@ class Evaluation:
             texts = [encoder.layout_.name(i) for i, c in enumerate(encoder.columns_) if isinstance(c, Text)]
             weightiest = pd.Index([*texts, *self.model.column_importance(self.samples.x).index]).unique()
             cells = cells[weightiest[weightiest.isin(cells.columns)][:SHOWN_COLUMNS]]
-        return cells.set_axis(table.index)
+        return cells.set_axis(table.index).apply(_without_bytes)
 
     @cached_property
     def confusion(self) -> np.ndarray:
@@ -230,3 +231,10 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
         layout = Layout(list(range(int(np.prod(shape)))))
     options: dict[str, Any] = {"images_only": layout is None, "in_colour": encoder.in_colour}
     return Query(labelled, label, layout=layout, **options, **model.read_options_)
+
+
+def _without_bytes(cells: pd.Series) -> pd.Series:
+    """Bytes become their text, with an escape for each that is none."""
+    if not isinstance(Column("", cells).first, bytes):
+        return cells
+    return cells.astype(object).str.decode("utf-8", "backslashreplace")

@@ -70,10 +70,12 @@ def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
     for flag in flags:
         label, equals, rate = flag.rpartition("=")
         try:
-            rates[label if equals else None] = number = float(rate)
+            number = float(rate)
         except ValueError:
             raise ValueError(f"--max-miss must be RATE or LABEL=RATE, such as 0.05; got {flag!r}.") from None
         check_number("--max-miss", number, above=0, max=0.5)
+        if rates.setdefault(label if equals else None, number) != number:
+            raise ValueError(f"--max-miss gives two rates for {repr(label) if equals else 'all labels'}.")
     return rates
 
 

@@ -1,5 +1,6 @@
 """What `softmmp train` does with its parsed arguments."""
 
+import logging
 import os
 from argparse import Namespace
 from pathlib import Path
@@ -9,11 +10,12 @@ from softmmp_torch.data.reading import holds_idx
 from softmmp_torch.reports.measures import read_costs
 from softmmp_torch.reports.rejection import FLAGS
 from softmmp_torch.runs import launch
+from softmmp_torch.runs.config import OF_COLUMNS
 from softmmp_torch.runs.torchrun import run_on_ranks
 from softmmp_torch.runs.training import resume_run
 from softmmp_torch.storage import folders
 
-OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
+log = logging.getLogger(__name__)
 
 
 def train(arguments: Namespace) -> int:
@@ -35,6 +37,7 @@ def _train(arguments: Namespace) -> None:
         return
 
     data, overrides = _files(arguments), []
+    _tell_of_repeats(arguments.overrides)
     for override in arguments.overrides:
         if override.startswith("data.root="):  # A path, which Hydra's grammar might alter.
             data["root"] = str(Path(override.partition("=")[2]).expanduser().absolute())
@@ -54,15 +57,28 @@ def _train(arguments: Namespace) -> None:
         launch.launch(request, arguments.out, arguments.multirun)
 
 
+def _tell_of_repeats(overrides: list[str]) -> None:
+    """Hydra lets the last value of a setting win, which scripts rely on. It must not do so unseen."""
+    last = {override.partition("=")[0].lstrip("+"): override for override in overrides}
+    for override in overrides:
+        if (winner := last[override.partition("=")[0].lstrip("+")]) != override:
+            log.warning("%s has no effect, as %s follows it. A sweep is -m NAME=A,B.", override, winner)
+
+
 def _files(arguments: Namespace) -> dict[str, Any]:
     """The path flags, as they go into the `data` group of the config."""
-    path, test_path, label = arguments.data, arguments.test_data, arguments.label
+    paths, test_paths, label = arguments.data, arguments.test_data, arguments.label
     columns = {flag: getattr(arguments, flag) for flag in OF_COLUMNS}
-    if path is None:
-        if test_path or label or any(columns.values()):
+    if paths is None:
+        if test_paths or label or any(columns.values()):
             raise ValueError("--test-data and the flags that name columns go with --data.")
         return {}
-    if label and holds_idx(path):  # Its labels are a second file, which a run must find from any folder.
+    if label and holds_idx(paths[0]):  # Its labels are a second file, which a run must find from any folder.
         label = str(Path(label).absolute())
-    paths = {"path": str(path.absolute()), "test_path": test_path and str(test_path.absolute())}
-    return {"name": path.absolute().name, **paths, "label": label, **columns}
+    files = {"path": _as_setting(paths), "test_path": test_paths and _as_setting(test_paths)}
+    return {"name": paths[0].absolute().name, **files, "label": label, **columns}
+
+
+def _as_setting(paths: list[Path]) -> str | list[str]:
+    texts = [str(path.absolute()) for path in paths]
+    return texts if len(texts) > 1 else texts[0]

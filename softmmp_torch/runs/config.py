@@ -19,6 +19,11 @@ from softmmp_torch.training.estimator import Classifier
 
 RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
 """Arguments that a config sets outside the model's and the features' groups."""
+GROUPS = "data", "features", "model", "optimizer", "preset", "rejection"
+KEYS = *GROUPS, *BUDGETS, "seed", "device", "checkpoint_seconds"
+OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
+OF_FILES = "path", "test_path", "label"
+DATA_KEYS = "name", "root", "download", "test_fraction", "max_rows", "per_class", *OF_FILES, *OF_COLUMNS
 
 
 def build_classifier(config: Config) -> Classifier:
@@ -45,6 +50,15 @@ def build_classifier(config: Config) -> Classifier:
     model.features = ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
     model.check_settings()
     return model
+
+
+def refuse_unknown_keys(config: Config, unresolved: str) -> None:
+    """Refuse a key that nothing reads. One of the user's own may feed an interpolation in `unresolved`."""
+    unknown = [key for key in config if key not in KEYS]
+    unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
+    for key in unknown:
+        if f"${{{key}" not in unresolved:
+            raise ValueError(f"There is no setting {key!r}. --show lists those there are.")
 
 
 def resolve(config: Config) -> Config:

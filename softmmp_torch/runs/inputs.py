@@ -20,14 +20,16 @@ from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.series import MAX_ROWS, Series
 from softmmp_torch.data.splits import RunReader, check_alike, check_classes, end_of_series
 from softmmp_torch.data.streaming import Stream, draw_sample
-from softmmp_torch.features.encoder import Role, as_tensor
-from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.encoder import Encoder, Role, as_tensor
+from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
 from softmmp_torch.training.estimator import Classifier
 
+TEST_FRACTION, STREAMED_ROWS = 0.2, 100_000
+"""The defaults of `data.test_fraction` and `data.max_rows`."""
 MAX_THUMBNAILS = 1000
 """So many image files show whether they are the frames of a video."""
 
@@ -48,6 +50,7 @@ class Splits:
 def load_splits(config: Config, reader: RunReader) -> Splits:
     """The samples that a config names, read as `reader` does."""
     data = config["data"]
+    _tell_of_idle_settings(data)
     if data.get("path"):
         query = Query(in_colour=config["features"]["name"] == "pretrained", **reader.read_options)
         return _read_splits(data, query, reader)
@@ -60,6 +63,7 @@ def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoi
     """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
     train = splits.train
     if not (are_images(train.x) or getattr(model.features, "image_shape", None) or model.features.in_colour):
+        _tell_of_image_settings(model.features)
         model.set_params(features=_table_encoder(train, data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
@@ -70,17 +74,38 @@ def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoi
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
 
 
+def _tell_of_image_settings(encoder: Encoder) -> None:
+    usual = GradientFeatures().get_params()
+    changed = [f"features.{name}" for name, value in encoder.get_params().items() if value != usual.get(name)]
+    for setting in changed if isinstance(encoder, GradientFeatures) else []:
+        log.warning("%s has no effect: it is for images, and this data is a table.", setting)
+
+
+def _tell_of_idle_settings(data: Config) -> None:
+    """Warn of a setting that was changed for data which it cannot apply to."""
+    is_named = not data.get("path")
+    if data["test_fraction"] != TEST_FRACTION and (is_named or data["test_path"]):
+        log.warning("data.test_fraction has no effect: this data has test samples of its own.")
+    if data.get("max_rows") not in (None, STREAMED_ROWS) and is_named:
+        log.warning("data.max_rows has no effect: only a table of your own is streamed. See data.per_class.")
+
+
+def _paths(named: str | list[str]) -> list[Path]:
+    """A config names one path as it is, and several as a list."""
+    return [Path(named)] if isinstance(named, str) else list(map(Path, named))
+
+
 def _read_splits(data: Config, query: Query, reader: RunReader) -> Splits:
-    path, most = Path(data["path"]), data.get("max_rows")
+    paths, most = _paths(data["path"]), data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
-    shards = reader.shards(path, labelled)
+    shards = reader.shards(paths, labelled)
     n_files = len(shards.stamps) if shards else 1
     if not (shards and most and shards.count_rows(most) > most):
-        return _split(reader.read(path, labelled, shards), n_files, data, query, reader)
+        return _split(reader.read(paths, labelled, shards), n_files, data, query, reader)
 
     sample = draw_sample(shards, most // 2)
     message = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
-    log.info(message, path, f"{sample.rows:,}", f"{len(sample.samples):,}")
+    log.info(message, " and ".join(map(str, paths)), f"{sample.rows:,}", f"{len(sample.samples):,}")
     splits = _split(sample.samples, n_files, data, query, reader)
     own = None if data["test_path"] else splits.test
     # The test must have the classes at their real shares.
@@ -130,10 +155,10 @@ def _split(train: Samples, n_files: int, data: Config, query: Query, reader: Run
 
 def _read_test(train: Samples, data: Config, query: Query, reader: RunReader) -> Samples:
     # For IDX data, --label is the training labels' file, which the test data must not get.
-    label = None if holds_idx(Path(data["path"])) else data["label"]
-    path = Path(data["test_path"])
+    label = None if holds_idx(_paths(data["path"])[0]) else data["label"]
+    paths = _paths(data["test_path"])
     query = replace(query, label=label, layout=train.layout)
-    return check_alike(train, reader.read(path, query, reader.shards(path, query)))
+    return check_alike(train, reader.read(paths, query, reader.shards(paths, query)))
 
 
 def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunReader) -> np.ndarray:

@@ -28,7 +28,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from softmmp_torch.reports.comparison import Comparison
-from softmmp_torch.runs.config import resolve
+from softmmp_torch.runs.config import refuse_unknown_keys, resolve
 from softmmp_torch.runs.logs import without_repeats
 from softmmp_torch.runs.training import resume_run, start_run
 from softmmp_torch.storage import folders
@@ -214,6 +214,7 @@ def _plain(composed: DictConfig, request: Request) -> Config:
         raise ValueError(
             f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
         )
+    refuse_unknown_keys(config, OmegaConf.to_yaml(composed))
     config["data"] |= request.data
     config["model"] |= {"costs": request.costs} if request.costs else {}
     config |= {"rejection": request.rejection} if request.rejection else {}

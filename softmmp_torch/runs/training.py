@@ -3,10 +3,13 @@
 import json
 import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from softmmp_torch.checks import first_line
 from softmmp_torch.reports import figures
-from softmmp_torch.reports.evaluation import evaluate
+from softmmp_torch.reports.evaluation import Evaluation, evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
 from softmmp_torch.reports.rejection import Rejection, check_flags
 from softmmp_torch.reports.summary import run_metrics, summarise, summarise_job, warn_of_failure
@@ -22,6 +25,8 @@ from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME, METRICS_NAME, Config, FolderTaken
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
+
+HELD_OUT_NAME = "held_out.csv"
 
 log = logging.getLogger(__name__)
 
@@ -100,22 +105,21 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = run_metrics(model, train, tested) | of_run
-        pictures = figures.of_evaluation(shown := tested or evaluate(model, train))
-        pictures |= figures.of_code(monitor.matrices, model, shown)
-        if metrics["columns"]:
-            pictures["columns"] = figures.of_columns(metrics["columns"])
-        pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
-        for name, png in figures.save_all(pictures, folder / "figures").items():
-            monitor.board.log_picture(name, png, model.n_iter_)
-        monitor.board.log_curves({"metric/val": model.metric_history_})
-        finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        monitor.board.log_result(folders.dotted(config), finals, model.n_iter_)
+        with _dispensable("The pictures"):
+            _draw(model, tested or evaluate(model, train), metrics, monitor, folder)
+        with _dispensable("TensorBoard's results"):
+            monitor.board.log_curves({"metric/val": model.metric_history_})
+            finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
+            monitor.board.log_result(folders.dotted(config), finals, model.n_iter_)
 
-    write_history(model, folder / folders.HISTORY_NAME)
-    if tested:
-        write_mistakes(tested, folder / folders.MISTAKES_NAME)
-    if model.validation_:
-        write_held_out(model, train.names, folder / "held_out.csv")
+    with _dispensable(folders.HISTORY_NAME):
+        write_history(model, folder / folders.HISTORY_NAME)
+    with _dispensable(folders.MISTAKES_NAME):
+        if tested:
+            write_mistakes(tested, folder / folders.MISTAKES_NAME)
+    with _dispensable(HELD_OUT_NAME):
+        if model.validation_:
+            write_held_out(model, train.names, folder / HELD_OUT_NAME)
     with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
         json.dump(metrics, file, indent=2)
     (folder / CHECKPOINT_NAME).unlink()
@@ -128,6 +132,25 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     if tested:
         tested.warn()
     warn_of_failure(model)
+
+
+def _draw(model: Classifier, shown: Evaluation, metrics: Config, monitor: Monitor, folder: Path) -> None:
+    pictures = figures.of_evaluation(shown) | figures.of_code(monitor.matrices, model, shown)
+    if metrics["columns"]:
+        pictures["columns"] = figures.of_columns(metrics["columns"])
+    pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
+    for name, png in figures.save_all(pictures, folder / "figures").items():
+        monitor.board.log_picture(name, png, model.n_iter_)
+
+
+@contextmanager
+def _dispensable(report: str) -> Iterator[None]:
+    """A report that fails must not cost a finished fit its metrics."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s could not be written: %s. The model is saved.", report, first_line(error).rstrip("."))
+        log.debug("The cause:", exc_info=True)
 
 
 def _policy(model: Classifier, config: Config) -> Rejection:

@@ -91,7 +91,8 @@ class Version3Reader(Version4Reader):
         table = X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X
         return super().detect_columns(encoder, table, groups)
 
-    def shards(self, path: Path, query: Query) -> Shards | None:
+    def shards(self, paths: list[Path], query: Query) -> Shards | None:
+        (path,) = paths
         found = [
             file
             for file in (sorted(path.glob("**/*")) if path.is_dir() else [path])
@@ -141,10 +142,11 @@ class Version1Reader(Version2Reader):
     def taken_whole(self, schema: pa.Schema) -> list[str]:
         return [name for name in schema.names if not name.startswith("__")]
 
-    def read(self, path: Path, query: Query, shards: Shards | None) -> Samples:
+    def read(self, paths: list[Path], query: Query, shards: Shards | None) -> Samples:
+        (path,) = paths
         if not path.is_dir():
             return join(list(read_blocks(path, shards.query if shards else query)))
-        samples = super().read(path, query, None)
+        samples = super().read(paths, query, None)
         is_known = [name.lower().endswith(IMAGES_OF_VERSION_1) for name in samples.x.paths]
         return samples[np.flatnonzero(is_known)]
 

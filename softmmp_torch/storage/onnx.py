@@ -63,6 +63,12 @@ class ExportedModel(nn.Module):
         self.eval()
 
     def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        # A traced graph cannot work on no samples. So each batch gets one more, whose answers are dropped.
+        samples = input.shape[0]
+        filler = input.new_zeros(1, *input.shape[1:])
+        return tuple(output[:samples] for output in self._answers(torch.cat([input, filler])))
+
+    def _answers(self, input: Tensor) -> tuple[Tensor, ...]:
         features = self.encoder(input)
         answer = self.chain(features if self.middles is None else (features - self.middles).float())
         judged = _judgements(self.chain, answer, self.rules)

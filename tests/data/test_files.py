@@ -20,7 +20,7 @@ from softmmp_torch.features.layout import Layout
 
 
 def read(name, **query):
-    return read_labelled(Path(name), Query(**query))
+    return read_labelled([Path(name)], Query(**query))
 
 
 def idx(array):
@@ -170,6 +170,7 @@ def test_named_sets_are_read_in_place(digits, tmp_path):
 
 def test_a_missing_set_is_fetched_through_torchvision_or_explained(monkeypatch, tmp_path):
     def offline(root, train, download):
+        (root / ("usps.bz2" if train else "usps.t.bz2")).write_bytes(b"BZh")  # It was cut short.
         raise RuntimeError("no route")
 
     def online(root, train, download):
@@ -179,8 +180,12 @@ def test_a_missing_set_is_fetched_through_torchvision_or_explained(monkeypatch, 
     monkeypatch.setattr("torchvision.datasets.USPS", offline)
     with pytest.raises(ValueError, match=r"download failed \(no route\)"):
         load_named("usps", tmp_path)
+    assert not any(map(Path.is_file, tmp_path.rglob("*")))
     monkeypatch.setattr("torchvision.datasets.USPS", online)
     assert load_named("usps", tmp_path)[1].x.shape == (1, 16, 16)
+    (tmp_path / "USPS" / "usps.bz2").write_bytes(bz2.compress(b"1 256:1\n")[:-5])
+    with pytest.raises(ValueError, match="If a download was cut short, delete"):
+        load_named("usps", tmp_path)
 
 
 def test_labels_match_by_value_unless_they_are_names():

@@ -19,7 +19,7 @@ UCI = Path(__file__).parents[3] / "shared" / "data" / "uci"
 
 def read(text, name="table.csv", **query):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_labelled(Path(name), Query(**query))
+    return read_labelled([Path(name)], Query(**query))
 
 
 def values(samples):
@@ -105,7 +105,7 @@ def test_parquet_and_xlsx():
     book.active["A1"], book.active["D4"], book.active["D4"].number_format = "Flowers", 7, "000"
     book.save("table.xlsx")
     for name in "table.parquet", "table.xlsx":
-        samples = read_labelled(Path(name), Query())
+        samples = read_labelled([Path(name)], Query())
         assert (values(samples), samples.y.tolist()) == (X, Y)
 
 
@@ -115,9 +115,9 @@ def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
         with pd.ExcelWriter(name) as book:
             first.to_excel(book, sheet_name="First", index=False)
             frame.to_excel(book, sheet_name="Data", index=False)
-    assert read_labelled(Path("cover.xlsx"), Query()).x.to_numpy().tolist() == X
+    assert read_labelled([Path("cover.xlsx")], Query()).x.to_numpy().tolist() == X
     with pytest.raises(ValueError, match="several sheets: 'First', 'Data'"):
-        read_labelled(Path("two.xlsx"), Query())
+        read_labelled([Path("two.xlsx")], Query())
 
 
 @pytest.mark.parametrize("text", ["note,height,width\nhi,2,1\n", "1,2\n", "1,2,007\n", "width,height\n1,2\n"])
@@ -155,7 +155,7 @@ def test_a_long_table_comes_in_blocks(monkeypatch):
     ],
 )
 def test_the_uci_files_load_as_they_are(name, shape, classes):
-    samples = read_labelled(UCI / name, Query())
+    samples = read_labelled([UCI / name], Query())
     assert (samples.x.shape, len(set(samples.y))) == (shape, classes)
 
 
@@ -198,7 +198,7 @@ def test_a_named_index_is_no_feature():
     pd.DataFrame(X, columns=["width", "height"], index=pd.Index([9, 4, 1, 0], name="no")).assign(
         kind=Y
     ).to_parquet("t.parquet")
-    assert values(read_labelled(Path("t.parquet"), Query(label="-1"))) == X
+    assert values(read_labelled([Path("t.parquet")], Query(label="-1"))) == X
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
@@ -208,7 +208,7 @@ def test_too_much_is_refused_before_the_body_is_parsed(name, monkeypatch):
     monkeypatch.setattr(tables, "MAX_VALUES", 700)
     monkeypatch.setattr(tables, "without_totals", None)
     with pytest.raises(ValueError, match="over the limit of 700"):
-        read_labelled(Path(name), Query())
+        read_labelled([Path(name)], Query())
 
 
 def test_arff_as_weka_allows_it():
@@ -228,7 +228,7 @@ def test_a_cell_that_shows_percent_is_that_many_percent():
         book.active.append(row)
         book.active.cell(book.active.max_row, 1).number_format = "0%"
     book.save("t.xlsx")
-    shown = read_labelled(Path("t.xlsx"), Query()).x
+    shown = read_labelled([Path("t.xlsx")], Query()).x
     for trained, wanted in (["10%", "50%"], [90, 25]), ([0.1, 0.5], [0.9, 0.25]):
         assert TableEncoder().fit(pd.DataFrame({"rate": trained})).transform(shown)[:, 0].tolist() == wanted
 
@@ -242,7 +242,7 @@ def test_parquet_and_csv_give_the_same_categories():
     codes = pd.array([1234567890123456789, 1234567890123456788, None] * 4, dtype="Int64")
     frame = pd.DataFrame({"dose": np.float32([0.1, 0.3, 2] * 4), "code": codes, "label": [0, 1] * 6})
     frame.to_csv("t.csv", index=False), frame.to_parquet("t.parquet")
-    tables = [read_labelled(Path(name), Query()).x for name in ("t.csv", "t.parquet")]
+    tables = [read_labelled([Path(name)], Query()).x for name in ("t.csv", "t.parquet")]
     for first, second in tables, tables[::-1]:
         encoder = TableEncoder(categorical=[0, 1]).fit(first)
         assert encoder.width == 8

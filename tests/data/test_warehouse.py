@@ -23,7 +23,7 @@ QUICK = "--label", "label", "max_iter=0", "model.map=plain", "model.validation_f
 
 
 def read(path, **query):
-    return read_labelled(Path(path), Query(**{"label": "label"} | query))
+    return read_labelled([Path(path)], Query(**{"label": "label"} | query))
 
 
 def kinds(**columns):

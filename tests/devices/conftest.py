@@ -27,11 +27,16 @@ class DeviceFault(AssertionError):
 
 
 @functools.cache
-def simulated_device():
+def register_device():
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("this torch cannot add a device from Python")
     backend_registration._setup_privateuseone_for_python_backend("simulated")
-    return torch.device("simulated", 0)
+
+
+def simulated_device(index=0):
+    """The work is on card 0. Card 1 stands for another rank's."""
+    register_device()
+    return torch.device("simulated", index)
 
 
 @functools.cache
@@ -43,17 +48,23 @@ class OnCard(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     is_cuda = True
 
-    def __new__(cls, held):
+    def __new__(cls, held, index=0):
         alike = held.is_inference() == torch.is_inference_mode_enabled()
         with nullcontext() if alike else torch.inference_mode(held.is_inference()):
             layout = held.shape, held.stride(), held.storage_offset()
-            tensor = cls._make_wrapper_subclass(cls, *layout, dtype=held.dtype, device=simulated_device())
+            tensor = cls._make_wrapper_subclass(
+                cls, *layout, dtype=held.dtype, device=simulated_device(index)
+            )
         tensor.held = held
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         return Card().__torch_dispatch__(operation, types, args, kwargs)
+
+    def __reduce_ex__(self, protocol):
+        """As if another rank had sent it: a pickled tensor comes back on its sender's card."""
+        return OnCard, (self.held, 1)
 
     def tolist(self):
         return self.cpu().tolist()
@@ -109,6 +120,7 @@ class Card(TorchDispatchMode):
         if not on_card and not there:
             return operation(*args, **kwargs)
         self.refuse_what_cuda_would(operation, args, tensors)
+        index = (kwargs.get("device") or on_card[0].device).index
         self.reads += name in WAITS or (name in MOVES and not there)
         self.uploads += name in MOVES and len(on_card) < len(tensors)
 
@@ -120,11 +132,21 @@ class Card(TorchDispatchMode):
             for given in tensors if operation._schema.is_mutable else ():
                 if getattr(given, "held", given) is value:
                     return given
-            return OnCard(value) if there else value
+            return OnCard(value, index or 0) if there else value
 
         if kwargs.get("device"):
             plain_kwargs["device"] = torch.device("cpu")
+        if name is aten.sort and plain_args[0].is_floating_point():
+            return placed(self.sort_as_cuda_does(operation, plain_args, plain_kwargs))
         return placed(operation(*plain_args, **plain_kwargs))
+
+    @staticmethod
+    def sort_as_cuda_does(operation, args, kwargs):
+        """A NaN with its sign bit set comes first."""
+        values, *rest = args
+        keys = values.masked_fill(values.isnan() & values.signbit(), -torch.inf)
+        order = operation(keys, *rest, **kwargs)[1]
+        return values.gather(rest[0] if rest else kwargs.get("dim", -1), order), order
 
     @staticmethod
     def refuse_what_cuda_would(operation, args, tensors):
@@ -137,6 +159,9 @@ class Card(TorchDispatchMode):
             written = operation._schema.is_mutable and not isinstance(tensors[0], OnCard)
             if written or any(tensor.ndim and not isinstance(tensor, OnCard) for tensor in tensors):
                 raise DeviceFault(f"{name} mixes devices")
+        cards = {tensor.device for tensor in tensors if isinstance(tensor, OnCard)}
+        if name not in MOVES and len(cards) > 1:
+            raise DeviceFault(f"{name} mixes two cards")
         if (name is aten.bincount and len(tensors) > 1) or operation is aten.median.dim:
             raise DeviceFault(f"deterministic mode refuses this {name}")
 

@@ -42,3 +42,16 @@ def test_a_full_card_gets_advice(quick, blobs):
 
     with pytest.raises(MemoryError, match="device=cpu"):
         quick().fit(*blobs, callback=fill)
+
+
+@pytest.mark.parametrize("interface", ["older", "newer"])
+def test_tf32_can_be_read_inside_a_fit_and_is_put_back(interface, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    if interface == "older":
+        torch.set_float32_matmul_precision("high")
+    else:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with devices.default_torch_state():
+        assert not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert interface == "newer" or torch.get_float32_matmul_precision() == "high"

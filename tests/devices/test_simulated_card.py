@@ -1,11 +1,14 @@
 """The simulated card itself, and what only it can count."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier, devices, linalg
+from softmmp_torch.optim import minimize
 
 FAULTS = {
     "a constant from the CPU": lambda x: x + torch.ones(3),
@@ -15,6 +18,7 @@ FAULTS = {
     "a move in inference mode": torch.inference_mode()(lambda x: x.to("cpu") @ x),
     "a sum kept on the CPU": lambda x: torch.zeros(()).add_(x.sum()),
     "a list of tensors": lambda x: torch.cat([x, torch.ones(3)]),
+    "a tensor that another rank pickled": lambda x: x + pickle.loads(pickle.dumps(x)),
     "numpy": lambda x: x.numpy(),
     "asarray": np.asarray,
     "the CPU's generator": lambda x: torch.rand(3, device=x.device, generator=torch.Generator()),
@@ -79,3 +83,12 @@ def test_eigh_gets_batches_that_cusolver_takes(simulated_card, monkeypatch):
     for count, size in (33_000, 2), (3, 40):
         assert linalg.eigh(torch.eye(size).repeat(count, 1, 1).to(simulated_card.device))[1].is_cuda
     assert batches == [(16_384, True), (16_384, True), (232, True), (3, False)]
+
+
+def test_a_nan_with_its_sign_bit_set_ranks_last(simulated_card):
+    def objective(x):
+        losses = (x - 3).square().sum(2)
+        return losses.where(x[..., 0] > 0, torch.tensor(torch.nan).neg())
+
+    start = torch.full((1, 2), 0.1, device=simulated_card.device)
+    assert minimize(objective, start, "cmaes", max_iter=60).mean.cpu().sub(3).abs().max() < 0.1

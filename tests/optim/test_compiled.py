@@ -3,15 +3,18 @@
 import itertools
 import math
 import runpy
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.optim import State, gradient
+from softmmp_torch.optim.compiled import Replay
 from softmmp_torch.states import flatten
 
 Antithetic = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_optimizer.py"))["Antithetic"]
@@ -92,3 +95,31 @@ def test_torch_takes_the_graph_in_one_piece(blobs, monkeypatch):
 def test_a_cuda_graph_without_a_gpu_is_refused(blobs):
     with pytest.raises(ValueError, match="cuda_graph needs"):
         SoftMMPClassifier(cuda_graph=True, device="cpu").fit(*blobs)
+
+
+class StandInGraph(TorchDispatchMode):
+    """Replays the operations that it saw on the same tensors, as a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.calls.append((operation, args, kwargs or {}, result := operation(*args, **kwargs or {})))
+        return result
+
+    def replay(self):
+        for operation, args, kwargs, result in self.calls:
+            result.copy_(operation(*args, **kwargs))
+
+
+def test_a_replay_takes_each_step_once_on_the_fixed_tensors_themselves(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    total, sample = torch.zeros(()), torch.ones(())
+    step = Replay(lambda total, sample, draw: total.add_(sample * draw) + 0, [total, sample])
+    first = step(torch.tensor(2.0))
+    sample.fill_(10)
+    assert [first, step(torch.tensor(3.0)), total] == [2, 32, 32]

@@ -28,6 +28,8 @@ def assert_agrees(model, inputs, same, more=()):
         *more,
     ]
     labels = np.array(json.loads(session.get_modelmeta().custom_metadata_map["labels"]))
+    nothing = session.run(None, {"input": inputs[:0].astype(np.float32)})
+    assert [len(output) for output in nothing] == [0] * (3 + len(more))
     for size in 1, 50:
         label, *got = session.run(None, {"input": inputs[:size].astype(np.float32)})
         assert np.array_equal(labels[label], model.predict(same[:size]))
@@ -147,7 +149,7 @@ def test_too_large_a_graph_is_refused_before_it_is_traced(monkeypatch):
 def test_the_example_feeds_the_graph_what_the_model_sees(file):
     table = pd.DataFrame({"paid": [True, False, None] * 9, "zip": ["02101", "10115", "2101"] * 9})
     if file:
-        table = read_labelled(file, Query(label="-1")).x[:2000].rename(columns=str)
+        table = read_labelled([file], Query(label="-1")).x[:2000].rename(columns=str)
     encoder = TableEncoder(categorical=[] if file else ["zip"]).fit(table)
     table.to_csv("new.csv", index=False)
     graph = encoder.graph()

@@ -105,6 +105,13 @@ class Column:
         return self.array is not None and self.array.type == pa.large_string()
 
     @cached_property
+    def is_binary(self) -> bool:
+        """Whether the cells are bytes that are no text. Some writers store text as bytes too."""
+        if not isinstance(self.first, bytes):
+            return False
+        return any("\N{REPLACEMENT CHARACTER}" in as_text(cell) for cell in self.counts)
+
+    @cached_property
     def plain(self) -> np.ndarray | None:
         """The numbers, if the cells are typed as numbers, or are text that can be read in one way only."""
         if self.cells.dtype.kind in "biuf":

@@ -47,7 +47,9 @@ SHORT_DATE = re.compile(r"(\d\d)([-/.])(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])\b"
 UNITS_PER_DAY = 86_400 * 1000 ** np.arange(4)
 """Unix time is in seconds, milliseconds, microseconds or nanoseconds. Until 2243, its size tells which."""
 UNIX_DAYS = 7305, 25_567
-"""From 1990 to 2040."""
+"""From 1990 to 2040. A column is Unix time only if all its numbers fall in these days."""
+LATER_UNIX_DAYS = 3652, 47_482
+"""From 1980 to 2100. Excel's day numbers and such digits as 20240131 are earlier than that in any unit."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ class Date(ColumnKind):
 
     def parse(self, column: Column) -> Parsed:
         if self.per_day and column.plain is not None:
-            return self.unix_days(column.plain), {}
+            days = self.unix_days(column.plain)
+            wrong = np.flatnonzero(_is_implausible(days)).tolist()
+            return days, {row: _no_unix_time(column.plain[row]) for row in wrong}
         moments = _moments(column)
         if moments is not None and not self.offsets and (moments.dt.tz or not self.zone or self.per_day):
             if self.zone and moments.dt.tz:
@@ -144,7 +148,9 @@ class Date(ColumnKind):
         if text.lower() in MISSING_AMONG_NUMBERS:
             return np.nan
         if self.per_day and text.isdecimal():
-            return self.unix_days(float(text))
+            if _is_implausible(days := self.unix_days(float(text))):
+                raise ValueError(_no_unix_time(float(text)))
+            return days
         if numbers := DAY_AND_MONTH.match(text):
             if year_in_doubt:
                 raise ValueError(f"{text!r} may start with the year or the day")
@@ -215,6 +221,14 @@ def unix_unit(times: np.ndarray) -> int | None:
     days = times[~np.isnan(times), None] / UNITS_PER_DAY
     fits = UNITS_PER_DAY[((UNIX_DAYS[0] < days) & (days < UNIX_DAYS[1])).all(0)]
     return int(fits[0]) if len(fits) == 1 else None
+
+
+def _is_implausible(days: Any) -> Any:
+    return (days < LATER_UNIX_DAYS[0]) | (days > LATER_UNIX_DAYS[1])
+
+
+def _no_unix_time(number: float) -> str:
+    return f"{number:.19g} is no Unix time from 1980 to 2100, and training had Unix time here"
 
 
 def _moments(column: Column) -> pd.Series | None:

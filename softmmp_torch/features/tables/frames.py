@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import compute
 from sklearn.utils import check_array
 
 from softmmp_torch.features.encoder import as_numpy
@@ -52,10 +53,21 @@ def number_groups(groups: Any, samples: int) -> np.ndarray | None:
 
 def as_frame(table: pa.Table) -> pd.DataFrame:
     """Decimals stay Arrow's. Whole numbers with a missing one stay whole, or long codes would lose digits."""
+    check_calendar(table)
     return table.replace_schema_metadata().to_pandas(
         integer_object_nulls=True,
         types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_decimal(kind) else None,
     )
+
+
+def check_calendar(table: pa.Table) -> None:
+    """Refuse dates that Python cannot hold. They are times in a wrong unit, or stand for infinity."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+            try:
+                compute.min_max(column).as_py()
+            except (OverflowError, ValueError):
+                raise ValueError(f"Column {name!r} has a date outside the years 1 to 9999.") from None
 
 
 def flattened(table: pa.Table, whole: Collection[str]) -> pa.Table:

@@ -60,7 +60,7 @@ class Text(ColumnKind):
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
-        if column.is_declared_category or column.plain is not None:
+        if column.is_declared_category or column.plain is not None or column.is_binary:
             return None
         texts = list(map(as_text, column.counts))
         varied = len(texts) > MAX_ONE_HOT or len(texts) >= max(MAX_CODES, column.counts.total() / 2)

@@ -1,4 +1,4 @@
-"""Columns that are left out: empty ones, and IDs."""
+"""Columns that are left out: empty ones, binary ones, and IDs."""
 
 import re
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ class Unused(ColumnKind):
         if column.plain is not None:
             reason = _why_not_a_measure(column.plain[~np.isnan(column.plain)], column.name)
             return cls(reason) if reason else None
+        if column.is_binary:
+            return cls("binary data; --categorical brings it back")
         distinct, total = len(column.counts), column.counts.total()
         if distinct >= max(MAX_CODES, MIN_DISTINCT_SHARE * total) and not holds_numbers(column):
             return cls("IDs, as nearly all its values differ; --text or --categorical brings it back")
