@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from scripts.helpers.common import load, load_photos, on_each_core, print_table, run_parts, spread
 from scripts.helpers.workloads import side_by_side
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
-from softmmp_torch.data.named import load_named
 from softmmp_torch.ecoc import make_code
 from softmmp_torch.nn import ECOCHead, SoftMMPHead
+from softmmp_torch.readers.named import load_named
 
 SEEDS = 0, 1, 2
 WIDTH, BATCH = 64, 64

@@ -10,7 +10,7 @@ from scripts.helpers.common import MODELS, Split, load_photos, on_each_core, pri
 from scripts.helpers.peers import Detectors, tuned_logistic, tuned_svc
 from scripts.helpers.stationery import KINDS, MIXTURES, on_paper
 from softmmp_torch import GradientFeatures, PretrainedFeatures, SoftMMPClassifier
-from softmmp_torch.data.named import load_named
+from softmmp_torch.readers.named import load_named
 
 SEEDS = 0, 1, 2
 BACKBONES = (

@@ -9,10 +9,10 @@ import pandas as pd
 from sklearn.base import clone
 
 from scripts.helpers.common import TABLES, load, load_table, on_each_core, print_table, run_parts
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.reports.comparison import over_seeds
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
-from softmmp_torch.training.estimator import Classifier
 
 OPTIMIZERS = "adam", "hybrid", "cmaes", "gd"
 FACTORS = 0.1, 0.3, 1, 3

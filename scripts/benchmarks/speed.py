@@ -1,16 +1,8 @@
 """Speed on the CPU, each figure beside its peer in the same run. evosax comes with the extra `bench`."""
 
-import io
-import json
-import os
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +18,6 @@ from scripts.helpers.common import (
     load,
     load_features,
     load_table,
-    on_each_core,
     print_table,
     run_parts,
 )
@@ -39,14 +30,13 @@ from scripts.helpers.workloads import (
     milliseconds,
     side_by_side,
 )
-from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Query
+from softmmp_torch import GradientFeatures, SoftMMPClassifier
 from softmmp_torch.linalg import k_means
 from softmmp_torch.optim import minimize
+from softmmp_torch.readers.reading import read_labelled
+from softmmp_torch.readers.samples import Query
 from softmmp_torch.softmmp.em import fit_mixtures
 
-PROJECT, RELEASED = Path(__file__).parents[2], "81f2f97"
 PEER_COLUMNS = "evosax (ms)", "Ours (ms)", "Speed"
 
 
@@ -109,48 +99,27 @@ def compiled(root: Path) -> None:
     )
 
 
-@contextmanager
-def released() -> Iterator[str]:
-    """A folder with the last release, from git."""
-    archive = subprocess.check_output(["git", "archive", RELEASED, "softmmp_torch"], cwd=PROJECT)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-        yield folder
-
-
-def timed_in(home: Path | str, *arguments: Path | str) -> Any:
-    """What either_release.py prints, in a process of its own that imports the package from `home`."""
-    command = [sys.executable, PROJECT / "scripts" / "helpers" / "either_release.py", *arguments]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(home)}))
+def timed_fit(data: Any, seed: int) -> tuple[float, float]:
+    """Seconds on one core, and the test error in percent."""
+    warm_up = SoftMMPClassifier(map="plain", max_iter=1, device="cpu")
+    warm_up.fit(np.eye(8), np.arange(8) % 2)  # So that the imports are not timed.
+    started = time.perf_counter()
+    model = SoftMMPClassifier(device="cpu", random_state=seed).fit(data.x, data.y)
+    seconds = time.perf_counter() - started
+    return seconds, 100 * (1 - model.score(data.test_x, data.test_y))
 
 
 def fits(root: Path) -> None:
     sets = {name: load(name, root) for name in ("mnist4k", "satimage")}
     sets |= {name: load_table(name, root, 0, rows, 0.8) for name, rows in LARGE_TABLES.items()}
-    with released() as folder:
-        rows, homes = [], {RELEASED: folder, "Today": PROJECT}
-        for name, data in sets.items():
-            pd.to_pickle(vars(data), file := Path(folder, "data.pickle"))
-            jobs = [
-                (home, "fit", file, json.dumps({"random_state": seed}))
-                for home in homes.values()
-                for seed in (0, 1)
-            ]
-            (before, old_error), (after, error) = np.reshape(
-                list(on_each_core(timed_in, jobs).values()), (2, 2, 2)
-            ).mean(1)
-            rows.append(
-                [
-                    name,
-                    f"{before:.1f}",
-                    f"{after:.1f}",
-                    f"{before / after:.2f}×",
-                    f"{old_error:.2f}",
-                    f"{error:.2f}",
-                ]
-            )
-    header = f"{RELEASED} (s)", "Today (s)", "Speed", f"{RELEASED}: error (%)", "Today: error (%)"
-    print_table("Default fits on one core, mean of two seeds", ["Data", *header], rows)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    rows = []
+    for name, data in sets.items():
+        seconds, error = np.mean([timed_fit(data, seed) for seed in (0, 1)], axis=0)
+        rows.append([name, f"{seconds:.1f}", f"{error:.2f}"])
+    torch.set_num_threads(threads)
+    print_table("Default fits on one core, mean of two seeds", ["Data", "Seconds", "Error (%)"], rows)
 
 
 def reading(root: Path) -> None:
@@ -188,22 +157,17 @@ def reasons(root: Path) -> None:
 
 
 def one_row(root: Path) -> None:
-    table = root / "tables" / "penguins.csv"
-    with released() as folder:
-        times = np.median(
-            [[timed_in(home, "one_row", table) for home in (folder, PROJECT)] for _ in range(2)], 0
-        )
-    rows = [[name, f"{ms:.1f}"] for name, ms in zip((RELEASED, "Today"), times, strict=True)]
-    print_table("`assess` of one penguin in a DataFrame", ["Version", "ms"], rows)
+    table = pd.read_csv(root / "tables" / "penguins.csv")
+    model = SoftMMPClassifier(random_state=0).fit(table.iloc[:, 1:], table.iloc[:, 0])
+    row = table.iloc[:1, 1:]
+    print(f"`assess` of one penguin in a DataFrame: {milliseconds(lambda: model.assess(row), 300):.1f} ms")
 
 
 def features(root: Path) -> None:
-    with released() as folder:
-        rates = np.median(
-            [[timed_in(home, "features") for home in (folder, PROJECT)] for _ in range(3)], axis=0
-        )
-    rows = [[name, f"{rate:,.0f}"] for name, rate in zip((RELEASED, "Today"), rates, strict=True)]
-    print_table("Gradient features of 28 × 28 images", ["Version", "Images a second"], rows)
+    images = torch.rand(20_000, 28, 28)
+    encoder = GradientFeatures(device="cpu")
+    rate = 1000 * len(images) / milliseconds(lambda: encoder.transform(images), 4)
+    print(f"Gradient features of 28 × 28 images: {rate:,.0f} a second")
 
 
 def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:

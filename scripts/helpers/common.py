@@ -16,9 +16,9 @@ from PIL import Image
 from sklearn.model_selection import train_test_split
 
 from softmmp_torch import ECOCClassifier, GradientFeatures, SoftMMPClassifier
-from softmmp_torch.data.named import load_named
-from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Query
+from softmmp_torch.readers.named import load_named
+from softmmp_torch.readers.reading import read_labelled
+from softmmp_torch.readers.samples import Query
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}

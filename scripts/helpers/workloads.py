@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.softmmp.evaluator import Evaluator
+from softmmp_torch.softmmp.evaluator.base import Evaluator
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 
 OFFSPRING = 23

@@ -1,1 +1,1 @@
-"""Named data sets, and readers for the files that users bring."""
+"""From samples to splits, folds and streams."""

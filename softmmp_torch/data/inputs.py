@@ -23,7 +23,6 @@ from softmmp_torch.checks import (
 )
 from softmmp_torch.data import leaks
 from softmmp_torch.data.folds import stratified_order
-from softmmp_torch.data.labels import class_number
 from softmmp_torch.data.microaggregation import is_first, pair_numbers
 from softmmp_torch.data.series import Series, find_series
 from softmmp_torch.devices import make_generator
@@ -33,6 +32,7 @@ from softmmp_torch.features.tables.cells import value_key
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import number_groups
 from softmmp_torch.nn.tiling import part_size
+from softmmp_torch.readers.labels import class_number
 
 MIN_LEAK_ROWS, MAX_LEAK_ROWS, MAX_LEAK_VALUES = 100, 20_000, 2**20
 """The search for a column that gives the label away looks at this much of a table."""
@@ -91,12 +91,11 @@ def draw_seed(random_state: Any) -> int:
     return int(np.random.default_rng().integers(2**31) if random_state is None else random_state)
 
 
-def check_inputs(X: Any, y: Any) -> np.ndarray:
-    """Refuse what is too large before anything is allocated for it. Returns the labels as an array."""
+def check_size(X: Any) -> None:
+    """Refuse what is too large before anything is allocated for it."""
     if len(shape := list(getattr(X, "shape", ()))) == 2:
         check_limit("columns", shape[1], MAX_COLUMNS)
         check_limit("values", shape[0] * shape[1], MAX_VALUES)
-    return _read_labels(y)
 
 
 def read_examples(
@@ -132,7 +131,7 @@ def read_examples(
 
 def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray) -> TrainingData:
     """Labelled samples for a fitted model, with its own classes and their numbers."""
-    data = _training_data(features[None], _read_labels(y), weights, groups)
+    data = _training_data(features[None], read_labels(y), weights, groups)
     numbers = data.labels.new_tensor([class_number(label, classes, "y") for label in data.classes.tolist()])
     return replace(data, classes=classes, labels=numbers[data.labels])
 
@@ -189,7 +188,8 @@ def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any
     return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc, arg-type]
 
 
-def _read_labels(y: Any) -> np.ndarray:
+def read_labels(y: Any) -> np.ndarray:
+    """The labels as an array, if they are those of a classification."""
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None.")
     if isinstance(y, pd.Series) and not y.hasnans:

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,33 +13,36 @@ from numpy import ndarray
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
 from softmmp_torch.data.folds import hold_out, keep_every_class
-from softmmp_torch.data.images import ImageFiles
 from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.labels import look_alikes, match_labels
 from softmmp_torch.data.leaks import join_units, recur_by_chance
 from softmmp_torch.data.perturbation import perturb_rare_classes
-from softmmp_torch.data.reading import find_shards, read_as_written, with_unified_labels
-from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.series import Series, find_series
-from softmmp_torch.data.shards import Shards
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.features.tables.encoder import TableEncoder
+from softmmp_torch.readers.images import ImageFiles
+from softmmp_torch.readers.labels import look_alikes, match_labels, typed
+from softmmp_torch.readers.reading import find_shards, read_as_written, with_unified_labels
+from softmmp_torch.readers.samples import Query, Samples
+from softmmp_torch.readers.shards import Shards
 
 COMMON_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
 
+class Split(NamedTuple):
+    """What a run has decided about the samples of `--data`."""
+
+    left_out: ndarray
+    """A mask of those that are not trained on: the test's own, or those that `--test-data` has."""
+    is_series: bool
+
+
 class RunReader:
     """How a run reads, splits and encodes its data. `storage` has the ways of earlier versions."""
-
-    read_options: ClassVar[dict[str, Any]] = {}
-    """The fields of `Query` that are not as usual. The model keeps them, to read later files alike."""
-    typed_labels = True
-    """Whether labels that are written as numbers become numbers."""
 
     def shards(self, paths: list[Path], query: Query) -> Shards | None:
         """The table's files, if `paths` are a table that could be streamed."""
@@ -58,8 +61,9 @@ class RunReader:
         return encoder
 
     def respell(self, samples: Samples, n_files: int) -> Samples:
-        """The samples of a table, with one spelling for each label."""
-        return with_unified_labels(samples)
+        """The samples of a table, with one spelling for each label, and numbers as numbers."""
+        unified = with_unified_labels(samples)
+        return replace(unified, y=typed(np.asarray(unified.y)))
 
     def find_test_rows(self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any) -> ndarray:
         """Which training samples are test samples too: the same line of one file, or an equal row.

@@ -21,14 +21,14 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.checks import MAX_CLASSES, check_limit
 from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.reading import join
-from softmmp_torch.data.samples import BLOCK_VALUES, Samples
 from softmmp_torch.data.seen_rows import empty_filter, insert
-from softmmp_torch.data.shards import Shards
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.tables.cells import value_keys
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.readers.reading import join
+from softmmp_torch.readers.samples import BLOCK_VALUES, Samples
+from softmmp_torch.readers.shards import Shards
 
 PART_VALUES = 2**23
 TEST = -2

@@ -38,10 +38,6 @@ class Network(nn.Module, abc.ABC):
         """`[samples, classes]`. The highest score wins."""
 
     @abc.abstractmethod
-    def resemblance(self, z: Tensor) -> Tensor:
-        """The paper's own measure of how like its class a sample is, in [0, 1]."""
-
-    @abc.abstractmethod
     def multiply_adds(self) -> int:
         """The work of one prediction."""
 
@@ -77,11 +73,9 @@ class Chain(nn.Module):
     geometry: Geometry
     familiarity: Familiarity
 
-    def __init__(self, map: Map, network: Network, decision: Decision, **links: nn.Module) -> None:
+    def __init__(self, map: Map, network: Network, decision: Decision) -> None:
         super().__init__()
         self.map, self.network, self.decision = map, network, decision
-        for name, link in links.items():
-            self.add_module(name, link)
 
     def scores(self, features: Tensor) -> Tensor:
         return self.network(self.map(features))

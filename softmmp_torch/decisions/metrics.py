@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.checks import check_number
-from softmmp_torch.data.labels import class_number
 from softmmp_torch.nn.tiling import tile_shape
 from softmmp_torch.optim import minimize
+from softmmp_torch.readers.labels import class_number
 
 Metric = Callable[[Tensor], Tensor]
 

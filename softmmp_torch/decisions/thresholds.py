@@ -19,8 +19,8 @@ from torch import Tensor
 
 from softmmp_torch.checks import check_number, warn
 from softmmp_torch.data.folds import resample
-from softmmp_torch.data.labels import class_number
 from softmmp_torch.decisions.held_out import NEEDS_RECALIBRATION, HeldOut
+from softmmp_torch.readers.labels import class_number
 
 MIN_REJECTED_SHARE = 0.02
 """The least confident share of the held-out samples. So little is known there that junk could hide in it."""

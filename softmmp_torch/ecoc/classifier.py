@@ -12,16 +12,16 @@ from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
+from softmmp_torch.distillation.sizes import Size
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons, StudentPerceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.training.distillation import Size
-from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.racing import contenders, gain_by_training, trial
 
 STARTS = "class_means", *DESIGNS
@@ -41,9 +41,6 @@ class ECOCNetwork(Network):
 
     def forward(self, z: Tensor) -> Tensor:
         return in_tiles(self.head, z, self.head.biases.numel())
-
-    def resemblance(self, z: Tensor) -> Tensor:
-        return in_tiles(lambda part: self.head.assess(part)[1], z, self.head.biases.numel())
 
     def settings(self) -> dict[str, Any]:
         return {"decoding": self.head.decoding, "hard": self.head.hard}
@@ -122,7 +119,7 @@ class ECOCClassifier(Classifier):
     @property
     def code_(self) -> np.ndarray:
         """The fitted code `[classes, bits]` of -1 and +1, with rows in the order of `classes_`."""
-        return self.network_.state_dict()["head.code"].long().numpy()
+        return self.chain_.network.state_dict()["head.code"].long().numpy()
 
     @property
     def has_optimizer(self) -> bool:

@@ -13,13 +13,13 @@ from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.distillation.student import StudentNetwork
 from softmmp_torch.nn.codes import decode
 from softmmp_torch.nn.ecoc_head import bit_losses, parallel_networks
 from softmmp_torch.nn.tiling import CPU_TILE, tile_shape
 from softmmp_torch.optim.base import Objective, Optimizer, State
 from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.states import Tensors
-from softmmp_torch.training.distillation import StudentNetwork
 
 SAMPLE_NORM = 10.0
 """The typical length that the samples are scaled to, so one step size suits any count of features."""
@@ -72,37 +72,43 @@ class BatchLoss:
     """The M-step's objective on this process's share of one batch."""
 
     def __init__(self, networks: Perceptrons, batch: Batch) -> None:
-        self.networks, self.folds = networks, len(batch.x)
+        self.networks = networks
         self.samples = batch.x.shape[1] / distributed.world_size()
+        # `[folds, features + 1, samples]`: the last feature is the biases' constant input.
         self.inputs = distributed.shard(functional.pad(batch.x, (0, 1), value=1).mT)
         self.targets = distributed.shard(batch.targets)[:, None]
         self.weights = distributed.shard(batch.weights)[:, None]
 
     def __call__(self, x: Tensor) -> Tensor:
-        height = max(1, int(CPU_TILE / (len(x) * self.networks.hidden * self.samples)))
-        parts = (bit_losses(self._forward(part)[0], self.targets) for part in x.split(height, dim=1))
-        of_data = torch.cat([part @ self.weights.mT for part in parts], dim=1)[..., 0]
-        return of_data / self.samples + self.networks.weight_decay * x.square().sum(2)
+        samples = self.inputs[:, :-1].mT
+        offspring_in_tile = max(1, int(CPU_TILE / (len(x) * self.networks.hidden * self.samples)))
+        sums = []
+        for part in x.split(offspring_in_tile, dim=1):
+            losses = bit_losses(_of_population(self.networks, part, samples), self.targets)
+            sums.append(losses @ self.weights.mT)
+        of_data = torch.cat(sums, dim=1)[..., 0] / self.samples
+        return of_data + self.networks.weight_decay * x.square().sum(2)
 
     def gradient(self, x: Tensor) -> Tensor:
-        """Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work."""
-        activations, hidden, neurons, out_weights = self._forward(x[:, None])
-        grad = activations.tanh_().sub_(self.targets).mul_(self.weights)
-        passed = hidden.sign_().mul_(grad).unflatten(0, (self.folds, -1)).flatten(1, 2)
+        """Backpropagation through `parallel_networks`, written out.
+
+        Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work.
+        """
+        folds, _, n_samples = self.inputs.shape
+        weights, biases, out_weights, out_biases = self.networks.layers(x)
+        neurons = torch.cat([weights, biases[..., None]], dim=2)
+        hidden = neurons.view(folds, -1, neurons.shape[2]) @ self.inputs
+        hidden = hidden.relu_().view(*biases.shape, n_samples)
+        activations = torch.baddbmm(out_biases[:, None, None], out_weights[:, None], hidden)
+
+        errors = activations.tanh_().sub_(self.targets).mul_(self.weights)
+        passed = hidden.sign_().mul_(errors).unflatten(0, (folds, -1)).flatten(1, 2)
         sums = (passed @ self.inputs.mT).view_as(neurons)
-        of_neurons, of_out_weights = sums * out_weights[..., None], (sums * neurons).sum(2)
-        parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, grad.sum(2)
+        of_neurons = sums * out_weights[..., None]
+        of_out_weights = (sums * neurons).sum(2)
+        parts = of_neurons[..., :-1].flatten(1), of_neurons[..., -1], of_out_weights, errors.sum(2)
         of_data = torch.cat(parts, dim=1).div_(self.samples)
         return of_data.add_(x, alpha=2 * self.networks.weight_decay)
-
-    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The activations `[problems, population, samples]`; the hidden values, and both layers' weights."""
-        weights, biases, out_weights, out_biases = self.networks.layers(x.flatten(0, 1))
-        neurons = torch.cat([weights, biases[..., None]], dim=2)
-        sums = neurons.view(self.folds, -1, neurons.shape[2]) @ self.inputs
-        hidden = sums.relu_().view(*biases.shape, sums.shape[2])
-        activations = torch.baddbmm(out_biases[:, None, None], out_weights[:, None], hidden)
-        return activations.view(*x.shape[:2], sums.shape[2]), hidden, neurons, out_weights
 
 
 @dataclass(frozen=True)
@@ -140,11 +146,8 @@ class Madalines:
 
     def _losses(self, batch: Batch, x: Tensor) -> Tensor:
         """The votes' squared errors. They change in steps, so there is no gradient to follow."""
-        inputs = functional.pad(batch.x, (0, 1), value=BIAS_INPUT).mT
-        sums = x.reshape(len(inputs), -1, self.features + 1) @ inputs
-        ayes = (sums > 0).view(*x.shape[:2], self.hidden, -1).sum(2, dtype=x.dtype)
-        errors = ayes.mul_(2 / self.hidden).sub_(1 + batch.targets[:, None]).square_()
-        return (errors @ batch.weights[..., None])[..., 0] / inputs.shape[2]
+        errors = (_of_population(self, x, batch.x) - batch.targets[:, None]).square_()
+        return (errors @ batch.weights[..., None])[..., 0] / batch.x.shape[1]
 
     def _follow_rule(self, state: State, batch: Batch, share: float) -> State:
         """Show the batch's samples one by one."""
@@ -169,6 +172,12 @@ def _step(
     before, state = state.x, optimizer.step(loss, state, generator, step + 1)
     # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
     return replace(state, x=before.lerp(state.x, share), stopped=torch.zeros_like(state.stopped))
+
+
+def _of_population(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:
+    """The activations `[problems, population, samples]`, for each fold's `[samples, features]`."""
+    layers = networks.layers(parameters.flatten(0, 1))
+    return parallel_networks(x, *layers, networks.hard).unflatten(0, parameters.shape[:2])
 
 
 def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:
@@ -212,9 +221,10 @@ class StudentPerceptrons(StudentNetwork):
         self.log_sharpness = nn.Parameter(z.new_zeros(folds, 1, 1))
 
     def forward(self, z: Tensor) -> Tensor:
-        hidden = torch.baddbmm(self.biases, self.weights, z / self.unit).relu_()
-        by_bit = hidden.view(len(self.out_biases), -1, z.shape[2])
-        activations = self.out_biases.baddbmm(self.out_weights, by_bit)
+        networks, _, hidden = self.out_weights.shape
+        weights = self.weights.view(networks, hidden, -1)
+        layers = weights, self.biases, self.out_weights[:, 0], self.out_biases.flatten()
+        activations = parallel_networks((z / self.unit).mT, *layers, hard=False)
         scores = decode(activations.view(len(z), -1, z.shape[2]).mT, self.code, self.decoding)
         return scores.mT * self.log_sharpness.exp()
 

@@ -37,12 +37,13 @@ def choose_encoder(features: Any, X: Any) -> Encoder:
     return type(features)(**features.get_params(deep=False))
 
 
-def restore_encoder(plain: dict[str, Any], own: Any) -> Encoder:
-    """Undo `to_plain`. The file chooses among our encoders, and never names code to import."""
+def restore_encoder(plain: dict[str, Any], own: Any, kinds: dict[str, Any]) -> Encoder:
+    """Undo `to_plain`. The file chooses among the `kinds`, and never names code to import."""
     if "name" not in plain:
-        if own is not None and plain["kind"] != PretrainedFeatures.KIND:
+        kind = kinds[plain["kind"]]
+        if own is not None and not issubclass(kind, PretrainedFeatures):
             raise ValueError("This model has its encoder with it, so `load` takes no features.")
-        return ENCODERS[plain["kind"]](**plain["parameters"]).restore(plain, own)
+        return kind(**plain["parameters"]).restore(plain, own)
     if own is None or type(own).__qualname__ != plain["name"]:
         raise ValueError(
             f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "

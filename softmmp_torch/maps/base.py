@@ -20,25 +20,12 @@ from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
 from softmmp_torch.nn.tiling import CPU_TILE, part_size, slices
+from softmmp_torch.progress import Callback
 from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
 MIN_DEVIATION = 0.1
 """The least deviation by which a column is standardised, in column widths."""
-
-
-@dataclass(frozen=True)
-class MapProgress:
-    """What the `map_callback` of `fit` is given before the first round."""
-
-    step: int
-    steps: int
-    scalars: dict[str, float]
-    """Named as in TensorBoard."""
-    checkpoint: dict[str, Tensor]
-    """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
-    stage: str = "map"
-    """What is training: the network "map"; and with `max_parameters` the "teacher", then the "student"."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +55,7 @@ class MapData:
     max_kernel_rows: int = 120_000
     """Distorted copies included."""
     stream: Stream | None = None
-    callback: Callable[[MapProgress], None] | None = None
+    callback: Callback | None = None
     resume: Mapping[str, Tensor] | None = None
     _results: dict[Any, Any] = field(default_factory=dict)
 

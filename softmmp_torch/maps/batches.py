@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class Batch(NamedTuple):
 
 def batches(
     data: MapData, inputs: Callable[[Tensor], Tensor], size: int, done: int, steps: int
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """The batches after number `done`. Each depends only on its number, so a fit can resume anywhere.
 
     `inputs` takes scaled samples `[folds, samples, columns]`.

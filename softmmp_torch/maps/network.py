@@ -4,6 +4,7 @@ It holds no training samples, and learns in mini-batches. So it alone can use mo
 """
 
 import math
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -17,13 +18,14 @@ from softmmp_torch.data.folds import brier_score
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.linalg import matmul
-from softmmp_torch.maps.base import FoldMaps, Map, MapData, MapProgress
+from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.batches import Batch, OneCycleAdam, batches
 from softmmp_torch.maps.binning import Ramps, fit_ramps
 from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
 from softmmp_torch.maps.pca import normalised
 from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
 from softmmp_torch.nn.tiling import in_tiles, part_size
+from softmmp_torch.progress import Progress, train_in_rounds
 from softmmp_torch.states import FittedModule, flatten, group
 
 MIN_ROWS = 10_000
@@ -131,7 +133,7 @@ class Learner(nn.Module):
         super().__init__()
         classes = data.folds.n_classes
         outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
-        saved = group(data.resume or {}, "learner.network")  # An older checkpoint has its own ramps.
+        saved = group(data.resume or {}, "learner.network")
         self.network = Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
@@ -186,35 +188,72 @@ def _initial_network(data: MapData, outputs: int) -> Perceptron:
     )
 
 
-@torch.no_grad()
-def _train(data: MapData) -> Perceptron:
-    learner, folds, done = Learner(data).to(data.features.device), data.folds, 0
-    rows, size = len(folds.labels), BATCH_SIZE
+class MapTraining:
+    """The `Training` of the network map, on mini-batches by Adam."""
+
+    def __init__(self, data: MapData) -> None:
+        device = data.features.device
+        self.folds = data.folds
+        self.learner = Learner(data).to(device)
+        batch_size, self.steps = _schedule(data)
+        self.adam = OneCycleAdam(list(self.learner.parameters()), self.steps, LEARNING_RATE)
+        self.first_step = 0
+        self.loss = torch.tensor(torch.nan)
+        if data.resume:
+            self.learner.load_state_dict(group(data.resume, "learner"))
+            self.adam.moments |= group(data.resume, "moments", device)
+            self.first_step = int(data.resume["map_step"])
+            self.loss = data.resume.get("map_loss", self.loss)
+
+        inputs = self.learner.network.inputs
+        self.held = data.held_out_rows(min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4))
+        by_fold = [data.scaled(fold, self.held, 1) for fold in range(self.folds.n_folds)]
+        self.unseen = inputs(torch.cat(by_fold))
+        self.batches = batches(data, inputs, batch_size, self.first_step, self.steps)
+
+    def review(self, done: int) -> Progress:
+        scalars = {"map/weight_decay": float(self.learner.decay)}
+        if done:
+            scalars["map/loss"] = float(self.loss)
+        if done and len(self.held):
+            labels = self.folds.labels[self.held]
+            weights = self.folds.sample_weights[self.held]
+            scalars["map/brier"] = self.learner.review(self.unseen, labels, weights)
+        state = self.learner.state_dict(prefix="learner.") | flatten(self.adam.moments, "moments")
+        state |= {"map_step": torch.tensor(done), "map_loss": self.loss}
+        last = done == self.steps
+        return Progress(done, self.steps, last, scalars, checkpoint=state, stage="map")
+
+    def advance(self, iterations: range) -> None:
+        network = self.learner.network
+        decayed = [network.first, network.second, network.last]
+        decay = float(self.learner.decay)
+        for done, batch in zip(iterations, self.batches, strict=False):
+            with torch.enable_grad(), distributed.connected():
+                losses = self.learner(batch)
+                loss = losses.sum() * batch.share
+            self.loss = losses[0].detach()  # Of fold 0, which becomes the model.
+            self.adam.step(loss, done + 1)
+            torch._foreach_mul_(decayed, math.exp(-self.adam.rate(done + 1) * decay))
+
+
+def _schedule(data: MapData) -> tuple[int, int]:
+    """The batch size, and the count of steps."""
+    rows = len(data.folds.labels)
+    size = BATCH_SIZE
     if data.stream:
         rows = data.stream.rows
-        size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, MAX_BATCH_VALUES // data.features.shape[2]))
-    steps = max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, math.ceil(rows / size))
-    adam, network = OneCycleAdam(list(learner.parameters()), steps, LEARNING_RATE), learner.network
-    if data.resume:
-        learner.load_state_dict(group(data.resume, "learner"))
-        adam.moments |= group(data.resume, "moments", data.features.device)
-        done = int(data.resume["map_step"])
-    held = data.held_out_rows(min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4))
-    unseen = network.inputs(torch.cat([data.scaled(fold, held, 1) for fold in range(folds.n_folds)]))
+        largest = MAX_BATCH_VALUES // data.features.shape[2]
+        size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, largest))
+    one_epoch = math.ceil(rows / size)
+    return size, max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, one_epoch)
 
-    decay = float(learner.decay)
-    for step, batch in enumerate(batches(data, network.inputs, size, done, steps), start=done + 1):
-        with torch.enable_grad(), distributed.connected():
-            losses = learner(batch)
-            loss = losses.sum() * batch.share
-        adam.step(loss, step)
-        torch._foreach_mul_([network.first, network.second, network.last], math.exp(-adam.rate(step) * decay))
-        if step % max(REVIEW_EVERY, steps // MAX_REVIEWS) == 0 or step == steps:
-            scalars = {"map/loss": float(losses[0]), "map/weight_decay": decay}
-            if len(held):
-                scalars["map/brier"] = learner.review(unseen, folds.labels[held], folds.sample_weights[held])
-            decay, state = float(learner.decay), learner.state_dict(prefix="learner.")
-            state |= flatten(adam.moments, "moments") | {"map_step": torch.tensor(step)}
-            if data.callback:
-                data.callback(MapProgress(step, steps, scalars, state))
-    return network
+
+@torch.no_grad()
+def _train(data: MapData) -> Perceptron:
+    training = MapTraining(data)
+    review_every = max(REVIEW_EVERY, training.steps // MAX_REVIEWS)
+    with closing(training.batches):  # A stream's scratch files go with it.
+        train_in_rounds(training, review_every, data.callback, training.first_step)
+        next(training.batches, None)  # A fit resumed at the last step must still read its stream.
+    return training.learner.network

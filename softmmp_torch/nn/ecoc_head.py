@@ -19,12 +19,23 @@ def parallel_networks(
 ) -> Tensor:
     """The activations `[networks, samples]` of networks with one hidden layer, in two products.
 
-    `x` is `[samples, features]` and `weights` `[networks, hidden, features]`. The hidden units are
-    rectifiers, or signs in `hard` threshold networks (Madalines).
+    Args:
+        x: `[samples, features]`; or `[folds, samples, features]`, where each fold has an equal run
+            of the networks.
+        weights: `[networks, hidden, features]`.
+        biases: `[networks, hidden]`.
+        out_weights: `[networks, hidden]`.
+        out_biases: `[networks]`.
+        hard: Whether the hidden units are signs, as in a Madaline, and not rectifiers.
     """
-    sums = torch.addmm(biases.reshape(-1, 1), weights.flatten(0, 1), x.T)
-    hidden = (to_outputs(sums, hard=True) if hard else sums.relu_()).unflatten(0, weights.shape[:2])
-    return torch.baddbmm(out_biases[:, None, None], out_weights[:, None], hidden)[:, 0]
+    if x.ndim == 2:
+        sums = torch.addmm(biases.reshape(-1, 1), weights.flatten(0, 1), x.T)
+    else:
+        by_fold = weights.reshape(len(x), -1, weights.shape[2])
+        sums = torch.baddbmm(biases.reshape(len(x), -1, 1), by_fold, x.mT).flatten(0, 1)
+    hidden = to_outputs(sums, hard=True) if hard else sums.relu_()
+    by_network = hidden.unflatten(0, weights.shape[:2])
+    return torch.baddbmm(out_biases[:, None, None], out_weights[:, None], by_network)[:, 0]
 
 
 def bit_losses(activations: Tensor, targets: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import IO
 
 from softmmp_torch.checks import check_number
-from softmmp_torch.data.images import SUFFIXES
-from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Samples
-from softmmp_torch.data.shards import table_files
 from softmmp_torch.devices import resolve_device
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.encoder import warn_of
 from softmmp_torch.loading import load
+from softmmp_torch.readers.images import SUFFIXES
+from softmmp_torch.readers.reading import read_labelled
+from softmmp_torch.readers.samples import Samples
+from softmmp_torch.readers.shards import table_files
 from softmmp_torch.reports import comparison, evaluation, figures, replacement, terminal
 from softmmp_torch.reports.evaluation import query_for
 from softmmp_torch.reports.prediction import PredictionWriter, write_mistakes
@@ -24,7 +25,6 @@ from softmmp_torch.reports.rejection import FLAGS, Rejection, check_flags, parse
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import MISTAKES_NAME
 from softmmp_torch.storage.model_file import MODEL_NAME
-from softmmp_torch.training.estimator import Classifier
 
 OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
 

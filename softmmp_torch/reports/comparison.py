@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtrit
 
-from softmmp_torch.data.labels import natural_order
+from softmmp_torch.readers.labels import natural_order
 from softmmp_torch.reports.terminal import CsvFile, as_text, print_table, printable
 from softmmp_torch.storage.archive import read_archive
 from softmmp_torch.storage.folders import (

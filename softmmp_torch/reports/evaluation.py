@@ -13,19 +13,19 @@ from sklearn.metrics import confusion_matrix
 
 from softmmp_torch.checks import listed
 from softmmp_torch.data.folds import effective_size, resample
-from softmmp_torch.data.labels import match_labels, natural_order
-from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.seen_rows import Overlap
 from softmmp_torch.decisions.drift import Drift
 from softmmp_torch.decisions.thresholds import rejection_curve
+from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.estimator.predictor import Explanation
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.features.tables.column import Column
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.features.tables.text import Text
+from softmmp_torch.readers.labels import match_labels, natural_order
+from softmmp_torch.readers.samples import Query, Samples
 from softmmp_torch.reports.measures import Measures
 from softmmp_torch.reports.rejection import Rejection, warn_of_drift
-from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.predictor import Explanation
 
 REJECTED_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
 SHOWN_COLUMNS, MAX_COLUMNS_WEIGHED = 5, 2000
@@ -230,7 +230,7 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
     if layout is None and shape:
         layout = Layout(list(range(int(np.prod(shape)))))
     options: dict[str, Any] = {"images_only": layout is None, "in_colour": encoder.in_colour}
-    return Query(labelled, label, layout=layout, **options, **model.read_options_)
+    return Query(labelled, label, layout=layout, **options)
 
 
 def _without_bytes(cells: pd.Series) -> pd.Series:

@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.files import open_text
 from softmmp_torch.decisions.metrics import METRICS, apply_metric
-from softmmp_torch.training.estimator import Classifier
+from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.readers.files import open_text
 
 
 def measure_name(model: Classifier) -> str:

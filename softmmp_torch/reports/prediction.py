@@ -13,17 +13,17 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.data.images import SUFFIXES, find_images, read_image
-from softmmp_torch.data.reading import read_blocks
-from softmmp_torch.data.samples import BLOCK_VALUES, Samples
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.readers.images import SUFFIXES, find_images, read_image
+from softmmp_torch.readers.reading import read_blocks
+from softmmp_torch.readers.samples import BLOCK_VALUES, Samples
 from softmmp_torch.reports.evaluation import Evaluation, query_for
 from softmmp_torch.reports.rejection import Rejection
 from softmmp_torch.reports.terminal import CsvFile, as_text
 from softmmp_torch.storage.archive import replacing
-from softmmp_torch.training.estimator import Classifier
 
 SCORES_IN_A_BLOCK = 2**22
 MAX_WORDS, MAX_WORD_LENGTH = 8, 30

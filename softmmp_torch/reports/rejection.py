@@ -10,8 +10,8 @@ import numpy as np
 from softmmp_torch.checks import DataWarning, check_number, listed
 from softmmp_torch.decisions.drift import Drift, DriftMonitor
 from softmmp_torch.decisions.thresholds import lowest_threshold
-from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.predictor import Explanation
+from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.estimator.predictor import Explanation
 
 FLAGS = "reject", "max_error", "max_miss", "certainty"
 

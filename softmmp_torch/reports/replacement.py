@@ -9,15 +9,15 @@ import torch
 from scipy.stats import binom
 
 from softmmp_torch.checks import listed
-from softmmp_torch.data.labels import find_label, match_labels, natural_order
-from softmmp_torch.data.samples import Samples
 from softmmp_torch.data.seen_rows import Overlap
 from softmmp_torch.decisions.thresholds import MIN_SAMPLES
+from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.readers.labels import find_label, match_labels, natural_order
+from softmmp_torch.readers.samples import Samples
 from softmmp_torch.reports.comparison import QUANTILE, of_errors
 from softmmp_torch.reports.evaluation import Evaluation, find_overlap
 from softmmp_torch.reports.measures import Measures
 from softmmp_torch.reports.terminal import percent, print_table, printable
-from softmmp_torch.training.estimator import Classifier
 
 BOOTSTRAP_DRAWS = 400
 MAX_NAMED_ROWS = 8

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from softmmp_torch.data.samples import Samples
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.ecoc.classifier import ECOCClassifier
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.nn.codes import pair_distances
+from softmmp_torch.readers.samples import Samples
 from softmmp_torch.reports.evaluation import Evaluation, has_few_columns
 from softmmp_torch.reports.measures import measure_name, validation_measures
 from softmmp_torch.reports.terminal import percent, printable
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.folders import Config
-from softmmp_torch.training.estimator import Classifier
 
 DIVERGENCE_RISE = 0.1
 """A rise in the training error that is warned of. It is likely only with keep=last."""

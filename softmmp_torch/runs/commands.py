@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from softmmp_torch.data.reading import holds_idx
+from softmmp_torch.readers.reading import holds_idx
 from softmmp_torch.reports.measures import read_costs
 from softmmp_torch.reports.rejection import FLAGS
 from softmmp_torch.runs import launch

@@ -11,11 +11,11 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.storage.folders import BUDGETS, Config
-from softmmp_torch.training.estimator import Classifier
 
 RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
 """Arguments that a config sets outside the model's and the features' groups."""

@@ -11,25 +11,25 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
-from softmmp_torch.data.images import ImageFiles, thumbnails
-from softmmp_torch.data.labels import typed
 from softmmp_torch.data.leaks import find_duplicates
-from softmmp_torch.data.named import load_named
-from softmmp_torch.data.reading import holds_idx
-from softmmp_torch.data.samples import Query, Samples
 from softmmp_torch.data.series import MAX_ROWS, Series
-from softmmp_torch.data.splits import RunReader, check_alike, check_classes, end_of_series
+from softmmp_torch.data.splits import RunReader, Split, check_alike, check_classes, end_of_series
 from softmmp_torch.data.streaming import Stream, draw_sample
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.encoder import Encoder, Role, as_tensor
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.readers.images import ImageFiles, thumbnails
+from softmmp_torch.readers.named import load_named
+from softmmp_torch.readers.reading import holds_idx
+from softmmp_torch.readers.samples import Query, Samples
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
-from softmmp_torch.training.estimator import Classifier
 
 TEST_FRACTION, STREAMED_ROWS = 0.2, 100_000
 """The defaults of `data.test_fraction` and `data.max_rows`."""
+STREAMING = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
 MAX_THUMBNAILS = 1000
 """So many image files show whether they are the frames of a video."""
 
@@ -40,23 +40,21 @@ log = logging.getLogger(__name__)
 class Splits:
     train: Samples
     test: Samples | None
-    digest: str
-    """Changes when the training data does, so that a run cannot resume on other data."""
     stream: Stream | None = None
     """All the rows, where `train` is only a sample of them."""
     is_series: bool = False
 
 
-def load_splits(config: Config, reader: RunReader) -> Splits:
-    """The samples that a config names, read as `reader` does."""
+def load_splits(config: Config, checkpoint: Checkpoint) -> Splits:
+    """The samples that a config names, split as the checkpoint has them or else anew."""
     data = config["data"]
     _tell_of_idle_settings(data)
     if data.get("path"):
-        query = Query(in_colour=config["features"]["name"] == "pretrained", **reader.read_options)
-        return _read_splits(data, query, reader)
+        query = Query(in_colour=config["features"]["name"] == "pretrained")
+        return _read_splits(data, query, checkpoint)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
     train = _first_of_each_class(train, data["per_class"])
-    return Splits(train, test, _digest(train, train.x))
+    return Splits(train, test)
 
 
 def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoint, **callbacks: Any) -> None:
@@ -69,7 +67,6 @@ def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoi
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
         options = {"groups": train.groups, "resume": checkpoint, "stream": splits.stream, **callbacks}
         model.fit(train.x, train.y, train.weights, **options)
-    model.read_options_ = dict(checkpoint.reader.read_options)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
 
@@ -95,22 +92,26 @@ def _paths(named: str | list[str]) -> list[Path]:
     return [Path(named)] if isinstance(named, str) else list(map(Path, named))
 
 
-def _read_splits(data: Config, query: Query, reader: RunReader) -> Splits:
-    paths, most = _paths(data["path"]), data.get("max_rows")
+def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
+    """Read the table or the images, or a sample of a table that has more than `max_rows`."""
+    paths = _paths(data["path"])
+    max_rows = data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
-    shards = reader.shards(paths, labelled)
+    shards = checkpoint.reader.shards(paths, labelled)
     n_files = len(shards.stamps) if shards else 1
-    if not (shards and most and shards.count_rows(most) > most):
-        return _split(reader.read(paths, labelled, shards), n_files, data, query, reader)
+    if not (shards and max_rows and shards.count_rows(max_rows) > max_rows):
+        samples = checkpoint.reader.read(paths, labelled, shards)
+        return _split(samples, n_files, data, query, checkpoint)
 
-    sample = draw_sample(shards, most // 2)
-    message = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
-    log.info(message, " and ".join(map(str, paths)), f"{sample.rows:,}", f"{len(sample.samples):,}")
-    splits = _split(sample.samples, n_files, data, query, reader)
-    own = None if data["test_path"] else splits.test
-    # The test must have the classes at their real shares.
-    test = own[pd.Index(own.names).isin(sample.samples.names[sample.is_uniform])] if own else splits.test
-    test = replace(test, weights=None) if own and test else test
+    checkpoint.check_facts({"stream": shards.digest()})
+    sample = draw_sample(shards, max_rows // 2)
+    name = " and ".join(map(str, paths))
+    log.info(STREAMING, name, f"{sample.rows:,}", f"{len(sample.samples):,}")
+    splits = _split(sample.samples, n_files, data, query, checkpoint)
+    test = splits.test
+    if test and not data["test_path"]:  # The test must have the classes at their real shares.
+        test = test[pd.Index(test.names).isin(sample.samples.names[sample.is_uniform])]
+        test = replace(test, weights=None)
     stream = None
     if not data["per_class"]:
         stream = Stream(
@@ -122,35 +123,45 @@ def _read_splits(data: Config, query: Query, reader: RunReader) -> Splits:
             is_series=splits.is_series,
             tests_elsewhere=bool(data["test_path"]),
         )
-    return Splits(splits.train, test, splits.digest + shards.digest(), stream)
+    return Splits(splits.train, test, stream)
 
 
-def _split(train: Samples, n_files: int, data: Config, query: Query, reader: RunReader) -> Splits:
-    if train.layout:
-        train = reader.respell(train, n_files)
-    if train.layout and reader.typed_labels:
-        train = replace(train, y=typed(np.asarray(train.y)))
-    labels = check_classes(train, guessed=bool(train.layout and train.layout.width and data["label"] is None))
-    test = _read_test(train, data, query, reader) if data["test_path"] else None
-    survey = _survey(train, test, data, reader)
+def _split(samples: Samples, n_files: int, data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
+    reader = checkpoint.reader
+    if samples.layout:
+        samples = reader.respell(samples, n_files)
+    is_guessed = bool(samples.layout and samples.layout.width and data["label"] is None)
+    labels = check_classes(samples, is_guessed)
+    test = _read_test(samples, data, query, reader) if data["test_path"] else None
+
+    split = checkpoint.restore_split(len(samples))
+    if split is None:
+        split = _decide_split(samples, labels, test, data, reader)
+        checkpoint.record_split(split)
+    train = samples
+    if split.left_out.any():
+        train = samples[~split.left_out]
+        test = samples[split.left_out] if test is None else test
+    return Splits(_first_of_each_class(train, data["per_class"]), test, is_series=split.is_series)
+
+
+def _decide_split(
+    samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, reader: RunReader
+) -> Split:
+    survey = _survey(samples, test, data, reader)
     duplicates = find_duplicates(survey.features)
     if count := len(duplicates) - 1 - duplicates.max():
         assurance = "Validation never tests on a copy of what it trained on."
         log.info("%d samples are duplicates of others. %s", count, assurance)
 
     series = None
-    if train.groups is None:
+    if samples.groups is None:
         series = reader.find_series(survey.looks, labels, survey.in_date_order)
     if test is not None:
-        left_out = _in_test_data(train, test, survey, reader)
+        left_out = _in_test_data(samples, test, survey, reader)
     else:
-        left_out = _choose_test(train, labels, duplicates, series, data["test_fraction"], reader)
-        test = train[left_out] if left_out.any() else None
-    rows = replace(train, x=survey.numbers)
-    if left_out.any():
-        train, rows = train[~left_out], rows[~left_out]
-    train, rows = (_first_of_each_class(each, data["per_class"]) for each in (train, rows))
-    return Splits(train, test, _digest(train, rows.x), is_series=series is not None)
+        left_out = _choose_test(samples, labels, duplicates, series, data["test_fraction"], reader)
+    return Split(left_out, series is not None)
 
 
 def _read_test(train: Samples, data: Config, query: Query, reader: RunReader) -> Samples:
@@ -202,15 +213,6 @@ def _first_of_each_class(samples: Samples, count: int | None) -> Samples:
     return samples[np.flatnonzero(y.groupby(y).cumcount() < count)] if count else samples
 
 
-def _digest(samples: Samples, numbers: Any) -> str:
-    digest = hashlib.sha256(np.asarray(samples.y).tobytes())
-    for part in (
-        map(Path.read_bytes, map(Path, numbers.paths)) if isinstance(numbers, ImageFiles) else [numbers]
-    ):
-        digest.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
-    return digest.hexdigest()
-
-
 @dataclass(frozen=True)
 class Survey:
     """A first look at the samples, before they are split."""
@@ -229,9 +231,9 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
     """Say what a table's columns are taken for, and refuse bad cells before any training."""
     x = samples.x
     if not isinstance(x, pd.DataFrame):
-        features = _as_rows(x)
+        features = as_rows(x)
         looks = thumbnails(x[:MAX_THUMBNAILS]) if isinstance(x, ImageFiles) else features
-        return Survey(x, features, features[:0] if test is None else _as_rows(test.x), looks)
+        return Survey(x, features, features[:0] if test is None else as_rows(test.x), looks)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
         encoder = reader.detect_columns(_table_encoder(samples, data), x, samples.groups)
     if samples.layout:
@@ -256,7 +258,7 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
     return Survey(numbers, features, test_features, looks, encoder.in_date_order(x))
 
 
-def _as_rows(x: Any) -> np.ndarray:
+def as_rows(x: Any) -> np.ndarray:
     """An array's samples as rows; or for image files, their digests."""
     if not isinstance(x, ImageFiles):
         return np.asarray(x).reshape(len(x), -1)

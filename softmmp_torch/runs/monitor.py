@@ -16,13 +16,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard.summary import hparams
 
-from softmmp_torch.maps.base import MapProgress
+from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.progress import Progress
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.terminal import percent
 from softmmp_torch.storage.checkpoint import write_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME
-from softmmp_torch.training.estimator import Classifier
-from softmmp_torch.training.rounds import Progress
 
 MAX_CLASS_CURVES = 64
 STAGE_TITLES = {"map": "Training the network map", "teacher": "Training the teacher", "student": "Teaching"}
@@ -110,14 +109,17 @@ class Monitor:
     def board(self) -> TensorBoardLogger:
         return self.boards[""]
 
-    def map_step(self, progress: MapProgress) -> None:
-        stage, done = progress.stage, progress.step == progress.steps
+    def before_rounds(self, progress: Progress) -> None:
+        """The `map_callback`: for the network map, a teacher and a student."""
+        stage = progress.stage
+        step = progress.iteration
         values = (f"{name} {value:.4f}" for name, value in list(progress.scalars.items())[:4])
-        log.debug("%s step %d: %s", stage.capitalize(), progress.step, ", ".join(values))
-        description, total = ("Preparing the start", None) if done else (STAGE_TITLES[stage], progress.steps)
-        self.bar.update(self.task, description=description, completed=progress.step, total=total)
-        self._board(stage, progress.step).log_scalars(progress.scalars, progress.step)
-        self._checkpoint(progress.checkpoint, always=done)
+        log.debug("%s step %d: %s", stage.capitalize(), step, ", ".join(values))
+        description = "Preparing the start" if progress.last else STAGE_TITLES[stage]
+        total = None if progress.last else progress.max_iter
+        self.bar.update(self.task, description=description, completed=step, total=total)
+        self._board(stage, step).log_scalars(progress.scalars, step)
+        self._checkpoint(progress.checkpoint, always=progress.last)
 
     def __call__(self, progress: Progress) -> None:
         scalars, error = progress.scalars, percent(progress.scalars.get("error/val"))

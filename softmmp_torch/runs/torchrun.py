@@ -4,16 +4,20 @@ It hands the other ranks the config and the checkpoint. They read the data, or t
 the fit.
 """
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable
 
+import numpy as np
+import pandas as pd
 import torch
 
 from softmmp_torch import distributed
 from softmmp_torch.devices import resolve_device
+from softmmp_torch.readers.samples import Samples
 from softmmp_torch.runs.config import build_classifier
-from softmmp_torch.runs.inputs import fit_on, load_splits
+from softmmp_torch.runs.inputs import as_rows, fit_on, load_splits
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
 
@@ -36,16 +40,26 @@ def broadcast_job(config: Config, checkpoint: Checkpoint) -> None:
         distributed.broadcast((config, checkpoint))
 
 
-def same_on_all_ranks(digest: str) -> str:
-    if others := [rank for rank, each in enumerate(distributed.gather(digest)) if each != digest]:
+def check_same_data(train: Samples) -> None:
+    """Refuse to go on if the ranks have read different files."""
+    if distributed.world_size() == 1:
+        return
+    own = _digest(train)
+    if others := [rank for rank, each in enumerate(distributed.gather(own)) if each != own]:
         raise ValueError(f"Rank {others[0]} found other training data than rank {distributed.rank()}.")
-    return digest
+
+
+def _digest(samples: Samples) -> bytes:
+    x = samples.x
+    if isinstance(x, pd.DataFrame):
+        x = pd.util.hash_pandas_object(x.map(str)).to_numpy()
+    return hashlib.sha256(np.asarray(samples.y).tobytes() + as_rows(x).tobytes()).digest()
 
 
 def _assist(config: Config, checkpoint: Checkpoint) -> None:
     _check_device(config["device"])
-    splits = load_splits(config, checkpoint.reader)
-    same_on_all_ranks(splits.digest)
+    splits = load_splits(config, checkpoint)
+    check_same_data(splits.train)
     fit_on(build_classifier(config), splits, config["data"], checkpoint)
 
 

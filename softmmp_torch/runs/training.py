@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from softmmp_torch.checks import first_line
+from softmmp_torch.estimator.classifier import NO_PATIENCE, Classifier
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.evaluation import Evaluation, evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
@@ -24,7 +25,6 @@ from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME, METRICS_NAME, Config, FolderTaken
 from softmmp_torch.storage.model_file import MODEL_NAME
-from softmmp_torch.training.estimator import NO_PATIENCE, Classifier
 
 HELD_OUT_NAME = "held_out.csv"
 
@@ -88,10 +88,10 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     checkpoint, seconds = Checkpoint(config["seed"]), 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
-    checkpoint = checkpoint.check_and_record(run_facts(model))
+    checkpoint.check_facts(run_facts(model))
     torchrun.broadcast_job(config, checkpoint)
-    splits = load_splits(config, checkpoint.reader)
-    checkpoint = checkpoint.check_and_record({"data": torchrun.same_on_all_ranks(splits.digest)})
+    splits = load_splits(config, checkpoint)
+    torchrun.check_same_data(splits.train)
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
     if checkpoint.iteration is not None:
@@ -99,7 +99,9 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
 
     train, test, stream = splits.train, splits.test, splits.stream
     with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
-        fit_on(model, splits, config["data"], checkpoint, callback=monitor, map_callback=monitor.map_step)
+        fit_on(
+            model, splits, config["data"], checkpoint, callback=monitor, map_callback=monitor.before_rounds
+        )
         of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
         model.save(folder / MODEL_NAME)
 

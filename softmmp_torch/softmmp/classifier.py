@@ -12,6 +12,8 @@ from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
+from softmmp_torch.distillation.sizes import Size
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
@@ -23,8 +25,6 @@ from softmmp_torch.softmmp.start import Mixtures, make_start
 from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
 from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
-from softmmp_torch.training.distillation import Size
-from softmmp_torch.training.estimator import Classifier
 from softmmp_torch.training.racing import contenders, trial
 
 TRIAL_STEPS = 20
@@ -41,9 +41,6 @@ class SoftMMPNetwork(Network):
 
     def forward(self, z: Tensor) -> Tensor:
         return self.pseudo.score(self.mixture(z))
-
-    def resemblance(self, z: Tensor) -> Tensor:
-        return pseudo_probability(self(z).amax(1).double())
 
     def multiply_adds(self) -> int:
         classes, components, features = self.mixture.means.shape

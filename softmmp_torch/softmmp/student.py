@@ -7,13 +7,14 @@ import torch
 from torch import Generator, Tensor, nn
 
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.distillation.sizes import Size
+from softmmp_torch.distillation.student import StudentNetwork
 from softmmp_torch.linalg import k_means
 from softmmp_torch.maps.base import MapData
 from softmmp_torch.nn.mixture import ABSENT, Frames, diagonal_coefficients, lifted_log_density, statistics
 from softmmp_torch.nn.soft_mmp_head import INITIAL_BETA, VARIANCE_FLOOR
 from softmmp_torch.softmmp.start import Mixtures, Scale, make_start, most_components
 from softmmp_torch.states import Tensors
-from softmmp_torch.training.distillation import Size, StudentNetwork
 
 ROWS_PER_COMPONENT = 16
 """The k-means that starts a mixture sees so many rows for each of its components."""

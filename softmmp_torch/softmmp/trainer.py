@@ -14,8 +14,9 @@ from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.trace import Trace
-from softmmp_torch.softmmp.evaluator import Evaluator, make_evaluator
-from softmmp_torch.softmmp.kernels import LOSS_COST
+from softmmp_torch.softmmp.evaluator import make_evaluator
+from softmmp_torch.softmmp.evaluator.base import Evaluator
+from softmmp_torch.softmmp.evaluator.kernels import LOSS_COST
 from softmmp_torch.softmmp.loss import Loss, Pairs, select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace

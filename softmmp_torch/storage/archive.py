@@ -13,6 +13,7 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 FORMAT_VERSION = 5
 
@@ -92,3 +93,23 @@ def _digest(content: str, tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def without_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """An encoder's plain data for JSON. Each tensor in it moves to `tensors`, and leaves its name."""
+
+    def move(tensor: Tensor) -> dict[str, str]:
+        name = f"encoder.{len(tensors)}"
+        tensors[name] = tensor
+        return {"tensor": name}
+
+    return tree_map_only(Tensor, move, value)
+
+
+def with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Undo `without_tensors`."""
+
+    def is_name(part: Any) -> bool:
+        return isinstance(part, dict) and part.keys() == {"tensor"}
+
+    return tree_map_only(dict, lambda name: tensors[name["tensor"]], value, is_name)

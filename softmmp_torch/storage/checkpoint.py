@@ -1,43 +1,60 @@
-"""A checkpoint: all that a fit has worked out so far, and the facts that it was worked out for.
+"""A checkpoint: all that a fit has decided so far, and the facts that it was decided for.
 
-Every resumed fit encodes its data again, and checks the facts. What else it skips depends on the stage:
+A fit is a run of stages. Each asks the checkpoint to `restore_…` its result. If there is none, the
+stage does its work, and has the checkpoint `record_…` the result.
 
-written in       restored                          done again
-the network map  that network and its optimizer    the folds, the other maps and the race
-the rounds       the folds, maps, start and state  the last review
-the teaching     the teacher, at its last round    the whole teaching
+| Stage                | Holds                                                      |
+| -------------------- | ---------------------------------------------------------- |
+| A run's test split   | Which samples are left out                                 |
+| The encoder          | A table's columns. Other encoders decide nothing           |
+| The folds            | Which fold holds each sample out                           |
+| The network map      | That network and its optimizer, until there is a set-up    |
+| The set-up           | The maps and the networks' start                           |
+| The rounds           | The optimizer's state, the kept iterate and the history    |
+
+A student's teaching is not recorded, and is done again from its teacher's last round.
+The data is checked by sketches, which unlike a digest survive the rounding of another device.
 """
 
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.folds import assign_folds
-from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.splits import RunReader
+from softmmp_torch.data.splits import RunReader, Split
 from softmmp_torch.devices import make_generator, seeded
+from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.scaling import Scaling
-from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
+from softmmp_torch.progress import Callback, Progress
+from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group, unflatten
 from softmmp_torch.storage import migrations, old_runs
-from softmmp_torch.storage.archive import FORMAT_VERSION, read_archive, write_archive
+from softmmp_torch.storage.archive import (
+    FORMAT_VERSION,
+    read_archive,
+    with_tensors,
+    without_tensors,
+    write_archive,
+)
 
 CHANGED = "changed after the checkpoint was written, so the fit cannot go on"
-DATA_CHANGED, SETTING_CHANGED = f"The data {CHANGED}.", f"The settings {CHANGED}: {{}} was {{}}, and is {{}}."
-SKETCH_TOLERANCE, ERROR_TOLERANCE = 0.01, 0.02
-"""On the same data, a sketch and the training error are as they were, within these."""
-TRAIN_ERROR = 2
-"""The column of the training error in the rounds' history."""
+DATA_CHANGED = f"The data {CHANGED}."
+SKETCH_TOLERANCE = 0.01
+"""On the same data, a sketch differs from the recorded one by no more than this."""
 NUMBERS = "seed", "secret", "first_version"
 STAGES = {
-    "network_map": ("learner", "moments", "map_step"),
-    "setup": ("held_out_by", "map", "maps", "cross_fitted", "made_up", "start", "distillation"),
+    "split": ("split",),
+    "encoder": ("encoder",),
+    "folds": ("held_out_by",),
+    "network_map": ("learner", "moments", "map_step", "map_loss"),
+    "setup": ("map", "maps", "cross_fitted", "made_up", "start", "distillation"),
     "streamed": ("streamed",),
     "rounds": ("state", "kept", "iteration", "history", "spent"),
 }
@@ -62,17 +79,19 @@ class Setup:
         return self.distillation is not None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
-    """A new fit begins with an empty one. Each stage's tensors are empty until the fit has come so far."""
+    """A fit's record of itself. A stage's tensors are empty until the fit has come so far."""
 
     seed: int
     facts: dict[str, str] = field(default_factory=dict)
-    """What must not change before a resume, by name: the settings, and a run's digest of its "data"."""
+    """What must not change before a resume, by name: the settings, and a stream's digest."""
     sketches: Tensors = field(default_factory=dict)
-    """A few numbers for each sample that change with it. Unlike a digest, they survive rounding."""
+    """A few numbers for each sample, which change if the sample does."""
+    split: Tensors = field(default_factory=dict)
+    encoder: Tensors = field(default_factory=dict)
+    folds: Tensors = field(default_factory=dict)
     network_map: Tensors = field(default_factory=dict)
-    """The network map and its optimizer, while that trains."""
     setup: Tensors = field(default_factory=dict)
     streamed: Tensors = field(default_factory=dict)
     """The Bloom filter of the rows that the network map read from a stream."""
@@ -80,30 +99,30 @@ class Checkpoint:
     secret: int = 0
     """The seed of the noise that hides the training rows, once the fit has seen its data."""
     first_version: int = FORMAT_VERSION
-    """The format in which the fit began. Its data must still be read and encoded as it was then."""
+    """The format in which the fit began. Its data must still be read as it was then."""
 
     @classmethod
     def of(cls, saved: "Mapping[str, Tensor] | Checkpoint") -> "Checkpoint":
-        """Read what a callback was given, by this release or an earlier one. It has no header to name its
-        version, so the migrations go by its tensors' names."""
+        """Read the tensors that a callback was given, by this release or an earlier one."""
         if isinstance(saved, Checkpoint):
             return saved
         if "seed" not in saved or not {"iteration", "map_step"} & saved.keys():
             raise ValueError("resume must be the `checkpoint` that a fit gave to its callback.")
         tensors = migrations.upgrade_checkpoint(saved)
-        stages: dict[str, Any] = {
-            stage: {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in names}
-            for stage, names in STAGES.items()
-        }
-        numbers: dict[str, Any] = {name: int(tensors[name]) for name in NUMBERS}
-        return cls(
-            facts=decode_json(tensors["settings"]), sketches=group(tensors, "data"), **stages, **numbers
-        )
+        parts: dict[str, Any] = {name: int(tensors[name]) for name in NUMBERS}
+        for stage, starts in STAGES.items():
+            names = [name for name in tensors if name.partition(".")[0] in starts]
+            parts[stage] = {name: tensors[name] for name in names}
+        facts = decode_json(tensors["settings"])
+        return cls(facts=facts, sketches=group(tensors, "data"), **parts)
 
     def to_tensors(self) -> Tensors:
-        identity = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
-        identity |= {"settings": encode_json(self.facts)} | flatten(self.sketches, "data")
-        return identity | self.network_map | self.setup | self.streamed | self.rounds
+        tensors = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
+        tensors["settings"] = encode_json(self.facts)
+        tensors |= flatten(self.sketches, "data")
+        for stage in STAGES:
+            tensors |= getattr(self, stage)
+        return tensors
 
     @property
     def map_step(self) -> int | None:
@@ -113,75 +132,131 @@ class Checkpoint:
     def iteration(self) -> int | None:
         return int(self.rounds["iteration"]) if self.rounds else None
 
-    def check_and_record(self, facts: dict[str, str] | None = None, sketches: Tensors | None = None) -> Self:
-        """Refuse facts and sketches that differ from those of the same name, and return a copy with them all.
-
-        One that is not recorded yet passes: the fit is new, or an earlier version did not keep it.
-        """
-        for name, now in sorted((facts or {}).items()):
-            if _as_value(then := self.facts.get(name, now)) != _as_value(now):
-                raise ValueError(DATA_CHANGED if name == "data" else SETTING_CHANGED.format(name, then, now))
-        for name, sketch in (sketches or {}).items():
-            before = self.sketches.get(name, sketch).to(sketch.device)
-            if before.shape != sketch.shape or (before - sketch).abs().max() > SKETCH_TOLERANCE:
-                raise ValueError(DATA_CHANGED)
-        return replace(self, facts=self.facts | (facts or {}), sketches=self.sketches | (sketches or {}))
-
     @property
     def reader(self) -> RunReader:
-        """What reads, splits and encodes data as the format version did in which this fit began."""
+        """What reads and splits data as the format version did in which this fit began."""
         return old_runs.READERS.get(self.first_version, RunReader)()
 
-    def folds(self, examples: TrainingData, fraction: float) -> Tensor:
-        """The fold that holds each sample out: as it was saved, or else newly drawn."""
-        labels, generator = examples.labels, seeded(self.seed, "folds")
-        if not self.setup:
-            return assign_folds(labels, fraction, generator, examples.units, examples.series)
-        if "held_out_by" not in self.setup:
-            return old_runs.folds_of_version_1(labels, fraction, generator)
-        return self.setup["held_out_by"].to(labels.device)
+    def check_facts(self, facts: dict[str, str]) -> None:
+        """Refuse facts that differ from the recorded ones of the same name, and record the rest."""
+        for name, now in sorted(facts.items()):
+            then = self.facts.get(name, now)
+            if _as_value(then) == _as_value(now):
+                continue
+            if name == "stream":
+                raise ValueError(DATA_CHANGED)
+            raise ValueError(f"The settings {CHANGED}: {name} was {then}, and is {now}.")
+        self.facts = self.facts | facts
 
-    def check_features(self, data: MapData) -> Self:
-        """Until there is a set-up to hold them to: refuse other features than the network map began on."""
-        if self.setup:
-            return self
-        scaling, centres = data.scalings[0], self.network_map.get("learner.network.centres")
-        if centres is not None and centres.shape[-1] != scaling.n_outputs:  # Version 3 kept no sketch.
-            raise ValueError(DATA_CHANGED)
-        return self.check_and_record(sketches={"scaled": data.cached(_sketch, scaling)})
+    def check_data(self, sketches: Tensors) -> None:
+        """Refuse sketches that differ from the recorded ones of their name, and record the rest."""
+        for name, now in sketches.items():
+            then = self.sketches.get(name, now).to(now.device)
+            if then.shape != now.shape or (then - now).abs().max() > SKETCH_TOLERANCE:
+                raise ValueError(DATA_CHANGED)
+        self.sketches = self.sketches | sketches
 
-    def restore(self, data: MapData) -> Setup | None:
-        """The saved set-up, if there is one, on the device of `data`."""
-        if not self.setup:
+    def restore_split(self, n_samples: int) -> Split | None:
+        if not self.split:
             return None
-        device, kind = data.features.device, map_named(decode_json(self.setup["map"]))
+        left_out = self.split["split.left_out"].numpy()
+        if len(left_out) != n_samples:
+            raise ValueError(DATA_CHANGED)
+        return Split(left_out, bool(self.split["split.is_series"]))
+
+    def record_split(self, split: Split) -> None:
+        parts = {name: torch.tensor(value) for name, value in split._asdict().items()}
+        self.split = flatten(parts, "split")
+
+    def restore_encoder(self, unfitted: Encoder) -> Encoder | None:
+        """`unfitted` with the recorded columns, if it is a `TableEncoder` and there are any."""
+        if not self.encoder or type(unfitted) is not TableEncoder:
+            return None
+        self.check_facts({"features": str(_plain_lists(unfitted.plain_parameters()))})
+        plain = decode_json(self.encoder["encoder"])
+        return unfitted.restore(with_tensors(plain, self.encoder))
+
+    def record_encoder(self, encoder: Encoder) -> None:
+        if type(encoder) is TableEncoder:
+            self.check_facts({"features": str(_plain_lists(encoder.plain_parameters()))})
+            plain = encoder.to_plain()
+            del plain["parameters"]  # The resumed fit has its own.
+            self.encoder = {}
+            self.encoder["encoder"] = encode_json(without_tensors(plain, self.encoder))
+
+    def restore_folds(self, labels: Tensor, fraction: float) -> Tensor | None:
+        """The fold that holds each sample out, on the device of `labels`."""
+        if self.folds:
+            return self.folds["held_out_by"].to(labels.device)
+        if self.setup:
+            return old_runs.folds_of_version_1(labels, fraction, seeded(self.seed, "folds"))
+        return None
+
+    def record_folds(self, held_out_by: Tensor) -> None:
+        self.folds = {"held_out_by": held_out_by}
+
+    def restore_setup(self, data: MapData) -> Setup | None:
+        """The recorded set-up, on the device of `data`. Refuses other features than were seen."""
+        if not self.setup:
+            old_runs.check_width(self.network_map, data, DATA_CHANGED)
+            self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
+            return None
+        device = data.features.device
+        kind = map_named(decode_json(self.setup["map"]))
         states = [group(self.setup, f"maps.{fold}", device) for fold in range(data.folds.n_folds)]
-        maps = [kind.from_state_dict(state or states[0]) for state in states]  # Version 1's folds shared one.
+        # Version 1's folds shared one map.
+        maps = [kind.from_state_dict(state or states[0]) for state in states]
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(DATA_CHANGED)
-        extras = {key: self.setup[key].to(device) for key in self.setup.keys() & {"cross_fitted", "made_up"}}
-        record = decode_json(self.setup.get("distillation", encode_json(None)))
+        names = self.setup.keys() & {"cross_fitted", "made_up"}
+        extras = {name: self.setup[name].to(device) for name in names}
         chosen = old_runs.without_rows(FoldMaps(maps, data, **extras))
+        record = decode_json(self.setup.get("distillation", encode_json(None)))
         return Setup(chosen, group(self.setup, "start", device), record)
 
-    def with_setup(self, setup: Setup) -> Self:
-        """A copy with the set-up. Refuses features other than those that a saved one was worked out for."""
-        chosen, first = setup.chosen, setup.chosen.maps[0]
-        tensors = flatten(setup.start, "start") | flatten(chosen.cross_fitted, "cross_fitted")
-        tensors |= flatten(chosen.made_up, "made_up") | {"distillation": encode_json(setup.distillation)}
-        tensors |= {"held_out_by": chosen.folds.held_out_by, "map": encode_json(first.NAME)}
+    def record_setup(self, setup: Setup) -> None:
+        """Record the set-up in the place of the network map's training, which it follows from."""
+        chosen = setup.chosen
+        self.check_data({"features": chosen.data.cached(_sketch, chosen.maps[0].scaling)})
+        self.network_map = {}
+        self.setup = {
+            "map": encode_json(chosen.maps[0].NAME),
+            "distillation": encode_json(setup.distillation),
+            **flatten(setup.start, "start"),
+            **flatten(chosen.cross_fitted, "cross_fitted"),
+            **flatten(chosen.made_up, "made_up"),
+        }
         for fold, each in enumerate(chosen.maps):
-            tensors |= each.state_dict(prefix=f"maps.{fold}.")
-        sketches = {"features": chosen.data.cached(_sketch, first.scaling)}
-        return replace(self.check_and_record(sketches=sketches), network_map={}, setup=tensors)
+            self.setup |= each.state_dict(prefix=f"maps.{fold}.")
+        if chosen.data.stream and chosen.data.stream.seen is not None:
+            self.streamed = {"streamed": chosen.data.stream.seen}
 
-    def with_rounds(self, rounds: Tensors) -> Self:
-        """A copy with these rounds. A resumed fit repeats its last review, which must find the same error."""
-        if self.iteration == int(rounds["iteration"]):
-            then, now = (each["history"][-1, TRAIN_ERROR] for each in (self.rounds, rounds))
-            if abs(then - now) > ERROR_TOLERANCE:
-                raise ValueError(DATA_CHANGED)
-        return replace(self, rounds=rounds)
+    def restore_state(self, fresh: Any, device: torch.device) -> Any:
+        """The recorded state of the optimizer, in the structure of a `fresh` one."""
+        tensors = migrations.complete_state(self.rounds, flatten(fresh, "state"))
+        return unflatten(fresh, tensors, "state", device)
+
+    def forget_rounds(self) -> None:
+        self.rounds = {}
+
+    def recording(self, callback: Callback | None) -> Callback:
+        """A callback that records a stage's tensors, and then gives `callback` all there are."""
+
+        def record(progress: Progress) -> None:
+            if progress.stage == "map":
+                self.network_map = progress.checkpoint
+            elif progress.checkpoint:
+                old_runs.check_training_error(self.rounds, progress.checkpoint, DATA_CHANGED)
+                self.rounds = progress.checkpoint
+            if callback:
+                callback(replace(progress, checkpoint=self.to_tensors()))
+
+        return record
+
+
+def _plain_lists(parameters: dict[str, Any]) -> dict[str, Any]:
+    """The settings with a list for each sequence, so that a tuple of the same columns equals it."""
+    return {name: np.asarray(value, dtype=object).tolist() for name, value in parameters.items()}
 
 
 def _sketch(data: MapData, scaling: Scaling) -> Tensor:
@@ -201,10 +276,10 @@ def _as_value(fact: str) -> Any:
 
 def read_checkpoint(path: Path) -> tuple[Checkpoint, float]:
     """A run's checkpoint, and the seconds that its fit had taken."""
-    header, tensors, version = read_archive(path, "checkpoint")
+    header, tensors, _ = read_archive(path, "checkpoint")
     checkpoint = Checkpoint.of(tensors)
-    facts = checkpoint.facts | migrations.header_facts(header, version)
-    return replace(checkpoint, facts=facts), header["seconds"]
+    checkpoint.facts = migrations.upgrade_facts(checkpoint.facts, header)
+    return checkpoint, header["seconds"]
 
 
 def write_checkpoint(path: Path, tensors: Tensors, seconds: float) -> None:

@@ -11,7 +11,13 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import Tensors, encode_json, flatten, group
-from softmmp_torch.storage.old_columns import DateOfVersion3, NumberOfVersion3, TextOfVersion3
+from softmmp_torch.storage.old_columns import (
+    CategoryOfVersion2,
+    DateOfVersion3,
+    NumberOfVersion3,
+    TextOfVersion3,
+)
+from softmmp_torch.storage.old_encoders import SquareCropFeatures
 
 Header = dict[str, Any]
 
@@ -63,12 +69,11 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         encoder = encoder | {"columns": list(map(_column_2_to_3, encoder["treatments"]))}
     if encoder["kind"] == "pretrained":
         encoder = encoder | {"square_crop": True}
-    reading = {"transpose_emnist": False} if encoder["version"] == 1 else {}
     header = header | {
         "encoder": encoder,
         "map": fitted["structure_"].get("map", "plain"),
         "chain": "familiarity" if "geometry.axes" in tensors else "resemblance",
-        "fitted": fitted | {"read_options_": reading, "metric_history_": []},
+        "fitted": fitted | {"metric_history_": []},
     }
     tensors = Decision.neutral(len(header["classes"])).state_dict(prefix="decision.") | tensors
     if "geometry.lows" in tensors:
@@ -119,7 +124,20 @@ def _model_4_to_5(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         tensors["familiarity.novelty_scales"] = torch.zeros(3, 0)
     if (landmarks := tensors.get("map.ensemble.landmarks")) is not None:  # All members shared them.
         tensors["map.ensemble.landmarks"] = landmarks.expand(len(tensors["map.ensemble.kernels"]), -1, -1)
-    return header | {"fitted": fitted}, tensors
+    return header | {"fitted": fitted, "encoder": _encoder_4_to_5(header["encoder"])}, tensors
+
+
+def _encoder_4_to_5(encoder: Header) -> Header:
+    """Version 4 marked the ways of version 2 by flags. They are kinds of their own now."""
+    if encoder.get("square_crop"):
+        return encoder | {"kind": SquareCropFeatures.KIND}
+    if "columns" not in encoder:
+        return encoder
+    columns = list(map(dict, encoder["columns"]))
+    for column in columns:
+        if column["kind"] == "category" and column.pop("by_value", False):
+            column["kind"] = CategoryOfVersion2.NAME
+    return encoder | {"columns": columns}
 
 
 def _count_training_rows(tensors: Tensors) -> int:
@@ -155,9 +173,20 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     return tensors
 
 
-def header_facts(header: Header, version: int) -> dict[str, str]:
-    """What a run's checkpoint file had in its header. Versions 2 and 3 digested their data in other ways."""
-    return header.get("settings", {}) | ({"data": header["data"]} if version == 1 else {})
+def upgrade_facts(facts: dict[str, str], header: Header) -> dict[str, str]:
+    """A run's facts, with those that versions 1 to 3 had in the file's header.
+
+    Version 4 had a digest of the data. Its second half, if it has one, is that of a stream's files.
+    """
+    facts = facts | header.get("settings", {})
+    of_stream = facts.pop("data", "")[64:]
+    return facts | {"stream": of_stream} if of_stream else facts
+
+
+def complete_state(saved: Tensors, fresh: Tensors) -> Tensors:
+    """An optimizer's saved state, with those of a fresh one's constants that it lacks."""
+    rates = {name: tensor for name, tensor in fresh.items() if ".rates." in name}
+    return rates | saved
 
 
 def _map_1_to_2(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:

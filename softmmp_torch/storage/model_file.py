@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.drift import DriftReference
@@ -16,8 +14,9 @@ from softmmp_torch.maps import map_named
 from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import flatten, group
 from softmmp_torch.storage import migrations
-from softmmp_torch.storage.archive import read_archive, write_archive
+from softmmp_torch.storage.archive import read_archive, with_tensors, without_tensors, write_archive
 from softmmp_torch.storage.old_chains import restore_chain
+from softmmp_torch.storage.old_encoders import OLD_ENCODERS
 
 MODEL_NAME = "model.safetensors"
 PLAIN_ATTRIBUTES = (
@@ -27,7 +26,6 @@ PLAIN_ATTRIBUTES = (
     "best_iteration_",
     "history_",
     "metric_history_",
-    "read_options_",
     "distillation_",
     "training_rows_",
 )
@@ -45,15 +43,10 @@ def save_model(model: Any, path: Path) -> None:
         parameters["random_state"] = None
     tensors = model.chain_.state_dict() | flatten(model.validation_, "validation")
     tensors |= flatten(model.seen_rows_, "seen")
-
-    def by_name(tensor: Tensor) -> dict[str, str]:
-        tensors[name := f"encoder.{len(tensors)}"] = tensor
-        return {"tensor": name}
-
     header = {
         "classifier": model.KIND,
         "parameters": parameters,
-        "encoder": tree_map_only(Tensor, by_name, model.encoder_.to_plain()),
+        "encoder": without_tensors(model.encoder_.to_plain(), tensors),
         "chain": model.chain_.NAME,
         "map": model.chain_.map.NAME,
         "network": model.chain_.network.settings(),
@@ -83,8 +76,8 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
         model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
         vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
-        plain = tree_map_only(dict, lambda own: tensors[own["tensor"]], header["encoder"], _names_a_tensor)
-        model.encoder_ = restore_encoder(plain, own_encoder)
+        plain = with_tensors(header["encoder"], tensors)
+        model.encoder_ = restore_encoder(plain, own_encoder, ENCODERS | OLD_ENCODERS)
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
@@ -97,10 +90,6 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
     return model
-
-
-def _names_a_tensor(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"tensor"}
 
 
 def _with_text_keys(value: Any) -> Any:

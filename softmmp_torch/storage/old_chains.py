@@ -11,6 +11,9 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
+from softmmp_torch.nn.ecoc_head import ECOCHead
+from softmmp_torch.nn.soft_mmp import pseudo_probability
+from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.states import group
 
 
@@ -26,7 +29,12 @@ class ResemblanceChain(Chain):
         return features
 
     def measure(self, features: Tensor, classes: Tensor) -> Tensor:
-        return self.network.resemblance(self.map(features))
+        """The papers' own measures of how like its class a sample is, in [0, 1]."""
+        z = self.map(features)
+        head = getattr(self.network, "head", None)
+        if isinstance(head, ECOCHead):
+            return in_tiles(lambda part: head.assess(part)[1], z, head.biases.numel())
+        return pseudo_probability(self.network(z).amax(1).double())
 
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
         return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
@@ -66,7 +74,8 @@ def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, T
     decision = Decision.from_state_dict(group(tensors, "decision"))
     if name == ResemblanceChain.NAME:
         return ResemblanceChain(map, network, decision)
-    chain = Chain(map, network, decision, geometry=Geometry.from_state_dict(group(tensors, "geometry")))
+    chain = Chain(map, network, decision)
+    chain.geometry = Geometry.from_state_dict(group(tensors, "geometry"))
     kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
     chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
     return chain

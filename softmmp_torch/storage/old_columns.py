@@ -11,8 +11,8 @@ import pandas as pd
 
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables import COLUMN_KINDS, STORED_KINDS, choose_kind
-from softmmp_torch.features.tables.category import Category, value_text
+from softmmp_torch.features.tables import COLUMN_KINDS, choose_kind
+from softmmp_torch.features.tables.category import UNSEEN, Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
@@ -29,6 +29,20 @@ TIMESTAMP = re.compile(
 TIME_NAME_OF_VERSION_3 = re.compile(r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch|at)([\W_].*)?")
 WORD_OF_VERSION_3 = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
 NO_NUMBER = re.compile(r"[(₹]|[a-z]\d$|days? ")
+
+
+class CategoryOfVersion2(Category):
+    """Version 2 took all spellings of a number for one category, and a new gap for unseen."""
+
+    NAME = "category of version 2"
+
+    def _place(self, cell: Any) -> float:
+        text = value_text(as_text(cell))
+        return self._places.get(text, self._missing if text in MISSING else UNSEEN)
+
+    @property
+    def _missing(self) -> float:
+        return self._places.get("", UNSEEN)
 
 
 class NumberOfVersion3(Number):
@@ -68,7 +82,8 @@ class TextOfVersion3(Text):
         return any(not bias.any() for bias in biases) or self.digest == weights_digest(network)
 
 
-STORED_KINDS.extend([NumberOfVersion3, DateOfVersion3, TextOfVersion3])
+# After `Category`, which takes any column: so files can name them, but no new column gets one.
+COLUMN_KINDS.extend([CategoryOfVersion2, NumberOfVersion3, DateOfVersion3, TextOfVersion3])
 
 
 def typed_cells_as_text(cells: pd.Series) -> pd.Series:
@@ -140,7 +155,8 @@ def number_in_version_2(column: Column) -> Number:
 def _category(column: Column) -> Category:
     places, cells = column.distinct
     counts = Counter(np.array([value_text(as_text(cell)) for cell in cells], dtype=object)[places])
-    return Category(sorted(sorted(counts, key=lambda name: (-counts[name], name))[:64]), by_value=True)
+    commonest = sorted(counts, key=lambda name: (-counts[name], name))[:64]
+    return CategoryOfVersion2(sorted(commonest))
 
 
 def _is_no_measure(column: Column) -> bool:

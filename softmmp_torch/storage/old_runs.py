@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,21 +14,23 @@ from torch import Tensor
 
 from softmmp_torch.checks import warn
 from softmmp_torch.data.folds import hold_out
-from softmmp_torch.data.images import SUFFIXES, is_litter
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.leaks import join_units
-from softmmp_torch.data.reading import join, read_blocks
-from softmmp_torch.data.samples import Query, Samples
-from softmmp_torch.data.shards import Shards
 from softmmp_torch.data.splits import RunReader, hold_out_for_testing
-from softmmp_torch.data.typed import is_parquet
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.evidence import EvidenceMap
 from softmmp_torch.maps.feature_weights import fit_ensembles
+from softmmp_torch.readers.images import SUFFIXES, is_litter
+from softmmp_torch.readers.labels import typed
+from softmmp_torch.readers.reading import join, read_blocks
+from softmmp_torch.readers.samples import Query, Samples
+from softmmp_torch.readers.shards import Shards
+from softmmp_torch.readers.typed import is_parquet
+from softmmp_torch.states import Tensors
 from softmmp_torch.storage.old_columns import (
     kind_in_version_2,
     kind_in_version_3,
@@ -36,7 +38,11 @@ from softmmp_torch.storage.old_columns import (
     number_in_version_2,
     typed_cells_as_text,
 )
+from softmmp_torch.storage.old_encoders import SquareCropFeatures
 
+TRAIN_ERROR = 2
+"""The column of the training error in the rounds' history."""
+ERROR_TOLERANCE = 0.02
 TABLES_OF_VERSION_3 = tuple(f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for b in ("", ".gz", ".bz2"))
 IMAGES_OF_VERSION_1 = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"
 
@@ -62,6 +68,10 @@ class Version4Reader(RunReader):
         return super().fit_encoder(encoder, X, None)
 
     def respell(self, samples: Samples, n_files: int) -> Samples:
+        spelled = self.spelled_alike(samples, n_files)
+        return replace(spelled, y=typed(np.asarray(spelled.y)))
+
+    def spelled_alike(self, samples: Samples, n_files: int) -> Samples:
         labels = pd.Series(samples.y)
         if n_files > 1 and labels.str.fullmatch(r"-?\d+").any():
             labels = labels.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
@@ -111,13 +121,13 @@ class Version3Reader(Version4Reader):
 
 
 class Version2Reader(Version3Reader):
-    """It cropped every photograph square, and let one group be most of the test samples."""
+    """Version 2 cropped every photograph square, and let one group be most of the test samples."""
 
     choose_kind = staticmethod(kind_in_version_2)
 
     def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
         if isinstance(encoder, PretrainedFeatures):
-            encoder.square_crop = True
+            encoder = SquareCropFeatures(**encoder.get_params(deep=False))
         return super().fit_encoder(encoder, X, groups)
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
@@ -125,10 +135,8 @@ class Version2Reader(Version3Reader):
 
 
 class Version1Reader(Version2Reader):
-    """It left EMNIST transposed and labels as text, kept a named index, and knew no duplicates or totals."""
+    """Version 1 left labels as text, kept a named index, and knew no duplicates or totals."""
 
-    read_options: ClassVar = {"transpose_emnist": False}
-    typed_labels = False
     choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
 
     def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
@@ -138,6 +146,9 @@ class Version1Reader(Version2Reader):
 
     def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
         return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
+
+    def respell(self, samples: Samples, n_files: int) -> Samples:
+        return self.spelled_alike(samples, n_files)
 
     def taken_whole(self, schema: pa.Schema) -> list[str]:
         return [name for name in schema.names if not name.startswith("__")]
@@ -169,3 +180,20 @@ def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generat
     """Draw the folds again as version 1 did, since its checkpoints did not keep them."""
     count = min(int(1 / fraction), int(-(-2000 // (fraction * len(labels))))) if fraction else 0
     return hold_out(labels, fraction, count, generator)
+
+
+def check_width(network_map: Tensors, data: MapData, message: str) -> None:
+    """Version 3 kept no sketch while its network map trained, so only the width can be checked."""
+    centres = network_map.get("learner.network.centres")
+    if centres is not None and centres.shape[-1] != data.scalings[0].n_outputs:
+        raise ValueError(message)
+
+
+def check_training_error(saved: Tensors, reviewed: Tensors, message: str) -> None:
+    """The first versions kept no sketch of the features, but a repeated review must find the same
+    training error."""
+    if saved and saved["iteration"] == reviewed["iteration"]:
+        then = saved["history"][-1, TRAIN_ERROR]
+        now = reviewed["history"][-1, TRAIN_ERROR]
+        if abs(then - now) > ERROR_TOLERANCE:
+            raise ValueError(message)

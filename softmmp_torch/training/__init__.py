@@ -1,1 +1,1 @@
-"""Validation folds, the training loop, and the estimator that both classifiers are."""
+"""The parts of a fit: racing the maps, the networks' rounds, and validation."""

@@ -1,11 +1,10 @@
-"""Training in rounds: a few optimizer steps, then a review on all the data.
+"""The rounds of a classifier's networks: their budget, their reviews and early stopping.
 
 Each round draws from a generator seeded by its own number. So a checkpoint taken at a review
 holds all there is to know, and a resumed run repeats an unbroken one bit for bit.
 """
 
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,7 +16,9 @@ from softmmp_torch.data.folds import Folds, error_rate
 from softmmp_torch.devices import seeded
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
+from softmmp_torch.progress import Progress
 from softmmp_torch.states import flatten, unflatten
+from softmmp_torch.storage.checkpoint import Checkpoint
 
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
@@ -34,12 +35,15 @@ class Budget:
     seconds: float | None = None
 
     def total(self, done: int, evaluations: float, seconds: float) -> int:
-        """The iterations that it allows, going by what the first `done` have taken. One tells the rate."""
-        rates = (self.evaluations, evaluations), (self.seconds, seconds)
-        limits = [
-            int(done * most / spent) if spent else done + 1 for most, spent in rates if most is not None
-        ]
-        return min(limits if self.iterations is None else [*limits, self.iterations])
+        """The iterations that the budget allows, at the rate at which the first `done` spent it.
+
+        Before anything is spent it allows one more, to measure that rate.
+        """
+        limits = [] if self.iterations is None else [self.iterations]
+        for allowed, spent in (self.evaluations, evaluations), (self.seconds, seconds):
+            if allowed is not None:
+                limits.append(int(done * allowed / spent) if spent else done + 1)
+        return min(limits)
 
 
 @dataclass(frozen=True)
@@ -55,26 +59,6 @@ class Review:
     scalars: dict[str, float] = field(default_factory=dict)
     per_class: dict[str, Tensor] = field(default_factory=dict)
     matrices: dict[str, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """What the `callback` of `fit` is given after each round."""
-
-    iteration: int
-    max_iter: int
-    """The iterations in all. With a budget in evaluations or seconds, this is an estimate."""
-    last: bool
-    scalars: dict[str, float]
-    """Named as in TensorBoard: "objective/mean", "error/train", "error/val" and the model's own."""
-    matrices: dict[str, Tensor]
-    """For pictures. In the last round they show the iterate that is kept."""
-    checkpoint: dict[str, Tensor]
-    """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
-    steps: range = range(0)
-    """The numbers of the optimizer's steps in the round before."""
-    generations: dict[str, list[float]] = field(default_factory=dict)
-    """A value for each of those steps, named as in TensorBoard."""
 
 
 class Trainer(Protocol):
@@ -102,7 +86,6 @@ class Trainer(Protocol):
 @dataclass(frozen=True)
 class Schedule:
     budget: Budget
-    check_every: int
     patience: int | None
     keep_best: bool
     seed: int
@@ -118,55 +101,95 @@ class KeptIterate:
     matrices: dict[str, Tensor]
 
 
-def train(
-    trainer: Trainer,
-    folds: Folds,
-    schedule: Schedule,
-    class_names: list[str],
-    callback: Callable[[Progress], None],
-    resume: Mapping[str, Tensor],
-) -> tuple[KeptIterate, list[dict[str, float]], list[dict[str, float]]]:
-    """Run the rounds. Returns the kept iterate, and for each review its `SUMMARY` and what was `SPENT`."""
-    state, done, history = trainer.init(), 0, torch.empty(0, len(SUMMARY), dtype=torch.float64)
-    kept = KeptIterate(trainer.model(state), torch.tensor(0), torch.tensor(torch.inf).double(), {})
-    spent = history.new_zeros(1, len(SPENT))
-    if resume:
-        rates = {name: t for name, t in flatten(state, "state").items() if ".rates." in name}
-        resume = rates | dict(resume)  # They are constants, and an older checkpoint may lack some.
-        state, kept = unflatten(state, resume, "state", folds.x.device), unflatten(kept, resume, "kept")
-        done, history = int(resume["iteration"]), resume["history"][:-1]
-        spent = resume["spent"].cpu()
+class Rounds:
+    """The `Training` of all folds' networks. It keeps the best iterate, and knows when to stop.
 
-    started, steps, generations = None, range(0), dict[str, list[float]]()
-    while True:
-        generator = seeded(schedule.seed, f"round {done}", folds.x.device)
-        review = trainer.review(state, generator)
-        scalars = _measure(review, folds, class_names)
-        if started is not None:
-            (evaluations, columns), steps = trainer.trace.read(), trainer.trace.steps
-            generations = {f"generation/{name}": column for name, column in columns.items()}
-            seconds = distributed.broadcast(time.perf_counter() - started)
-            spent = torch.cat([spent, spent[-1:] + spent.new_tensor([evaluations, seconds])])
-        total = max(done, schedule.budget.total(done, *spent[-1].tolist()))
-        row = [{"iteration": done, **scalars}.get(name, torch.nan) for name in SUMMARY]
-        history = torch.cat([history, history.new_tensor([row])])
+    Attributes:
+        kept: The iterate that will become the model.
+        history: `[reviews, SUMMARY]`.
+        spent: `[reviews, SPENT]`: the totals up to each review.
+    """
 
+    def __init__(self, trainer: Trainer, folds: Folds, schedule: Schedule, class_names: list[str]) -> None:
+        self.trainer = trainer
+        self.folds = folds
+        self.schedule = schedule
+        self.class_names = class_names
+        self.state = trainer.init()
+        no_score = torch.tensor(torch.inf, dtype=torch.float64)
+        self.kept = KeptIterate(trainer.model(self.state), torch.tensor(0), no_score, {})
+        self.history = torch.empty(0, len(SUMMARY), dtype=torch.float64)
+        self.spent = self.history.new_zeros(1, len(SPENT))
+        self.started: float | None = None
+
+    def restore(self, checkpoint: Checkpoint) -> int:
+        """Go on from the checkpoint's last review, if it has any. Returns the iterations done."""
+        if checkpoint.iteration is None:
+            return 0
+        self.state = checkpoint.restore_state(self.state, self.folds.x.device)
+        self.kept = unflatten(self.kept, checkpoint.rounds, "kept")
+        self.history = checkpoint.rounds["history"][:-1]  # The last review is repeated.
+        self.spent = checkpoint.rounds["spent"].cpu()
+        return checkpoint.iteration
+
+    def review(self, done: int) -> Progress:
+        self.generator = seeded(self.schedule.seed, f"round {done}", self.folds.x.device)
+        self.reviewed = self.trainer.review(self.state, self.generator)
+        scalars = _measure(self.reviewed, self.folds, self.class_names)
+        steps, generations = self._account_for_last_round()
+        self.total = max(done, self.schedule.budget.total(done, *self.spent[-1].tolist()))
+
+        summary = {"iteration": done, **scalars}
+        row = [summary.get(name, torch.nan) for name in SUMMARY]
+        self.history = torch.cat([self.history, self.history.new_tensor([row])])
+        self._keep_if_better(done, scalars)
+
+        last = done == self.total or self.reviewed.stopped or self._is_out_of_patience()
+        matrices = self.kept.matrices if last else self.reviewed.matrices
+        checkpoint = self._checkpoint(done)
+        return Progress(done, self.total, last, scalars, matrices, checkpoint, steps, generations)
+
+    def advance(self, iterations: range) -> None:
+        self.started = time.perf_counter()
+        self.state = self.trainer.advance(self.state, self.reviewed, self.generator, iterations, self.total)
+
+    def records(self) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
+        """`history` and `spent`, with a dict for each review."""
+        return _named(self.history, SUMMARY), _named(self.spent, SPENT)
+
+    @property
+    def _validation_chooses(self) -> bool:
+        return self.schedule.keep_best and self.folds.n_folds > 1
+
+    def _account_for_last_round(self) -> tuple[range, dict[str, list[float]]]:
+        """Add the round's evaluations and seconds to `spent`. Returns its steps and their curves."""
+        if self.started is None:
+            return range(0), {}
+        evaluations, curves = self.trainer.trace.read()
+        seconds = distributed.broadcast(time.perf_counter() - self.started)
+        totals = self.spent[-1:] + self.spent.new_tensor([evaluations, seconds])
+        self.spent = torch.cat([self.spent, totals])
+        named = {f"generation/{name}": curve for name, curve in curves.items()}
+        return self.trainer.trace.steps, named
+
+    def _keep_if_better(self, done: int, scalars: dict[str, float]) -> None:
         brier = torch.tensor(scalars.get("brier/val", torch.nan), dtype=torch.float64)
-        validated = schedule.keep_best and folds.n_folds > 1
-        if (brier < kept.brier) if validated else review.scores.isfinite().all():
-            kept = KeptIterate(trainer.model(state), torch.tensor(done), brier, review.matrices)
-        out_of_patience = validated and schedule.patience and _has_stalled(history, schedule.patience)
-        last = bool(done == total or review.stopped or out_of_patience)
+        if self._validation_chooses:
+            is_better = brier < self.kept.brier
+        else:
+            is_better = self.reviewed.scores.isfinite().all()
+        if is_better:
+            model = self.trainer.model(self.state)
+            self.kept = KeptIterate(model, torch.tensor(done), brier, self.reviewed.matrices)
 
-        checkpoint = flatten(state, "state") | flatten(kept, "kept")
-        checkpoint |= {"iteration": torch.tensor(done), "history": history, "spent": spent}
-        matrices = kept.matrices if last else review.matrices
-        callback(Progress(done, total, last, scalars, matrices, checkpoint, steps, generations))
-        if last:
-            return kept, _named(history, SUMMARY), _named(spent, SPENT)
-        started, every = time.perf_counter(), schedule.check_every
-        until = min(every * (1 + done // every), total)
-        state, done = trainer.advance(state, review, generator, range(done, until), total), until
+    def _is_out_of_patience(self) -> bool:
+        if self.schedule.patience is None or not self._validation_chooses:
+            return False
+        return _has_stalled(self.history, self.schedule.patience)
+
+    def _checkpoint(self, done: int) -> dict[str, Tensor]:
+        tensors = {"iteration": torch.tensor(done), "history": self.history, "spent": self.spent}
+        return flatten(self.state, "state") | flatten(self.kept, "kept") | tensors
 
 
 def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:

@@ -95,7 +95,8 @@ def assemble(
         noise = secret_generator(fitted.data.secret, f"geometry {fold}")
         return fit_geometry(some, labels[own], examples.subjects[own], scaling, roles, size, noise)
 
-    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes), geometry=geometry(shipped))
+    chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes))
+    chain.geometry = geometry(shipped)
     if folds.n_folds == 1:
         unseen = (parts == shipped) | (parts != shipped).all()
         measures = _measure(chain.geometry, examples, unseen, labels[unseen])

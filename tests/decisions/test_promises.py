@@ -13,8 +13,9 @@ import torch
 from softmmp_torch import SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.checks import DataWarning
 from softmmp_torch.decisions import metrics, thresholds
+from softmmp_torch.estimator import predictor
 from softmmp_torch.features.tables import text
-from softmmp_torch.training import predictor, validation
+from softmmp_torch.training import validation
 
 PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "variance_floor": 0.5}
 

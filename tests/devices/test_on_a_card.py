@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, devices, distributed, load
+from softmmp_torch.distillation import teaching
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.maps import MAPS, network
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
-from softmmp_torch.training import distillation
 
 pytestmark = pytest.mark.usefixtures("card")
 TABLES = runpy.run_path(str(Path(__file__).parents[1] / "stored" / "tables.py"))
@@ -25,7 +25,7 @@ def _few_steps(monkeypatch):
     for name, value in {"EPOCHS": 1, "MIN_STEPS": 20, "REVIEW_EVERY": 10}.items():
         monkeypatch.setattr(network, name, value)
     for name, value in {"EPOCHS": 0, "MIN_STEPS": 60, "CANDIDATES": 1}.items():
-        monkeypatch.setattr(distillation, name, value)
+        monkeypatch.setattr(teaching, name, value)
 
 
 def keeper(checkpoints):

@@ -31,7 +31,7 @@ def measures(x, y, **settings):
     """What each option should move."""
     seen, crowded = [], {"start_code": "one_per_class", "n_bits": 10, "code_objective": "em"}
     model = ECOCClassifier(**BASE | crowded | settings).fit(x, y, callback=seen.append)
-    head, z = model.network_.head, model.projection_(torch.tensor(x).float())
+    head, z = model.chain_.network.head, model.chain_.map(torch.tensor(x).float())
     assert np.array_equal(model.predict_proba(x).argmax(1), model.predict(x))
     return {
         "flips": sum(progress.scalars["code/flips"] for progress in seen),

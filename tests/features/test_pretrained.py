@@ -9,7 +9,7 @@ from torch import nn
 from torchvision import transforms
 
 from softmmp_torch import GradientFeatures, PretrainedFeatures, load
-from softmmp_torch.features.images.pretrained import Backbone, as_picture
+from softmmp_torch.features.images.pretrained import as_picture
 
 
 def small_backbone(seed=0):
@@ -132,7 +132,7 @@ def test_a_backbone_gets_the_transform_that_timm_would_give_it(own, photos):
 def test_an_exported_graph_is_told_how_to_crop():
     network = small_backbone()
     network.pretrained_cfg |= {"crop_mode": "squash", "input_size": (3, 24, 40), "crop_pct": 0.5}
-    told = Backbone(network, size=None).preprocessing
+    told = PretrainedFeatures(network).graph().description
     assert (told["crop_mode"], told["resize"], told["crop"]) == ("squash", [48, 80], [24, 40])
 
 

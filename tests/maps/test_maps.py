@@ -57,7 +57,7 @@ def test_the_network_trains_on_evidence_that_does_not_know_its_own_label():
     x, y = np.random.default_rng(0).normal(size=(300, 30)), np.arange(300) % 2
     z = SoftMMPClassifier(map="evidence", random_state=0).make_trainer(x, y).folds.x[0, 0, :, 0]
     model = SoftMMPClassifier(map="evidence", max_iter=0, random_state=0).fit(x, y)
-    in_sample = model.projection_(torch.tensor(x).float())[:, 0]
+    in_sample = model.chain_.map(torch.tensor(x).float())[:, 0]
     assert abs(np.corrcoef(z, y)[0, 1]) < abs(np.corrcoef(in_sample, y)[0, 1]) - 0.2
 
 
@@ -138,7 +138,7 @@ def test_the_network_map_learns_holds_no_rows_and_exports(quick, diluted):
     quick(map="network").fit(x[:700], y[:700]).save("model")
     model = load("model")
     assert model.score(x[700:], y[700:]) > 0.85
-    assert not any(700 in tensor.shape for tensor in model.projection_.state_dict().values())
+    assert not any(700 in tensor.shape for tensor in model.chain_.map.state_dict().values())
     assert np.array_equal(model.to_module()(torch.tensor(x.to_numpy()).float())[0], model.predict(x))
 
 

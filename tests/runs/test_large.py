@@ -12,10 +12,10 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from softmmp_torch import load
 from softmmp_torch.data import streaming
-from softmmp_torch.data.samples import Query
-from softmmp_torch.data.shards import Shards, table_files
 from softmmp_torch.data.streaming import draw_sample
 from softmmp_torch.maps import network
+from softmmp_torch.readers.samples import Query
+from softmmp_torch.readers.shards import Shards, table_files
 from softmmp_torch.runs.monitor import Monitor
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
@@ -95,13 +95,14 @@ def test_a_small_folder_is_one_table(shards, softmmp):
 def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch):
     def interrupted(self, progress):
         original(self, progress)
-        raise KeyboardInterrupt
+        if progress.iteration:
+            raise KeyboardInterrupt
 
     shards("parquet")
     softmmp(*LARGE, "--out", "whole")
     with monkeypatch.context() as patch:
-        original = Monitor.map_step
-        patch.setattr(Monitor, "map_step", interrupted)
+        original = Monitor.before_rounds
+        patch.setattr(Monitor, "before_rounds", interrupted)
         assert softmmp(*LARGE, "--out", "broken")[0] == 130
     assert "network map at step 50" in softmmp("train", "--resume", "broken")[2]
     torch.testing.assert_close(load("broken").chain_.state_dict(), load("whole").chain_.state_dict())
@@ -114,7 +115,8 @@ def test_a_stream_far_from_zero_is_learned_and_its_own_test_split_raises_no_alar
     table = shards("parquet")
     table[["a", "b"]] += 1e9
     table.to_parquet("far.parquet")
-    status, _, errors = softmmp(*LARGE, "--data", "far.parquet", "--out", "run", "--max-error", "0.05")
+    command = ["far.parquet" if each == "shards" else each for each in LARGE]
+    status, _, errors = softmmp(*command, "--out", "run", "--max-error", "0.05")
     assert (status, "unlike the training data" in errors) == (0, False), errors
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["test_error"] < 0.1
@@ -125,13 +127,14 @@ def test_a_stream_far_from_zero_is_learned_and_its_own_test_split_raises_no_alar
 def test_a_stream_does_not_resume_on_a_changed_row_outside_its_sample(shards, softmmp, monkeypatch):
     def interrupted(self, progress):
         original(self, progress)
-        raise KeyboardInterrupt
+        if progress.iteration:
+            raise KeyboardInterrupt
 
     shards("parquet")
     sampled = set(draw_sample(Shards(table_files(Path("shards")), Query()), 500).samples.names)
     with monkeypatch.context() as patch:
-        original = Monitor.map_step
-        patch.setattr(Monitor, "map_step", interrupted)
+        original = Monitor.before_rounds
+        patch.setattr(Monitor, "before_rounds", interrupted)
         softmmp(*LARGE, "--out", "run")
     part = pd.read_parquet("shards/1.parquet")
     part.loc[next(row for row in part.index if f"shards/1.parquet:{row + 1}" not in sampled), "a"] += 1

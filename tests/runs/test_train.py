@@ -275,7 +275,7 @@ def test_a_resume_within_the_second_keeps_its_curve():
     [
         ("builtins.print", "metrics.json"),
         ("softmmp_torch.storage.checkpoint.write_archive", "config.yaml"),
-        ("softmmp_torch.reports.figures.save_all", "model.safetensors"),
+        ("softmmp_torch.runs.training.run_metrics", "model.safetensors"),
     ],
 )
 def test_no_failure_removes_work(step, kept, table, monkeypatch):

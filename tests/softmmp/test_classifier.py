@@ -28,17 +28,17 @@ def measures(x, y, **settings):
     seen = []
     model = SoftMMPClassifier(**BASE | {"map": "plain", "validation_fraction": 0} | settings)
     model.fit(x, y, callback=seen.append)
-    moved, z = seen[-1].checkpoint["state.x"], model.projection_(torch.tensor(x).float())
+    moved, z = seen[-1].checkpoint["state.x"], model.chain_.map(torch.tensor(x).float())
     return {
         "move": moved.norm(),
         "move of beta": moved[:, 1].norm(),
         "move of mixtures": moved[:, 4:].norm(),
-        "move of means": (model.network_.mixture.means - seen[0].checkpoint["start.means"]).norm(),
-        "likelihood": model.network_.mixture(z)[range(len(y)), y].mean(),
+        "move of means": (model.chain_.network.mixture.means - seen[0].checkpoint["start.means"]).norm(),
+        "likelihood": model.chain_.network.mixture(z)[range(len(y)), y].mean(),
         "components": sum(model.structure_["n_components"]) * model.structure_["n_restarts"],
         "rare class's score": model.pseudo_proba(x)[:, 2].mean(),
         "pseudo-probability": model.pseudo_proba(x).mean(),
-        "spread of scores": model.network_(z).std(),
+        "spread of scores": model.chain_.network(z).std(),
         "gap of targets": seen[-1].scalars["soft_target/high"] - seen[-1].scalars["soft_target/low"],
         "first objective": model.history_[0]["objective/mean"],
         "reviews": len(seen),
@@ -81,7 +81,7 @@ def test_damping_takes_back_its_share_of_a_round(blobs):
 def test_step_zero_is_the_em_classifier(blobs):
     x, y = blobs
     model = SoftMMPClassifier(**BASE | {"max_iter": 0, "priors": "uniform"}).fit(x, y)
-    densities = model.network_.mixture(model.projection_(torch.tensor(x).float()))
+    densities = model.chain_.network.mixture(model.chain_.map(torch.tensor(x).float()))
     assert np.array_equal(model.predict(x), densities.argmax(1))
 
 

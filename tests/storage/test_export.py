@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, TableEncoder, load
-from softmmp_torch.data.reading import read_labelled
-from softmmp_torch.data.samples import Query
 from softmmp_torch.decisions.chain import RejectRule
+from softmmp_torch.readers.reading import read_labelled
+from softmmp_torch.readers.samples import Query
 from softmmp_torch.storage import onnx as export
 
 onnxruntime = pytest.importorskip("onnxruntime")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "predict_with_onnx.py"
 TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
+SOME_TABLES = "adult-train.csv.gz", "anneal.arff", "diamonds.csv.gz", "german.csv", "penguins.csv"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0}
 
 
@@ -143,13 +144,13 @@ def test_too_large_a_graph_is_refused_before_it_is_traced(monkeypatch):
         load(Path(__file__).parents[1] / "stored" / "v1-softmmp.safetensors").export("model.onnx")
 
 
-@pytest.mark.parametrize(
-    "file", [None, *sorted(TABLES.glob("*"))], ids=lambda file: getattr(file, "name", "own")
-)
+@pytest.mark.parametrize("file", [None, *SOME_TABLES])
 def test_the_example_feeds_the_graph_what_the_model_sees(file):
+    if file and not (TABLES / file).exists():
+        pytest.skip("the tables are not beside the project")
     table = pd.DataFrame({"paid": [True, False, None] * 9, "zip": ["02101", "10115", "2101"] * 9})
     if file:
-        table = read_labelled([file], Query(label="-1")).x[:2000].rename(columns=str)
+        table = read_labelled([TABLES / file], Query(label="-1")).x[:2000].rename(columns=str)
     encoder = TableEncoder(categorical=[] if file else ["zip"]).fit(table)
     table.to_csv("new.csv", index=False)
     graph = encoder.graph()

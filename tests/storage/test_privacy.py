@@ -18,8 +18,8 @@ from sklearn.preprocessing import PolynomialFeatures
 
 from softmmp_torch import SoftMMPClassifier, load
 from softmmp_torch.data.microaggregation import microaggregate
+from softmmp_torch.distillation import teaching, transfer
 from softmmp_torch.features.tables import text
-from softmmp_torch.training import distillation, transfer
 
 STORED = Path(__file__).parents[1] / "stored"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
@@ -28,7 +28,7 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device":
 @pytest.fixture(autouse=True)
 def _short_teaching(monkeypatch):
     for name, value in {"EPOCHS": 0, "MIN_STEPS": 50, "CANDIDATES": 1}.items():
-        monkeypatch.setattr(distillation, name, value)
+        monkeypatch.setattr(teaching, name, value)
     monkeypatch.setattr(transfer, "MIN_ROWS", 300)
 
 

@@ -50,8 +50,6 @@ class PretrainedFeatures(Encoder):
 
     KIND = "pretrained"
     in_colour = True
-    square_crop = False
-    """Set for a stored model that was trained on the middle square, whatever its backbone asked for."""
 
     def __init__(
         self,
@@ -78,7 +76,9 @@ class PretrainedFeatures(Encoder):
     @cached_property
     def backbone_(self) -> "Backbone":
         check_number("size", self.size, integer=True, min=8, max=2048, allow=[None])
-        return load_backbone(self.backbone, self.size, self.square_crop)
+        network = load_network(self.backbone, self.size)
+        is_of_timm = bool(getattr(network, "pretrained_cfg", None))
+        return (TimmBackbone if is_of_timm else Backbone)(network, self.size)
 
     @default_torch_state()
     def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
@@ -118,11 +118,10 @@ class PretrainedFeatures(Encoder):
         return super().plain_parameters() | {"backbone": name, "cache": None}
 
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"digest": self.backbone_.digest, "square_crop": self.square_crop}
+        return super().to_plain() | {"digest": self.backbone_.digest}
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.cache, self.backbone = None, getattr(own, "backbone", own) or self.backbone
-        self.square_crop = plain["square_crop"]
         if self.backbone is None:
             raise ValueError(
                 "This model was trained on a backbone of your own, which a file cannot hold. "
@@ -163,33 +162,18 @@ def as_picture(image: Any) -> Image.Image:
 
 
 class Backbone(nn.Module):
-    """From crops `[images, 3, height, width]`, between 0 and 1, to embeddings of length 1.
-
-    A network with a `pretrained_cfg` gets timm's own transform, unless it is to have a `square_crop`.
-    """
+    """From crops `[images, 3, height, width]`, between 0 and 1, to embeddings of length 1."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, size: int | None, square_crop: bool = False) -> None:
+    def __init__(self, network: nn.Module, size: int | None) -> None:
         super().__init__()
         given = getattr(network, "pretrained_cfg", None) or {}
         own: dict[str, Any] = IMAGENET | {k: v for k, v in given.items() if k in (*IMAGENET, "crop_mode")}
         if size:
             own["input_size"] = 3, size, size
-        self.transform, (_, height, width) = None, own["input_size"]
-        self.preprocessing: dict[str, Any] = {
-            "resize": int(width / own["crop_pct"]),
-            "crop": width,
-            "interpolation": own["interpolation"],
-        }
-        if given and not square_crop:
-            timm = require("timm", "A backbone with a pretrained_cfg", INSTALL)
-            self.transform = timm.data.create_transform(**own, normalize=False)
-            self.preprocessing["crop_mode"] = own.get("crop_mode") or "center"
-            if height != width:
-                sides = [height, width]
-                self.preprocessing |= {"resize": [int(s / own["crop_pct"]) for s in sides], "crop": sides}
+        self.preprocessing = self._prepare(own)
         self.network = network.float().requires_grad_(False).to(memory_format=torch.channels_last)
         for name in "mean", "std":
             self.register_buffer(name, torch.tensor(own[name]).view(3, 1, 1))
@@ -197,14 +181,13 @@ class Backbone(nn.Module):
 
         self.digest = weights_digest(self, json.dumps(self.preprocessing))
 
-    def crop(self, picture: Image.Image) -> Tensor:
-        if self.transform is None:
-            return self._middle_square(picture)
-        if max(picture.size) > (longest := MAX_ASPECT * min(picture.size)):
-            picture = ImageOps.fit(picture, (min(picture.width, longest), min(picture.height, longest)))
-        return self.transform(picture) / 255
+    def _prepare(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Set up the cropping for timm's data config, and describe it for the users of a graph."""
+        width = config["input_size"][2]
+        resize = int(width / config["crop_pct"])
+        return {"resize": resize, "crop": width, "interpolation": config["interpolation"]}
 
-    def _middle_square(self, picture: Image.Image) -> Tensor:
+    def crop(self, picture: Image.Image) -> Tensor:
         """Bring the shorter side to `resize`, and cut the middle out."""
         side, shorter = self.preprocessing["crop"], min(picture.size)
         reach = shorter * side / self.preprocessing["resize"]
@@ -223,9 +206,30 @@ class Backbone(nn.Module):
         return functional.normalize(embeddings, dim=1)
 
 
-def load_backbone(backbone: str | nn.Module, size: int | None, square_crop: bool = False) -> Backbone:
+class TimmBackbone(Backbone):
+    """A network with a `pretrained_cfg`, behind timm's own transform for it."""
+
+    def crop(self, picture: Image.Image) -> Tensor:
+        longest = MAX_ASPECT * min(picture.size)
+        if max(picture.size) > longest:
+            picture = ImageOps.fit(picture, (min(picture.width, longest), min(picture.height, longest)))
+        return self.transform(picture) / 255
+
+    def _prepare(self, config: dict[str, Any]) -> dict[str, Any]:
+        timm = require("timm", "A backbone with a pretrained_cfg", INSTALL)
+        self.transform = timm.data.create_transform(**config, normalize=False)
+        steps = super()._prepare(config) | {"crop_mode": config.get("crop_mode") or "center"}
+        _, height, width = config["input_size"]
+        if height != width:
+            steps["resize"] = [int(side / config["crop_pct"]) for side in (height, width)]
+            steps["crop"] = [height, width]
+        return steps
+
+
+def load_network(backbone: str | nn.Module, size: int | None) -> nn.Module:
+    """A copy of the user's module, or timm's model of this name with its weights."""
     if isinstance(backbone, nn.Module):
-        return Backbone(copy.deepcopy(backbone), size, square_crop)
+        return copy.deepcopy(backbone)
     timm = require("timm", "A pretrained backbone", INSTALL)
     # A name may come from a model file. So it must be one that timm lists, never a source to fetch from.
     name = str(backbone).removeprefix("timm/")
@@ -234,7 +238,7 @@ def load_backbone(backbone: str | nn.Module, size: int | None, square_crop: bool
     try:
         # A transformer has a position for each patch, so it must be built for the size.
         sized = {"img_size": size} if size and timm.get_pretrained_cfg(name).fixed_input_size else {}
-        return Backbone(timm.create_model(name, pretrained=True, num_classes=0, **sized), size, square_crop)
+        return timm.create_model(name, pretrained=True, num_classes=0, **sized)
     except Exception as error:  # The hub's client has errors of many kinds.
         raise ValueError(
             f"Cannot get the weights of {name} from Hugging Face or its cache: {first_line(error)}"

@@ -12,8 +12,6 @@ __all__ = ["Column", "ColumnKind", "register_column_kind"]
 
 COLUMN_KINDS: list[type[ColumnKind]] = [Vector, Date, Text, Unused, Number, Category]
 """The kinds in the order in which they are asked. The last takes any column."""
-STORED_KINDS: list[type[ColumnKind]] = []
-"""Kinds that a model file may name, but that no new column is given."""
 
 
 def register_column_kind(kind: type[ColumnKind]) -> type[ColumnKind]:
@@ -23,7 +21,7 @@ def register_column_kind(kind: type[ColumnKind]) -> type[ColumnKind]:
 
 
 def column_kind_named(name: str) -> type[ColumnKind]:
-    if not (found := [kind for kind in COLUMN_KINDS + STORED_KINDS if name == kind.NAME]):
+    if not (found := [kind for kind in COLUMN_KINDS if name == kind.NAME]):
         raise ValueError(
             f"The column kind {name!r} is not registered. Import the module that defines it first."
         )

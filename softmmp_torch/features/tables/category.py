@@ -40,8 +40,6 @@ class Category(ColumnKind):
     """Each has a feature. One more stands for all others."""
     rare: list[str] = field(default_factory=list)
     """Known through the target encoding alone."""
-    by_value: bool = False
-    """Whether all spellings of a number are one category, and a new missing value is unseen."""
     min_rows: int = 1
     """The rows that a category needed to get a feature."""
     has_unnamed: bool = False
@@ -112,17 +110,17 @@ class Category(ColumnKind):
         return {f"Some cells hold values that training {seen}": int((places == UNSEEN).sum())}
 
     def _place(self, cell: Any) -> float:
-        text = value_text(as_text(cell)) if self.by_value else as_text(cell)
+        text = as_text(cell)
         if text in self._places:
             return self._places[text]
         if text in MISSING:
             return self._missing
-        if (key := value_key(text)) in self._by_key and not self.by_value:
+        if (key := value_key(text)) in self._by_key:
             return self._by_key[key]
         loose = _loose(text)
         if not isinstance(cell, str) and loose not in self._alike:  # It may have lost its leading zeros.
             return self._padded.get(loose, UNSEEN)
-        return UNSEEN if self.by_value else self._alike.get(loose, UNSEEN)
+        return self._alike.get(loose, UNSEEN)
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -142,7 +140,7 @@ class Category(ColumnKind):
 
     @property
     def _missing(self) -> float:
-        return self._places.get("", UNSEEN if self.by_value else np.nan)
+        return self._places.get("", np.nan)
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:

@@ -1,0 +1,124 @@
+"""Teaching a student its teacher's probabilities, by Adam. Validation chooses among the sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from softmmp_torch import distributed
+from softmmp_torch.devices import seeded
+from softmmp_torch.distillation.sizes import Size
+from softmmp_torch.distillation.student import Student, find_discriminants
+from softmmp_torch.distillation.transfer import TransferSet
+from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.batches import OneCycleAdam, shuffled
+from softmmp_torch.maps.pca import PlainMap, Projection
+from softmmp_torch.progress import Callback, Progress, train_in_rounds
+from softmmp_torch.storage.checkpoint import Setup
+from softmmp_torch.training.racing import contenders
+
+BATCH_SIZE = 128
+MIN_STEPS = 500
+EPOCHS = 5
+TRIAL_SHARE = 0.2
+"""Each size is tried for this share of the steps."""
+REVIEWS = 10
+
+
+@dataclass
+class Distillation:
+    """Trains students on one transfer set, which it standardises in place."""
+
+    data: MapData
+    transfer: TransferSet
+    seed: int
+
+    def __post_init__(self) -> None:
+        x, folds = self.transfer.x, self.data.folds
+        self.centres = x.mean(1, keepdim=True)
+        self.scales = torch.stack([self.data.standardising_scales(rows) for rows in x])[:, None]
+        x.sub_(self.centres).mul_(self.scales)
+        self.discriminants = list(map(find_discriminants, x, self.transfer.targets))
+        self.steps = max(MIN_STEPS, EPOCHS * x.shape[1] // BATCH_SIZE)
+        self.unseen = [
+            (self.data.scaled(fold, folds.held_out_by == fold, 1)[0] - self.centres[fold]) * self.scales[fold]
+            for fold in range(folds.n_folds)
+        ]
+
+    @torch.no_grad()
+    def run(self, sizes: Sequence[Size], callback: Callback) -> Setup:
+        """The students' maps, their networks as a start, and their validation errors."""
+        can_validate = self.data.folds.n_folds > 1
+        size = contenders(sizes, self._try)[0] if can_validate else sizes[len(sizes) // 2]
+        lesson = Lesson(self, size, self.steps)
+        record = dict(self.transfer.of_teacher)
+        if can_validate:
+            record["start_error"] = self.validate(lesson.student)["error/val"]
+        end = train_in_rounds(lesson, self.steps // REVIEWS, callback)
+        if can_validate:
+            record["taught_error"] = end.scalars["error/val"]
+        student = distributed.broadcast(lesson.student.requires_grad_(False))
+        chosen = self._maps(student)
+        return Setup(chosen, student.network.start(chosen.folds), record)
+
+    def _try(self, size: Size) -> float:
+        """The validation score of a student of this size, after a short lesson."""
+        steps = int(TRIAL_SHARE * self.steps)
+        end = train_in_rounds(Lesson(self, size, steps), steps, callback=None)
+        return end.scalars["brier/val"]
+
+    def validate(self, student: Student) -> dict[str, float]:
+        """The student's scores on the held-out samples, named as in TensorBoard."""
+        folds = self.data.folds
+        if folds.n_folds == 1:
+            return {}
+        padded = nn.utils.rnn.pad_sequence(self.unseen, batch_first=True)
+        logits = torch.cat([student(part) for part in padded.split(8 * BATCH_SIZE, dim=1)], dim=2)
+        scores = torch.cat([own.T[: len(x)] for own, x in zip(logits, self.unseen, strict=True)])
+        return distributed.broadcast(folds.validate(scores))
+
+    def _maps(self, student: Student) -> FoldMaps:
+        """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted copies do."""
+        matrices = student.matrices * self.scales.mT
+        maps: list[Map] = [
+            PlainMap(scaling=scaling, projection=Projection(matrix=matrix, shift=centre[0] @ matrix))
+            for scaling, matrix, centre in zip(self.data.scalings, matrices, self.centres, strict=True)
+        ]
+        chosen, z = FoldMaps(maps, self.data), self.transfer.x @ student.matrices
+        places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))
+        made_up = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
+        return replace(chosen, made_up=made_up.where(places[..., None] >= 0, chosen.folds.x[:, :1]))
+
+
+class Lesson:
+    """The `Training` of one student, on the cross-entropy with its teacher's probabilities."""
+
+    def __init__(self, distillation: Distillation, size: Size, steps: int) -> None:
+        self.transfer = distillation.transfer
+        self.validate = distillation.validate
+        self.steps = steps
+        generator = seeded(distillation.seed, "student")
+        self.student = Student(
+            self.transfer, distillation.discriminants, size.features, size.build, generator
+        )
+        parameters = list(self.student.parameters())
+        self.adam = OneCycleAdam(parameters, steps, self.student.network.LEARNING_RATE)
+        self.batches = shuffled(self.transfer.x.shape[1], BATCH_SIZE, distillation.seed, 0, steps)
+        self.loss: Tensor | None = None
+
+    def review(self, done: int) -> Progress:
+        scalars = self.validate(self.student)
+        if self.loss is not None:
+            scalars["student/loss"] = float(self.loss) / len(self.transfer.x)
+        return Progress(done, self.steps, done == self.steps, scalars, stage="student")
+
+    def advance(self, iterations: range) -> None:
+        x = self.transfer.x
+        for done, batch in zip(iterations, self.batches, strict=False):
+            rows = distributed.shard(batch).to(x.device)
+            targets = self.transfer.targets.index_select(1, rows).mT
+            with torch.enable_grad():
+                log_proba = self.student(x.index_select(1, rows)).log_softmax(1)
+                self.loss = (log_proba * targets).sum() / -BATCH_SIZE
+            self.adam.step(self.loss, done + 1)

@@ -1,0 +1,1 @@
+"""The scikit-learn estimator that both classifiers are."""

@@ -1,0 +1,62 @@
+"""The one training loop, and the record that it gives to a callback.
+
+The classifier's networks, the network map and a student all train in rounds: a few steps, and then
+a review. A checkpoint is taken at a review, and a resumed fit begins by repeating that review.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the `callback` and the `map_callback` of `fit` are given after each round."""
+
+    iteration: int
+    max_iter: int
+    """The iterations in all. With a budget in evaluations or seconds, this is an estimate."""
+    last: bool
+    scalars: dict[str, float]
+    """Named as in TensorBoard, such as "objective/mean", "error/train" and "error/val"."""
+    matrices: dict[str, Tensor] = field(default_factory=dict)
+    """For pictures. In the last round they show the iterate that is kept."""
+    checkpoint: dict[str, Tensor] = field(default_factory=dict)
+    """Give this to `fit(resume=...)` to go on from here. Save or clone it during the call."""
+    steps: range = range(0)
+    """The numbers of the optimizer's steps in the round before."""
+    generations: dict[str, list[float]] = field(default_factory=dict)
+    """A value for each of those steps, named as in TensorBoard."""
+    stage: str = "classifier"
+    """What is training: the network "map", the "teacher", the "student" or the "classifier"."""
+
+
+Callback = Callable[[Progress], None]
+
+
+class Training(Protocol):
+    """Something that trains in rounds, and holds its own state."""
+
+    def review(self, done: int) -> Progress:
+        """Measure the state after `done` iterations, and say whether this round is the last."""
+
+    def advance(self, iterations: range) -> None:
+        """Take these iterations, counted from 0."""
+
+
+def train_in_rounds(
+    training: Training, review_every: int, callback: Callback | None, done: int = 0
+) -> Progress:
+    """Alternate reviews and iterations, from `done` iterations on. Returns the last review."""
+    while True:
+        progress = training.review(done)
+        if callback:
+            callback(progress)
+        if progress.last:
+            return progress
+        next_review = review_every * (1 + done // review_every)
+        until = min(next_review, progress.max_iter)
+        training.advance(range(done, until))
+        done = until

@@ -1,0 +1,1 @@
+"""Readers: from a path to a table or to images, with their labels."""

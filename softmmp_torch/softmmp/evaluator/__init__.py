@@ -1,0 +1,39 @@
+"""Soft-MMP's objective for whole populations, and the choice among its kernels.
+
+`base.Evaluator` is the objective, and `kernels.plain` its definition in plain torch. The other
+kernels restate that for speed, and tests hold them to it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from softmmp_torch.checks import require
+from softmmp_torch.softmmp.evaluator import kernels
+from softmmp_torch.softmmp.evaluator.base import Evaluator
+from softmmp_torch.softmmp.evaluator.kernels import SampleBatch
+from softmmp_torch.softmmp.loss import Loss
+from softmmp_torch.softmmp.space import SearchSpace
+
+
+def make_evaluator(
+    kernel: str, space: SearchSpace, loss: Loss, pairs: Tensor, z: Iterable[Tensor]
+) -> Evaluator:
+    """With the kernel of this name. The compilers are imported only here, as predicting needs neither."""
+    import numba
+
+    if kernel == "triton":
+        require("triton", "kernel='triton'", "pip install triton")
+        from softmmp_torch.softmmp.evaluator.triton_kernel import fused
+
+        return Evaluator(space, loss, SampleBatch.of(pairs, z), fused)
+    if pairs.is_cpu and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        from softmmp_torch.softmmp.evaluator.numba_kernel import Chunks, NumbaEvaluator
+
+        return NumbaEvaluator(space, loss, Chunks.of(pairs, z))
+    samples = SampleBatch.of(pairs, z)
+    if kernel == "bfloat16":
+        samples = replace(samples, rounded=samples.lifted.bfloat16())
+        return Evaluator(space, loss, samples, kernels.in_bfloat16)
+    return Evaluator(space, loss, samples)
