@@ -54,7 +54,8 @@ def main(kind: str = "softmmp", epochs: int = 6) -> float:
             board.add_scalar("loss", loss.item(), epoch)
             board.add_scalar("error/test", test_error(), epoch)
 
-        # The hybrid goes on with the head alone, on the frozen embeddings, and puts its result back.
+        # The hybrid goes on with the head alone, on the frozen embeddings, and puts its result
+        # back.
         with torch.no_grad():
             embeddings = backbone.eval()(images)
         head.refine(embeddings[train], labels[train], "hybrid", max_iter=20)
@@ -63,7 +64,9 @@ def main(kind: str = "softmmp", epochs: int = 6) -> float:
     with torch.no_grad():
         scores, confidence = head.assess(embeddings[test])
     wrong, sure = scores.argmax(1) != labels[test], confidence >= confidence.quantile(0.1)
-    print(f"Error {error:.1%}; among the most confident nine tenths, {wrong[sure].float().mean():.1%}")
+    print(
+        f"Error {error:.1%}; among the most confident nine tenths, {wrong[sure].float().mean():.1%}"
+    )
     return error
 
 

@@ -28,7 +28,11 @@ class Antithetic:
         return Moving(x0, free, x0.new_zeros(len(x0), dtype=torch.bool), torch.zeros_like(x0))
 
     def step(
-        self, objective: Callable[[Tensor], Tensor], state: Moving, generator: torch.Generator, iteration: int
+        self,
+        objective: Callable[[Tensor], Tensor],
+        state: Moving,
+        generator: torch.Generator,
+        iteration: int,
     ) -> Moving:
         x = state.x[:, None]  # [problems, 1, parameters]
         noise = torch.randn(len(x), self.pairs, x.shape[2], generator=generator, device=x.device)

@@ -22,7 +22,12 @@ def number(cell: str, categories: list[str] | None) -> float:
     plain = BOOLEANS.get(cell.lower(), cell)
     if categories is None or (cell in GAPS and cell not in categories):
         return np.nan if cell in GAPS else float(plain)
-    spellings = cell, plain, cell.removesuffix(".0")  # pandas writes 3.0 for 3 in a column with gaps.
+    # pandas writes 3.0 for 3 in a column with gaps.
+    spellings = (
+        cell,
+        plain,
+        cell.removesuffix(".0"),
+    )
     return next((categories.index(each) for each in spellings if each in categories), -1)
 
 
@@ -31,17 +36,25 @@ def encode(table: str, about: dict) -> np.ndarray:
     with Path(table).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     categories = about["categories"]
-    return np.array([[number(row[n].strip(), categories.get(n)) for n in about["columns"]] for row in rows])
+    return np.array(
+        [[number(row[n].strip(), categories.get(n)) for n in about["columns"]] for row in rows]
+    )
 
 
 def predict(model: str, table: str) -> list[tuple[object, str]]:
     """Each row's label and "", or None and the reason for "I don't know"."""
     session = onnxruntime.InferenceSession(model)
-    about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    about = {
+        key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()
+    }
     dtype = np.float64 if session.get_inputs()[0].type == "tensor(double)" else np.float32
-    labels, reasons = session.run(["label", "reason"], {"input": encode(table, about).astype(dtype)})
+    labels, reasons = session.run(
+        ["label", "reason"], {"input": encode(table, about).astype(dtype)}
+    )
     pairs = zip(labels, reasons, strict=True)
-    return [(None if reason else about["labels"][label], REASONS[reason]) for label, reason in pairs]
+    return [
+        (None if reason else about["labels"][label], REASONS[reason]) for label, reason in pairs
+    ]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Checks of settings and of the limits on data, with messages that say what is allowed; and warnings."""
+"""Checks of settings and of the limits on data, with messages that say what is allowed; and
+warnings."""
 
 import importlib
 import math
@@ -57,7 +58,9 @@ def warn(message: str) -> None:
 
 def listed(names: Sequence[Any]) -> str:
     """Names for a message: quoted, and with a count of those that do not fit."""
-    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+    return ", ".join(map(repr, names[:12])) + (
+        f" and {len(names) - 12} more" if len(names) > 12 else ""
+    )
 
 
 class MissingExtra(ImportError):
@@ -69,7 +72,9 @@ def require(module: str, purpose: str, command: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"{purpose} needs the package {error.name}. To install it: {command}") from None
+        raise MissingExtra(
+            f"{purpose} needs the package {error.name}. To install it: {command}"
+        ) from None
 
 
 def first_line(error: BaseException) -> str:

@@ -23,7 +23,8 @@ OVERRIDES = """overrides:
   model=softmmp|ecoc                              model.SETTING=VALUE
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
-  features=gradient|raw|pretrained                experiment=compact|optimizer_study|paper_softmmp|paper_ecoc
+  features=gradient|raw|pretrained
+  experiment=compact|optimizer_study|paper_softmmp|paper_ecoc
   model.map=auto|plain|pooled|mixed|evidence|network
   model.max_parameters=N    (a small model, taught by the usual one)
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
@@ -38,8 +39,9 @@ examples:
   softmmp train -m experiment=optimizer_study optimizer=adam,cmaes,hybrid seed=0,1,2
 """
 WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
-"""Torch's idle threads would spin, and slow every run on a busy machine manyfold. So they sleep; though
-only after a moment, or waking them would slow a fit that has the machine to itself by half."""
+"""Torch's idle threads would spin, and slow every run on a busy machine manyfold. So they sleep;
+though only after a moment, or waking them would slow a fit that has the machine to itself by
+half."""
 INFO = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 COLUMN_FLAGS = {
     "ignore": "leave a column out",
@@ -47,9 +49,14 @@ COLUMN_FLAGS = {
     "numeric": "take a column for numbers",
     "text": "take a column for text",
 }
-DATA = "a table (CSV, xlsx, Parquet, ARFF), a folder of tables or images, or an npz, IDX or LIBSVM file"
+DATA = (
+    "a table (CSV, xlsx, Parquet, ARFF), a folder of tables "
+    "or images, or an npz, IDX or LIBSVM file"
+)
 PATHS: dict[str, Any] = {"type": Path, "action": "append", "metavar": "PATH"}
-LABEL = "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
+LABEL = (
+    "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
+)
 
 
 class StoreOnce(Action):
@@ -65,7 +72,8 @@ class StoreOnce(Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    owns_process, argv = argv is None, list(sys.argv[1:] if argv is None else argv)
+    owns_process = argv is None
+    argv = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # Ends with the help or with an error.
@@ -87,19 +95,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError, MemoryError, MissingExtra) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}." if named else str(error) or "Out of memory."  # type: ignore[union-attr]
-        print(f"softmmp: error: {message}", file=sys.stderr)
+        print(f"softmmp: error: {_one_line(error)}", file=sys.stderr)
         return 1
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) or "Out of memory."
 
 
 def _start_up(module: str) -> None:
     """Import what the command needs, with the settings that suit a process of its own."""
     if not WAITING.keys() & os.environ.keys():
         os.environ.update(WAITING)
-    gc.disable()  # The imports make a million lasting objects. Each collection would walk through them all.
+    # The imports make a million lasting objects. Each collection would walk through them all.
+    gc.disable()
     import_module(module)
     gc.freeze()
     gc.enable()
@@ -110,7 +123,9 @@ def _terminate(number: int, frame: object) -> None:
 
 
 def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
-    parser = ArgumentParser("softmmp", description='Small, fast classifiers that can say "I don\'t know".')
+    parser = ArgumentParser(
+        "softmmp", description='Small, fast classifiers that can say "I don\'t know".'
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, epilog: str | None = None) -> ArgumentParser:
@@ -119,18 +134,25 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         own.register("action", None, StoreOnce)
         return own
 
-    _add_training_flags(train := command("train", "train a model and write a run folder", OVERRIDES))
+    train = command("train", "train a model and write a run folder", OVERRIDES)
+    _add_training_flags(train)
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
-    calibrate = command("calibrate", "rest a model's promises on fresh labelled data, without training")
+    calibrate = command(
+        "calibrate", "rest a model's promises on fresh labelled data, without training"
+    )
     export = command("export", "write a model as ONNX, and check the file")
-    compare = command("compare", "put runs side by side; or with --data, an old model and a new one")
+    compare = command(
+        "compare", "put runs side by side; or with --data, an old model and a new one"
+    )
     for user in evaluate, predict, calibrate, export:
         user.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
     for user in evaluate, predict, calibrate, compare:
         user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
     for user in evaluate, calibrate, compare:
-        user.add_argument("--data", required=user is not compare, help=f"{DATA}; repeatable", **PATHS)
+        user.add_argument(
+            "--data", required=user is not compare, help=f"{DATA}; repeatable", **PATHS
+        )
         user.add_argument("--label", metavar="COLUMN", help=LABEL)
     for user in evaluate, compare:
         user.add_argument("--json", action="store_true", help="print JSON instead of tables")
@@ -138,8 +160,12 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         _add_rejection_flags(user, is_export=user is export)
 
     calibrate.add_argument("--groups", metavar="COLUMN", help="names a writer, patient or source")
-    calibrate.add_argument("--out", type=Path, required=True, metavar="FILE", help="the new model file")
-    evaluate.add_argument("--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here")
+    calibrate.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="the new model file"
+    )
+    evaluate.add_argument(
+        "--figures", type=Path, metavar="DIR", help="write pictures and mistakes.csv here"
+    )
     export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
 
     add = predict.add_argument
@@ -147,11 +173,21 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--out", type=Path, metavar="FILE", help="default: standard output")
     add("--top-k", type=int, metavar="N", help="add the N likeliest labels and their probabilities")
     add(
-        "--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the input; repeatable"
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy a column of the input; repeatable",
     )
 
     add = compare.add_argument
-    add("folders", type=Path, nargs="+", metavar="PATH", help="runs, or folders of them; or OLD and NEW")
+    add(
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="runs, or folders of them; or OLD and NEW",
+    )
     add("--fail-if-worse", action="store_true", help="exit with 1 if NEW is clearly worse")
     outputs = "also write the runs' table as .csv or .md, or their curves as .png; repeatable"
     add("--out", type=Path, action="append", default=[], metavar="FILE", help=outputs)
@@ -166,7 +202,13 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     add("--label", metavar="COLUMN", help=LABEL)
     add("--groups", metavar="COLUMN", help="names a writer, patient or source, to hold out whole")
     for flag, purpose in COLUMN_FLAGS.items():
-        add(f"--{flag}", action="append", default=[], metavar="COLUMN", help=f"{purpose}; repeatable")
+        add(
+            f"--{flag}",
+            action="append",
+            default=[],
+            metavar="COLUMN",
+            help=f"{purpose}; repeatable",
+        )
     add("--text-model", metavar="NAME", help="a sentence-transformers model for text columns")
     add("--decimal", choices=["point", "comma"], help="the mark, where the cells leave it open")
     matrix = "a CSV matrix: a row for each true label, a column for each predicted one"
@@ -175,9 +217,15 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("--resume", type=Path, metavar="DIR", help="go on with an interrupted run or sweep")
     add(
-        "--show", dest="cfg", action="store_const", const="job", help="print the settings instead of training"
+        "--show",
+        dest="cfg",
+        action="store_const",
+        const="job",
+        help="print the settings instead of training",
     )
-    add("-c", "--cfg", choices=["job", "hydra", "all"], help="the same, with or without Hydra's own")
+    add(
+        "-c", "--cfg", choices=["job", "hydra", "all"], help="the same, with or without Hydra's own"
+    )
     add("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with configs of your own")
     add("-cn", "--config-name", metavar="NAME", help="a config to use in the place of train.yaml")
     topics = f"Hydra's report on {', '.join(INFO)}"

@@ -19,18 +19,25 @@ def resolve_device(name: str | torch.device) -> torch.device:
     """The device called `name`; "auto" is the GPU if there is one."""
     name = str(name)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and _runs_here(torch.cuda.current_device()) else "cpu"
+        name = (
+            "cuda"
+            if torch.cuda.is_available() and _runs_here(torch.cuda.current_device())
+            else "cpu"
+        )
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}.")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
-        raise ValueError(f"device is {name!r}, but torch finds {gpus or 'no'} GPUs. Use device=cpu.")
+        raise ValueError(
+            f"device is {name!r}, but torch finds {gpus or 'no'} GPUs. Use device=cpu."
+        )
     return device
 
 
 @functools.cache
 def _runs_here(card: int) -> bool:
-    """A build of torch has kernels for some generations of cards only, and finds the others all the same."""
+    """A build of torch has kernels for some generations of cards only, and finds the others all the
+    same."""
     try:
         torch.ones(1, device=f"cuda:{card}").add_(1).cpu()
     except RuntimeError as error:
@@ -41,11 +48,13 @@ def _runs_here(card: int) -> bool:
 
 
 class _ProcessState:
-    """The default type and TF32 are the whole process's. So the first thread in sets them, and the last
-    one out puts them back."""
+    """The default type and TF32 are the whole process's. So the first thread in sets them, and the
+    last one out puts them back."""
 
     def __init__(self) -> None:
-        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
+        self.lock = threading.Lock()
+        self.users = 0
+        self.undo = ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
@@ -56,7 +65,8 @@ class _ProcessState:
                 for backend in backends.cuda.matmul, backends.mkldnn.matmul:
                     self.undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 self.undo.callback(torch.set_float32_matmul_precision, _matmul_precision())
-                # This sets both of torch's interfaces. Where they disagree, reading `allow_tf32` raises.
+                # This sets both of torch's interfaces. Where they disagree, reading `allow_tf32`
+                # raises.
                 torch.set_float32_matmul_precision("highest")
             self.users += 1
 
@@ -79,8 +89,9 @@ _PROCESS_STATE = _ProcessState()
 
 @contextmanager
 def default_torch_state() -> Iterator[None]:
-    """Set aside what the calling program has told torch: its default type and device, TF32, autocast
-    and inference mode. Any of them would change a fit, or break it. Also explain memory that is full."""
+    """Set aside what the calling program has told torch: its default type and device, TF32,
+    autocast and inference mode. Any of them would change a fit, or break it. Also explain memory
+    that is full."""
     with ExitStack() as stack:
         stack.enter_context(_PROCESS_STATE)
         if torch.get_default_device().type != "cpu":
@@ -93,18 +104,22 @@ def default_torch_state() -> Iterator[None]:
             yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(
-                "The GPU ran out of memory. Lower n_distortions, n_features or the optimizer's population, "
+                "The GPU ran out of memory. Lower n_distortions, "
+                "n_features or the optimizer's population, "
                 "or use device=cpu. A run resumes there if you edit its config.yaml."
             ) from error
         except RuntimeError as error:
             if "DefaultCPUAllocator" not in str(error):
                 raise
-            raise MemoryError("Out of memory. Use fewer rows, such as by a lower data.max_rows.") from error
+            raise MemoryError(
+                "Out of memory. Use fewer rows, such as by a lower data.max_rows."
+            ) from error
 
 
 @contextmanager
 def exact_convolutions(x: Tensor) -> Iterator[None]:
-    """cuDNN has a TF32 flag of its own. It is set only briefly, as torch.export cannot run under it."""
+    """cuDNN has a TF32 flag of its own. It is set only briefly, as torch.export cannot run under
+    it."""
     with ExitStack() as stack:
         if x.is_cuda:
             flags = torch.backends.cudnn.conv  # type: ignore[attr-defined]
@@ -120,7 +135,8 @@ def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch
 
 
 def secret_generator(secret: int, purpose: str) -> np.random.Generator:
-    """Like `seeded`, for noise that must not be guessed. A torch generator keeps only 32 bits of its seed."""
+    """Like `seeded`, for noise that must not be guessed. A torch generator keeps only 32 bits of
+    its seed."""
     return np.random.default_rng([secret, *purpose.encode()])
 
 
@@ -140,10 +156,13 @@ def widened(x: Tensor, like: Tensor) -> Tensor:
 
 
 def widest_float(like: Tensor) -> torch.dtype:
-    """Apple's MPS has no float64."""
+    """The widest float type on this tensor's device: float64, but on Apple's MPS."""
     return torch.float32 if like.device.type == "mps" else torch.float64
 
 
 def sortable(values: Tensor) -> Tensor:
-    """With NaNs that sort last. CUDA puts one whose sign bit is set first, and `sqrt(-1)` gives such."""
+    """The values with NaNs that sort last.
+
+    CUDA puts a NaN whose sign bit is set first, and `sqrt(-1)` gives such.
+    """
     return values.nan_to_num(torch.nan, torch.inf, -torch.inf)

@@ -18,7 +18,8 @@ from softmmp_torch.states import FittedModule
 
 T = TypeVar("T")
 _rank, _ranks = 0, 1
-"""Not read from `torch.distributed`, whose group may be that of a user's own, unrelated training."""
+"""Not read from `torch.distributed`, whose group may be that of a user's own, unrelated
+training."""
 
 
 class LostContact(ConnectionError):
@@ -33,11 +34,13 @@ def process_group() -> Iterator[None]:
         torch.cuda.set_device(card)
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-    _rank, _ranks = dist.get_rank(), dist.get_world_size()
+    _rank = dist.get_rank()
+    _ranks = dist.get_world_size()
     try:
         yield
     finally:
-        _rank, _ranks = 0, 1
+        _rank = 0
+        _ranks = 1
         dist.destroy_process_group()
 
 
@@ -77,7 +80,9 @@ def all_reduce_many(tensors: Sequence[Tensor]) -> list[Tensor]:
     """`all_reduce` of each, in one message."""
     if _ranks == 1:
         return list(tensors)
-    sums = all_reduce(torch.cat([each.flatten() for each in tensors])).split([t.numel() for t in tensors])
+    sums = all_reduce(torch.cat([each.flatten() for each in tensors])).split(
+        [t.numel() for t in tensors]
+    )
     return [total.view_as(like) for total, like in zip(sums, tensors, strict=True)]
 
 
@@ -118,15 +123,22 @@ def unshard(part: Tensor, length: int) -> Tensor:
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's `value`: for what only it knows, or what rounding could turn, such as an eigenvector."""
+    """Rank 0's `value`: for what only it knows, or what rounding could turn, such as an
+    eigenvector."""
     if _ranks == 1:
         return value
-    if isinstance(value, FittedModule):  # As a state dict: `cpu` would move the children that others share.
-        state, device = value.state_dict(), next(value.buffers()).device
+    # As a state dict: `cpu` would move the children that others share.
+    if isinstance(value, FittedModule):
+        state = value.state_dict()
+        device = next(value.buffers()).device
         state = _broadcast_object({name: tensor.cpu() for name, tensor in state.items()})
-        return cast(T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()}))
+        return cast(
+            T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()})
+        )
     if isinstance(value, nn.Module):  # Pickled whole, it would arrive on rank 0's card.
-        value.load_state_dict(_broadcast_object({name: t.cpu() for name, t in value.state_dict().items()}))
+        value.load_state_dict(
+            _broadcast_object({name: t.cpu() for name, t in value.state_dict().items()})
+        )
         return cast(T, value)
     if isinstance(value, Tensor):
         return _broadcast_object(value.cpu()).to(value.device)

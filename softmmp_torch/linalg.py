@@ -21,13 +21,21 @@ _LAPACK_LOCK = threading.Lock()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for two matrices or two equal batches. Large ones on the CPU go to oneDNN, which unlike
-    torch's usual MKL uses the whole width of an AMD processor, and is twice as fast there."""
-    if torch.compiler.is_compiling() or a.requires_grad or b.requires_grad or a.shape[:-2] != b.shape[:-2]:
+    """`a @ b` for two matrices or two equal batches. Large ones on the CPU go to oneDNN, which
+    unlike torch's usual MKL uses the whole width of an AMD processor, and is twice as fast
+    there."""
+    if (
+        torch.compiler.is_compiling()
+        or a.requires_grad
+        or b.requires_grad
+        or a.shape[:-2] != b.shape[:-2]
+    ):
         return a @ b
     sides = *a.shape[-2:], b.shape[-1]
     is_large = math.prod(sides) >= MIN_ONEDNN_WORK and min(sides) >= MIN_ONEDNN_SIDE
-    if not (is_large and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+    if not (
+        is_large and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    ):
         return a @ b
     if a.ndim > 2:
         return matmul(a[0], b[0])[None] if len(a) == 1 else torch.stack(list(map(matmul, a, b)))
@@ -36,7 +44,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh` of a batch, in float64: float32 can fail on the covariances of categories.
+    """`torch.linalg.eigh` of a batch, in float64: float32 can fail on the covariances of
+    categories.
 
     Many middling matrices go to the CPU in one transfer, which LAPACK is made for.
     """
@@ -46,7 +55,9 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
         batch = batch.cpu()
     values, vectors = zip(*map(torch.linalg.eigh, batch.split(MAX_BATCH)), strict=True)
     shape = matrices.shape
-    return torch.cat(values).view(shape[:-1]).to(matrices), torch.cat(vectors).reshape(shape).to(matrices)
+    return torch.cat(values).view(shape[:-1]).to(matrices), torch.cat(vectors).reshape(shape).to(
+        matrices
+    )
 
 
 @functools.cache
@@ -55,17 +66,27 @@ def _openblas() -> ThreadpoolController:
 
 
 def inverse_root(matrix: Tensor) -> Tensor | None:
-    """L⁻¹, where the lower half of `matrix` is that of L·Lᵀ; or None if it is not positive definite.
+    """L⁻¹, where the lower half of `matrix` is that of L·Lᵀ; or None if it is not positive
+    definite.
 
     torch cannot invert a triangle, and solving for the identity is three times the work.
     """
     if matrix.is_cpu:
-        factor, invert = get_lapack_funcs(("potrf", "trtri"), (array := matrix.numpy().T,))
-        with _LAPACK_LOCK, _openblas().limit(limits=1):  # Its threads would go on spinning beside torch's.
+        array = matrix.numpy().T
+        factor, invert = get_lapack_funcs(("potrf", "trtri"), (array,))
+        # Its threads would go on spinning beside torch's.
+        with (
+            _LAPACK_LOCK,
+            _openblas().limit(limits=1),
+        ):
             root, failed = factor(array)
             return None if failed else torch.from_numpy(invert(root, overwrite_c=True)[0].T)
     root, failed = torch.linalg.cholesky_ex(matrix)
-    return None if failed else torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
+    return (
+        None
+        if failed
+        else torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
+    )
 
 
 def class_means(x: Tensor, labels: Tensor, n_classes: int, weights: Tensor | None = None) -> Tensor:
@@ -81,7 +102,8 @@ def within_class(x: Tensor, labels: Tensor) -> Tensor:
 
 
 def pooled_covariance(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvalues and eigenvectors of the covariance within classes. Whitening divides by their roots."""
+    """The eigenvalues and eigenvectors of the covariance within classes. Whitening divides by their
+    roots."""
     residuals = within_class(x, labels).double()
     variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(x))
     return variances.relu().to(x.dtype), axes.to(x.dtype)
@@ -91,18 +113,27 @@ def principal_axes(centred: Tensor, most: int) -> Tensor:
     """`[columns, axes]`, widest first, without the directions in which nothing varies."""
     if centred.shape[1] <= MAX_EXACT_PCA:
         variances, axes = torch.linalg.eigh((centred.T @ centred).double())
-        variances, axes = variances.flip(0), axes.flip(1)
+        variances = variances.flip(0)
+        axes = axes.flip(1)
     else:
         from sklearn.utils.extmath import randomized_svd
 
-        _, lengths, rows = randomized_svd(centred.cpu().numpy(), min(most, *centred.shape), random_state=0)
-        variances, axes = torch.from_numpy(lengths**2), torch.from_numpy(rows.T)
+        _, lengths, rows = randomized_svd(
+            centred.cpu().numpy(), min(most, *centred.shape), random_state=0
+        )
+        variances = torch.from_numpy(lengths**2)
+        axes = torch.from_numpy(rows.T)
     rank = int((variances > RANK_TOLERANCE * variances[0]).sum())
     return axes[:, : max(1, min(most, rank))].to(centred)
 
 
 def k_means(
-    z: Tensor, weights: Tensor, counts: Tensor, restarts: int, width: int, generator: torch.Generator
+    z: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    restarts: int,
+    width: int,
+    generator: torch.Generator,
 ) -> Tensor:
     """A few steps of k-means from random samples, for a batch `[sets, features, samples]`.
 

@@ -1,4 +1,5 @@
-"""Dataclasses and modules as flat dicts of tensors, which is how checkpoints and model files hold them."""
+"""Dataclasses and modules as flat dicts of tensors, which is how checkpoints and model files hold
+them."""
 
 import inspect
 import json
@@ -28,7 +29,9 @@ def flatten(state: Any, prefix: str) -> dict[str, Tensor]:
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
-def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu") -> S:
+def unflatten(
+    like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str = "cpu"
+) -> S:
     """Undo `flatten`, taking the structure and the devices from `like`. Dicts go to `device`."""
     template: Any = like
     if isinstance(template, Tensor):
@@ -37,12 +40,17 @@ def unflatten(like: S, tensors: Mapping[str, Tensor], prefix: str, device: torch
         template = group(tensors, prefix, device)
     elif is_dataclass(template) and not isinstance(template, type):
         names = [field.name for field in fields(template)]
-        parts = {name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}", device) for name in names}
+        parts = {
+            name: unflatten(getattr(like, name), tensors, f"{prefix}.{name}", device)
+            for name in names
+        }
         template = replace(template, **parts)
     return template
 
 
-def group(tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str | None = None) -> Tensors:
+def group(
+    tensors: Mapping[str, Tensor], prefix: str, device: torch.device | str | None = None
+) -> Tensors:
     """Copies of the tensors whose names start with `prefix`, by the rest of their names.
 
     Without a `device`, each stays where it is.
@@ -57,10 +65,12 @@ def count_numbers(*modules: nn.Module) -> int:
 
 
 def cached(module: nn.Module, sources: Sequence[Tensor], key: Any, compute: Callable[[], S]) -> S:
-    """What `compute` gives, kept for as long as the module lives and `sources` have the same values."""
+    """What `compute` gives, kept for as long as the module lives and `sources` have the same
+    values."""
     then, results = _CACHES.get(module, ([], {}))
     if len(sources) != len(then) or not all(map(_equal, sources, then)):
-        _, results = _CACHES[module] = [tensor.detach().clone() for tensor in sources], {}
+        results = {}
+        _CACHES[module] = [tensor.detach().clone() for tensor in sources], results
     if key not in results:
         results[key] = compute()
     return results[key]
@@ -80,7 +90,8 @@ def decode_json(tensor: Tensor) -> Any:
 
 
 class FittedModule(nn.Module):
-    """A module that is declared like a dataclass: annotated tensors are buffers, and modules children."""
+    """A module that is declared like a dataclass: annotated tensors are buffers, and modules
+    children."""
 
     def __init__(self, **parts: Any) -> None:
         super().__init__()

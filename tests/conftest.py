@@ -12,15 +12,18 @@ from softmmp_torch.cli import main
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
 threadpool_limits(1)  # Those of NumPy and SciPy too, which would spin on the other worker's core.
-gc.set_threshold(50_000)  # Compilers and exporters are imported later, and make objects by the million.
-# The first backward pass starts a thread for each device known by then, a simulated or a compiler's fake one
-# too. Autograd would then refuse to run in the processes that some tests fork.
+# Compilers and exporters are imported later, and make objects by the million.
+gc.set_threshold(50_000)
+# The first backward pass starts a thread for each device known by then, a simulated or a compiler's
+# fake one too. Autograd would then refuse to run in the processes that some tests fork.
 torch.ones((), requires_grad=True).backward()
 
 
 def pytest_collection_modifyitems(items):
     """The simulated card stays torch's accelerator for good, so its tests come last."""
-    items.sort(key=lambda item: bool({"card", "simulated_card"} & set(getattr(item, "fixturenames", ()))))
+    items.sort(
+        key=lambda item: bool({"card", "simulated_card"} & set(getattr(item, "fixturenames", ())))
+    )
 
 
 def pytest_collection_finish():
@@ -31,7 +34,8 @@ def pytest_collection_finish():
 def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("softmmp_torch"), "propagate", True)  # A command turns it off.
+    # A command turns it off.
+    monkeypatch.setattr(logging.getLogger("softmmp_torch"), "propagate", True)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
@@ -55,8 +59,12 @@ def quick(request):
     def build(**settings):
         settings = {"random_state": 0, "validation_fraction": 0.5, "device": "cpu"} | settings
         if request.param == "softmmp":
-            return SoftMMPClassifier(**{"max_iter": 6, "check_every": 3, "n_components": 2} | settings)
-        return ECOCClassifier(**{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings)
+            return SoftMMPClassifier(
+                **{"max_iter": 6, "check_every": 3, "n_components": 2} | settings
+            )
+        return ECOCClassifier(
+            **{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings
+        )
 
     return build
 
@@ -76,7 +84,9 @@ def softmmp(capsys):
 def table(blobs, tmp_path):
     x, y = blobs
     labels = np.array(["007", "NA", "é"])[y]
-    rows = (",".join([*(f"{v:.4f}" for v in row), label]) for row, label in zip(x, labels, strict=True))
+    rows = (
+        ",".join([*(f"{v:.4f}" for v in row), label]) for row, label in zip(x, labels, strict=True)
+    )
     path = tmp_path / "table.csv"
     path.write_text("\n".join(["a,b,c,d,kind", *rows]) + "\n", encoding="utf-8")
     return path

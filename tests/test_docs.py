@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 
 def run_examples(page):
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)), names)
+    exec(
+        "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)), names
+    )
     return names
 
 
@@ -24,7 +26,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -53,7 +57,8 @@ def test_the_experiment_file_on_the_commands_page_works(softmmp):
 
 
 def documented_defaults():
-    """By the table's first heading, the setting, what it is of, and the heading of the value's column."""
+    """By the table's first heading, the setting, what it is of, and the heading of the value's
+    column."""
     defaults = {}
     for table in re.findall(r"(?:^\|.*\n)+", (ROOT / "docs/settings.md").read_text("utf-8"), re.M):
         header, _, *rows = (
@@ -75,22 +80,29 @@ def actual_defaults():
         return {name: value for name, value in compose([choice])[prefix].items() if name != "name"}
 
     run = (
-        pair for pair in dotted(compose([])).items() if not re.match(r"(model|optimizer|features)\.", pair[0])
+        pair
+        for pair in dotted(compose([])).items()
+        if not re.match(r"(model|optimizer|features)\.", pair[0])
     )
     defaults = {("Override", name, "", "Default"): value for name, value in run}
     root = "Override", "data.root", "", "Default"
     defaults[root] = f"~/{Path(defaults[root]).relative_to(Path.home()).as_posix()}"
     for kind in "gradient", "raw", "pretrained":
         defaults |= {
-            ("features.", n, kind, "Default"): v for n, v in group(f"features={kind}", "features").items()
+            ("features.", n, kind, "Default"): v
+            for n, v in group(f"features={kind}", "features").items()
         }
     for name, optimizer in OPTIMIZERS.items():
         defaults |= {("optimizer.", n, name, "minimize"): v for n, v in asdict(optimizer()).items()}
     for title, kind in ("Soft-MMP", "softmmp"), ("ECOC", "ecoc"):
-        defaults |= {("model.", n, "", title): v for n, v in group(f"model={kind}", "model").items()}
+        defaults |= {
+            ("model.", n, "", title): v for n, v in group(f"model={kind}", "model").items()
+        }
         for name in OPTIMIZERS:
             model = CLASSIFIERS[kind](optimizer=name)
-            defaults |= {("optimizer.", n, name, title): v for n, v in asdict(model.make_optimizer()).items()}
+            defaults |= {
+                ("optimizer.", n, name, title): v for n, v in asdict(model.make_optimizer()).items()
+            }
             defaults["Iterations", "max_iter", name, title] = model.iterations()
     return defaults
 

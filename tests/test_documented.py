@@ -104,21 +104,28 @@ def test_every_setting_of_both_classifiers():
             labels,
             np.ones(200),
             callback=lambda p, seen=seen: seen.append(
-                (p.iteration, p.last, p.scalars["error/val"], {n: t.clone() for n, t in p.checkpoint.items()})
+                (
+                    p.iteration,
+                    p.last,
+                    p.scalars["error/val"],
+                    {n: t.clone() for n, t in p.checkpoint.items()},
+                )
             ),
         )
         model.save("model.safetensors")
         probabilities, confidence = load("model.safetensors").assess(images)
         assert model.score(images, labels) > 0.8
         assert np.array_equal(
-            model.classes_[probabilities.argmax(1)], model.predict(model.features_.transform(images))
+            model.classes_[probabilities.argmax(1)],
+            model.predict(model.features_.transform(images)),
         )
         assert np.array_equal(confidence, pickle.loads(pickle.dumps(model)).confidence(images))
         assert np.mean(confidence >= model.reject_threshold(max_error=0.3)) > 0.5
         assert model.n_iter_ == model.history_[-1]["iteration"] >= model.best_iteration_
         assert model.validation_.error < 0.5 < model.multiply_adds()
         assert np.array_equal(
-            model.fit(images, labels, np.ones(200), resume=seen[1][3]).predict_proba(images), probabilities
+            model.fit(images, labels, np.ones(200), resume=seen[1][3]).predict_proba(images),
+            probabilities,
         )
     assert model.code_.shape == (10, model.structure_["n_bits"])
     pipeline = make_pipeline(
@@ -132,7 +139,12 @@ def test_every_setting_of_both_classifiers():
 def test_each_method_of_minimize():
     for method in "cmaes", "hybrid", "adam", "gd", "cmaes_reference":
         result = minimize(
-            lambda x: (x - 1).square().sum(2), torch.zeros(2, 3), method, max_iter=300, seed=1, check_every=5
+            lambda x: (x - 1).square().sum(2),
+            torch.zeros(2, 3),
+            method,
+            max_iter=300,
+            seed=1,
+            check_every=5,
         )
         assert (
             isinstance(result, Result)
@@ -185,10 +197,24 @@ def test_training_resuming_and_predicting_by_command():
         settings = [f"model.{k}={v}" for k, v in (SHARED | model).items()] + [
             f"optimizer.{k}={v}" for k, v in optimizer.items()
         ]
-        assert main(["train", *files, "--out", f"runs/{name}", f"model={name}", *run, *settings]) == 0
-    assert main(["train", *files, "--out", "runs/sweep", "-m", "optimizer=gd,cmaes", "max_iter=1"]) == 0
+        assert (
+            main(["train", *files, "--out", f"runs/{name}", f"model={name}", *run, *settings]) == 0
+        )
     assert (
-        main(["train", "--show", "experiment=paper_softmmp", "features=raw", "data=usps", "preset.sigma=0.1"])
+        main(["train", *files, "--out", "runs/sweep", "-m", "optimizer=gd,cmaes", "max_iter=1"])
+        == 0
+    )
+    assert (
+        main(
+            [
+                "train",
+                "--show",
+                "experiment=paper_softmmp",
+                "features=raw",
+                "data=usps",
+                "preset.sigma=0.1",
+            ]
+        )
         == 0
     )
     assert main(["train", "--resume", "runs/ecoc"]) == main(["compare", "runs"]) == 0
@@ -210,7 +236,17 @@ def test_training_resuming_and_predicting_by_command():
     )
     assert (
         main(
-            ["predict", "runs/softmmp", "iris.csv", "--out", "out.csv", "--top-k", "1", "--max-error", "0.2"]
+            [
+                "predict",
+                "runs/softmmp",
+                "iris.csv",
+                "--out",
+                "out.csv",
+                "--top-k",
+                "1",
+                "--max-error",
+                "0.2",
+            ]
         )
         == 0
     )
@@ -232,7 +268,9 @@ def test_a_table_its_maps_and_its_reasons():
     x, y = flowers()
     for kind in "plain", "pooled", "mixed", "evidence":
         encoder = TableEncoder(["bed"], [0])
-        model = SoftMMPClassifier(map=kind, features=encoder, class_weight={0: 2}, kernel="float32", **QUICK)
+        model = SoftMMPClassifier(
+            map=kind, features=encoder, class_weight={0: 2}, kernel="float32", **QUICK
+        )
         model.fit(x, y, groups=np.arange(150) // 2)
         assert model.structure_["map"] == kind
         assert model.score(x, y) > 0.8
@@ -263,9 +301,13 @@ def test_image_encoders_travel_with_the_model():
         (profiles, profiles),
         (PretrainedFeatures(backbone, 16, 64, None, "cpu"), backbone),
     ):
-        model = ECOCClassifier(features=features, map="plain", hidden=4, code_objective="margin", **QUICK)
+        model = ECOCClassifier(
+            features=features, map="plain", hidden=4, code_objective="margin", **QUICK
+        )
         model.fit(images, labels).save("model.safetensors")
-        assert np.allclose(load("model.safetensors", own).confidence(images), model.confidence(images))
+        assert np.allclose(
+            load("model.safetensors", own).confidence(images), model.confidence(images)
+        )
 
 
 class Descent:
@@ -316,7 +358,9 @@ def test_groups_and_rejection_by_command():
     settings = ["max_iter=2", "model.map=mixed", "model.class_weight=balanced", "model.kernel=auto"]
     torch_optimizer = ["optimizer=torch", "optimizer._target_=torch.optim.RMSprop"]
     assert main(["train", *files, *columns, *settings, *torch_optimizer, "--out", "runs/one"]) == 0
-    assert main(["train", "--cfg", "job", "experiment=paper_softmmp_literal", "optimizer=custom"]) == 0
+    assert (
+        main(["train", "--cfg", "job", "experiment=paper_softmmp_literal", "optimizer=custom"]) == 0
+    )
     assert main(["train", "--show", "features=pretrained", "features.size=64"]) == 0
     rejection = ["--max-error", "0.3", "--certainty", "0.9"]
     assert main(["evaluate", "runs/one", *files, *rejection]) == 0
@@ -326,7 +370,11 @@ def test_groups_and_rejection_by_command():
     assert main(["compare", "runs", "--out", "table.csv"]) == 0
     assert "test error (%)" in Path("table.csv").read_text()
     metrics = json.loads(Path("runs/one/metrics.json").read_text())
-    assert metrics["val_log_loss"] < 1 and metrics["structure"]["map"] == "mixed" and metrics["columns"]
+    assert (
+        metrics["val_log_loss"] < 1
+        and metrics["structure"]["map"] == "mixed"
+        and metrics["columns"]
+    )
 
 
 def dated_flowers():
@@ -338,7 +386,13 @@ def dated_flowers():
 def test_callbacks_sets_drift_and_costs():
     x, y = dated_flowers()
     x, rounds, steps = x.drop(columns="note"), [], []
-    settings = {"map": "network", "metric": "f1_macro", "kernel": "bfloat16", "n_features": "auto", **QUICK}
+    settings = {
+        "map": "network",
+        "metric": "f1_macro",
+        "kernel": "bfloat16",
+        "n_features": "auto",
+        **QUICK,
+    }
     model = SoftMMPClassifier(**settings, max_evaluations=1000, max_seconds=600)
 
     def keep(kept):
@@ -370,10 +424,14 @@ def test_callbacks_sets_drift_and_costs():
 def test_text_dates_and_kinds_of_ones_own():
     x, y = dated_flowers()
     encoder = TableEncoder((), (), ["note"], None, "point", None).fit(x)
-    assert "Text: 'note'" in encoder.summary() and "Dates (hour, weekday): 'seen'" in encoder.summary()
+    assert (
+        "Text: 'note'" in encoder.summary() and "Dates (hour, weekday): 'seen'" in encoder.summary()
+    )
     assert encoder.transform(x).shape[0] == 150
     texts = ["yes please do", "no not now"] * 20
-    assert SoftMMPClassifier(**QUICK).fit(texts, [1, 0] * 20).predict(["yes please"]).tolist() == [1]
+    assert SoftMMPClassifier(**QUICK).fit(texts, [1, 0] * 20).predict(["yes please"]).tolist() == [
+        1
+    ]
 
     @register_map
     class Halving(Map):
@@ -422,13 +480,34 @@ def test_costs_and_calibration_by_command():
     Path("costs.csv").write_text("true,0,1,2\n1,1,0,4\n")
     files = ["--data", "flowers.csv", "--label", "kind"]
     columns = ["--text", "note", "--decimal", "point", "--ignore", "key", "--costs", "costs.csv"]
-    quick = ["max_evaluations=30", "data.max_rows=null", "model.validation_fraction=0.5", "model.map=plain"]
+    quick = [
+        "max_evaluations=30",
+        "data.max_rows=null",
+        "model.validation_fraction=0.5",
+        "model.map=plain",
+    ]
     assert main(["train", *files, *columns, *quick, "--max-miss", "0.2", "--out", "runs/one"]) == 0
-    assert main(["train", "--show", "-m", "experiment=optimizer_study", "max_seconds=3", "seed=0,1"]) == 0
-    assert main(["train", "--show", "experiment=optimizer_study_ecoc"]) == 0
-    x.assign(**{"petal width (cm)": x["petal width (cm)"] + 0.01}, kind=y).to_csv("later.csv", index=False)
     assert (
-        main(["calibrate", "runs/one", "--data", "later.csv", "--label", "kind", "--out", "new.safetensors"])
+        main(["train", "--show", "-m", "experiment=optimizer_study", "max_seconds=3", "seed=0,1"])
+        == 0
+    )
+    assert main(["train", "--show", "experiment=optimizer_study_ecoc"]) == 0
+    x.assign(**{"petal width (cm)": x["petal width (cm)"] + 0.01}, kind=y).to_csv(
+        "later.csv", index=False
+    )
+    assert (
+        main(
+            [
+                "calibrate",
+                "runs/one",
+                "--data",
+                "later.csv",
+                "--label",
+                "kind",
+                "--out",
+                "new.safetensors",
+            ]
+        )
         == 0
     )
     asked = ["--max-miss", "1=0.2", "--keep", "key", "--out", "out.csv"]

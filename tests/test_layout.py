@@ -17,7 +17,8 @@ PAGE = Path(__file__).parents[1] / "CONTRIBUTING.md"
 def test_the_pages_table_has_the_layers_that_the_linter_holds():
     settings = tomllib.loads(PAGE.with_name("pyproject.toml").read_text("utf-8"))
     layers = [
-        re.findall(r"\w+", layer) for layer in settings["tool"]["importlinter"]["contracts"][0]["layers"]
+        re.findall(r"\w+", layer)
+        for layer in settings["tool"]["importlinter"]["contracts"][0]["layers"]
     ]
     rows = re.findall(r"^\| (`.*?) \|", PAGE.read_text("utf-8"), re.M)
     assert [re.findall(r"`(\w+)", row) for row in reversed(rows)] == layers
@@ -27,7 +28,10 @@ def test_a_map_and_a_column_kind_from_outside_train_resume_and_load(quick):
     rng = np.random.default_rng(0)
     top, bottom = rng.integers(1, 200, (2, 300))
     x = pd.DataFrame(
-        {"share": [f"{a} of {b}" for a, b in zip(top, bottom, strict=True)], "noise": rng.random(300)}
+        {
+            "share": [f"{a} of {b}" for a, b in zip(top, bottom, strict=True)],
+            "noise": rng.random(300),
+        }
     )
     before, checkpoints = list(kinds.COLUMN_KINDS), []
     try:
@@ -41,7 +45,10 @@ def test_a_map_and_a_column_kind_from_outside_train_resume_and_load(quick):
         assert model.encoder_.summary()[0] == "Ratio: 'share'"
         assert model.score(x, top > bottom) > 0.9
         model.save("model")
-        for each in load("model"), quick(map="standard").fit(x, top > bottom, resume=checkpoints[-1]):
+        for each in (
+            load("model"),
+            quick(map="standard").fit(x, top > bottom, resume=checkpoints[-1]),
+        ):
             assert type(each.chain_.map).__name__ == "StandardMap"
             np.testing.assert_array_equal(each.confidence(x), model.confidence(x))
     finally:

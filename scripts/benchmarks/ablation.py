@@ -34,14 +34,19 @@ def errors(root: Path, name: str, seed: int, map: str) -> list[float]:
 def stages(root: Path) -> None:
     maps = {"Plain map": "plain", "Chosen map": "auto"}
     jobs = [
-        (root, *case, map) for cases in reversed(GROUPS.values()) for case in cases for map in maps.values()
+        (root, *case, map)
+        for cases in reversed(GROUPS.values())
+        for case in cases
+        for map in maps.values()
     ]
     results, rows = on_each_core(errors, jobs), []
     for group, cases in GROUPS.items():
         means = [np.mean([results[root, *case, map] for case in cases], 0) for map in maps.values()]
         rows.append([group, *(f"{error:.2f}" for error in np.ravel(means))])
     print_table(
-        "Test error (%)", ["Data", *(f"{title}, {stage}" for title in maps for stage in STAGES)], rows
+        "Test error (%)",
+        ["Data", *(f"{title}, {stage}" for title in maps for stage in STAGES)],
+        rows,
     )
 
 

@@ -1,4 +1,5 @@
-"""Both models on images, large tables and embeddings, beside a tuned RBF SVC, an MLP and boosting."""
+"""Both models on images, large tables and embeddings, beside a tuned RBF SVC, an MLP and
+boosting."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,16 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import MinMaxScaler, Normalizer, StandardScaler
 from sklearn.svm import SVC
 
-from scripts.helpers.common import MODELS, Split, load, on_each_core, print_table, run_parts, spread, timed
+from scripts.helpers.common import (
+    MODELS,
+    Split,
+    load,
+    on_each_core,
+    print_table,
+    run_parts,
+    spread,
+    timed,
+)
 from scripts.helpers.peers import scaled, tuned_svc
 
 DATA = (
@@ -55,13 +65,18 @@ def peers(given: Split, is_embedding: bool) -> dict[str, Row]:
         else [StandardScaler(), MinMaxScaler((-1, 1))]
     )
     inputs = (scaled(given, scaler, copies=4) for scaler in scalers)
-    trials = [(tuned_svc(data, (0.5, 1, 2, 4), refit=False), data, copies) for data, copies in inputs]
+    trials = [
+        (tuned_svc(data, (0.5, 1, 2, 4), refit=False), data, copies) for data, copies in inputs
+    ]
     search, data, copies = max(trials, key=lambda trial: trial[0].best_score_)
     svc = SVC(cache_size=1000, **search.best_params_)
     models = {"SVC": svc, "MLP": MLPClassifier(256, early_stopping=True, random_state=0)}
     if not is_embedding:  # A tree for each of 150 classes would take longer than all the rest.
         models["Boosting"] = HistGradientBoostingClassifier(l2_regularization=1, random_state=0)
-    rows = {name: measure(model, data, timed(model.fit, data.x, data.y)) for name, model in models.items()}
+    rows = {
+        name: measure(model, data, timed(model.fit, data.x, data.y))
+        for name, model in models.items()
+    }
     rows["MLP"]["log-loss"] = log_loss(data.test_y, models["MLP"].predict_proba(data.test_x))
 
     if given.has_images:
@@ -103,7 +118,10 @@ def errors(root: Path) -> None:
     print_table(
         "Cost",
         ["Data", *(f"{who} {title}" for title in costs.values() for who in ("Our", "SVC's"))],
-        [[name, *(mean(name, who, key, 1) for key in costs for who in ("Soft-MMP", "SVC"))] for name in DATA],
+        [
+            [name, *(mean(name, who, key, 1) for key in costs for who in ("Soft-MMP", "SVC"))]
+            for name in DATA
+        ],
     )
     print_table(
         "Test log-loss",

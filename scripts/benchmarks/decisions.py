@@ -8,7 +8,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.model_selection import TunedThresholdClassifierCV, train_test_split
 
-from scripts.helpers.common import MODELS, load, load_table, on_each_core, print_table, run_parts, spread
+from scripts.helpers.common import (
+    MODELS,
+    load,
+    load_table,
+    on_each_core,
+    print_table,
+    run_parts,
+    spread,
+)
 from softmmp_torch import SoftMMPClassifier
 
 UNEQUAL = "anneal car cmc credit.g diabetes glass hypothyroid mammography winequality-white".split()  # noqa: SIM905
@@ -42,7 +50,9 @@ def scores(root: Path, name: str, seed: int) -> list[float]:
     default = model.fit(data.x, data.y).predict(data.test_x)
     for metric, scorer in SCORERS.items():
         racers = [clone(model).set_params(metric=metric)]
-        racers += [TunedThresholdClassifierCV(Probabilities(seed), scoring=metric)] * (name in TWO_CLASSES)
+        racers += [TunedThresholdClassifierCV(Probabilities(seed), scoring=metric)] * (
+            name in TWO_CLASSES
+        )
         labels = [default, *(racer.fit(data.x, data.y).predict(data.test_x) for racer in racers)]
         row += [*(100 * scorer(data.test_y, each) for each in labels), np.nan][:3]
     return row
@@ -53,21 +63,33 @@ def metrics(root: Path) -> None:
     means = np.reshape(list(results.values()), (len(UNEQUAL), len(SEEDS), -1)).mean(1)
     rows = [*zip(UNEQUAL, means, strict=True), ("Mean", means.mean(0))]
     for first, metric in zip((0, 3), SCORERS, strict=True):
-        cells = [[n, *(f"{v:.1f}".replace("nan", "-") for v in row[first : first + 3])] for n, row in rows]
-        print_table(metric, ["Table", "Default", "With `metric`", "`TunedThresholdClassifierCV`"], cells)
+        cells = [
+            [n, *(f"{v:.1f}".replace("nan", "-") for v in row[first : first + 3])]
+            for n, row in rows
+        ]
+        print_table(
+            metric, ["Table", "Default", "With `metric`", "`TunedThresholdClassifierCV`"], cells
+        )
 
 
 def german_costs(root: Path, who: str, seed: int) -> list[float]:
     data, costs = load_table("german", root, seed, share=0.8), []
     for setting in None, {"2": {"1": 5}}:
-        labels = MODELS[who](costs=setting, random_state=seed).fit(data.x, data.y).predict(data.test_x)
+        labels = (
+            MODELS[who](costs=setting, random_state=seed).fit(data.x, data.y).predict(data.test_x)
+        )
         costs.append(np.mean((labels != data.test_y) * np.where(data.test_y == "2", 5, 1)))
     return costs
 
 
 def costs(root: Path) -> None:
-    results = on_each_core(german_costs, [(root, who, seed) for who in MODELS for seed in range(10)])
-    rows = [[who, *(spread(results[root, who, s][i] for s in range(10)) for i in (0, 1))] for who in MODELS]
+    results = on_each_core(
+        german_costs, [(root, who, seed) for who in MODELS for seed in range(10)]
+    )
+    rows = [
+        [who, *(spread(results[root, who, s][i] for s in range(10)) for i in (0, 1))]
+        for who in MODELS
+    ]
     print_table("german.csv: cost of a row", ["Model", "Default", "With `costs`"], rows)
 
 
@@ -77,16 +99,28 @@ def misses(root: Path, name: str, seed: int) -> np.ndarray:
     model = SoftMMPClassifier(random_state=seed).fit(data.x, data.y)
     own = data.test_y[:, None] == model.classes_
     both = (model.predict_set(data.test_x, rate) for rate in (0.05, 0.1))
-    return np.array([[*((own & ~sets).sum(0) / own.sum(0)), np.mean(sets.sum(1) == 1)] for sets in both])
+    return np.array(
+        [[*((own & ~sets).sum(0) / own.sum(0)), np.mean(sets.sum(1) == 1)] for sets in both]
+    )
 
 
 def sets(root: Path) -> None:
-    names, seeds = ("mammography", "credit.g", "cmc", "hypothyroid", "vehicle", "winequality-white"), range(6)
-    results, rows = on_each_core(misses, [(root, name, seed) for name in names for seed in seeds]), []
+    names, seeds = (
+        ("mammography", "credit.g", "cmc", "hypothyroid", "vehicle", "winequality-white"),
+        range(6),
+    )
+    results, rows = (
+        on_each_core(misses, [(root, name, seed) for name in names for seed in seeds]),
+        [],
+    )
     for name in names:
         means = 100 * np.mean([results[root, name, seed] for seed in seeds], axis=0)
         rows.append([name, *(f"{v:.1f}" for row in means for v in (row[:-1].max(), row[-1]))])
-    header = [f"{rate}: {what} (%)" for rate in (0.05, 0.1) for what in ("worst class's misses", "one label")]
+    header = [
+        f"{rate}: {what} (%)"
+        for rate in (0.05, 0.1)
+        for what in ("worst class's misses", "one label")
+    ]
     print_table("Prediction sets", ["Table", *header], rows)
 
 
@@ -105,7 +139,9 @@ def alarms(root: Path, name: str, seed: int) -> list[float]:
         if size > len(fresh) or (gain != 1 and name != "satimage"):
             return np.nan
         drawn = (fresh.take(rng.permutation(len(fresh))[:size], axis=0) for _ in range(batches))
-        return float(np.mean([model.drift(rows if gain == 1 else rows * gain).alarm for rows in drawn]))
+        return float(
+            np.mean([model.drift(rows if gain == 1 else rows * gain).alarm for rows in drawn])
+        )
 
     return [share(200, 100), share(10_000, 2), share(200, 100, 1.05)]
 
@@ -115,18 +151,26 @@ def drift(root: Path) -> None:
     results = on_each_core(alarms, [(root, name, seed) for name in names for seed in seeds])
     means = 100 * np.reshape(list(results.values()), (len(names), len(seeds), 3)).mean(1)
     rows = [
-        [name, *(f"{v:.1f}".replace("nan", "-") for v in row)] for name, row in zip(names, means, strict=True)
+        [name, *(f"{v:.1f}".replace("nan", "-") for v in row)]
+        for name, row in zip(names, means, strict=True)
     ]
     print_table("Alarms (%)", ["Data", "200 rows", "10,000 rows", "200 rows, gain 1.05"], rows)
 
 
 def planted_found(root: Path, name: str) -> list[str]:
-    """Where 200 labels that were made wrong come in `held_out.csv`, which lists the held-out samples only."""
+    """Where 200 labels that were made wrong come in `held_out.csv`, which lists the held-out
+    samples only."""
     data, rng = load(name, root), np.random.default_rng(0)
     classes, labels = np.unique(data.y, return_inverse=True)
     planted = rng.choice(len(labels), 200, replace=False)
     labels[planted] = (labels[planted] + rng.integers(1, len(classes), 200)) % len(classes)
-    order = SoftMMPClassifier(random_state=0).fit(data.x, labels).held_out_["probability"].sort_values().index
+    order = (
+        SoftMMPClassifier(random_state=0)
+        .fit(data.x, labels)
+        .held_out_["probability"]
+        .sort_values()
+        .index
+    )
     is_planted = order.isin(planted)
     return [
         name,
@@ -137,7 +181,9 @@ def planted_found(root: Path, name: str) -> list[str]:
 
 
 def wrong_labels(root: Path) -> None:
-    rows = on_each_core(planted_found, [(root, name) for name in ("mnist4k", "optdigits", "satimage")])
+    rows = on_each_core(
+        planted_found, [(root, name) for name in ("mnist4k", "optdigits", "satimage")]
+    )
     header = "Data", "Samples held out", "Wrong labels among them", "Of those, in as many top rows"
     print_table("200 labels made wrong", header, rows.values())
 

@@ -22,7 +22,9 @@ def function(name: str, size: int) -> Callable[[np.ndarray], np.ndarray]:
     return {
         "sphere": lambda x: np.square(x - 1).sum(-1),
         "rotated ellipsoid": lambda x: np.square((x - 1) @ stretch).sum(-1),
-        "Rosenbrock": lambda x: (100 * (x[..., 1:] - x[..., :-1] ** 2) ** 2 + (1 - x[..., :-1]) ** 2).sum(-1),
+        "Rosenbrock": lambda x: (
+            100 * (x[..., 1:] - x[..., :-1] ** 2) ** 2 + (1 - x[..., :-1]) ** 2
+        ).sum(-1),
     }[name]
 
 
@@ -59,13 +61,20 @@ def evaluations(name: str, size: int, seed: int, who: str) -> float:
 
 def to_target(root: Path) -> None:
     cases, racers = [(name, size) for size in SEEDS for name in FUNCTIONS], ("minimize", "pycma")
-    jobs = [(name, size, seed, who) for name, size in cases for seed in range(SEEDS[size]) for who in racers]
+    jobs = [
+        (name, size, seed, who)
+        for name, size in cases
+        for seed in range(SEEDS[size])
+        for who in racers
+    ]
     results, rows = on_each_core(evaluations, jobs), []
     for name, size in cases:
         ours, theirs = (
             np.median([results[name, size, s, who] for s in range(SEEDS[size])]) for who in racers
         )
-        rows.append([name, size, SEEDS[size], f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"])
+        rows.append(
+            [name, size, SEEDS[size], f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]
+        )
     print_table("Median evaluations", ["Function", "Parameters", "Seeds", *racers, "Ratio"], rows)
 
 

@@ -1,7 +1,7 @@
 """Check and time every path on a card, beside plain torch. `--device cpu` rehearses those it can.
 
-Each job is a process of its own, since an error on a card spoils the whole process. One that fails, or is
-still running at the deadline, is reported, and the others go on. The exit status is then 1.
+Each job is a process of its own, since an error on a card spoils the whole process. One that fails,
+or is still running at the deadline, is reported, and the others go on. The exit status is then 1.
 """
 
 import argparse
@@ -40,7 +40,11 @@ PATHS: dict[str, dict[str, Any]] = {
     "Triton": {"kernel": "triton"},
     "CUDA graph": {"cuda_graph": True},
     "Compiled, in a CUDA graph": {"compile": True, "cuda_graph": True},
-    "Compiled, with Triton, in a CUDA graph": {"compile": True, "cuda_graph": True, "kernel": "triton"},
+    "Compiled, with Triton, in a CUDA graph": {
+        "compile": True,
+        "cuda_graph": True,
+        "kernel": "triton",
+    },
 }
 SIZES = {"small": (4000, 3, OFFSPRING), "large": (60_000, 8, 256)}
 """Samples, components and offspring, for ten classes."""
@@ -50,16 +54,24 @@ TURN = FileLock(Path(tempfile.gettempdir(), "softmmp-gpu.lock"))
 
 
 def generation(device: str, size: str, path: str) -> list[str]:
-    """The hybrid's. Its losses, and its mean after five generations, must be those of the default path."""
+    """The hybrid's. Its losses, and its mean after five generations, must be those of the default
+    path."""
     samples, components, population = SIZES[size]
     options = {"covariance": "diagonal", "population": population}
-    settings = REFERENCE | {"optimizer": "hybrid", "optimizer_options": options, "n_components": components}
+    settings = REFERENCE | {
+        "optimizer": "hybrid",
+        "optimizer_options": options,
+        "n_components": components,
+    }
     plain, fast = (
-        make_trainer(*clusters(samples, spread=0.25), device, **settings | own) for own in ({}, PATHS[path])
+        make_trainer(*clusters(samples, spread=0.25), device, **settings | own)
+        for own in ({}, PATHS[path])
     )
     x = torch.zeros_like(plain.space.origin)
     steps = 0.02 * torch.randn(len(x), (population + 1) // 2, x.shape[1], device=device)
-    wanted, got = (evaluator_of(each).mirrored(x, steps, population).cpu() for each in (plain, fast))
+    wanted, got = (
+        evaluator_of(each).mirrored(x, steps, population).cpu() for each in (plain, fast)
+    )
     tau = min(kendalltau(a, b).statistic for a, b in zip(got, wanted, strict=True))
     wanted, got = (generations_of(each, 5)().x for each in (plain, fast))
     distance = float((got - wanted).norm() / wanted.norm())
@@ -100,7 +112,10 @@ def run(command: list[Any], deadline: float) -> tuple[bool, str]:
     """Whether it succeeded, and the last line that it printed."""
     try:
         job = subprocess.run(
-            [sys.executable, *command], capture_output=True, text=True, timeout=deadline - time.monotonic()
+            [sys.executable, *command],
+            capture_output=True,
+            text=True,
+            timeout=deadline - time.monotonic(),
         )
     except subprocess.TimeoutExpired:
         return False, "Out of time"
@@ -124,7 +139,11 @@ def main(device: str) -> int:
     rows = [
         [
             name,
-            *(json.loads(line) if line.startswith('["') else ["", "", line if passed else f"FAILED: {line}"]),
+            *(
+                json.loads(line)
+                if line.startswith('["')
+                else ["", "", line if passed else f"FAILED: {line}"]
+            ),
         ]
         for name, (passed, line) in zip(commands, results, strict=True)
     ]

@@ -1,4 +1,5 @@
-"""The two heads beside `nn.Linear` on one small CNN, short codes on CLINC150, and ONNX's latency."""
+"""The two heads beside `nn.Linear` on one small CNN, short codes on CLINC150, and ONNX's
+latency."""
 
 import tempfile
 from pathlib import Path
@@ -38,11 +39,20 @@ class Linear(nn.Linear):
 
 def make_network(head: str, channels: int, classes: int) -> tuple[nn.Module, Any]:
     def block(before: int, after: int) -> list[nn.Module]:
-        return [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(after), nn.ReLU()]
+        return [
+            nn.Conv2d(before, after, 3, padding=1),
+            nn.MaxPool2d(2),
+            nn.BatchNorm2d(after),
+            nn.ReLU(),
+        ]
 
     side = 7 if channels == 1 else 8
     backbone = nn.Sequential(
-        *block(channels, 16), *block(16, 32), nn.Flatten(), nn.Linear(32 * side**2, WIDTH), nn.ReLU()
+        *block(channels, 16),
+        *block(16, 32),
+        nn.Flatten(),
+        nn.Linear(32 * side**2, WIDTH),
+        nn.ReLU(),
     )
     backbone.to(memory_format=torch.channels_last)
     if head == "ECOC":
@@ -62,7 +72,12 @@ def images_of(name: str, root: Path) -> list[Tensor]:
         )
     else:
         train, test = load_named("mnist", root)
-        x, test_x, y, test_y = train.x[:MNIST_SAMPLES, None], test.x[:, None], train.y[:MNIST_SAMPLES], test.y
+        x, test_x, y, test_y = (
+            train.x[:MNIST_SAMPLES, None],
+            test.x[:, None],
+            train.y[:MNIST_SAMPLES],
+            test.y,
+        )
     return [
         torch.tensor(x) / 255,
         torch.tensor(y).long(),
@@ -91,7 +106,9 @@ def train(root: Path, name: str, head_name: str, seed: int, known: int) -> tuple
         if head_name == "ECOC" and epoch < epochs // 2:
             head.update_code()
     with torch.no_grad():
-        scores, confidence = head.assess(torch.cat([backbone.eval()(part) for part in test_x.split(500)]))
+        scores, confidence = head.assess(
+            torch.cat([backbone.eval()(part) for part in test_x.split(500)])
+        )
     seen = test_y < known
     error = 100 * float((scores.argmax(1) != test_y)[seen].float().mean())
     return error, roc_auc_score(seen, confidence) if known < 10 else np.nan
@@ -100,7 +117,13 @@ def train(root: Path, name: str, head_name: str, seed: int, known: int) -> tuple
 def heads(root: Path) -> None:
     cases = [(name, known) for name in EPOCHS for known in (10, 7)]
     results = on_each_core(
-        train, [(root, name, head, seed, known) for name, known in cases for head in HEADS for seed in SEEDS]
+        train,
+        [
+            (root, name, head, seed, known)
+            for name, known in cases
+            for head in HEADS
+            for seed in SEEDS
+        ],
     )
     rows = [
         [
@@ -143,8 +166,11 @@ def plain_backbone(kind: str, normalised: bool) -> nn.Module:
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(400, WIDTH))
 
 
-def train_plain(root: Path, kind: str, normalised: bool, method: str, head_name: str) -> tuple[float, float]:
-    """At a constant step size. The error on seven classes, and the AUROC of telling them from the rest."""
+def train_plain(
+    root: Path, kind: str, normalised: bool, method: str, head_name: str
+) -> tuple[float, float]:
+    """At a constant step size. The error on seven classes, and the AUROC of telling them from the
+    rest."""
     torch.manual_seed(0)
     x, y, test_x, test_y = images_of("mnist", root)
     x, y, seen = x[y < 7], y[y < 7], test_y < 7
@@ -154,7 +180,9 @@ def train_plain(root: Path, kind: str, normalised: bool, method: str, head_name:
     )
     parameters = [*backbone.parameters(), *head.parameters()]
     optimizer = (
-        torch.optim.Adam(parameters, 0.002) if method == "Adam" else torch.optim.SGD(parameters, 0.02, 0.9)
+        torch.optim.Adam(parameters, 0.002)
+        if method == "Adam"
+        else torch.optim.SGD(parameters, 0.02, 0.9)
     )
     for batch in (batch for _ in range(8) for batch in torch.randperm(len(x)).split(BATCH)):
         optimizer.zero_grad()
@@ -162,7 +190,9 @@ def train_plain(root: Path, kind: str, normalised: bool, method: str, head_name:
         optimizer.step()
     with torch.no_grad():
         scores, confidence = head.assess(backbone.eval()(test_x))
-    return 100 * float((scores.argmax(1) != test_y)[seen].float().mean()), roc_auc_score(seen, confidence)
+    return 100 * float((scores.argmax(1) != test_y)[seen].float().mean()), roc_auc_score(
+        seen, confidence
+    )
 
 
 def backbones(root: Path) -> None:
@@ -175,7 +205,11 @@ def backbones(root: Path) -> None:
     runs = on_each_core(train_plain, [(root, *case, head) for case in cases for head in HEADS[:2]])
     rows = [
         [kind, "yes" if normalised else "no", method]
-        + [f"{runs[root, kind, normalised, method, head][i]:.{2 + i}f}" for i in (0, 1) for head in HEADS[:2]]
+        + [
+            f"{runs[root, kind, normalised, method, head][i]:.{2 + i}f}"
+            for i in (0, 1)
+            for head in HEADS[:2]
+        ]
         for kind, normalised, method in cases
     ]
     header = [f"{head}: {measure}" for measure in ("error (%)", "AUROC") for head in HEADS[:2]]
@@ -188,7 +222,11 @@ def step(root: Path) -> None:
     def stepper(name: str) -> Any:
         backbone, head = make_network(name, 1, 10)
         optimizer = torch.optim.Adam([*backbone.parameters(), *head.parameters()])
-        return lambda: (optimizer.zero_grad(), head.loss(backbone(x), y).backward(), optimizer.step())
+        return lambda: (
+            optimizer.zero_grad(),
+            head.loss(backbone(x), y).backward(),
+            optimizer.step(),
+        )
 
     times = side_by_side({name: stepper(name) for name in HEADS}, 300)
     print_table(
@@ -223,7 +261,10 @@ def onnx(root: Path) -> None:
     rows = []
     for name in "optdigits", "mnist4k":
         data = load(name, root)
-        model, row = SoftMMPClassifier(random_state=0).fit(data.x, data.y), data.x[:1].astype(np.float32)
+        model, row = (
+            SoftMMPClassifier(random_state=0).fit(data.x, data.y),
+            data.x[:1].astype(np.float32),
+        )
         with tempfile.TemporaryDirectory() as folder:
             model.export(file := Path(folder, "model.onnx"))
             session, size = onnxruntime.InferenceSession(file), file.stat().st_size / 1e6
@@ -233,10 +274,16 @@ def onnx(root: Path) -> None:
             "assess": lambda model=model, row=row: model.assess(row),
         }
         rows.append(
-            [name, f"{size:.1f}", *(f"{side_by_side({n: work}, 300)[n]:.2f}" for n, work in works.items())]
+            [
+                name,
+                f"{size:.1f}",
+                *(f"{side_by_side({n: work}, 300)[n]:.2f}" for n, work in works.items()),
+            ]
         )
     print_table(
-        "One sample", ["Data", "File (MB)", "onnxruntime (ms)", "`predict` (ms)", "`assess` (ms)"], rows
+        "One sample",
+        ["Data", "File (MB)", "onnxruntime (ms)", "`predict` (ms)", "`assess` (ms)"],
+        rows,
     )
 
 

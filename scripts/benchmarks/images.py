@@ -45,7 +45,9 @@ def backbones(root: Path) -> None:
 
 def embedded(root: Path) -> Split:
     photos, encoder = load_photos(root), PretrainedFeatures(cache=CACHE)
-    return Split(encoder.transform(photos.x), photos.y, encoder.transform(photos.test_x), photos.test_y)
+    return Split(
+        encoder.transform(photos.x), photos.y, encoder.transform(photos.test_x), photos.test_y
+    )
 
 
 def on_photos(root: Path, who: str, seed: int, known: int) -> dict[str, float]:
@@ -53,10 +55,14 @@ def on_photos(root: Path, who: str, seed: int, known: int) -> dict[str, float]:
     photos, order = load_photos(root), np.random.default_rng(seed).permutation(10)
     kept, seen = order[photos.y] < known, order[photos.test_y] < known
     if who in MODELS:
-        model = MODELS[who](features=PretrainedFeatures(cache=CACHE), random_state=seed, device="cpu")
+        model = MODELS[who](
+            features=PretrainedFeatures(cache=CACHE), random_state=seed, device="cpu"
+        )
         model.fit(photos.x[kept], photos.y[kept])
         return {
-            who: photos.error(model) if seen.all() else roc_auc_score(seen, model.confidence(photos.test_x))
+            who: photos.error(model)
+            if seen.all()
+            else roc_auc_score(seen, model.confidence(photos.test_x))
         }
     whole = embedded(root)
     data = Split(whole.x[kept], whole.y[kept], whole.test_x, whole.test_y)
@@ -64,16 +70,23 @@ def on_photos(root: Path, who: str, seed: int, known: int) -> dict[str, float]:
         return (
             {}
             if seed
-            else {"Logistic regression": data.error(tuned_logistic(data)), "SVC": data.error(tuned_svc(data))}
+            else {
+                "Logistic regression": data.error(tuned_logistic(data)),
+                "SVC": data.error(tuned_svc(data)),
+            }
         )
     return {
-        name: roc_auc_score(seen, score) for name, score in Detectors(data).confidences(data.test_x).items()
+        name: roc_auc_score(seen, score)
+        for name, score in Detectors(data).confidences(data.test_x).items()
     }
 
 
 def photographs(root: Path) -> None:
     embedded(root)  # Into the cache, with all cores.
-    for known, title, style in (10, "Test error (%)", ".1f"), (6, "AUROC for four classes left out", ".3f"):
+    for known, title, style in (
+        (10, "Test error (%)", ".1f"),
+        (6, "AUROC for four classes left out", ".3f"),
+    ):
         runs = on_each_core(
             on_photos, [(root, who, seed, known) for who in (*MODELS, "peers") for seed in SEEDS]
         ).values()
@@ -97,9 +110,13 @@ def read_on(model: SoftMMPClassifier, root: Path, kind: str) -> list[str]:
         sheets = [on_paper(digit, kind, rng) for digit in digits.x[:DIGITS]]
     features = GradientFeatures().transform(sheets)
     right = (model.predict(features) == digits.y[:DIGITS]) & (kind not in drawn)
-    uncleaned = model.predict(GradientFeatures(clean_paper=False).transform(sheets)) == digits.y[:DIGITS]
+    uncleaned = (
+        model.predict(GradientFeatures(clean_paper=False).transform(sheets)) == digits.y[:DIGITS]
+    )
     sure = model.confidence(features) >= model.reject_threshold(0.01)
-    read = ["-", "-"] if kind in drawn else [f"{100 * each.mean():.1f}" for each in (uncleaned, right)]
+    read = (
+        ["-", "-"] if kind in drawn else [f"{100 * each.mean():.1f}" for each in (uncleaned, right)]
+    )
     return [kind, *read, *(f"{100 * each.mean():.1f}" for each in (sure, sure & ~right))]
 
 
@@ -109,7 +126,13 @@ def paper(root: Path) -> None:
     rows = on_each_core(
         read_on, [(model, root, kind) for kind in (*KINDS, *MIXTURES, "blank field", "two digits")]
     )
-    header = ["Paper", "Right without cleaning (%)", "Right (%)", "Accepted (%)", "Wrong and accepted (%)"]
+    header = [
+        "Paper",
+        "Right without cleaning (%)",
+        "Right (%)",
+        "Accepted (%)",
+        "Wrong and accepted (%)",
+    ]
     print_table(f"{DIGITS} test digits each, at max_error=0.01", header, rows.values())
 
 

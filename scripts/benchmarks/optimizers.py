@@ -1,4 +1,5 @@
-"""The optimizer study at equal seconds, on one core. Validation chooses each optimizer's step size."""
+"""The optimizer study at equal seconds, on one core. Validation chooses each optimizer's step
+size."""
 
 import functools
 from pathlib import Path
@@ -50,7 +51,8 @@ def run(root: Path, name: str, seed: int, factor: float, template: Classifier) -
 
 
 def chosen(runs: pd.DataFrame, figure: str) -> pd.DataFrame:
-    """By data set and optimizer: the mean over the seeds, each at the step size that validated best."""
+    """By data set and optimizer: the mean over the seeds, each at the step size that validated
+    best."""
     best = runs.loc[runs.groupby(["data", "seed", "optimizer"])["brier"].idxmin()]
     return best.pivot_table(figure, "data", "optimizer")
 
@@ -66,7 +68,9 @@ def soft_mmp(root: Path) -> None:
     ]
     runs = pd.DataFrame(on_each_core(run, jobs).values())
     starts = pd.DataFrame(
-        on_each_core(run, [(root, name, seed, 1, study("max_iter=0")) for name, seed, _ in cases]).values()
+        on_each_core(
+            run, [(root, name, seed, 1, study("max_iter=0")) for name, seed, _ in cases]
+        ).values()
     )
     errors = chosen(runs, "error").assign(start=starts.groupby("data")["error"].mean())
 
@@ -84,7 +88,12 @@ def soft_mmp(root: Path) -> None:
 
     show("Test error (%)", errors, ("start", *OPTIMIZERS), 2)
     show("Iterations in the budget", chosen(runs, "iterations"), OPTIMIZERS, 0)
-    show("The lowest objective of any step size, in % of the start's", lowest("objective"), OPTIMIZERS, 1)
+    show(
+        "The lowest objective of any step size, in % of the start's",
+        lowest("objective"),
+        OPTIMIZERS,
+        1,
+    )
     show(f"The same after {EARLY} iterations", lowest("early"), OPTIMIZERS, 1)
     compared = {
         "Test error (points)": errors,
@@ -94,9 +103,18 @@ def soft_mmp(root: Path) -> None:
     rows = []
     for title, table in compared.items():
         gaps = (table["hybrid"] - table["adam"])[TABLES]
-        rows.append([title, "{:+.2f} ± {:.2f}".format(*over_seeds(gaps)), (gaps < 0).sum(), (gaps > 0).sum()])
+        rows.append(
+            [
+                title,
+                "{:+.2f} ± {:.2f}".format(*over_seeds(gaps)),
+                (gaps < 0).sum(),
+                (gaps > 0).sum(),
+            ]
+        )
     print_table(
-        "The hybrid less Adam, over the tables", ["Figure", "Difference", "Hybrid lower", "Adam lower"], rows
+        "The hybrid less Adam, over the tables",
+        ["Figure", "Difference", "Hybrid lower", "Adam lower"],
+        rows,
     )
 
 
@@ -104,13 +122,16 @@ def hard_thresholds(root: Path) -> None:
     """Madalines have no gradient."""
     settings = "model.network=madaline", "model.hidden=5", "max_seconds=4"
     rule, cmaes = (
-        study(*settings, *own, experiment="optimizer_study_ecoc") for own in ([], ["optimizer=cmaes"])
+        study(*settings, *own, experiment="optimizer_study_ecoc")
+        for own in ([], ["optimizer=cmaes"])
     )
     racers = [(1, rule), *((factor, cmaes) for factor in FACTORS)]
     names = "diabetes", "vehicle", "spambase", "satimage", "pendigits"
     jobs = [(root, name, seed, *racer) for name in names for seed in (0, 1) for racer in racers]
     errors = chosen(pd.DataFrame(on_each_core(run, jobs).values()), "error")
-    rows = [[name, *(f"{errors.loc[name, who]:.1f}" for who in ("rule", "cmaes"))] for name in names]
+    rows = [
+        [name, *(f"{errors.loc[name, who]:.1f}" for who in ("rule", "cmaes"))] for name in names
+    ]
     print_table("Test error (%)", ["Data", "Madaline rule", "cmaes"], rows)
 
 

@@ -1,4 +1,5 @@
-"""Every promise on every kind of data: fresh rows from the source that each model was trained on."""
+"""Every promise on every kind of data: fresh rows from the source that each model was trained
+on."""
 
 import tempfile
 import warnings
@@ -21,20 +22,34 @@ DRAWS, TRAINING, FRESH, BATCHES = 6, 900, 3000, 6
 MAX_MISS, MAX_ERROR, CERTAINTY = 0.1, 0.15, 0.95
 Source = Callable[[np.random.Generator, np.ndarray], Any]
 """Draws samples of the given classes, of which there are three."""
-RACERS = {who: (model, False) for who, model in MODELS.items()} | {"Small": (MODELS["Soft-MMP"], True)}
+RACERS = {who: (model, False) for who, model in MODELS.items()} | {
+    "Small": (MODELS["Soft-MMP"], True)
+}
 """Each model, and whether it is a student."""
-BUDGETS = {"categories": 15_000, "many categories": 6000, "text": 100_000, "images": 10_000, "wide": 30_000}
+BUDGETS = {
+    "categories": 15_000,
+    "many categories": 6000,
+    "text": 100_000,
+    "images": 10_000,
+    "wide": 30_000,
+}
 """A student's `max_parameters`, where 3,000 would be too few."""
 
 
 def numbers(rng: np.random.Generator, y: np.ndarray, columns: int = 10) -> pd.DataFrame:
-    return pd.DataFrame(rng.normal(size=(len(y), columns)) + 2.2 * np.eye(columns)[y]).add_prefix("x")
+    return pd.DataFrame(rng.normal(size=(len(y), columns)) + 2.2 * np.eye(columns)[y]).add_prefix(
+        "x"
+    )
 
 
-def categories(rng: np.random.Generator, y: np.ndarray, count: int = 50, columns: int = 10) -> pd.DataFrame:
+def categories(
+    rng: np.random.Generator, y: np.ndarray, count: int = 50, columns: int = 10
+) -> pd.DataFrame:
     """Most cells of the first four columns are of the class's own third of the categories."""
     codes = rng.integers(count, size=(len(y), columns))
-    codes[:, :4] = np.where(rng.random((len(y), 4)) < 0.6, codes[:, :4] // 3 * 3 + y[:, None], codes[:, :4])
+    codes[:, :4] = np.where(
+        rng.random((len(y), 4)) < 0.6, codes[:, :4] // 3 * 3 + y[:, None], codes[:, :4]
+    )
     return "c" + pd.DataFrame(codes).add_prefix("k").astype(str)
 
 
@@ -47,7 +62,10 @@ def dates(rng: np.random.Generator, y: np.ndarray) -> pd.DataFrame:
     return numbers(rng, y, 4).assign(when=pd.Timestamp("2023-01-01") + pd.to_timedelta(hours, "h"))
 
 
-WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list("abcdefghiklmnoprstu"), (3000, 5))]
+WORDS = [
+    "".join(word)
+    for word in np.random.default_rng(0).choice(list("abcdefghiklmnoprstu"), (3000, 5))
+]
 
 
 def text(rng: np.random.Generator, y: np.ndarray) -> pd.DataFrame:
@@ -102,14 +120,19 @@ UNEQUAL = np.array([0.8, 0.17, 0.03])
 """The classes' real shares, where the data is weighted or streamed."""
 
 
-def labelled(kind: str, rng: np.random.Generator, rows: int) -> tuple[Any, np.ndarray, dict[str, Any]]:
+def labelled(
+    kind: str, rng: np.random.Generator, rows: int
+) -> tuple[Any, np.ndarray, dict[str, Any]]:
     """Samples, their labels and the other arguments of `fit`. Weighted ones have even classes."""
     y = draw_labels(kind, rng, rows, UNEQUAL if kind == "streamed" else None)
     return SOURCES[kind](rng, y), y, extras_of(kind, y)
 
 
 def extras_of(kind: str, y: np.ndarray) -> dict[str, Any]:
-    extras = {"weighted": {"sample_weight": UNEQUAL[y]}, "grouped": {"groups": np.arange(len(y)) // 3}}
+    extras = {
+        "weighted": {"sample_weight": UNEQUAL[y]},
+        "grouped": {"groups": np.arange(len(y)) // 3},
+    }
     return extras.get(kind, {})
 
 
@@ -118,17 +141,30 @@ def fit(kind: str, who: str, rng: np.random.Generator, seed: int, **settings: An
     settings |= {"max_parameters": BUDGETS.get(kind, 3000)} if is_small else {}
     if kind != "streamed":
         x, y, extras = labelled(kind, rng, TRAINING)
-        return model(random_state=seed, device="cpu", n_distortions=1, **settings).fit(x, y, **extras)
+        return model(random_state=seed, device="cpu", n_distortions=1, **settings).fit(
+            x, y, **extras
+        )
     x, y, _ = labelled(kind, rng, 10 * TRAINING)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(StringIO()),
+        redirect_stderr(StringIO()),
+    ):
         x.assign(label=y).to_parquet(file := f"{folder}/rows.parquet")
-        overrides = f"model={model.KIND}", f"seed={seed}", f"data.max_rows={2 * TRAINING}", "device=cpu"
+        overrides = (
+            f"model={model.KIND}",
+            f"seed={seed}",
+            f"data.max_rows={2 * TRAINING}",
+            "device=cpu",
+        )
         overrides += tuple(f"model.{name}={value}" for name, value in settings.items())
         main(["train", "--data", file, "--out", f"{folder}/run", f"data.root={folder}", *overrides])
         return load(f"{folder}/run")
 
 
-def promises(model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH) -> dict[str, float]:
+def promises(
+    model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH
+) -> dict[str, float]:
     y = draw_labels(kind, rng, rows, UNEQUAL if kind in ("weighted", "streamed") else None)
     x = SOURCES[kind](rng, y)
     answer, exceeded = model.explain(x, max_miss=MAX_MISS), np.nan
@@ -140,12 +176,15 @@ def promises(model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH)
         "unfamiliar": (model.familiarity(x) < 0.05).mean(),
         **{f"miss {k}": 1 - answer.sets[y == k, k].mean() for k in range(3)},
         "exceeded": exceeded,
-        "alarms": np.mean([model.drift(x[first : first + size]).alarm for first in range(0, rows, size)]),
+        "alarms": np.mean(
+            [model.drift(x[first : first + size]).alarm for first in range(0, rows, size)]
+        ),
     }
 
 
 def mixture(kind: str, rng: np.random.Generator, seed: int) -> dict[str, Any]:
-    """The arguments of `recalibrate`: rows that the model of this seed trained on, and as many new ones."""
+    """The arguments of `recalibrate`: rows that the model of this seed trained on, and as many new
+    ones."""
     rows = 10 * TRAINING if kind == "streamed" else TRAINING
     old_x, old_y, _ = labelled(kind, np.random.default_rng(seed), rows)
     new_x, new_y, _ = labelled(kind, rng, TRAINING)
@@ -155,11 +194,16 @@ def mixture(kind: str, rng: np.random.Generator, seed: int) -> dict[str, Any]:
 
 
 def one_draw(kind: str, who: str, seed: int) -> list[dict[str, float]]:
-    """For the model; and for it recalibrated on a second draw, and on its training rows with a third."""
+    """For the model; and for it recalibrated on a second draw, and on its training rows with a
+    third."""
     with warnings.catch_warnings(action="ignore"):
         model = fit(kind, who, rng := np.random.default_rng(seed), seed)
         x, y, extras = labelled(kind, rng, TRAINING)
-        models = model, model.recalibrate(x, y, **extras), model.recalibrate(**mixture(kind, rng, seed))
+        models = (
+            model,
+            model.recalibrate(x, y, **extras),
+            model.recalibrate(**mixture(kind, rng, seed)),
+        )
         return [promises(each, kind, rng) for each in models]
 
 
@@ -171,19 +215,35 @@ def grid(root: Path) -> None:
         for seed in range(DRAWS)
     ]
     results = on_each_core(one_draw, jobs)
-    for stage, title in enumerate(["As trained", "Recalibrated", "Recalibrated on old and new rows"]):
+    for stage, title in enumerate(
+        ["As trained", "Recalibrated", "Recalibrated on old and new rows"]
+    ):
         rows = []
         for kind, who in dict.fromkeys(job[:2] for job in jobs):
-            draws = pd.DataFrame([result[stage] for job, result in results.items() if job[:2] == (kind, who)])
+            draws = pd.DataFrame(
+                [result[stage] for job, result in results.items() if job[:2] == (kind, who)]
+            )
             means, bounds = draws.mean(), draws["exceeded"].dropna()
             misses, exceeded = (
                 means.filter(like="miss").max() / MAX_MISS,
                 f"{bounds.sum():.0f} of {len(bounds)}",
             )
             rows.append(
-                [kind, who, f"{means['unfamiliar']:.1%}", f"{misses:.2f}", exceeded, f"{means['alarms']:.1%}"]
+                [
+                    kind,
+                    who,
+                    f"{means['unfamiliar']:.1%}",
+                    f"{misses:.2f}",
+                    exceeded,
+                    f"{means['alarms']:.1%}",
+                ]
             )
-        header = "Familiarity under 0.05", "Worst class's misses / max_miss", "Bound exceeded", "False alarms"
+        header = (
+            "Familiarity under 0.05",
+            "Worst class's misses / max_miss",
+            "Bound exceeded",
+            "False alarms",
+        )
         print_table(f"{title}, {DRAWS} draws", ["Data", "Model", *header], rows)
 
 

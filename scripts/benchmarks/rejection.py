@@ -40,7 +40,8 @@ def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
     if not len(negative):
         return np.nan
     return roc_auc_score(
-        np.arange(len(positive) + len(negative)) < len(positive), np.concatenate([positive, negative])
+        np.arange(len(positive) + len(negative)) < len(positive),
+        np.concatenate([positive, negative]),
     )
 
 
@@ -66,7 +67,9 @@ def one_model(root: Path, name: str, who: str, seed: int) -> dict[str, Scores]:
         right, (probabilities, confidence) = ~data.mistakes(model), model.assess(data.test_x)
         ordinary = {who: confidence}
         results = {
-            "mistakes": tell_mistakes(right, ordinary | {f"{who}'s probability": probabilities.max(1)})
+            "mistakes": tell_mistakes(
+                right, ordinary | {f"{who}'s probability": probabilities.max(1)}
+            )
         }
     else:
         data = for_peers(data)
@@ -77,17 +80,20 @@ def one_model(root: Path, name: str, who: str, seed: int) -> dict[str, Scores]:
     def confidences(x: np.ndarray) -> dict[str, np.ndarray]:
         return {who: model.confidence(x)} if who in MODELS else model.confidences(x)
 
-    if (
-        name == "mnist4k"
-    ):  # The peers have no threshold, and are told the one that accepts 98% of the test digits.
+    # The peers have no threshold, and are told the one that accepts 98% of the test digits.
+    if name == "mnist4k":
         bars = {
             n: model.reject_threshold(0.01) if who in MODELS else np.quantile(s, 0.02)
             for n, s in ordinary.items()
         }
         for kind, x in {"Digits": data.test_x, **junk_features(root)}.items():
-            results[kind] = {n: 100 * np.mean(score >= bars[n]) for n, score in confidences(x).items()}
+            results[kind] = {
+                n: 100 * np.mean(score >= bars[n]) for n, score in confidences(x).items()
+            }
     if name == "clinc150":
-        strangers = np.load(root / "embeddings" / "clinc150-out-of-scope.npz")["x"].astype(np.float32)
+        strangers = np.load(root / "embeddings" / "clinc150-out-of-scope.npz")["x"].astype(
+            np.float32
+        )
         results["CLINC150's out-of-scope rows, by `confidence`"] = {
             n: auroc(ordinary[n], s) for n, s in confidences(strangers).items()
         }
@@ -125,7 +131,10 @@ def detection(root: Path) -> None:
         for measure, scores in results.items():
             runs.setdefault((name, measure), []).append(scores)
 
-    columns = [*(each for who in MODELS for each in (who, f"{who}'s probability")), *Detectors.NAMES]
+    columns = [
+        *(each for who in MODELS for each in (who, f"{who}'s probability")),
+        *Detectors.NAMES,
+    ]
     print_table(
         "AUROC for a model's own mistakes",
         ["Data", *columns],
@@ -133,13 +142,25 @@ def detection(root: Path) -> None:
     )
     columns = [*MODELS, *Detectors.NAMES]
     rows = {
-        name: [row_of(measure, each, columns, digits) for (n, measure), each in runs.items() if n == name]
+        name: [
+            row_of(measure, each, columns, digits)
+            for (n, measure), each in runs.items()
+            if n == name
+        ]
         for name, digits in (("mnist4k", 1), ("clinc150", 3))
     }
-    print_table("Accepted (%) by a model of mnist4k at max_error=0.01", ["Images", *columns], rows["mnist4k"])
-    left_out = on_each_core(without_two_digits, [(root, who, first) for who in racers for first in range(5)])
+    print_table(
+        "Accepted (%) by a model of mnist4k at max_error=0.01",
+        ["Images", *columns],
+        rows["mnist4k"],
+    )
+    left_out = on_each_core(
+        without_two_digits, [(root, who, first) for who in racers for first in range(5)]
+    )
     last = row_of("Two digits left out of mnist4k, five pairs", list(left_out.values()), columns, 3)
-    print_table("AUROC for inputs of no known class", ["Strangers", *columns], [*rows["clinc150"], last])
+    print_table(
+        "AUROC for inputs of no known class", ["Strangers", *columns], [*rows["clinc150"], last]
+    )
 
 
 def case(root: Path, name: str, seed: int) -> Split:
@@ -148,15 +169,20 @@ def case(root: Path, name: str, seed: int) -> Split:
         return load_table("adult", root, seed, size=2400)
     if name == "wide":
         y = np.arange(5300) % 3
-        x = np.random.default_rng(seed).normal(size=(len(y), 500)) + 0.2 * (np.arange(500) % 3 == y[:, None])
+        x = np.random.default_rng(seed).normal(size=(len(y), 500)) + 0.2 * (
+            np.arange(500) % 3 == y[:, None]
+        )
         return Split(x[:300], y[:300], x[300:], y[300:])
     size, copies = {"blobs": (2000, 1), "tripled": (300, 3)}[name]
     x, y = blobs(size + 20_000, 2, seed)
     return Split(np.tile(x[:size], (copies, 1)), np.tile(y[:size], copies), x[size:], y[size:])
 
 
-def accepted(root: Path, name: str, who: str, seed: int, wishes: tuple[tuple[float, ...], ...]) -> np.ndarray:
-    """By wish: the shares of fresh rows accepted, and accepted but wrong; and 1 if it gave a threshold."""
+def accepted(
+    root: Path, name: str, who: str, seed: int, wishes: tuple[tuple[float, ...], ...]
+) -> np.ndarray:
+    """By wish: the shares of fresh rows accepted, and accepted but wrong; and 1 if it gave a
+    threshold."""
     data, shares = case(root, name, seed), np.zeros((len(wishes), 3))
     with warnings.catch_warnings(action="ignore"):
         model = fitted(who, data, seed)
@@ -169,19 +195,28 @@ def accepted(root: Path, name: str, who: str, seed: int, wishes: tuple[tuple[flo
 
 
 def estimates(root: Path) -> None:
+    # More where rows are few.
     cases = {
         "blobs": range(6),
         "tripled": range(24),
         "wide": range(12),
         "adult": range(6),
-    }  # More where rows are few.
+    }
     rates = (0.02,), (0.03,), (0.05,)
     results = on_each_core(
-        accepted, [(root, name, who, seed, rates) for name in cases for who in MODELS for seed in cases[name]]
+        accepted,
+        [
+            (root, name, who, seed, rates)
+            for name in cases
+            for who in MODELS
+            for seed in cases[name]
+        ],
     )
     rows = []
     for name, seeds in cases.items():
-        by_model = [np.mean([results[root, name, who, seed, rates] for seed in seeds], 0) for who in MODELS]
+        by_model = [
+            np.mean([results[root, name, who, seed, rates] for seed in seeds], 0) for who in MODELS
+        ]
         for (rate,), *shares in zip(rates, *by_model, strict=True):
             cells = (
                 (f"{100 * sure:.1f}", f"{100 * wrong / sure:.2f}" if sure else "-")

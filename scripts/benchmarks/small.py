@@ -1,4 +1,5 @@
-"""The small model of `max_parameters`, beside its teacher, and beside an MLP and LightGBM of its size."""
+"""The small model of `max_parameters`, beside its teacher, and beside an MLP and LightGBM of its
+size."""
 
 import itertools
 import tempfile
@@ -70,7 +71,14 @@ def errors(root: Path) -> None:
             default, small, before, after = own.loc[names].mean()
             ratio, worst = np.exp(np.log(ratios[names]).mean()), ratios[names].idxmax()
             rows.append(
-                [title, who, f"{default:.2f}", f"{small:.2f}", f"{ratio:.2f}", f"{after / before:.1f}"]
+                [
+                    title,
+                    who,
+                    f"{default:.2f}",
+                    f"{small:.2f}",
+                    f"{ratio:.2f}",
+                    f"{after / before:.1f}",
+                ]
             )
             if len(names) > 1:
                 rows.append(
@@ -86,13 +94,19 @@ def errors(root: Path) -> None:
 
 
 def stranger_aurocs(root: Path, name: str, budget: int | None) -> dict[str, float]:
-    """A third of the classes are left out of training. Junk has each column shuffled, or is no digit."""
-    whole, rng = load_table(name, root, 0) if name in TABLES else load(name, root), np.random.default_rng(0)
+    """A third of the classes are left out of training. Junk has each column shuffled, or is no
+    digit."""
+    whole, rng = (
+        load_table(name, root, 0) if name in TABLES else load(name, root),
+        np.random.default_rng(0),
+    )
     unknown = np.unique(whole.y)[1::3]
     kept, known = ~np.isin(whole.y, unknown), ~np.isin(whole.test_y, unknown)
     model, _ = fitted("Soft-MMP", Split(whole.x[kept], whole.y[kept], None, None), 0, budget)
     ordinary = whole.test_x[known]
-    shuffled = pd.DataFrame(ordinary).apply(lambda column: column.iloc[rng.permutation(len(column))].array)
+    shuffled = pd.DataFrame(ordinary).apply(
+        lambda column: column.iloc[rng.permutation(len(column))].array
+    )
     junk = np.vstack(list(junk_features(root).values())) if whole.has_images else shuffled
     usual = model.confidence(ordinary)
     return {
@@ -103,7 +117,9 @@ def stranger_aurocs(root: Path, name: str, budget: int | None) -> dict[str, floa
 
 def strangers(root: Path) -> None:
     budgets = dict(LARGER)
-    budgets |= dict.fromkeys(["pendigits", "optdigits", "satimage", "soybean", "vehicle"], TABLE_BUDGET)
+    budgets |= dict.fromkeys(
+        ["pendigits", "optdigits", "satimage", "soybean", "vehicle"], TABLE_BUDGET
+    )
     results = on_each_core(
         stranger_aurocs, [(root, n, b) for n, most in budgets.items() for b in (None, most)]
     )
@@ -111,11 +127,17 @@ def strangers(root: Path) -> None:
         [
             name,
             f"{most:,}",
-            *(f"{results[root, name, b][kind]:.3f}" for kind in ("classes", "junk") for b in (None, most)),
+            *(
+                f"{results[root, name, b][kind]:.3f}"
+                for kind in ("classes", "junk")
+                for b in (None, most)
+            ),
         ]
         for name, most in budgets.items()
     ]
-    header = (f"{kind}: {who}" for kind in ("Unknown classes", "Junk") for who in ("default", "student"))
+    header = (
+        f"{kind}: {who}" for kind in ("Unknown classes", "Junk") for who in ("default", "student")
+    )
     print_table("AUROC of the confidence", ["Data", "Parameters", *header], rows)
 
 
@@ -123,12 +145,18 @@ def graph_row(root: Path, name: str, budget: int | None) -> list[str]:
     data = load_table(name, root, 0)
     model, _ = fitted("Soft-MMP", data, 0, budget)
     with tempfile.TemporaryDirectory() as folder:
-        report, options = model.export(file := Path(folder, "model.onnx")), onnxruntime.SessionOptions()
+        report, options = (
+            model.export(file := Path(folder, "model.onnx")),
+            onnxruntime.SessionOptions(),
+        )
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(file, options)
     x = model.encoder_.parse(data.x).astype(report.input_type)
     booster = LGBMClassifier(n_jobs=1, verbose=-1).fit(x, data.y).booster_
-    works = lambda: session.run(None, {"input": x[:1]}), lambda: booster.predict(x[:1], num_threads=1)
+    works = (
+        lambda: session.run(None, {"input": x[:1]}),
+        lambda: booster.predict(x[:1], num_threads=1),
+    )
     times = (1e4 * min(timeit.repeat(work, number=100, repeat=20)) for work in works)
     return [
         name,
@@ -139,12 +167,19 @@ def graph_row(root: Path, name: str, budget: int | None) -> list[str]:
 
 
 def graphs(root: Path) -> None:
-    rows = [graph_row(root, n, b) for n in ("vehicle", "credit.g", "soybean") for b in (None, TABLE_BUDGET)]
-    print_table("One row", ["Table", "Parameters", "Graph (kB)", "onnxruntime (µs)", "LightGBM (µs)"], rows)
+    rows = [
+        graph_row(root, n, b)
+        for n in ("vehicle", "credit.g", "soybean")
+        for b in (None, TABLE_BUDGET)
+    ]
+    print_table(
+        "One row", ["Table", "Parameters", "Graph (kB)", "onnxruntime (µs)", "LightGBM (µs)"], rows
+    )
 
 
 def untaught(data: Split, size: int) -> Any:
-    """The paper's mixtures behind PCA, trained on the real rows. Only the map and the mixtures count."""
+    """The paper's mixtures behind PCA, trained on the real rows. Only the map and the mixtures
+    count."""
     classes, columns, models = len(np.unique(data.y)), data.x.shape[1], []
     for features in {min(columns, count) for count in (2, 4, 8, 16, 32)}:
         room = size - (features + 3) * (columns + 1) - classes * (features * (features + 1) + 2)
@@ -163,7 +198,9 @@ def mlp(data: Split, size: int) -> Any:
     columns, classes, models = data.x.shape[1], len(np.unique(data.y)), []
     for depth in 1, 2:
         widths = [
-            w for w in range(1, 3000) if w * (columns + classes + 1 + (depth - 1) * (w + 1)) + classes <= size
+            w
+            for w in range(1, 3000)
+            if w * (columns + classes + 1 + (depth - 1) * (w + 1)) + classes <= size
         ]
         options = {
             "early_stopping": True,
@@ -171,15 +208,21 @@ def mlp(data: Split, size: int) -> Any:
             "learning_rate_init": 0.005,
             "random_state": 0,
         }
-        models += [MLPClassifier((width,) * depth, max_iter=300, **options) for width in widths[-1:]]
+        models += [
+            MLPClassifier((width,) * depth, max_iter=300, **options) for width in widths[-1:]
+        ]
     return max(
-        (model.fit(data.x, data.y) for model in models), key=lambda m: m.best_validation_score_, default=None
+        (model.fit(data.x, data.y) for model in models),
+        key=lambda m: m.best_validation_score_,
+        default=None,
     )
 
 
 def lightgbm(data: Split, size: int) -> Any:
     """A split counts as two numbers and a leaf as one. Validation chooses the leaves of a tree."""
-    x, held_x, y, held_y = train_test_split(data.x, data.y, test_size=0.1, random_state=0, stratify=data.y)
+    x, held_x, y, held_y = train_test_split(
+        data.x, data.y, test_size=0.1, random_state=0, stratify=data.y
+    )
     models = []
     for leaves in 2, 4, 16:
         if rounds := min(100, size // (len(np.unique(y)) * (3 * leaves - 2))):
@@ -189,9 +232,13 @@ def lightgbm(data: Split, size: int) -> Any:
                 "max_bin": 31,
                 "colsample_bytree": min(1, 32 / x.shape[1]),
             }
-            model = LGBMClassifier(n_estimators=rounds, num_leaves=leaves, n_jobs=1, verbose=-1, **options)
+            model = LGBMClassifier(
+                n_estimators=rounds, num_leaves=leaves, n_jobs=1, verbose=-1, **options
+            )
             models.append(
-                model.fit(x, y, eval_set=[(held_x, held_y)], callbacks=[early_stopping(10, verbose=False)])
+                model.fit(
+                    x, y, eval_set=[(held_x, held_y)], callbacks=[early_stopping(10, verbose=False)]
+                )
             )
     return max(models, key=lambda model: model.score(held_x, held_y), default=None)
 
@@ -213,7 +260,9 @@ def point(root: Path, name: str, who: str, size: int | None) -> tuple[float, flo
                 ),
             )
             data = scaled(data, StandardScaler())[0] if who == "MLP" else data
-            return size, data.error(model) if (model := PEERS[who](data, size)) is not None else np.nan
+            return size, data.error(model) if (
+                model := PEERS[who](data, size)
+            ) is not None else np.nan
         try:
             model, _ = fitted(who, data, 0, size)
         except ValueError:
@@ -235,7 +284,10 @@ def curve(root: Path) -> None:
     for who, own in zip(racers, by_racer, strict=True):
         axes.plot(*own.T, "o-" if who in MODELS else ".--", label=who)
     axes.axhline(
-        default_error, color="grey", linestyle=":", label=f"Default Soft-MMP, of {default_size:,.0f}"
+        default_error,
+        color="grey",
+        linestyle=":",
+        label=f"Default Soft-MMP, of {default_size:,.0f}",
     )
     axes.set(
         title="Error against size, on letter",
@@ -272,16 +324,22 @@ COLUMN_KINDS = {
 
 
 def exported(kinds: tuple[str, str], map: str) -> float:
-    """The largest difference between the graph and the model, or infinity if the graph is refused."""
+    """The largest difference between the graph and the model, or infinity if the graph is
+    refused."""
     rng = np.random.default_rng(0)
-    y, settings = rng.integers(3, size=600), {"map": map} if map in MAPS else {"max_parameters": 3000}
+    y, settings = (
+        rng.integers(3, size=600),
+        {"map": map} if map in MAPS else {"max_parameters": 3000},
+    )
     table = pd.DataFrame({kind: COLUMN_KINDS[kind](rng, y) for kind in kinds})
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        model = SoftMMPClassifier(max_iter=0, validation_fraction=0.5, random_state=0, **settings).fit(
-            table, y
-        )
+        model = SoftMMPClassifier(
+            max_iter=0, validation_fraction=0.5, random_state=0, **settings
+        ).fit(table, y)
         try:
-            return model.export(Path(folder, "model.onnx"), max_error=0.5, max_miss=0.1).largest_difference
+            return model.export(
+                Path(folder, "model.onnx"), max_error=0.5, max_miss=0.1
+            ).largest_difference
         except ValueError as error:
             print(kinds, map, error)
             return np.inf

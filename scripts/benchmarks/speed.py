@@ -1,4 +1,5 @@
-"""Speed on the CPU, each figure beside its peer in the same run. evosax comes with the extra `bench`."""
+"""Speed on the CPU, each figure beside its peer in the same run. evosax comes with the extra
+`bench`."""
 
 import tempfile
 import time
@@ -45,7 +46,10 @@ def generation(root: Path) -> None:
     for covariance, peer_count in ("diagonal", 50), ("full", 5):
         options = REFERENCE["optimizer_options"] | {"covariance": covariance}
         rows.append(
-            [covariance, *_beside_peer(data.x, data.y, {"optimizer_options": options}, 50, peer_count)]
+            [
+                covariance,
+                *_beside_peer(data.x, data.y, {"optimizer_options": options}, 50, peer_count),
+            ]
         )
     title = f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads"
     print_table(title, ["Covariance", *PEER_COLUMNS], rows)
@@ -53,16 +57,25 @@ def generation(root: Path) -> None:
 
 def growth(root: Path) -> None:
     rows, options = [], REFERENCE["optimizer_options"] | {"covariance": "diagonal"}
-    for classes, components, samples in (10, 3, 4000), (100, 3, 4000), (10, 16, 4000), (10, 3, 40_000):
+    for classes, components, samples in (
+        (10, 3, 4000),
+        (100, 3, 4000),
+        (10, 16, 4000),
+        (10, 3, 40_000),
+    ):
         settings = {"optimizer_options": options, "n_components": components}
         times = _beside_peer(*clusters(samples, classes), settings, 10, 10)
         rows.append([classes, components, f"{samples:,}", *times])
     print_table(
-        "A diagonal generation on generated data", ["Classes", "Components", "Samples", *PEER_COLUMNS], rows
+        "A diagonal generation on generated data",
+        ["Classes", "Components", "Samples", *PEER_COLUMNS],
+        rows,
     )
 
 
-def _beside_peer(x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int) -> list[str]:
+def _beside_peer(
+    x: Any, y: Any, settings: dict[str, Any], count: int, peer_count: int
+) -> list[str]:
     """Medians of five runs, each of `count` generations."""
     from scripts.helpers import peer_evosax
 
@@ -90,8 +103,12 @@ def compiled(root: Path) -> None:
         started = time.perf_counter()
         torch.testing.assert_close(fused().x, usual().x, rtol=0, atol=1e-3)
         waited = time.perf_counter() - started
-        before, after = (ms / 20 for ms in side_by_side({"usual": usual, "fused": fused}, 25).values())
-        rows.append([optimizer, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}×", f"{waited:.0f}"])
+        before, after = (
+            ms / 20 for ms in side_by_side({"usual": usual, "fused": fused}, 25).values()
+        )
+        rows.append(
+            [optimizer, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}×", f"{waited:.0f}"]
+        )
     print_table(
         "A step on a small table",
         ["Optimizer", "Default (ms)", "Compiled (ms)", "Speed", "Compiling (s)"],
@@ -119,7 +136,9 @@ def fits(root: Path) -> None:
         seconds, error = np.mean([timed_fit(data, seed) for seed in (0, 1)], axis=0)
         rows.append([name, f"{seconds:.1f}", f"{error:.2f}"])
     torch.set_num_threads(threads)
-    print_table("Default fits on one core, mean of two seeds", ["Data", "Seconds", "Error (%)"], rows)
+    print_table(
+        "Default fits on one core, mean of two seeds", ["Data", "Seconds", "Error (%)"], rows
+    )
 
 
 def reading(root: Path) -> None:
@@ -153,14 +172,19 @@ def reasons(root: Path) -> None:
         }
         labels, explained = (1000 * ms / len(x) for ms in side_by_side(works, 9).values())
         rows.append([name, f"{labels:.1f}", f"{explained:.1f}", f"{explained / labels:.2f}"])
-    print_table("A sample, from its raw form", ["Data", "`predict` (µs)", "`explain` (µs)", "Ratio"], rows)
+    print_table(
+        "A sample, from its raw form", ["Data", "`predict` (µs)", "`explain` (µs)", "Ratio"], rows
+    )
 
 
 def one_row(root: Path) -> None:
     table = pd.read_csv(root / "tables" / "penguins.csv")
     model = SoftMMPClassifier(random_state=0).fit(table.iloc[:, 1:], table.iloc[:, 0])
     row = table.iloc[:1, 1:]
-    print(f"`assess` of one penguin in a DataFrame: {milliseconds(lambda: model.assess(row), 300):.1f} ms")
+    print(
+        "`assess` of one penguin in a DataFrame: "
+        f"{milliseconds(lambda: model.assess(row), 300):.1f} ms"
+    )
 
 
 def features(root: Path) -> None:
@@ -181,7 +205,12 @@ def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:
         fit_mixtures(z, start, floor=0.1, full=False, iterations=iterations)
 
     def theirs() -> None:
-        settings = {"max_iter": iterations, "tol": 0, "reg_covar": 0.1, "init_params": "random_from_data"}
+        settings = {
+            "max_iter": iterations,
+            "tol": 0,
+            "reg_covar": 0.1,
+            "init_params": "random_from_data",
+        }
         for own in by_class.numpy():
             GaussianMixture(components, covariance_type="diag", **settings).fit(own)
 
@@ -198,7 +227,9 @@ def em_row(samples: int, components: int, iterations: int = 20) -> list[str]:
 
 def em(root: Path) -> None:
     header = ["Samples", "Components", "Batched (ms)", "GaussianMixture (ms)", "Speed"]
-    print_table("20 EM iterations, 10 classes, 100 features", header, [em_row(4000, 3), em_row(60_000, 8)])
+    print_table(
+        "20 EM iterations, 10 classes, 100 features", header, [em_row(4000, 3), em_row(60_000, 8)]
+    )
 
 
 def minimize_row(size: int, generations: int) -> list[str]:
@@ -219,11 +250,16 @@ def minimize_row(size: int, generations: int) -> list[str]:
 
 def optimizer(root: Path) -> None:
     header = ["Parameters", "minimize (ms)", "pycma (ms)", "Speed"]
-    rows = [minimize_row(100, 220), minimize_row(1000, 83)]  # Whole intervals between decompositions.
+    # Whole intervals between decompositions.
+    rows = [
+        minimize_row(100, 220),
+        minimize_row(1000, 83),
+    ]
     print_table("A generation of 10 problems, full covariance, float64", header, rows)
 
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, [generation, growth, compiled, fits, reading, reasons, one_row, features, em, optimizer]
+        __doc__,
+        [generation, growth, compiled, fits, reading, reasons, one_row, features, em, optimizer],
     )

@@ -1,4 +1,5 @@
-"""Training on generated Parquet shards of 50 columns: memory against rows, and two ranks beside one."""
+"""Training on generated Parquet shards of 50 columns: memory against rows, and two ranks beside
+one."""
 
 import json
 import os
@@ -18,7 +19,8 @@ SHARD_ROWS = 250_000
 
 
 def write_shards(folder: Path, rows: int) -> None:
-    """Three classes, decided by products and waves of six columns and some noise. Each file is sorted."""
+    """Three classes, decided by products and waves of six columns and some noise. Each file is
+    sorted."""
     folder.mkdir()
     for shard in range(rows // SHARD_ROWS):
         rng = np.random.default_rng(shard)
@@ -31,7 +33,9 @@ def write_shards(folder: Path, rows: int) -> None:
             .add_prefix("c")
             .assign(label=(4 * logits + rng.gumbel(size=logits.shape)).argmax(1))
         )
-        table.sort_values("label").to_parquet(folder / f"{shard}.parquet", index=False, row_group_size=50_000)
+        table.sort_values("label").to_parquet(
+            folder / f"{shard}.parquet", index=False, row_group_size=50_000
+        )
 
 
 def train(shards: Path, ranks: int, threads: int, *overrides: str) -> dict[str, float]:
@@ -54,7 +58,10 @@ def train(shards: Path, ranks: int, threads: int, *overrides: str) -> dict[str, 
         f"data.root={shards.parent}",
         *overrides,
     ]
-    started, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    started, quiet = (
+        time.perf_counter(),
+        {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL},
+    )
     process = subprocess.Popen(
         [sys.executable, *launcher * (ranks > 1), *command],
         env=os.environ | {"OMP_NUM_THREADS": str(threads)},
@@ -90,7 +97,9 @@ def memory(root: Path) -> None:
             ]
         )
     print_table(
-        "A default run", ["Rows", "Seconds", "Of those, the map", "Peak (GB)", "Test error (%)"], rows
+        "A default run",
+        ["Rows", "Seconds", "Of those, the map", "Peak (GB)", "Test error (%)"],
+        rows,
     )
 
 
@@ -105,7 +114,11 @@ def ranks(root: Path) -> None:
         [n, f"{r['map']:.0f}", f"{runs[1]['map'] / r['map']:.2f}×", f"{r['error']:.1f}"]
         for n, r in runs.items()
     ]
-    print_table("10,000,000 rows, a thread a rank", ["Ranks", "The map (s)", "Speed", "Test error (%)"], rows)
+    print_table(
+        "10,000,000 rows, a thread a rank",
+        ["Ranks", "The map (s)", "Speed", "Test error (%)"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

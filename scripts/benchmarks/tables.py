@@ -1,4 +1,5 @@
-"""Both models, untuned, on raw tables, beside a tuned RBF SVC, LightGBM, CatBoost and a random forest."""
+"""Both models, untuned, on raw tables, beside a tuned RBF SVC, LightGBM, CatBoost and a random
+forest."""
 
 import time
 from pathlib import Path
@@ -27,10 +28,12 @@ from scripts.helpers.peers import encoded, scaled, searched, tuned_svc
 SEEDS = 0, 1, 2
 PEERS = {
     "SVC": tuned_svc,
-    "LightGBM": lambda data: LGBMClassifier(random_state=0, n_jobs=1, verbose=-1).fit(data.x, data.y),
-    "CatBoost": lambda data: CatBoostClassifier(thread_count=1, verbose=0, allow_writing_files=False).fit(
+    "LightGBM": lambda data: LGBMClassifier(random_state=0, n_jobs=1, verbose=-1).fit(
         data.x, data.y
     ),
+    "CatBoost": lambda data: CatBoostClassifier(
+        thread_count=1, verbose=0, allow_writing_files=False
+    ).fit(data.x, data.y),
     "Forest": lambda data: RandomForestClassifier(300, random_state=0).fit(data.x, data.y),
 }
 NOISES = {
@@ -83,7 +86,8 @@ def tables(root: Path) -> None:
 def large_tables(root: Path) -> None:
     racers = [*MODELS, "LightGBM", "CatBoost"]
     results = on_each_core(
-        error_and_seconds, [(root, n, who, s) for n in LARGE_TABLES for who in racers for s in SEEDS[:2]]
+        error_and_seconds,
+        [(root, n, who, s) for n in LARGE_TABLES for who in racers for s in SEEDS[:2]],
     )
     means = np.reshape(list(results.values()), (len(LARGE_TABLES), len(racers), -1, 2)).mean(2)
     for place, title in enumerate(["Test error (%)", "CPU seconds"]):
@@ -96,7 +100,9 @@ def large_tables(root: Path) -> None:
 
 def wide_errors(seed: int) -> list[float]:
     y = np.arange(2200) % 2
-    x = np.random.default_rng(seed).normal(size=(len(y), 5000)) + 2 * y[:, None] * (np.arange(5000) < 5)
+    x = np.random.default_rng(seed).normal(size=(len(y), 5000)) + 2 * y[:, None] * (
+        np.arange(5000) < 5
+    )
     data, lasso = (
         Split(x[:200], y[:200], x[200:], y[200:]),
         LogisticRegression(l1_ratio=1, solver="liblinear"),
@@ -116,7 +122,8 @@ def diluted_errors(noise: str, columns: int, seed: int) -> list[float]:
     x = np.hstack([x, NOISES[noise](rng, (len(x), columns))])
     data = Split(x[:1000], y[:1000], x[1000:], y[1000:])
     ours = [
-        data.error(model(random_state=seed, device="cpu").fit(data.x, data.y)) for model in MODELS.values()
+        data.error(model(random_state=seed, device="cpu").fit(data.x, data.y))
+        for model in MODELS.values()
     ]
     standard, _ = scaled(data, StandardScaler())
     peer = searched(LogisticRegression(max_iter=300), {"C": np.logspace(-3, 1, 5)}, standard)

@@ -1,4 +1,5 @@
-"""Routing CLINC150's messages by intent, beside a linear SVM on the same text. It needs the extra `text`."""
+"""Routing CLINC150's messages by intent, beside a linear SVM on the same text. It needs the extra
+`text`."""
 
 import pickle
 import resource
@@ -29,12 +30,20 @@ def row(root: Path, text_model: str | None, who: str) -> list[str]:
         model = SoftMMPClassifier(features=encoder, random_state=0)
     else:
         n_grams = make_union(
-            TfidfVectorizer(ngram_range=(1, 2)), TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5))
+            TfidfVectorizer(ngram_range=(1, 2)),
+            TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5)),
         )
         model = make_pipeline(encoder if text_model else n_grams, LinearSVC())
     model.fit(train["text"], train["intent"])
-    seconds, error = time.process_time() - started, np.mean(model.predict(test["text"]) != test["intent"])
-    sure = model.confidence if who == "Soft-MMP" else lambda texts: model.decision_function(texts).max(1)
+    seconds, error = (
+        time.process_time() - started,
+        np.mean(model.predict(test["text"]) != test["intent"]),
+    )
+    sure = (
+        model.confidence
+        if who == "Soft-MMP"
+        else lambda texts: model.decision_function(texts).max(1)
+    )
     area = auroc(sure(test["text"]), sure(strangers["text"]))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model")
@@ -56,7 +65,9 @@ def intents(root: Path) -> None:
 def many_texts(root: Path) -> None:
     """Each text is the first half of one message, and the second half of another of its intent."""
     train = pd.read_csv(root / "text" / "clinc150-train.csv").sort_values("intent")
-    firsts, seconds = (train.groupby("intent").sample(400, replace=True, random_state=s) for s in (0, 1))
+    firsts, seconds = (
+        train.groupby("intent").sample(400, replace=True, random_state=s) for s in (0, 1)
+    )
     pairs = zip(firsts["text"].str.split(), seconds["text"].str.split(), strict=True)
     texts = [" ".join(a[: len(a) // 2 + 1] + b[len(b) // 2 :]) for a, b in pairs]
     took = timed(SoftMMPClassifier(random_state=0).fit, texts, firsts["intent"])

@@ -22,7 +22,17 @@ from softmmp_torch.readers.samples import Query
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}
-TUNED_ON = "car", "cmc", "credit.g", "diabetes", "hypothyroid", "ionosphere", "sonar", "soybean", "vehicle"
+TUNED_ON = (
+    "car",
+    "cmc",
+    "credit.g",
+    "diabetes",
+    "hypothyroid",
+    "ionosphere",
+    "sonar",
+    "soybean",
+    "vehicle",
+)
 NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"
 TABLES = sorted(TUNED_ON + NEVER_TUNED_ON)
 LARGE_TABLES = {"adult": 26_000, "diamonds": 40_000}
@@ -57,14 +67,22 @@ class Split:
 
 @functools.cache
 def load(name: str, root: Path) -> Split:
-    """A named or a UCI set. "mnist4k-val" is mnist4k with further training images for its test set."""
+    """A named or a UCI set. "mnist4k-val" is mnist4k with further training images for its test
+    set."""
     if name == "clinc150":
-        train, test = (np.load(root / "embeddings" / f"clinc150-{part}.npz") for part in ("train", "test"))
-        return Split(train["x"].astype(np.float32), train["y"], test["x"].astype(np.float32), test["y"])
+        train, test = (
+            np.load(root / "embeddings" / f"clinc150-{part}.npz") for part in ("train", "test")
+        )
+        return Split(
+            train["x"].astype(np.float32), train["y"], test["x"].astype(np.float32), test["y"]
+        )
     if name == "cifar-grey":
         photos, grey = load_photos(root), np.array([0.299, 0.587, 0.114], dtype=np.float32)
         return Split(
-            photos.x @ grey, photos.y, GradientFeatures().transform(photos.test_x @ grey), photos.test_y
+            photos.x @ grey,
+            photos.y,
+            GradientFeatures().transform(photos.test_x @ grey),
+            photos.test_y,
         )
     if name == "mnist4k-usps":
         return replace(load("usps", root), x=load("mnist4k", root).x, y=load("mnist4k", root).y)
@@ -84,14 +102,21 @@ def load_photos(root: Path) -> Split:
     parts = []
     with zipfile.ZipFile(root / "photos" / "cifar10.zip") as archive:
         for part in "train", "test":
-            names = [name for name in archive.namelist() if part in name.split("/") and name.endswith(".jpg")]
-            parts.append(np.stack([Image.open(archive.open(name)).convert("RGB") for name in names]))
+            names = [
+                name
+                for name in archive.namelist()
+                if part in name.split("/") and name.endswith(".jpg")
+            ]
+            parts.append(
+                np.stack([Image.open(archive.open(name)).convert("RGB") for name in names])
+            )
             parts.append(np.unique([name.split("/")[-2] for name in names], return_inverse=True)[1])
     return Split(*parts)
 
 
 def load_table(name: str, root: Path, seed: int, size: int = 1500, share: float = 0.5) -> Split:
-    """A table as it comes, less classes of under six rows. `share` of it trains, `size` rows at most."""
+    """A table as it comes, less classes of under six rows. `share` of it trains, `size` rows at
+    most."""
     (file,) = (root / "tables").glob("adult-train.*" if name == "adult" else f"{name}.[ac]*")
     table = read_labelled([file], Query(label="cut" if name == "diamonds" else "-1"))
     table = replace(table, x=as_typed(table.x))
@@ -116,7 +141,8 @@ def as_typed(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def blobs(samples: int, separation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Three classes in ten standard normal columns. Each class is shifted along a column of its own."""
+    """Three classes in ten standard normal columns. Each class is shifted along a column of its
+    own."""
     x, y = np.random.default_rng(seed).normal(size=(samples, 10)), np.arange(samples) % 3
     x[np.arange(samples), y] += separation
     return x, y

@@ -1,4 +1,5 @@
-"""The fastest peer: evosax's CMA-ES, vmapped over the classes and jitted, with the fitness as one product."""
+"""The fastest peer: evosax's CMA-ES, vmapped over the classes and jitted, with the fitness as one
+product."""
 
 from collections.abc import Callable
 
@@ -13,19 +14,32 @@ from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 
 
 def generations_of(trainer: SoftMMPTrainer, full: bool, count: int) -> Callable[[], object]:
-    """`count` generations in one compiled loop, on the problem of `trainer`. That must have Eq. 6 alone."""
+    """`count` generations in one compiled loop, on the problem of `trainer`. That must have Eq. 6
+    alone."""
     space, (components, features) = trainer.space, trainer.space.shape
     z = ((trainer.x - space.frames.centres[:, None]) @ space.frames.axes[:, 0]).mT
     own = trainer.labels == torch.arange(len(z))[:, None]
     weights = torch.where(own, 1 / own.sum(1, keepdim=True), 1 / (~own).sum(1, keepdim=True))
-    parts = space.origin, space.units, space.pivot.flatten(), torch.cat([z * z, z], dim=1), own, weights
+    parts = (
+        space.origin,
+        space.units,
+        space.pivot.flatten(),
+        torch.cat([z * z, z], dim=1),
+        own,
+        weights,
+    )
     problems = tuple(jnp.asarray(part.numpy()) for part in parts)
 
     def fitness(x: jax.Array, problem: tuple[jax.Array, ...]) -> jax.Array:
         origin, units, pivot, lifted, own, weights = problem
         ends = np.cumsum([1, 1, 1, 1, components, components * features])
-        level, log_beta, high, low, logits, means, logs = jnp.split(origin + units * x, ends, axis=1)
-        means, variances = means.reshape(-1, features), jnp.exp(logs).reshape(-1, features) + space.floor
+        level, log_beta, high, low, logits, means, logs = jnp.split(
+            origin + units * x, ends, axis=1
+        )
+        means, variances = (
+            means.reshape(-1, features),
+            jnp.exp(logs).reshape(-1, features) + space.floor,
+        )
         spread = (jnp.log(2 * np.pi * variances) + means**2 / variances).sum(1)
         terms = jnp.concatenate([-0.5 / variances, means / variances], axis=1) @ lifted
         terms += (jax.nn.log_softmax(logits).ravel() - spread / 2)[:, None]
@@ -49,9 +63,9 @@ def generations_of(trainer: SoftMMPTrainer, full: bool, count: int) -> Callable[
             x, state = strategy.ask(key, state, settings)
             return strategy.tell(key, x, fitness(x, problem), state, settings)[0], None
 
-        return jax.lax.scan(generation, strategy.init(key, start, settings), jax.random.split(key, count))[
-            0
-        ].mean
+        return jax.lax.scan(
+            generation, strategy.init(key, start, settings), jax.random.split(key, count)
+        )[0].mean
 
     searches, keys = jax.jit(jax.vmap(search)), jax.random.split(jax.random.key(0), len(z))
     return lambda: searches(keys, problems).block_until_ready()

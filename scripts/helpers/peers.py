@@ -28,14 +28,20 @@ def encoded(table: Split) -> Split:
         (numbers, make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
     )
-    return Split(encoder.fit_transform(table.x), table.y, encoder.transform(table.test_x), table.test_y)
+    return Split(
+        encoder.fit_transform(table.x), table.y, encoder.transform(table.test_x), table.test_y
+    )
 
 
 def scaled(data: Split, scaler: Any, copies: int = 0) -> tuple[Split, np.ndarray]:
     """The columns or the e-grg features through `scaler`. Also the images' distorted copies."""
     versions = data.x[None]
     if data.has_images:
-        versions = GradientFeatures().expand(data.x, copies, torch.Generator(), torch.device("cpu")).numpy()
+        versions = (
+            GradientFeatures()
+            .expand(data.x, copies, torch.Generator(), torch.device("cpu"))
+            .numpy()
+        )
     transform = scaler.fit(versions[0]).transform
     versions = np.stack([transform(version) for version in versions])
     return Split(versions[0], data.y, transform(data.test_x), data.test_y), versions[1:]
@@ -47,7 +53,9 @@ def searched(model: Any, grid: dict[str, Any], data: Split, refit: bool = True) 
     return GridSearchCV(model, grid, cv=3, refit=refit).fit(data.x[rows], data.y[rows])
 
 
-def tuned_svc(data: Split, widths: tuple[float, ...] = (0.25, 1, 2), refit: bool = True) -> GridSearchCV:
+def tuned_svc(
+    data: Split, widths: tuple[float, ...] = (0.25, 1, 2), refit: bool = True
+) -> GridSearchCV:
     grid = {"C": [1, 10, 100], "gamma": np.array(widths) / data.x.var(0).sum()}
     return searched(SVC(cache_size=1000), grid, data, refit)
 

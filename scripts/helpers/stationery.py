@@ -53,10 +53,16 @@ def _print(kind: str, shape: tuple[int, ...], size: int, rng: np.random.Generato
             draw.line([place, 0, place, 2 * reach], 255, pen)
     if "underline" in kind:
         draw.line(
-            [reach - half, row := reach + 3 * size * rng.uniform(0.25, 0.45), reach + half, row], 255, pen
+            [reach - half, row := reach + 3 * size * rng.uniform(0.25, 0.45), reach + half, row],
+            255,
+            pen,
         )
     if "box" in kind:
-        draw.rectangle([reach - half, reach - half, reach + half, reach + half], outline=255, width=pen)
+        draw.rectangle(
+            [reach - half, reach - half, reach + half, reach + half], outline=255, width=pen
+        )
     top, left = (reach - 3 * side // 2 for side in shape)
-    turned = sheet.rotate(rng.uniform(-4, 4)).crop((left, top, left + 3 * shape[1], top + 3 * shape[0]))
+    turned = sheet.rotate(rng.uniform(-4, 4)).crop(
+        (left, top, left + 3 * shape[1], top + 3 * shape[0])
+    )
     return np.asarray(turned.reduce(3)) / 255

@@ -26,7 +26,8 @@ PAPER_LOSS: dict[str, Any] = {"rival_weight": 0, "beta_penalty": 0, "start_penal
 
 
 def side_by_side(works: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
-    """Median milliseconds after one warm-up. The works take turns, so a busy spell slows all alike."""
+    """Median milliseconds after one warm-up. The works take turns, so a busy spell slows all
+    alike."""
     times: dict[Any, list[float]] = {name: [] for name in works}
     for _ in range(1 + repeats):
         for name, work in works.items():

@@ -51,10 +51,13 @@ def paper_run(root: Path, weight: float | None, seed: int) -> list[float]:
 
 def paper(root: Path) -> None:
     weights = None, *LAMBDAS
-    results = on_each_core(paper_run, [(root, weight, seed) for weight in weights for seed in SEEDS])
+    results = on_each_core(
+        paper_run, [(root, weight, seed) for weight in weights for seed in SEEDS]
+    )
     runs = {weight: np.array([results[root, weight, seed] for seed in SEEDS]) for weight in weights}
     rows = [
-        ["one per class" if w is None else f"learned, λ = {w:g}", *map(spread, runs[w].T)] for w in weights
+        ["one per class" if w is None else f"learned, λ = {w:g}", *map(spread, runs[w].T)]
+        for w in weights
     ]
     print_table(
         f"The paper's setting, {len(SEEDS)} seeds",
@@ -62,7 +65,9 @@ def paper(root: Path) -> None:
         rows,
     )
 
-    means, deviations = np.array([(runs[w][:, 0].mean(), runs[w][:, 0].std(ddof=1)) for w in weights]).T
+    means, deviations = np.array(
+        [(runs[w][:, 0].mean(), runs[w][:, 0].std(ddof=1)) for w in weights]
+    ).T
     axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
     axes.axhspan(means[0] - deviations[0], means[0] + deviations[0], color="grey", alpha=0.2)
     axes.axhline(means[0], color="grey", label="one per class")
@@ -74,7 +79,12 @@ def paper(root: Path) -> None:
 
 def code_run(root: Path, name: str, code: str, small: bool, seed: int) -> float:
     data = load_features(name, root)
-    settings: dict[str, Any] = {"validation_fraction": 0, "check_every": 30, "map": "plain", "device": "cpu"}
+    settings: dict[str, Any] = {
+        "validation_fraction": 0,
+        "check_every": 30,
+        "map": "plain",
+        "device": "cpu",
+    }
     if small:
         settings |= {"n_bits": len(set(data.y)), "hidden": 5}
     scaling = "shared" if load(name, root).has_images else "columns"
@@ -87,7 +97,10 @@ def compare_codes(root: Path, small: bool, title: str) -> None:
     designs = "learned", "random", "class_means", "one_per_class"
     results = on_each_core(code_run, itertools.product([root], names, designs, [small], seeds))
     rows = [
-        [name, *(spread(results[root, name, code, small, seed] for seed in seeds) for code in designs)]
+        [
+            name,
+            *(spread(results[root, name, code, small, seed] for seed in seeds) for code in designs),
+        ]
         for name in names
     ]
     print_table(f"Test error (%), {title}, {len(seeds)} seeds", ["Data", *designs], rows)
@@ -123,7 +136,9 @@ def race_run(root: Path, seed: int) -> list[list[float]]:
         learning_rate_init=0.01,
         random_state=seed,
     )
-    theirs = (OutputCodeClassifier(network, code_size=3, random_state=seed, n_jobs=n) for n in (None, -1))
+    theirs = (
+        OutputCodeClassifier(network, code_size=3, random_state=seed, n_jobs=n) for n in (None, -1)
+    )
     results = []
     for model in ours, *theirs:
         started = time.perf_counter()
@@ -139,7 +154,9 @@ def race(root: Path) -> None:
     names = "ECOCClassifier", "OutputCodeClassifier(MLPClassifier)", "The same with n_jobs=-1"
     rows = [[name, *map(spread, runs[:, model].T)] for model, name in enumerate(names)]
     print_table(
-        "usps, 30 bits of 32 hidden units, 30 epochs, 3 seeds", ["Model", "Fit (s)", "Test error (%)"], rows
+        "usps, 30 bits of 32 hidden units, 30 epochs, 3 seeds",
+        ["Model", "Fit (s)", "Test error (%)"],
+        rows,
     )
 
 

@@ -1,4 +1,5 @@
-"""Table 3 and Figure 1 of Chen, Liu and Jia (2009), with statistics, and an ablation of our departures.
+"""Table 3 and Figure 1 of Chen, Liu and Jia (2009), with statistics, and an ablation of our
+departures.
 
 CENPARMI is not available, so mnist4k and usps stand in. To compare optimizers alone, all runs of
 the table start from three components a class, see no distorted copies and keep their last iterate.
@@ -71,13 +72,16 @@ DEPARTURES = {
 
 def run(root: Path, name: str, seed: int, *overrides: str) -> dict[str, Any]:
     data, curve = load(name, root), []
-    model = build_classifier(compose([*COMMON, f"max_iter={ITERATIONS}", f"seed={seed}", *overrides]))
+    model = build_classifier(
+        compose([*COMMON, f"max_iter={ITERATIONS}", f"seed={seed}", *overrides])
+    )
 
     def note(progress: Progress) -> None:
         curve.append([progress.iteration, time.process_time(), progress.scalars["objective/mean"]])
 
     model.set_params(check_every=10).fit(data.x, data.y, callback=note)
-    curve += curve[-1:] * (model.max_iter // 10 + 1 - len(curve))  # If the stop rule ended it early.
+    # If the stop rule ended it early.
+    curve += curve[-1:] * (model.max_iter // 10 + 1 - len(curve))
     scores, labels = (
         model.chain_.scores(torch.from_numpy(data.test_x)),
         torch.from_numpy(data.test_y.astype(int)),
@@ -105,7 +109,9 @@ def tune(root: Path) -> dict[tuple[str, str], tuple[str, ...]]:
         best = min(jobs, key=lambda job: results[job]["brier"])
         chosen[setting, optimizer] = best[3:]
         errors = (f"{100 * results[job]['mistakes'].mean():.2f}" for job in jobs)
-        rows.append([setting, optimizer, f"`{option}`", values[0], *errors, values[jobs.index(best)]])
+        rows.append(
+            [setting, optimizer, f"`{option}`", values[0], *errors, values[jobs.index(best)]]
+        )
     print_table(
         "Validation error (%) by step size. The best Brier score is chosen",
         [
@@ -130,21 +136,30 @@ def table_3(root: Path) -> None:
     panels = dict(zip(SETTINGS, figure.subplots(2, 2, sharey="row"), strict=True))
     rows = []
     for name, setting in itertools.product(("mnist4k", "usps"), SETTINGS):
-        optimizers = {optimizer: overrides for (s, optimizer), overrides in chosen.items() if s == setting}
+        optimizers = {
+            optimizer: overrides for (s, optimizer), overrides in chosen.items() if s == setting
+        }
         results = on_each_core(
-            run, [(root, name, seed, *overrides) for overrides in optimizers.values() for seed in SEEDS]
+            run,
+            [(root, name, seed, *overrides) for overrides in optimizers.values() for seed in SEEDS],
         )
         runs = {
             o: [results[root, name, seed, *overrides] for seed in SEEDS]
             for o, overrides in optimizers.items()
         }
-        mistakes = {o: np.array([r["mistakes"] for r in runs[o]]) for o in optimizers}  # [seeds, samples]
+        # [seeds, samples]
+        mistakes = {o: np.array([r["mistakes"] for r in runs[o]]) for o in optimizers}
         for optimizer in optimizers:
             curve = np.mean([r["curve"] for r in runs[optimizer]], axis=0)
             test = ttest_rel(mistakes[optimizer].mean(0), mistakes["hybrid"].mean(0))
             p = "-" if optimizer == "hybrid" else f"{test.pvalue:.2f}"
-            errors = (spread(r["train"] for r in runs[optimizer]), spread(100 * mistakes[optimizer].mean(1)))
-            rows.append([name, setting, optimizer, *errors, f"{curve[-1, 2]:.4f}", f"{curve[-1, 1]:.1f}", p])
+            errors = (
+                spread(r["train"] for r in runs[optimizer]),
+                spread(100 * mistakes[optimizer].mean(1)),
+            )
+            rows.append(
+                [name, setting, optimizer, *errors, f"{curve[-1, 2]:.4f}", f"{curve[-1, 1]:.1f}", p]
+            )
             if name == "mnist4k":
                 for column, (axes, unit) in enumerate(
                     zip(panels[setting], ("generations", "seconds"), strict=True)
@@ -181,13 +196,16 @@ def presets(root: Path) -> None:
     }
     seeds = {"paper_softmmp": range(3), "paper_softmmp_literal": range(1)}
     jobs = {
-        (label, name): [(root, f"experiment={name}", choice, f"seed={seed}") for seed in seeds[name]]
+        (label, name): [
+            (root, f"experiment={name}", choice, f"seed={seed}") for seed in seeds[name]
+        ]
         for label, choice in choices.items()
         for name in seeds
     }
     results = on_each_core(preset_error, itertools.chain(*jobs.values()))
     rows = [
-        [label, *(spread(map(results.__getitem__, jobs[label, name])) for name in seeds)] for label in choices
+        [label, *(spread(map(results.__getitem__, jobs[label, name])) for name in seeds)]
+        for label in choices
     ]
     print_table("Test error (%) on mnist4k", ["Optimizer", *seeds], rows)
 
@@ -202,7 +220,8 @@ def ablation(root: Path) -> None:
     rows = []
     for label, own in jobs.items():
         error, brier, seconds = np.mean(
-            [[r["mistakes"].mean(), r["brier"], r["curve"][-1, 1]] for r in map(results.get, own)], axis=0
+            [[r["mistakes"].mean(), r["brier"], r["curve"][-1, 1]] for r in map(results.get, own)],
+            axis=0,
         )
         rows.append([label, f"{100 * error:.2f}", f"{brier:.4f}", f"{seconds:.0f}"])
     print_table(

@@ -39,9 +39,11 @@ class Folds:
     held_out_by: Tensor
     """`[samples]`: the fold that holds a sample out, or -1."""
     x: Tensor = field(default_factory=Tensor)
-    """`[folds, augmentations, samples, features]`: the samples and their copies, through each map."""
+    """`[folds, augmentations, samples, features]`: the samples and their copies, through each
+    map."""
     gaps: Tensor | None = None
-    """`[folds, samples]`: in a series, the samples that a fold leaves out for being next to its own."""
+    """`[folds, samples]`: in a series, the samples that a fold leaves out for being next to its
+    own."""
 
     @cached_property
     def n_classes(self) -> int:
@@ -53,7 +55,8 @@ class Folds:
 
     @cached_property
     def weights(self) -> Tensor:
-        """`[folds, samples]`: the sample weights, with 0 where a fold does not train on a sample."""
+        """`[folds, samples]`: the sample weights, with 0 where a fold does not train on a
+        sample."""
         folds = torch.arange(self.n_folds, device=self.labels.device)
         trains = self.held_out_by != folds[:, None]
         return self.sample_weights * (trains if self.gaps is None else trains & ~self.gaps)
@@ -71,12 +74,15 @@ class Folds:
         return order[self.held_out_by[order] > 0]
 
     def out_of_fold(self, values: Tensor) -> Tensor:
-        """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw it."""
+        """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw
+        it."""
         return values[self.held_out_by[self.held_out], self.held_out]
 
     def validate(self, scores: Tensor) -> dict[str, float]:
-        """The error and the Brier score of the held-out samples' scores, named as in TensorBoard."""
-        labels, weights = self.labels[self.held_out], self.sample_weights[self.held_out]
+        """The error and the Brier score of the held-out samples' scores, named as in
+        TensorBoard."""
+        labels = self.labels[self.held_out]
+        weights = self.sample_weights[self.held_out]
         return {
             "error/val": error_rate(scores, labels, weights),
             "brier/val": brier_score(scores, labels, weights),
@@ -94,7 +100,9 @@ def assign_folds(
     most = min(MAX_FOLDS, int(1 / fraction)) if fraction else 0
     if series and most and units is not None:
         runs = series.runs(fraction, units.cpu().numpy())
-        runs = keep_every_class(np.where(runs <= most, runs, -1), labels.cpu().numpy(), units.cpu().numpy())
+        runs = keep_every_class(
+            np.where(runs <= most, runs, -1), labels.cpu().numpy(), units.cpu().numpy()
+        )
         parts = torch.from_numpy(runs).to(labels.device)
     else:
         parts = hold_out(labels, fraction, most, generator, units)
@@ -102,15 +110,25 @@ def assign_folds(
     rare = (sizes >= MIN_RARE_SAMPLES) & (sizes < RARE_SHARE * len(labels) / len(sizes))
     for count in range(1, int(parts.max())):
         held = (parts > 0) & (parts <= count)
-        samples, of_rare = int(held.sum()), labels[held].bincount(minlength=len(sizes))[rare]
-        independent = samples if units is None else samples**2 / int(units[held].bincount().square().sum())
-        if samples >= ENOUGH_HELD_OUT and min([independent, *of_rare.tolist()]) >= ENOUGH_INDEPENDENT:
+        samples = int(held.sum())
+        of_rare = labels[held].bincount(minlength=len(sizes))[rare]
+        independent = (
+            samples if units is None else samples**2 / int(units[held].bincount().square().sum())
+        )
+        if (
+            samples >= ENOUGH_HELD_OUT
+            and min([independent, *of_rare.tolist()]) >= ENOUGH_INDEPENDENT
+        ):
             return parts.where(held, -1)
     return parts
 
 
 def hold_out(
-    labels: Tensor, fraction: float, parts: int, generator: torch.Generator, units: Tensor | None = None
+    labels: Tensor,
+    fraction: float,
+    parts: int,
+    generator: torch.Generator,
+    units: Tensor | None = None,
 ) -> Tensor:
     """Each sample's part, from 1 to `parts`, or -1. A part has `fraction` of each class, at most ½.
 
@@ -126,7 +144,9 @@ def hold_out(
     order = order[labels.bincount()[labels[order]] > 1]  # A class of one sample has none to spare.
     # Round robin, class after class, over 1 / fraction places.
     place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
-    return torch.full_like(labels, -1).index_put_((order,), torch.where(place < parts, place + 1, -1))
+    return torch.full_like(labels, -1).index_put_(
+        (order,), torch.where(place < parts, place + 1, -1)
+    )
 
 
 def _assign_units(
@@ -134,14 +154,17 @@ def _assign_units(
 ) -> np.ndarray:
     """The largest units first, each to the place that most lacks its classes.
 
-    `StratifiedGroupKFold` does the like, but only for equal parts, and it may put a whole class in one.
+    `StratifiedGroupKFold` does the like, but only for equal parts, and it may put a whole class in
+    one.
     """
     shares = np.full(math.ceil(1 / fraction - 1e-9), fraction)
     shares[-1] = 1 - fraction * (len(shares) - 1)
-    sizes, totals = np.bincount(units), np.bincount(labels)
+    sizes = np.bincount(units)
+    totals = np.bincount(labels)
     members = np.split(labels[units.argsort(kind="stable")], sizes.cumsum()[:-1])
     order = torch.randperm(len(sizes), generator=generator).numpy()
-    dealt, places = np.zeros((len(shares), len(totals))), np.empty_like(sizes)
+    dealt = np.zeros((len(shares), len(totals)))
+    places = np.empty_like(sizes)
     filled = np.zeros(len(shares))
     for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
         classes = members[unit]
@@ -161,7 +184,9 @@ def keep_every_class(parts: np.ndarray, labels: np.ndarray, units: np.ndarray) -
     return np.where(parts > 0, np.searchsorted(np.unique(parts[parts > 0]), parts) + 1, -1)
 
 
-def find_gaps(held_out_by: Tensor, labels: Tensor, fraction: float, series: Series | None) -> Tensor | None:
+def find_gaps(
+    held_out_by: Tensor, labels: Tensor, fraction: float, series: Series | None
+) -> Tensor | None:
     """`Folds.gaps`. A class that a fold would lose to its gap stays in it."""
     if series is None or not series.neighbours_are_alike:
         return None
@@ -175,8 +200,10 @@ def find_gaps(held_out_by: Tensor, labels: Tensor, fraction: float, series: Seri
 
 
 def resample(weights: Tensor, count: int | None = None) -> Tensor:
-    """Indices in which each sample occurs in proportion to its weight. Equal weights give each once."""
-    count, ends = count or len(weights), weights.cpu().double().cumsum(0)
+    """Indices in which each sample occurs in proportion to its weight. Equal weights give each
+    once."""
+    count = count or len(weights)
+    ends = weights.cpu().double().cumsum(0)
     marks = (torch.arange(count).double() + 0.5) * (ends[-1] / count)
     return torch.searchsorted(ends, marks).to(weights.device)
 
@@ -187,7 +214,8 @@ def effective_size(weights: Tensor) -> int:
 
 
 def stratified_order(labels: Tensor) -> Tensor:
-    """An order in which any first part has the classes in proportion, and ten of even the rarest."""
+    """An order in which any first part has the classes in proportion, and ten of even the
+    rarest."""
     by_class = labels.argsort(stable=True)
     turn = ranks_in_class(labels)[by_class]
     later = (turn - MIN_SUBJECTS + 1).relu() / labels.bincount()[labels[by_class]]

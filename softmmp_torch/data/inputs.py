@@ -51,13 +51,15 @@ class TrainingData:
     duplicates: Tensor
     """A number that equal samples share."""
     units: Tensor
-    """A number shared by samples that stay on one side of every split: duplicates, and a group's."""
+    """A number shared by samples that stay on one side of every split: duplicates, and a
+    group's."""
     groups: Tensor | None
     """The user's own, as numbers."""
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
     left_out: Any = None
-    """`[samples, columns]`: each sample's features had the encoder not learned from it, if they differ."""
+    """`[samples, columns]`: each sample's features had the encoder not learned from it, if they
+    differ."""
     sources: list[str] | None = None
     """In a table, the user's column that each feature comes from."""
     roles: Tensor = field(default_factory=Tensor)
@@ -74,8 +76,11 @@ class TrainingData:
 
     @cached_property
     def subjects(self) -> Tensor:
-        """A number shared by the samples of one person or thing. No mean in a model is of a few of those."""
-        return self.duplicates if self.groups is None else self.groups.unique(return_inverse=True)[1]
+        """A number shared by the samples of one person or thing. No mean in a model is of a few of
+        those."""
+        return (
+            self.duplicates if self.groups is None else self.groups.unique(return_inverse=True)[1]
+        )
 
     def sketches(self) -> dict[str, Tensor]:
         """What a resumed fit must find unchanged, besides the features."""
@@ -120,7 +125,9 @@ def read_examples(
     data = replace(data, sources=encoder.sources(), roles=roles)
     data = replace(data, keys=encoder.row_keys(X)[data.rows.numpy()])
     if len(data.classes) < 2:
-        raise ValueError(f"The data has only one class ({data.classes[0]}); training needs at least two.")
+        raise ValueError(
+            f"The data has only one class ({data.classes[0]}); training needs at least two."
+        )
     if left_out is not None:
         data = replace(data, left_out=select(left_out, data.rows))
     _warn_of_unlabelled(data)
@@ -129,10 +136,14 @@ def read_examples(
     return with_series(data, encoder, X)
 
 
-def read_fresh(features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray) -> TrainingData:
+def read_fresh(
+    features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray
+) -> TrainingData:
     """Labelled samples for a fitted model, with its own classes and their numbers."""
     data = _training_data(features[None], read_labels(y), weights, groups)
-    numbers = data.labels.new_tensor([class_number(label, classes, "y") for label in data.classes.tolist()])
+    numbers = data.labels.new_tensor(
+        [class_number(label, classes, "y") for label in data.classes.tolist()]
+    )
     return replace(data, classes=classes, labels=numbers[data.labels])
 
 
@@ -146,19 +157,24 @@ def with_series(data: TrainingData, encoder: Encoder, X: Any) -> TrainingData:
 
 
 def _warn_of_unlabelled(data: TrainingData) -> None:
-    """Warn of the label -1, unless it is one of two, or the classes are grades on both sides of 0."""
-    sizes = dict(zip(map(value_key, data.classes.tolist()), data.labels.bincount().tolist(), strict=True))
+    """Warn of the label -1, unless it is one of two, or the classes are grades on both sides of
+    0."""
+    sizes = dict(
+        zip(map(value_key, data.classes.tolist()), data.labels.bincount().tolist(), strict=True)
+    )
     unlabelled = sizes.pop("-1", 0)
     are_signs = sizes.keys() == {"0", "1"} and unlabelled <= max(sizes.values())
     if unlabelled and len(sizes) > 1 and not are_signs and "-2" not in sizes:
         warn(
-            f"{unlabelled:,} samples have the label -1, which is learned as a class like any other. "
+            f"{unlabelled:,} samples have the label -1, "
+            "which is learned as a class like any other. "
             "If it marks unlabelled samples, leave those out."
         )
 
 
 def _warn_of_leaks(encoder: TableEncoder, X: Any, data: TrainingData) -> None:
-    """Each subject counts once, or any column that is constant for it would seem to tell its label."""
+    """Each subject counts once, or any column that is constant for it would seem to tell its
+    label."""
     labels = data.labels.cpu()
     firsts = is_first(pair_numbers(data.subjects.cpu(), labels)).nonzero()[:, 0]
     firsts = firsts[torch.randperm(len(firsts), generator=make_generator(0))]
@@ -175,16 +191,23 @@ def _warn_of_leaks(encoder: TableEncoder, X: Any, data: TrainingData) -> None:
 def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
     if features.shape[1] != len(y):
         raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
-    weights, groups = _read_weights(sample_weight, len(y)), number_groups(groups, len(y))
+    weights = _read_weights(sample_weight, len(y))
+    groups = number_groups(groups, len(y))
     if len(rows := np.flatnonzero(weights)) < len(y):
-        features, y, weights = select(features, torch.from_numpy(rows)), y[rows], weights[rows]
+        features = select(features, torch.from_numpy(rows))
+        y = y[rows]
+        weights = weights[rows]
         groups = None if groups is None else groups[rows]
     classes, labels = np.unique(y, return_inverse=True)
     is_sparse = isinstance(features, SparseFeatures)
-    duplicates = leaks.find_duplicates(features.fingerprints() if is_sparse else features[0].cpu().numpy())
+    duplicates = leaks.find_duplicates(
+        features.fingerprints() if is_sparse else features[0].cpu().numpy()
+    )
     relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
     arrays = labels, relative, duplicates, leaks.join_units(duplicates, groups), groups
-    tensors = (None if each is None else torch.from_numpy(each).to(features.device) for each in arrays)
+    tensors = (
+        None if each is None else torch.from_numpy(each).to(features.device) for each in arrays
+    )
     return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc, arg-type]
 
 
@@ -196,7 +219,9 @@ def read_labels(y: Any) -> np.ndarray:
         y = y.to_numpy()  # scikit-learn would turn nullable integers and booleans into floats.
     labels = column_or_1d(as_numpy(y), warn=True)
     if (missing := pd.isna(labels)).any():
-        raise ValueError(f"y has {missing.sum():,} gaps (NaN). Leave out the samples without a label.")
+        raise ValueError(
+            f"y has {missing.sum():,} gaps (NaN). Leave out the samples without a label."
+        )
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = pd.Series(labels).infer_objects().to_numpy()
     check_limit("classes (are these the labels?)", len(pd.unique(labels)), MAX_CLASSES)

@@ -12,7 +12,8 @@ from softmmp_torch.data.seen_rows import estimate_recurrence
 from softmmp_torch.features.tables.frames import number_groups
 
 MIN_ROWS, MIN_OTHERS = 20, 5
-"""A column cannot be seen to give the label away in fewer rows, or fewer outside the largest class."""
+"""A column cannot be seen to give the label away in fewer rows, or fewer outside the largest
+class."""
 MIN_TIED_SHARE = 0.5
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
@@ -26,7 +27,8 @@ def find_duplicates(rows: np.ndarray) -> np.ndarray:
     together would hide whole patterns from a fold, so they do not count.
     """
     if rows.dtype.kind == "f":
-        rows = np.where(np.isnan(rows), np.inf, rows + 0.0)  # One spelling for NaN, and one for zero.
+        # One spelling for NaN, and one for zero.
+        rows = np.where(np.isnan(rows), np.inf, rows + 0.0)
     numbers = pd.factorize(np.array([row.tobytes() for row in rows], dtype=object))[0]
     if 4 * numbers.max() < len(rows):
         by_chance = np.prod([_collisions(pd.factorize(column)[0]) for column in rows.T])
@@ -36,9 +38,11 @@ def find_duplicates(rows: np.ndarray) -> np.ndarray:
 
 
 def recur_by_chance(of_train: np.ndarray, of_test: np.ndarray, table: Any) -> bool:
-    """Whether chance explains the test rows that equal a training row. Equal rows share a number in `of_*`.
+    """Whether chance explains the test rows that equal a training row. Equal rows share a number in
+    `of_*`.
 
-    The training rows must repeat each other as often, and the `table` must have few enough values for that.
+    The training rows must repeat each other as often, and the `table` must have few enough values
+    for that.
     """
     found = np.isin(np.unique(of_test), of_train)
     if not found.any() or getattr(table, "ndim", None) != 2:
@@ -60,23 +64,28 @@ def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:
     if (numbers := number_groups(groups, len(duplicates))) is None:
         return duplicates
     size = 2 * len(numbers)
-    ends = np.stack([numbers, duplicates + len(numbers)]).astype(np.int32)  # As scipy 1.11 needs them.
+    # As scipy 1.11 needs them.
+    ends = np.stack([numbers, duplicates + len(numbers)]).astype(np.int32)
     links = coo_array((np.ones(len(numbers)), ends), shape=(size, size))
     units = pd.factorize(csgraph.connected_components(links, directed=False)[1][numbers])[0]
     if not units.any():
         raise ValueError(
-            "All the samples are in one group, or tied together by duplicates: none can be held out."
+            "All the samples are in one group, or tied together by duplicates: "
+            "none can be held out."
         )
     return units
 
 
 def share_of_near_duplicates(folds: Folds) -> float:
-    """Of the first fold's held-out samples: those with a training sample far nearer than chance allows."""
+    """Of the first fold's held-out samples: those with a training sample far nearer than chance
+    allows."""
     if folds.n_folds == 1:
         return 0.0
-    x, trained = folds.x[1, 0].double(), folds.weights[1] > 0
+    x = folds.x[1, 0].double()
+    trained = folds.weights[1] > 0
     asked = (folds.held_out_by == 1).nonzero()[:, 0]
-    firsts = np.unique(x[asked].cpu().numpy(), axis=0, return_index=True)[1]  # A common row counts once.
+    # A common row counts once.
+    firsts = np.unique(x[asked].cpu().numpy(), axis=0, return_index=True)[1]
     asked = asked[torch.from_numpy(np.sort(firsts)[:200]).to(asked.device)]
     if trained.sum() < 4 * N_NEIGHBOURS or len(asked) < N_NEIGHBOURS:
         return 0.0
@@ -90,10 +99,12 @@ def share_of_near_duplicates(folds: Folds) -> float:
 
 
 def leaking_columns(values: pd.DataFrame, labels: np.ndarray) -> list[str]:
-    """The columns that alone give the label away, from one number for each cell, with NaN for a gap."""
+    """The columns that alone give the label away, from one number for each cell, with NaN for a
+    gap."""
     if len(labels) < MIN_ROWS or values.shape[1] < 2:
         return []
-    shuffled = np.random.default_rng(0).permutation(len(labels))  # Ties must not keep a sorted file's order.
+    # Ties must not keep a sorted file's order.
+    shuffled = np.random.default_rng(0).permutation(len(labels))
     x = values.to_numpy()[shuffled]
     y = labels[shuffled]
     return values.columns[_predict_the_labels(x, y) | _are_filled_for_one_class(x, y)].tolist()
@@ -102,7 +113,8 @@ def leaking_columns(values: pd.DataFrame, labels: np.ndarray) -> list[str]:
 def _predict_the_labels(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Which columns predict 99.5% of the labels, and 95% of those outside the largest class.
 
-    In a measure's order the labels then come in one run each. Among codes, equal ones have one label.
+    In a measure's order the labels then come in one run each. Among codes, equal ones have one
+    label.
     """
     others = len(labels) - np.bincount(labels).max()
     allowed = min(len(labels) // 200, others // 20)
@@ -113,13 +125,16 @@ def _predict_the_labels(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
     in_runs = (changes.sum(0) - len(np.unique(labels)) + 1) / 2 <= allowed
     # The smaller classes need ties too, or a measure of whole numbers would pass for codes.
     is_other = labels[order][1:] != np.bincount(labels).argmax()
-    are_codes = (ties.mean(0) >= MIN_TIED_SHARE) & ((ties & is_other).sum(0) >= MIN_TIED_SHARE * others)
+    are_codes = (ties.mean(0) >= MIN_TIED_SHARE) & (
+        (ties & is_other).sum(0) >= MIN_TIED_SHARE * others
+    )
     by_codes = are_codes & ((changes & ties).sum(0) / 2 <= allowed)
     return (in_runs | by_codes) & (ordered[0] != ordered[-1]) & (others >= MIN_OTHERS)
 
 
 def _are_filled_for_one_class(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Which columns have a value in most rows of one class, and in hardly any other, beyond all chance."""
+    """Which columns have a value in most rows of one class, and in hardly any other, beyond all
+    chance."""
     filled = pd.DataFrame(~np.isnan(x)).groupby(labels).sum().to_numpy()
     sizes = np.unique(labels, return_counts=True)[1][filled.argmax(0)]
     own = filled.max(0)

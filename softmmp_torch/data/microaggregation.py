@@ -1,4 +1,5 @@
-"""Microaggregation: clusters of at least ten subjects, which stand in a model for its training rows.
+"""Microaggregation: clusters of at least ten subjects, which stand in a model for its training
+rows.
 
 A subject is whom the data is about: one of the user's groups, or else a row with its duplicates.
 A model may keep a cluster's mean, or points that are drawn around it, as in condensation.
@@ -16,8 +17,8 @@ MIN_SUBJECTS = 10
 """No mean in a model is of fewer subjects than this."""
 K_MEANS_STEPS = 3
 INDEPENDENT_SHARE = 0.1
-"""The share of a drawn point's variance that is independent in each column. Without it, the points would
-span exactly what their cluster's rows span, and in a wide table that gives the rows away."""
+"""The share of a drawn point's variance that is independent in each column. Without it, the points
+would span exactly what their cluster's rows span, and in a wide table that gives the rows away."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Clusters:
         return class_means(x, self.members, int(self.members.max()) + 1, self.shares)
 
     def draw(self, x: Tensor, clusters: Tensor, noise: np.random.Generator) -> Tensor:
-        """A point from the Gaussian of each of `clusters`. Whoever knows `noise` can solve for the rows."""
+        """A point from the Gaussian of each of `clusters`. Whoever knows `noise` can solve for the
+        rows."""
         means = self.means(x)
         residuals = x - means[self.members]
         deviations = self.means(residuals.square()).sqrt()
@@ -62,8 +64,8 @@ class Clusters:
 def microaggregate(x: Tensor, labels: Tensor, subjects: Tensor, size: int) -> Tensor:
     """Each row's cluster, by k-means within its class. The rows must come in a random order.
 
-    A class starts with a cluster for every `size` of its subjects. A cluster that ends with fewer than
-    `MIN_SUBJECTS` gives its rows to the others, so only a whole class can be that small.
+    A class starts with a cluster for every `size` of its subjects. A cluster that ends with fewer
+    than `MIN_SUBJECTS` gives its rows to the others, so only a whole class can be that small.
     """
     wanted = (count_subjects(labels, subjects) // size).clamp(min=1)
     seeds = (ranks_in_class(labels) < wanted[labels]).nonzero()[:, 0]
@@ -72,7 +74,9 @@ def microaggregate(x: Tensor, labels: Tensor, subjects: Tensor, size: int) -> Te
 
     def nearest(centres: Tensor, usable: Tensor) -> Tensor:
         nearness = matmul(x, 2 * centres.T).sub_(centres.square().sum(1))
-        return nearness.masked_fill_(labels[:, None] != classes.where(usable, -1), -torch.inf).argmax(1)
+        return nearness.masked_fill_(
+            labels[:, None] != classes.where(usable, -1), -torch.inf
+        ).argmax(1)
 
     members = nearest(centres, torch.ones_like(seeds, dtype=torch.bool))
     for _ in range(K_MEANS_STEPS):

@@ -1,7 +1,8 @@
-"""Noise addition for the classes that have too few rows to hide each other, and the secret that seeds it.
+"""Noise addition for the classes that have too few rows to hide each other, and the secret that
+seeds it.
 
-Every statistic of a class of one row is that row, and the other classes' statistics give it away too, since
-they are centred. So no link of the model sees such a row as it is.
+Every statistic of a class of one row is that row, and the other classes' statistics give it away
+too, since they are centred. So no link of the model sees such a row as it is.
 """
 
 import hashlib
@@ -43,8 +44,9 @@ log = logging.getLogger(__name__)
 def secret_seed(examples: TrainingData) -> int:
     """A seed that the data decides, and that no model file holds.
 
-    A file has its `random_state`, so noise from that could be drawn again and taken off. This seed is a
-    digest of which values exceed those of the row before, whatever the columns' units or precision.
+    A file has its `random_state`, so noise from that could be drawn again and taken off. This seed
+    is a digest of which values exceed those of the row before, whatever the columns' units or
+    precision.
     """
     _, samples, columns = examples.features.shape
     step = 1 + samples // part_size(columns)
@@ -56,18 +58,21 @@ def secret_seed(examples: TrainingData) -> int:
 def perturb_rare_classes(examples: TrainingData, secret: int) -> TrainingData:
     """The samples, with noise on the classes of fewer than `MIN_SUBJECTS` subjects.
 
-    A class of n subjects gets (1/n - 1/10) times the variance within classes. So a lone row moves as far as a
-    mean of ten lies from its rows, and more rows hide each other. Validation still gets the rows as they are.
+    A class of n subjects gets (1/n - 1/10) times the variance within classes. So a lone row moves
+    as far as a mean of ten lies from its rows, and more rows hide each other. Validation still gets
+    the rows as they are.
     """
     subjects = examples.subjects
-    if int(subjects.max()) + 1 < MIN_SUBJECTS:  # So few groups are sites or sources, and cannot be hidden.
+    # So few groups are sites or sources, and cannot be hidden.
+    if int(subjects.max()) + 1 < MIN_SUBJECTS:
         subjects = examples.duplicates
     sizes = count_subjects(examples.labels, subjects)
     is_rare = sizes < MIN_SUBJECTS
     if not is_rare.any() or _has_few_patterns(examples):
         return examples
     log.info(
-        "These classes have fewer than %d distinct rows or groups, so noise is added to hide those: %s.",
+        "These classes have fewer than %d distinct rows or groups, "
+        "so noise is added to hide those: %s.",
         MIN_SUBJECTS,
         listed(examples.classes[is_rare.cpu().numpy()].tolist()),
     )
@@ -92,16 +97,19 @@ def _add_noise(
 ) -> Tensor:
     """`x` with noise of these deviations, which is the same for all the rows of one owner.
 
-    Gaussian noise would ruin a category's 0 and 1, and a column's usual value. Such a cell is swapped
-    for that of one of the `others` instead, as often as gives the same variance.
+    Gaussian noise would ruin a category's 0 and 1, and a column's usual value. Such a cell is
+    swapped for that of one of the `others` instead, as often as gives the same variance.
     """
     shape = int(owners.max()) + 1, x.shape[2]
     draws = normal(noise, others, *shape)[owners]
     donors = torch.from_numpy(noise.integers(len(others), size=shape)).to(x.device)
     swapped_in = others.gather(0, donors)[owners]
     means = others.nanmean(0)
-    spreads = (others - means).abs().nan_to_num().amax(0)  # In their own units, squares could overflow.
-    squared_jumps = ((x - means) / spreads).square() + ((others - means) / spreads).square().nanmean(0)
+    # In their own units, squares could overflow.
+    spreads = (others - means).abs().nan_to_num().amax(0)
+    squared_jumps = ((x - means) / spreads).square() + (
+        (others - means) / spreads
+    ).square().nanmean(0)
     chances = (deviations / spreads).square() / squared_jumps
     swaps = (torch.special.ndtr(draws) < chances) & ~swapped_in.isnan()
 
@@ -114,7 +122,8 @@ def _add_noise(
 
 
 def _has_few_patterns(examples: TrainingData) -> bool:
-    """Whether the table is like one of counts: a few values in each column, in rows that many share."""
+    """Whether the table is like one of counts: a few values in each column, in rows that many
+    share."""
     firsts = is_first(examples.duplicates).nonzero()[:, 0]
     if ROWS_PER_PATTERN * len(firsts) > len(examples.labels):
         return False
@@ -123,8 +132,11 @@ def _has_few_patterns(examples: TrainingData) -> bool:
 
 
 def _deviations_within_classes(x: Tensor, labels: Tensor, subjects: Tensor) -> Tensor:
-    """Each column's standard deviation among the subjects of one class, with its outliers drawn in."""
-    ends = x.nanquantile(x.new_tensor([OUTLIER_SHARE, 1 - OUTLIER_SHARE]), dim=0, interpolation="nearest")
+    """Each column's standard deviation among the subjects of one class, with its outliers drawn
+    in."""
+    ends = x.nanquantile(
+        x.new_tensor([OUTLIER_SHARE, 1 - OUTLIER_SHARE]), dim=0, interpolation="nearest"
+    )
     sizes = ends.abs().amax(0)
     table = pd.DataFrame((x.clamp(*ends) / sizes).cpu().numpy())
     by_subject = table.groupby([labels.cpu().numpy(), subjects.cpu().numpy()]).mean()

@@ -1,7 +1,8 @@
-"""A Bloom filter of the training rows: too coarse to tell much of one row, but enough to tell a batch.
+"""A Bloom filter of the training rows: too coarse to tell much of one row, but enough to tell a
+batch.
 
-Half of all other rows pass it too. So a row that does not pass was never trained on, and a batch of which far
-more than half pass has training rows in it.
+Half of all other rows pass it too. So a row that does not pass was never trained on, and a batch of
+which far more than half pass has training rows in it.
 """
 
 import math
@@ -19,15 +20,17 @@ MAX_BYTES = 2**23
 FALSE_ALARMS = 0.001
 """The share of fresh batches that are taken to have training rows."""
 TYPICAL_BATCH = 5
-"""A fresh batch is taken to be about a fifth as large as the training data, as the held-out rows are."""
+"""A fresh batch is taken to be about a fifth as large as the training data, as the held-out rows
+are."""
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """What the filter says of a batch."""
+    """How many rows of a batch the Bloom filter takes for training rows."""
 
     share: float
-    """About this share of its distinct rows were trained on; 0 unless chance cannot explain them."""
+    """About this share of its distinct rows were trained on; 0 unless chance cannot explain
+    them."""
     suspects: np.ndarray
     """`[rows]`: the rows to leave out so that none is left that was trained on."""
 
@@ -37,23 +40,32 @@ class Overlap:
         claim = f"{who} was trained on about {self.share:.0%} of these {len(fresh):,} rows"
         if fresh.sum() < least:
             raise ValueError(f"{claim}, so they would flatter it. Give rows that it has not seen.")
-        warn(f"{claim}. It cannot tell just which, so only the {fresh.sum():,} that are surely new are used.")
+        warn(
+            f"{claim}. It cannot tell just which, "
+            f"so only the {fresh.sum():,} that are surely new are used."
+        )
         return fresh
 
 
 @dataclass(frozen=True)
 class SeenRows:
-    """Rows are known by their `Encoder.row_keys`."""
+    """A Bloom filter of the training rows, which it knows by their `Encoder.row_keys`."""
 
     bits: Tensor
     """The filter, packed into bytes. It has one hash function."""
     recurrence: Tensor
-    """The share of a fresh batch's distinct rows that equal a training row, as in a table of few values."""
+    """The share of a fresh batch's distinct rows that equal a training row, as in a table of few
+    values."""
 
     @classmethod
     def of(cls, keys: np.ndarray, streamed: Tensor | None = None) -> "SeenRows":
-        """The filter of these rows, and of those that a stream has already put into the bits `streamed`."""
-        bits = empty_filter(len(np.unique(keys))) if streamed is None else streamed.cpu().numpy().copy()
+        """The filter of these rows, and of those that a stream has already put into the bits
+        `streamed`."""
+        bits = (
+            empty_filter(len(np.unique(keys)))
+            if streamed is None
+            else streamed.cpu().numpy().copy()
+        )
         insert(bits, keys)
         return cls(torch.from_numpy(bits), torch.tensor(estimate_recurrence(keys)))
 
@@ -74,7 +86,8 @@ class SeenRows:
 
 
 def estimate_recurrence(keys: np.ndarray) -> float:
-    """The share of a fresh batch's distinct rows that would equal one of these, after Good and Turing.
+    """The share of a fresh batch's distinct rows that would equal one of these, after Good and
+    Turing.
 
     If every row comes thrice, those are copies, and fresh rows will still be new.
     """

@@ -1,7 +1,7 @@
 """Serial dependence: rows that come in order, as sensor readings, transactions and video frames do.
 
-A random split would test such a row on its own neighbours. So a series is cut into contiguous runs, and a
-fold does not train on the rows next to its run: blocked cross-validation with a gap.
+A random split would test such a row on its own neighbours. So a series is cut into contiguous runs,
+and a fold does not train on the rows next to its run: blocked cross-validation with a gap.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,16 @@ from softmmp_torch.features.tables.number import MAX_CODES
 from softmmp_torch.nn.tiling import part_size
 
 MIN_ROWS, MAX_ROWS, MAX_COLUMNS = 100, 20_000, 256
-"""Fewer distinct rows cannot show that neighbours are alike. A stretch of the most shows it well enough."""
+"""Fewer distinct rows cannot show that neighbours are alike. A stretch of the most shows it well
+enough."""
 ALIKE, VERY_ALIKE = 0.5, 0.25
-"""Neighbours' squared difference as a share of distant rows': in all the columns, or in any two measures."""
+"""Neighbours' squared difference as a share of distant rows': in all the columns, or in any two
+measures."""
 DISTANT_SHARE = 0.1
 """Distant rows are this share of their class apart."""
 SORTED_LAG = 8
-"""In a file that is sorted by a measure, other columns follow it slowly. So distant is only this far."""
+"""In a file that is sorted by a measure, other columns follow it slowly. So distant is only this
+far."""
 MIN_TIES = 16
 """A column can be seen to break the ties of earlier sort keys only where so many rows tie."""
 GAP = 0.25
@@ -36,7 +39,8 @@ class Series:
     """The order of rows that depend on their neighbours, or may."""
 
     times: np.ndarray
-    """`[rows]`, from 0 to 1: each row's place in the file, or in its class if the file is sorted by label."""
+    """`[rows]`, from 0 to 1: each row's place in the file, or in its class if the file is sorted by
+    label."""
     neighbours_are_alike: bool
     """If not, only a date column shows that the rows are in order."""
 
@@ -56,7 +60,8 @@ class Series:
         return self.times[firsts][places]
 
     def is_near(self, run: np.ndarray, fraction: float) -> np.ndarray:
-        """Which rows are in the run, given as a mask, or so near it that they would give it away."""
+        """Which rows are in the run, given as a mask, or so near it that they would give it
+        away."""
         start = np.median(self.times[run]) // fraction
         places = self.times / fraction - start
         return (places > -GAP) & (places < 1 + GAP)
@@ -65,11 +70,14 @@ class Series:
 def find_series(
     x: Any, labels: np.ndarray, in_date_order: bool, roles: Sequence[Role] | None = None
 ) -> Series | None:
-    """The series that the rows `[samples, columns]` are, or None if they are independent or merely sorted.
+    """The series that the rows `[samples, columns]` are, or None if they are independent or merely
+    sorted.
 
     The parts of a date do not count: in its order they are alike, however independent the rows.
     """
-    columns = np.flatnonzero(np.not_equal(roles, Role.AUXILIARY)) if roles else np.arange(x.shape[1])
+    columns = (
+        np.flatnonzero(np.not_equal(roles, Role.AUXILIARY)) if roles else np.arange(x.shape[1])
+    )
     columns = columns[:: 1 + len(columns) // MAX_COLUMNS]
     rows = min(MAX_ROWS, part_size(x.shape[1]))
     are_alike = len(columns) > 0 and _neighbours_are_alike(as_numpy(x[:rows, columns]), labels)
@@ -82,9 +90,11 @@ def find_series(
 
 
 def design_effect(values: np.ndarray) -> int:
-    """How many consecutive rows of `[rows, columns]` are worth one independent row, in the median column.
+    """How many consecutive rows of `[rows, columns]` are worth one independent row, in the median
+    column.
 
-    This is the method of batch means: it compares the variance of the batches' means with the rows'.
+    This is the method of batch means: it compares the variance of the batches' means with the
+    rows'.
     """
     length = len(values) // BATCHES
     varied = values[: length * BATCHES, (values != values[:1]).any(0)]
@@ -96,7 +106,8 @@ def design_effect(values: np.ndarray) -> int:
 
 
 def _neighbours_are_alike(x: np.ndarray, labels: np.ndarray) -> bool:
-    """Compare each row with the next of its class, and with a distant one, in all but the sort keys."""
+    """Compare each row with the next of its class, and with a distant one, in all but the sort
+    keys."""
     rows = np.flatnonzero(~pd.DataFrame(x).duplicated())
     if len(rows) < MIN_ROWS:
         return False
@@ -109,7 +120,9 @@ def _neighbours_are_alike(x: np.ndarray, labels: np.ndarray) -> bool:
     lags = (DISTANT_SHARE * np.bincount(labels)[labels]).astype(int).clip(min=SORTED_LAG)
     if (is_key & is_measure).any():
         lags = np.full_like(lags, SORTED_LAG)
-    firsts = np.flatnonzero(np.arange(len(rows)) + lags < np.searchsorted(labels, labels, side="right"))
+    firsts = np.flatnonzero(
+        np.arange(len(rows)) + lags < np.searchsorted(labels, labels, side="right")
+    )
     if len(firsts) < MIN_ROWS / 2:
         return False
     others = ranks[:, ~is_key]
@@ -120,15 +133,19 @@ def _neighbours_are_alike(x: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _sort_keys(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Which columns the rows of each class are sorted by: the first key, and those that break its ties.
+    """Which columns the rows of each class are sorted by: the first key, and those that break its
+    ties.
 
-    Among rows that tie, a key turns at most once: it rises or falls, or is the 0, 1, 0 of a category.
+    Among rows that tie, a key turns at most once: it rises or falls, or is the 0, 1, 0 of a
+    category.
     """
     steps = np.sign(np.diff(x, axis=0))
     tied = np.diff(labels) == 0
     is_key = np.zeros(x.shape[1], dtype=bool)
     while np.bincount(stretches := np.cumsum(~tied)).max() >= MIN_TIES:
-        found = [c for c in np.flatnonzero(~is_key) if _turns_at_most_once(steps[:, c] * tied, stretches)]
+        found = [
+            c for c in np.flatnonzero(~is_key) if _turns_at_most_once(steps[:, c] * tied, stretches)
+        ]
         if not found:
             break
         is_key[found] = True

@@ -65,16 +65,20 @@ class RunReader:
         unified = with_unified_labels(samples)
         return replace(unified, y=typed(np.asarray(unified.y)))
 
-    def find_test_rows(self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any) -> ndarray:
+    def find_test_rows(
+        self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any
+    ) -> ndarray:
         """Which training samples are test samples too: the same line of one file, or an equal row.
 
-        `duplicates` numbers the training samples and then the test's. `numbers` are the training samples.
+        `duplicates` numbers the training samples and then the test's. `numbers` are the training
+        samples.
         """
         of_train, of_test = np.split(duplicates, [len(train)])
         same_lines = pd.Index(train.names).isin(test.names)
         if recur_by_chance(of_train, of_test, numbers):
             return same_lines
-        # A row that is a large part of the test recurs anywhere, so both sides keep their share of it.
+        # A row that is a large part of the test recurs anywhere, so both sides keep their share of
+        # it.
         in_test = np.bincount(of_test, minlength=duplicates.max() + 1)
         is_stray = (in_test > 0) & (in_test <= max(1, COMMON_SHARE * len(test)))
         return same_lines | is_stray[of_train]
@@ -86,14 +90,21 @@ class RunReader:
         """The samples as a fit may see them."""
         return perturb_rare_classes(examples, secret)
 
-    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
+    def choose_test(
+        self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
+    ) -> ndarray:
         """Which samples are held out. No common row and no large group may be most of them."""
-        units, wanted = join_units(duplicates, groups), fraction * len(labels)
-        large, held = np.bincount(units)[units] > max(1, wanted / 2), np.zeros(len(labels), bool)
-        if groups is None:  # So common a row is no stray copy. It will recur, so both sides get their share.
+        units = join_units(duplicates, groups)
+        wanted = fraction * len(labels)
+        large = np.bincount(units)[units] > max(1, wanted / 2)
+        held = np.zeros(len(labels), bool)
+        # So common a row is no stray copy. It will recur, so both sides get their share.
+        if groups is None:
             units = np.where(large, len(labels) + np.arange(len(labels)), units)
         elif large.any() and (~large).sum() >= 2 * wanted:
-            held[~large] = hold_out_for_testing(labels[~large], units[~large], wanted / (~large).sum())
+            held[~large] = hold_out_for_testing(
+                labels[~large], units[~large], wanted / (~large).sum()
+            )
             return held
         return hold_out_for_testing(labels, units, fraction)
 
@@ -107,7 +118,9 @@ def end_of_series(series: Series, labels: ndarray, duplicates: ndarray, fraction
 def hold_out_for_testing(labels: ndarray, units: ndarray, fraction: float) -> ndarray:
     """A mask that is the same for every seed, so that runs can be compared."""
     numbers = torch.from_numpy(np.unique(units, return_inverse=True)[1])
-    parts = hold_out(torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), numbers)
+    parts = hold_out(
+        torch.from_numpy(labels), fraction, int(fraction > 0), seeded(0, "test"), numbers
+    )
     return parts.numpy() > 0
 
 
@@ -117,7 +130,8 @@ def check_classes(train: Samples, guessed: bool) -> ndarray:
     check_limit("classes (does --label name the right column?)", len(classes), MAX_CLASSES)
     if guessed and len(classes) > max(10, len(train) / 2):
         raise ValueError(
-            f"The column taken for the label has {len(classes)} values in {len(train)} rows, so it is "
+            f"The column taken for the label has {len(classes)} values in {len(train)} rows, "
+            "so it is "
             "probably a feature. Name the label with --label."
         )
     names = classes.astype(str).tolist()
@@ -127,7 +141,9 @@ def check_classes(train: Samples, guessed: bool) -> ndarray:
         spelled = ", ".join(map(ascii, alike[:10]))
         log.warning("These labels look alike, but count as different classes: %s", spelled)
     if marks := sorted(MISSING.intersection(names)):
-        log.warning("These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks))
+        log.warning(
+            "These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks)
+        )
     return labels
 
 

@@ -1,7 +1,8 @@
-"""A table that is too large for memory: a bounded sample of it, and all its rows for the network map.
+"""A table that is too large for memory: a bounded sample of it, and all its rows for the network
+map.
 
-The files may be in any order, even sorted by label. So each block of rows is encoded, shuffled and written to
-a scratch file, and a *part* takes one slice of every block.
+The files may be in any order, even sorted by label. So each block of rows is encoded, shuffled and
+written to a scratch file, and a *part* takes one slice of every block.
 """
 
 import logging
@@ -44,15 +45,19 @@ class Sample:
     samples: Samples
     """The sample. Its weights undo the favour shown to rare classes."""
     is_uniform: np.ndarray
-    """Which samples a uniform draw would have had too. The others were added for their rare class."""
+    """Which samples a uniform draw would have had too. The others were added for their rare
+    class."""
     rows: int
     """The count of all the table's labelled rows."""
 
 
 def draw_sample(shards: Shards, size: int) -> Sample:
-    """The rows whose position has the lowest hash, so the sample is the same with any number of ranks."""
+    """The rows whose position has the lowest hash, so the sample is the same with any number of
+    ranks."""
     size = max(1, min(size, MAX_SAMPLE_VALUES // shards.width))
-    held, counts, bars = list[Samples](), pd.Series(dtype=float), pd.Series(dtype=np.uint64)
+    held = list[Samples]()
+    counts = pd.Series(dtype=float)
+    bars = pd.Series(dtype=np.uint64)
     for file, block in shards.blocks(own_share=True):
         counts = counts.add(pd.Series(block.y).value_counts(), fill_value=0)
         check_limit("classes (does --label name the right column?)", len(counts), MAX_CLASSES)
@@ -62,7 +67,9 @@ def draw_sample(shards: Shards, size: int) -> Sample:
         if sum(map(len, held)) > 3 * size:
             kept, _, bars = _lowest(join(held), size, len(counts))
             held = [kept]
-    everyone = distributed.gather(([_lowest(join(held), size, len(counts))[0]] if held else [], counts))
+    everyone = distributed.gather(
+        ([_lowest(join(held), size, len(counts))[0]] if held else [], counts)
+    )
     counts = pd.concat([each for _, each in everyone]).groupby(level=0).sum().astype(int)
     candidates = join([part for parts, _ in everyone for part in parts])
     samples, is_uniform, _ = _lowest(candidates, size, len(counts))
@@ -74,11 +81,13 @@ def draw_sample(shards: Shards, size: int) -> Sample:
 
 
 def _lowest(samples: Samples, size: int, classes: int) -> tuple[Samples, np.ndarray, pd.Series]:
-    """The samples to keep, in the order of the files; which of them have the lowest hashes of all; and for
-    each class, the highest hash that could still be kept."""
+    """The samples to keep, in the order of the files; which of them have the lowest hashes of all;
+    and for each class, the highest hash that could still be kept."""
     samples = samples[np.argsort(samples.names)]
-    hashes, quota = pd.Series(pd.util.hash_array(samples.names)), max(1, min(RARE_ROWS, size // classes))
-    is_uniform, by_class = hashes.rank() <= size, hashes.groupby(samples.y)
+    hashes = pd.Series(pd.util.hash_array(samples.names))
+    quota = max(1, min(RARE_ROWS, size // classes))
+    is_uniform = hashes.rank() <= size
+    by_class = hashes.groupby(samples.y)
     kept = (is_uniform | (by_class.rank() <= quota)).to_numpy()
     bars = hashes[kept].groupby(np.asarray(samples.y)[kept]).max()[by_class.size() >= quota]
     bars = bars.clip(lower=hashes[is_uniform].max()) if len(samples) >= size else bars[:0]
@@ -87,7 +96,8 @@ def _lowest(samples: Samples, size: int, classes: int) -> tuple[Samples, np.ndar
 
 @dataclass
 class Stream:
-    """All the rows that a run's samples were drawn from. `fit` calls it, and the network map opens it."""
+    """All the rows that a run's samples were drawn from. `fit` calls it, and the network map opens
+    it."""
 
     shards: Shards
     rows: int
@@ -102,7 +112,9 @@ class Stream:
 
     def __call__(self, encoder: Encoder, sample: TrainingData, class_weights: Tensor) -> Self:
         assert isinstance(encoder, TableEncoder)
-        self.encoder, self.sample, self.class_weights = encoder, sample, class_weights.cpu()
+        self.encoder = encoder
+        self.sample = sample
+        self.class_weights = class_weights.cpu()
         return self
 
     @contextmanager
@@ -122,7 +134,9 @@ class Stream:
     def _encoded(self, held_out_by: Tensor, seen: np.ndarray) -> Iterator[tuple[Tensor, ...]]:
         """The features, the labels, the weights, and the fold that holds each row out, or -1."""
         find_sides = self._sides(held_out_by.cpu().numpy())
-        classes = pd.Series(range(len(self.sample.classes)), value_keys(self.sample.classes.astype(str)))
+        classes = pd.Series(
+            range(len(self.sample.classes)), value_keys(self.sample.classes.astype(str))
+        )
         shares = self.sample.weights.cpu() / self.sample.weights.sum().cpu()
         weights = self.class_weights / (self.class_weights[self.sample.labels.cpu()] @ shares)
         step = max(1, BLOCK_VALUES // self.encoder.width)
@@ -131,9 +145,13 @@ class Stream:
                 keys = self.encoder.row_keys(block.x)
             except BadCells as error:
                 row, fault = min(error.faults.items())
-                raise ValueError(f"{self.shards.files[file]}, row {block.names[row]}, {fault}.") from None
+                raise ValueError(
+                    f"{self.shards.files[file]}, row {block.names[row]}, {fault}."
+                ) from None
             sides = torch.tensor(find_sides(file, block, keys))
-            labels = torch.tensor(_by_first(classes).reindex(value_keys(block.y), fill_value=-1).to_numpy())
+            labels = torch.tensor(
+                _by_first(classes).reindex(value_keys(block.y), fill_value=-1).to_numpy()
+            )
             used = (sides != TEST) & (labels >= 0)
             insert(seen, keys[used.numpy()])
             encoded = self.encoder.encode_slices(block.x, step, held_out_by.device)
@@ -143,23 +161,31 @@ class Stream:
                 yield features.cpu()[kept], numbers, weights[numbers], sides[rows][kept]
 
     def _sides(self, held_out_by: np.ndarray) -> Callable[[int, Samples, np.ndarray], np.ndarray]:
-        """A function from a file's number, a block of it and the block's keys to each row's fold, or `TEST`.
+        """A function from a file's number, a block of it and the block's keys to each row's fold,
+        or `TEST`.
 
-        A row goes with its relative in the sample: one of its group, its neighbour in a series, or its twin.
+        A row goes with its relative in the sample: one of its group, its neighbour in a series, or
+        its twin.
         """
         parts = [(self.train, held_out_by)]
         if self.test:
             parts.insert(0, (self.test, np.full(len(self.test), TEST)))
-        twins = _by_first(pd.concat(pd.Series(side, self.encoder.row_keys(own.x)) for own, side in parts))
+        twins = _by_first(
+            pd.concat(pd.Series(side, self.encoder.row_keys(own.x)) for own, side in parts)
+        )
         # Rows of a few values repeat by chance, and are no relatives.
         if len(np.unique(self.sample.keys)) < len(self.sample.duplicates.unique()) / 2:
             twins = twins[:0]
         drawn = parts[-1:] if self.tests_elsewhere else parts
         relatives = None
         if self.train.groups is not None:
-            relatives = _by_first(pd.concat(pd.Series(side, value_keys(own.groups)) for own, side in drawn))
+            relatives = _by_first(
+                pd.concat(pd.Series(side, value_keys(own.groups)) for own, side in drawn)
+            )
         elif self.is_series or self.sample.series:
-            relatives = pd.concat(pd.Series(side, self._places(own)) for own, side in drawn).sort_index()
+            relatives = pd.concat(
+                pd.Series(side, self._places(own)) for own, side in drawn
+            ).sort_index()
 
         def find(file: int, block: Samples, keys: np.ndarray) -> np.ndarray:
             of_twins = twins.reindex(keys, fill_value=-1).to_numpy()
@@ -168,7 +194,9 @@ class Stream:
             if block.groups is not None:
                 sides = relatives.reindex(value_keys(block.groups), fill_value=-1)
             else:
-                sides = relatives.reindex((file << 40) + block.names.astype(np.int64), method="nearest")
+                sides = relatives.reindex(
+                    (file << 40) + block.names.astype(np.int64), method="nearest"
+                )
             return np.where(of_twins == TEST, TEST, sides)
 
         return find
@@ -191,8 +219,11 @@ class ScratchFile:
     """The rows in all the ranks' files."""
 
     def __init__(self, file: IO[bytes], middles: Tensor) -> None:
-        self.file, self.middles, self.width = file, middles, len(middles) + 3
-        self.ends, self.generator = [0], torch.Generator().manual_seed(distributed.rank())
+        self.file = file
+        self.middles = middles
+        self.width = len(middles) + 3
+        self.ends = [0]
+        self.generator = torch.Generator().manual_seed(distributed.rank())
 
     @property
     def rows(self) -> int:
@@ -203,16 +234,21 @@ class ScratchFile:
         return max(1, math.ceil(self.rows * self.width / PART_VALUES))
 
     def append(self, features: Tensor, *columns: Tensor) -> None:
-        rows = torch.column_stack([(features - self.middles).float(), *(c.float() for c in columns)])
+        rows = torch.column_stack(
+            [(features - self.middles).float(), *(c.float() for c in columns)]
+        )
         self.file.write(rows[torch.randperm(len(rows), generator=self.generator)].numpy().tobytes())
         self.ends.append(self.rows + len(rows))
 
     def read(self, part: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        starts, sizes = np.array(self.ends[:-1], dtype=int), np.diff(self.ends)
+        starts = np.array(self.ends[:-1], dtype=int)
+        sizes = np.diff(self.ends)
         firsts, lasts = (starts + sizes * each // self.count for each in (part, part + 1))
-        rows, filled = np.empty(((lasts - firsts).sum(), self.width), np.float32), 0
+        rows = np.empty(((lasts - firsts).sum(), self.width), np.float32)
+        filled = 0
         for first, count in zip(firsts.tolist(), (lasts - firsts).tolist(), strict=True):
             self.file.seek(4 * self.width * first)
-            self.file.readinto(rows[filled : (filled := filled + count)])  # type: ignore[attr-defined]
+            self.file.readinto(rows[filled : filled + count])  # type: ignore[attr-defined]
+            filled += count
         labels, weights, folds = torch.from_numpy(rows[:, -3:]).T
         return torch.from_numpy(rows[:, :-3]) + self.middles, labels.long(), weights, folds.long()

@@ -1,1 +1,2 @@
-"""From scores to answers: calibration, familiarity and thresholds, all fitted on held-out samples."""
+"""From scores to answers: calibration, familiarity and thresholds, all fitted on held-out
+samples."""

@@ -75,7 +75,9 @@ class Chain(nn.Module):
 
     def __init__(self, map: Map, network: Network, decision: Decision) -> None:
         super().__init__()
-        self.map, self.network, self.decision = map, network, decision
+        self.map = map
+        self.network = network
+        self.decision = decision
 
     def scores(self, features: Tensor) -> Tensor:
         return self.network(self.map(features))
@@ -85,11 +87,13 @@ class Chain(nn.Module):
         return self.answer(log_proba, self.measure(features, log_proba.argmax(1)))
 
     def log_proba(self, features: Tensor) -> Tensor:
-        """The log of `predict_proba`. A sample with missing values gets the mean over several imputations.
+        """The log of `predict_proba`. A sample with missing values gets the mean over several
+        imputations.
 
         So a missing value costs confidence only as far as the label depends on it.
         """
-        geometry, samples = self.geometry, features.shape[0]
+        geometry = self.geometry
+        samples = features.shape[0]
         if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
             return self.decision(self.scores(features))
         rows = geometry.incomplete_rows(features)
@@ -103,7 +107,8 @@ class Chain(nn.Module):
         return features.masked_fill(self.geometry.ignored.to(features.device), 0)
 
     def measure(self, features: Tensor, classes: Tensor) -> Tensor:
-        """What the confidence rests on besides the probabilities, given the most probable classes."""
+        """What the confidence rests on besides the probabilities, given the most probable
+        classes."""
         return self.geometry(features, classes)
 
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
@@ -120,19 +125,25 @@ class Chain(nn.Module):
             self.decision = self.decision.with_doubling_score(log_proba, outlier_score, labels)
 
     def confidences(self, answer: Answer) -> Tensor:
-        """`[samples, classes]`: the confidence, shared out in proportion to the real probabilities."""
+        """`[samples, classes]`: the confidence, shared out in proportion to the real
+        probabilities."""
         real = answer.probabilities.double() / self.decision.log_class_weights.exp()
         return real / real.gather(1, answer.label[:, None]) * answer.confidence[:, None]
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:
-        """Whether the outlier score, more than the other classes, is what lowers each confidence."""
+        """Whether the outlier score, more than the other classes, is what lowers each
+        confidence."""
         odds = self.decision.odds_against(answer.probabilities.log(), answer.label)
         return (answer.familiarity < UNFAMILIAR_LEVEL) & (1 / answer.confidence - 1 > 2 * odds)
 
     def judge(self, answer: Answer, rule: RejectRule) -> tuple[Tensor, Tensor | None]:
-        """Each sample's reason: 0 if accepted, 1 if ambiguous, 2 if unfamiliar. And its set, or None."""
-        rejected, sets = answer.confidence < rule.threshold, None
-        unfamiliar = (answer.confidence < max(rule.threshold, rule.lowest)) & self.is_unfamiliar(answer)
+        """Each sample's reason: 0 if accepted, 1 if ambiguous, 2 if unfamiliar. And its set, or
+        None."""
+        rejected = answer.confidence < rule.threshold
+        sets = None
+        unfamiliar = (answer.confidence < max(rule.threshold, rule.lowest)) & self.is_unfamiliar(
+            answer
+        )
         if rule.by_class is not None:
             confidences = self.confidences(answer)
             sets = thresholds.prediction_sets(confidences, answer.label, rule.by_class, unfamiliar)
@@ -143,13 +154,16 @@ class Chain(nn.Module):
         """`[samples, features]`: how much each makes its sample unfamiliar."""
         blame = self.geometry.blame(features, label)
         measures = self.measure(features, label)
-        # The distances' shares add up to 1. A text's unknown n-grams outweigh them from three deviations on.
-        of_texts = self.familiarity.novelty_scores(measures).relu() / 3 + 2 * self.familiarity.is_gibberish(
+        # The distances' shares add up to 1. A text's unknown n-grams outweigh them from three
+        # deviations on.
+        of_texts = self.familiarity.novelty_scores(
             measures
-        )
+        ).relu() / 3 + 2 * self.familiarity.is_gibberish(measures)
         return blame.index_add(1, self.geometry.novelties, of_texts.to(blame))
 
-    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
+    def reject_threshold(
+        self, held_out: HeldOut, max_error: float, certainty: float | None
+    ) -> float:
         if certainty is None:
             threshold = thresholds.estimate(held_out, max_error)
         else:
@@ -164,7 +178,8 @@ class Chain(nn.Module):
         return self.geometry.scaling.restore(between @ self.geometry.axes.T + self.geometry.centre)
 
     def like(self, features: Tensor) -> "Chain":
-        """This chain on the device and in the precision of `features`. A copy lasts till a weight changes."""
+        """This chain on the device and in the precision of `features`. A copy lasts till a weight
+        changes."""
         if (features.device.type, features.dtype) == ("cpu", torch.float32):
             return self
 
@@ -172,4 +187,6 @@ class Chain(nn.Module):
             chain = copy.deepcopy(self).to(features.device)
             return chain.double() if features.dtype == torch.float64 else chain
 
-        return cached(self, [*self.parameters(), *self.buffers()], (features.device, features.dtype), moved)
+        return cached(
+            self, [*self.parameters(), *self.buffers()], (features.device, features.dtype), moved
+        )

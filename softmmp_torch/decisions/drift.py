@@ -26,7 +26,8 @@ MAX_REFERENCE_SAMPLES, MAX_REFERENCE_VALUES = 20_000, 2**23
 FALSE_ALARMS = 0.005
 """The level of the familiarity's test, and of the features' tests together."""
 NEGLIGIBLE_SHIFT = 0.07
-"""A distance that no count of rows makes an alarm. The final model differs about so much from its folds'."""
+"""A distance that no count of rows makes an alarm. The final model differs about so much from its
+folds'."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,23 @@ class DriftReference(FittedModule):
 
 
 def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) -> DriftReference:
-    """Fit the reference on the samples, by their weights. `masked` zeroes the features to ignore."""
-    x, groups = data.as_fresh, data.groups
+    """Fit the reference on the samples, by their weights. `masked` zeroes the features to
+    ignore."""
+    x = data.as_fresh
+    groups = data.groups
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     count = min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x))
     rows = order[resample(data.weights.cpu()[order], count)]
-    x, copies = masked(x[rows.to(x.device)]).cpu(), data.duplicates.cpu()[rows].unique()
+    x = masked(x[rows.to(x.device)]).cpu()
+    copies = data.duplicates.cpu()[rows].unique()
     distinct = min(len(copies), effective_size(rows.bincount()))
     ordered = np.sort(x.T.contiguous().numpy())  # Missing values come last.
-    edges = torch.from_numpy(ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)])
+    edges = torch.from_numpy(
+        ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
+    )
     edges = edges.double().contiguous().nan_to_num(1e300)
-    edges += 1e-6 * edges.abs()  # A value that many rows share must stay below its edge in any precision.
+    # A value that many rows share must stay below its edge in any precision.
+    edges += 1e-6 * edges.abs()
     edges[:, -1] = torch.inf
     members = torch.ones(len(x)) if groups is None else groups.cpu().bincount().float()
     group_size = members.square().sum() / members.sum()
@@ -71,7 +78,9 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
         ranks = pd.DataFrame(x[rows.argsort()].numpy()).rank(na_option="top")
         group_size = torch.tensor(float(design_effect(ranks.to_numpy())))
     size = torch.minimum(members.sum() / group_size, torch.tensor(distinct))
-    return DriftReference(edges=edges, shares=_counts(x, edges) / len(x), size=size, group_size=group_size)
+    return DriftReference(
+        edges=edges, shares=_counts(x, edges) / len(x), size=size, group_size=group_size
+    )
 
 
 def _counts(x: Tensor, edges: Tensor) -> Tensor:
@@ -85,19 +94,29 @@ def _counts(x: Tensor, edges: Tensor) -> Tensor:
 class DriftMonitor:
     """`update` it with each block of a batch, and then ask for the `result`."""
 
-    def __init__(self, reference: DriftReference | None, held_out: HeldOut | None, sources: Any) -> None:
+    def __init__(
+        self, reference: DriftReference | None, held_out: HeldOut | None, sources: Any
+    ) -> None:
         """`sources` names each feature's column, in a table."""
-        self.reference, self.sources = reference, sources
-        self.levels = self.expected = torch.arange(1, QUANTILES + 1).double()[None] / (QUANTILES + 1)
+        self.reference = reference
+        self.sources = sources
+        self.levels = self.expected = torch.arange(1, QUANTILES + 1).double()[None] / (
+            QUANTILES + 1
+        )
         self.held_out = FAMILIARITY_FRACTION * float(reference.size) if reference else 1.0
         if held_out:
             self.held_out = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
-        if held_out and held_out.familiarity is not None:  # It is uniform, but for the rows that tie.
-            step, typical = self.levels[0, 0], held_out.familiarity[resample(held_out.weights), None]
+        # It is uniform, but for the rows that tie.
+        if held_out and held_out.familiarity is not None:
+            step = self.levels[0, 0]
+            typical = held_out.familiarity[resample(held_out.weights), None]
             nearby = _counts(typical, self.levels + step) / len(typical)
             self.expected = self.levels.maximum(nearby - step)
-        self.samples, self.below_levels = 0, torch.zeros_like(self.levels)
-        self.below_edges = torch.zeros_like(self.levels[:0] if reference is None else reference.edges)
+        self.samples = 0
+        self.below_levels = torch.zeros_like(self.levels)
+        self.below_edges = torch.zeros_like(
+            self.levels[:0] if reference is None else reference.edges
+        )
 
     def update(self, features: Tensor, familiarity: Tensor) -> None:
         self.samples += len(features)
@@ -106,16 +125,20 @@ class DriftMonitor:
             self.below_edges += _counts(features, self.reference.edges)
 
     def result(self) -> Drift:
-        samples, reference = max(1, self.samples), self.reference
+        samples = max(1, self.samples)
+        reference = self.reference
         size = samples / (1 if reference is None else float(reference.group_size))
         # One-sided, as a batch that is more ordinary than usual breaks no promise.
         shift = max(0.0, float((self.below_levels / samples - self.expected).max()))
         alarm = shift > _critical_distance(size, self.held_out, FALSE_ALARMS)
-        shifts, moved = pd.Series(dtype=float), []
+        shifts = pd.Series(dtype=float)
+        moved = []
         if reference is not None and self.samples:
             distances = (self.below_edges / samples - reference.shares).abs().amax(1)
             sizes = size, float(reference.size)
-            alarm |= float(distances.max()) > _critical_distance(*sizes, FALSE_ALARMS / 2 / len(distances))
+            alarm |= float(distances.max()) > _critical_distance(
+                *sizes, FALSE_ALARMS / 2 / len(distances)
+            )
             if self.sources:
                 by_column = pd.Series(distances, self.sources).groupby(level=0).max()
                 shifts = by_column.sort_values(ascending=False)
@@ -125,4 +148,6 @@ class DriftMonitor:
 
 def _critical_distance(size: float, other_size: float, level: float) -> float:
     """Smirnov's, for a one-sided test, widened by the negligible shift."""
-    return math.hypot(math.sqrt(-math.log(level) / 2 * (1 / size + 1 / other_size)), NEGLIGIBLE_SHIFT)
+    return math.hypot(
+        math.sqrt(-math.log(level) / 2 * (1 / size + 1 / other_size)), NEGLIGIBLE_SHIFT
+    )

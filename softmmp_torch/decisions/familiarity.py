@@ -20,7 +20,8 @@ from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
 MAX_AXES = 64
-"""Along further axes, known and unknown classes differ little, and would drown what the first ones tell."""
+"""Along further axes, known and unknown classes differ little, and would drown what the first ones
+tell."""
 CLASS_AXES = 16
 """Along this many axes each class has a spread of its own."""
 MAX_PROTOTYPES = 1024
@@ -31,24 +32,29 @@ MAX_SCALED_VALUE = 1e6
 """Values are clipped at this many column widths, only so that their squares stay finite."""
 SCORE_KNOTS = 32
 VARIANCE_RIDGE = 3.0
-"""Added to the variances within a class, as a share of their mean. The thinnest axes are mostly noise."""
+"""Added to the variances within a class, as a share of their mean. The thinnest axes are mostly
+noise."""
 CLASS_COVARIANCE_SHARE = 0.97
 """The share of a class's covariance that is its own. The rest is pooled."""
 MAX_CLASS_SAMPLES = 2000
 IMPUTATIONS = 12
 TIED_DISTANCE = 1e-3
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
-"""As shares of the total variance: for the nearest prototype, the span, and (over the rank) the centre."""
+"""As shares of the total variance: for the nearest prototype, the span, and (over the rank) the
+centre."""
 CENTRAL_ONSET = 1.5
-"""From this many deviations below the usual distance to the centre, nearness to a class stops counting."""
+"""From this many deviations below the usual distance to the centre, nearness to a class stops
+counting."""
 SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
 """The distance from the span counts from this many deviations on, less this many."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """A value counts from this many column widths out of range; and its score at one width."""
 NOVELTY_SHARE = 0.5
-"""The weight of a text's unknown n-grams beside the distances, which take an unknown text for a short one."""
+"""The weight of a text's unknown n-grams beside the distances, which take an unknown text for a
+short one."""
 GIBBERISH, GIBBERISH_SCORE = 0.9, 6.0
-"""A text with a greater share of unknown n-grams gets this outlier score, which no threshold accepts."""
+"""A text with a greater share of unknown n-grams gets this outlier score, which no threshold
+accepts."""
 ORDINARY_SHARE = 0.95
 """Beside other columns, this share of the held-out texts is never gibberish: they may be names."""
 MIN_DEVIATION = 0.03
@@ -57,41 +63,49 @@ FAMILIARITY_FRACTION = 0.2
 
 
 class Geometry(FittedModule):
-    """Where some training samples lie. It has a scaling of its own, fitted on those samples alone."""
+    """Where some training samples lie. It has a scaling of its own, fitted on those samples
+    alone."""
 
     scaling: Scaling
     lows: Tensor
     highs: Tensor
     never_missing: Tensor
-    """1 for the columns that were never missing in training. A missing value there is unfamiliar."""
+    """1 for the columns that were never missing in training. A missing value there is
+    unfamiliar."""
     ignored: Tensor
     """The features that can make no input unfamiliar."""
     imputed: Tensor
     """The features whose missing values are drawn from the nearest prototypes."""
     unmarked: Tensor
-    """The imputed features that have no mark for missing values, so the network gets the draws too."""
+    """The imputed features that have no mark for missing values, so the network gets the draws
+    too."""
     novelties: Tensor
     """The places of the features that are texts' shares of unknown n-grams."""
     centre: Tensor
     axes: Tensor
-    """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes can."""
+    """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes
+    can."""
     spreads: Tensor
     """The deviation within a class along each axis. Coordinates divided by it are white."""
     means: Tensor
     """`[classes, axes]`, white."""
     class_axes: Tensor
-    """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is ordinary."""
+    """`[classes, own axes, axes]`, white. Their lengths say how much of a move along them is
+    ordinary."""
     class_scales: Tensor
     residual_weight: Tensor
-    """The weight of what lies outside the axes in the distance from a class, as in probabilistic PCA."""
+    """The weight of what lies outside the axes in the distance from a class, as in probabilistic
+    PCA."""
     prototypes: Tensor
-    """`[prototypes, axes]`: the means of clusters of the training samples, and draws around them."""
+    """`[prototypes, axes]`: the means of clusters of the training samples, and draws around
+    them."""
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
-        self.imputes, self.ignores = bool(self.imputed.any()), bool(self.ignored.any())
+        self.imputes = bool(self.imputed.any())
+        self.ignores = bool(self.ignored.any())
 
     @property
     def only_text(self) -> bool:
@@ -107,10 +121,12 @@ class Geometry(FittedModule):
 
     def impute(self, x: Tensor) -> Tensor:
         """`[samples, draws, columns]`: hot-deck imputation, from the nearest prototypes."""
-        scaling, donors = self.scaling, self.prototypes @ self.axes.T + self.centre
+        scaling = self.scaling
+        donors = self.prototypes @ self.axes.T + self.centre
         known = (~x.isnan() & ~self.ignored).to(x.dtype)
         distances = known @ donors.square().T - 2 * (known * scaling.rescale(x)) @ donors.T
-        # Whole numbers leave many donors equally near. The first of them wins, however a runtime rounds.
+        # Whole numbers leave many donors equally near. The first of them wins, however a runtime
+        # rounds.
         steps = ((distances - distances.amin(1, keepdim=True)) / TIED_DISTANCE).round()
         order = steps + torch.arange(len(donors), device=x.device) / len(donors)
         nearest = donors[order.topk(min(IMPUTATIONS, len(donors)), largest=False).indices]
@@ -128,11 +144,12 @@ class Geometry(FittedModule):
         """`[samples, 5 + texts]`, given the predicted classes.
 
         The logs of the squared distances from that class, from the nearest prototype, from the span
-        of the axes and from the centre; then how far the furthest column is out of its range; and each
-        text's share of unknown n-grams.
+        of the axes and from the centre; then how far the furthest column is out of its range; and
+        each text's share of unknown n-grams.
         """
         novelties = [x[:, self.novelties]] if len(self.novelties) else []
-        scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
+        x = self._prepared(x)
+        scaled = self.scaling.rescale(x, MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
         length = turned.square().sum(1)
@@ -145,13 +162,16 @@ class Geometry(FittedModule):
         from_class = from_class * scales
         to_each = torch.addmm(self.prototypes.square().sum(1), turned, self.prototypes.T, alpha=-2)
         from_prototype = length + to_each.amin(1)
-        distances = torch.stack([from_class, from_prototype, whole - length - 1e-4 * whole, whole], dim=1)
+        distances = torch.stack(
+            [from_class, from_prototype, whole - length - 1e-4 * whole, whole], dim=1
+        )
         excess = self._excess(x, scaled).amax(1, keepdim=True)
         return torch.cat([(distances.clamp(min=0) + self.floors).log(), excess, *novelties], dim=1)
 
     def blame(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, columns]`: each column's share of a sample's distance from its class."""
-        scaled = self.scaling.rescale(x := self._prepared(x), MAX_SCALED_VALUE)
+        x = self._prepared(x)
+        scaled = self.scaling.rescale(x, MAX_SCALED_VALUE)
         offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
         least = self.spreads.min().square()
         correction = 1 / least - self.spreads**-2
@@ -164,7 +184,8 @@ class Geometry(FittedModule):
         return share / share.sum(1, keepdim=True).clamp(min=1e-12) + 2 * excess * (excess > 0.5)
 
     def _excess(self, x: Tensor, scaled: Tensor) -> Tensor:
-        """How far each value is out of range, in column widths. A changed constant counts as one or more."""
+        """How far each value is out of range, in column widths. A changed constant counts as one or
+        more."""
         scaling = self.scaling
         beyond = torch.maximum(self.lows - scaled, scaled - self.highs).relu()
         change = (x - scaling.middles).abs()
@@ -176,7 +197,7 @@ class Geometry(FittedModule):
 
 @dataclass(frozen=True)
 class GeometrySize:
-    """The most of each part that a geometry has."""
+    """The largest count of each part that a `Geometry` may have."""
 
     axes: int
     prototypes: int
@@ -185,7 +206,9 @@ class GeometrySize:
     def parameters(self, columns: int, classes: int) -> int:
         """The most numbers that such a geometry and its `Familiarity` hold."""
         axes = min(self.axes, columns)
-        along_axes = columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.prototypes
+        along_axes = (
+            columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.prototypes
+        )
         return axes * along_axes + 10 * columns + classes + 2 * SCORE_KNOTS + 16
 
     def within(self, budget: int, columns: int, classes: int) -> "GeometrySize":
@@ -194,7 +217,9 @@ class GeometrySize:
             GeometrySize(min(step, self.axes), 4 * step, min(step // 4, CLASS_AXES))
             for step in range(MAX_AXES * 2, 0, -1)
         ]
-        return next((size for size in sizes if size.parameters(columns, classes) <= budget), sizes[-1])
+        return next(
+            (size for size in sizes if size.parameters(columns, classes) <= budget), sizes[-1]
+        )
 
 
 def fit_geometry(
@@ -206,12 +231,17 @@ def fit_geometry(
     size: GeometrySize,
     noise: np.random.Generator,
 ) -> Geometry:
-    """From training samples `[samples, columns]` in a stratified order. Only a table has `roles`."""
+    """Fit a `Geometry` to training samples `[samples, columns]` in a stratified order.
+
+    Only a table has `roles`.
+    """
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
     ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE) | (kinds == Role.NOVELTY)
     scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
     lows, highs = scaled.aminmax(dim=0)
-    scaled, labels, subjects = scaled[:MAX_SAMPLES], labels[:MAX_SAMPLES], subjects[:MAX_SAMPLES]
+    scaled = scaled[:MAX_SAMPLES]
+    labels = labels[:MAX_SAMPLES]
+    subjects = subjects[:MAX_SAMPLES]
 
     centre = scaled.mean(0)
     centred = scaled.sub_(centre)
@@ -221,8 +251,12 @@ def fit_geometry(
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
     total = centred.norm(dim=1).square().mean().clamp(min=1e-12)
-    spreads = (variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))).sqrt()
-    class_axes, class_scales = _class_shapes(residuals @ turn / spreads, labels, len(means), size.class_axes)
+    spreads = (
+        variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))
+    ).sqrt()
+    class_axes, class_scales = _class_shapes(
+        residuals @ turn / spreads, labels, len(means), size.class_axes
+    )
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
@@ -242,11 +276,15 @@ def fit_geometry(
         class_scales=class_scales,
         residual_weight=spreads.min() ** -2,
         prototypes=_prototypes(turned, labels, subjects, size.prototypes, noise) @ turn,
-        floors=torch.stack([torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]),
+        floors=torch.stack(
+            [torch.ones_like(total), *floors[:2], (floors[2] / rank).clamp(max=1e6)]
+        ),
     )
 
 
-def _prototypes(x: Tensor, labels: Tensor, subjects: Tensor, most: int, noise: np.random.Generator) -> Tensor:
+def _prototypes(
+    x: Tensor, labels: Tensor, subjects: Tensor, most: int, noise: np.random.Generator
+) -> Tensor:
     """Up to `most` points: the means of the rows' clusters, and then draws around those.
 
     The means serve best for distances. But few clusters lie too far apart to fill a gap from.
@@ -261,11 +299,14 @@ def _prototypes(x: Tensor, labels: Tensor, subjects: Tensor, most: int, noise: n
     return torch.cat([means, clusters.draw(x, members[: most - len(means)], noise)])
 
 
-def _class_shapes(white: Tensor, labels: Tensor, n_classes: int, most: int) -> tuple[Tensor, Tensor]:
+def _class_shapes(
+    white: Tensor, labels: Tensor, n_classes: int, most: int
+) -> tuple[Tensor, Tensor]:
     """Each class's covariance, shrunk towards the pooled one, as a few axes and a level rest."""
     size = white.shape[1]
     own = min(most, size - 1)
-    axes, scales = white.new_zeros(n_classes, max(1, own), size), white.new_ones(n_classes)
+    axes = white.new_zeros(n_classes, max(1, own), size)
+    scales = white.new_ones(n_classes)
     for k, rows in enumerate(white[labels.argsort(stable=True)].split(labels.bincount().tolist())):
         if len(rows) < 2:
             continue
@@ -275,15 +316,24 @@ def _class_shapes(white: Tensor, labels: Tensor, n_classes: int, most: int) -> t
             vectors = functional.normalize(rows.T @ vectors, dim=0)
         else:
             variances, vectors = torch.linalg.eigh(rows.T @ rows)
-        variances, widest = variances.flip(0).relu(), vectors.flip(1)[:, :own].T
-        rest = 1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[own:].sum() / (size - own)
-        explained = 1 - rest / (1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own])
-        axes[k, : len(widest)], scales[k] = widest * explained.relu().sqrt()[:, None], 1 / rest
+        variances = variances.flip(0).relu()
+        widest = vectors.flip(1)[:, :own].T
+        rest = (
+            1
+            - CLASS_COVARIANCE_SHARE
+            + CLASS_COVARIANCE_SHARE * variances[own:].sum() / (size - own)
+        )
+        explained = 1 - rest / (
+            1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own]
+        )
+        axes[k, : len(widest)] = widest * explained.relu().sqrt()[:, None]
+        scales[k] = 1 / rest
     return axes, scales
 
 
 class Familiarity(FittedModule):
-    """From `Geometry`'s measures to an outlier score that is a standard normal score on ordinary inputs."""
+    """From `Geometry`'s measures to an outlier score that is a standard normal score on ordinary
+    inputs."""
 
     medians: Tensor
     deviations: Tensor
@@ -292,19 +342,25 @@ class Familiarity(FittedModule):
     scores: Tensor
     """The normal score at each knot. Past the last one, it goes on rising."""
     novelty_scales: Tensor
-    """`[3, texts]`: each text's mean unknown share, its deviation, and the most that is no gibberish."""
+    """`[3, texts]`: each text's mean unknown share, its deviation, and the most that is no
+    gibberish."""
 
     def forward(self, measures: Tensor) -> Tensor:
         largest = self.largest(measures)
-        passed = ((largest[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
+        passed = ((largest[:, None] - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(
+            0, 1
+        )
         between_knots = self.scores[0] + passed @ (self.scores[1:] - self.scores[:-1])
         score = between_knots + (largest - self.knots[-1]).relu()
         if self.novelty_scales.numel():
-            score = score.where(~self.is_gibberish(measures).any(1), score.clamp(min=GIBBERISH_SCORE))
+            score = score.where(
+                ~self.is_gibberish(measures).any(1), score.clamp(min=GIBBERISH_SCORE)
+            )
         return score
 
     def is_gibberish(self, measures: Tensor) -> Tensor:
-        """`[samples, texts]`: the texts that are all but unknown. They tell nothing of any class."""
+        """`[samples, texts]`: the texts that are all but unknown. They tell nothing of any
+        class."""
         return measures[:, 5:].nan_to_num(1.0) > self.novelty_scales[2]
 
     def novelty_scores(self, measures: Tensor) -> Tensor:
@@ -332,10 +388,16 @@ class Familiarity(FittedModule):
 def _novelty_scales(novelties: Tensor, only_text: bool) -> Tensor:
     """`Familiarity.novelty_scales`, from the held-out texts' unknown shares `[samples, texts]`."""
     means = novelties.nanmean(0).nan_to_num()
-    deviations = (novelties - means).square().nanmean(0).sqrt().nan_to_num().clamp(min=MIN_DEVIATION)
+    deviations = (
+        (novelties - means).square().nanmean(0).sqrt().nan_to_num().clamp(min=MIN_DEVIATION)
+    )
     most = torch.full_like(means, GIBBERISH)
     if len(most) and not only_text:
-        most = novelties.nan_to_num(1.0).quantile(ORDINARY_SHARE, dim=0, interpolation="higher").maximum(most)
+        most = (
+            novelties.nan_to_num(1.0)
+            .quantile(ORDINARY_SHARE, dim=0, interpolation="higher")
+            .maximum(most)
+        )
     return torch.stack([means, deviations, most])
 
 
@@ -345,17 +407,28 @@ def fit_familiarity(measures: Tensor, only_text: bool) -> Familiarity:
     `only_text` says that one text is all that the model has to go by.
     """
     low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
-    deviations = ((high - low) / 2).maximum(measures[:, :4].std(0, correction=0) / 2).clamp(min=MIN_DEVIATION)
+    deviations = (
+        ((high - low) / 2)
+        .maximum(measures[:, :4].std(0, correction=0) / 2)
+        .clamp(min=MIN_DEVIATION)
+    )
     novelty_scales = _novelty_scales(measures[:, 5:], only_text)
     scale = Familiarity(
-        medians=medians, deviations=deviations, knots=medians, scores=medians, novelty_scales=novelty_scales
+        medians=medians,
+        deviations=deviations,
+        knots=medians,
+        scores=medians,
+        novelty_scales=novelty_scales,
     )
-    largest, count = scale.largest(measures).sort().values, len(measures)
+    largest = scale.largest(measures).sort().values
+    count = len(measures)
 
     end = torch.special.ndtri(torch.tensor(count / (count + 1.0)))
     shares = torch.special.ndtr(torch.linspace(-float(end), float(end), SCORE_KNOTS)).to(measures)
     knots = largest[(shares * (count + 1) - 1).round().long().clamp(0, count - 1)].unique()
     knots = knots[functional.pad(knots.diff(), (1, 0), value=1) > 1e-3]
     knots = torch.cat([knots[:1] - 1, knots])
-    below = (torch.searchsorted(largest, knots - 5e-4) + torch.searchsorted(largest, knots + 5e-4) + 1) / 2
+    below = (
+        torch.searchsorted(largest, knots - 5e-4) + torch.searchsorted(largest, knots + 5e-4) + 1
+    ) / 2
     return scale.replace(knots=knots, scores=torch.special.ndtri(below / (count + 1)).to(measures))

@@ -22,7 +22,8 @@ class HeldOut:
     copies: Tensor
     """How often each sample occurs, times a series' design effect. Copies add no evidence."""
     fresh: Tensor
-    """Whether the final model itself saw the samples, and none of its settings was chosen on them."""
+    """Whether the final model itself saw the samples, and none of its settings was chosen on
+    them."""
     # A model that was saved without the rest gets it from `recalibrate`.
     rows: Tensor | None = None
     labels: Tensor | None = None
@@ -48,20 +49,29 @@ class HeldOut:
         Duplicates may be a common input or a mere copy, which cannot be told apart. So a promise
         must hold both ways.
         """
-        return self.weights.double().numpy() / np.stack([np.ones(len(self.copies)), self.copies.numpy()])
+        return self.weights.double().numpy() / np.stack(
+            [np.ones(len(self.copies)), self.copies.numpy()]
+        )
 
     def effective_sizes(self, order: np.ndarray) -> np.ndarray:
-        """How many independent samples each first part of `order` is worth: Kish's size, over the groups.
+        """How many independent samples each first part of `order` is worth: Kish's size, over the
+        groups.
 
         It takes a group's mistakes for one. They may all be in a few groups that were not seen.
         """
-        weights, groups = pd.Series(self.weightings()[1, order]), self.groups.numpy()[order]
+        weights = pd.Series(self.weightings()[1, order])
+        groups = self.groups.numpy()[order]
         squares = ((2 * weights.groupby(groups).cumsum() - weights) * weights).cumsum()
         distinct = np.cumsum(1 / self.copies.numpy()[order])
         return np.minimum((weights.cumsum() ** 2 / squares).to_numpy(), distinct)
 
     def to_frame(self, classes: np.ndarray) -> pd.DataFrame:
-        if self.rows is None or self.labels is None or self.predicted is None or self.probabilities is None:
+        if (
+            self.rows is None
+            or self.labels is None
+            or self.predicted is None
+            or self.probabilities is None
+        ):
             raise ValueError(NEEDS_RECALIBRATION)
         columns = {
             "label": classes[self.labels.numpy()],

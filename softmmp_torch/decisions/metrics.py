@@ -19,7 +19,8 @@ from softmmp_torch.readers.labels import class_number
 Metric = Callable[[Tensor], Tensor]
 
 SEARCHES, POPULATION, GENERATIONS = 3, 24, 50
-"""A metric is a step function with many equal peaks, so the mean of a few searches is steadier than one."""
+"""A metric is a step function with many equal peaks, so the mean of a few searches is steadier than
+one."""
 LABEL_SHARE = 0.2
 """In the search, a sample counts so much by its label, and the rest by its probabilities."""
 
@@ -48,7 +49,8 @@ def mcc(confusion: Tensor) -> Tensor:
 def quadratic_kappa(confusion: Tensor) -> Tensor:
     """Cohen's kappa with quadratic weights, for classes that are grades in their sorted order."""
     grades = torch.arange(confusion.shape[-1], device=confusion.device)
-    distances, (true, predicted) = (grades[:, None] - grades).square().to(confusion.dtype), _shares(confusion)
+    distances = (grades[:, None] - grades).square().to(confusion.dtype)
+    true, predicted = _shares(confusion)
     observed = (confusion * distances).sum((-2, -1)) / confusion.sum((-2, -1))
     return (1 - observed / (true @ distances * predicted).sum(-1)).nan_to_num(0.0)
 
@@ -62,12 +64,18 @@ def _shares(confusion: Tensor) -> tuple[Tensor, Tensor]:
     return confusion.sum(-1) / total, confusion.sum(-2) / total
 
 
-METRICS: dict[str, Metric] = {f.__name__: f for f in (balanced_accuracy, f1_macro, mcc, quadratic_kappa)}
+METRICS: dict[str, Metric] = {
+    f.__name__: f for f in (balanced_accuracy, f1_macro, mcc, quadratic_kappa)
+}
 
 
 def apply_metric(metric: Metric, confusion: Tensor) -> Tensor:
-    """`metric(confusion)`, with a clear error for a user's function that does not keep the batch axes."""
-    advice = "metric must map a tensor of confusion matrices [..., true, predicted] to their scores [...]"
+    """`metric(confusion)`, with a clear error for a user's function that does not keep the batch
+    axes."""
+    advice = (
+        "metric must map a tensor of confusion matrices [..., true, "
+        "predicted] to their scores [...]"
+    )
     try:
         scores = torch.as_tensor(metric(confusion)).to(confusion)
     except (TypeError, IndexError, RuntimeError, ValueError) as error:
@@ -78,8 +86,10 @@ def apply_metric(metric: Metric, confusion: Tensor) -> Tensor:
 
 
 def confusion_matrices(truth: Tensor, predicted: Tensor) -> Tensor:
-    """`[..., true, predicted]`, from each sample's weight on each class and from labels `[..., samples]`."""
-    classes, flat = truth.shape[1], predicted.reshape(-1, len(truth), 1)
+    """`[..., true, predicted]`, from each sample's weight on each class and from labels
+    `[..., samples]`."""
+    classes = truth.shape[1]
+    flat = predicted.reshape(-1, len(truth), 1)
     sums = truth.new_zeros(len(flat), classes, classes)
     sums.scatter_add_(1, flat.expand(-1, -1, classes), truth.expand(len(flat), -1, -1))
     return sums.mT.reshape(*predicted.shape[:-1], classes, classes)
@@ -93,7 +103,8 @@ def tune_offsets(
     One more coordinate moves all the offsets along the log of the classes' shares. Most metrics ask
     mainly for that, and with many classes the search would not find the direction by itself.
     """
-    (samples, classes), weights = log_proba.shape, weights[:, None] / weights.mean()
+    samples, classes = log_proba.shape
+    weights = weights[:, None] / weights.mean()
     hard = functional.one_hot(labels, classes) * weights
     soft = (log_proba.exp() * weights).lerp(hard, LABEL_SHARE)
     rarity = -soft.sum(0).clamp(min=1e-6).log()
@@ -120,7 +131,9 @@ def tune_offsets(
 
 
 def check_costs(costs: Any) -> None:
-    if not isinstance(costs, Mapping) or not all(isinstance(row, Mapping) for row in costs.values()):
+    if not isinstance(costs, Mapping) or not all(
+        isinstance(row, Mapping) for row in costs.values()
+    ):
         raise ValueError(f"costs must be a dict of dicts, costs[true][predicted]; got {costs!r}.")
     for row in costs.values():
         for cost in row.values():

@@ -10,7 +10,8 @@ from softmmp_torch.maps.base import MapData
 from softmmp_torch.states import count_numbers
 
 NETWORK_SHARE = 0.75
-"""The map's and the network's share of the budget above the smallest model. Familiarity has the rest."""
+"""The map's and the network's share of the budget above the smallest model. Familiarity has the
+rest."""
 STUDENT_FEATURES, CANDIDATES = 16, 3
 """With few classes, this many features are tried; then half as many, and so on."""
 
@@ -28,21 +29,27 @@ Sizes = Callable[[MapData, int], list[Size]]
 """The sizes that a student's network may have on so many features, the smallest first."""
 
 
-def affordable_sizes(sizes_of: Sizes, data: MapData, decision: Decision, budget: int | None) -> list[Size]:
-    """A few ways to spend a budget, if there is one: for each count of features, the largest that fits."""
+def affordable_sizes(
+    sizes_of: Sizes, data: MapData, decision: Decision, budget: int | None
+) -> list[Size]:
+    """A few ways to spend a budget, if there is one: for each count of features, the largest that
+    fits."""
     if budget is None:
         return []
-    scaling, shape = data.scalings[0], (data.features.shape[2], data.folds.n_classes)
+    scaling = data.scalings[0]
+    shape = (data.features.shape[2], data.folds.n_classes)
     columns = scaling.n_outputs
-    fixed = count_numbers(scaling, decision) + GeometrySize(1, 1).within(0, *shape).parameters(*shape)
+    fixed = count_numbers(scaling, decision) + GeometrySize(1, 1).within(0, *shape).parameters(
+        *shape
+    )
 
     def cost(size: Size) -> int:
         return (columns + 1) * size.features + size.parameters
 
     if budget < (least := fixed + cost(sizes_of(data, 1)[0])):
         raise ValueError(
-            f"max_parameters={budget} is too small for {columns:,} features and {data.folds.n_classes:,} "
-            f"classes. The least that would do is {least}."
+            f"max_parameters={budget} is too small for {columns:,} features and "
+            f"{data.folds.n_classes:,} classes. The least that would do is {least}."
         )
     room = least - fixed + NETWORK_SHARE * (budget - least)
     most = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, data.folds.n_classes)))

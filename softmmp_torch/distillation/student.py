@@ -42,7 +42,8 @@ Build = Callable[[Tensor, Tensor, torch.Generator], StudentNetwork]
 
 
 class Student(nn.Module):
-    """The map and the network. The map starts as linear discriminant analysis of the teacher's labels."""
+    """The map and the network. The map starts as linear discriminant analysis of the teacher's
+    labels."""
 
     def __init__(
         self,
@@ -54,7 +55,8 @@ class Student(nn.Module):
     ) -> None:
         """`discriminants` has each fold's, and `build` makes the network on so many `features`."""
         super().__init__()
-        x, targets = transfer.x, transfer.targets
+        x = transfer.x
+        targets = transfer.targets
         matrices = []
         for fold, (whitening, axes) in enumerate(discriminants):
             # More features than columns let diagonal components lie aslant.
@@ -71,13 +73,15 @@ class Student(nn.Module):
         return self.weights * self.lr_scale
 
     def forward(self, x: Tensor) -> Tensor:
-        """From standardised rows `[folds, samples, columns]` to the logits `[folds, classes, samples]`."""
+        """From standardised rows `[folds, samples, columns]` to the logits
+        `[folds, classes, samples]`."""
         return self.network(self.matrices.mT @ x.mT)
 
 
 def find_discriminants(x: Tensor, targets: Tensor) -> Discriminants:
     """Linear discriminant analysis of centred rows, by the teacher's likeliest labels."""
-    x, labels = x[:: 1 + len(x) // 20_000], targets[:: 1 + len(x) // 20_000].argmax(1)
+    labels = targets[:: 1 + len(x) // 20_000].argmax(1)
+    x = x[:: 1 + len(x) // 20_000]
     principal = principal_axes(x, LDA_COLUMNS)
     variances, axes = pooled_covariance(x @ principal, labels)
     whitening = principal @ axes / (variances + LDA_RIDGE * variances.mean() + 1e-6).sqrt()

@@ -35,14 +35,16 @@ class Distillation:
     seed: int
 
     def __post_init__(self) -> None:
-        x, folds = self.transfer.x, self.data.folds
+        x = self.transfer.x
+        folds = self.data.folds
         self.centres = x.mean(1, keepdim=True)
         self.scales = torch.stack([self.data.standardising_scales(rows) for rows in x])[:, None]
         x.sub_(self.centres).mul_(self.scales)
         self.discriminants = list(map(find_discriminants, x, self.transfer.targets))
         self.steps = max(MIN_STEPS, EPOCHS * x.shape[1] // BATCH_SIZE)
         self.unseen = [
-            (self.data.scaled(fold, folds.held_out_by == fold, 1)[0] - self.centres[fold]) * self.scales[fold]
+            (self.data.scaled(fold, folds.held_out_by == fold, 1)[0] - self.centres[fold])
+            * self.scales[fold]
             for fold in range(folds.n_folds)
         ]
 
@@ -79,13 +81,19 @@ class Distillation:
         return distributed.broadcast(folds.validate(scores))
 
     def _maps(self, student: Student) -> FoldMaps:
-        """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted copies do."""
+        """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted
+        copies do."""
         matrices = student.matrices * self.scales.mT
         maps: list[Map] = [
-            PlainMap(scaling=scaling, projection=Projection(matrix=matrix, shift=centre[0] @ matrix))
-            for scaling, matrix, centre in zip(self.data.scalings, matrices, self.centres, strict=True)
+            PlainMap(
+                scaling=scaling, projection=Projection(matrix=matrix, shift=centre[0] @ matrix)
+            )
+            for scaling, matrix, centre in zip(
+                self.data.scalings, matrices, self.centres, strict=True
+            )
         ]
-        chosen, z = FoldMaps(maps, self.data), self.transfer.x @ student.matrices
+        chosen = FoldMaps(maps, self.data)
+        z = self.transfer.x @ student.matrices
         places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))
         made_up = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
         return replace(chosen, made_up=made_up.where(places[..., None] >= 0, chosen.folds.x[:, :1]))

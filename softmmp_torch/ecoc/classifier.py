@@ -37,7 +37,8 @@ MIN_BATCHES = 20
 class ECOCNetwork(Network):
     def __init__(self, head: ECOCHead) -> None:
         super().__init__()
-        self.head, self.n_classes = head, len(head.code)
+        self.head = head
+        self.n_classes = len(head.code)
 
     def forward(self, z: Tensor) -> Tensor:
         return in_tiles(self.head, z, self.head.biases.numel())
@@ -66,10 +67,11 @@ class ECOCClassifier(Classifier):
         n_bits: The code's length. None takes the design's own; for "random", 8·⌈log₂ classes⌉.
         hidden: Hidden units for each bit.
         decoding: "euclidean" (Eq. 2), "hamming" or "likelihood".
-        network: "mlp", or "madaline" for the paper's hard thresholds. Those learn by their own rule,
-            unless the optimizer is "cmaes".
+        network: "mlp", or "madaline" for the paper's hard thresholds. Those learn by their own
+            rule, unless the optimizer is "cmaes".
         code_objective: What the code step weighs. "margin" sets each bit's mean margin against the
-            nearest codewords; "em" (Eq. 5) and "empirical" (Eq. 18) are the paper's, against Eq. 11.
+            nearest codewords; "em" (Eq. 5) and "empirical" (Eq. 18) are the paper's, against
+            Eq. 11.
         regularization: λ of Eq. 12, the pull towards distant codewords, as for ten classes.
         flip_threshold: The pseudo-gradient that a bit needs to flip.
         variance: Of the outputs around a codeword, in the E-step.
@@ -153,10 +155,17 @@ class ECOCClassifier(Classifier):
                 "Madalines have no gradient to teach a map through, so they take no max_parameters."
             )
 
-    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
-        """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a longer."""
-        entrants = [each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3]
-        starts = [{"code": self._first_code(self.n_bits, seed, whitened_means(e.folds))} for e in entrants]
+    def _find_start(
+        self, candidates: list[FoldMaps], seed: int
+    ) -> tuple[FoldMaps, dict[str, Tensor]]:
+        """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a
+        longer."""
+        entrants = [
+            each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3
+        ]
+        starts = [
+            {"code": self._first_code(self.n_bits, seed, whitened_means(e.folds))} for e in entrants
+        ]
 
         def tried(place: int, epochs: int) -> float:
             trainer = self._make_trainer(entrants[place].folds, starts[place], seed)
@@ -178,13 +187,16 @@ class ECOCClassifier(Classifier):
             return make_code(design, len(means), n_bits, seed)
         code = check_code(design)
         if len(code) != len(means):
-            raise ValueError(f"The code has {len(code)} rows, but the data has {len(means)} classes.")
+            raise ValueError(
+                f"The code has {len(code)} rows, but the data has {len(means)} classes."
+            )
         if n_bits not in (None, code.shape[1]):
             raise ValueError(f"The code has {code.shape[1]} columns, but n_bits is {n_bits}.")
         return code
 
     def _student_sizes(self, data: MapData, features: int) -> list[Size]:
-        """The code grows first, from the fewest bits that tell the classes apart, and then the networks."""
+        """The code grows first, from the fewest bits that tell the classes apart, and then the
+        networks."""
         classes = data.folds.n_classes
         fewest = (classes - 1).bit_length()
         lengths = list(range(fewest, 8 * fewest + 1))
@@ -194,7 +206,9 @@ class ECOCClassifier(Classifier):
             lengths = [self.n_bits or classes]
 
         def size(bits: int, hidden: int) -> Size:
-            build = partial(StudentPerceptrons, partial(self._first_code, bits, 0), hidden, self.decoding)
+            build = partial(
+                StudentPerceptrons, partial(self._first_code, bits, 0), hidden, self.decoding
+            )
             return Size(features, bits * (hidden * (features + 2) + 1 + classes), build)
 
         first = min(self.hidden, MIN_STUDENT_HIDDEN)
@@ -202,7 +216,9 @@ class ECOCClassifier(Classifier):
         return [size(bits, first) for bits in lengths] + wider
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
-        code, taught, (samples, features) = start["code"], start.get("parameters"), folds.x.shape[2:]
+        code = start["code"]
+        taught = start.get("parameters")
+        samples, features = folds.x.shape[2:]
         hidden = self.hidden if taught is None else taught.shape[1] // (features + 2)
         if (weights := code.shape[1] * hidden * features) > MAX_WEIGHTS:
             raise ValueError(
@@ -220,14 +236,21 @@ class ECOCClassifier(Classifier):
             learning=self._code_learning(),
             decoding=self.decoding,
         )
-        optimizer, device = self.make_optimizer(), folds.x.device
-        networks: Perceptrons | Madalines = Perceptrons(features, hidden, self.weight_decay, optimizer)
+        optimizer = self.make_optimizer()
+        device = folds.x.device
+        networks: Perceptrons | Madalines = Perceptrons(
+            features, hidden, self.weight_decay, optimizer
+        )
         if self.network == "madaline":
             networks = Madalines(features, hidden, optimizer, by_rule=not self.has_optimizer)
-        return ECOCTrainer(folds, code.to(device), networks, plan, seeded(seed, "start", device), taught)
+        return ECOCTrainer(
+            folds, code.to(device), networks, plan, seeded(seed, "start", device), taught
+        )
 
     def _code_learning(self) -> CodeLearning:
-        return CodeLearning(self.code_objective, self.regularization, self.flip_threshold, self.variance)
+        return CodeLearning(
+            self.code_objective, self.regularization, self.flip_threshold, self.variance
+        )
 
     @property
     def _design(self) -> Any:
@@ -237,6 +260,8 @@ class ECOCClassifier(Classifier):
     def _learns_code(self) -> bool:
         return isinstance(self.code, str) and self.code == "learned"
 
-    def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> ECOCNetwork:
+    def _empty_network(
+        self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+    ) -> ECOCNetwork:
         _, hidden, features = tensors["head.weights"].shape
         return ECOCNetwork(ECOCHead(features, tensors["head.code"], hidden, **settings))

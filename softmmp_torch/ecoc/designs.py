@@ -26,7 +26,8 @@ def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int 
     fewest = (n_classes - 1).bit_length()
     if n_bits is not None and n_bits < fewest:
         raise ValueError(
-            f"{n_bits} bits cannot tell {n_classes} classes apart: n_bits must be at least {fewest}."
+            f"{n_bits} bits cannot tell {n_classes} classes apart: "
+            f"n_bits must be at least {fewest}."
         )
     generator = torch.Generator().manual_seed(seed)
     if design == "one_per_class":
@@ -42,7 +43,8 @@ def make_code(design: str, n_classes: int, n_bits: int | None = None, seed: int 
 
 
 def code_from_means(means: Tensor, n_bits: int | None, seed: int) -> Tensor:
-    """A well-separated code whose bits are easy to learn, given the class means `[classes, features]`.
+    """A well-separated code whose bits are easy to learn, given the class means
+    `[classes, features]`.
 
     Each bit halves the classes along a random direction, so similar classes mostly share a side.
     Where that brings two classes too close, the answer is the random design.
@@ -59,7 +61,8 @@ def code_from_means(means: Tensor, n_bits: int | None, seed: int) -> Tensor:
 
 
 def _hadamard(classes: int, bits: int, generator: torch.Generator) -> Tensor:
-    """Columns of Sylvester's matrix: the binary digits of the row first, which keep rows distinct."""
+    """Columns of Sylvester's matrix: the binary digits of the row first, which keep rows
+    distinct."""
     digits = (classes - 1).bit_length()
     matrix = torch.ones(1, 1)
     for _ in range(digits):

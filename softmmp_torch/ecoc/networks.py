@@ -1,4 +1,5 @@
-"""The kinds of network that can stand behind a bit: two with an M-step of their own, and a student's.
+"""The kinds of network that can stand behind a bit: two with an M-step of their own, and a
+student's.
 
 The first two keep all their networks' parameters in one `[problems, parameters]` tensor.
 """
@@ -22,7 +23,8 @@ from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.states import Tensors
 
 SAMPLE_NORM = 10.0
-"""The typical length that the samples are scaled to, so one step size suits any count of features."""
+"""The typical length that the samples are scaled to, so one step size suits any count of
+features."""
 BIAS_INPUT = SAMPLE_NORM / 2
 """A Madaline's constant input. Beside samples of that length, an input of 1 would hardly learn."""
 
@@ -63,7 +65,9 @@ class Perceptrons:
         weights, biases, out_weights, out_biases = x.split(sizes, dim=1)
         return weights.unflatten(1, (self.hidden, -1)), biases, out_weights, out_biases[:, 0]
 
-    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float) -> State:
+    def learn(
+        self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float
+    ) -> State:
         loss = distributed.averaged(BatchLoss(self, batch))
         return _step(self.optimizer, loss, state, generator, step, share)
 
@@ -92,7 +96,8 @@ class BatchLoss:
     def gradient(self, x: Tensor) -> Tensor:
         """Backpropagation through `parallel_networks`, written out.
 
-        Autograd would fill twice as many tensors of the hidden layer's size, which is most of the work.
+        Autograd would fill twice as many tensors of the hidden layer's size, which is most of the
+        work.
         """
         folds, _, n_samples = self.inputs.shape
         weights, biases, out_weights, out_biases = self.networks.layers(x)
@@ -115,7 +120,8 @@ class BatchLoss:
 class Madalines:
     """Hard-threshold neurons under a majority vote, trained by their own rule or by a search.
 
-    The rule is Madaline Rule I (Widrow and Lehr, 1990). A network that answers rightly is left alone.
+    The rule is Madaline Rule I (Widrow and Lehr, 1990). A network that answers rightly is left
+    alone.
     In one that does not, just enough neurons are turned to change the vote: those nearest their
     thresholds. Each moves by the α-LMS rule.
     """
@@ -129,7 +135,10 @@ class Madalines:
 
     def init(self, problems: int, generator: torch.Generator) -> State:
         size = self.hidden * (self.features + 1)
-        x0 = torch.randn(problems, size, generator=generator, device=generator.device) / SAMPLE_NORM**2
+        x0 = (
+            torch.randn(problems, size, generator=generator, device=generator.device)
+            / SAMPLE_NORM**2
+        )
         if not self.by_rule:
             return self.optimizer.init(x0, torch.ones_like(x0))
         return State(x0, torch.ones_like(x0), stopped=x0.new_zeros(problems, dtype=torch.bool))
@@ -137,9 +146,16 @@ class Madalines:
     def layers(self, x: Tensor) -> Layers:
         neurons = x.unflatten(1, (self.hidden, -1))
         votes = torch.full_like(neurons[..., 0], 1 / self.hidden)
-        return (neurons[..., :-1], neurons[..., -1] * BIAS_INPUT, votes, torch.zeros_like(votes[:, 0]))
+        return (
+            neurons[..., :-1],
+            neurons[..., -1] * BIAS_INPUT,
+            votes,
+            torch.zeros_like(votes[:, 0]),
+        )
 
-    def learn(self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float) -> State:
+    def learn(
+        self, state: State, batch: Batch, generator: torch.Generator, step: int, share: float
+    ) -> State:
         if self.by_rule:
             return self._follow_rule(state, batch, share)
         return _step(self.optimizer, partial(self._losses, batch), state, generator, step, share)
@@ -166,10 +182,16 @@ class Madalines:
 
 
 def _step(
-    optimizer: Optimizer, loss: Objective, state: State, generator: torch.Generator, step: int, share: float
+    optimizer: Optimizer,
+    loss: Objective,
+    state: State,
+    generator: torch.Generator,
+    step: int,
+    share: float,
 ) -> State:
     """One optimizer step, of which only this `share` is taken."""
-    before, state = state.x, optimizer.step(loss, state, generator, step + 1)
+    before = state.x
+    state = optimizer.step(loss, state, generator, step + 1)
     # On a new batch the offspring differ again, so Table 1's stop rule does not apply.
     return replace(state, x=before.lerp(state.x, share), stopped=torch.zeros_like(state.stopped))
 
@@ -181,10 +203,14 @@ def _of_population(networks: Perceptrons | Madalines, parameters: Tensor, x: Ten
 
 
 def activations(networks: Perceptrons | Madalines, parameters: Tensor, x: Tensor) -> Tensor:
-    """`[problems, samples]`, computed in tiles."""
-    weights, biases, out_weights, out_biases = (layer.contiguous() for layer in networks.layers(parameters))
+    """The networks' activations `[problems, samples]`, computed in tiles."""
+    weights, biases, out_weights, out_biases = (
+        layer.contiguous() for layer in networks.layers(parameters)
+    )
     parts = x.split(tile_shape(len(x), biases.numel(), x.device)[1])
-    each = (parallel_networks(z, weights, biases, out_weights, out_biases, networks.hard) for z in parts)
+    each = (
+        parallel_networks(z, weights, biases, out_weights, out_biases, networks.hard) for z in parts
+    )
     return torch.cat(list(each), dim=1)
 
 
@@ -208,10 +234,14 @@ class StudentPerceptrons(StudentNetwork):
         super().__init__()
         means = targets[0].T @ z[0] / targets[0].sum(0)[:, None].clamp(min=1e-6)
         self.register_buffer("code", make_code(means.cpu()).to(z))
-        folds, bits, features = len(z), self.code.shape[1], z.shape[2]
+        folds = len(z)
+        bits = self.code.shape[1]
+        features = z.shape[2]
         # Hamming's decoder has no gradient. It agrees with Eq. 2 wherever the bits are sure.
         self.decoding = "euclidean" if decoding == "hamming" else decoding
-        self.unit = float(z[0].square().mean().sqrt().clamp(min=1e-12)) * features**0.5 / SAMPLE_NORM
+        self.unit = (
+            float(z[0].square().mean().sqrt().clamp(min=1e-12)) * features**0.5 / SAMPLE_NORM
+        )
         weights = torch.randn(bits * hidden, features, generator=generator) / SAMPLE_NORM
         out_weights = torch.randn(bits, 1, hidden, generator=generator) / hidden
         self.weights = nn.Parameter(weights.to(z).repeat(folds, 1, 1))

@@ -23,7 +23,8 @@ from softmmp_torch.optim.trace import Trace
 from softmmp_torch.training.rounds import Review
 
 OVERSAMPLING_SHARE = 0.05
-"""A class smaller than this share of the average is shown more often, or most batches would lack it."""
+"""A class smaller than this share of the average is shown more often, or most batches would lack
+it."""
 MEANS_RIDGE = 0.1
 
 
@@ -74,7 +75,9 @@ class ECOCTrainer:
         """`taught` are parameters to start from, in the place of random ones."""
         if networks.hard and distributed.world_size() > 1:
             raise ValueError("Processes cannot share the work of Madalines.")
-        self.folds, self.networks, self.plan = folds, networks, plan
+        self.folds = folds
+        self.networks = networks
+        self.plan = plan
         self.bits = code.shape[1]
         self.unit = folds.x[0, 0].square().sum(1).mean().sqrt().clamp(min=1e-12) / SAMPLE_NORM
         self.weights = folds.weights / folds.weights.mean(1, keepdim=True)
@@ -84,7 +87,8 @@ class ECOCTrainer:
         if taught is None:
             search = networks.init(folds.n_folds * self.bits, generator)
         else:
-            networks.layers(taught := taught.clone())[0].mul_(self.unit)
+            taught = taught.clone()
+            networks.layers(taught)[0].mul_(self.unit)
             search = networks.optimizer.init(taught, torch.ones_like(taught))
         self.first = ECOCState(search, code, initial_priors(code), code.new_zeros(()))
 
@@ -102,13 +106,17 @@ class ECOCTrainer:
             targets = state.code[self.folds.labels]
             if 0 < epoch <= plan.code_share * plan.epochs:
                 state, targets = self._learn_code(state, generator)
-            state = replace(state, search=self._fit_networks(state.search, targets, generator, epoch))
+            state = replace(
+                state, search=self._fit_networks(state.search, targets, generator, epoch)
+            )
         return state
 
     def review(self, state: ECOCState, generator: Generator) -> Review:
-        folds, code = self.folds, state.code
+        folds = self.folds
+        code = state.code
         by_fold = self._activations(state.search.x).unflatten(0, (folds.n_folds, -1)).mT
-        outputs, codewords = to_outputs(by_fold[0], self.networks.hard), code[folds.labels]
+        outputs = to_outputs(by_fold[0], self.networks.hard)
+        codewords = code[folds.labels]
         _, fit = self.plan.learning.posterior(outputs, codewords, state.priors[folds.labels])
         distances = pair_distances(code)
         scalars = {
@@ -146,28 +154,38 @@ class ECOCTrainer:
     def _activations(self, parameters: Tensor) -> Tensor:
         """`[problems, samples]`, for the first folds' networks or for all."""
         folds = zip(parameters.split(self.bits), self.folds.x[:, 0] / self.unit, strict=False)
-        parts = [distributed.map_samples(partial(activations, self.networks, own), x) for own, x in folds]
+        parts = [
+            distributed.map_samples(partial(activations, self.networks, own), x) for own, x in folds
+        ]
         return torch.cat(parts)
 
     def _learn_code(self, state: ECOCState, generator: Generator) -> tuple[ECOCState, Tensor]:
         """The E-step and the code step. Also returns the next M-step's targets."""
-        learning, labels = self.plan.learning, self.folds.labels
+        learning = self.plan.learning
+        labels = self.folds.labels
         outputs = to_outputs(self._activations(state.search.x[: self.bits]).T, self.networks.hard)
-        targets, statistics = learning.expect(outputs, labels, self.weights[0], state.code, state.priors)
+        targets, statistics = learning.expect(
+            outputs, labels, self.weights[0], state.code, state.priors
+        )
         order = torch.randperm(self.folds.n_classes, generator=generator, device=generator.device)
         code, priors = learning.update(state.code, state.priors, statistics, order)
         moved = (code != state.code).any(1, keepdim=True)
         targets = torch.where(moved[labels], code[labels], targets)
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
-    def _fit_networks(self, search: State, targets: Tensor, generator: Generator, epoch: int) -> State:
+    def _fit_networks(
+        self, search: State, targets: Tensor, generator: Generator, epoch: int
+    ) -> State:
         """One epoch of batches, each sample in a random one of its augmentations."""
-        plan, augmentations = self.plan, self.folds.x.shape[1]
+        plan = self.plan
+        augmentations = self.folds.x.shape[1]
         draws: dict[str, Any] = {"generator": generator, "device": targets.device}
         passes = range(math.ceil(plan.epoch_size / len(self.shown)))
         order = self.shown[torch.cat([torch.randperm(len(self.shown), **draws) for _ in passes])]
         augmentation = torch.randint(augmentations, (plan.epoch_size,), **draws)
-        batches = torch.stack([augmentation, order[: plan.epoch_size]]).split(plan.batch_size, dim=1)
+        batches = torch.stack([augmentation, order[: plan.epoch_size]]).split(
+            plan.batch_size, dim=1
+        )
         networks = replace(self.networks, optimizer=self.trace)
         for step, (drawn, rows) in enumerate(batches, start=epoch * plan.batches):
             batch = Batch(

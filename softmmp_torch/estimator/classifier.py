@@ -24,7 +24,13 @@ from softmmp_torch.checks import (
 )
 from softmmp_torch.data import leaks
 from softmmp_torch.data.folds import Folds, assign_folds, find_gaps
-from softmmp_torch.data.inputs import TrainingData, check_size, draw_seed, read_examples, read_labels
+from softmmp_torch.data.inputs import (
+    TrainingData,
+    check_size,
+    draw_seed,
+    read_examples,
+    read_labels,
+)
 from softmmp_torch.data.perturbation import secret_seed
 from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.data.streaming import Stream
@@ -53,11 +59,23 @@ from softmmp_torch.training.rounds import Budget, Rounds, Schedule, Trainer
 from softmmp_torch.training.validation import assemble, calibrate, record
 
 HARDWARE = "device", "kernel", "compile", "cuda_graph"
-CHANGEABLE_ON_RESUME = *HARDWARE, *BUDGETS, "patience", "metric", "costs", "features", "random_state"
+CHANGEABLE_ON_RESUME = (
+    *HARDWARE,
+    *BUDGETS,
+    "patience",
+    "metric",
+    "costs",
+    "features",
+    "random_state",
+)
 USUAL_FEATURES = 100
-NO_PATIENCE = "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
+NO_PATIENCE = (
+    "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
+)
 
-VALIDATING_A_SERIES = "%s, so validation holds out whole runs of rows. Groups (--groups) would overrule that."
+VALIDATING_A_SERIES = (
+    "%s, so validation holds out whole runs of rows. Groups (--groups) would overrule that."
+)
 
 StreamFactory = Callable[[Encoder, TrainingData, Tensor], Stream]
 """Makes the stream of further rows from the encoder, the samples and the class weights."""
@@ -69,35 +87,39 @@ log = logging.getLogger(__name__)
 class Classifier(Predictor, abc.ABC):
     """Input handling, validation, calibration, rejection and saving, for any `Network`.
 
-    `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and missing values as
-    they come; or grey images (a 3-D array, or a sequence of 2-D ones). A model fitted on images takes
-    images or their gradient features. Settings take effect in the next `fit`, `device` at once.
+    `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and missing
+    values as they come; or grey images (a 3-D array, or a sequence of 2-D ones). A model fitted on
+    images takes images or their gradient features. Settings take effect in the next `fit`, `device`
+    at once.
 
     Args:
-        max_evaluations: The most losses and gradients that the optimizer may ask for, of each class or bit.
-        max_seconds: The most time for the rounds, their reviews included. With either of these budgets,
-            `max_iter` has no default.
-        patience: Stop after this many iterations without a 1% gain in the validation score; None never does.
-            It needs validation, and keep="best": a fit that keeps its last iterate runs to `max_iter`.
+        max_evaluations: The most losses and gradients that the optimizer may ask for, of each class
+            or bit.
+        max_seconds: The most time for the rounds, their reviews included. With either of these
+            budgets, `max_iter` has no default.
+        patience: Stop after this many iterations without a 1% gain in the validation score; None
+            never does. It needs validation, and keep="best": a fit that keeps its last iterate runs
+            to `max_iter`.
         keep: The iterate that becomes the model: the "best" by validation, or the "last".
         validation_fraction: The share that each validation fold holds out; 0 for no validation.
             The model itself trains on all the samples.
         class_weight: As in scikit-learn: "balanced", or a weight for some of the labels.
         metric: What the labels should serve: "error", "balanced_accuracy", "f1_macro", "mcc",
-            "quadratic_kappa", or a function of confusion matrices `[..., true, predicted]` for which
-            higher is better. `predict_proba` stays calibrated to the real frequencies.
-        costs: `costs[true][predicted]`, to predict the label of least expected cost. Other mistakes cost 1.
+            "quadratic_kappa", or a function of confusion matrices `[..., true, predicted]` for
+            which higher is better. `predict_proba` stays calibrated to the real frequencies.
+        costs: `costs[true][predicted]`, to predict the label of least expected cost. Other mistakes
+            cost 1.
         map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
             that is learned from the labels; that "mixed" with PCA; a small "network"; or
             "auto" for what validates best.
-        max_parameters: The most numbers in `chain_.state_dict()`. The usual model then teaches a small one,
-            and only that is kept.
+        max_parameters: The most numbers in `chain_.state_dict()`. The usual model then teaches a
+            small one, and only that is kept.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
-        n_features: The most features that the map keeps; None for all. "auto" is 100, or for the network
-            map one for each of up to 256 classes.
-        features: The encoder: one of ours, or any transformer of your own. None is `TableEncoder` for
-            a table and `GradientFeatures` for images.
+        n_features: The most features that the map keeps; None for all. "auto" is 100, or for the
+            network map one for each of up to 256 classes.
+        features: The encoder: one of ours, or any transformer of your own. None is `TableEncoder`
+            for a table and `GradientFeatures` for images.
         n_distortions: Distorted copies of each training image. Tables get none.
         device: "auto", "cpu" or "cuda[:N]".
         random_state: A seed. One seed gives one model on the CPU.
@@ -107,8 +129,9 @@ class Classifier(Predictor, abc.ABC):
         encoder_: The fitted encoder, which turns `X` into features.
         chain_: All the rest of the model, as one `torch.nn.Module`.
         structure_: What was chosen for the settings left to "auto".
-        distillation_: With `max_parameters`: the student's count of parameters, the teacher's map, and the
-            validation errors of the teacher, of the student's start, and after its teaching.
+        distillation_: With `max_parameters`: the student's count of parameters, the teacher's map,
+            and the validation errors of the teacher, of the student's start, and after its
+            teaching.
         n_iter_: The iterations run.
         best_iteration_: The iteration that was kept.
         history_: The objective and the errors at each review.
@@ -163,10 +186,10 @@ class Classifier(Predictor, abc.ABC):
 
         `groups` names each sample's writer, patient or source. Validation holds a group out whole.
         Without them, it holds out runs of neighbours if the samples are a series.
-        `resume` is a `Progress.checkpoint` from a fit with the same data and settings, but for those in
-        `CHANGEABLE_ON_RESUME`. The fit keeps the seed that it began with.
-        `map_callback` is called before the first round: while the network map, a teacher or a student trains.
-        `stream` gives that map more rows than `X`.
+        `resume` is a `Progress.checkpoint` from a fit with the same data and settings, but for
+        those in `CHANGEABLE_ON_RESUME`. The fit keeps the seed that it began with.
+        `map_callback` is called before the first round: while the network map, a teacher or a
+        student trains. `stream` gives that map more rows than `X`.
         """
         checkpoint = self._begin(resume)
         y = read_labels(y)
@@ -187,7 +210,8 @@ class Classifier(Predictor, abc.ABC):
 
     @default_torch_state()
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
-        """The `Trainer` that `fit` would drive, for tests and benchmarks that take rounds by hand."""
+        """The `Trainer` that `fit` would drive, for tests and benchmarks that take rounds by
+        hand."""
         self.check_settings()
         checkpoint = Checkpoint(draw_seed(self.random_state))
         y = read_labels(y)
@@ -200,17 +224,24 @@ class Classifier(Predictor, abc.ABC):
         """The network with this state dict."""
         with torch.random.fork_rng(devices=[]):  # The global generator is left as it was.
             network = self._empty_network(tensors, settings)
-        owned = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+        owned = {
+            name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
+        }
         network.load_state_dict(owned, assign=True)
         return network.requires_grad_(False)
 
     def make_optimizer(self) -> Optimizer:
         """The optimizer, with `optimizer_options` laid over this model's defaults."""
-        usual = self.OPTIMIZER_DEFAULTS.get(self.optimizer, {}) if isinstance(self.optimizer, str) else {}
+        usual = (
+            self.OPTIMIZER_DEFAULTS.get(self.optimizer, {})
+            if isinstance(self.optimizer, str)
+            else {}
+        )
         return make_optimizer(self.optimizer, **usual | dict(self.optimizer_options or {}))
 
     def iterations(self) -> int | None:
-        """`max_iter`; or where there is no other budget, its default for this model and optimizer."""
+        """`max_iter`; or where there is no other budget, its default for this model and
+        optimizer."""
         if (self.max_iter, self.max_evaluations, self.max_seconds) != (None, None, None):
             return self.max_iter
         return self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
@@ -230,7 +261,9 @@ class Classifier(Predictor, abc.ABC):
             for weight in self.class_weight.values():
                 check_number("Each class_weight", weight, min=0)
         else:
-            check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
+            check_choice(
+                "class_weight, unless it is a dict,", self.class_weight, (None, "balanced")
+            )
         if not callable(self.metric):
             check_choice("metric, unless it is a function,", self.metric, ("error", *METRICS))
         if self.costs is not None:
@@ -247,7 +280,12 @@ class Classifier(Predictor, abc.ABC):
         check_choice("keep", self.keep, ("best", "last"))
         check_number("validation_fraction", self.validation_fraction, min=0, max=0.5)
         check_number(
-            "n_features", self.n_features, integer=True, min=1, max=MAX_FEATURES, allow=["auto", None]
+            "n_features",
+            self.n_features,
+            integer=True,
+            min=1,
+            max=MAX_FEATURES,
+            allow=["auto", None],
         )
         check_number("n_distortions", self.n_distortions, integer=True, min=0, max=100)
         check_encoder(self.features)
@@ -275,7 +313,9 @@ class Classifier(Predictor, abc.ABC):
         if self.max_parameters:  # The costs' matrix counts against the budget.
             settings["having costs"] = self.costs is not None
         return {
-            name: str(np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value)
+            name: str(
+                np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value
+            )
             for name, value in settings.items()
             if name not in CHANGEABLE_ON_RESUME
         }
@@ -286,8 +326,11 @@ class Classifier(Predictor, abc.ABC):
         return tags
 
     @abc.abstractmethod
-    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
-        """The map that suits this network, and whatever else is worked out before the first round."""
+    def _find_start(
+        self, candidates: list[FoldMaps], seed: int
+    ) -> tuple[FoldMaps, dict[str, Tensor]]:
+        """The map that suits this network, and whatever else is worked out before the first
+        round."""
 
     @abc.abstractmethod
     def _student_sizes(self, data: MapData, features: int) -> list[Size]:
@@ -307,7 +350,9 @@ class Classifier(Predictor, abc.ABC):
         if self.ignores_patience and self.patience != self.default_patience:  # The user set it.
             warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # No previous fit may answer, even if this one fails.
-        checkpoint = Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
+        checkpoint = (
+            Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
+        )
         checkpoint.check_facts(self.fixed_settings())
         return checkpoint
 
@@ -396,9 +441,12 @@ class Classifier(Predictor, abc.ABC):
     def _set_up(self, data: MapData, seed: int) -> Setup:
         """Fit the maps, and let validation choose one of them and the networks' start."""
         candidates = fit_maps(self.map, data)
-        if (share := leaks.share_of_near_duplicates(candidates[0].folds)) > leaks.MAX_NEAR_DUPLICATES:
+        if (
+            share := leaks.share_of_near_duplicates(candidates[0].folds)
+        ) > leaks.MAX_NEAR_DUPLICATES:
             warn(
-                f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation may "
+                f"{share:.0%} of the held-out samples have a near-duplicate in training, "
+                "so validation may "
                 "look too good. If samples share a source, name it with groups (--groups)."
             )
         return Setup(*self._find_start(candidates, seed))
@@ -425,7 +473,9 @@ class Classifier(Predictor, abc.ABC):
         checkpoint.forget_rounds()  # They were the teacher's.
         return student
 
-    def _train(self, setup: Setup, checkpoint: Checkpoint, callback: Callback | None) -> list[Network]:
+    def _train(
+        self, setup: Setup, checkpoint: Checkpoint, callback: Callback | None
+    ) -> list[Network]:
         """Each fold's network, at the iterate that is kept."""
         checkpoint.record_setup(setup)
         folds = setup.chosen.folds
@@ -447,15 +497,23 @@ class Classifier(Predictor, abc.ABC):
         return [self.make_network(tensors, settings) for tensors, settings in states]
 
     def _validate(
-        self, examples: TrainingData, setup: Setup, networks: list[Network], decision: Decision, seed: int
+        self,
+        examples: TrainingData,
+        setup: Setup,
+        networks: list[Network],
+        decision: Decision,
+        seed: int,
     ) -> Chain:
-        """Join fold 0's map and network into the chain, and calibrate it on the other folds' predictions."""
-        chosen, budget = setup.chosen, self.max_parameters
+        """Join fold 0's map and network into the chain, and calibrate it on the other folds'
+        predictions."""
+        chosen = setup.chosen
+        budget = self.max_parameters
         roles = chosen.data.roles if self.encoder_.roles() else None
         used = count_numbers(chosen.maps[0], networks[0], decision)
         room = None if budget is None else budget - used
         chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"), room)
-        self.validation_, self.metric_history_ = None, []
+        self.validation_ = None
+        self.metric_history_ = []
         if unseen:
             chain.decision = decision
             self.metric_history_ = calibrate(chain, unseen, self.metric, seed)
@@ -463,11 +521,13 @@ class Classifier(Predictor, abc.ABC):
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
         self.drift_reference_ = fit_drift_reference(examples, chain.for_drift)
-        self.distillation_ = setup.distillation and setup.distillation | {"parameters": count_numbers(chain)}
+        self.distillation_ = setup.distillation and setup.distillation | {
+            "parameters": count_numbers(chain)
+        }
         return chain
 
     def _first_decision(self, examples: TrainingData) -> Decision:
-        """With the class weights and the costs, but not yet calibrated."""
+        """A decision with the class weights and the costs, which is not yet calibrated."""
         weights = _relative(self._class_weights(examples).cpu())
         decision = Decision.neutral(len(self.classes_)).replace(log_class_weights=weights.log())
         if self.costs is not None:
@@ -479,14 +539,18 @@ class Classifier(Predictor, abc.ABC):
         return USUAL_FEATURES if self.n_features == "auto" else int(self.n_features or MAX_FEATURES)
 
     def _class_weights(self, examples: TrainingData) -> Tensor:
-        wanted, classes = self.class_weight or {}, examples.classes
+        wanted = self.class_weight or {}
+        classes = examples.classes
         if wanted == "balanced":
             totals = examples.weights.new_zeros(len(classes))
             return 1 / totals.index_add_(0, examples.labels, examples.weights)
         named = {find_label(label, classes): weight for label, weight in wanted.items()}
-        if None in named and len(named) <= len(classes):  # As in scikit-learn, unless all classes are named.
+        # As in scikit-learn, unless all classes are named.
+        if None in named and len(named) <= len(classes):
             unknown = listed([label for label in wanted if find_label(label, classes) is None])
-            raise ValueError(f"class_weight names {unknown}, but the classes are {listed(classes.tolist())}.")
+            raise ValueError(
+                f"class_weight names {unknown}, but the classes are {listed(classes.tolist())}."
+            )
         return examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(classes))])
 
 
@@ -500,5 +564,5 @@ def _check_size(folds: Folds, shape: tuple[int, ...], n_features: int) -> None:
 
 
 def _relative(weights: Tensor) -> Tensor:
-    """Scaled to a largest weight of 1, and kept above 0."""
+    """The weights scaled so that the largest is 1, and kept above 0."""
     return (weights / weights.max().clamp(min=1e-30)).clamp(min=1e-12)

@@ -41,7 +41,8 @@ from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
 
 MAX_SHUFFLED_ROWS, MAX_PREDICTIONS = 1000, 20_000
-"""The most rows that measure a column's importance, and the most predictions for all the columns."""
+"""The most rows that measure a column's importance, and the most predictions for all the
+columns."""
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,13 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return self._answer(X, lambda chain, x: [chain.log_proba(x).exp()])[0]
 
     def confidence(self, X: Any) -> np.ndarray:
-        """A value in [0, 1] that is low if the label may be wrong: the input is ambiguous, or unfamiliar."""
+        """A value in [0, 1] that is low if the label may be wrong: the input is ambiguous, or
+        unfamiliar."""
         return self.assess(X)[1]
 
     def familiarity(self, X: Any) -> np.ndarray:
-        """The share of ordinary inputs that look stranger. On ordinary data it is uniform in [0, 1]."""
+        """The share of ordinary inputs that look stranger. On ordinary data it is uniform in [0,
+        1]."""
         (familiarity,) = self._answer(X, lambda chain, x: [chain(x).familiarity])
         if np.isnan(familiarity).any():
             raise ValueError("This model was saved without familiarity. Train it again to get one.")
@@ -105,12 +108,14 @@ class Predictor(ClassifierMixin, BaseEstimator):
         probabilities, confidence = self._answer(X, lambda chain, x: chain(x)[1:3])
         return probabilities, confidence
 
-    def predict_set(self, X: Any, max_miss: MaxMiss = 0.05, certainty: float | None = None) -> np.ndarray:
+    def predict_set(
+        self, X: Any, max_miss: MaxMiss = 0.05, certainty: float | None = None
+    ) -> np.ndarray:
         """`[samples, classes]`: true for the classes that cannot be ruled out.
 
         Each class is left out of at most `max_miss` of its own samples' sets: on average, or with a
-        `certainty`. A dict gives rates by label; a class without one is in the sets where it is predicted.
-        A clearly unfamiliar sample has no class in its set, or all of them.
+        `certainty`. A dict gives rates by label; a class without one is in the sets where it is
+        predicted. A clearly unfamiliar sample has no class in its set, or all of them.
         """
         return np.asarray(self.explain(X, max_miss=max_miss, certainty=certainty).sets)
 
@@ -123,12 +128,14 @@ class Predictor(ClassifierMixin, BaseEstimator):
         certainty: float | None = None,
         monitor: DriftMonitor | None = None,
     ) -> Explanation:
-        """`assess`, and why a sample is rejected for a confidence below `threshold`, or for its set.
+        """`assess`, and why a sample is rejected for a confidence below `threshold`, or for its
+        set.
 
         A `monitor`, from `drift_monitor`, gets to see the samples too.
         """
         check_is_fitted(self)
-        sources, rule = self.encoder_.sources(), RejectRule(threshold)
+        sources = self.encoder_.sources()
+        rule = RejectRule(threshold)
         places, names = pd.factorize(np.array(sources or [], dtype=object))
         columns = torch.from_numpy(places)
         if max_miss is not None:
@@ -141,21 +148,36 @@ class Predictor(ClassifierMixin, BaseEstimator):
             culprit = torch.full_like(label, -1)
             if sources and unfamiliar.any():
                 blame = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
-                by_column = blame.new_zeros(len(blame), len(names)).index_add_(1, columns.to(x.device), blame)
+                by_column = blame.new_zeros(len(blame), len(names)).index_add_(
+                    1, columns.to(x.device), blame
+                )
                 culprit[unfamiliar] = by_column.argmax(1).where(by_column.any(1), -1)
             if sets is not None:
                 label = torch.where(reason > 0, label, sets.byte().argmax(1))
                 confidence = chain.confidences(answer).gather(1, label[:, None])[:, 0]
             if monitor:
                 monitor.update(chain.for_drift(x), familiarity)
-            return [probabilities, confidence, reason, culprit, label, label if sets is None else sets]
+            return [
+                probabilities,
+                confidence,
+                reason,
+                culprit,
+                label,
+                label if sets is None else sets,
+            ]
 
         probabilities, confidence, reason, culprit, label, kept = self._answer(X, judge)
         blamed = np.array([*names, ""], dtype=object)[culprit]
         sets = None if max_miss is None else kept
         words = self.encoder_.unknown_words(X, blamed)
         return Explanation(
-            probabilities, confidence, np.array(REASONS)[reason], blamed, self.classes_[label], sets, words
+            probabilities,
+            confidence,
+            np.array(REASONS)[reason],
+            blamed,
+            self.classes_[label],
+            sets,
+            words,
         )
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
@@ -167,8 +189,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """The least `confidence` to accept, for at most `max_error` errors among the accepted.
 
         It is an estimate from the held-out samples, which new data meets on average. With a
-        `certainty`, such as 0.95, it is a bound that holds with that probability. Whatever the rate, the
-        least confident 2% are rejected, unless their confidence is over 0.95.
+        `certainty`, such as 0.95, it is a bound that holds with that probability. Whatever the
+        rate, the least confident 2% are rejected, unless their confidence is over 0.95.
         """
         check_number("max_error", max_error, min=0, max=1)
         check_number("certainty", certainty, min=0.5, max=0.999999, allow=[None])
@@ -179,7 +201,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return threshold
 
     def drift(self, X: Any) -> Drift:
-        """Whether a batch, or an iterator of its blocks, is unlike the data that the promises rest on."""
+        """Whether a batch, or an iterator of its blocks, is unlike the data that the promises rest
+        on."""
         monitor = self.drift_monitor()
         for block in X if isinstance(X, Iterator) else [X]:
             self.explain(block, monitor=monitor)
@@ -191,10 +214,11 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     @default_torch_state()
     def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
-        """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh samples.
+        """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh
+        samples.
 
-        Nothing is trained, but the offsets that serve `metric` are tuned again. If the samples include
-        training rows, all that may be such are left out.
+        Nothing is trained, but the offsets that serve `metric` are tuned again. If the samples
+        include training rows, all that may be such are left out.
         """
         check_is_fitted(self)
         features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
@@ -206,29 +230,44 @@ class Predictor(ClassifierMixin, BaseEstimator):
             data = read_fresh(features, y, weights, groups, self.classes_)
         data = with_series(data, self.encoder_, X)
         if (count := len(data.labels)) < MIN_SAMPLES:
-            raise ValueError(f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}.")
+            raise ValueError(
+                f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}."
+            )
         if absent := sorted(set(range(len(self.classes_))) - set(data.labels.tolist())):
-            warn(f"With no sample here, these count as very rare: {listed(self.classes_[absent].tolist())}.")
+            warn(
+                "With no sample here, these count as very rare: "
+                f"{listed(self.classes_[absent].tolist())}."
+            )
         with torch.no_grad():
-            old, blocks = self.chain_.like(features), data.features[0].split(BLOCK_ROWS)
-            parts = [(scores := old.scores(x), old.measure(x, scores.argmax(1))) for x in blocks]
+            old = self.chain_.like(features)
+            blocks = data.features[0].split(BLOCK_ROWS)
+            parts = []
+            for x in blocks:
+                own = old.scores(x)
+                parts.append((own, old.measure(x, own.argmax(1))))
         scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
-        unseen, model = Unseen(data, torch.arange(count), scores, measures), copy.copy(self)
+        unseen = Unseen(data, torch.arange(count), scores, measures)
+        model = copy.copy(self)
         chain = copy.deepcopy(self.chain_)
         is_known = callable(self.metric) or self.metric in ("error", *METRICS)
         model.metric_history_ = calibrate(chain, unseen, self.metric if is_known else "error", 0)
         if not is_known:  # A model file only names a function.
-            warn(f"The labels are chosen as before, since the {self.metric} is not at hand to tune them by.")
+            warn(
+                "The labels are chosen as before, "
+                f"since the {self.metric} is not at hand to tune them by."
+            )
             before = self.chain_.decision.label(self.chain_.decision(scores))
             offsets, _ = tune_offsets(accuracy, chain.decision(scores), before, data.weights, 0)
             chain.decision = chain.decision.replace(offsets=offsets)
-        model.chain_, model.validation_ = chain, record(chain, unseen, fresh=True)
+        model.chain_ = chain
+        model.validation_ = record(chain, unseen, fresh=True)
         model.drift_reference_ = fit_drift_reference(data, chain.for_drift)
         return model
 
     @default_torch_state()
     def column_importance(self, X: Any) -> pd.Series:
-        """By column, the weightiest first: the share of the probability that moves when it is shuffled.
+        """By column, the weightiest first: the share of the probability that moves when it is
+        shuffled.
 
         Columns that tell the same thing share their importance.
         """
@@ -263,10 +302,12 @@ class Predictor(ClassifierMixin, BaseEstimator):
         max_miss: MaxMiss | None = None,
         certainty: float | None = None,
     ) -> ExportReport:
-        """Write the whole model as ONNX, once the graph has given the model's own answers in onnxruntime.
+        """Write the whole model as ONNX, once the graph has given the model's own answers in
+        onnxruntime.
 
-        `max_error` adds the output `reason`, as `explain` gives it at `reject_threshold`: 0 for accepted,
-        1 for ambiguous and 2 for unfamiliar. `max_miss` adds `candidates`, the sets of `predict_set`.
+        `max_error` adds the output `reason`, as `explain` gives it at `reject_threshold`: 0 for
+        accepted, 1 for ambiguous and 2 for unfamiliar. `max_miss` adds `candidates`, the sets of
+        `predict_set`.
         """
         check_is_fitted(self)
         rules = {}
@@ -304,13 +345,16 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def _rule_of_sets(self, max_miss: MaxMiss, certainty: float | None) -> RejectRule:
         by_class = self.class_thresholds(max_miss, certainty)
-        return RejectRule(by_class=by_class, lowest=lowest_threshold(self._held_out(), len(self.classes_)))
+        return RejectRule(
+            by_class=by_class, lowest=lowest_threshold(self._held_out(), len(self.classes_))
+        )
 
     def _held_out(self) -> HeldOut:
         check_is_fitted(self)
         if self.validation_ is None:
             raise ValueError(
-                "This model was trained without validation data to fit a threshold on. Recalibrate it."
+                "This model was trained without validation data to fit a threshold on. "
+                "Recalibrate it."
             )
         return self.validation_
 
@@ -331,7 +375,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def _blocks(self, X: Any, device: torch.device) -> Iterator[Tensor]:
         width = len(self.chain_.map.scaling.middles)
         step = max(1, min(BLOCK_ROWS, 2**22 // width)) * (1 if device.type == "cpu" else 16)
-        if (X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, Sequence) else None) == 0:
+        if (
+            X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, Sequence) else None
+        ) == 0:
             yield torch.zeros(0, width, device=device)
             return
         pieces = [X]
@@ -341,15 +387,19 @@ class Predictor(ClassifierMixin, BaseEstimator):
         for piece in pieces:
             for features in self.encoder_.encode_slices(piece, step, device):
                 if (given := features.shape[1]) != width:
-                    raise ValueError(f"The encoder gives {given} features, but the model needs {width}.")
+                    raise ValueError(
+                        f"The encoder gives {given} features, but the model needs {width}."
+                    )
                 yield features
 
 
 def permutation_importance(chain: Chain, x: Tensor, sources: list[str]) -> pd.Series:
-    """For each column, the probability that moves to other classes when it is shuffled among the rows."""
+    """For each column, the probability that moves to other classes when it is shuffled among the
+    rows."""
     columns = pd.Series(sources).groupby(sources, sort=False).indices
     x = x[: max(32, MAX_PREDICTIONS // len(columns))]
-    usual, effects = chain.log_proba(x).exp(), {}
+    usual = chain.log_proba(x).exp()
+    effects = {}
     for name, features in columns.items():
         shuffled = x.clone()
         shuffled[:, features] = x[:, features].roll(1, 0)

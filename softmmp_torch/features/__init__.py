@@ -16,7 +16,9 @@ ENCODERS: dict[str, Any] = {
 
 def check_encoder(features: Any) -> None:
     if features is not None and not (hasattr(features, "transform") or hasattr(features, "expand")):
-        raise ValueError(f"features must be None, or an encoder with `transform`; got {features!r}.")
+        raise ValueError(
+            f"features must be None, or an encoder with `transform`; got {features!r}."
+        )
 
 
 def choose_encoder(features: Any, X: Any) -> Encoder:
@@ -46,8 +48,11 @@ def restore_encoder(plain: dict[str, Any], own: Any, kinds: dict[str, Any]) -> E
         return kind(**plain["parameters"]).restore(plain, own)
     if own is None or type(own).__qualname__ != plain["name"]:
         raise ValueError(
-            f"This model was trained with an encoder of the class {plain['name']!r}, which a file cannot "
+            f"This model was trained with an encoder of the class {plain['name']!r}, "
+            "which a file cannot "
             "hold. In Python, pass the fitted one: load(path, features=encoder)."
         )
-    encoder = WrappedTransformer(own) if plain["kind"] == WrappedTransformer.KIND else copy.deepcopy(own)
+    encoder = (
+        WrappedTransformer(own) if plain["kind"] == WrappedTransformer.KIND else copy.deepcopy(own)
+    )
     return encoder.restore(plain)

@@ -1,4 +1,5 @@
-"""The first link of a model's chain. An encoder knows the input's form, and makes features of it."""
+"""The first link of a model's chain. An encoder knows the input's form, and makes features of
+it."""
 
 import copy
 import enum
@@ -26,11 +27,14 @@ class Role(enum.IntEnum):
     VALUE = 0
     """A measure. Its missing values are imputed."""
     MARKED = 1
-    """A measure whose missing values another feature marks, so the network has learned what they mean."""
+    """A measure whose missing values another feature marks, so the network has learned what they
+    mean."""
     AUXILIARY = 2
-    """The network sees it, but it can make no input unfamiliar: a missing mark, or a part of a date."""
+    """The network sees it, but it can make no input unfamiliar: a missing mark, or a part of a
+    date."""
     CODE = 3
-    """A category's number, or -1. Each fold replaces it by what its own labels say of that category."""
+    """A category's number, or -1. Each fold replaces it by what its own labels say of that
+    category."""
     EMBEDDING = 4
     """A coordinate of an embedding. All features of this role share their units."""
     N_GRAM = 5
@@ -45,7 +49,8 @@ class Graph:
     description: dict[str, Any]
     """How to feed it, for the file's metadata."""
     sample: Callable[[Tensor], tuple[Tensor, Tensor]]
-    """From plausible features: inputs for the module, and the features that the encoder makes of those."""
+    """From plausible features: inputs for the module, and the features that the encoder makes of
+    those."""
     free_axes: dict[int, Any] = field(default_factory=dict)
     """The input's axes of any length besides the batch's, as `torch.export.Dim`s."""
 
@@ -81,17 +86,22 @@ class Encoder(TransformerMixin, BaseEstimator):
         self.layout_ = Layout.of(X) if len(getattr(X, "shape", ())) == 2 else None
         return self
 
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
-        """`[augmentations, samples, features]`: of `X`, then of any distorted copies that it makes."""
+    def expand(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
+        """`[augmentations, samples, features]`: of `X`, then of any distorted copies that it
+        makes."""
         raise NotImplementedError
 
     def encode(self, X: Any, device: torch.device) -> Tensor:
-        """`[samples, features]`, for a prediction."""
+        """The features `[samples, features]` of `X`, for a prediction."""
         return self.expand(X, 0, torch.Generator(), device)[0]
 
-    def encode_training(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
-        """What `expand` gives, or `SparseFeatures` in its place; and the features of each sample of `fit`
-        had it been left out, or None if those are the same."""
+    def encode_training(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Any:
+        """What `expand` gives, or `SparseFeatures` in its place; and the features of each sample of
+        `fit` had it been left out, or None if those are the same."""
         return self.expand(X, copies, generator, device), None
 
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
@@ -119,7 +129,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         return Counter()
 
     def row_keys(self, X: Any) -> np.ndarray:
-        """`[samples]`: a hash of each sample, which is the same on any device and from any kind of file."""
+        """`[samples]`: a hash of each sample, which is the same on any device and from any kind of
+        file."""
         rows = as_numpy(self._aligned(X))
         if isinstance(rows, pd.DataFrame):
             return hash_rows(rows.to_numpy())
@@ -130,22 +141,33 @@ class Encoder(TransformerMixin, BaseEstimator):
         return False
 
     def unknown_words(self, X: Any, columns: np.ndarray) -> list[list[str]]:
-        """For each row, the words that training did not have, in the column that `columns` names for it."""
+        """For each row, the words that training did not have, in the column that `columns` names
+        for it."""
         return [[] for _ in columns]
 
     def graph(self) -> "Graph":
         """The encoder's work as a module with one float32 input, for export."""
         raise ValueError(
-            "An encoder of your own cannot be exported. Apply it yourself, and train on its features."
+            "An encoder of your own cannot be exported. Apply it yourself, "
+            "and train on its features."
         )
 
     def plain_parameters(self) -> dict[str, Any]:
-        return {name: "auto" if name == "device" else v for name, v in self.get_params(deep=False).items()}
+        return {
+            name: "auto" if name == "device" else v
+            for name, v in self.get_params(deep=False).items()
+        }
 
     def to_plain(self) -> dict[str, Any]:
         """All that the encoder knows, for JSON."""
-        plain = {"kind": self.KIND, "parameters": {}, "layout": self.layout_ and asdict(self.layout_)}
-        return plain | ({"name": self.name} if self.is_users_own else {"parameters": self.plain_parameters()})
+        plain = {
+            "kind": self.KIND,
+            "parameters": {},
+            "layout": self.layout_ and asdict(self.layout_),
+        }
+        return plain | (
+            {"name": self.name} if self.is_users_own else {"parameters": self.plain_parameters()}
+        )
 
     @property
     def name(self) -> str:
@@ -176,7 +198,9 @@ class WrappedTransformer(Encoder):
             self.transformer.fit(X)
         return super().fit(X)
 
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def expand(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
         X = self._aligned(X)
         if self.layout_ and self.layout_.names and isinstance(X, pd.DataFrame):
             X = X.set_axis(self.layout_.names, axis=1)
@@ -185,7 +209,9 @@ class WrappedTransformer(Encoder):
         else:
             features = as_tensor(self.transformer.transform(X))[None]
         if features.ndim != 3 or features.isinf().any():
-            raise ValueError(f"{self.name} must give finite features in the shape [samples, features].")
+            raise ValueError(
+                f"{self.name} must give finite features in the shape [samples, features]."
+            )
         self.width_ = features.shape[2]
         return features.to(device)
 
@@ -209,16 +235,20 @@ class WrappedTransformer(Encoder):
         return super().restore(plain)
 
     def sources(self) -> list[str] | None:
-        """The columns of a `TableEncoder` whose `transform` was replaced, if it gives as many features."""
+        """The columns of a `TableEncoder` whose `transform` was replaced, if it gives as many
+        features."""
         sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
         return sources if sources and len(sources) == self.width_ else None
 
 
 def hash_rows(rows: Iterable[Any]) -> np.ndarray:
-    """64 bits for each row. Numbers count as far as float32 holds them, and all else by its text."""
+    """64 bits for each row. Numbers count as far as float32 holds them, and all else by its
+    text."""
     is_matrix = isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
     contents = _comparable(rows) if is_matrix else map(_comparable, rows)
-    return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in contents), "<u8")
+    return np.frombuffer(
+        b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in contents), "<u8"
+    )
 
 
 def _comparable(values: Any) -> Any:
@@ -235,13 +265,19 @@ def _comparable(values: Any) -> Any:
 
 def warn_of(remarks: Counter[tuple[str, str]]) -> None:
     for remark in dict.fromkeys(remark for remark, _ in remarks):
-        counts = [f"{count:,} in {name!r}" for (own, name), count in remarks.most_common() if own == remark]
+        counts = [
+            f"{count:,} in {name!r}"
+            for (own, name), count in remarks.most_common()
+            if own == remark
+        ]
         warn(f"{remark}: {', '.join(counts[:12])}.")
 
 
 def writes_expand(transformer: Any) -> bool:
     """A subclass may have replaced `expand` or `transform`. The one that it wrote last counts."""
-    authors = (vars(c) for c in type(transformer).__mro__ if vars(c).keys() & {"expand", "transform"})
+    authors = (
+        vars(c) for c in type(transformer).__mro__ if vars(c).keys() & {"expand", "transform"}
+    )
     return "expand" in next(authors, {})
 
 

@@ -32,7 +32,9 @@ class Layout:
     @classmethod
     def of(cls, X: Any) -> "Layout":
         labels = list(getattr(X, "columns", ()))
-        names = [str(label) for label in labels] if any(isinstance(n, str) for n in labels) else None
+        names = (
+            [str(label) for label in labels] if any(isinstance(n, str) for n in labels) else None
+        )
         refuse_twins(names or [], names or [])
         return cls(list(range(X.shape[1])), names)
 
@@ -45,13 +47,18 @@ class Layout:
         return self.names[column] if self.names else str(self.positions[column])
 
     def describe(self, column: int) -> str:
-        return f"column {self.names[column]!r}" if self.names else f"column {self.positions[column]}"
+        return (
+            f"column {self.names[column]!r}" if self.names else f"column {self.positions[column]}"
+        )
 
     def select(self, X: Any) -> Any:
         """The columns of `X` that are in use, in the order of training."""
-        used, count = self.used, X.shape[1]
+        used = self.used
+        count = X.shape[1]
         if self.names and any(isinstance(label, str) for label in getattr(X, "columns", ())):
-            places = find_names([self.names[column] for column in used], [str(n) for n in X.columns])
+            places = find_names(
+                [self.names[column] for column in used], [str(n) for n in X.columns]
+            )
         elif count == len(self.positions):
             places = used
         elif count == self.width:
@@ -60,7 +67,8 @@ class Layout:
             places = list(range(count))
         else:
             raise ValueError(
-                f"X has {count} features, but softmmp is expecting {len(self.positions)} features as input."
+                f"X has {count} features, but softmmp is expecting {len(self.positions)} features "
+                "as input."
             )
         if places == list(range(count)):
             return X
@@ -68,8 +76,10 @@ class Layout:
 
 
 def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The place of each wanted name: as spelled, or else regardless of case if that is unambiguous."""
-    exact, alike = defaultdict(list), defaultdict(list)
+    """The place of each wanted name: as spelled, or else regardless of case if that is
+    unambiguous."""
+    exact = defaultdict(list)
+    alike = defaultdict(list)
     claimed = set(wanted)
     for place, name in enumerate(names):
         exact[name].append(place)
@@ -92,7 +102,8 @@ def refuse_twins(names: Sequence[str], used: Sequence[str]) -> None:
 
 
 def find_column(wanted: str | int, names: Sequence[str] | None, count: int) -> int:
-    """The place of a column that a user names, or numbers from 0 or from the end. A name goes first."""
+    """The place of a column that a user names, or numbers from 0 or from the end. A name goes
+    first."""
     text = str(wanted)
     if isinstance(wanted, str) and names:
         alike = [place for place, name in enumerate(names) if folded(name) == folded(text)]
@@ -100,7 +111,11 @@ def find_column(wanted: str | int, names: Sequence[str] | None, count: int) -> i
             return names.index(text) if text in names else alike[0]
     if is_position(text) and -count <= int(text) < count:
         return int(text) % count
-    known = f"The columns are {listed(names)}" if names else f"With no header, give a position below {count}"
+    known = (
+        f"The columns are {listed(names)}"
+        if names
+        else f"With no header, give a position below {count}"
+    )
     raise ValueError(f"There is no column {wanted!r}. {known}.")
 
 

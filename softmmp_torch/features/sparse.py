@@ -1,4 +1,5 @@
-"""Features that are mostly zero, as those of a text are. They are held sparse, and read a part at a time."""
+"""Features that are mostly zero, as those of a text are. They are held sparse, and read a part at a
+time."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,8 +15,8 @@ from torch import Tensor
 class SparseFeatures:
     """Stands in for a tensor `[samples, columns]`, or `[1, samples, columns]`.
 
-    An index of rows or of columns gives a dense tensor. So what reads a bounded part at a time need not know
-    which of the two it has. The kernel maps read all the rows at once.
+    An index of rows or of columns gives a dense tensor. So what reads a bounded part at a time need
+    not know which of the two it has. The kernel maps read all the rows at once.
     """
 
     matrix: sparse.csr_array
@@ -66,7 +67,8 @@ def select(features: Any, rows: Tensor) -> Any:
 
 
 def with_rows(features: Any, rows: Tensor, values: Tensor) -> Any:
-    """A copy of the features `[augmentations, samples, columns]`, with other values for these samples."""
+    """A copy of the features `[augmentations, samples, columns]`, with other values for these
+    samples."""
     if not isinstance(features, SparseFeatures):
         return features.index_copy(1, rows, values)
     samples = features.matrix.shape[0]

@@ -1,4 +1,5 @@
-"""Maps: from an encoder's features to the few that a network sees. Here are their kinds, by name."""
+"""Maps: from an encoder's features to the few that a network sees. Here are their kinds, by
+name."""
 
 from softmmp_torch.maps.base import Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
@@ -20,5 +21,7 @@ def register_map(kind: type[Map]) -> type[Map]:
 
 def map_named(name: str) -> type[Map]:
     if name not in MAPS:
-        raise ValueError(f"The map {name!r} is not registered. Import the module that defines it first.")
+        raise ValueError(
+            f"The map {name!r} is not registered. Import the module that defines it first."
+        )
     return MAPS[name]

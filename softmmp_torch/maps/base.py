@@ -1,4 +1,5 @@
-"""What a map is: the link from an encoder's features to the few, well-scaled ones that a network sees.
+"""What a map is: the link from an encoder's features to the few, well-scaled ones that a network
+sees.
 
 Each fold has its own, fitted on the samples that it trains on. So a held-out sample looks to its
 fold's model as a fresh one looks to the final model.
@@ -82,10 +83,13 @@ class MapData:
         return self.cached(MapData._fit_scalings)
 
     def _fit_scalings(self) -> list[Scaling]:
-        x, labels, scalings = self.features[0], self.folds.labels, []
+        x = self.features[0]
+        labels = self.folds.labels
+        scalings = []
         for fold, weights in enumerate(self.folds.weights):
             own = self.rows[fold] if isinstance(x, Tensor) else self.some_rows(fold)
-            scalings.append(scaling := fit_scaling(x[own], labels[own], self.shared_units, self.roles))
+            scaling = fit_scaling(x[own], labels[own], self.shared_units, self.roles)
+            scalings.append(scaling)
             if len(self._codes):
                 scaling.targets = fit_target_encoding(x, labels, weights, self._codes)
         return scalings
@@ -94,16 +98,21 @@ class MapData:
     def _codes(self) -> Tensor:
         return (self.roles == Role.CODE).nonzero()[:, 0]
 
-    def scaled(self, fold: int, rows: Any, augmentations: int, scaling: Scaling | None = None) -> Tensor:
+    def scaled(
+        self, fold: int, rows: Any, augmentations: int, scaling: Scaling | None = None
+    ) -> Tensor:
         """`[augmentations, samples, columns]`, as a fold trains on them."""
         x = self.features[:augmentations, rows]
-        scaled = (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        scaled = (
+            (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        )
         if len(self._codes):
             scaled[..., x.shape[2] :] = self.cached(MapData._cross_fitted_targets, fold)[rows]
         return scaled
 
     def _cross_fitted_targets(self, fold: int) -> Tensor:
-        labels, weights = self.folds.labels, self.folds.weights[fold]
+        labels = self.folds.labels
+        weights = self.folds.weights[fold]
         return cross_fit(self.features[0], labels, weights, self._codes, self.units)
 
     def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
@@ -118,7 +127,8 @@ class MapData:
 
     def part(self, rows: Tensor) -> "MapData":
         """These samples alone, with no validation fold but the first."""
-        whole, features = self.folds, self.features[:, rows]
+        whole = self.folds
+        features = self.features[:, rows]
         names = "duplicates", "units", "subjects"
         numbers = {name: getattr(self, name)[rows].unique(return_inverse=True)[1] for name in names}
         held_out_by = torch.where(whole.held_out_by[rows] == 1, 1, -1)
@@ -137,9 +147,11 @@ class MapData:
 
     def standardising_scales(self, scaled: Tensor) -> Tensor:
         """One over each column's deviation. Features that share their units are scaled together."""
-        own, variances = self.own_units(scaled.shape[1]), scaled.var(0, correction=0)
+        own = self.own_units(scaled.shape[1])
+        variances = scaled.var(0, correction=0)
         spreads = variances.where(own, variances[~own].mean()).sqrt()
-        return 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)  # A rare category must not be blown up.
+        # A rare category must not be blown up.
+        return 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)
 
     def cached(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(self, *arguments)`, computed once for all the maps that need it."""
@@ -159,7 +171,8 @@ class Map(FittedModule):
     SEPARATES_CLASSES: ClassVar[bool] = False
     """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
     ALIGNS_AXES: ClassVar[bool] = False
-    """Whether it was trained under diagonal Gaussians, so that the mixtures can do without rotations."""
+    """Whether it was trained under diagonal Gaussians, so that the mixtures can do without
+    rotations."""
 
     scaling: Scaling
 
@@ -182,7 +195,8 @@ class Map(FittedModule):
         raise NotImplementedError
 
     def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
-        """`transform` for the samples that it was fitted on, given its fold's `FoldMaps.cross_fitted`."""
+        """`transform` for the samples that it was fitted on, given its fold's
+        `FoldMaps.cross_fitted`."""
         return self.transform(scaled)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -200,21 +214,31 @@ class FoldMaps:
     maps: list[Map]
     data: MapData
     cross_fitted: Tensor | None = None
-    """`[folds, augmentations, samples, ...]`: what a map that learns from the labels would give each sample,
-    had it not trained on that one."""
+    """`[folds, augmentations, samples, ...]`: what a map that learns from the labels would give
+    each sample, had it not trained on that one."""
     made_up: Tensor | None = None
-    """`[folds, copies, samples, features]`: for a student, rows that the teacher labels as each sample."""
+    """`[folds, copies, samples, features]`: for a student, rows that the teacher labels as each
+    sample."""
 
     @cached_property
     def folds(self) -> Folds:
         """The folds, with the samples as each fold's map shows them."""
-        data, copies = self.data, len(self.data.features)
+        data = self.data
+        copies = len(self.data.features)
 
         def mapped(fold: int, rows: slice) -> Tensor:
-            own = None if self.cross_fitted is None else self.cross_fitted[fold, :, rows].flatten(0, 1)
+            own = (
+                None
+                if self.cross_fitted is None
+                else self.cross_fitted[fold, :, rows].flatten(0, 1)
+            )
             scaled = data.scaled(fold, rows, copies, self.maps[fold].scaling).flatten(0, 1)
             return self.maps[fold].transform_training(scaled, own).unflatten(0, (copies, -1))
 
         folds = range(len(self.maps))
-        real = torch.stack([torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds])
-        return replace(data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1))
+        real = torch.stack(
+            [torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds]
+        )
+        return replace(
+            data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1)
+        )

@@ -1,4 +1,5 @@
-"""Piecewise linear encoding of numbers (Gorishniy and others, 2022): a ramp for each bin of a column."""
+"""Piecewise linear encoding of numbers (Gorishniy and others, 2022): a ramp for each bin of a
+column."""
 
 import heapq
 import itertools
@@ -13,7 +14,8 @@ from softmmp_torch.states import FittedModule
 QUANTILE_BINS, MAX_SPLITS = 4, 31
 MIN_LEAF = 10
 SPLIT_GAIN = 2.0
-"""A split must gain this many nats for each class, and the log of the count of places that it could have."""
+"""A split must gain this many nats for each class, and the log of the count of places that it could
+have."""
 MAX_BINNING_SAMPLES, MAX_PLACES = 50_000, 512
 MAX_COUNTS = 2**15
 """The most places to split at, times the classes."""
@@ -33,38 +35,51 @@ class Ramps(FittedModule):
 
 
 def fit_ramps(scaled: Tensor, labels: Tensor, own_units: Tensor) -> Ramps:
-    """Bins end at a column's quartiles, and at the splits that a tree on that column alone would make."""
-    x, y = scaled[:MAX_BINNING_SAMPLES].T.cpu().numpy(), labels[:MAX_BINNING_SAMPLES].cpu().numpy()
+    """Bins end at a column's quartiles, and at the splits that a tree on that column alone would
+    make."""
+    x = scaled[:MAX_BINNING_SAMPLES].T.cpu().numpy()
+    y = labels[:MAX_BINNING_SAMPLES].cpu().numpy()
     columns = np.flatnonzero(own_units.cpu().numpy()).tolist()
     most = min(MAX_SPLITS, MAX_RAMPS // max(1, len(columns)) - QUANTILE_BINS)
     bins = []
     for column in columns if most >= 0 else ():
         values, places = np.unique(x[column], return_inverse=True)
         if len(values) > 2:
-            quantiles = np.quantile(x[column], np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest")
+            quantiles = np.quantile(
+                x[column], np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest"
+            )
             edges = np.unique([*quantiles, *_splits(values, places, y, most)])
-            wide = [(low, high) for low, high in itertools.pairwise(edges) if high - low > RESOLUTION]
+            wide = [
+                (low, high) for low, high in itertools.pairwise(edges) if high - low > RESOLUTION
+            ]
             bins += [(column, (low + high) / 2, 2 / (high - low)) for low, high in wide]
     columns, middles, slopes = torch.tensor(bins, dtype=torch.float64).view(-1, 3).T
-    return Ramps(columns=columns.long(), middles=middles.float(), slopes=slopes.float()).to(scaled.device)
+    return Ramps(columns=columns.long(), middles=middles.float(), slopes=slopes.float()).to(
+        scaled.device
+    )
 
 
 def _splits(values: np.ndarray, places: np.ndarray, labels: np.ndarray, most: int) -> list[float]:
-    """The best first, by the gain in log-likelihood. Each gives the two values beside it: a step."""
-    cuts, most_places = np.arange(1, len(values)), min(MAX_PLACES, MAX_COUNTS // (labels.max() + 1))
+    """The best first, by the gain in log-likelihood. Each gives the two values beside it: a
+    step."""
+    cuts = np.arange(1, len(values))
+    most_places = min(MAX_PLACES, MAX_COUNTS // (labels.max() + 1))
     if len(cuts) > most_places:
         cuts = np.unique(np.sort(places)[:: -(-len(places) // most_places)])[1:]
     counts = np.zeros((len(cuts) + 2, labels.max() + 1))
     np.add.at(counts, (np.searchsorted(cuts, places, side="right") + 1, labels), 1)
-    below, needed = counts.cumsum(0), SPLIT_GAIN * counts.shape[1] + np.log(len(cuts) + 1)
+    below = counts.cumsum(0)
+    needed = SPLIT_GAIN * counts.shape[1] + np.log(len(cuts) + 1)
 
     def best(first: int, last: int) -> tuple[float, int, int, int]:
-        left, whole = below[first + 1 : last] - below[first], below[last] - below[first]
+        left = below[first + 1 : last] - below[first]
+        whole = below[last] - below[first]
         gains = _likelihood(left) + _likelihood(whole - left) - _likelihood(whole)
         gains = np.append(gains * (np.minimum(left.sum(1), (whole - left).sum(1)) >= MIN_LEAF), 0)
         return -gains.max(), first, first + 1 + int(gains.argmax()), last
 
-    leaves, edges = [best(0, len(cuts) + 1)], list[float]()
+    leaves = [best(0, len(cuts) + 1)]
+    edges = list[float]()
     while len(edges) < 2 * most and -leaves[0][0] > needed:
         _, first, middle, last = heapq.heappop(leaves)
         edges += values[cuts[middle - 1] - 1 :][:2].tolist()

@@ -1,4 +1,5 @@
-"""Maps that learn from the labels by kernel ridge regression. Its output for a class is the *evidence*.
+"""Maps that learn from the labels by kernel ridge regression. Its output for a class is the
+*evidence*.
 
 scaled -+-----------------------------------+-> projection -> z
         +-> warp -> ensemble -> evidence ---+
@@ -19,11 +20,12 @@ from softmmp_torch.maps.pca import PlainMap, normalised, principal_components
 
 MAX_KERNEL_CLASSES = 256
 MAX_LANDMARK_VALUES = 4096 * MAX_LANDMARKS
-"""With more classes or values than these, the evidence would cost more than the rest of the model."""
+"""With more classes or values than these, the evidence would cost more than the rest of the
+model."""
 
 
 class EvidenceMap(PlainMap):
-    """The evidence alone."""
+    """A map to the evidence for each class, which a kernel ridge ensemble gives."""
 
     NAME = "evidence"
     SEPARATES_CLASSES = True
@@ -43,7 +45,8 @@ class EvidenceMap(PlainMap):
 
     @classmethod
     def fit_fold(cls, data: MapData, fold: int) -> Self:
-        fitted, (scaled, labels) = data.cached(fit_ensembles), data.training_set(fold)
+        fitted = data.cached(fit_ensembles)
+        scaled, labels = data.training_set(fold)
         evidence = fitted.evidence[fold, 0, data.some_rows(fold)].float()
         both = torch.cat([scaled, evidence], dim=1)
         warp, ensemble = fitted.models[fold]
@@ -56,7 +59,9 @@ class EvidenceMap(PlainMap):
         return functional.pad(axes, (0, 0, both.shape[1] - len(axes), 0))
 
     def transform(self, scaled: Tensor) -> Tensor:
-        return self.projection(torch.cat([scaled, evidence_of(scaled, self.warp, self.ensemble)], dim=1))
+        return self.projection(
+            torch.cat([scaled, evidence_of(scaled, self.warp, self.ensemble)], dim=1)
+        )
 
     def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
         assert cross_fitted is not None
@@ -69,7 +74,7 @@ class EvidenceMap(PlainMap):
 
 
 class MixedMap(EvidenceMap):
-    """The evidence beside the principal components."""
+    """A map to the evidence for each class, beside the principal components."""
 
     NAME = "mixed"
     SEPARATES_CLASSES = False

@@ -1,4 +1,5 @@
-"""Fitting the kernel ridge ensemble: its feature weights, its ridge penalties and its members' shares."""
+"""Fitting the kernel ridge ensemble: its feature weights, its ridge penalties and its members'
+shares."""
 
 from dataclasses import dataclass
 
@@ -61,16 +62,22 @@ class Ensembles:
 
 
 def screen(x: Tensor, labels: Tensor) -> Tensor:
-    """First feature weights for more columns than samples, where an even kernel would see only noise.
+    """First feature weights for more columns than samples, where an even kernel would see only
+    noise.
 
     A column's squared weight is its F statistic's excess over chance, if Benjamini and Hochberg's
     test finds it. The others share their mean excess, so that many weak columns still count.
     """
-    (samples, columns), classes = x.shape, len(labels.unique())
-    within, total = within_class(x, labels).square().sum(0), (x - x.mean(0)).square().sum(0)
+    samples, columns = x.shape
+    classes = len(labels.unique())
+    within = within_class(x, labels).square().sum(0)
+    total = (x - x.mean(0)).square().sum(0)
     freedom = max(1, classes - 1), max(1, samples - classes)
-    ratios = (total - within) / within.maximum(1e-3 * total).clamp(min=1e-30) * freedom[1] / freedom[0]
-    ratios, varies = ratios.cpu(), (total > 0).cpu()
+    ratios = (
+        (total - within) / within.maximum(1e-3 * total).clamp(min=1e-30) * freedom[1] / freedom[0]
+    )
+    ratios = ratios.cpu()
+    varies = (total > 0).cpu()
     p_values = false_discovery_control(fdtrc(*freedom, ratios.relu().numpy()))
     found = torch.from_numpy(p_values < FALSE_DISCOVERIES)
     if not found.any():
@@ -90,7 +97,8 @@ class Member:
 
 
 class EnsembleBuilder:
-    """One fold's members, fitted one after the other. Each has its landmarks where the last one erred."""
+    """One fold's members, fitted one after the other. Each has its landmarks where the last one
+    erred."""
 
     def __init__(
         self,
@@ -101,7 +109,8 @@ class EnsembleBuilder:
         own_units: Tensor,
         noise: np.random.Generator,
     ) -> None:
-        """`scaled` is `[augmentations, samples, columns]`, in a random order, with their `subjects`."""
+        """`scaled` is `[augmentations, samples, columns]`, in a random order, with their
+        `subjects`."""
         augmentations, samples, columns = scaled.shape
         self.targets = targets
         self.labels = targets.argmax(1)
@@ -109,10 +118,14 @@ class EnsembleBuilder:
         self.subjects = subjects
         self.noise = noise
         self.warp = fit_warp(scaled[0], own_units)
-        self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(0, scaled.shape[:2])
+        self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(
+            0, scaled.shape[:2]
+        )
         self.variances = self.x[0].var(0, correction=0)
         self.sources = torch.cat([torch.arange(columns, device=scaled.device), self.warp.ranked])
-        self.feature_weights = (torch.arange(len(self.sources), device=scaled.device) < columns).float()
+        self.feature_weights = (
+            torch.arange(len(self.sources), device=scaled.device) < columns
+        ).float()
         if columns > samples:
             self.feature_weights[:columns] = screen(scaled[0], self.labels).where(own_units, 1)
         self.members: list[Member] = []
@@ -121,7 +134,9 @@ class EnsembleBuilder:
         self.n_landmarks = min(MAX_LANDMARKS, max(usual, LANDMARKS_PER_CLASS * targets.shape[1]))
         self.pilot_error = 0.0
         if samples > MAX_LANDMARKS:
-            self.pilot_error = self._error_rate(self._fit(self.x[:1], PILOT_LANDMARKS, PENALTIES[1:2]))
+            self.pilot_error = self._error_rate(
+                self._fit(self.x[:1], PILOT_LANDMARKS, PENALTIES[1:2])
+            )
 
     def _error_rate(self, member: Member) -> float:
         return error_rate(self.targets - member.solution.left_out, self.labels, self.weights)
@@ -135,7 +150,9 @@ class EnsembleBuilder:
         )
         landmarks = self.warp.reconciled(drawn)
         kind = len(self.members)
-        solution = solve(kind, x * scales, landmarks * scales, self.targets, self.weights, penalties)
+        solution = solve(
+            kind, x * scales, landmarks * scales, self.targets, self.weights, penalties
+        )
         errors = solution.left_out.square().sum(1)
         self.importance = self.weights * (errors + EASY_IMPORTANCE * errors.mean())
         return Member(scales, landmarks, solution)
@@ -151,14 +168,18 @@ class EnsembleBuilder:
         return self.members[-1].solution.penalty
 
     def update_feature_weights(self) -> float:
-        """Take them from the last member's mean squared gradient. Returns their similarity to its own."""
+        """Take them from the last member's mean squared gradient. Returns their similarity to its
+        own."""
         last = self.members[-1]
         scales = last.scales
         x = self.x[0, :GRADIENT_SAMPLES] * scales
         landmarks = last.landmarks * scales
         coefficients = last.solution.coefficients
-        if (classes := coefficients.shape[1]) > GRADIENT_OUTPUTS:  # A projection keeps the mean square.
-            mixtures = torch.randn(classes, GRADIENT_OUTPUTS, generator=torch.Generator().manual_seed(0))
+        # A projection keeps the mean square.
+        if (classes := coefficients.shape[1]) > GRADIENT_OUTPUTS:
+            mixtures = torch.randn(
+                classes, GRADIENT_OUTPUTS, generator=torch.Generator().manual_seed(0)
+            )
             coefficients = coefficients @ mixtures.to(x)
         if len(self.members) < 3:
             derivative = kernel(0, x, landmarks)
@@ -181,36 +202,47 @@ class EnsembleBuilder:
             landmarks=torch.stack([self.members[i].landmarks for i in kept]),
             feature_weights=torch.stack([self.members[i].scales for i in kept]),
             kernels=torch.tensor(kept, device=self.x.device),
-            coefficients=torch.stack([shares[i] * self.members[i].solution.coefficients for i in kept]),
+            coefficients=torch.stack(
+                [shares[i] * self.members[i].solution.coefficients for i in kept]
+            ),
             offset=torch.stack([shares[i] * self.members[i].solution.offset for i in kept]).sum(0),
         )
 
     def predict_each(self, scaled: Tensor) -> Tensor:
-        """`[members, samples, classes]`."""
+        """Each member's predictions, `[members, samples, classes]`."""
         alone = torch.eye(len(self.members)).tolist()
-        return torch.stack([evidence_of(scaled, self.warp, self.ensemble(shares)) for shares in alone])
+        return torch.stack(
+            [evidence_of(scaled, self.warp, self.ensemble(shares)) for shares in alone]
+        )
 
 
 def fit_ensembles(data: MapData) -> Ensembles:
-    folds, features = data.folds, data.features
+    folds = data.folds
+    features = data.features
     targets = functional.one_hot(folds.labels).float()
     targets -= targets.mean(0)
-    # Left out alone, a sample would still be known by its duplicates. So the first stands for them all.
+    # Left out alone, a sample would still be known by its duplicates. So the first stands for them
+    # all.
     twins = pair_numbers(data.duplicates, folds.labels)
     numbers = torch.arange(len(twins), device=twins.device)
     first = torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
     weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
     rows = [own[first[own] == own][: data.max_kernel_rows] for own in data.rows]
 
-    builders, augmentations = [], min(len(features), data.max_kernel_rows // len(rows[0]))
+    builders = []
+    augmentations = min(len(features), data.max_kernel_rows // len(rows[0]))
     for fold, own in enumerate(rows):
         scaled = data.scaled(fold, own, augmentations)
         own_units = data.own_units(scaled.shape[2])
         noise = secret_generator(data.secret, f"landmarks {fold}")
         builders.append(
-            EnsembleBuilder(scaled, targets[own], weights[own], data.subjects[own], own_units, noise)
+            EnsembleBuilder(
+                scaled, targets[own], weights[own], data.subjects[own], own_units, noise
+            )
         )
-    _fit_members(builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS)
+    _fit_members(
+        builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS
+    )
 
     by_fold = []
     for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
@@ -221,7 +253,8 @@ def fit_ensembles(data: MapData) -> Ensembles:
         by_member = scaled.new_empty(len(solutions), len(features), *targets.shape)
         unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
         if augmentations == 1:  # The solver has already predicted what it was fitted on.
-            by_member[:, 0, own], unknown[0, own] = targets[own] - residuals, False
+            by_member[:, 0, own] = targets[own] - residuals
+            unknown[0, own] = False
         by_member[:, unknown] = builder.predict_each(scaled[unknown])
         corrections = torch.zeros_like(by_member[:, 0])
         corrections[:, own] = residuals - left_out
@@ -230,8 +263,12 @@ def fit_ensembles(data: MapData) -> Ensembles:
         by_member += (corrections[:, first] * numerous)[:, None]
         by_fold.append(by_member.nan_to_num_().clamp_(-4, 4).half())
     evidence = torch.stack(by_fold)
-    shares = _member_shares(folds.out_of_fold(evidence[:, :, 0].transpose(1, 2)).float(), targets, folds)
-    combined = torch.as_tensor(sum(share * evidence[:, i].float() for i, share in enumerate(shares)))
+    shares = _member_shares(
+        folds.out_of_fold(evidence[:, :, 0].transpose(1, 2)).float(), targets, folds
+    )
+    combined = torch.as_tensor(
+        sum(share * evidence[:, i].float() for i, share in enumerate(shares))
+    )
     models = [(builder.warp, builder.ensemble(shares)) for builder in builders]
     return Ensembles(models, distributed.broadcast(combined.half()))
 
@@ -247,7 +284,8 @@ def _fit_members(builders: list[EnsembleBuilder], most: int, wide: bool) -> None
         chosen = distributed.broadcast(leader.fit_next(penalties))
         if not member and distributed.broadcast(leader.wants_more_landmarks()):
             for builder in builders:
-                builder.n_landmarks, builder.members = MAX_LANDMARKS, []
+                builder.n_landmarks = MAX_LANDMARKS
+                builder.members = []
             chosen = distributed.broadcast(leader.fit_next(penalties))
         for builder in others:
             if member:

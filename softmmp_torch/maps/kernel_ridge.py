@@ -1,4 +1,5 @@
-"""An ensemble of kernel ridge regressions of the class indicators, each with its own feature weights.
+"""An ensemble of kernel ridge regressions of the class indicators, each with its own feature
+weights.
 
 A member's weights come from the gradient of the member before it, as in Radhakrishnan and others'
 recursive feature machines (2024). So columns that do not matter fade, and the kernel captures how
@@ -27,7 +28,8 @@ KERNEL_BLOCK = 2**22
 MIN_BAND = 128
 """A triangular product is cut into bands of at least so many rows."""
 JITTER = 1e-4
-"""Added to the diagonal of the landmarks' kernel. It keeps the coefficients small enough for float32."""
+"""Added to the diagonal of the landmarks' kernel. It keeps the coefficients small enough for
+float32."""
 MAX_LEVERAGE = 0.999
 PENALTY_SAMPLES = 1500
 """About this many samples choose among the penalties."""
@@ -46,7 +48,11 @@ def kernel(member: int, x: Tensor, landmarks: Tensor) -> Tensor:
 
 
 def squared_distances(x: Tensor, landmarks: Tensor) -> Tensor:
-    return matmul(x, -2 * landmarks.T).add_(landmarks.square().sum(1)).add_(x.square().sum(1, keepdim=True))
+    return (
+        matmul(x, -2 * landmarks.T)
+        .add_(landmarks.square().sum(1))
+        .add_(x.square().sum(1, keepdim=True))
+    )
 
 
 class Warp(FittedModule):
@@ -61,7 +67,9 @@ class Warp(FittedModule):
     """From each knot to the next."""
 
     def forward(self, scaled: Tensor) -> Tensor:
-        standard = ((scaled - self.centres) / self.deviations).clamp(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
+        standard = ((scaled - self.centres) / self.deviations).clamp(
+            -CLIP_DEVIATIONS, CLIP_DEVIATIONS
+        )
         if not len(self.ranked):
             return standard
         spans = (self.knots[:, 1:] - self.knots[:, :-1]).clamp(min=1e-6)
@@ -80,17 +88,26 @@ class Warp(FittedModule):
 
 def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
     """A column of two values stays as it is, or a rare category would outweigh all the rest."""
-    ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.clone(memory_format=torch.contiguous_format)
+    ordered = scaled[:: 1 + len(scaled) // QUANTILE_SAMPLES].T.clone(
+        memory_format=torch.contiguous_format
+    )
     ordered[own_units] = ordered[own_units].sort().values
     measured = ((ordered.diff() > 0).sum(1) > 1) & own_units
     deviations = torch.where(measured, scaled.std(0, correction=0).clamp(min=1e-6), 1)
     centres = scaled.mean(0)
     skew = ((scaled - centres) / deviations).pow(3).mean(0).abs()
-    ranked = torch.where(measured, skew, -1).topk(min(MAX_RANKED, int(measured.sum()))).indices.sort().values
+    ranked = (
+        torch.where(measured, skew, -1)
+        .topk(min(MAX_RANKED, int(measured.sum())))
+        .indices.sort()
+        .values
+    )
     ordered = ordered[ranked].contiguous()
     places = torch.linspace(0, ordered.shape[1] - 1, QUANTILE_KNOTS + 1).round().long()
     knots = ordered[:, places.to(scaled.device)].contiguous()
-    ranks = (torch.searchsorted(ordered, knots) + torch.searchsorted(ordered, knots, right=True)) / 2
+    ranks = (
+        torch.searchsorted(ordered, knots) + torch.searchsorted(ordered, knots, right=True)
+    ) / 2
     rises = ranks.diff() * (knots.diff() > RESOLUTION) * (12**0.5 / ordered.shape[1])
     return Warp(centres=centres, deviations=deviations, ranked=ranked, knots=knots, rises=rises)
 
@@ -111,7 +128,7 @@ class KernelRidgeEnsemble(FittedModule):
         self.order: list[int] = self.kernels.tolist()
 
     def forward(self, warped: Tensor) -> Tensor:
-        """`[samples, classes]`."""
+        """The ensemble's predictions, `[samples, classes]`."""
         evidence = self.offset
         for member, kind in enumerate(self.order):
             weights = self.feature_weights[member]
@@ -139,12 +156,18 @@ class Solution:
 
 
 def solve(
-    member: int, x: Tensor, landmarks: Tensor, targets: Tensor, weights: Tensor, penalties: Sequence[float]
+    member: int,
+    x: Tensor,
+    landmarks: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    penalties: Sequence[float],
 ) -> Solution:
     """Kernel ridge regression by Nyström's method, for `[augmentations, samples, features]`.
 
-    With L·Lᵀ the kernel among the landmarks, this is ridge regression on the features L⁻¹·k(landmarks, x).
-    A constant feature makes the offset. The penalty is the one of least leave-one-out error.
+    With L·Lᵀ the kernel among the landmarks, this is ridge regression on the features
+    L⁻¹·k(landmarks, x). A constant feature makes the offset. The penalty is the one of least
+    leave-one-out error.
     """
     augmentations, samples, _ = x.shape
     size = len(landmarks)
@@ -165,7 +188,9 @@ def solve(
     def solution(penalty: float, rows: slice) -> Solution:
         inverse = _inverse_root(gram.float(), penalty)
         solved = inverse.T @ (inverse @ moments)
-        leverages = _lower_product(inverse, means[:, rows]).square_().sum(0).clamp_(max=MAX_LEVERAGE)
+        leverages = (
+            _lower_product(inverse, means[:, rows]).square_().sum(0).clamp_(max=MAX_LEVERAGE)
+        )
         residuals = targets[rows] - (solved.T @ means[:, rows] / roots[rows]).T
         left_out = residuals / (1 - leverages[:, None])
         error = float(left_out.square().sum(1) @ weights[rows])
@@ -187,7 +212,8 @@ def _best(solutions: Iterator[Solution]) -> Solution:
 
 
 def _inverse_root(system: Tensor, ridge: float) -> Tensor:
-    """L⁻¹, for L·Lᵀ = `system` + `ridge`·I. In place, the ridge grows until it outweighs rounding."""
+    """L⁻¹, for L·Lᵀ = `system` + `ridge`·I. In place, the ridge grows until it outweighs
+    rounding."""
     for growth in range(12):
         system.diagonal().add_(ridge * 10**growth)
         if (inverse := inverse_root(system)) is not None:
@@ -197,7 +223,9 @@ def _inverse_root(system: Tensor, ridge: float) -> Tensor:
 
 def _lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
     """`lower @ matrix`, without most of the work on the triangle's zeros."""
-    return torch.cat([matmul(lower[band, : band.stop], matrix[: band.stop]) for band in _bands(len(lower))])
+    return torch.cat(
+        [matmul(lower[band, : band.stop], matrix[: band.stop]) for band in _bands(len(lower))]
+    )
 
 
 def _bands(size: int) -> list[slice]:

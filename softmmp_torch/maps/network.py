@@ -1,6 +1,8 @@
-"""The network map: a small multilayer perceptron with a linear shortcut, trained through the Soft-MMP head.
+"""The network map: a small multilayer perceptron with a linear shortcut, trained through the
+Soft-MMP head.
 
-It holds no training samples, and learns in mini-batches. So it alone can use more rows than fit in memory.
+It holds no training samples, and learns in mini-batches. So it alone can use more rows than fit in
+memory.
 """
 
 import math
@@ -37,12 +39,14 @@ FIRST_DECAY, DECAY_GROWTH = 0.05, 2.0
 EPOCHS, MIN_STEPS, MAX_STEPS = 20, 200, 1500
 """Past `MAX_STEPS`, there are only as many as it takes to see every row once."""
 BATCH_SIZE, STREAM_BATCH_SIZE, MAX_BATCH_VALUES = 512, 1024, 2**19
-"""A long stream gets larger batches before it gets more steps: ranks wait for each other at every step."""
+"""A long stream gets larger batches before it gets more steps: ranks wait for each other at every
+step."""
 REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
 
 
 class Perceptron(FittedModule):
-    """A multilayer perceptron. With a leading axis of folds on every tensor, it is one for each fold."""
+    """A multilayer perceptron. With a leading axis of folds on every tensor, it is one for each
+    fold."""
 
     ramps: Ramps
     centres: Tensor
@@ -74,13 +78,17 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Any, weights: Tensor) -> Tensor:
-        context.x, context.weights = x.detach() if isinstance(x, Tensor) else x, weights.detach()
+        context.x = x.detach() if isinstance(x, Tensor) else x
+        context.weights = weights.detach()
         return (matmul if isinstance(x, Tensor) else _sparse_product)(context.x, context.weights)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
-        x, of_x = context.x, matmul(grad, context.weights.mT) if context.needs_input_grad[0] else None
-        return of_x, matmul(grad.mT, x).mT if isinstance(x, Tensor) else _sparse_product(x.T.tocsr(), grad)
+        x = context.x
+        of_x = matmul(grad, context.weights.mT) if context.needs_input_grad[0] else None
+        return of_x, matmul(grad.mT, x).mT if isinstance(x, Tensor) else _sparse_product(
+            x.T.tocsr(), grad
+        )
 
 
 def _sparse_product(blocks: sparse.csr_array, dense: Tensor) -> Tensor:
@@ -106,14 +114,21 @@ class NetworkMap(Map):
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
-        trained, maps = _train(data).state_dict(), []
+        trained = _train(data).state_dict()
+        maps = []
         for fold, scaling in enumerate(data.scalings):
-            network = Perceptron.from_state_dict({name: t[fold].clone() for name, t in trained.items()})
+            network = Perceptron.from_state_dict(
+                {name: t[fold].clone() for name, t in trained.items()}
+            )
             scaled, labels = data.training_set(fold)
             z = cls(scaling=scaling, perceptron=network).transform(scaled)
             # The usual centring and scaling of a map's output go into the last layers.
             projection = normalised(torch.eye(z.shape[1], device=z.device), z, labels)
-            for weights in network.last, network.first[:, HIDDEN:], network.first_biases[:, HIDDEN:]:
+            for weights in (
+                network.last,
+                network.first[:, HIDDEN:],
+                network.first_biases[:, HIDDEN:],
+            ):
                 weights *= projection.matrix[0, 0]
             network.first_biases[:, HIDDEN:] -= projection.shift
             maps.append(cls(scaling=scaling, perceptron=network))
@@ -134,13 +149,16 @@ class Learner(nn.Module):
         classes = data.folds.n_classes
         outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
         saved = group(data.resume or {}, "learner.network")
-        self.network = Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
+        self.network = (
+            Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
+        )
         for name in "first", "first_biases", "second", "second_biases", "last":
             setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
         with torch.random.fork_rng(devices=[]):
             self.head = SoftMMPHead(outputs, classes).stacked(data.folds.n_folds)
         self.head.product = _Product.apply
-        self.head.sums_across_ranks = distributed.world_size() > 1  # Any other process group is the user's.
+        # Any other process group is the user's.
+        self.head.sums_across_ranks = distributed.world_size() > 1
         self.register_buffer("decay", torch.tensor(FIRST_DECAY))
         self.register_buffer("best", torch.full((2,), torch.inf))
 
@@ -150,10 +168,13 @@ class Learner(nn.Module):
     def review(self, x: Tensor, labels: Tensor, weights: Tensor) -> float:
         """The Brier score of samples that fold 1 holds out, given as every fold's inputs.
 
-        Fold 0 trains on them. If it does better on them than ever while fold 1 does not, both overfit.
+        Fold 0 trains on them. If it does better on them than ever while fold 1 does not, both
+        overfit.
         """
         scores = self.head(self.network.of_inputs(x))
-        brier = distributed.broadcast(torch.tensor([brier_score(s, labels, weights) for s in scores[:2]]))
+        brier = distributed.broadcast(
+            torch.tensor([brier_score(s, labels, weights) for s in scores[:2]])
+        )
         seen, unseen = (brier < self.best.cpu()).tolist()
         self.decay *= DECAY_GROWTH if seen and not unseen else 1
         self.best.copy_(self.best.cpu().minimum(brier))
@@ -161,14 +182,20 @@ class Learner(nn.Module):
 
 
 def _initial_network(data: MapData, outputs: int) -> Perceptron:
-    ramps, centres, scales = [], [], []
+    ramps = []
+    centres = []
+    scales = []
     for fold in range(data.folds.n_folds):
         scaled, labels = data.training_set(fold)
-        is_n_gram = functional.pad(data.roles == Role.N_GRAM, (0, scaled.shape[1] - len(data.roles)))
+        is_n_gram = functional.pad(
+            data.roles == Role.N_GRAM, (0, scaled.shape[1] - len(data.roles))
+        )
         ramps.append(fit_ramps(scaled, labels, data.own_units(scaled.shape[1])).state_dict())
         centres.append(scaled.mean(0, keepdim=True).masked_fill(is_n_gram, 0))
         scales.append(data.standardising_scales(scaled)[None])
-    stacked = {name: pad_sequence([own[name] for own in ramps], batch_first=True) for name in ramps[0]}
+    stacked = {
+        name: pad_sequence([own[name] for own in ramps], batch_first=True) for name in ramps[0]
+    }
     inputs = scaled.shape[1] + stacked["columns"].shape[1]
     generator = seeded(data.generator.initial_seed(), "network")
 

@@ -13,7 +13,8 @@ from softmmp_torch.states import FittedModule
 WHITENING_RIDGE = 0.01
 """The ridge as a share of the mean variance. The ratio of features to samples is added to it."""
 MIN_WITHIN_CLASS_SHARE = 1e-3
-"""The least share of the variance within classes. Classes that are points would otherwise blow up."""
+"""The least share of the variance within classes. Classes that are points would otherwise blow
+up."""
 
 
 class Projection(FittedModule):
@@ -30,7 +31,7 @@ class Projection(FittedModule):
         return scaled @ self.matrix - self.shift
 
     def resized(self, size: int) -> "Projection":
-        """Cut, or padded with zeros."""
+        """This projection cut to a count of features, or padded to it with zeros."""
         pad = partial(functional.pad, pad=(0, size - len(self.shift)))
         return Projection(matrix=pad(self.matrix), shift=pad(self.shift))
 
@@ -44,7 +45,8 @@ def normalised(axes: Tensor, x: Tensor, labels: Tensor) -> Projection:
     """The projection of `x` on `axes`, centred and scaled as the networks expect."""
     z = x @ axes
     centre = z.mean(0)
-    within, total = within_class(z, labels).square().mean(), (z - centre).square().mean()
+    within = within_class(z, labels).square().mean()
+    total = (z - centre).square().mean()
     unit = within.maximum(MIN_WITHIN_CLASS_SHARE * total).clamp(min=1e-12).sqrt()
     return Projection(matrix=axes / unit, shift=centre / unit)
 
@@ -60,10 +62,12 @@ class PlainMap(Map):
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
-        """A fold's data may have another rank than the whole's."""
+        """Fit each fold's map, and resize all alike: a fold's data may have a lower rank."""
         first, *others = (cls.fit_fold(data, fold) for fold in range(data.folds.n_folds))
         size = len(first.projection.shift)
-        return FoldMaps([first, *(m.replace(projection=m.projection.resized(size)) for m in others)], data)
+        return FoldMaps(
+            [first, *(m.replace(projection=m.projection.resized(size)) for m in others)], data
+        )
 
     @classmethod
     def fit_fold(cls, data: MapData, fold: int) -> Self:
@@ -74,13 +78,15 @@ class PlainMap(Map):
 
 
 class PooledMap(PlainMap):
-    """Makes the pooled covariance nearly round. A variance floor then shrinks each class's towards it."""
+    """Makes the pooled covariance nearly round. A variance floor then shrinks each class's towards
+    it."""
 
     NAME = "pooled"
 
     @classmethod
     def fit_fold(cls, data: MapData, fold: int) -> Self:
-        plain, (scaled, labels) = data.cached(principal_components, fold), data.training_set(fold)
+        plain = data.cached(principal_components, fold)
+        scaled, labels = data.training_set(fold)
         z = plain(scaled)
         variances, axes = pooled_covariance(z, labels)
         ridge = variances.mean() * (WHITENING_RIDGE + z.shape[1] / len(z))

@@ -1,7 +1,8 @@
-"""Pseudo-inputs: synthetic points that serve a kernel as its landmarks, in the place of training rows.
+"""Pseudo-inputs: synthetic points that serve a kernel as its landmarks, in the place of training
+rows.
 
-They are drawn from the Gaussians of clusters of the rows that matter most, so they lie about where support
-vectors would.
+They are drawn from the Gaussians of clusters of the rows that matter most, so they lie about where
+support vectors would.
 """
 
 import numpy as np
@@ -30,7 +31,8 @@ def draw_pseudo_inputs(
     count: int,
     noise: np.random.Generator,
 ) -> Tensor:
-    """`count` points like the rows `[samples, columns]`, which are drawn in proportion to their importance.
+    """`count` points like the rows `[samples, columns]`, which are drawn in proportion to their
+    importance.
 
     `scales` weigh the columns in the distance between rows.
     """

@@ -10,18 +10,21 @@ from softmmp_torch.nn.tiling import slices
 from softmmp_torch.states import FittedModule
 
 CLIP_WIDTHS = 4.0
-"""Values are clipped this many column widths from the middle, so an outlier cannot rule the rest."""
+"""Values are clipped this many column widths from the middle, so an outlier cannot rule the
+rest."""
 OUTLIER_SPANS = 5
-"""A value is left out of its column's range if it lies this many spans beyond the middle 98% of values."""
+"""A value is left out of its column's range if it lies this many spans beyond the middle 98% of
+values."""
 RESOLUTION = 1e-5
-"""Scaled values that lie closer may differ only by rounding, as the sines of 5 and of 7 o'clock do. A map
-must not tell them apart, since another runtime rounds otherwise."""
+"""Scaled values that lie closer may differ only by rounding, as the sines of 5 and of 7 o'clock do.
+A map must not tell them apart, since another runtime rounds otherwise."""
 SCALING_BLOCK = 2**18
 """Values scaled at a time."""
 
 
 class Scaling(FittedModule):
-    """(x - middles) / widths, with `fills` for the missing. It works in float64, as units may be any size.
+    """(x - middles) / widths, with `fills` for the missing. It works in float64, as units may be
+    any size.
 
     Columns are scaled by their range, not their deviation, which would blow up a column that is
     nearly always zero.
@@ -37,7 +40,8 @@ class Scaling(FittedModule):
 
     @property
     def origin(self) -> Tensor:
-        """What can be taken off the features so that float32 holds them. Categories' numbers must stay."""
+        """What can be taken off the features so that float32 holds them. Categories' numbers must
+        stay."""
         return self.middles.index_fill(0, self.targets.columns, 0)
 
     @property
@@ -65,11 +69,15 @@ class Scaling(FittedModule):
         return scaled
 
 
-def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
-    """Fit each column's range, less far outliers, from `[samples, columns]` with NaN for missing values."""
+def fit_scaling(
+    x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None
+) -> Scaling:
+    """Fit each column's range, less far outliers, from `[samples, columns]` with NaN for missing
+    values."""
     roles = torch.zeros(x.shape[1]) if roles is None else roles.cpu()
     measured = roles != Role.N_GRAM
-    columns, classes = x.cpu().numpy().T[measured.numpy()], labels.cpu().numpy()
+    columns = x.cpu().numpy().T[measured.numpy()]
+    classes = labels.cpu().numpy()
     missing = np.isnan(columns)
     for column in np.flatnonzero(missing.any(1)):
         known = columns[column, ~missing[column]]
@@ -84,7 +92,8 @@ def fit_scaling(x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | N
         ends[trimmed] = np.column_stack([spans.min(1), spans.max(1)])
 
     low, high = torch.from_numpy(ends).T
-    middles, widths = (low + high) / 2, high - low
+    middles = (low + high) / 2
+    widths = high - low
     widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
     roles = roles[measured]
     shared = (roles == Role.EMBEDDING) | shared_units
@@ -108,7 +117,8 @@ def _usual_ranges(ordered: np.ndarray) -> np.ndarray:
     trim = np.where(last > 2, 1 + (last + 1) // 100, 0)
     low, high = (_at(ordered, (places < place).sum(1)) for place in (trim, last - trim))
     slack = OUTLIER_SPANS * (high - low)
-    first, beyond = (ordered < low - slack).sum(1), (ordered <= high + slack).sum(1)
+    first = (ordered < low - slack).sum(1)
+    beyond = (ordered <= high + slack).sum(1)
     return np.hstack([_at(ordered, first), _at(ordered, beyond - 1)])
 
 

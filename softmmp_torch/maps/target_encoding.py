@@ -1,4 +1,5 @@
-"""Target encoding (Micci-Barreca, 2001): a category becomes the class frequencies among its samples."""
+"""Target encoding (Micci-Barreca, 2001): a category becomes the class frequencies among its
+samples."""
 
 import torch
 from torch import Tensor
@@ -18,29 +19,38 @@ class TargetEncoding(FittedModule):
     columns: Tensor
     """The features that are categories' numbers."""
     starts: Tensor
-    """Each column's first row in `table`, and the end. A column's first row is for unseen categories."""
+    """Each column's first row in `table`, and the end. A column's first row is for unseen
+    categories."""
     table: Tensor
 
     @classmethod
     def none(cls) -> "TargetEncoding":
-        return cls(columns=torch.zeros(0).long(), starts=torch.zeros(1).long(), table=torch.zeros(0, 1))
+        return cls(
+            columns=torch.zeros(0).long(), starts=torch.zeros(1).long(), table=torch.zeros(0, 1)
+        )
 
     def places(self, x: Tensor) -> Tensor:
-        places = (x[:, self.columns].nan_to_num(-1.0).clamp(-1, 2**24) + 1).long() + self.starts[:-1]
+        places = (x[:, self.columns].nan_to_num(-1.0).clamp(-1, 2**24) + 1).long() + self.starts[
+            :-1
+        ]
         return torch.where(places < self.starts[1:], places, self.starts[:-1])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.table[self.places(x)].flatten(1)
 
 
-def fit_target_encoding(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor) -> TargetEncoding:
-    """Fit on the samples with a weight above 0. The others only tell how many categories there are."""
+def fit_target_encoding(
+    x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor
+) -> TargetEncoding:
+    """Fit on the samples with a weight above 0. The others only tell how many categories there
+    are."""
     starts = functional.pad((x[:, columns].nan_to_num(-1.0).amax(0).long() + 2).cumsum(0), (1, 0))
     classes = int(labels.max()) + 1
     outputs = torch.eye(classes)[:, (classes == 2) :]
     if classes > MAX_OUTPUTS:
         outputs = torch.randn(classes, MAX_OUTPUTS, generator=make_generator(0)) / MAX_OUTPUTS**0.5
-    targets, weights = outputs.to(x.device)[labels], (weights / weights[weights > 0].mean())[:, None]
+    targets = outputs.to(x.device)[labels]
+    weights = (weights / weights[weights > 0].mean())[:, None]
     targets -= (targets * weights).sum(0) / weights.sum()
     encoding = TargetEncoding(columns=columns, starts=starts, table=targets[:0])
     sums = targets.new_zeros(int(starts[-1]), targets.shape[1] + 1)
@@ -58,5 +68,7 @@ def cross_fit(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, units
     for part in range(PARTS):
         if (weights * (parts != part)).any():
             own = (parts == part) & (weights > 0)
-            encoded[own] = fit_target_encoding(x, labels, weights * (parts != part), columns)(x)[own]
+            encoded[own] = fit_target_encoding(x, labels, weights * (parts != part), columns)(x)[
+                own
+            ]
     return encoded

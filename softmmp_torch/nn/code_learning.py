@@ -1,7 +1,7 @@
 """The paper's loop on the code, for `ECOCHead` and for the classifier's trainer alike.
 
-`expect` takes the E-step (Eqs. 5 to 10) on some samples, and sums what the next code step needs of them.
-`update` takes that step.
+`expect` takes the E-step (Eqs. 5 to 10) on some samples, and sums what the next code step needs of
+them. `update` takes that step.
 
 A class's neighbourhood is its codeword and those of its one-bit neighbours that it owns. Tensors
 over it have `1 + bits` columns: the codeword first, then the neighbour that flips each bit.
@@ -22,7 +22,8 @@ from softmmp_torch.nn.codes import hamming_distances, pair_distances
 CROWDING_WEIGHT = 25.0
 """Puts the crowding on the scale of λ."""
 CONFUSION_DECAY = 0.9
-"""With each further bit between two codewords, the log of the chance to confuse them falls by this."""
+"""With each further bit between two codewords, the log of the chance to confuse them falls by
+this."""
 PRIOR_FLOOR = 1e-3
 """Eq. 9 is multiplicative, so a neighbour whose prior reached zero could never return."""
 
@@ -42,7 +43,9 @@ class CodeLearning:
         check_number("flip_threshold", self.flip_threshold, min=0)
         check_number("variance", self.variance, above=0)
 
-    def posterior(self, outputs: Tensor, codewords: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
+    def posterior(
+        self, outputs: Tensor, codewords: Tensor, priors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Each sample's posterior over its class's neighbourhood, and its share of E."""
         if self.code_objective == "empirical":
             spelled = hits(outputs, codewords)
@@ -54,10 +57,14 @@ class CodeLearning:
     def expect(
         self, outputs: Tensor, labels: Tensor, weights: Tensor, code: Tensor, priors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The M-step's targets `[samples, bits]`; by class, the sums of posteriors, outputs and weights."""
+        """The M-step's targets `[samples, bits]`; by class, the sums of posteriors, outputs and
+        weights."""
         codewords = code[labels]
         posterior, _ = self.posterior(outputs, codewords, priors[labels])
-        rows = torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1) * weights[:, None]
+        rows = (
+            torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1)
+            * weights[:, None]
+        )
         statistics = no_statistics(code).index_add_(0, labels, rows)
         soft = self.code_objective != "empirical"
         return posterior_means(codewords, posterior) if soft else codewords, statistics
@@ -66,18 +73,23 @@ class CodeLearning:
         self, code: Tensor, priors: Tensor, statistics: Tensor, order: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The new code and priors. A class without samples keeps its codeword."""
-        (classes, bits), seen = code.shape, statistics[:, -1:] > 0
+        classes, bits = code.shape
+        seen = statistics[:, -1:] > 0
         means = statistics[:, :-1] / statistics[:, -1:].clamp(min=1e-30)
         shares, outputs = means.split([1 + bits, bits], dim=1)
         allowed = owned_neighbours(code, torch.where(seen, outputs, code))[:, 1:] & seen
         priors = torch.where(seen, shares, priors)  # Eq. 9
         if self.code_objective == "margin":
-            # Once the networks fit, Eq. 15 is alike for all bits. The margins still tell which are hard.
-            gradients, weight, repulsion = -outputs * code, CROWDING_WEIGHT, crowding_gradient
+            # Once the networks fit, Eq. 15 is alike for all bits. The margins still tell which are
+            # hard.
+            gradients = -outputs * code
+            weight = CROWDING_WEIGHT
+            repulsion = crowding_gradient
         else:
             # E is a mean over the classes (Eqs. 6 and 18), but R is a sum over their pairs. So λ is
             # scaled to weigh as much with any number of classes as with the paper's ten.
-            gradients, weight = expectation_gradient(priors) / classes, 45 / math.comb(classes, 2)
+            gradients = expectation_gradient(priors) / classes
+            weight = 45 / math.comb(classes, 2)
             repulsion = regulariser_gradient
         weight *= self.regularization
         stepped = step_code(code, gradients, allowed, weight, self.flip_threshold, order, repulsion)
@@ -87,7 +99,8 @@ class CodeLearning:
 
 
 def initial_priors(code: Tensor) -> Tensor:
-    """P[t], `[classes, 1 + bits]`: half on the codeword, and the rest shared among its neighbours."""
+    """P[t], `[classes, 1 + bits]`: half on the codeword, and the rest shared among its
+    neighbours."""
     priors = code.new_full((len(code), 1 + code.shape[1]), 0.5 / code.shape[1])
     priors[:, 0] = 0.5
     return priors
@@ -112,7 +125,8 @@ def regulariser_gradient(code: Tensor, word: Tensor) -> Tensor:
     distances = (code.shape[1] - code @ word) / 2
     # A flip moves one bit away from each row that agrees on it, and one bit towards the others.
     away, towards = (
-        torch.where(distances > 0, (((distances + move) / distances).sqrt() - 1) / 2, 0) for move in (1, -1)
+        torch.where(distances > 0, (((distances + move) / distances).sqrt() - 1) / 2, 0)
+        for move in (1, -1)
     )
     return ((away + towards).sum() + word * ((away - towards) @ code)) / 2
 
@@ -174,19 +188,23 @@ def owned_neighbours(code: Tensor, mean_outputs: Tensor) -> Tensor:
     )
     apart = distances[ours, theirs] == 2
     spread = (2 * squares - sums**2).clamp(min=0).sqrt()
-    bit, other_bit = torch.where(apart, (sums + spread) / 2, sums), (sums - spread) / 2
-    bit, other_bit = bit.round().long(), torch.where(apart, other_bit, sums).round().long()
+    bit = torch.where(apart, (sums + spread) / 2, sums)
+    other_bit = (sums - spread) / 2
+    bit = bit.round().long()
+    other_bit = torch.where(apart, other_bit, sums).round().long()
 
     lost = torch.zeros_like(code, dtype=torch.bool)
     for flipped, their_flip in (bit, other_bit), (other_bit, bit):
-        mine, rival = remoteness[ours, flipped], remoteness[theirs, their_flip]
+        mine = remoteness[ours, flipped]
+        rival = remoteness[theirs, their_flip]
         beaten = ~apart | (rival < mine) | ((rival == mine) & (theirs < ours))
         lost[ours[beaten], flipped[beaten]] = True
     return functional.pad(~lost, (1, 0), value=True)
 
 
 def log_joint(outputs: Tensor, codewords: Tensor, priors: Tensor, variance: float) -> Tensor:
-    """log p(d | t) + log P[t], `[samples, 1 + bits]`, given each sample's own codeword and priors."""
+    """log p(d | t) + log P[t], `[samples, 1 + bits]`, given each sample's own codeword and
+    priors."""
     at_codeword = (outputs - codewords).square().sum(1, keepdim=True)
     distances = at_codeword + functional.pad(4 * outputs * codewords, (1, 0))
     normaliser = outputs.shape[1] / 2 * math.log(2 * math.pi * variance)
@@ -210,7 +228,8 @@ def restrict(priors: Tensor, owned: Tensor) -> Tensor:
 
 
 def hits(outputs: Tensor, codewords: Tensor) -> Tensor:
-    """Eq. 18's stand-in for the posterior: 1 for the vector that the outputs' signs spell, if any."""
+    """Eq. 18's stand-in for the posterior: 1 for the vector that the outputs' signs spell, if
+    any."""
     wrong = outputs * codewords < 0
     count = wrong.sum(1, keepdim=True)
     return torch.cat([count == 0, wrong & (count == 1)], dim=1).to(outputs)

@@ -11,23 +11,30 @@ DECODINGS = "euclidean", "hamming", "likelihood"
 
 
 def check_code(matrix: Any) -> Tensor:
-    """`matrix` as a float tensor, if its codewords are distinct and none of its bits is constant."""
+    """`matrix` as a float tensor, if its codewords are distinct and none of its bits is
+    constant."""
     try:
-        code = torch.tensor(np.array(matrix.tolist() if isinstance(matrix, Tensor) else matrix, np.float32))
+        code = torch.tensor(
+            np.array(matrix.tolist() if isinstance(matrix, Tensor) else matrix, np.float32)
+        )
     except (TypeError, ValueError):
         raise ValueError("A code must be a matrix of numbers, with rows of equal length.") from None
     if code.ndim != 2 or not code.numel() or (code.abs() != 1).any():
         raise ValueError("A code must be a matrix [classes, bits] of -1 and +1 alone.")
     if len(twins := (hamming_distances(code) == 0).triu(1).nonzero()):
         first, second = twins[0].tolist()
-        raise ValueError(f"Rows {first} and {second} of the code are equal: classes need distinct codewords.")
+        raise ValueError(
+            f"Rows {first} and {second} of the code are equal: classes need distinct codewords."
+        )
     if len(constant := (code.sum(0).abs() == len(code)).nonzero()):
-        raise ValueError(f"Column {int(constant[0])} of the code is constant, so it tells no classes apart.")
+        raise ValueError(
+            f"Column {int(constant[0])} of the code is constant, so it tells no classes apart."
+        )
     return code
 
 
 def hamming_distances(code: Tensor) -> Tensor:
-    """Eq. 20: `[classes, classes]`."""
+    """The Hamming distances `[classes, classes]` between the codewords (Eq. 20)."""
     return (code.shape[1] - code @ code.T) / 2
 
 

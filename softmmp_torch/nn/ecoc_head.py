@@ -63,7 +63,8 @@ class ECOCHead(Head):
         decoding: "euclidean", "hamming" or "likelihood".
         hard: Whether all units are hard thresholds. Such a head has no gradient.
         learn_code: Whether `loss` takes the E-step and gathers statistics, for `update_code`.
-        options: `regularization`, `flip_threshold`, `variance` and `code_objective`, as in `ECOCClassifier`.
+        options: `regularization`, `flip_threshold`, `variance` and `code_objective`, as in
+            `ECOCClassifier`.
     """
 
     RUNNING_SUMS = ("statistics",)
@@ -84,7 +85,8 @@ class ECOCHead(Head):
     ) -> None:
         super().__init__()
         check_choice("decoding", decoding, DECODINGS)
-        self.decoding, self.hard = decoding, hard
+        self.decoding = decoding
+        self.hard = hard
         code = check_code(code)
         bits = code.shape[1]
         self.weights = nn.Parameter(torch.randn(bits, hidden, in_features) / math.sqrt(in_features))
@@ -113,7 +115,8 @@ class ECOCHead(Head):
         return self._decode(self.activations(features))
 
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores, and each sample's nearness to the winning codeword, in [0, 1], for rejection."""
+        """The scores, and each sample's nearness to the winning codeword, in [0, 1], for
+        rejection."""
         activations = self.activations(features)
         scores = self._decode(activations)
         outputs = to_outputs(activations.to(widest_float(activations)), self.hard)
@@ -129,9 +132,13 @@ class ECOCHead(Head):
             targets = checked.by_class(len(self.code)) @ self.code.to(shares)
         if self.learning and self.training:
             # A sample with a soft label is a sample of each class, weighed by its share.
-            outputs = to_outputs(activations.detach(), self.hard).repeat_interleave(classes.shape[1], 0)
+            outputs = to_outputs(activations.detach(), self.hard).repeat_interleave(
+                classes.shape[1], 0
+            )
             weights = shares.detach().flatten()
-            means, seen = self.learning.expect(outputs, classes.flatten(), weights, self.code, self.priors)
+            means, seen = self.learning.expect(
+                outputs, classes.flatten(), weights, self.code, self.priors
+            )
             targets = (shares[..., None] * means.unflatten(0, classes.shape)).sum(1)
             self.statistics += across_ranks(seen).nan_to_num(0.0, 0.0, 0.0)
         losses = bit_losses(activations, targets).mean(1, keepdim=True)
@@ -139,17 +146,22 @@ class ECOCHead(Head):
 
     @torch.no_grad()
     def update_code(self) -> int:
-        """Take the pseudo-gradient step on what `loss` has seen since the last one. Returns the bits flipped.
+        """Take the pseudo-gradient step on what `loss` has seen since the last one. Returns the
+        bits flipped.
 
         Call it after each epoch, but not in the last few, in which the networks settle on the code.
         """
         if self.learning is None:
             raise ValueError("This head's code is fixed. Make it with learn_code=True.")
-        # Seeded by the samples seen, the order differs from step to step, but not from rank to rank.
+        # Seeded by the samples seen, the order differs from step to step, but not from rank to
+        # rank.
         seed = int(self.statistics.abs().sum().cpu().double().mul(1000).remainder(2**31))
-        order = torch.randperm(len(self.code), generator=torch.Generator().manual_seed(seed), device="cpu")
+        order = torch.randperm(
+            len(self.code), generator=torch.Generator().manual_seed(seed), device="cpu"
+        )
         with full_precision(self.code):
-            code, priors = self.code.to(self.statistics), self.priors.to(self.statistics)
+            code = self.code.to(self.statistics)
+            priors = self.priors.to(self.statistics)
             code, priors = self.learning.update(code, priors, self.statistics, order)
         flips = int((code != self.code).sum())
         self.code.copy_(code)

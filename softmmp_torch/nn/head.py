@@ -20,10 +20,12 @@ REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Head(nn.Module, abc.ABC):
-    """Takes the place of `nn.Linear` with cross-entropy. Calling it gives scores `[samples, classes]`."""
+    """Takes the place of `nn.Linear` with cross-entropy. Calling it gives scores
+    `[samples, classes]`."""
 
     RUNNING_SUMS: ClassVar[tuple[str, ...]] = ()
-    """The buffers that stay in float32 when the head is cast to less. They would overflow or stall."""
+    """The buffers that stay in float32 when the head is cast to less. They would overflow or
+    stall."""
 
     @abc.abstractmethod
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -38,21 +40,32 @@ class Head(nn.Module, abc.ABC):
         """The scores, and a confidence in [0, 1] for rejection."""
 
     def refine(
-        self, features: Tensor, labels: Tensor, method: Any = "hybrid", max_iter: int = 100, **options: Any
+        self,
+        features: Tensor,
+        labels: Tensor,
+        method: Any = "hybrid",
+        max_iter: int = 100,
+        **options: Any,
     ) -> Result:
-        """Lower the loss on frozen `features` with one of our optimizers, and keep the best parameters.
+        """Lower the loss on frozen `features` with one of our optimizers, and keep the best
+        parameters.
 
         `method`, `max_iter` and `options` are those of `minimize`.
         """
         named = {f"head.{name}": p for name, p in self.named_parameters() if p.requires_grad}
-        features, objective, training = features.detach(), _Loss(self), self.training
+        features = features.detach()
+        objective = _Loss(self)
+        training = self.training
 
         def parameters_at(x: Tensor) -> dict[str, Tensor]:
             parts = zip(named.items(), x.split([p.numel() for p in named.values()]), strict=True)
             return {name: values.view_as(parameter) for (name, parameter), values in parts}
 
         def losses(x: Tensor) -> Tensor:
-            each = (torch.func.functional_call(objective, parameters_at(p), (features, labels)) for p in x[0])
+            each = (
+                torch.func.functional_call(objective, parameters_at(p), (features, labels))
+                for p in x[0]
+            )
             return torch.stack(list(each))[None]
 
         start = nn.utils.parameters_to_vector(named.values())[None]
@@ -67,7 +80,7 @@ class Head(nn.Module, abc.ABC):
         return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `half`, `to` and their like come down to."""
+        """Convert the tensors for `half`, `to` and their like, but keep `RUNNING_SUMS` wide."""
         sums = {name: each for name, each in self.named_buffers() if name in self.RUNNING_SUMS}
         super()._apply(fn, recurse)
         for name, before in sums.items():
@@ -86,7 +99,8 @@ class _Loss(nn.Module):
 
 
 def across_ranks(sums: Tensor) -> Tensor:
-    """Add up a batch's statistics at once, as `DistributedDataParallel` overwrites buffers with rank 0's."""
+    """Add up a batch's statistics at once, as `DistributedDataParallel` overwrites buffers with
+    rank 0's."""
     together = torch.distributed.is_available() and torch.distributed.is_initialized()
     return _SumOverRanks.apply(sums) if together else sums
 
@@ -96,7 +110,8 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, share: Tensor) -> Tensor:
-        torch.distributed.all_reduce(total := share.clone(memory_format=torch.contiguous_format))
+        total = share.clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(total)
         return total
 
     @staticmethod

@@ -11,7 +11,8 @@ SUM_TOLERANCE = 0.02
 
 
 class Labels(NamedTuple):
-    """Each sample's classes, and its share in each. A hard label has one column, and a soft one all."""
+    """Each sample's classes, and its share in each. A hard label has one column, and a soft one
+    all."""
 
     classes: Tensor
     shares: Tensor
@@ -19,12 +20,14 @@ class Labels(NamedTuple):
 
     @property
     def counted(self) -> Tensor:
-        """`[samples]`: false for the ignored."""
+        """A mask `[samples]` of those that are not ignored."""
         return self.shares.sum(1) > 0
 
     def by_class(self, n_classes: int) -> Tensor:
         """The shares as `[samples, classes]`."""
-        return self.shares.new_zeros(len(self.shares), n_classes).scatter(1, self.classes, self.shares)
+        return self.shares.new_zeros(len(self.shares), n_classes).scatter(
+            1, self.classes, self.shares
+        )
 
 
 def check_labels(labels: Tensor, like: Tensor, n_classes: int) -> Labels:
@@ -53,7 +56,8 @@ def check_labels(labels: Tensor, like: Tensor, n_classes: int) -> Labels:
 
 
 def _require(is_valid: Tensor, labels: Tensor, rule: str) -> None:
-    """A graph cannot branch on values, and a GPU must not be waited for. There the check is an operation."""
+    """A graph cannot branch on values, and a GPU must not be waited for. There the check is an
+    operation."""
     if torch.compiler.is_compiling() or labels.device.type != "cpu":
         torch._assert_async(is_valid.all(), f"{rule}.")
     elif not is_valid.all():

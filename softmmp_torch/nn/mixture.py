@@ -25,7 +25,8 @@ class Frames:
     """The fixed coordinates z = (x - centre)·axes in which the components are diagonal.
 
     With one set of axes for each mixture this is the paper's orthogonal mixture. With one for each
-    component it amounts to full covariances. Behind a map that was trained with the mixtures they need none.
+    component it amounts to full covariances. Behind a map that was trained with the mixtures they
+    need none.
     """
 
     centres: Tensor
@@ -50,20 +51,23 @@ class Frames:
         return self.centres.shape[1] > 0
 
     def in_each_set(self, x: Tensor) -> Tensor:
-        """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own samples."""
+        """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own
+        samples."""
         if not self.rotates:
             return x[:, None].contiguous()
         z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None])
         return z.unflatten(1, self.axes.shape[1:3])
 
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
-        """The log-densities `[mixtures, candidates, samples]` of `[mixtures or 1, features, samples]`."""
+        """The log-densities `[mixtures, candidates, samples]` of
+        `[mixtures or 1, features, samples]`."""
         if not self.shared:
             centred = (x - self.centres[..., None]).contiguous()
             return lifted_log_density(expressed, statistics(centred, full=True))
         if self.rotates or len(x) == len(expressed):
             return turned_log_density(expressed, self.turn(x))
-        squares, linear, constant = expressed.flatten(0, 2).split(x.shape[1], dim=1)  # All see one z.
+        # All see one z.
+        squares, linear, constant = expressed.flatten(0, 2).split(x.shape[1], dim=1)
         terms = matmul(squares, x[0] * x[0]).add_(matmul(linear, x[0])).add_(constant)
         return mix(terms.unflatten(0, expressed.shape[:3]))
 
@@ -72,11 +76,16 @@ class Frames:
         if not self.rotates:
             return x
         turns = self.axes[:, 0].mT
-        z = matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2]) if len(x) == 1 else turns @ x
+        z = (
+            matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2])
+            if len(x) == 1
+            else turns @ x
+        )
         return z.sub_(turns @ self.centres[..., None])
 
     def express(self, coefficients: Tensor) -> Tensor:
-        """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of `evaluate`."""
+        """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of
+        `evaluate`."""
         if self.shared:
             return coefficients
         size = self.centres.shape[1]
@@ -96,11 +105,13 @@ def statistics(z: Tensor, *, full: bool) -> Tensor:
     factors = [(z[:, i : i + 1], z[:, i:]) for i in range(size)] if full else [(z, z)]
     if z.requires_grad or torch.compiler.is_compiling():
         return torch.cat([*(a * b for a, b in factors), z, torch.ones_like(z[:, :1])], dim=1)
-    lifted = z.new_empty(len(z), count_statistics(size, full=full), z.shape[2])  # In place is twice as fast.
+    # In place is twice as fast.
+    lifted = z.new_empty(len(z), count_statistics(size, full=full), z.shape[2])
     *products, linear, constant = lifted.split([*(b.shape[1] for _, b in factors), size, 1], dim=1)
     for (a, b), product in zip(factors, products, strict=True):
         torch.mul(a, b, out=product)
-    linear[:], constant[:] = z, 1
+    linear[:] = z
+    constant[:] = 1
     return lifted
 
 
@@ -114,7 +125,9 @@ def pack(form: Tensor) -> Tensor:
 def diagonal_coefficients(logits: Tensor, means: Tensor, variances: Tensor) -> Tensor:
     """log wₖ + log N(z | meanₖ, variancesₖ) as coefficients of [z², z, 1], on the last axis."""
     linear = means / variances
-    spread = torch.addcmul(variances.log(), linear, means).sum(-1) + means.shape[-1] * math.log(2 * math.pi)
+    spread = torch.addcmul(variances.log(), linear, means).sum(-1) + means.shape[-1] * math.log(
+        2 * math.pi
+    )
     constant = logits.log_softmax(-1).sub(spread, alpha=0.5)
     return torch.cat([torch.div(-0.5, variances), linear, constant[..., None]], dim=-1)
 
@@ -125,7 +138,8 @@ def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
 
 
 def turned_log_density(coefficients: Tensor, z: Tensor) -> Tensor:
-    """Log-densities from samples `[mixtures, features, samples]` in each mixture's one set of axes."""
+    """Log-densities from samples `[mixtures, features, samples]` in each mixture's one set of
+    axes."""
     squares, linear, constant = coefficients.flatten(1, 2).split(z.shape[1], dim=2)
     terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
     return mix(terms.unflatten(1, coefficients.shape[1:3]))
@@ -148,13 +162,17 @@ def log_density(frames: Frames, coefficients: Tensor, x: Tensor, expressed: bool
     mixtures, candidates, components, _ = coefficients.shape
     n_statistics = count_statistics(x.shape[1], full=not frames.shared)
     if torch.compiler.is_compiling():  # Tiles would fix the count of samples in the graph.
-        return frames.evaluate(coefficients if expressed else frames.express(coefficients), x.T[None])
+        return frames.evaluate(
+            coefficients if expressed else frames.express(coefficients), x.T[None]
+        )
     floats = max(n_statistics, candidates * components * (1 if frames.rotates else mixtures))
     height, width = tile_shape(len(x), floats, x.device)
     pieces = [piece.T[None] for piece in x.split(width)]
     rows = []
     for tile in slices(mixtures, height if frames.rotates else mixtures):
-        own = (coefficients[tile] if expressed else frames[tile].express(coefficients[tile])).contiguous()
+        own = (
+            coefficients[tile] if expressed else frames[tile].express(coefficients[tile])
+        ).contiguous()
         rows.append(torch.cat([frames[tile].evaluate(own, piece) for piece in pieces], dim=2))
     return torch.cat(rows)
 
@@ -204,7 +222,9 @@ class DiagonalMixture(nn.Module):
                 return log_density(frames, self._coefficients(), widened(x, self.means))[:, 0].T
             sources = [self.logits, self.means, self.log_variances, self.variance_floor]
             sources += [] if frames.shared else [self.axes]
-            expressed = cached(self, sources, None, lambda: frames.express(self._coefficients()).contiguous())
+            expressed = cached(
+                self, sources, None, lambda: frames.express(self._coefficients()).contiguous()
+            )
             return log_density(frames, expressed, widened(x, self.means), expressed=True)[:, 0].T
 
     def _coefficients(self) -> Tensor:

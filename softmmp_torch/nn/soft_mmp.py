@@ -60,20 +60,27 @@ class SoftMMPLoss(nn.Module):
     0.0001
     """
 
-    def __init__(self, n_classes: int, omega: float = 0.01, high: float = 0.95, low: float = 0.05) -> None:
+    def __init__(
+        self, n_classes: int, omega: float = 0.01, high: float = 0.95, low: float = 0.05
+    ) -> None:
         super().__init__()
         self.omega = omega
         self.high_logit = nn.Parameter(torch.full((n_classes,), high).logit())
         self.low_logit = nn.Parameter(torch.full((n_classes,), low).logit())
 
     def per_class(self, f: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """F of each class, for pseudo-probabilities `[samples, classes]` and `cross_entropy`'s labels."""
+        """F of each class, for pseudo-probabilities `[samples, classes]` and `cross_entropy`'s
+        labels."""
         f = widened(f, self.high_logit)
-        return self.of_shares(f, check_labels(labels, f, f.shape[-1]).by_class(f.shape[-1]), weights)
+        return self.of_shares(
+            f, check_labels(labels, f, f.shape[-1]).by_class(f.shape[-1]), weights
+        )
 
     def of_shares(self, f: Tensor, own: Tensor, weights: Tensor | None) -> Tensor:
-        """F of each class, for each sample's share `own` in it. A sample with no share in any is ignored."""
-        high, low = self.high_logit.sigmoid(), self.low_logit.sigmoid()
+        """F of each class, for each sample's share `own` in it. A sample with no share in any is
+        ignored."""
+        high = self.high_logit.sigmoid()
+        low = self.low_logit.sigmoid()
         others = own.sum(-1, keepdim=True) - own
         too_low = _weighted_mean((high[..., None, :] - f).relu().square(), own, weights)  # Eq. 3
         too_high = _weighted_mean((f - low[..., None, :]).relu().square(), others, weights)  # Eq. 4

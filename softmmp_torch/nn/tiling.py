@@ -34,7 +34,8 @@ def slices(stop: int, step: int, start: int = 0) -> list[slice]:
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, floats_per_sample: int) -> Tensor:
-    """`function(x)`, where that works sample by sample. A traced graph takes any count of them whole."""
+    """`function(x)`, where that works sample by sample. A traced graph takes any count of them
+    whole."""
     if torch.compiler.is_compiling():
         return function(x)
     _, width = tile_shape(len(x), floats_per_sample, x.device)

@@ -31,17 +31,20 @@ class State:
     """`[problems]`: true once a problem has met the stop rule. It then stays where it is."""
 
     def is_routine(self, iteration: int) -> bool:
-        """Whether step number `iteration` runs the same operations as most others, so can be compiled."""
+        """Whether step number `iteration` runs the same operations as most others, so can be
+        compiled."""
         return True
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
-        """The `sigma` and the `spread` of these problems' search distributions, if they have any."""
+        """The `sigma` and the `spread` of these problems' search distributions, if they have
+        any."""
         return {}
 
 
 @runtime_checkable
 class Optimizer(Protocol):
-    """The interface that `minimize` and the classifiers drive. examples/own_optimizer.py follows it.
+    """The interface that `minimize` and the classifiers drive. examples/own_optimizer.py follows
+    it.
 
     Whatever changes from step to step belongs in the state: a `State`, or a dataclass of tensors
     that extends it. Random numbers come from the generator. Then checkpoints work by themselves.
@@ -50,7 +53,9 @@ class Optimizer(Protocol):
     def init(self, x0: Tensor, free: Tensor) -> State:
         """The state before the first step."""
 
-    def step(self, objective: Objective, state: Any, generator: torch.Generator, iteration: int) -> State:
+    def step(
+        self, objective: Objective, state: Any, generator: torch.Generator, iteration: int
+    ) -> State:
         """The state after step number `iteration`, counted from 1. The old state is used up."""
 
 

@@ -22,7 +22,8 @@ OPTIMIZERS: dict[str, Any] = {
 
 
 def make_optimizer(method: Any, **options: Any) -> Optimizer:
-    """From a name of ours, a class of `torch.optim`, or a class or an instance of the protocol.
+    """Make an optimizer from a name of ours, a class of `torch.optim`, or a class or an instance of
+    the protocol.
 
     Options that it would ignore are refused.
     """
@@ -35,11 +36,14 @@ def make_optimizer(method: Any, **options: Any) -> Optimizer:
             raise ValueError(f"{error}.") from None
     if isinstance(method, Optimizer):
         if options:
-            raise ValueError(f"An optimizer that is already made takes no options; got {', '.join(options)}.")
+            raise ValueError(
+                f"An optimizer that is already made takes no options; got {', '.join(options)}."
+            )
         return method
     if not isinstance(method, str):
         raise ValueError(
-            f"optimizer must be a name, a class of torch.optim, or have `init` and `step`; got {method!r}."
+            "optimizer must be a name, a class of torch.optim, or have `init` and `step`; "
+            f"got {method!r}."
         )
     check_choice("optimizer", method, OPTIMIZERS)
     for name in options:

@@ -82,13 +82,18 @@ class CMAES:
         check_number("tol", self.tol, min=0)
         check_choice("covariance", self.covariance, ("auto", "full", "diagonal"))
         check_choice("constants", self.constants, ("current", "paper"))
-        check_number("population", self.population, integer=True, min=4, max=100_000, allow=["auto"])
-        check_number("decompose_every", self.decompose_every, integer=True, min=1, max=1000, allow=["auto"])
+        check_number(
+            "population", self.population, integer=True, min=4, max=100_000, allow=["auto"]
+        )
+        check_number(
+            "decompose_every", self.decompose_every, integer=True, min=1, max=1000, allow=["auto"]
+        )
 
     def init(self, x0: Tensor, free: Tensor) -> EvolutionState:
         size = x0.shape[1]
         population = population_size(self.population, size)
-        paper, diagonal = self.constants == "paper", self._is_diagonal(x0)
+        paper = self.constants == "paper"
+        diagonal = self._is_diagonal(x0)
         # In few parameters C changes fast. In many, it changes by about 10% in this interval.
         interval = self.decompose_every
         if isinstance(interval, str):
@@ -109,12 +114,18 @@ class CMAES:
         )
 
     def step(
-        self, objective: Objective, state: EvolutionState, generator: torch.Generator, iteration: int
+        self,
+        objective: Objective,
+        state: EvolutionState,
+        generator: torch.Generator,
+        iteration: int,
     ) -> EvolutionState:
         return self.follow(state, self.select(objective, state, generator), iteration)
 
     @torch.no_grad()
-    def select(self, objective: Objective, state: EvolutionState, generator: torch.Generator) -> Offspring:
+    def select(
+        self, objective: Objective, state: EvolutionState, generator: torch.Generator
+    ) -> Offspring:
         """Draw the offspring, evaluate them in one call and rank them."""
         if self.constants == "paper" or not hasattr(objective, "mirrored"):
             points, noise, steps = self.draw(state, generator)
@@ -124,7 +135,9 @@ class CMAES:
         losses = objective.mirrored(state.x, state.sigma[:, None] * steps, population)
         return ranked(state.rates, noise, steps, losses)
 
-    def draw(self, state: EvolutionState, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def draw(
+        self, state: EvolutionState, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Eq. 9: the offspring, their noise and their steps."""
         noise, steps = _mutations(state, generator, len(state.rates.weights))
         return state.x[:, None].addcmul(state.sigma[:, None], steps), noise, steps
@@ -132,7 +145,9 @@ class CMAES:
     def follow(self, state: EvolutionState, offspring: Offspring, iteration: int) -> EvolutionState:
         """Move to the parents' mean (Eq. 10), and adapt."""
         step, white_step = recombine(offspring)
-        return self.adapt(state, offspring, state.x.addcmul(state.sigma, step), step, white_step, iteration)
+        return self.adapt(
+            state, offspring, state.x.addcmul(state.sigma, step), step, white_step, iteration
+        )
 
     def adapt(
         self,
@@ -146,9 +161,11 @@ class CMAES:
         """Move to `mean` and learn from `step`, which is in units of σ, and C^(-1/2) times it."""
         r = state.rates
         generation = state.generation + 1
-        path_sigma = torch.addcmul(r.sigma_kept * state.path_sigma, r.sigma_gain, white_step)  # Eq. 15
+        # Eq. 15
+        path_sigma = torch.addcmul(r.sigma_kept * state.path_sigma, r.sigma_gain, white_step)
         length = torch.linalg.vector_norm(path_sigma, dim=1, keepdim=True)
-        # H_σ stalls the path of C while σ is growing fast. A young path is short of its settled length.
+        # H_σ stalls the path of C while σ is growing fast. A young path is short of its settled
+        # length.
         youth = r.sigma_kept**generation
         h_sigma = torch.addcmul(length * length, r.longest_path, youth * youth) < r.longest_path
         path_c = torch.addcmul(r.c_kept * state.path_c, h_sigma * r.c_gain, step)  # Eq. 13
@@ -159,8 +176,10 @@ class CMAES:
         weights = torch.cat([r.c_1, rank_mu], dim=1)
         steps = torch.cat([path_c[:, None], offspring.steps], dim=1)
         # Offspring that are all infinite or NaN have no order to follow.
-        moves = (offspring.losses[:, :1] < math.inf) > state.stopped[:, None]
-        state.covariance.learn(torch.where(h_sigma, r.decay, r.stalled_decay) * moves, weights * moves, steps)
+        moves = (offspring.losses[:, :1] < math.inf) & ~state.stopped[:, None]
+        state.covariance.learn(
+            torch.where(h_sigma, r.decay, r.stalled_decay) * moves, weights * moves, steps
+        )
         if state.covariance.is_due(iteration):
             state.covariance.renew()
         growth = torch.addcmul(r.sigma_drift, r.sigma_rate, length).clamp_(max=1).exp_()  # Eq. 16
@@ -192,11 +211,17 @@ def check_full_covariance_fits(x0: Tensor) -> None:
         )
 
 
-def _mutations(state: EvolutionState, generator: torch.Generator, count: int) -> tuple[Tensor, Tensor]:
-    x, free = state.x, state.free[:, None]
-    noise = torch.randn(len(x), count, x.shape[1], generator=generator, dtype=x.dtype, device=x.device)
+def _mutations(
+    state: EvolutionState, generator: torch.Generator, count: int
+) -> tuple[Tensor, Tensor]:
+    x = state.x
+    free = state.free[:, None]
+    noise = torch.randn(
+        len(x), count, x.shape[1], generator=generator, dtype=x.dtype, device=x.device
+    )
     steps = state.covariance.color(noise.mul_(free))
-    if isinstance(state.covariance, FullCovariance):  # Its rounding would reach the fixed parameters.
+    # Its rounding would reach the fixed parameters.
+    if isinstance(state.covariance, FullCovariance):
         steps.mul_(free)
     return noise, steps
 
@@ -209,17 +234,20 @@ def both_signs(moves: Tensor, population: int, dim: int = 1) -> Tensor:
 def ranked(rates: Rates, noise: Tensor, steps: Tensor, losses: Tensor) -> Offspring:
     """NaN comes last. The losses beyond the steps are those of their mirror images.
 
-    The worse of a pair ranks after all the better ones (Auger, Brockhoff and Hansen, 2011). Two parents
-    that cancel would shorten the step, and σ would shrink for no reason.
+    The worse of a pair ranks after all the better ones (Auger, Brockhoff and Hansen, 2011). Two
+    parents that cancel would shorten the step, and σ would shrink for no reason.
     """
-    (losses, order), rows = sortable(losses).sort(stable=True), steps.shape[1]
-    ranks, pairs = order.argsort(), order.shape[1] - rows
+    losses, order = sortable(losses).sort(stable=True)
+    rows = steps.shape[1]
+    ranks = order.argsort()
+    pairs = order.shape[1] - rows
     if pairs:
         first_is_worse = ranks[:, :pairs] > ranks[:, rows:]
         ranks[:, :pairs].add_(first_is_worse, alpha=2 * rows)
         ranks[:, rows:].add_(~first_is_worse, alpha=2 * rows)
         ranks = ranks.argsort().argsort()
-    weights, negative = rates.weights[ranks], rates.negative.gather(1, ranks)
+    weights = rates.weights[ranks]
+    negative = rates.negative.gather(1, ranks)
     if pairs:
         weights[:, :pairs].sub_(weights[:, rows:])
         negative[:, :pairs].add_(negative[:, rows:])

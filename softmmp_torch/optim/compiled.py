@@ -1,8 +1,9 @@
-"""An optimizer's whole step as one compiled graph, which spares the overhead of its hundreds of operations.
+"""An optimizer's whole step as one compiled graph, which spares the overhead of its hundreds of
+operations.
 
-The step is traced once, objective and all, and handed to `torch.compile`. On a GPU the result can be replayed
-as a CUDA graph. That reads and writes fixed addresses, so the state and the samples are copied into fixed
-tensors.
+The step is traced once, objective and all, and handed to `torch.compile`. On a GPU the result can
+be replayed as a CUDA graph. That reads and writes fixed addresses, so the state and the samples are
+copied into fixed tensors.
 """
 
 import logging
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 def as_operator(empty_result: Callable[..., Any]) -> Callable[[F], F]:
-    """Register a function that is not written in torch as an operator, so that a trace records its call."""
+    """Register a function that is not written in torch as an operator, so that a trace records its
+    call."""
 
     def register(function: Any) -> Any:
         name = f"softmmp::{function.__name__}"
@@ -42,19 +44,24 @@ def as_operator(empty_result: Callable[..., Any]) -> Callable[[F], F]:
 
 
 class CompiledSteps:
-    """Takes a run's steps through one graph. The objective may change only in its dataclass `samples`.
+    """Takes a run's steps through one graph. The objective may change only in its dataclass
+    `samples`.
 
-    Some steps cannot be traced: those that read a value back, as `torch.optim` and NumPy do, and those that
-    wait for other processes. Their calls of the objective are compiled instead.
+    Some steps cannot be traced: those that read a value back, as `torch.optim` and NumPy do, and
+    those that wait for other processes. Their calls of the objective are compiled instead.
     """
 
     def __init__(self, fuse: bool, cuda_graph: bool) -> None:
-        self.fuse, self.cuda_graph, self.is_traceable = fuse, cuda_graph, distributed.world_size() == 1
+        self.fuse = fuse
+        self.cuda_graph = cuda_graph
+        self.is_traceable = distributed.world_size() == 1
         self.objective: Any = None
         self.step: Callable[[torch.Generator, int], Row] | None = None
         self.calls: dict[Any, Callable[..., Tensor]] = {}
 
-    def advance(self, trace: Trace, objective: Any, state: State, generator: torch.Generator) -> State:
+    def advance(
+        self, trace: Trace, objective: Any, state: State, generator: torch.Generator
+    ) -> State:
         """Take the steps of `trace`, as its own `advance` would."""
         self.objective = self.objective or objective
         _assign(self.objective.samples, objective.samples)
@@ -65,26 +72,38 @@ class CompiledSteps:
                 state = state if state is self.state else _assign(self.state, state)
                 trace.rows.append(self.step(generator, iteration))
             else:
-                called = self.objective if self.step else distributed.averaged(_CompiledObjective(self))
+                called = (
+                    self.objective if self.step else distributed.averaged(_CompiledObjective(self))
+                )
                 state = trace.step(called, state, generator, iteration)
         return _copy(state)
 
     def call(self, method: str, *arguments: Any) -> Tensor:
         """A method of the objective, through a graph for each shape of its arguments."""
-        eager, tensors = getattr(self.objective, method), [a for a in arguments if isinstance(a, Tensor)]
+        eager = getattr(self.objective, method)
+        tensors = [a for a in arguments if isinstance(a, Tensor)]
         if any(tensor.requires_grad for tensor in tensors):
             return eager(*arguments)
-        if (key := (method, *(getattr(each, "shape", each) for each in arguments))) not in self.calls:
+        if (
+            key := (method, *(getattr(each, "shape", each) for each in arguments))
+        ) not in self.calls:
             fixed = list(flatten(self.objective.samples, "").values())
             graph = make_fx(lambda *_: eager(*arguments))(*fixed, *tensors)
             self.calls[key] = self._compile(graph, fixed)
         return self.calls[key](*tensors)
 
-    def _compile_step(self, trace: Trace, state: State, device: torch.device, iteration: int) -> None:
-        """The graph gets the iteration as a tensor, so that it cannot be frozen into it unnoticed."""
+    def _compile_step(
+        self, trace: Trace, state: State, device: torch.device, iteration: int
+    ) -> None:
+        """The graph gets the iteration as a tensor, so that it cannot be frozen into it
+        unnoticed."""
         self.state = slots = _copy(state)
         number: Any = torch.tensor(iteration, device=device)
-        fixed = [*flatten(slots, "").values(), *flatten(self.objective.samples, "").values(), number]
+        fixed = [
+            *flatten(slots, "").values(),
+            *flatten(self.objective.samples, "").values(),
+            number,
+        ]
         generator = make_generator(0, device)
 
         def step(*inputs: Tensor) -> Row:
@@ -129,7 +148,9 @@ class CompiledSteps:
             try:
                 result = compiled(*fixed, *inputs)
             except torch._dynamo.exc.BackendCompilerFailed as error:
-                raise ValueError(f"torch.compile failed: {first_line(error)}. Use compile=false.") from error
+                raise ValueError(
+                    f"torch.compile failed: {first_line(error)}. Use compile=false."
+                ) from error
             # The next replay overwrites a CUDA graph's outputs.
             return tree_map_only(Tensor, torch.clone, result) if self.cuda_graph else result
 
@@ -143,7 +164,8 @@ class Replay:
     """
 
     def __init__(self, function: Callable[..., Any], fixed: list[Tensor]) -> None:
-        self.function, self.fixed = function, fixed
+        self.function = function
+        self.fixed = fixed
         self.graph: Any = None
 
     @torch.no_grad()
@@ -157,8 +179,10 @@ class Replay:
         return tree_map_only(Tensor, torch.clone, self.outputs)  # The next replay overwrites them.
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
-        self.slots, before = [each.clone() for each in inputs], [each.clone() for each in self.fixed]
-        self.function(*self.fixed, *self.slots)  # Libraries set themselves up, which a capture forbids.
+        self.slots = [each.clone() for each in inputs]
+        before = [each.clone() for each in self.fixed]
+        # Libraries set themselves up, which a capture forbids.
+        self.function(*self.fixed, *self.slots)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
             self.outputs = self.function(*self.fixed, *self.slots)
@@ -169,20 +193,26 @@ class Replay:
 class _CompiledObjective:
     def __init__(self, steps: CompiledSteps) -> None:
         self.call = steps.call
-        self.mirrored, self.gradient = partial(self.call, "mirrored"), partial(self.call, "gradient")
+        self.mirrored = partial(self.call, "mirrored")
+        self.gradient = partial(self.call, "gradient")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.call("__call__", x)
 
 
 class _Draws(TorchFunctionMode):
-    """Notes the calls that draw from a generator, which a graph cannot hold; or answers them with `given`."""
+    """Notes the calls that draw from a generator, which a graph cannot hold; or answers them with
+    `given`."""
 
     def __init__(self, given: Iterator[Tensor] | None = None) -> None:
         super().__init__()
-        self.given, self.calls, self.results = given, list[Callable[..., Tensor]](), list[Tensor]()
+        self.given = given
+        self.calls = list[Callable[..., Tensor]]()
+        self.results = list[Tensor]()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if not kwargs or kwargs.get("generator") is None:
             return function(*args, **kwargs or {})
         if any(isinstance(each, Tensor) for each in tree_leaves((args, kwargs))):
@@ -201,8 +231,11 @@ def _copy(state: State) -> State:
 
 def _assign(target: Any, source: Any) -> Any:
     """Copy the tensors of one dataclass into those of another, and return that."""
-    slots, values = flatten(target, ""), flatten(source, "")
-    if slots.keys() != values.keys() or any(slots[name].shape != values[name].shape for name in slots):
+    slots = flatten(target, "")
+    values = flatten(source, "")
+    if slots.keys() != values.keys() or any(
+        slots[name].shape != values[name].shape for name in slots
+    ):
         raise ValueError("A compiled step needs a state whose tensors keep their shapes.")
     # Cloned first, as one slot's new value may be the tensor in another.
     for name, value in [(name, t.clone()) for name, t in values.items() if t is not slots[name]]:

@@ -99,11 +99,15 @@ class FullCovariance:
 
     def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
         _, generations, vectors = self.queued_weights.shape
-        # The paper's rule gives only the parents a weight, and mirrored pairs leave half the places empty.
+        # The paper's rule gives only the parents a weight, and mirrored pairs leave half the places
+        # empty.
         places = weights.abs().topk(min(vectors, weights.shape[1])).indices
-        steps, empty = steps.take_along_dim(places[..., None], dim=1), vectors - places.shape[1]
+        steps = steps.take_along_dim(places[..., None], dim=1)
+        empty = vectors - places.shape[1]
         self.queued_decays.index_copy_(1, self.slot, decay[:, None])
-        self.queued_weights.index_copy_(1, self.slot, pad(weights.gather(1, places), (0, empty))[:, None])
+        self.queued_weights.index_copy_(
+            1, self.slot, pad(weights.gather(1, places), (0, empty))[:, None]
+        )
         self.queued_steps.index_copy_(1, self.slot, pad(steps, (0, 0, 0, empty))[:, None])
         self.slot.add_(1).remainder_(generations)
 

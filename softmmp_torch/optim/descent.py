@@ -1,4 +1,5 @@
-"""Gradient steps: our own, which are also the second half of the hybrid, and those of `torch.optim`."""
+"""Gradient steps: our own, which are also the second half of the hybrid, and those of
+`torch.optim`."""
 
 import inspect
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ class DescentState(State):
 
 @dataclass(frozen=True)
 class GradientDescent:
-    """Eq. 8.
+    """Gradient descent (Eq. 8).
 
     Attributes:
         lr: The step size, the paper's α.
@@ -45,7 +46,8 @@ class GradientDescent:
     def step(
         self, objective: Objective, state: DescentState, generator: torch.Generator, iteration: int
     ) -> DescentState:
-        grad, rate = state.free * gradient(objective, state.x), state.rate
+        grad = state.free * gradient(objective, state.x)
+        rate = state.rate
         if self.adaptive:
             moved = (state.x - state.last_x).norm(dim=1, keepdim=True)
             turned = (grad - state.last_gradient).norm(dim=1, keepdim=True)
@@ -64,7 +66,8 @@ class AdamState(State):
 
 @dataclass(frozen=True)
 class Adam:
-    """Adam (Kingma and Ba, 2015): each parameter moves by about `lr`, whatever its gradient's scale."""
+    """Adam (Kingma and Ba, 2015): each parameter moves by about `lr`, whatever its gradient's
+    scale."""
 
     lr: float = 0.01
 
@@ -79,14 +82,19 @@ class Adam:
     def step(
         self, objective: Objective, state: AdamState, generator: torch.Generator, iteration: int
     ) -> AdamState:
-        beta1, beta2 = 0.9, 0.999
+        beta1 = 0.9
+        beta2 = 0.999
         grad = state.free * gradient(objective, state.x)
         steps = state.steps + 1
         mean_gradient = state.mean_gradient.lerp(grad, 1 - beta1)
         mean_square = state.mean_square.lerp(grad * grad, 1 - beta2)
         scale = (mean_square / (1 - beta2**steps)).sqrt_().add_(1e-8)
-        x = state.x.addcdiv(mean_gradient, scale.addcmul_(scale, beta1**steps, value=-1), value=-self.lr)
-        return replace(state, x=x, mean_gradient=mean_gradient, mean_square=mean_square, steps=steps)
+        x = state.x.addcdiv(
+            mean_gradient, scale.addcmul_(scale, beta1**steps, value=-1), value=-self.lr
+        )
+        return replace(
+            state, x=x, mean_gradient=mean_gradient, mean_square=mean_square, steps=steps
+        )
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,8 @@ class TorchState(State):
 
 @dataclass(frozen=True)
 class FromTorch:
-    """All the problems are one parameter. The optimizer is rebuilt in each step, so that runs can resume.
+    """All the problems are one parameter. The optimizer is rebuilt in each step, so that runs can
+    resume.
 
     Attributes:
         factory: The class, such as `torch.optim.RMSprop`.
@@ -113,10 +122,13 @@ class FromTorch:
     def __post_init__(self) -> None:
         name = self.factory.__name__
         try:
-            optimizer = self.factory([x := torch.zeros(2, 2, requires_grad=True)], **self.options)
+            x = torch.zeros(2, 2, requires_grad=True)
+            optimizer = self.factory([x], **self.options)
             x.grad = torch.ones_like(x)
             if inspect.signature(optimizer.step).parameters["closure"].default is not None:
-                raise TypeError("it searches along lines, and so would tie the independent problems together")
+                raise TypeError(
+                    "it searches along lines, and so would tie the independent problems together"
+                )
             optimizer.step()
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} cannot be used so: {error}.") from None
@@ -134,5 +146,7 @@ class FromTorch:
         if state.memory:  # Loading puts each tensor on the device where this class wants it.
             optimizer.load_state_dict(saved | {"state": {0: state.memory}})
         optimizer.step()
-        memory = {key: torch.as_tensor(own) for key, own in optimizer.state[x].items() if own is not None}
+        memory = {
+            key: torch.as_tensor(own) for key, own in optimizer.state[x].items() if own is not None
+        }
         return replace(state, x=torch.where(state.free > 0, x.detach(), state.x), memory=memory)

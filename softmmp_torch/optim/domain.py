@@ -1,4 +1,5 @@
-"""From the optimizer's points to the user's. The search itself is unbounded, and alike in every variable."""
+"""From the optimizer's points to the user's. The search itself is unbounded, and alike in every
+variable."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ BEND_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Box:
-    """The identity well inside the box. Near a wall it bends into a parabola, and beyond, it mirrors.
+    """The identity well inside the box. Near a wall it bends into a parabola, and beyond, it
+    mirrors.
 
     So an optimum on a wall becomes a smooth one, as with the transformation that pycma uses.
     """
@@ -29,7 +31,10 @@ class Box:
         try:
             ends = zip(bounds, (-torch.inf, torch.inf), strict=True)
             given = [infinite if end is None else end for end, infinite in ends]
-            exact = [torch.as_tensor(end, dtype=torch.float64).to(x0.device).expand_as(x0) for end in given]
+            exact = [
+                torch.as_tensor(end, dtype=torch.float64).to(x0.device).expand_as(x0)
+                for end in given
+            ]
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(
                 "bounds must be (low, high): numbers, or tensors that broadcast to x0."
@@ -50,21 +55,26 @@ class Box:
 
     def inside(self, x: Tensor) -> Tensor:
         """Where the points `[problems, population, parameters]` of the search lie in the box."""
-        margin, x = self.margin, x.nan_to_num()
+        margin = self.margin
+        x = x.nan_to_num()
         floor = (self.low - margin).nan_to_num(neginf=-1e30)
         ceiling = (self.high + margin).nan_to_num(posinf=1e30)
         closed = (self.high - self.low).isfinite()
         period = (2 * (ceiling - floor)).where(closed, 1)
-        x = x.where(~closed | ((floor <= x) & (x <= ceiling)), floor + (x - floor).remainder(period))
+        x = x.where(
+            ~closed | ((floor <= x) & (x <= ceiling)), floor + (x - floor).remainder(period)
+        )
         x = x.where(x <= ceiling, 2 * ceiling - x)
         x = x.where(x >= floor, 2 * floor - x)
-        from_floor, from_ceiling = (x - floor).minimum(2 * margin), (ceiling - x).minimum(2 * margin)
+        from_floor = (x - floor).minimum(2 * margin)
+        from_ceiling = (ceiling - x).minimum(2 * margin)
         x = x.where(from_floor >= 2 * margin, floor + margin + from_floor**2 / (4 * margin))
         x = x.where(from_ceiling >= 2 * margin, ceiling - margin - from_ceiling**2 / (4 * margin))
         return x.clamp(self.low, self.high)
 
     def outside(self, x: Tensor) -> Tensor:
-        """Undo `inside`. A point on a wall is moved a little off it, where the map has no gradient."""
+        """Undo `inside`. A point on a wall is moved a little off it, where the map has no
+        gradient."""
         margin = self.margin
         distances = x - self.low, self.high - x
         above, below = ((each.where(each > 0, 1e-6 * margin) * margin).sqrt() for each in distances)
@@ -73,20 +83,24 @@ class Box:
 
 
 class Domain:
-    """The user's variables: where they start, their units, their bounds, and which of them are searched."""
+    """The user's variables: where they start, their units, their bounds, and which of them are
+    searched."""
 
     def __init__(self, x0: Any, free: Tensor | None, bounds: Any) -> None:
         self.x0 = x0 = torch.as_tensor(x0).detach()
         if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
             raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
         if x0.device.type == "mps":
-            raise ValueError("The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU.")
+            raise ValueError(
+                "The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU."
+            )
         self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.box = None if bounds is None else Box.of(bounds, x0)
         self.units = torch.ones_like(x0[:, None])
 
     def scale(self, sigma: float, first_steps: Any = None, by_box: bool = False) -> None:
-        """Choose the units in which the optimizer's `sigma` makes these steps, or a quarter of the box."""
+        """Choose the units in which the optimizer's `sigma` makes these steps, or a quarter of the
+        box."""
         if first_steps is not None:
             self.units = _sigmas(first_steps, self.x0) / sigma
         elif by_box and self.box:
@@ -96,13 +110,18 @@ class Domain:
 
     def start(self) -> Tensor:
         """`x0` as the optimizer sees it."""
-        return ((self.box.outside(self.x0[:, None]) if self.box else self.x0[:, None]) / self.units)[:, 0]
+        return (
+            (self.box.outside(self.x0[:, None]) if self.box else self.x0[:, None]) / self.units
+        )[:, 0]
 
     def inside(self, points: Tensor) -> Tensor:
-        """The optimizer's points as the user's objective gets them, `[problems, population, parameters]`."""
-        points, fixed = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units, self.x0[:, None]
+        """The optimizer's points as the user's objective gets them,
+        `[problems, population, parameters]`."""
+        points = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units
+        fixed = self.x0[:, None]
         if self.box:
-            points, fixed = self.box.inside(points), fixed.clamp(self.box.low, self.box.high)
+            points = self.box.inside(points)
+            fixed = fixed.clamp(self.box.low, self.box.high)
         return points.where(self.free[:, None] > 0, fixed)
 
 

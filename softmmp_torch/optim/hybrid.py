@@ -55,7 +55,8 @@ class Hybrid(CMAES):
             shift = (shifted.x - mean) / state.sigma
             white_shift = state.covariance.whiten(shift[:, None])[:, 0] * state.free
             share = _plausible_share(state, white_shift)
-            step, white_step = step + share * shift, white_step + share * white_shift
+            step = step + share * shift
+            white_step = white_step + share * white_shift
         # Eq. 20 as printed centres the offspring on the shifted mean, which would shrink C along
         # the selected step. They stay centred on the mean that they were drawn from.
         state = replace(state, shift=shifted)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rates:
-    """The symbols are those of Table 4, with `c_cov` split into its two shares as is usual today."""
+    """The symbols are those of Table 4, with `c_cov` split into its two shares as is usual
+    today."""
 
     size: Tensor
     """s, the number of searched parameters."""
@@ -52,7 +53,8 @@ def population_size(wanted: int | str, size: int) -> int:
 
 
 def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool) -> Rates:
-    """Table 4's constants if `paper`, else those of Hansen's tutorial (2016), with active weights."""
+    """Table 4's constants if `paper`, else those of Hansen's tutorial (2016), with active
+    weights."""
     s = free.sum(1, keepdim=True, dtype=torch.float64).clamp(min=1)
     mu = population // 2
     ranks = torch.arange(1, population + 1, dtype=s.dtype, device=s.device)
@@ -65,14 +67,16 @@ def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool
         c_c = 4 / (s + 4)
         rank_mu = ((2 * mu_eff - 1) / ((s + 2) ** 2 + mu_eff)).clamp(max=1)
         c_cov = 2 / (s + math.sqrt(2)) ** 2 / mu_eff + (1 - 1 / mu_eff) * rank_mu
-        c_1, c_mu = c_cov / mu_eff, c_cov * (1 - 1 / mu_eff)
+        c_1 = c_cov / mu_eff
+        c_mu = c_cov * (1 - 1 / mu_eff)
     else:
         c_sigma = (mu_eff + 2) / (s + mu_eff + 5)
         c_c = (4 + mu_eff / s) / (s + 4 + 2 * mu_eff / s)
         c_1 = 2 / ((s + 1.3) ** 2 + mu_eff)
         c_mu = 2 * (mu_eff - 1.75 + 1 / mu_eff) / ((s + 2) ** 2 + mu_eff)
     if diagonal:  # Far fewer entries to learn, so faster rates (Ros and Hansen, 2008).
-        c_1, c_mu = c_1 * (s + 2) / 3, c_mu * (s + 2) / 3
+        c_1 = c_1 * (s + 2) / 3
+        c_mu = c_mu * (s + 2) / 3
     c_mu = torch.minimum(c_mu, 1 - c_1)
     d_sigma = 1 + 2 * (((mu_eff - 1) / (s + 1)).sqrt() - 1).relu() + c_sigma
     chi = s.sqrt() * (1 - 1 / (4 * s) + 1 / (21 * s**2))
@@ -86,7 +90,8 @@ def learning_rates(free: Tensor, population: int, *, paper: bool, diagonal: bool
         stays_positive = (1 - c_1 - c_mu) / (s * c_mu)
         covariance_weights += worst * no_decay.minimum(no_more_noise).minimum(stays_positive)
 
-    # H_σ is misprinted in the paper. The tutorial's makes up for the variance that a stalled path lacks.
+    # H_σ is misprinted in the paper. The tutorial's makes up for the variance that a stalled path
+    # lacks.
     longest = chi * (1.5 + 1 / (s - 0.5) if paper else 1.4 + 2 / (s + 1))
     decay = c_1 + c_mu * covariance_weights.sum(1, keepdim=True)
     rates = [s, weights, covariance_weights, mu_eff, c_sigma, d_sigma, c_c, c_1, c_mu, chi]

@@ -43,16 +43,25 @@ class ReferenceCMAES:
         zeros = torch.zeros(x0.shape, dtype=torch.float64)
         stopped = x0.new_zeros(len(x0), dtype=torch.bool)
         sigma = zeros[:, :1] + self.sigma
-        return ReferenceState(x0, free, stopped, sigma, zeros, zeros.clone(), (zeros + 1).diag_embed())
+        return ReferenceState(
+            x0, free, stopped, sigma, zeros, zeros.clone(), (zeros + 1).diag_embed()
+        )
 
     @torch.no_grad()
     def step(
-        self, objective: Objective, state: ReferenceState, generator: torch.Generator, iteration: int
+        self,
+        objective: Objective,
+        state: ReferenceState,
+        generator: torch.Generator,
+        iteration: int,
     ) -> ReferenceState:
         population = population_size(self.population, state.x.shape[1])
         seeds = torch.randint(2**31, (len(state.x),), generator=generator, device=generator.device)
-        mean, searched = state.x.cpu().double().numpy().copy(), state.free.cpu().numpy() > 0
-        sigma, path_sigma, path_c = (state.sigma.numpy(), state.path_sigma.numpy(), state.path_c.numpy())
+        mean = state.x.cpu().double().numpy().copy()
+        searched = state.free.cpu().numpy() > 0
+        sigma = state.sigma.numpy()
+        path_sigma = state.path_sigma.numpy()
+        path_c = state.path_c.numpy()
         matrix = state.matrix.numpy()
 
         strategies = {}
@@ -67,7 +76,8 @@ class ReferenceCMAES:
                 cov=matrix[p][np.ix_(free, free)],
             )
             # The package has no public way to carry its state over, so its version is bounded.
-            strategy._p_sigma, strategy._pc = path_sigma[p, free], path_c[p, free]
+            strategy._p_sigma = path_sigma[p, free]
+            strategy._pc = path_c[p, free]
             strategy._g = iteration - 1
             points[p][:, free] = [strategy.ask() for _ in range(population)]
 
@@ -76,8 +86,10 @@ class ReferenceCMAES:
         for p, strategy in strategies.items():
             free = searched[p]
             strategy.tell(list(zip(points[p][:, free], fitness[p], strict=True)))
-            mean[p, free], sigma[p] = strategy.mean, strategy._sigma
-            path_sigma[p, free], path_c[p, free] = strategy._p_sigma, strategy._pc
+            mean[p, free] = strategy.mean
+            sigma[p] = strategy._sigma
+            path_sigma[p, free] = strategy._p_sigma
+            path_c[p, free] = strategy._pc
             matrix[p][np.ix_(free, free)] = strategy._C
         stopped = state.stopped | (losses.amax(1) - losses.amin(1) <= self.tol)
         return replace(state, x=torch.from_numpy(mean).to(state.x), stopped=stopped)

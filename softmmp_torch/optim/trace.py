@@ -14,11 +14,15 @@ Row = dict[str, Tensor]
 class Trace:
     """Stands in for `optimizer` during `steps`, and keeps a row for each on the device.
 
-    The rows describe the first `problems`, which are those of the model rather than of its validation folds.
+    The rows describe the first `problems`, which are those of the model rather than of its
+    validation folds.
     """
 
     def __init__(self, optimizer: Optimizer, steps: range, problems: int) -> None:
-        self.optimizer, self.steps, self.problems, self.rows = optimizer, steps, problems, list[Row]()
+        self.optimizer = optimizer
+        self.steps = steps
+        self.problems = problems
+        self.rows = list[Row]()
 
     def init(self, x0: Tensor, free: Tensor) -> State:
         return self.optimizer.init(x0, free)
@@ -29,7 +33,9 @@ class Trace:
             state = self.step(objective, state, generator, done + 1)
         return state
 
-    def step(self, objective: Objective, state: State, generator: torch.Generator, iteration: int) -> State:
+    def step(
+        self, objective: Objective, state: State, generator: torch.Generator, iteration: int
+    ) -> State:
         state, row = self.observe(objective, state, generator, iteration)
         self.rows.append(row)
         return state
@@ -39,7 +45,8 @@ class Trace:
     ) -> tuple[State, Row]:
         """Take a step, and return its row rather than keep it."""
         first = slice(self.problems)
-        before, watched = state.x[first].clone(), WatchedObjective(objective)
+        before = state.x[first].clone()
+        watched = WatchedObjective(objective)
         state = self.optimizer.step(watched, state, generator, iteration)
 
         row = {"evaluations": before.new_full((), max(1, watched.evaluations))}
@@ -54,12 +61,15 @@ class Trace:
         return state, row | state.describe(first)
 
     def read(self) -> tuple[int, dict[str, list[float]]]:
-        """The evaluations of each problem, at least one a step; and each figure's mean over the problems."""
+        """The evaluations of each problem, at least one a step; and each figure's mean over the
+        problems."""
         if not self.rows:  # A rule that needs no optimizer took the steps.
             return len(self.steps), {}
         blank = self.rows[0]["evaluations"].new_full((self.problems,), torch.nan)
         names = {name: None for row in self.rows for name in row if name != "evaluations"}
-        columns = {name: torch.stack([row.get(name, blank) for row in self.rows]).mean(1) for name in names}
+        columns = {
+            name: torch.stack([row.get(name, blank) for row in self.rows]).mean(1) for name in names
+        }
         evaluations = torch.stack([row["evaluations"] for row in self.rows]).long().sum()
         return int(evaluations), {name: column.tolist() for name, column in columns.items()}
 
@@ -68,7 +78,8 @@ class WatchedObjective:
     """Counts the points whose loss or gradient is asked for, and keeps the last of each."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.evaluations = objective, 0
+        self.objective = objective
+        self.evaluations = 0
         self.losses: Tensor | None = None
         self.descended_from: Tensor | None = None
 
@@ -77,14 +88,16 @@ class WatchedObjective:
 
     @property
     def mirrored(self) -> Callable[..., Tensor]:
-        """Missing, if the objective's is."""
+        """The objective's own `mirrored`, watched. It raises `AttributeError` if there is none."""
         mirrored = self.objective.mirrored  # type: ignore[attr-defined]
         return lambda *arguments: self._note(mirrored(*arguments))
 
     def gradient(self, x: Tensor) -> Tensor:
-        self.evaluations, self.descended_from = self.evaluations + 1, x.detach()
+        self.evaluations = self.evaluations + 1
+        self.descended_from = x.detach()
         return gradient(self.objective, x)
 
     def _note(self, losses: Tensor) -> Tensor:
-        self.evaluations, self.losses = self.evaluations + losses.shape[1], losses.detach()
+        self.evaluations = self.evaluations + losses.shape[1]
+        self.losses = losses.detach()
         return losses

@@ -1,4 +1,5 @@
-"""Binary arrays: npz, npy and IDX. Their headers are checked first, and their rows come in blocks."""
+"""Binary arrays: npz, npy and IDX. Their headers are checked first, and their rows come in
+blocks."""
 
 import math
 import re
@@ -38,33 +39,55 @@ class ArrayFile:
 
     @classmethod
     def npy(cls, path: Path, file: IO[bytes]) -> Self:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        read = (
+            npy.read_array_header_1_0
+            if npy.read_magic(file) == (1, 0)
+            else npy.read_array_header_2_0
+        )
         shape, by_column, dtype = read(file)
         if dtype.hasobject:
             raise ValueError(
-                f"{path} holds pickled objects, which are never loaded. Save labels as y.astype(str)."
+                f"{path} holds pickled objects, which are never loaded. "
+                "Save labels as y.astype(str)."
             )
         return cls(path, file, shape, dtype, by_column)
 
     def read(self, shape: tuple[int, ...] | None = None) -> np.ndarray:
         """The whole array, or its next values in this shape."""
-        check_limit(f"values in {self.path}", count := math.prod(shape := shape or self.shape), MAX_VALUES)
-        if len(content := self.file.read(count * self.dtype.itemsize)) < count * self.dtype.itemsize:
-            raise ValueError(f"{self.path} is cut short: it ends before the data that its header promises.")
-        array = np.frombuffer(content, self.dtype).reshape(shape, order="F" if self.by_column else "C")
+        shape = shape or self.shape
+        count = math.prod(shape)
+        check_limit(f"values in {self.path}", count, MAX_VALUES)
+        if (
+            len(content := self.file.read(count * self.dtype.itemsize))
+            < count * self.dtype.itemsize
+        ):
+            raise ValueError(
+                f"{self.path} is cut short: it ends before the data that its header promises."
+            )
+        array = np.frombuffer(content, self.dtype).reshape(
+            shape, order="F" if self.by_column else "C"
+        )
         return array.astype(str if self.dtype.kind == "S" else self.dtype.newbyteorder("="))
 
     def blocks(self, query: Query, y: Any = None, groups: Any = None) -> Iterator[Samples]:
-        path, shape = self.path, list(self.shape)
+        path = self.path
+        shape = list(self.shape)
         sides = [side for side in shape[1:] if side > 1] if len(shape) == 4 else shape[1:]
-        if len(sides) not in (1, 2, 2 + query.in_colour) or not all(shape) or self.dtype.kind not in "biuf":
+        if (
+            len(sides) not in (1, 2, 2 + query.in_colour)
+            or not all(shape)
+            or self.dtype.kind not in "biuf"
+        ):
             raise ValueError(
-                f"{path} holds {self.dtype} in the shape {shape}. Expected numbers as [samples, features] "
+                f"{path} holds {self.dtype} in the shape {shape}. Expected numbers as [samples, "
+                "features] "
                 "or [samples, height, width]. Colour needs features=pretrained."
             )
         for name, part in ("labels", y), ("groups", groups):
             if part is not None and (own := list(part.shape)) not in ([shape[0]], [shape[0], 1]):
-                raise ValueError(f"{path} has {shape[0]} samples, but its {name} have the shape {own}.")
+                raise ValueError(
+                    f"{path} has {shape[0]} samples, but its {name} have the shape {own}."
+                )
         if query.labelled:
             check_limit(f"values in {path}", math.prod(shape), MAX_VALUES)
         step = shape[0] if self.by_column else max(1, BLOCK_VALUES // math.prod(sides))
@@ -89,13 +112,16 @@ def read_npz(path: Path, query: Query) -> Iterator[Samples]:
                 raise ValueError(f"{path} has no array {name!r}. It has: {', '.join(held)}.")
             return ArrayFile.npy(path, archive.open(members[name.lower()]))
 
-        x, y = array("x"), array(query.label or "y").read() if query.labelled else None
+        x = array("x")
+        y = array(query.label or "y").read() if query.labelled else None
         yield from x.blocks(query, y, array(query.groups).read() if query.groups else None)
 
 
 def read_npy(path: Path, query: Query) -> Iterator[Samples]:
     if query.labelled:
-        raise ValueError(f"{path} holds no labels. Save both arrays with numpy.savez(path, x=x, y=y).")
+        raise ValueError(
+            f"{path} holds no labels. Save both arrays with numpy.savez(path, x=x, y=y)."
+        )
     with path.open("rb") as file:
         yield from ArrayFile.npy(path, file).blocks(query)
 

@@ -105,7 +105,9 @@ class Delimited(Grid):
             if number > last:
                 source.put_back([(number, text)])
                 return
-            is_regular = regular.fullmatch(text) if '"' in text else text.count(delimiter) == width - 1
+            is_regular = (
+                regular.fullmatch(text) if '"' in text else text.count(delimiter) == width - 1
+            )
             if not text.strip(f'{delimiter} \t\r\n"'):
                 if self.keeps_empty_rows and text.strip(" \r\n"):
                     yield number, []
@@ -115,13 +117,15 @@ class Delimited(Grid):
                 yield number, cells
 
     def _cells(self, line: Line, source: "Lines", width: int) -> list[str] | None:
-        """The row that starts on `line`, which a quoted cell may spread over several; or None for a fault.
+        """The row that starts on `line`, which a quoted cell may spread over several; or None for a
+        fault.
 
-        A stray quotation mark costs at most its own row. Tab-separated files often know no quoting, and
-        there it is only a character.
+        A stray quotation mark costs at most its own row. Tab-separated files often know no quoting,
+        and there it is only a character.
         """
         number, text = line
-        taken, is_open = [line], text.count('"') % 2 == 1
+        taken = [line]
+        is_open = text.count('"') % 2 == 1
         texts = itertools.chain([text], source.texts_into(taken) if is_open else ())
         try:
             cells = next(_parse(texts, self.delimiter, strict=is_open))
@@ -138,7 +142,8 @@ class Delimited(Grid):
             return as_written
         if swallows_rows:
             self.faults[number] = (
-                f"a quotation mark opens a cell here, and one in row {taken[-1][0]} closes it, but these "
+                f"a quotation mark opens a cell here, and one in row {taken[-1][0]} closes it, "
+                "but these "
                 "lines look like rows of their own. Remove the marks, or quote their cells"
             )
         elif width:
@@ -146,7 +151,8 @@ class Delimited(Grid):
         return None
 
     def _are_rows(self, lines: list[Line], width: int) -> bool:
-        """Whether the lines of what parses as one row would be rows themselves, but for quotation marks."""
+        """Whether the lines of what parses as one row would be rows themselves, but for quotation
+        marks."""
         rows = [text.rstrip("\r\n").split(self.delimiter) for _, text in lines if text.strip()]
         whole = [row for row in rows if len(row) == width]
         if len(whole) < 2 or 2 * len(whole) <= len(rows):
@@ -159,14 +165,17 @@ class Delimited(Grid):
             return is_known or (len(whole) > 2 and looks_numeric(cell))
 
         # Prose has commas too. But it has no label, and no number, at the same place in each line.
-        return any(all(fits(row[place].strip(' "'), place) for row in whole) for place in range(width))
+        return any(
+            all(fits(row[place].strip(' "'), place) for row in whole) for place in range(width)
+        )
 
 
 class Lines:
     """Numbered lines, of which those that were read too soon can be put back."""
 
     def __init__(self, lines: Iterator[Line]) -> None:
-        self.lines, self.unread = lines, list[Line]()
+        self.lines = lines
+        self.unread = list[Line]()
 
     def __iter__(self) -> Iterator[Line]:
         return self
@@ -189,7 +198,8 @@ class Lines:
 
 
 def _frames(table: pa.Table) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A block's cells, trimmed and with the empty ones missing; and the same as they are written."""
+    """A block's cells, trimmed and with the empty ones missing; and the same as they are
+    written."""
     trimmed = map(compute.utf8_trim_whitespace, table.columns)
     cells = (compute.if_else(compute.equal(each, ""), None, each) for each in trimmed)
     return _as_frame(cells), _as_frame(table.columns)
@@ -206,7 +216,8 @@ def _parse(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterat
 
 
 def _splits(lines: list[str], delimiter: str) -> bool:
-    """Whether most rows have several cells. Below one word, spaces must part even rows with numbers."""
+    """Whether most rows have several cells. Below one word, spaces must part even rows with
+    numbers."""
     with suppress(csv.Error):
         rows = [cells for cells in _parse(lines, delimiter) if any(map(str.strip, cells))]
         if delimiter == " " and rows and len(rows[0]) == 1:

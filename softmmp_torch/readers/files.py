@@ -51,8 +51,11 @@ def open_text(path: Path) -> IO[str]:
 
 def count_lines(path: Path, most: int, width: int) -> int:
     """The lines that have anything on them, counted no further than just past `most`."""
-    if not path.is_file() or (path.suffix.lower() not in OPENERS and path.stat().st_size < width * most):
-        return 0  # A pipe can be read only once, and a small file cannot have so many rows of `width` cells.
+    if not path.is_file() or (
+        path.suffix.lower() not in OPENERS and path.stat().st_size < width * most
+    ):
+        # A pipe can be read only once, and a small file cannot have so many rows of `width` cells.
+        return 0
     with open_bytes(path) as file:
         return sum(1 for _ in itertools.islice(filter(bytes.strip, file), most + 1))
 

@@ -1,4 +1,5 @@
-"""A table file as a grid of cells as they are written, before anything is known about its columns."""
+"""A table file as a grid of cells as they are written, before anything is known about its
+columns."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +24,8 @@ Row 0 holds the names of a format that keeps them apart from the cells.
 @dataclass(frozen=True)
 class Block:
     cells: pd.DataFrame
-    """The index has the rows' numbers, and the columns are numbered from 0. An empty cell is missing."""
+    """The index has the rows' numbers, and the columns are numbered from 0. An empty cell is
+    missing."""
     written: pd.DataFrame
     """The same cells with the spaces round them, to be copied as keys."""
     faults: Mapping[int, str] = field(default_factory=dict)
@@ -37,17 +39,21 @@ class Block:
 
 
 class Grid:
-    """A format gives its rows that are not blank, and notes in `faults` those that it cannot read."""
+    """A format gives its rows that are not blank, and notes in `faults` those that it cannot
+    read."""
 
     row_groups: list[int] | None = None
     """The parts of the file to read, in a format that has parts. None is all."""
     needed_columns: Sequence[int] = ()
     """The positions of the columns whose cells will be used."""
     keeps_empty_rows = False
-    """Whether a row of empty cells is a sample. Without a label it is none, but it can be predicted."""
+    """Whether a row of empty cells is a sample. Without a label it is none, but it can be
+    predicted."""
 
     def __init__(self, path: Path, rows: Iterator[Row]) -> None:
-        self.path, self.faults, self.weights = path, dict[int, str](), dict[int, float]()
+        self.path = path
+        self.faults = dict[int, str]()
+        self.weights = dict[int, float]()
         first_rows = list(itertools.islice(rows, PREVIEW))
         self.preview = [(number, tidy(cells)) for number, cells in first_rows]
         self.rows = itertools.chain(first_rows, rows)
@@ -72,7 +78,9 @@ class Grid:
                 fitted[number] = cells[:width] + [None] * (width - len(cells))
             else:
                 self.faults[number] = f"it has {count} cells, but the table has {width} columns"
-        cells, written = (frame.set_axis(list(fitted)) for frame in self.frames(fitted.values(), width))
+        cells, written = (
+            frame.set_axis(list(fitted)) for frame in self.frames(fitted.values(), width)
+        )
         faults = self.faults
         self.faults = {}
         return Block(cells, written, faults)
@@ -83,7 +91,9 @@ class Grid:
     def frames(self, rows: Iterable[Any], width: int) -> tuple[pd.DataFrame, pd.DataFrame]:
         """A block's `cells`, and the same as they are `written`."""
         written = pd.DataFrame(list(rows), columns=range(width), dtype=object)
-        return pd.DataFrame({place: self.column(place, cells) for place, cells in written.items()}), written
+        return pd.DataFrame(
+            {place: self.column(place, cells) for place, cells in written.items()}
+        ), written
 
     def column(self, position: int, cells: Sequence[Any]) -> Any:
         return pd.Series([None if cell == "" else cell for cell in tidy(cells)], dtype=object)
@@ -96,4 +106,6 @@ def tidy(values: Any) -> list[Any]:
 
 def filled(cells: list[Any]) -> list[Any]:
     """A row's cells without the blank ones at its end."""
-    return cells[: next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell != ""), 0)]
+    return cells[
+        : next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell != ""), 0)
+    ]

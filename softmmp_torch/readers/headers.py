@@ -1,4 +1,5 @@
-"""What a table's first rows show: where its body starts, its columns' names, and which is the label."""
+"""What a table's first rows show: where its body starts, its columns' names, and which is the
+label."""
 
 import logging
 from collections import Counter
@@ -6,12 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from softmmp_torch.features.layout import Layout, find_column, find_names, folded, is_position, refuse_twins
+from softmmp_torch.features.layout import (
+    Layout,
+    find_column,
+    find_names,
+    folded,
+    is_position,
+    refuse_twins,
+)
 from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, looks_numeric
 from softmmp_torch.readers.grid import Row, filled
 from softmmp_torch.readers.samples import Query
 
 LABEL_NAMES = {"label", "class", "target", "labels"}
+MAX_TITLE_ROWS = 50
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +33,13 @@ class TableStart:
     body: list[Row]
     width: int
     first_row: int
-    """The number of the first row that may be a sample. It is not in `body` if all its cells are empty."""
+    """The number of the first row that may be a sample. It is not in `body` if all its cells are
+    empty."""
     label_is_last: bool = False
     """Whether the format's custom is to put the label last, as ARFF's is."""
     partitions: int = 0
-    """How many of the last columns are the names of folders. Positions count only the file's own."""
+    """How many of the last columns are the names of folders. Positions count only the file's
+    own."""
 
     def find(self, wanted: str) -> int:
         is_from_end = is_position(wanted) and wanted.startswith("-")
@@ -46,10 +57,16 @@ class TableStart:
     def with_columns(self, constants: dict[str, str]) -> "TableStart":
         """This start with further columns, each of one value."""
         blank = [""] * self.width
-        body = [(row, [*(cells + blank)[: self.width], *constants.values()]) for row, cells in self.body]
+        body = [
+            (row, [*(cells + blank)[: self.width], *constants.values()]) for row, cells in self.body
+        ]
         names = self.names and [*self.names, *constants]
         return replace(
-            self, names=names, body=body, width=self.width + len(constants), partitions=len(constants)
+            self,
+            names=names,
+            body=body,
+            width=self.width + len(constants),
+            partitions=len(constants),
         )
 
     def describe(self, position: int) -> str:
@@ -57,53 +74,106 @@ class TableStart:
 
 
 def find_head(preview: list[Row], query: Query) -> TableStart:
-    """Split the first rows into titles, which are skipped, a header if there is one, and the body."""
+    """Split the first rows into titles, which are skipped, a header if there is one, and the
+    body."""
     rows = [(number, filled(cells)) for number, cells in preview]
-    sample = rows[len(rows) // 2 :]
-    width = Counter(len(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
-    known = {folded(query.label)} if query.label and not is_position(query.label) else set()
-    if query.layout and query.layout.names:
-        known = {folded(query.layout.names[column]) for column in query.layout.used}
+    later = [cells for _, cells in rows[len(rows) // 2 :]]
+    width = Counter(map(len, reversed(later))).most_common(1)[0][0]
+    known = _known_names(query)
+    numeric = _numeric_columns(later, width)
 
-    for index, (number, cells) in enumerate(rows[:50]):
-        # A header may give itself away by what it names.
-        if number == 0 or (known and known <= set(map(folded, _names(cells))) and len(cells) > width / 2):
-            return _with_header(rows, index, width)
-    numeric = [p for p in range(width) if is_numeric([c[p] for _, c in sample if p < len(c)])]
+    header = _header_by_names(rows, known, width)
+    if header is not None:
+        return _with_header(rows, header, width)
     if not numeric:
-        first = next(i for i, (_, cells) in enumerate(rows) if len(cells) > width / 2)
+        first = next(index for index, (_, cells) in enumerate(rows) if len(cells) > width / 2)
         if _names_words(rows[first:], known, query):
             return _with_header(rows, first, width)
         return _without_header(preview, first, width, query)
 
-    whole = (i for i, (_, cells) in enumerate(rows) if len(cells) >= width and _is_data(cells, numeric))
-    first = next(whole, len(rows) // 2)
+    first = _first_row_of_numbers(rows, numeric, width)
     if query.layout is None and _counts_columns(rows[first][1]):
-        log.warning("Row %d just numbers the columns, so it is taken for the header.", rows[first][0])
+        log.warning(
+            "Row %d just numbers the columns, so it is taken for the header.", rows[first][0]
+        )
         return _with_header(rows, first, width)
-    wide = [i for i in range(first) if sum(c != "" for c in rows[i][1]) > max(1, width / 2) or width == 1]
-    headers = [i for i in wide if len(rows[i][1]) > numeric[0] and not _is_data(rows[i][1], numeric)]
-    if len(headers) > 1 and len(rows[headers[-2]][1]) >= width > 1:
-        numbers = rows[headers[-2]][0], rows[headers[-1]][0]
-        raise ValueError("rows {} and {} both look like headers. Keep one".format(*numbers))
-    if headers:
-        return _with_header(rows, headers[-1], width)
-    if wide or any(looks_numeric(cell) for _, cells in rows[:first] for cell in cells[:2]):
-        first = 0  # A sample with empty cells, not a title.
-    return _without_header(preview, first, width, query)
+    header = _header_above_numbers(rows[:first], numeric, width)
+    if header is not None:
+        return _with_header(rows, header, width)
+    are_titles = all(_is_title(cells, width) for _, cells in rows[:first])
+    return _without_header(preview, first if are_titles else 0, width, query)
+
+
+def _known_names(query: Query) -> set[str]:
+    """The folded names that a header must have: the model's columns, or else the label's."""
+    if query.layout and query.layout.names:
+        return {folded(query.layout.names[column]) for column in query.layout.used}
+    if query.label and not is_position(query.label):
+        return {folded(query.label)}
+    return set()
+
+
+def _numeric_columns(rows: list[list[Any]], width: int) -> list[int]:
+    columns = ([cells[place] for cells in rows if place < len(cells)] for place in range(width))
+    return [place for place, column in enumerate(columns) if is_numeric(column)]
+
+
+def _header_by_names(rows: list[Row], known: set[str], width: int) -> int | None:
+    """The index of a row that the format declares a header, or that has all the `known` names."""
+    for index, (number, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
+        if number == 0:
+            return index
+        if known and len(cells) > width / 2 and known <= set(map(folded, _names(cells))):
+            return index
+    return None
+
+
+def _first_row_of_numbers(rows: list[Row], numeric: list[int], width: int) -> int:
+    """The index of the first whole row with numbers in the `numeric` columns."""
+    for index, (_, cells) in enumerate(rows):
+        if len(cells) >= width and _is_data(cells, numeric):
+            return index
+    return len(rows) // 2
+
+
+def _header_above_numbers(above: list[Row], numeric: list[int], width: int) -> int | None:
+    """The index of the last wide row that has words over the `numeric` columns."""
+    headers = [
+        index
+        for index, (_, cells) in enumerate(above)
+        if _is_wide(cells, width) and len(cells) > numeric[0] and not _is_data(cells, numeric)
+    ]
+    if len(headers) > 1 and len(above[headers[-2]][1]) >= width > 1:
+        upper, lower = (above[index][0] for index in headers[-2:])
+        raise ValueError(f"rows {upper} and {lower} both look like headers. Keep one")
+    return headers[-1] if headers else None
+
+
+def _is_wide(cells: list[Any], width: int) -> bool:
+    """Whether a row fills more than half of the columns."""
+    return width == 1 or sum(cell != "" for cell in cells) > max(1, width / 2)
+
+
+def _is_title(cells: list[Any], width: int) -> bool:
+    """Whether a row above the table is a title, and not a sample with empty cells."""
+    return not _is_wide(cells, width) and not any(map(looks_numeric, cells[:2]))
 
 
 def _names_words(rows: list[Row], known: set[str], query: Query) -> bool:
     """Whether a table without numbers starts with a header: a row whose words do not come again."""
-    top, body = rows[0][1], [cells for _, cells in rows[1:]]
+    top = rows[0][1]
+    body = [cells for _, cells in rows[1:]]
     if query.layout:
         return bool(known & set(map(folded, _names(top))))
-    repeated = sum(any(p < len(cells) and cells[p] == word for cells in body) for p, word in enumerate(top))
+    repeated = sum(
+        any(p < len(cells) and cells[p] == word for cells in body) for p, word in enumerate(top)
+    )
     return 4 * repeated <= len(top)
 
 
 def _without_header(preview: list[Row], first: int, width: int, query: Query) -> TableStart:
-    """`width` counts up to the last filled cell, and so falls short where the last is often empty."""
+    """`width` counts up to the last filled cell, and so falls short where the last is often
+    empty."""
     rows = preview[first:]
     cut = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     width = max(width, *(len(filled(cells)) for _, cells in rows if len(cells) == cut))
@@ -145,7 +215,8 @@ def _is_data(cells: list[Any], numeric: list[int]) -> bool:
 
 
 def _counts_columns(cells: list[Any]) -> bool:
-    """Whether a row is 0, 1, 2, … or 1, 2, 3, …: the header of a frame whose columns have no names."""
+    """Whether a row is 0, 1, 2, … or 1, 2, 3, …: the header of a frame whose columns have no
+    names."""
     numbers = [str(cell) for cell in cells if looks_numeric(cell)]
     counted = list(map(str, range(len(numbers) + 1)))
     return len(numbers) > 3 and numbers in (counted[:-1], counted[1:])
@@ -155,7 +226,11 @@ def find_layout(head: TableStart, query: Query) -> Layout:
     """Choose the label and the features of a training table."""
     unused = {head.find(name) for name in [*query.ignore, query.groups] if name}
     unused |= {p for p in range(head.width) if not (head.name(p) or head.is_filled(p))}
-    if head.names and head.names[0] in ("", "Unnamed: 0") and len(set(head.column(0))) == len(head.body):
+    if (
+        head.names
+        and head.names[0] in ("", "Unnamed: 0")
+        and len(set(head.column(0))) == len(head.body)
+    ):
         unused.add(0)  # The row numbers that pandas and R write.
     columns = [p for p in range(head.width) if p not in unused]
     label = head.find(query.label) if query.label else _guess_label(head, columns)
@@ -171,16 +246,23 @@ def find_layout(head: TableStart, query: Query) -> Layout:
 
 
 def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
-    """Find the model's columns in another table: by name where both have names, else by position."""
-    label, used = head.find(query.label) if query.label else None, trained.used
+    """Find the model's columns in another table: by name where both have names, else by
+    position."""
+    label = head.find(query.label) if query.label else None
+    used = trained.used
     names = trained.names and [trained.names[column] for column in used]
     places = [trained.positions[column] for column in used]
     if head.names and names:
         positions = find_names(names, head.names)
-        if label is None and trained.label_name and folded(trained.label_name) in map(folded, head.names):
+        if (
+            label is None
+            and trained.label_name
+            and folded(trained.label_name) in map(folded, head.names)
+        ):
             label = head.find(trained.label_name)
     elif head.width == trained.width and label in (None, trained.label_position):
-        positions, label = places, trained.label_position
+        positions = places
+        label = trained.label_position
     elif not (query.labelled or trained.names) and head.width + 1 == trained.width:
         assert trained.label_position is not None
         positions = [p - (p > trained.label_position) for p in places]
@@ -192,14 +274,22 @@ def match_layout(head: TableStart, query: Query, trained: Layout) -> Layout:
             positions = [positions[column] for column in used]
         elif len(positions) != len(used):
             raise ValueError(
-                f"there are {len(positions)} feature columns, but the model needs {len(trained.positions)}. "
+                f"there are {len(positions)} feature columns, "
+                f"but the model needs {len(trained.positions)}. "
                 "Columns match by name only if both this table and the training table have a header"
             )
         if trained.width and trained.width > len(positions) + 1:
-            log.warning("The columns are taken, in order, for the features alone, with none to ignore.")
+            log.warning(
+                "The columns are taken, in order, for the features alone, with none to ignore."
+            )
     if query.labelled and label is None:
-        if not (others := [p for p in range(head.width) if p not in positions]) or trained.label_name:
-            raise ValueError(f"there is no label column {trained.label_name or ''!r}. Name it with --label")
+        if (
+            not (others := [p for p in range(head.width) if p not in positions])
+            or trained.label_name
+        ):
+            raise ValueError(
+                f"there is no label column {trained.label_name or ''!r}. Name it with --label"
+            )
         label = _guess_label(head, others)
     return replace(
         trained, positions=positions, names=names, width=head.width, label_position=label, unused=()

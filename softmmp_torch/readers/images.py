@@ -40,7 +40,8 @@ class ImageFiles(Sequence[np.ndarray]):
     """Images that are read when they are asked for, so a folder of scans need not fit in memory."""
 
     def __init__(self, paths: Sequence[str] | np.ndarray, in_colour: bool = False) -> None:
-        self.paths, self.in_colour = np.array(paths, dtype=object), in_colour
+        self.paths = np.array(paths, dtype=object)
+        self.in_colour = in_colour
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -62,7 +63,9 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
         if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")
     except Image.UnidentifiedImageError:
-        raise ValueError(f"Cannot read the image {path}: its contents are no known image format.") from None
+        raise ValueError(
+            f"Cannot read the image {path}: its contents are no known image format."
+        ) from None
     except Exception as error:  # A damaged file can make a decoder raise anything.
         raise ValueError(
             f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}."
@@ -77,7 +80,10 @@ def thumbnails(images: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Unlike `exif_transpose`, this does not write the tags back, which fails on a mistyped one."""
+    """The image turned as its EXIF tag says.
+
+    Pillow's `exif_transpose` would write the tags back, which fails on a mistyped one.
+    """
     image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if not isinstance(orientation, int):
@@ -97,7 +103,9 @@ def _to_grey(image: Image.Image) -> np.ndarray:
         return np.asarray(image, dtype=np.float32)
     if not image.has_transparency_data:
         return np.asarray(image.convert("L"), dtype=np.float32)
-    grey, alpha = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(2, 0, 1)
+    grey, alpha = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(
+        2, 0, 1
+    )
     opaque = grey[alpha >= alpha.max() / 2]
     paper = float(np.median(opaque))
     if opaque.size < grey.size / 2 or np.ptp(opaque) < 32:  # Bare strokes: any contrast will do.
@@ -111,7 +119,9 @@ def find_images(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
         folders[:] = sorted(name for name in folders if not is_litter(name))
         paths += [Path(parent, name) for name in sorted(files) if not is_litter(name)]
-    tell_passed_over([path for path in paths if path.suffix.lower() not in SUFFIXES], "as they are no images")
+    tell_passed_over(
+        [path for path in paths if path.suffix.lower() not in SUFFIXES], "as they are no images"
+    )
     return [path for path in paths if path.suffix.lower() in SUFFIXES]
 
 
@@ -120,27 +130,37 @@ def read_folder(folder: Path, query: Query) -> Samples:
     found = find_images(folder)
     if not (paths := [path for path in found if path.parent != folder]):
         raise ValueError(
-            f"{folder} has no images in sub-folders. Put each class's images in a sub-folder of its name."
+            f"{folder} has no images in sub-folders. "
+            "Put each class's images in a sub-folder of its name."
         )
     loose = [path for path in found if path.parent == folder]
     tell_passed_over(loose, "as they are in no class's sub-folder")
     paths = once_each(paths)
     labels = [path.relative_to(folder).parts[0] for path in paths]
     if len(splits := sorted({label for label in labels if label.lower() in SPLITS})) > 1:
-        message = "The classes in %s include %s, which look like splits. Give them to --data and --test-data."
+        message = (
+            "The classes in %s include %s, which look like splits. Give "
+            "them to --data and --test-data."
+        )
         log.warning(message, folder, listed(splits))
     files = ImageFiles([str(path) for path in paths], query.in_colour)
     return Samples(files, np.array(labels), files.paths)
 
 
 def once_each(files: list[Path]) -> list[Path]:
-    """Without second names for one file, as links give. Its own name goes before a symbolic link."""
+    """The files without the second names that links give.
+
+    A file's own name goes before a symbolic link.
+    """
     names: dict[tuple[int, int], Path] = {}
     for file in sorted(files, key=lambda file: file.resolve() != file.absolute()):
         status = file.stat()
-        names.setdefault((status.st_dev, status.st_ino or hash(file)), file)  # Some mounts number no file.
+        # Some mounts number no file.
+        names.setdefault((status.st_dev, status.st_ino or hash(file)), file)
     chosen = list(filter(set(names.values()).__contains__, dict.fromkeys(files)))
-    tell_passed_over(list(Counter(files) - Counter(chosen)), "as they are read under another name too")
+    tell_passed_over(
+        list(Counter(files) - Counter(chosen)), "as they are read under another name too"
+    )
     return chosen
 
 

@@ -17,16 +17,25 @@ log = logging.getLogger(__name__)
 
 
 def match_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`labels` as text. One that the model lacks takes the spelling of the one class that it must mean."""
+    """`labels` as text. One that the model lacks takes the spelling of the one class that it must
+    mean."""
     distinct, which = np.unique(labels.astype(str), return_inverse=True)
     check_limit("labels (does --label name the right column?)", len(distinct), MAX_CLASSES)
     classes = known.astype(str).tolist()
     matched = _respelled(distinct.tolist(), classes, label_value)
-    loosely = _respelled(matched, classes, lambda name: name.rstrip(". ").casefold() if name[1:] else name)
-    if changed := [f"{old!r} as {new!r}" for old, new in zip(matched, loosely, strict=True) if old != new]:
-        log.warning("Some labels match no training label as written. Reading %s.", ", ".join(changed[:12]))
+    loosely = _respelled(
+        matched, classes, lambda name: name.rstrip(". ").casefold() if name[1:] else name
+    )
+    if changed := [
+        f"{old!r} as {new!r}" for old, new in zip(matched, loosely, strict=True) if old != new
+    ]:
+        log.warning(
+            "Some labels match no training label as written. Reading %s.", ", ".join(changed[:12])
+        )
     if not set(loosely) & set(classes):
-        raise ValueError(f"The data's labels ({listed(loosely)}) are not the model's ({listed(classes)}).")
+        raise ValueError(
+            f"The data's labels ({listed(loosely)}) are not the model's ({listed(classes)})."
+        )
     return np.array(loosely)[which]
 
 
@@ -38,7 +47,8 @@ def _respelled(labels: list[str], classes: list[str], key: Callable[[str], Any])
 
 
 def find_label(label: Any, classes: np.ndarray) -> int | None:
-    """The place of the class that a setting names: by its text, as overrides have it, or by value."""
+    """The place of the class that a setting names: by its text, as overrides have it, or by
+    value."""
     texts = classes.astype(str).tolist()
     if str(label) in texts:
         return texts.index(str(label))
@@ -54,20 +64,24 @@ def unified(labels: np.ndarray) -> np.ndarray:
 
 
 def typed(labels: np.ndarray) -> np.ndarray:
-    """Text as whole numbers or booleans, if that is exactly how all of it is written: 007 stays text."""
+    """Text as whole numbers or booleans, if that is exactly how all of it is written: 007 stays
+    text."""
     distinct, which = np.unique(labels, return_inverse=True)
     texts = distinct.tolist()
     readers: list[Callable[[str], Any]] = [int, float, {"True": True, "False": False}.__getitem__]
     for read in readers:
         with suppress(ValueError, KeyError):
             values = [read(text) for text in texts]
-            if list(map(str, values)) == texts and all(abs(v) < 2**53 and v % 1 == 0 for v in values):
+            if list(map(str, values)) == texts and all(
+                abs(v) < 2**53 and v % 1 == 0 for v in values
+            ):
                 return np.array(values)[which]
     return labels
 
 
 def look_alikes(labels: list[str]) -> list[str]:
-    """The labels that another equals but for capitals, the encoding of accents or a number's form."""
+    """The labels that another equals but for capitals, the encoding of accents or a number's
+    form."""
     normal = (unicodedata.normalize("NFKC", label) for label in labels)
     # Single letters are often meant to differ by their case alone.
     keys = [label_value(label.casefold() if len(label) > 1 else label) for label in normal]
@@ -89,5 +103,7 @@ def natural_order(label: str) -> tuple[list[Any], str]:
 
 def class_number(label: Any, classes: np.ndarray, setting: str) -> int:
     if (place := find_label(label, classes)) is None:
-        raise ValueError(f"{setting} names {label!r}, but the classes are {listed(classes.tolist())}.")
+        raise ValueError(
+            f"{setting} names {label!r}, but the classes are {listed(classes.tolist())}."
+        )
     return place

@@ -17,7 +17,9 @@ SparseRow = tuple[int, str, dict[int, float]]
 
 
 def is_libsvm(start: bytes) -> bool:
-    return bool(re.search(rb"(?m)^[^\s,;#]*[ \t]+(qid:\d+[ \t]+)?\d+:[-+.\deE]+([ \t]+\d+:|\s*$)", start))
+    return bool(
+        re.search(rb"(?m)^[^\s,;#]*[ \t]+(qid:\d+[ \t]+)?\d+:[-+.\deE]+([ \t]+\d+:|\s*$)", start)
+    )
 
 
 def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
@@ -35,14 +37,20 @@ def read_libsvm(path: Path, query: Query) -> Iterator[Samples]:
             known = [index for index in values if index in column_of]
             row[[column_of[index] for index in known]] = [values[index] for index in known]
         lines, labels, _ = zip(*block, strict=True)
-        yield Samples(x, np.array(labels) if query.labelled else None, numbered(path, lines), layout)
+        yield Samples(
+            x, np.array(labels) if query.labelled else None, numbered(path, lines), layout
+        )
 
 
 def _measure(path: Path, in_memory: bool = True) -> Layout:
-    """Indices count from 1, unless the file uses 0."""
-    first, last, samples = 1, 1, 0
+    """The file's layout, from one pass. Indices count from 1, unless the file uses 0."""
+    first = 1
+    last = 1
+    samples = 0
     for _, _, values in _rows(path):
-        first, last, samples = min(first, *values, 1), max(last, *values, 1), samples + 1
+        first = min(first, *values, 1)
+        last = max(last, *values, 1)
+        samples = samples + 1
         check_limit(f"columns in {path}", last, MAX_COLUMNS)
         if in_memory:
             check_limit(f"values in {path}", last * samples, MAX_VALUES)
@@ -50,13 +58,15 @@ def _measure(path: Path, in_memory: bool = True) -> Layout:
 
 
 def _match(path: Path, features: int) -> Layout:
-    """Decide where the indices start, for a model that was not trained on LIBSVM and cannot know."""
+    """Decide where the indices start, for a model that was not trained on LIBSVM and cannot
+    know."""
     seen = _measure(path, in_memory=False).positions
     if len(seen) > features:
         raise ValueError(f"{path} has {len(seen)} features, but the model needs {features}.")
     if seen[0] == 1 and seen[-1] < features:
         raise ValueError(
-            f"{path} uses neither index 0 nor {features}, so its features could count from 0 or from 1. "
+            f"{path} uses neither index 0 nor {features}, "
+            "so its features could count from 0 or from 1. "
             f"To say which, add 0:0 or {features}:0 to a line."
         )
     return Layout(list(range(seen[0], seen[0] + features)), from_libsvm=True)

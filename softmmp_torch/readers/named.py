@@ -1,4 +1,5 @@
-"""The data sets that `data=NAME` selects. They are read where they lie, and downloaded if absent."""
+"""The data sets that `data=NAME` selects. They are read where they lie, and downloaded if
+absent."""
 
 import contextlib
 import sys
@@ -23,20 +24,27 @@ def load_named(name: str, root: Path, download: bool = True) -> tuple[Samples, S
     """The training and the test samples."""
     check_choice("data", name, LOADERS)
     pairs = zip(("train", "test"), LOADERS[name](root.expanduser(), download), strict=True)
-    train, test = (Samples(x, y, numbered(f"{name}/{part}", range(len(y)))) for part, (x, y) in pairs)
+    train, test = (
+        Samples(x, y, numbered(f"{name}/{part}", range(len(y)))) for part, (x, y) in pairs
+    )
     return train, test
 
 
 def _digits(root: Path, download: bool) -> tuple[Pair, Pair]:
     """The 1,797 digits that ship with scikit-learn, with the same third held out every time."""
     digits = load_digits()
-    x, y = digits.images, digits.target
+    x = digits.images
+    y = digits.target
     x, test_x, y, test_y = train_test_split(x, y, test_size=1 / 3, stratify=y, random_state=0)
     return (x, y), (test_x, test_y)
 
 
-def _mnist_like(dataset: str, train_size: int | None, root: Path, download: bool) -> tuple[Pair, Pair]:
-    places = [[f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")] for part in ("train", "t10k")]
+def _mnist_like(
+    dataset: str, train_size: int | None, root: Path, download: bool
+) -> tuple[Pair, Pair]:
+    places = [
+        [f"raw/{part}-images-idx3-ubyte{end}" for end in ("", ".gz")] for part in ("train", "t10k")
+    ]
     (x, y), test = _fetch(dataset, root, places, download, into=root)
     return (x[:train_size], y[:train_size]), test
 
@@ -48,7 +56,9 @@ def _usps(root: Path, download: bool) -> tuple[Pair, Pair]:
     return train, test
 
 
-def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, into: Path) -> list[Pair]:
+def _fetch(
+    dataset: str, root: Path, places: list[list[str]], download: bool, into: Path
+) -> list[Pair]:
     """Read each file from the first of its places under `root / dataset` that exists."""
 
     def find() -> list[Path]:
@@ -64,7 +74,8 @@ def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, in
         except (OSError, RuntimeError, EOFError, HTTPException) as error:
             cause = (str(error).strip() or repr(error)).splitlines()[-1]
             raise ValueError(
-                f"{missing}, and the download failed ({cause}). Try again, or point data.root at it."
+                f"{missing}, and the download failed ({cause}). Try again, "
+                "or point data.root at it."
             ) from None
     try:
         parts = [read_labelled([path], Query()) for path in find()]
@@ -75,15 +86,21 @@ def _fetch(dataset: str, root: Path, places: list[list[str]], download: bool, in
 
 
 def _download(dataset: str, into: Path) -> None:
-    """torchvision writes straight to a file's final name. So it works aside, and whole files are moved."""
+    """torchvision writes straight to a file's final name. So it works aside, and whole files are
+    moved."""
     from torchvision import datasets
 
     into.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".download-", dir=into) as aside, contextlib.redirect_stdout(sys.stderr):
+    with (
+        TemporaryDirectory(prefix=".download-", dir=into) as aside,
+        contextlib.redirect_stdout(sys.stderr),
+    ):
         for train in True, False:
             getattr(datasets, dataset)(Path(aside), train=train, download=True)
         # The labels go first, as the images are taken for the sign that a set is there.
-        files = sorted(filter(Path.is_file, Path(aside).glob("**/*")), key=lambda file: "images" in file.name)
+        files = sorted(
+            filter(Path.is_file, Path(aside).glob("**/*")), key=lambda file: "images" in file.name
+        )
         for file in files:
             target = into / file.relative_to(aside)
             target.parent.mkdir(parents=True, exist_ok=True)

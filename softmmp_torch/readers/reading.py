@@ -29,7 +29,8 @@ def read_labelled(paths: Sequence[Path], query: Query) -> Samples:
 
 
 def find_shards(paths: Sequence[Path], query: Query) -> Shards | None:
-    """The one table that these files and folders make, if they are tables. A lone workbook is read whole."""
+    """The one table that these files and folders make, if they are tables. A lone workbook is read
+    whole."""
     files: list[Path] = []
     for path in paths:
         with naming(path):
@@ -45,14 +46,16 @@ def with_unified_labels(samples: Samples) -> Samples:
 
 
 def read_as_written(paths: Sequence[Path], query: Query, shards: Shards | None) -> Samples:
-    """All the samples of some files or folders. `shards` are their files, if all are such tables."""
+    """All the samples of some files or folders. `shards` are their files, if all are such
+    tables."""
     name = " and ".join(map(str, paths))
     found: Iterator[Samples]
     if shards:
         found = (_named(shards.files[file], block) for file, block in shards.blocks())
     else:
         found = _blocks_of_each(paths, query)
-    blocks, values = [], 0
+    blocks = []
+    values = 0
     for block in found:
         if block.faults:
             raise ValueError(block.faults[0])
@@ -64,23 +67,29 @@ def read_as_written(paths: Sequence[Path], query: Query, shards: Shards | None) 
         raise ValueError(f"{name} holds no labelled samples.")
     if all(path.is_file() and _choose_reader(path) is read_libsvm for path in paths):
         # Its labels are numbers, so +1, 1 and 1.0 are one class.
-        samples = replace(samples, y=np.array([label_value(label) for label in np.asarray(samples.y)]))
+        samples = replace(
+            samples, y=np.array([label_value(label) for label in np.asarray(samples.y)])
+        )
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
     return samples
 
 
 def _blocks_of_each(paths: Sequence[Path], query: Query) -> Iterator[Samples]:
-    """The samples of one path after another. All must be of the first's kind, and have its columns."""
+    """The samples of one path after another. All must be of the first's kind, and have its
+    columns."""
     if query.label and len(paths) > 1 and any(map(holds_idx, paths)):
-        raise ValueError("--label names one IDX file's labels. Without it, each file finds its own by name.")
+        raise ValueError(
+            "--label names one IDX file's labels. Without it, each file finds its own by name."
+        )
     first = None
     for path in once_each(list(paths)):
         for block in _blocks_of(path, query):
             first = block if first is None else first
             if _form(block) != _form(first):
                 raise ValueError(
-                    f"{path} cannot be read together with {paths[0]}: they must hold one kind of sample, "
+                    f"{path} cannot be read together with {paths[0]}: "
+                    "they must hold one kind of sample, "
                     "with the same columns in the same order."
                 )
             yield block
@@ -90,7 +99,9 @@ def _blocks_of(path: Path, query: Query) -> Iterator[Samples]:
     if not path.is_dir():
         yield from read_blocks(path, query)
     elif not query.images_only and table_files(path):
-        raise ValueError(f"{path} is a folder of tables, and can be read together only with other tables.")
+        raise ValueError(
+            f"{path} is a folder of tables, and can be read together only with other tables."
+        )
     elif query.label or query.ignore or query.groups:
         raise ValueError(
             f"{path} is an image folder, labelled by its sub-folders: it has no columns to name."
@@ -115,7 +126,9 @@ def _named(path: Path, block: Samples) -> Samples:
 
 
 def join(blocks: list[Samples]) -> Samples:
-    parts = {name: _joined([getattr(block, name) for block in blocks]) for name in ("x", *PER_SAMPLE)}
+    parts = {
+        name: _joined([getattr(block, name) for block in blocks]) for name in ("x", *PER_SAMPLE)
+    }
     return replace(blocks[0], **parts)
 
 
@@ -127,8 +140,13 @@ def _joined(parts: list[Any]) -> Any:
     if not isinstance(parts[0], pd.DataFrame):
         return np.concatenate(parts)
     parts = [part.set_axis(parts[0].columns, axis=1) for part in parts]
-    declared = parts[0].select_dtypes("category").columns  # Blocks with other values would lose the type.
-    return pd.concat(parts).astype(dict.fromkeys(declared, "category")) if len(declared) else pd.concat(parts)
+    # Blocks with other values would lose the type.
+    declared = parts[0].select_dtypes("category").columns
+    return (
+        pd.concat(parts).astype(dict.fromkeys(declared, "category"))
+        if len(declared)
+        else pd.concat(parts)
+    )
 
 
 def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
@@ -139,7 +157,9 @@ def read_blocks(path: Path, query: Query) -> Iterator[Samples]:
         if (query.ignore or query.keep) and reader is not read_table:
             raise ValueError(f"{path} is not a table, so it has no columns to ignore or keep.")
         if query.groups and reader not in (read_table, read_npz):
-            raise ValueError(f"{path} is neither a table nor an npz file, so it has no groups to name.")
+            raise ValueError(
+                f"{path} is neither a table nor an npz file, so it has no groups to name."
+            )
         if query.images_only and reader in (read_table, read_libsvm):
             raise ValueError(f"{path} holds a table, but the model was trained on images.")
         for block in reader(path, query):
@@ -155,7 +175,14 @@ def holds_idx(path: Path) -> bool:
 
 def _choose_reader(path: Path) -> Reader:
     suffix = path.suffix.lower()
-    if is_parquet(path) or format_suffix(path) in (".csv", ".tsv", ".xlsx", ".xlsm", ".arff", *JSON_SUFFIXES):
+    if is_parquet(path) or format_suffix(path) in (
+        ".csv",
+        ".tsv",
+        ".xlsx",
+        ".xlsm",
+        ".arff",
+        *JSON_SUFFIXES,
+    ):
         return read_table
     if suffix in (".npz", ".npy"):
         return read_npz if suffix == ".npz" else read_npy

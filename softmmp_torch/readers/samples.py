@@ -53,7 +53,8 @@ class Samples:
         return f"{file}, row {number}, {fault}."
 
     def __getitem__(self, rows: Any) -> "Samples":
-        parts = {name: part[rows] for name in PER_SAMPLE if (part := getattr(self, name)) is not None}
+        whole = {name: getattr(self, name) for name in PER_SAMPLE}
+        parts = {name: part[rows] for name, part in whole.items() if part is not None}
         x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
         return replace(self, x=x, **parts)
 

@@ -28,13 +28,22 @@ log = logging.getLogger(__name__)
 
 
 def table_files(path: Path) -> list[Path]:
-    """The file itself, or those in a folder at any depth. A folder of images by class is no table."""
+    """The file itself, or those in a folder at any depth. A folder of images by class is no
+    table."""
     if not path.is_dir():
-        return [path] if is_parquet(path) or (path.is_file() and format_suffix(path) in TEXT_SUFFIXES) else []
+        return (
+            [path]
+            if is_parquet(path) or (path.is_file() and format_suffix(path) in TEXT_SUFFIXES)
+            else []
+        )
     # An image folder may have an index beside linked sub-folders, which this walk does not enter.
     links = [each for each in path.iterdir() if each.is_symlink() and each.is_dir()]
-    files, others, images = list[Path](), list[Path](), Counter[str]()
-    for file in (file for folder in (path, *links) for file in folder.glob("**/*") if file.is_file()):
+    files = list[Path]()
+    others = list[Path]()
+    images = Counter[str]()
+    for file in (
+        file for folder in (path, *links) for file in folder.glob("**/*") if file.is_file()
+    ):
         parts = file.relative_to(path).parts
         # By Hadoop's custom, such files as _SUCCESS and the contents of _temporary are no data.
         is_marked = any(part.startswith("_") and "=" not in part for part in parts)
@@ -48,28 +57,35 @@ def table_files(path: Path) -> list[Path]:
         return []
     # Beside other tables, JSON only describes them.
     if tables := [file for file in files if file.suffix != ".json"]:
-        files, others = tables, others + [file for file in files if file.suffix == ".json"]
+        others = others + [file for file in files if file.suffix == ".json"]
+        files = tables
     for folder in {parent for file in files for parent in file.absolute().parents}:
         if found := [name for name, pattern in VERSIONED.items() if any(folder.glob(pattern))]:
             raise ValueError(
                 f"{folder} is a table of {found[0]}, which keeps removed rows in its files. "
                 "Export it to plain Parquet first."
             )
-    tell_passed_over(sorted(others) if files else [], "as they are no tables, or their names start with _")
+    tell_passed_over(
+        sorted(others) if files else [], "as they are no tables, or their names start with _"
+    )
     return once_each(sorted(files))
 
 
 def _are_classes(images: Counter[str], tables: list[Path]) -> bool:
     """Whether sub-folders with so many images are classes, and not plots beside the tables."""
-    beside = [table for table in tables if table.suffix != ".json"]  # Each image may have one of these.
+    # Each image may have one of these.
+    beside = [table for table in tables if table.suffix != ".json"]
     return sum(count > 1 for count in images.values()) > 1 and images.total() > len(beside)
 
 
 class Shards:
-    """All files have the first's columns. Below `roots`, Hive's `key=value` folders are columns too."""
+    """All files have the first's columns. Below `roots`, Hive's `key=value` folders are columns
+    too."""
 
     def __init__(self, files: list[Path], query: Query, roots: Sequence[Path] = ()) -> None:
-        self.query, self.roots, self.stamps = query, roots, {file: _stamp(file) for file in files}
+        self.query = query
+        self.roots = roots
+        self.stamps = {file: _stamp(file) for file in files}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -91,30 +107,43 @@ class Shards:
                 heads |= {file: table.head} if table.head and table.head.body else {}
         if not heads:
             raise ValueError(f"{next(iter(self.stamps))} holds no samples.")
-        names = {file: set(head.names or map(str, range(head.width))) for file, head in heads.items()}
+        names = {
+            file: set(head.names or map(str, range(head.width))) for file, head in heads.items()
+        }
         for file in heads:
-            if (others := sorted(names[file] ^ names[first := next(iter(heads))])) and not self.query.layout:
-                raise ValueError(f"{file} has other columns than {first}: only one has {listed(others)}.")
+            if (
+                others := sorted(names[file] ^ names[first := next(iter(heads))])
+            ) and not self.query.layout:
+                raise ValueError(
+                    f"{file} has other columns than {first}: only one has {listed(others)}."
+                )
         return heads
 
     @cached_property
     def layout(self) -> Layout:
-        with naming(first := next(iter(self.heads))), self._open(first, self.query) as table:
+        first = self.files[0]
+        with naming(first), self._open(first, self.query) as table:
             return self.query.layout or table.layout()
 
     def count_rows(self, most: int) -> int:
-        """Exact only as to whether it is past `most`."""
+        """Count the rows cheaply. The count is exact only as to whether it is past `most`."""
         total = 0
         for file in self.stamps:
             with naming(file):
-                total += pq.read_metadata(file).num_rows if is_parquet(file) else count_lines(file, most, 0)
+                total += (
+                    pq.read_metadata(file).num_rows
+                    if is_parquet(file)
+                    else count_lines(file, most, 0)
+                )
             if total > most:
                 break
         return total
 
     def blocks(self, own_share: bool = False) -> Iterator[tuple[int, Samples]]:
-        """All the rows or this rank's, with the number of their file. Their `names` are their row numbers."""
-        query, pieces = replace(self.query, layout=self.layout), self._own_pieces() if own_share else None
+        """All the rows or this rank's, with the number of their file. Their `names` are their row
+        numbers."""
+        query = replace(self.query, layout=self.layout)
+        pieces = self._own_pieces() if own_share else None
         for number, file in enumerate(self.files):
             if pieces is not None and number not in pieces:
                 continue
@@ -138,20 +167,27 @@ class Shards:
         return TableFile(file, query, next(filter(file.is_relative_to, self.roots), None))
 
     def _own_pieces(self) -> dict[int, list[int]]:
-        """This rank's row groups, by file. A text file is one group. Each goes to the least loaded rank."""
-        pieces, loads, own = [], [0] * distributed.world_size(), dict[int, list[int]]()
+        """This rank's row groups, by file. A text file is one group. Each goes to the least loaded
+        rank."""
+        pieces = []
+        loads = [0] * distributed.world_size()
+        own = dict[int, list[int]]()
         for number, file in enumerate(self.files):
             sizes = [file.stat().st_size]
             if is_parquet(file):
                 metadata = pq.read_metadata(file)
-                sizes = [metadata.row_group(g).total_byte_size for g in range(metadata.num_row_groups)]
+                sizes = [
+                    metadata.row_group(g).total_byte_size for g in range(metadata.num_row_groups)
+                ]
             pieces += [(-size, number, group) for group, size in enumerate(sizes)]
         for size, number, group in sorted(pieces):
-            loads[rank := loads.index(min(loads))] -= size
+            rank = loads.index(min(loads))
+            loads[rank] -= size
             if rank == distributed.rank():
                 own.setdefault(number, []).append(group)
         return own
 
 
 def _stamp(file: Path) -> tuple[int, int]:
-    return (status := file.stat()).st_size, status.st_mtime_ns
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

@@ -20,7 +20,8 @@ class Workbook(Grid):
         reader = _open(path, stack)
         self.sheet = _choose_sheet(path, reader.wb)
         self.formulas, self.merged = _formulas_and_merges(self.sheet)
-        # Libraries compute nothing. They store no value or a 0, and ask for a calculation on opening.
+        # Libraries compute nothing. They store no value or a 0, and ask for a calculation on
+        # opening.
         settings = reader.archive.read(reader.parser.workbook_part_name)
         self.zeros_are_stand_ins = b'fullCalcOnLoad="1"' in settings
         self.uncomputed: dict[Place, str] = {}
@@ -47,13 +48,16 @@ class Workbook(Grid):
 
     def _rows(self) -> Iterator[Row]:
         for number, row in enumerate(self.sheet.iter_rows(), start=1):
-            cells = [self._value((number, column), cell) for column, cell in enumerate(row, start=1)]
+            cells = [
+                self._value((number, column), cell) for column, cell in enumerate(row, start=1)
+            ]
             if filled(tidy(cells)):
                 yield number, self._spread_down(number, cells)
 
     def _value(self, place: Place, cell: Any) -> Any:
         if place in self.formulas:
-            is_absent = cell.value is None and cell.data_type != "str"  # A formula may give an empty text.
+            # A formula may give an empty text.
+            is_absent = cell.value is None and cell.data_type != "str"
             if is_absent or (cell.value == 0 and self.zeros_are_stand_ins):
                 self.uncomputed[place] = cell.coordinate
                 return 0  # Keeps its row and its column in the table, until `body` refuses it.
@@ -63,12 +67,14 @@ class Workbook(Grid):
         """Give each row of a merged cell its value."""
         for area in self.merged.get(number, ()):
             cells += [None] * (area.min_col - len(cells))
-            corner, own = (area.min_row, area.min_col), cells[area.min_col - 1]
+            corner = (area.min_row, area.min_col)
+            own = cells[area.min_col - 1]
             cells[area.min_col - 1] = self.values_of_merges.setdefault(corner, own)
         return cells
 
     def _spread_sideways(self, number: int, cells: list[Any], width: int) -> list[Any]:
-        """Give each column of a merged cell its value, unless it is alone in its row, as a heading is."""
+        """Give each column of a merged cell its value, unless it is alone in its row, as a heading
+        is."""
         if sum(cell != "" for cell in tidy(cells)) > 1:
             cells = cells + [None] * (width - len(cells))
             for area in self.merged.get(number, ()):
@@ -94,11 +100,14 @@ def _open(path: Path, stack: ExitStack) -> Any:
 def _choose_sheet(path: Path, book: Any) -> Any:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     for sheet in sheets:
-        sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
+        # Some writers state a wrong size, which would cut the table short.
+        sheet.reset_dimensions()
     sheet, *others = list(filter(_has_numbers, sheets)) or sheets[:1]
     if others:
         titles = ", ".join(repr(each.title) for each in (sheet, *others))
-        raise ValueError(f"{path} has numbers on several sheets: {titles}. Hide or delete all but one.")
+        raise ValueError(
+            f"{path} has numbers on several sheets: {titles}. Hide or delete all but one."
+        )
     return sheet
 
 
@@ -115,11 +124,14 @@ def _formulas_and_merges(sheet: Any) -> tuple[set[Place], dict[int, list[Any]]]:
     """
     from openpyxl.worksheet._reader import WorkSheetParser
 
-    formulas, last_row = set[Place](), 0
+    formulas = set[Place]()
+    last_row = 0
     with sheet._get_source() as source:
         parser = WorkSheetParser(source, sheet._shared_strings)
         for last_row, cells in parser.parse():
-            formulas.update((last_row, cell["column"]) for cell in cells if cell["data_type"] == "f")
+            formulas.update(
+                (last_row, cell["column"]) for cell in cells if cell["data_type"] == "f"
+            )
     merged: dict[int, list[Any]] = {}
     for area in parser.merged_cells.mergeCell if parser.merged_cells else ():
         for row in range(area.min_row, min(area.max_row, last_row) + 1):
@@ -130,10 +142,17 @@ def _formulas_and_merges(sheet: Any) -> tuple[set[Place], dict[int, list[Any]]]:
 def _as_shown(cell: Any) -> Any:
     """A spreadsheet stores 90% as 0.9, and the label 007 as 7, each with its format.
 
-    In a format, a percent sign counts unless it is quoted, escaped, or only gives the width of a space.
+    In a format, a percent sign counts unless it is quoted, escaped, or only gives the width of a
+    space.
     """
-    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):
+    if type(cell.value) in (int, float) and "%" in re.sub(
+        r'"[^"]*"|[\\_*].', "", cell.number_format
+    ):
         return Percent(cell.value)
-    if isinstance(cell.value, int) and len(cell.number_format) > 1 and set(cell.number_format) == {"0"}:
+    if (
+        isinstance(cell.value, int)
+        and len(cell.number_format) > 1
+        and set(cell.number_format) == {"0"}
+    ):
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value

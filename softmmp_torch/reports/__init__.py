@@ -1,1 +1,2 @@
-"""From a model and data to tables and figures: predictions, evaluations, comparisons and a run's summary."""
+"""From a model and data to tables and figures: predictions, evaluations, comparisons and a run's
+summary."""

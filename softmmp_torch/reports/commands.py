@@ -21,12 +21,28 @@ from softmmp_torch.readers.shards import table_files
 from softmmp_torch.reports import comparison, evaluation, figures, replacement, terminal
 from softmmp_torch.reports.evaluation import query_for
 from softmmp_torch.reports.prediction import PredictionWriter, write_mistakes
-from softmmp_torch.reports.rejection import FLAGS, Rejection, check_flags, parse_max_miss, warn_of_drift
+from softmmp_torch.reports.rejection import (
+    FLAGS,
+    Rejection,
+    check_flags,
+    parse_max_miss,
+    warn_of_drift,
+)
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import MISTAKES_NAME
 from softmmp_torch.storage.model_file import MODEL_NAME
 
-OTHER_FORMATS = {".json", ".npy", ".npz", ".parquet", ".safetensors", ".tsv", ".xls", ".xlsx", ".yaml"}
+OTHER_FORMATS = {
+    ".json",
+    ".npy",
+    ".npz",
+    ".parquet",
+    ".safetensors",
+    ".tsv",
+    ".xls",
+    ".xlsx",
+    ".yaml",
+}
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +70,8 @@ def predict(arguments: Namespace) -> int:
     policy = Rejection.of(model, vars(arguments))
 
     inputs = arguments.inputs
-    if not query_for(model).images_only:  # Otherwise a table in a folder is only an index of its images.
+    # Otherwise a table in a folder is only an index of its images.
+    if not query_for(model).images_only:
         inputs = [file for path in inputs for file in table_files(path) or [path]]
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
@@ -81,7 +98,9 @@ def calibrate(arguments: Namespace) -> int:
     files = [file for path in arguments.data for file in (path, *table_files(path))]
     _refuse_overwriting(arguments.out, arguments.model, *files)
     if arguments.out.is_dir():
-        raise ValueError(f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}.")
+        raise ValueError(
+            f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}."
+        )
     model = _model(arguments.model, arguments.device)
     query = replace(query_for(model, label=arguments.label), groups=arguments.groups)
     samples = read_labelled(arguments.data, query)
@@ -102,16 +121,19 @@ def export(arguments: Namespace) -> int:
     if arguments.out.suffix.lower() != ".onnx":
         raise ValueError(f"--out must name an .onnx file; got {arguments.out}.")
     check_flags(vars(arguments))
-    model, max_miss = _model(arguments.model, "cpu"), parse_max_miss(arguments.max_miss or []) or None
+    model = _model(arguments.model, "cpu")
+    max_miss = parse_max_miss(arguments.max_miss or []) or None
     checked = model.export(arguments.out, arguments.max_error, max_miss, arguments.certainty)
     print(
-        f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). Checked in onnxruntime on {checked.samples} "
+        f"Wrote {arguments.out} ({checked.size / 1e6:.2f} MB). "
+        f"Checked in onnxruntime on {checked.samples} "
         f"inputs: probabilities and confidence agree within {checked.largest_difference:.1g}."
     )
     print(f"Its outputs are {', '.join(checked.outputs)}.")
     if checked.training_rows:
         print(
-            f"The graph holds at least {checked.training_rows:,} training rows, which can be recovered. "
+            f"The graph holds at least {checked.training_rows:,} training rows, "
+            "which can be recovered. "
             "Train the model again before you share it: it will then hold none."
         )
     if checked.input_type != "float32":
@@ -124,8 +146,12 @@ def compare(arguments: Namespace) -> int:
         return _compare_models(arguments)
     flags = [getattr(arguments, flag) for flag in (*FLAGS, "label", "json", "fail_if_worse")]
     if any(flags) or any(map(Path.is_file, arguments.folders)):
-        raise ValueError("To compare two models, give labelled data: softmmp compare OLD NEW --data PATH.")
-    if others := [out for out in arguments.out if out.suffix.lower() not in (".csv", ".md", ".png")]:
+        raise ValueError(
+            "To compare two models, give labelled data: softmmp compare OLD NEW --data PATH."
+        )
+    if others := [
+        out for out in arguments.out if out.suffix.lower() not in (".csv", ".md", ".png")
+    ]:
         raise ValueError(f"--out must name a .csv, .md or .png file; got {others[0]}.")
     runs = comparison.Comparison(arguments.folders)
     for out in arguments.out:
@@ -165,5 +191,7 @@ def _model(path: Path, device: str) -> Classifier:
 
 
 def _refuse_overwriting(out: Path, model: Path, *inputs: Path) -> None:
-    if out.exists() and any(s.exists() and out.samefile(s) for s in (model, model / MODEL_NAME, *inputs)):
+    if out.exists() and any(
+        s.exists() and out.samefile(s) for s in (model, model / MODEL_NAME, *inputs)
+    ):
         raise ValueError(f"--out would overwrite {out}, which this command reads.")

@@ -38,7 +38,9 @@ FIGURES = {
 }
 DIFFERENCES = {"test error (points)": (100, "+.2f"), "objective": (1, "+.4f")}
 UNTRAINED = "runs that kept iteration 0"
-PAIRING = "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
+PAIRING = (
+    "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
+)
 IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
 QUANTILE = 0.975
 
@@ -61,12 +63,15 @@ def over_seeds(differences: Sequence[float]) -> Difference:
 
 
 def of_errors(mistakes: Sequence[tuple[set[str], set[str]]], samples: int) -> Difference:
-    """From the samples that each run of a pair gets wrong. More seeds do not make the test set larger, so
-    the interval covers the draw of the samples as well as that of the seeds."""
+    """From the samples that each run of a pair gets wrong. More seeds do not make the test set
+    larger, so the interval covers the draw of the samples as well as that of the seeds."""
     by_seed = over_seeds([(len(own) - len(other)) / samples for own, other in mistakes])
-    signs = [dict.fromkeys(own - other, 1) | dict.fromkeys(other - own, -1) for own, other in mistakes]
+    signs = [
+        dict.fromkeys(own - other, 1) | dict.fromkeys(other - own, -1) for own, other in mistakes
+    ]
     by_sample = pd.DataFrame(signs).sum().to_numpy(float) / len(mistakes)
-    # One disagreement more than was seen, or runs that happen to agree would seem equal for certain.
+    # One disagreement more than was seen, or runs that happen to agree would seem equal for
+    # certain.
     variance = ((by_sample @ by_sample + 1) / samples - by_seed.mean**2) / samples
     margin = np.hypot(np.nan_to_num(by_seed.margin), ndtri(QUANTILE) * variance**0.5)
     return Difference(by_seed.mean, float(margin))
@@ -80,10 +85,14 @@ class Run:
     metrics: dict[str, Any]
 
     def of(self, group: str) -> dict[str, Any]:
-        return {name: value for name, value in self.settings.items() if name.partition(".")[0] == group}
+        return {
+            name: value for name, value in self.settings.items() if name.partition(".")[0] == group
+        }
 
     def mistakes(self) -> set[str]:
-        return set(pd.read_csv(self.folder / MISTAKES_NAME, dtype=str, keep_default_na=False)["input"])
+        return set(
+            pd.read_csv(self.folder / MISTAKES_NAME, dtype=str, keep_default_na=False)["input"]
+        )
 
     def history(self) -> pd.DataFrame:
         if (self.folder / HISTORY_NAME).exists():
@@ -96,7 +105,8 @@ class Comparison:
     """All the finished runs in or under `folders`."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        runs, pooled = _read_runs(folders), defaultdict(list)
+        runs = _read_runs(folders)
+        pooled = defaultdict(list)
         self.names = _differing([run.settings for run in runs])
         self.figures = FIGURES | {
             f"{split} {name}": (f"{split}_{name}", 1, ".4f")
@@ -107,10 +117,14 @@ class Comparison:
         for run in runs:
             pooled[str(sorted(run.settings.items()))].append(run)
         self.rows = list(pooled.values())
-        shown = ([str(runs[0].settings.get(name, "-")) for name in self.names] for runs in self.rows)
+        shown = (
+            [str(runs[0].settings.get(name, "-")) for name in self.names] for runs in self.rows
+        )
         self.settings = pd.DataFrame(list(shown), columns=self.names)
         firsts = {str(runs[0].of("data")): runs for runs in reversed(self.rows)}
-        self.numbers = pd.DataFrame(self._numbers(own, firsts[str(own[0].of("data"))]) for own in self.rows)
+        self.numbers = pd.DataFrame(
+            self._numbers(own, firsts[str(own[0].of("data"))]) for own in self.rows
+        )
 
     def _numbers(self, runs: list[Run], firsts: list[Run]) -> dict[str, float]:
         """One row of the CSV file. `firsts` are the runs of the first row on the same data."""
@@ -118,22 +132,36 @@ class Comparison:
         for name, (key, scale, _) in self.figures.items():
             values = scale * pd.Series([run.metrics.get(key) for run in runs], dtype=float)
             row |= {name: values.mean(), f"{name} deviation": values.std()}
-        row[UNTRAINED] = sum(run.metrics["best_iteration"] == 0 < run.metrics["iterations"] for run in runs)
-        for (name, (scale, _)), found in zip(DIFFERENCES.items(), _differences(runs, firsts), strict=True):
-            row |= {f"{name} difference": scale * found.mean, f"{name} margin": scale * found.margin}
+        row[UNTRAINED] = sum(
+            run.metrics["best_iteration"] == 0 < run.metrics["iterations"] for run in runs
+        )
+        for (name, (scale, _)), found in zip(
+            DIFFERENCES.items(), _differences(runs, firsts), strict=True
+        ):
+            row |= {
+                f"{name} difference": scale * found.mean,
+                f"{name} margin": scale * found.margin,
+            }
         return row
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """For people, by their captions: the means, and the paired differences if there are any."""
+        """The tables to print, by their captions: the means, and any paired differences."""
 
         def written(mean: str, margin: str, style: str) -> pd.Series:
-            plus_or_minus = self.numbers[margin].map(lambda m: f" ± {m:{style[-3:]}}" if m >= 0 else "")
-            return self.numbers[mean].map(lambda m: "-" if math.isnan(m) else f"{m:{style}}") + plus_or_minus
+            plus_or_minus = self.numbers[margin].map(
+                lambda m: f" ± {m:{style[-3:]}}" if m >= 0 else ""
+            )
+            return (
+                self.numbers[mean].map(lambda m: "-" if math.isnan(m) else f"{m:{style}}")
+                + plus_or_minus
+            )
 
         means = {n: written(n, f"{n} deviation", style) for n, (*_, style) in self.figures.items()}
         if self.numbers[UNTRAINED].any():
             note = "{} kept iteration 0, the untrained start"
-            means["note"] = self.numbers[UNTRAINED].map(lambda count: note.format(count) if count else "")
+            means["note"] = self.numbers[UNTRAINED].map(
+                lambda count: note.format(count) if count else ""
+            )
         paired = pd.DataFrame()
         for name, (_, style) in DIFFERENCES.items():
             paired[name] = written(f"{name} difference", f"{name} margin", style)
@@ -151,7 +179,10 @@ class Comparison:
         for caption, table in self.tables().items():
             file.write(caption)
             for row in list(table), ["---"] * table.shape[1], *table.to_numpy():
-                cells = (re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell)) for cell in row)
+                cells = (
+                    re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(cell))
+                    for cell in row
+                )
                 print("|", " | ".join(cells), "|", file=file)
 
     def write_csv(self, file: IO[str]) -> None:
@@ -166,7 +197,9 @@ class Comparison:
 
 def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
     by_seed = {first.seed: first for first in firsts}
-    pairs = list({run.seed: (run, by_seed[run.seed]) for run in runs if run.seed in by_seed}.values())
+    pairs = list(
+        {run.seed: (run, by_seed[run.seed]) for run in runs if run.seed in by_seed}.values()
+    )
     errors = objectives = Difference()
     if runs is firsts or not pairs:
         return [errors, objectives]
@@ -182,7 +215,9 @@ def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
 def _read_runs(folders: Sequence[Path]) -> list[Run]:
     found: dict[Path, Path] = {}
     for folder in folders:
-        if not (configs := [path for path in folder.rglob(CONFIG_NAME) if path.parent.name != ".hydra"]):
+        if not (
+            configs := [path for path in folder.rglob(CONFIG_NAME) if path.parent.name != ".hydra"]
+        ):
             raise ValueError(f"There is no run in {folder}.")
         configs.sort(key=lambda path: natural_order(str(path)))
         found |= {config.parent.resolve(): config.parent for config in configs}
@@ -202,7 +237,8 @@ def _read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _differing(runs: list[dict[str, Any]]) -> list[str]:
-    """The settings that differ, less those that only follow from the choice of model or optimizer."""
+    """The settings that differ, less those that only follow from the choice of model or
+    optimizer."""
 
     def varies(name: str, among: Sequence[str]) -> bool:
         values = defaultdict(set)
@@ -213,7 +249,9 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
     def choices_behind(name: str) -> list[str]:
         group = name.partition(".")[0]
         if name == "max_iter" or name.startswith("optimizer."):
-            return [choice for choice in ("model", "optimizer", "optimizer._target_") if choice != name]
+            return [
+                choice for choice in ("model", "optimizer", "optimizer._target_") if choice != name
+            ]
         return [group] if group != name else []
 
     names = dict.fromkeys(name for run in runs for name in run)

@@ -66,7 +66,9 @@ class Evaluation:
 
     @cached_property
     def measures(self) -> Measures:
-        known_first = list(dict.fromkeys([*self.model.classes_.astype(str).tolist(), *self.classes]))
+        known_first = list(
+            dict.fromkeys([*self.model.classes_.astype(str).tolist(), *self.classes])
+        )
         confusion = torch.from_numpy(self.confusion_of(known_first))
         return Measures.of(self.model, confusion, self.log_loss, len(self.truth))
 
@@ -82,14 +84,22 @@ class Evaluation:
 
     @cached_property
     def mistaken_values(self) -> pd.DataFrame:
-        """For each of the `mistakes` on a table: its texts, and its cells in the columns that mattered."""
-        encoder, table = self.model.encoder_, pd.DataFrame(index=range(len(self.mistakes)))
+        """For each of the `mistakes` on a table: its texts, and its cells in the columns that
+        mattered."""
+        encoder = self.model.encoder_
+        table = pd.DataFrame(index=range(len(self.mistakes)))
         if not (len(table) and isinstance(encoder, TableEncoder) and has_few_columns(self.model)):
             return table
         cells = encoder.cells(self.samples[self.mistakes].x)
         if cells.shape[1] > SHOWN_COLUMNS:
-            texts = [encoder.layout_.name(i) for i, c in enumerate(encoder.columns_) if isinstance(c, Text)]
-            weightiest = pd.Index([*texts, *self.model.column_importance(self.samples.x).index]).unique()
+            texts = [
+                encoder.layout_.name(i)
+                for i, c in enumerate(encoder.columns_)
+                if isinstance(c, Text)
+            ]
+            weightiest = pd.Index(
+                [*texts, *self.model.column_importance(self.samples.x).index]
+            ).unique()
             cells = cells[weightiest[weightiest.isin(cells.columns)][:SHOWN_COLUMNS]]
         return cells.set_axis(table.index).apply(_without_bytes)
 
@@ -107,14 +117,16 @@ class Evaluation:
 
     @cached_property
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Under the rejection flags: which samples are accepted, and which are accepted and wrong."""
+        """Under the rejection flags: which samples are accepted, and which are accepted and
+        wrong."""
         accepted = self.decided.reason == ""
         return accepted, accepted & (self.truth != self.decided.label.astype(str))
 
     def selection(self) -> dict[str, Any]:
         """How the samples fare under the rejection flags, together and by class."""
         accepted, wrong = self.outcomes
-        count, errors = int(accepted.sum()), int(wrong.sum())
+        count = int(accepted.sum())
+        errors = int(wrong.sum())
         outcomes = {"right": accepted & ~wrong, "wrong": wrong, "rejected": ~accepted}
         if self.decided.sets is not None:
             is_true = self.truth[:, None] == self.model.classes_.astype(str)
@@ -127,25 +139,34 @@ class Evaluation:
             "errors": errors,
             "error": errors / count if count else None,
             "error_interval": _interval(errors, count) if count else [0.0, 1.0],
-            "per_class": [{"label": c, **shares.loc[c].to_dict()} for c in self.classes if c in shares.index],
+            "per_class": [
+                {"label": c, **shares.loc[c].to_dict()} for c in self.classes if c in shares.index
+            ],
         }
 
     def warn(self) -> None:
         """Warn of training rows, of drift, and of the classes whose mistakes the average hides."""
         if self.seen_share:
-            message = "The model was trained on about %.0f%% of these samples, so these figures flatter it."
+            message = (
+                "The model was trained on about %.0f%% of these samples, "
+                "so these figures flatter it."
+            )
             log.warning(message, 100 * self.seen_share)
         warn_of_drift(self.drift)
         accepted, wrong = self.outcomes
-        average, hidden = wrong.sum() / max(1, accepted.sum()), []
+        average = wrong.sum() / max(1, accepted.sum())
+        hidden = []
         by_class = pd.Series(wrong).groupby(self.truth).agg(["mean", "sum", "size"])
-        for label, share, errors, samples in by_class.sort_values("mean", ascending=False).itertuples():
+        for label, share, errors, samples in by_class.sort_values(
+            "mean", ascending=False
+        ).itertuples():
             allowed = max(average, *(self.policy.max_miss or {None: 0}).values())
             if self.policy and errors and _interval(errors, samples)[0] > HIDDEN_RATIO * allowed:
                 hidden.append(f"{share:.0%} of {label!r}")
         if hidden:
             log.warning(
-                "The error among the accepted is %.2f%%, but that hides some classes: %s were accepted under "
+                "The error among the accepted is %.2f%%, but that hides some classes: "
+                "%s were accepted under "
                 "a wrong label. --max-miss LABEL=RATE makes a promise for a class.",
                 100 * average,
                 ", ".join(hidden[:6]),
@@ -153,9 +174,13 @@ class Evaluation:
 
     def report(self) -> dict[str, Any]:
         """The figures of `softmmp evaluate --json`."""
-        right, true, claimed = (self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0))
+        right = self.confusion.diagonal()
+        true = self.confusion.sum(1)
+        claimed = self.confusion.sum(0)
         thresholds, rejected, errors = self.rejection
-        points = np.unique(np.searchsorted(rejected, np.add(REJECTED_SHARES, 1e-12), side="right") - 1)
+        points = np.unique(
+            np.searchsorted(rejected, np.add(REJECTED_SHARES, 1e-12), side="right") - 1
+        )
         return {
             "error": self.error,
             "error_interval": _interval(len(self.mistakes), len(self.truth)),
@@ -179,14 +204,18 @@ class Evaluation:
             ],
             "confusion": self.confusion.tolist(),
             "rejection": [
-                {"threshold": float(thresholds[i]), "rejected": float(rejected[i]), "error": float(errors[i])}
+                {
+                    "threshold": float(thresholds[i]),
+                    "rejected": float(rejected[i]),
+                    "error": float(errors[i]),
+                }
                 for i in points
             ],
         } | ({"accepted": self.selection()} if self.policy else {})
 
 
 def has_few_columns(model: Classifier) -> bool:
-    """Whether it is of a table whose columns can all be weighed."""
+    """Whether the model is of a table with few enough columns to weigh them all."""
     return 0 < len(set(model.encoder_.sources() or ())) <= MAX_COLUMNS_WEIGHED
 
 
@@ -199,7 +228,8 @@ def evaluate(model: Classifier, samples: Samples, policy: Rejection | None = Non
     truth = match_labels(np.asarray(samples.y), known)
     if unknown := sorted(set(truth.tolist()) - set(known.tolist())):
         log.warning("These labels were not trained on, and count as errors: %s", listed(unknown))
-    monitor, policy = model.drift_monitor(), policy or Rejection()
+    monitor = model.drift_monitor()
+    policy = policy or Rejection()
     try:
         plain = model.explain(samples.x, monitor=monitor)
     except BadCells as error:
@@ -226,7 +256,8 @@ def find_overlap(model: Classifier, samples: Samples) -> Overlap:
 def query_for(model: Classifier, labelled: bool = True, label: str | None = None) -> Query:
     """How to read a file for this model."""
     encoder = model.encoder_
-    layout, shape = encoder.layout_, getattr(encoder, "image_shape", None) or getattr(encoder, "shape_", None)
+    layout = encoder.layout_
+    shape = getattr(encoder, "image_shape", None) or getattr(encoder, "shape_", None)
     if layout is None and shape:
         layout = Layout(list(range(int(np.prod(shape)))))
     options: dict[str, Any] = {"images_only": layout is None, "in_colour": encoder.in_colour}

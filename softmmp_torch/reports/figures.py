@@ -29,12 +29,13 @@ MAX_NUMBERED = 26
 
 def render(figure: Figure) -> bytes:
     """The figure as the bytes of a PNG file."""
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110, pil_kwargs={"compress_level": 3})
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110, pil_kwargs={"compress_level": 3})
     return png.getvalue()
 
 
 def save_all(pictures: Mapping[str, Figure], folder: Path) -> dict[str, bytes]:
-    """Returns what it wrote."""
+    """Write the pictures into `folder` as PNG files, and return their bytes by name."""
     folder.mkdir(parents=True, exist_ok=True)
     rendered = {name: render(figure) for name, figure in pictures.items()}
     for name, png in rendered.items():
@@ -43,18 +44,34 @@ def save_all(pictures: Mapping[str, Figure], folder: Path) -> dict[str, bytes]:
 
 
 def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
-    counts, classes = evaluation.confusion, evaluation.classes
+    counts = evaluation.confusion
+    classes = evaluation.classes
     figure, (axes,) = _for_matrices(len(counts))
-    _matrix(axes, counts, "Confusion matrix", classes, cmap="Blues", norm=PowerNorm(0.3, 0, counts.max()))
+    _matrix(
+        axes,
+        counts,
+        "Confusion matrix",
+        classes,
+        cmap="Blues",
+        norm=PowerNorm(0.3, 0, counts.max()),
+    )
     axes.set(xlabel="predicted", ylabel="true")
-    return {"confusion": figure, "rejection": _rejection(evaluation), "mistakes": _mistakes(evaluation)}
+    return {
+        "confusion": figure,
+        "rejection": _rejection(evaluation),
+        "mistakes": _mistakes(evaluation),
+    }
 
 
-def of_code(matrices: Tensors, model: Any, evaluation: Evaluation | None = None) -> dict[str, Figure]:
-    """The code, its distances (Eq. 20) beside any confusions, and its bits' joint error rates (Eq. 21)."""
+def of_code(
+    matrices: Tensors, model: Any, evaluation: Evaluation | None = None
+) -> dict[str, Figure]:
+    """The code, its distances (Eq. 20) beside any confusions, and its bits' joint error rates
+    (Eq. 21)."""
     if not matrices:
         return {}
-    names, classes = ("code", "code_distances", "bit_error_correlations"), model.classes_.astype(str).tolist()
+    names = ("code", "code_distances", "bit_error_correlations")
+    classes = model.classes_.astype(str).tolist()
     code, distances, errors = (matrices[name].cpu().numpy() for name in names)
 
     of_bits, (axes,) = _for_matrices(len(code))
@@ -69,7 +86,13 @@ def of_code(matrices: Tensors, model: Any, evaluation: Evaluation | None = None)
     _matrix(axes, distances, "Hamming distances between codewords", classes, cmap="Blues")
     if evaluation:
         confused = evaluation.confusion_of(classes) * (1 - np.eye(len(classes)))
-        _matrix(beside[0], confused + confused.T, "Samples confused, either way", classes, cmap="Oranges")
+        _matrix(
+            beside[0],
+            confused + confused.T,
+            "Samples confused, either way",
+            classes,
+            cmap="Oranges",
+        )
 
     of_errors, (axes,) = _for_matrices(len(errors))
     _matrix(axes, errors, "Samples on which both bits err (%)", cmap="Oranges", vmin=0)
@@ -85,7 +108,10 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
     left.plot(column["iteration"], column["objective/mean"], marker=".")
     scale = "log" if column["objective/mean"].min() > 0 else "linear"
     left.set(xlabel="iteration", title="Objective", yscale=scale)
-    for name, label in ("error/train", "training, as the optimizer sees it"), ("error/val", "validation"):
+    for name, label in (
+        ("error/train", "training, as the optimizer sees it"),
+        ("error/val", "validation"),
+    ):
         if not np.isnan(column[name]).all():
             right.plot(column["iteration"], 100 * column[name], marker=".", label=label)
     right.axvline(kept, color="grey", linestyle=":", label="kept")
@@ -96,15 +122,19 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
 
 
 def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
-    """The paper's Figure 1, against each kind of budget: the histories of each named row, in one colour."""
+    """The paper's Figure 1, against each kind of budget: the histories of each named row, in one
+    colour."""
     figure = Figure(figsize=(10, 5.6 + 0.2 * (len(rows) // 4)), layout="constrained")
-    grid, lines = figure.subplots(2, 3, sharex="col", sharey="row"), {}
+    grid = figure.subplots(2, 3, sharex="col", sharey="row")
+    lines = {}
     for number, (_, histories) in enumerate(rows):
         style = ("-", "--", ":")[number // 10 % 3] + f"C{number % 10}"
         for history, ((row, column), axes) in product(histories, np.ndenumerate(grid)):
             height = 100 * history["error/val"] if row else history["objective/mean"]
             marker = "." if len(history) < 12 else ""
-            (lines[number],) = axes.plot(history[BUDGETS[column]], height, style, alpha=0.8, marker=marker)
+            (lines[number],) = axes.plot(
+                history[BUDGETS[column]], height, style, alpha=0.8, marker=marker
+            )
     for axes, budget in zip(grid[1], BUDGETS, strict=True):
         axes.set_xlabel(budget)
     grid[0, 0].set(ylabel="objective", yscale="log")
@@ -121,12 +151,17 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
 
 
 def _fit_to_later_points(axes: Axes) -> None:
-    """Let the curves enter from above if they start at chance, which would flatten all that follows."""
-    curves = [np.asarray(line.get_ydata(), float) for line in axes.lines if line.get_label() != "kept"]
+    """Let the curves enter from above if they start at chance, which would flatten all that
+    follows."""
+    curves = [
+        np.asarray(line.get_ydata(), float) for line in axes.lines if line.get_label() != "kept"
+    ]
     later = pd.Series([value for curve in curves for value in curve[1:]]).dropna()
     if len(later) and (first := np.nanmax([curve[0] for curve in curves])) > 2 * later.max():
         axes.set_ylim(0, max(1.3 * later.max(), 0.1))
-        axes.text(0.98, 0.97, f"starts at {first:.0f}%", transform=axes.transAxes, ha="right", va="top")
+        axes.text(
+            0.98, 0.97, f"starts at {first:.0f}%", transform=axes.transAxes, ha="right", va="top"
+        )
 
 
 def of_columns(importance: Mapping[str, float]) -> Figure:
@@ -135,7 +170,10 @@ def of_columns(importance: Mapping[str, float]) -> Figure:
     axes = figure.subplots()
     axes.barh(range(len(names)), 100 * np.array(shares))
     axes.set_yticks(range(len(names)), [_legible(name)[:32] for name in names], parse_math=False)
-    axes.set(xlabel="probability that moves when the column is shuffled (%)", title="Columns that mattered")
+    axes.set(
+        xlabel="probability that moves when the column is shuffled (%)",
+        title="Columns that mattered",
+    )
     axes.invert_yaxis()
     return figure
 
@@ -149,9 +187,13 @@ def _rejection(evaluation: Evaluation) -> Figure:
     if validation := evaluation.model.validation_:
         curve = thresholds.Curve.of(validation)
         bound = thresholds.upper_bounds(curve.cautious_errors, curve.sizes, 0.95)
-        axes.plot(accepted := 100 * curve.accepted, 100 * curve.errors, color="grey", label="validation")
-        axes.fill_between(accepted, 100 * bound, color="grey", alpha=0.18, lw=0, label="its 95% bound")
-        top = max(top, min(bound[-1], 2 * curve.errors[-1]))  # A loose bound must not flatten the curves.
+        accepted = 100 * curve.accepted
+        axes.plot(accepted, 100 * curve.errors, color="grey", label="validation")
+        axes.fill_between(
+            accepted, 100 * bound, color="grey", alpha=0.18, lw=0, label="its 95% bound"
+        )
+        # A loose bound must not flatten the curves.
+        top = max(top, min(bound[-1], 2 * curve.errors[-1]))
     axes.set(xlabel="accepted (%)", xlim=(0, 100), title="Error against the share accepted")
     axes.set(ylabel="error among the accepted (%)", ylim=(0, 115 * top))
     axes.lines[0].set_clip_on(bool(errors.max() > 1.15 * top))
@@ -162,9 +204,13 @@ def _rejection(evaluation: Evaluation) -> Figure:
 
 def _mistakes(evaluation: Evaluation) -> Figure:
     """The most confident mistakes: as images where they are images, else as a list."""
-    worst, title = evaluation.mistakes[:24], "Worst mistakes: true → predicted (confidence)"
-    samples, seen = evaluation.samples[worst], getattr(evaluation.model.encoder_, "seen", None)
-    outcomes = ((evaluation.truth[i], evaluation.predicted[i], evaluation.confidence[i]) for i in worst)
+    worst = evaluation.mistakes[:24]
+    title = "Worst mistakes: true → predicted (confidence)"
+    samples = evaluation.samples[worst]
+    seen = getattr(evaluation.model.encoder_, "seen", None)
+    outcomes = (
+        (evaluation.truth[i], evaluation.predicted[i], evaluation.confidence[i]) for i in worst
+    )
     captions = [f"{_short(true)} → {_short(label)} ({sure:.2f})" for true, label, sure in outcomes]
     if are_images(evaluation.samples.x):
         figure = _gallery(samples.x, captions, seen)
@@ -177,7 +223,8 @@ def _mistakes(evaluation: Evaluation) -> Figure:
 
 def _gallery(images: Any, captions: list[str], seen: Callable[[Any], Any] | None) -> Figure:
     across = 4 if seen else 6
-    rows, two_lines = -(-len(captions) // across), across * max(map(len, captions), default=0) > 120
+    rows = -(-len(captions) // across)
+    two_lines = across * max(map(len, captions), default=0) > 120
     height = (1.3 if seen else 1.6) + 0.15 * two_lines
     figure = Figure(figsize=(9, 0.7 + height * rows), layout="constrained")
     for place, (image, caption) in enumerate(zip(images, captions, strict=True), start=1):
@@ -194,7 +241,10 @@ def _gallery(images: Any, captions: list[str], seen: Callable[[Any], Any] | None
 def _listing(names: np.ndarray, captions: list[str], values: pd.DataFrame) -> Figure:
     shown = values.apply(lambda c: (f"{c.name}=" if values.shape[1] > 1 else "") + c.astype(str))
     rows = zip(names, captions, shown.fillna("").to_numpy(), strict=True)
-    lines = (_cut(f"{Path(name).name}   {caption}   {', '.join(own)}", 135) for name, caption, own in rows)
+    lines = (
+        _cut(f"{Path(name).name}   {caption}   {', '.join(own)}", 135)
+        for name, caption, own in rows
+    )
     figure = Figure(figsize=(10, 0.6 + 0.2 * len(captions)))
     text = "\n".join(map(_legible, lines))
     figure.text(0.04, 0.1 / figure.get_figheight(), text, parse_math=False, linespacing=1.4)
@@ -203,7 +253,9 @@ def _listing(names: np.ndarray, captions: list[str], values: pd.DataFrame) -> Fi
 
 def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
     """Draw an image in the middle of a unit square."""
-    picture = as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, np.float32))
+    picture = (
+        as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, np.float32))
+    )
     picture.thumbnail((128, 128))
     width, height = np.divide(picture.size, 2 * max(picture.size))
     extent = left + 0.5 - width, left + 0.5 + width, 0.5 - height, 0.5 + height
@@ -217,7 +269,9 @@ def _for_matrices(rows: int, count: int = 1) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
-def _matrix(axes: Axes, values: np.ndarray, title: str, classes: Sequence[str] = (), **style: Any) -> None:
+def _matrix(
+    axes: Axes, values: np.ndarray, title: str, classes: Sequence[str] = (), **style: Any
+) -> None:
     """A matrix over `classes` gets their names and its numbers, as far as they fit."""
     image = axes.imshow(values, aspect="auto", **style)
     axes.set_title(title)
@@ -227,7 +281,15 @@ def _matrix(axes: Axes, values: np.ndarray, title: str, classes: Sequence[str] =
     if 0 < len(classes) <= MAX_NUMBERED:
         colours = np.where(np.asarray(image.norm(values)) > 0.6, "white", "black")
         for y, x in np.argwhere(values):
-            axes.text(x, y, f"{values[y, x]:.0f}", ha="center", va="center", color=colours[y, x], fontsize=7)
+            axes.text(
+                x,
+                y,
+                f"{values[y, x]:.0f}",
+                ha="center",
+                va="center",
+                color=colours[y, x],
+                fontsize=7,
+            )
 
 
 def _name_ticks(axis: Axis, classes: Sequence[str]) -> None:

@@ -31,24 +31,31 @@ class Rejection:
         check_flags(flags)
         threshold, rate, misses, certainty = (flags.get(name) for name in FLAGS)
         if misses:
-            model.class_thresholds(max_miss := parse_max_miss(misses), certainty)  # It warns, this once.
+            max_miss = parse_max_miss(misses)
+            model.class_thresholds(max_miss, certainty)  # It warns, this once.
             return cls(None, max_miss, certainty)
         if rate is not None:
             threshold = model.reject_threshold(rate, certainty)
         if threshold is not None and (held_out := model.validation_):
             share = np.average(held_out.confidence >= threshold, weights=held_out.weights)
-            message = "Rejecting below a confidence of %.9g. By %d held-out samples, expect to accept %.1f%%."
+            message = (
+                "Rejecting below a confidence of %.9g. By %d held-out samples, "
+                "expect to accept %.1f%%."
+            )
             log.info(message, threshold, len(held_out.wrong), 100 * share)
             if rate is not None and threshold == lowest_threshold(held_out, len(model.classes_)):
                 log.info(
-                    "The error rate alone would reject less. But junk can hide among the least confident 2%."
+                    "The error rate alone would reject less. "
+                    "But junk can hide among the least confident 2%."
                 )
         return cls(threshold)
 
     def __bool__(self) -> bool:
         return self.threshold is not None or self.max_miss is not None
 
-    def explain(self, model: Classifier, x: Any, monitor: DriftMonitor | None = None) -> Explanation:
+    def explain(
+        self, model: Classifier, x: Any, monitor: DriftMonitor | None = None
+    ) -> Explanation:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "These classes have too few", DataWarning)
             options: dict[str, Any] = {"max_miss": self.max_miss, "certainty": self.certainty}
@@ -60,7 +67,11 @@ def check_flags(flags: dict[str, Any]) -> None:
     check_number("--max-error", flags.get("max_error"), min=0, max=1, allow=[None])
     check_number("--certainty", flags.get("certainty"), min=0.5, max=0.999999, allow=[None])
     parse_max_miss(flags.get("max_miss") or [])
-    if flags.get("certainty") is not None and flags.get("max_error") is None and not flags.get("max_miss"):
+    if (
+        flags.get("certainty") is not None
+        and flags.get("max_error") is None
+        and not flags.get("max_miss")
+    ):
         raise ValueError("--certainty goes with --max-error or --max-miss.")
 
 
@@ -72,18 +83,24 @@ def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
         try:
             number = float(rate)
         except ValueError:
-            raise ValueError(f"--max-miss must be RATE or LABEL=RATE, such as 0.05; got {flag!r}.") from None
+            raise ValueError(
+                f"--max-miss must be RATE or LABEL=RATE, such as 0.05; got {flag!r}."
+            ) from None
         check_number("--max-miss", number, above=0, max=0.5)
         if rates.setdefault(label if equals else None, number) != number:
-            raise ValueError(f"--max-miss gives two rates for {repr(label) if equals else 'all labels'}.")
+            raise ValueError(
+                f"--max-miss gives two rates for {repr(label) if equals else 'all labels'}."
+            )
     return rates
 
 
 def warn_of_drift(drift: Drift) -> None:
     if drift.alarm:
         log.warning(
-            "These %d samples are unlike the training data.%s Error rates that were promised may not hold. "
-            "If this is the new normal, label some such samples and give them to `softmmp calibrate`.",
+            "These %d samples are unlike the training data.%s Error rates that were promised may "
+            "not hold. "
+            "If this is the new normal, label some such samples and give them to `softmmp "
+            "calibrate`.",
             drift.samples,
             f" The columns that moved most are {listed(drift.columns)}." if drift.columns else "",
         )

@@ -25,9 +25,13 @@ UNCLEAR = "not clearly better or worse"
 
 
 def fair_samples(models: Sequence[Classifier], samples: Sequence[Samples]) -> list[Samples]:
-    """The samples as the old and the new model have read them, less any that either was trained on."""
+    """The samples as the old and the new model have read them, less any that either was trained
+    on."""
     old, new = samples
-    if not (np.array_equal(old.names, new.names) and np.array_equal(np.asarray(old.y), np.asarray(new.y))):
+    if not (
+        np.array_equal(old.names, new.names)
+        and np.array_equal(np.asarray(old.y), np.asarray(new.y))
+    ):
         names = [getattr(model.encoder_.layout_, "label_name", None) for model in models]
         columns = f" ({listed(names)})" if all(names) else ""
         raise ValueError(
@@ -40,16 +44,22 @@ def fair_samples(models: Sequence[Classifier], samples: Sequence[Samples]) -> li
         return list(samples)
     suspects = np.any([each.suspects for each in overlaps], axis=0)
     either = Overlap(max(each.share for each in overlaps), suspects)
-    fresh = either.fresh_rows("Each model" if len(seen) == 2 else f"The {min(seen)} model", MIN_SAMPLES)
+    fresh = either.fresh_rows(
+        "Each model" if len(seen) == 2 else f"The {min(seen)} model", MIN_SAMPLES
+    )
     return [each[fresh] for each in samples]
 
 
 def compare_models(old: Evaluation, new: Evaluation) -> dict[str, Any]:
-    """The figures of `softmmp compare --data --json`. Each difference is the new model's less the old's."""
+    """The figures of `softmmp compare --data --json`. Each difference is the new model's less the
+    old's."""
     names = new.samples.names
     was_wrong, is_wrong = (each.truth != each.predicted for each in (old, new))
-    fixed, broken = was_wrong & ~is_wrong, is_wrong & ~was_wrong
-    mean, margin = of_errors([(set(np.flatnonzero(is_wrong)), set(np.flatnonzero(was_wrong)))], len(names))
+    fixed = was_wrong & ~is_wrong
+    broken = is_wrong & ~was_wrong
+    mean, margin = of_errors(
+        [(set(np.flatnonzero(is_wrong)), set(np.flatnonzero(was_wrong)))], len(names)
+    )
     interval = [mean - margin, mean + margin]
     by_error = {"name": "error", "old": old.error, "new": new.error, "interval": interval}
     measures: list[dict[str, Any]] = []
@@ -86,7 +96,9 @@ def compare_models(old: Evaluation, new: Evaluation) -> dict[str, Any]:
 def _lacking(model: Classifier, other: Classifier) -> list[str]:
     """The classes of `model` that `other` lacks."""
     labels = model.classes_.astype(str).tolist()
-    return sorted((each for each in labels if find_label(each, other.classes_) is None), key=natural_order)
+    return sorted(
+        (each for each in labels if find_label(each, other.classes_) is None), key=natural_order
+    )
 
 
 def _by_own_measure(old: Evaluation, new: Evaluation, judge: Evaluation) -> dict[str, Any]:
@@ -98,10 +110,14 @@ def _by_own_measure(old: Evaluation, new: Evaluation, judge: Evaluation) -> dict
         predictions.append(np.where(each.truth == each.predicted, judge.truth, respelled))
     labels = pd.Index(np.concatenate([classes, judge.truth, *predictions])).unique()
     size = len(labels)
-    cells = [size * labels.get_indexer(judge.truth) + labels.get_indexer(each) for each in predictions]
+    cells = [
+        size * labels.get_indexer(judge.truth) + labels.get_indexer(each) for each in predictions
+    ]
 
     def values(rows: Any) -> list[float]:
-        confusions = (torch.from_numpy(np.bincount(each[rows], minlength=size**2)) for each in cells)
+        confusions = (
+            torch.from_numpy(np.bincount(each[rows], minlength=size**2)) for each in cells
+        )
         measured = (Measures.of(judge.model, each.view(size, size), 0, 0) for each in confusions)
         return [each.values[each.name] for each in measured]
 
@@ -121,13 +137,19 @@ def _verdict(measure: dict[str, Any]) -> str:
     return "worse" if (low > 0) == lower_is_better else "better"
 
 
-def _worse_classes(truth: np.ndarray, was_wrong: np.ndarray, is_wrong: np.ndarray) -> list[dict[str, Any]]:
+def _worse_classes(
+    truth: np.ndarray, was_wrong: np.ndarray, is_wrong: np.ndarray
+) -> list[dict[str, Any]]:
     """The classes with more mistakes than before, the clearest first, by McNemar's exact test.
 
     Among many classes some get worse by chance. So `clear` has Bonferroni's correction.
     """
     outcomes = {"old_errors": was_wrong, "new_errors": is_wrong, "broken": is_wrong & ~was_wrong}
-    table = pd.DataFrame({"samples": 1, **outcomes, "fixed": was_wrong & ~is_wrong}).groupby(truth).sum()
+    table = (
+        pd.DataFrame({"samples": 1, **outcomes, "fixed": was_wrong & ~is_wrong})
+        .groupby(truth)
+        .sum()
+    )
     table["p_value"] = binom.cdf(table["fixed"], table["fixed"] + table["broken"], 0.5)
     table["clear"] = table["p_value"] * len(table) <= 1 - QUANTILE
     worse = table[table["broken"] > table["fixed"]].sort_values("p_value", kind="stable")
@@ -135,17 +157,20 @@ def _worse_classes(truth: np.ndarray, was_wrong: np.ndarray, is_wrong: np.ndarra
 
 
 def _accepted(old: Evaluation, new: Evaluation) -> dict[str, Any]:
-    was, now = old.outcomes[0], new.outcomes[0]
+    was = old.outcomes[0]
+    now = new.outcomes[0]
     changes = {"newly_accepted": int((now & ~was).sum()), "newly_rejected": int((was & ~now).sum())}
     return {"old": old.selection(), "new": new.selection(), **changes}
 
 
 def print_comparison(report: dict[str, Any]) -> None:
-    accepted, (low, high) = report["accepted"], report["interval"]
+    accepted = report["accepted"]
+    low, high = report["interval"]
     print(f"On {report['samples']:,} samples, from the old model to the new:")
     print(
         f"  Error      {percent(report['old_error'])} to {percent(report['new_error'])}: "
-        f"{100 * report['difference']:+.2f} points, 95% interval {100 * low:+.2f} to {100 * high:+.2f}"
+        f"{100 * report['difference']:+.2f} points, "
+        f"95% interval {100 * low:+.2f} to {100 * high:+.2f}"
     )
     for measure in (each for each in report["measures"] if each["name"] != "error"):
         low, high = measure["interval"]
@@ -157,15 +182,20 @@ def print_comparison(report: dict[str, Any]) -> None:
     lists = {"Broken": "broken_rows", "Added": "added_classes", "Removed": "removed_classes"}
     for title, key in lists.items():
         if names := report[key]:
-            more = f" and {len(names) - MAX_NAMED_ROWS:,} more" if len(names) > MAX_NAMED_ROWS else ""
+            more = (
+                f" and {len(names) - MAX_NAMED_ROWS:,} more" if len(names) > MAX_NAMED_ROWS else ""
+            )
             kind = "" if key == "broken_rows" else "classes: "
             print(f"  {title:11}{kind}{printable(', '.join(names[:MAX_NAMED_ROWS]))}{more}")
     if accepted:
-        was, now = accepted["old"], accepted["new"]
+        was = accepted["old"]
+        now = accepted["new"]
         print(
             f"  Accepted   {percent(was['share'])} to {percent(now['share'])}: "
-            f"{accepted['newly_accepted']:,} newly accepted, {accepted['newly_rejected']:,} newly rejected\n"
-            f"             with an error of {percent(was['error'])} to {percent(now['error'])} among them"
+            f"{accepted['newly_accepted']:,} newly accepted, "
+            f"{accepted['newly_rejected']:,} newly rejected\n"
+            f"             with an error of {percent(was['error'])} to {percent(now['error'])} "
+            "among them"
         )
     if classes := report["worse_classes"]:
         print("\nThe classes that got worse:")
@@ -177,7 +207,8 @@ def print_comparison(report: dict[str, Any]) -> None:
         print(f"By {_title(measure, report)}, the new model is {measure['verdict']}.")
     if report["lost_classes"]:
         print(
-            f"It lacks {printable(listed(report['lost_classes']))}, which the old one found, so it is worse."
+            f"It lacks {printable(listed(report['lost_classes']))}, which the old one found, "
+            "so it is worse."
         )
     elif report["worse"] and len(report["measures"]) > 1:
         print("Worse by either measure is worse.")

@@ -37,7 +37,9 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
     }
     validated = validation_measures(model)
     for split, measures in ("val", validated), ("test", tested and tested.measures):
-        figures = measures.as_dict() if measures else {"error": None, "log_loss": None, "samples": 0}
+        figures = (
+            measures.as_dict() if measures else {"error": None, "log_loss": None, "samples": 0}
+        )
         metrics |= {f"{split}_{name}": value for name, value in figures.items()}
     return metrics | {
         "measure": measure_name(model),
@@ -69,9 +71,13 @@ def _kept_review(model: Classifier) -> dict[str, float]:
 
 
 def _code_changes(model: ECOCClassifier) -> dict[str, int]:
-    first, last = model.first_code_, model.code_
-    before, after = (int(pair_distances(torch.tensor(code).float()).min()) for code in (first, last))
-    bits, flips = last.shape[1], int((first != last).sum())
+    first = model.first_code_
+    last = model.code_
+    before, after = (
+        int(pair_distances(torch.tensor(code).float()).min()) for code in (first, last)
+    )
+    bits = last.shape[1]
+    flips = int((first != last).sum())
     return {"bits": bits, "flips": flips, "least_distance_start": before, "least_distance": after}
 
 
@@ -90,7 +96,8 @@ def summarise(config: Config, m: dict[str, Any], folder: Path) -> str:
 
 def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str, str]]:
     """The summary's rows, each with its heading. One without a heading goes on from the last."""
-    taught, validated = m["distillation"], m["val_error"] is not None
+    taught = m["distillation"]
+    validated = m["val_error"] is not None
     if m["streamed_rows"]:
         who = f"the model has the {m['structure']['map']} map, which saw only the sample"
         if "network" in (m["structure"]["map"], (taught or {}).get("teacher_map")):
@@ -98,18 +105,28 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
         yield "Rows", f"{m['streamed_rows']:,} in all; {who}"
     splits = {"train": "training", "val": "validation", "test": "test"}
     yield "Error", ", ".join(f"{splits[s]} {percent(m[f'{s}_error'])}" for s in splits)
-    first, raw, last = (m[name] for name in ("val_error_start", "val_error_uncalibrated", "val_error"))
+    first, raw, last = (
+        m[name] for name in ("val_error_start", "val_error_uncalibrated", "val_error")
+    )
     if validated:
-        yield "", "Training and test are of the saved model; validation is of copies that held rows out."
+        yield (
+            "",
+            "Training and test are of the saved model; validation is of copies that held rows out.",
+        )
     if m["weighted"]:
         yield "", "The training and validation errors count the samples by their weights."
     by_class = ", with the class weights" if config["model"].get("class_weight") else ""
     if percent(raw) != percent(last):
-        yield "", f"The curves' validation error, {percent(raw)}, is from before calibration{by_class}."
+        yield (
+            "",
+            f"The curves' validation error, {percent(raw)}, is from before calibration{by_class}.",
+        )
     if taught:
         yield "Size", f"{m['parameters']:,} parameters"
     if taught and validated:
-        teacher, start, after = (percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught"))
+        teacher, start, after = (
+            percent(taught[f"{who}_error"]) for who in ("teacher", "start", "taught")
+        )
         student = f"{start} at its start, {after} once taught, {percent(last)} in the end"
         yield "Teaching", f"validation error{by_class}: teacher {teacher}; student {student}"
     if (name := m["measure"]) != "error":
@@ -120,18 +137,27 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     if m["best_iteration"] == 0 < m["iterations"] and taught:
         yield "", "The optimizer's rounds did not improve on the taught student."
     elif m["best_iteration"] == 0 < m["iterations"]:
-        yield "", "Training did not improve on its start, so the optimizer made no difference to this model."
+        yield (
+            "",
+            "Training did not improve on its start, "
+            "so the optimizer made no difference to this model.",
+        )
         yield "", "To compare optimizers, add experiment=optimizer_study."
     elif m["best_iteration"] and validated:
         change = f"from {percent(first)} to {percent(raw)} ({100 * (raw - first):+.2f} points)"
         yield (
             "Training",
-            f"{config['optimizer']['name']} took the validation error{by_class and ', weighted,'} {change}",
+            f"{config['optimizer']['name']} took the validation error{by_class and ', weighted,'} "
+            f"{change}",
         )
     if code := m["code"]:
-        distances = f"least distance {code['least_distance_start']} before, {code['least_distance']} after"
+        distances = (
+            f"least distance {code['least_distance_start']} before, {code['least_distance']} after"
+        )
         yield "Code", f"{code['bits']} bits a class; {code['flips'] or 'none'} flipped; {distances}"
-    weightiest = [(name, share) for name, share in (m["columns"] or {}).items() if share >= 0.005][:6]
+    weightiest = [(name, share) for name, share in (m["columns"] or {}).items() if share >= 0.005][
+        :6
+    ]
     if weightiest:
         yield "Columns", ", ".join(f"{printable(name)} ({share:.0%})" for name, share in weightiest)
     in_iterations = f"{m['train_seconds']:.1f} s of it in the iterations"
@@ -144,9 +170,20 @@ def warn_of_failure(model: Classifier) -> None:
     """Warn if the model only guesses, or if training made it worse."""
     held_out = model.validation_
     # Other measures than the error trade it away on purpose.
-    if held_out and held_out.labels is not None and measure_name(model) == "error" and not model.class_weight:
+    if (
+        held_out
+        and held_out.labels is not None
+        and measure_name(model) == "error"
+        and not model.class_weight
+    ):
         guess = 1 - float(held_out.labels.bincount(held_out.weights).max() / held_out.weights.sum())
         if held_out.error >= guess - 2 * (guess * (1 - guess) / len(held_out.labels)) ** 0.5:
             log.warning("The model does no better than always naming the commonest class.")
-    if _kept_review(model)["error/train"] > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE:
-        log.warning("The training error began at %s: the optimizer's steps may be too large.", percent(first))
+    if (
+        _kept_review(model)["error/train"]
+        > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE
+    ):
+        log.warning(
+            "The training error began at %s: the optimizer's steps may be too large.",
+            percent(first),
+        )

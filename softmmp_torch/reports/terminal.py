@@ -28,13 +28,16 @@ def printable(value: Any) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Put an apostrophe before what a spreadsheet would run as a formula. A plain number is safe."""
-    could_run = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell := str(value), re.DOTALL)
+    """Put an apostrophe before what a spreadsheet would run as a formula. A plain number is
+    safe."""
+    cell = str(value)
+    could_run = re.match(r"\s*[=@]|\s*[-+].|[\t\r]", cell, re.DOTALL)
     return f"'{cell}" if could_run and not re.fullmatch(r"[-+]\d+\.?\d*", cell) else cell
 
 
 class CsvFile(io.TextIOBase):
-    """Takes the carriage return off each row. `csv` quotes one in a cell only if rows end with one."""
+    """Takes the carriage return off each row. `csv` quotes one in a cell only if rows end with
+    one."""
 
     def __init__(self, file: IO[str]) -> None:
         self.file = file
@@ -55,14 +58,18 @@ def print_selection(accepted: dict[str, Any]) -> None:
     print(f"Error among them {percent(accepted['error'])}, 95% interval {low} to {high}\n")
     titles = {"right": "accepted and right", "wrong": "accepted and wrong", "rejected": "rejected"}
     titles |= {"missed": "left out of the set"} if threshold is None else {}
-    rows = ([each["label"], *(percent(each[key]) for key in titles)] for each in accepted["per_class"])
+    rows = (
+        [each["label"], *(percent(each[key]) for key in titles)] for each in accepted["per_class"]
+    )
     print_table(["class", *titles.values()], rows)
     print()
 
 
 def print_report(report: dict[str, Any]) -> None:
     low, high = map(percent, report["error_interval"])
-    print(f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples")
+    print(
+        f"Error {percent(report['error'])}: {report['errors']:,} of {report['samples']:,} samples"
+    )
     print(f"95% interval {low} to {high}, log-loss {report['log_loss']:.4f}")
     if (name := report["measure"]) != "error" and name in report["measures"]:
         print(f"{printable(name)} {report['measures'][name]:.4f}")
@@ -75,12 +82,17 @@ def print_report(report: dict[str, Any]) -> None:
     )
     print_table(["class", "samples", "errors", "recall", "precision"], rows)
     print()
-    classes, confusion = report["classes"], report["confusion"]
+    classes = report["classes"]
+    confusion = report["confusion"]
     if len(classes) <= MAX_CONFUSION_COLUMNS:
-        rows = ([label, *(n or "·" for n in row)] for label, row in zip(classes, confusion, strict=True))
+        rows = (
+            [label, *(n or "·" for n in row)] for label, row in zip(classes, confusion, strict=True)
+        )
         print_table(["true \\ predicted", *classes], rows)
     else:
-        pairs = [(n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j]
+        pairs = [
+            (n, i, j) for i, row in enumerate(confusion) for j, n in enumerate(row) if n and i != j
+        ]
         commonest = sorted(pairs, key=lambda pair: -pair[0])[:15]
         rows = ([classes[i], classes[j], n] for n, i, j in commonest)
         print_table(["true", "predicted", "samples"], rows, left=2)

@@ -22,7 +22,9 @@ def train(arguments: Namespace) -> int:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         _train(arguments)
     elif arguments.multirun:
-        raise ValueError("torchrun shares out one run. For a sweep, choose a Hydra launcher instead.")
+        raise ValueError(
+            "torchrun shares out one run. For a sweep, choose a Hydra launcher instead."
+        )
     else:
         run_on_ranks(lambda: _train(arguments))
     return 0
@@ -36,7 +38,8 @@ def _train(arguments: Namespace) -> None:
         (launch.resume_sweep if is_sweep else resume_run)(arguments.resume)
         return
 
-    data, overrides = _files(arguments), []
+    data = _files(arguments)
+    overrides = []
     _tell_of_repeats(arguments.overrides)
     for override in arguments.overrides:
         if override.startswith("data.root="):  # A path, which Hydra's grammar might alter.
@@ -47,8 +50,11 @@ def _train(arguments: Namespace) -> None:
             overrides.append(override)
     config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
     costs = arguments.costs and read_costs(arguments.costs)
-    flags = {name: value for name in FLAGS if (value := getattr(arguments, name)) is not None}
-    request = launch.Request(overrides, data, config_dir, arguments.config_name or "train", costs, flags)
+    given = vars(arguments)
+    flags = {name: given[name] for name in FLAGS if given[name] is not None}
+    request = launch.Request(
+        overrides, data, config_dir, arguments.config_name or "train", costs, flags
+    )
     if arguments.info:
         launch.inform(request, arguments.info)
     elif arguments.cfg:
@@ -58,22 +64,28 @@ def _train(arguments: Namespace) -> None:
 
 
 def _tell_of_repeats(overrides: list[str]) -> None:
-    """Hydra lets the last value of a setting win, which scripts rely on. It must not do so unseen."""
+    """Hydra lets the last value of a setting win, which scripts rely on. It must not do so
+    unseen."""
     last = {override.partition("=")[0].lstrip("+"): override for override in overrides}
     for override in overrides:
         if (winner := last[override.partition("=")[0].lstrip("+")]) != override:
-            log.warning("%s has no effect, as %s follows it. A sweep is -m NAME=A,B.", override, winner)
+            log.warning(
+                "%s has no effect, as %s follows it. A sweep is -m NAME=A,B.", override, winner
+            )
 
 
 def _files(arguments: Namespace) -> dict[str, Any]:
     """The path flags, as they go into the `data` group of the config."""
-    paths, test_paths, label = arguments.data, arguments.test_data, arguments.label
+    paths = arguments.data
+    test_paths = arguments.test_data
+    label = arguments.label
     columns = {flag: getattr(arguments, flag) for flag in OF_COLUMNS}
     if paths is None:
         if test_paths or label or any(columns.values()):
             raise ValueError("--test-data and the flags that name columns go with --data.")
         return {}
-    if label and holds_idx(paths[0]):  # Its labels are a second file, which a run must find from any folder.
+    # Its labels are a second file, which a run must find from any folder.
+    if label and holds_idx(paths[0]):
         label = str(Path(label).absolute())
     files = {"path": _as_setting(paths), "test_path": test_paths and _as_setting(test_paths)}
     return {"name": paths[0].absolute().name, **files, "label": label, **columns}

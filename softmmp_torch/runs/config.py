@@ -23,7 +23,16 @@ GROUPS = "data", "features", "model", "optimizer", "preset", "rejection"
 KEYS = *GROUPS, *BUDGETS, "seed", "device", "checkpoint_seconds"
 OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
 OF_FILES = "path", "test_path", "label"
-DATA_KEYS = "name", "root", "download", "test_fraction", "max_rows", "per_class", *OF_FILES, *OF_COLUMNS
+DATA_KEYS = (
+    "name",
+    "root",
+    "download",
+    "test_fraction",
+    "max_rows",
+    "per_class",
+    *OF_FILES,
+    *OF_COLUMNS,
+)
 
 
 def build_classifier(config: Config) -> Classifier:
@@ -32,28 +41,38 @@ def build_classifier(config: Config) -> Classifier:
     check_number("seed", config["seed"], integer=True, min=0, max=2**32)
     check_number("data.test_fraction", config["data"]["test_fraction"], min=0, max=0.5)
     check_number("data.per_class", config["data"]["per_class"], integer=True, min=1, allow=[None])
-    check_number("data.max_rows", config["data"].get("max_rows"), integer=True, min=100, allow=[None])
+    check_number(
+        "data.max_rows", config["data"].get("max_rows"), integer=True, min=100, allow=[None]
+    )
     check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
     optimizer, options = _optimizer(config)
-    model = CLASSIFIERS[config["model"]["name"]](optimizer=optimizer, optimizer_options=options or None)
-    if foreign := sorted((settings := _settings(config["model"])).keys() - model.get_params().keys()):
+    model = CLASSIFIERS[config["model"]["name"]](
+        optimizer=optimizer, optimizer_options=options or None
+    )
+    if foreign := sorted(
+        (settings := _settings(config["model"])).keys() - model.get_params().keys()
+    ):
         raise ValueError(
-            f"model={model.KIND} has no setting {foreign[0]!r}. If an experiment set it, that is for the "
+            f"model={model.KIND} has no setting {foreign[0]!r}. If an experiment set it, "
+            "that is for the "
             "other model: ECOC's are optimizer_study_ecoc and paper_ecoc."
         )
     model.set_params(device=config["device"], random_state=config["seed"]).set_params(**settings)
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
         model.set_params(metric=_imported("model.metric", model.metric))
     model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
-    model.features = ENCODERS[config["features"]["name"]]().set_params(**_settings(config["features"]))
+    model.features = ENCODERS[config["features"]["name"]]().set_params(
+        **_settings(config["features"])
+    )
     model.check_settings()
     return model
 
 
 def refuse_unknown_keys(config: Config, unresolved: str) -> None:
-    """Refuse a key that nothing reads. One of the user's own may feed an interpolation in `unresolved`."""
+    """Refuse a key that nothing reads. One of the user's own may feed an interpolation in
+    `unresolved`."""
     unknown = [key for key in config if key not in KEYS]
     unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
     for key in unknown:
@@ -67,7 +86,11 @@ def resolve(config: Config) -> Config:
     resolved = {name: value for name, value in config.items() if name != "preset"}
     resolved["max_iter"] = model.iterations()
     if not isinstance(model.optimizer, str):
-        usual = {k: v for k, v in defaults_of(model.optimizer).items() if isinstance(v, int | float | str)}
+        usual = {
+            k: v
+            for k, v in defaults_of(model.optimizer).items()
+            if isinstance(v, int | float | str)
+        }
         name = "torch" if issubclass(model.optimizer, torch.optim.Optimizer) else "custom"
         resolved["optimizer"] = {"name": name, "_target_": config["optimizer"]["_target_"]}
         resolved["optimizer"] |= usual | dict(model.optimizer_options or {})
@@ -77,8 +100,10 @@ def resolve(config: Config) -> Config:
 
 
 def _optimizer(config: Config) -> tuple[Any, Config]:
-    """The optimizer's name or class, and its options: an experiment's preset, with the user's own on top."""
-    name, preset = config["optimizer"]["name"], config.get("preset") or {}
+    """The optimizer's name or class, and its options: an experiment's preset, with the user's own
+    on top."""
+    name = config["optimizer"]["name"]
+    preset = config.get("preset") or {}
     own = {key: value for key, value in _settings(config["optimizer"]).items() if value is not None}
     known = {key for optimizer in OPTIMIZERS.values() for key in defaults_of(optimizer)}
     for key in preset:
@@ -93,8 +118,10 @@ def _optimizer(config: Config) -> tuple[Any, Config]:
 
 
 def _imported(setting: str, target: str) -> Any:
-    """Import `target` from an installed module, or from one in the current folder. Nothing is called."""
-    sys.path.append(here := str(Path.cwd()))
+    """Import `target` from an installed module, or from one in the current folder. Nothing is
+    called."""
+    here = str(Path.cwd())
+    sys.path.append(here)
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -115,7 +142,11 @@ def defaults_of(constructor: Any) -> dict[str, Any]:
 def register() -> None:
     """Store `signatures/NAME` for the files in configs/ to build on."""
     for name, constructor in (CLASSIFIERS | ENCODERS | OPTIMIZERS).items():
-        settings = {key: value for key, value in defaults_of(constructor).items() if key not in RUN_ARGUMENTS}
+        settings = {
+            key: value
+            for key, value in defaults_of(constructor).items()
+            if key not in RUN_ARGUMENTS
+        }
         if name in OPTIMIZERS:  # Their values depend on the model. `resolve` fills them in.
             settings = dict.fromkeys(settings)
         ConfigStore.instance().store(name, {"name": name} | settings, group="signatures")
@@ -124,5 +155,9 @@ def register() -> None:
 def run_facts(model: Classifier) -> dict[str, str]:
     """What a resumed run must keep beyond what `fit` asks: its encoder, the seed and the budget."""
     settings = model.get_params() | {"max_iter": model.iterations()}
-    names = [n for n in settings if n.startswith("features__") and not n.endswith(("cache", "batch_size"))]
+    names = [
+        n
+        for n in settings
+        if n.startswith("features__") and not n.endswith(("cache", "batch_size"))
+    ]
     return {name: str(settings[name]) for name in (*names, *BUDGETS, "patience", "random_state")}

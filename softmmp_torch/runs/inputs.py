@@ -1,4 +1,5 @@
-"""A run's data: its training and test samples, and the encoder that its flags on columns ask for."""
+"""A run's data: its training and test samples, and the encoder that its flags on columns ask
+for."""
 
 import hashlib
 import logging
@@ -57,15 +58,27 @@ def load_splits(config: Config, checkpoint: Checkpoint) -> Splits:
     return Splits(train, test)
 
 
-def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoint, **callbacks: Any) -> None:
-    """Fit, and tell the encoder where the file kept its columns, for later files without a header."""
+def fit_on(
+    model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoint, **callbacks: Any
+) -> None:
+    """Fit, and tell the encoder where the file kept its columns, for later files without a
+    header."""
     train = splits.train
-    if not (are_images(train.x) or getattr(model.features, "image_shape", None) or model.features.in_colour):
+    if not (
+        are_images(train.x)
+        or getattr(model.features, "image_shape", None)
+        or model.features.in_colour
+    ):
         _tell_of_image_settings(model.features)
         model.set_params(features=_table_encoder(train, data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
-        options = {"groups": train.groups, "resume": checkpoint, "stream": splits.stream, **callbacks}
+        options = {
+            "groups": train.groups,
+            "resume": checkpoint,
+            "stream": splits.stream,
+            **callbacks,
+        }
         model.fit(train.x, train.y, train.weights, **options)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
@@ -73,7 +86,11 @@ def fit_on(model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoi
 
 def _tell_of_image_settings(encoder: Encoder) -> None:
     usual = GradientFeatures().get_params()
-    changed = [f"features.{name}" for name, value in encoder.get_params().items() if value != usual.get(name)]
+    changed = [
+        f"features.{name}"
+        for name, value in encoder.get_params().items()
+        if value != usual.get(name)
+    ]
     for setting in changed if isinstance(encoder, GradientFeatures) else []:
         log.warning("%s has no effect: it is for images, and this data is a table.", setting)
 
@@ -84,11 +101,13 @@ def _tell_of_idle_settings(data: Config) -> None:
     if data["test_fraction"] != TEST_FRACTION and (is_named or data["test_path"]):
         log.warning("data.test_fraction has no effect: this data has test samples of its own.")
     if data.get("max_rows") not in (None, STREAMED_ROWS) and is_named:
-        log.warning("data.max_rows has no effect: only a table of your own is streamed. See data.per_class.")
+        log.warning(
+            "data.max_rows has no effect: only a table of your own is streamed. See data.per_class."
+        )
 
 
 def _paths(named: str | list[str]) -> list[Path]:
-    """A config names one path as it is, and several as a list."""
+    """The paths of a config, which names one as it is and several as a list."""
     return [Path(named)] if isinstance(named, str) else list(map(Path, named))
 
 
@@ -126,7 +145,9 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
     return Splits(splits.train, test, stream)
 
 
-def _split(samples: Samples, n_files: int, data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
+def _split(
+    samples: Samples, n_files: int, data: Config, query: Query, checkpoint: Checkpoint
+) -> Splits:
     reader = checkpoint.reader
     if samples.layout:
         samples = reader.respell(samples, n_files)
@@ -179,10 +200,14 @@ def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunRe
         duplicates = find_duplicates(np.concatenate([survey.features, survey.test_features]))
     overlap = reader.find_test_rows(train, test, duplicates, survey.numbers)
     if overlap.all():
-        raise ValueError("Every sample of --data is in --test-data too, so none is left to train on.")
+        raise ValueError(
+            "Every sample of --data is in --test-data too, so none is left to train on."
+        )
     if overlap.any():
         log.warning(
-            "%d of the %d samples are in --test-data too, and are not trained on.", overlap.sum(), len(train)
+            "%d of the %d samples are in --test-data too, and are not trained on.",
+            overlap.sum(),
+            len(train),
         )
     return overlap
 
@@ -246,14 +271,17 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
             return encoder.parse(part.x)
         except BadCells as error:
             raise ValueError(
-                f"{part.describe_fault(*min(error.faults.items()))} Mend it, or give the column to --numeric "
+                f"{part.describe_fault(*min(error.faults.items()))} Mend it, "
+                "or give the column to --numeric "
                 "(such cells become gaps), --categorical or --ignore."
             ) from None
 
     numbers = parse(samples)
     of_test = numbers[:0] if test is None else parse(test)
     check_limit("values, each category's included", len(numbers) * encoder.width, MAX_VALUES)
-    features, test_features = (encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test))
+    features, test_features = (
+        encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test)
+    )
     looks = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
     return Survey(numbers, features, test_features, looks, encoder.in_date_order(x))
 
@@ -278,6 +306,8 @@ def _table_encoder(samples: Samples, data: Config) -> TableEncoder:
             raise ValueError(f"Column {column} is not among the features.")
         return layout.positions.index(position)
 
-    columns = {kind: list(map(find, data.get(kind, ()))) for kind in ("categorical", "numeric", "text")}
+    columns = {
+        kind: list(map(find, data.get(kind, ()))) for kind in ("categorical", "numeric", "text")
+    }
     cache = str(Path(data["root"], "embeddings")) if (model := data.get("text_model")) else None
     return TableEncoder(**columns, text_model=model, decimal=data.get("decimal"), cache=cache)

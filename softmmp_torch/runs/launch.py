@@ -36,7 +36,8 @@ from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import Config
 
 Hydra = Any
-"""The object behind `hydra.main`. Hydra has no public way to launch a run, so a test guards our use of it."""
+"""The object behind `hydra.main`. Hydra has no public way to launch a run, so a test guards our use
+of it."""
 AUTOMATIC_FOLDER = "."
 """In train.yaml, this value of Hydra's folders leaves the choice to the run."""
 
@@ -59,7 +60,8 @@ class Request:
 
 def compose(overrides: Sequence[str]) -> Config:
     """The settings that `overrides` give."""
-    with _application(request := Request(list(overrides))) as hydra:
+    request = Request(list(overrides))
+    with _application(request) as hydra:
         return _plain(_compose(hydra, request, request.overrides), request)
 
 
@@ -89,7 +91,8 @@ def resume_sweep(folder: Path) -> None:
 def show(request: Request, part: str, multirun: bool) -> None:
     """Print what each job would use. `part` is "job", "hydra" or "all"."""
     with _application(request) as hydra:
-        own, jobs = _hydras_settings(hydra, request), [request.overrides]
+        own = _hydras_settings(hydra, request)
+        jobs = [request.overrides]
         if (multirun or own.mode == RunMode.MULTIRUN) and not (jobs := _jobs(hydra, request, own)):
             raise ValueError("This sweep draws its values as it goes, so they cannot be shown.")
         documents = []
@@ -102,10 +105,11 @@ def show(request: Request, part: str, multirun: bool) -> None:
 
 
 def inform(request: Request, topic: str) -> None:
-    """Hydra's own `--info`."""
+    """Print Hydra's own `--info` on a topic."""
     root = logging.getLogger()
     with _application(request) as hydra, ExitStack() as afterwards:
-        afterwards.callback(root.setLevel, root.level)  # Hydra reports through a logger, and leaves it on.
+        # Hydra reports through a logger, and leaves it on.
+        afterwards.callback(root.setLevel, root.level)
         afterwards.callback(setattr, root, "handlers", list(root.handlers))
         hydra.show_info(topic, request.config_name, request.overrides)
 
@@ -116,12 +120,13 @@ def _jobs(hydra: Hydra, request: Request, own: DictConfig) -> list[list[str]]:
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(swept + request.overrides)
     if any(each.is_sweep_override() and not each.is_discrete_sweep() for each in parsed):
         return []
-    choices = {
-        (key := each.get_key_element()): [f"{key}={value}" for value in each.sweep_string_iterator()]
-        if each.is_sweep_override()
-        else [str(each.input_line)]
-        for each in parsed
-    }
+    choices = {}
+    for each in parsed:
+        key = each.get_key_element()
+        if each.is_sweep_override():
+            choices[key] = [f"{key}={value}" for value in each.sweep_string_iterator()]
+        else:
+            choices[key] = [str(each.input_line)]
     return list(map(list, itertools.product(*choices.values())))
 
 
@@ -132,7 +137,11 @@ def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
         with redirect_stderr(terminal):
             return start_run(_plain(composed, request), out)
 
-    stay = [_folder("run", Path(AUTOMATIC_FOLDER)), "hydra.job.chdir=false", "hydra.output_subdir=null"]
+    stay = [
+        _folder("run", Path(AUTOMATIC_FOLDER)),
+        "hydra.job.chdir=false",
+        "hydra.output_subdir=null",
+    ]
     with redirect_stderr(io.StringIO()):  # Hydra would add a line of its own to a failure's one.
         hydra.run(request.config_name, job, request.overrides + stay)
 
@@ -140,14 +149,21 @@ def _run_once(hydra: Hydra, request: Request, out: Path | None) -> None:
 def _sweep(hydra: Hydra, request: Request, own: DictConfig, folder: Path, resuming: bool) -> None:
     with folders.locked(folder), without_repeats():
         try:
-            count = len(_jobs(hydra, request, own)) if own.sweeper._target_.endswith("BasicSweeper") else None
+            count = (
+                len(_jobs(hydra, request, own))
+                if own.sweeper._target_.endswith("BasicSweeper")
+                else None
+            )
             job = partial(_sweep_job, request, folder.absolute(), resuming, count)
             hydra.multirun(request.config_name, job, [*request.overrides, _folder("sweep", folder)])
-            # A sweeper that draws its values may not have come back to the job that was interrupted.
+            # A sweeper that draws its values may not have come back to the job that was
+            # interrupted.
             for left in folder.glob(f"*/{folders.CHECKPOINT_NAME}"):
                 resume_run(left.parent)
         except KeyboardInterrupt:
-            log.warning("To go on with the whole sweep: softmmp train --resume %s", shlex.quote(str(folder)))
+            log.warning(
+                "To go on with the whole sweep: softmmp train --resume %s", shlex.quote(str(folder))
+            )
             raise
         except (HydraException, OmegaConfBaseException):
             folders.free_if_unused(folder, keep_folder=False)
@@ -155,24 +171,31 @@ def _sweep(hydra: Hydra, request: Request, own: DictConfig, folder: Path, resumi
     print("\nThe sweep is done.")
     Comparison([folder]).print()
     place = shlex.quote(str(folder))
-    print(f"\nFor its curves: softmmp compare {place} --out curves.png, or tensorboard --logdir {place}")
+    print(
+        f"\nFor its curves: softmmp compare {place} --out curves.png, "
+        f"or tensorboard --logdir {place}"
+    )
 
 
 def _sweep_job(
     request: Request, sweep: Path, resuming: bool, count: int | None, composed: DictConfig
 ) -> float | None:
-    """Returns the validation loss, for the sweeper to minimise."""
+    """Run one job of a sweep. Returns its validation loss, for the sweeper to minimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     varied = [override for override in hydra.overrides.task if override not in request.overrides]
-    title = " ".join([f"{hydra.job.num + 1} of {count}:" if count else f"{hydra.job.num + 1}:", *varied])
+    title = " ".join(
+        [f"{hydra.job.num + 1} of {count}:" if count else f"{hydra.job.num + 1}:", *varied]
+    )
     if hydra.sweep.subdir == AUTOMATIC_FOLDER:
         name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
         shortened = name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
         folder = sweep / (name if len(name) <= 100 else shortened)
     if (folder / folders.CONFIG_NAME).exists():
         if not resuming:
-            raise ValueError(f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each.")
+            raise ValueError(
+                f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each."
+            )
         return resume_run(folder, title)
     return start_run(_plain(composed, request), folder, title)
 
@@ -184,11 +207,15 @@ def _chosen(out: Path | None, of_hydra: str, key: str, request: Request) -> Path
 
 
 def _folder(kind: str, path: Path) -> str:
-    return f"hydra.{kind}.dir=" + QuotedString(str(path).replace("${", r"\${"), Quote.single).with_quotes()
+    return (
+        f"hydra.{kind}.dir="
+        + QuotedString(str(path).replace("${", r"\${"), Quote.single).with_quotes()
+    )
 
 
 def _hydras_settings(hydra: Hydra, request: Request) -> DictConfig:
-    """The `hydra` part of the config, which says whether this is a sweep. Composing is slow, so keep it."""
+    """The `hydra` part of the config, which says whether this is a sweep. Composing is slow, so
+    keep it."""
     composed = hydra.compose_config(request.config_name, request.overrides, RunMode.MULTIRUN)
     HydraConfig.instance().set_config(composed)
     return composed.hydra
@@ -204,7 +231,9 @@ def _compose(hydra: Hydra, request: Request, overrides: list[str]) -> DictConfig
 def _refuse_sweeps(overrides: list[str]) -> None:
     for override in OverridesParser.create().parse_overrides(overrides):
         if override.is_sweep_override():
-            raise ValueError(f"{override.input_line} names several values. To sweep over them, add -m.")
+            raise ValueError(
+                f"{override.input_line} names several values. To sweep over them, add -m."
+            )
 
 
 def _plain(composed: DictConfig, request: Request) -> Config:
@@ -224,10 +253,13 @@ def _plain(composed: DictConfig, request: Request) -> Config:
 
 @contextmanager
 def _application(request: Request) -> Iterator[Hydra]:
-    """What `hydra.main` builds, which itself can only read `sys.argv`. Its errors come out as one line."""
+    """What `hydra.main` builds, which itself can only read `sys.argv`. Its errors come out as one
+    line."""
     for override in request.overrides:
         if "=" not in override and not override.startswith("~"):
-            raise ValueError(f"{override!r} is no override. One is NAME=VALUE, and a file goes after --data.")
+            raise ValueError(
+                f"{override!r} is no override. One is NAME=VALUE, and a file goes after --data."
+            )
     if request.config_dir and not Path(request.config_dir).is_dir():
         raise ValueError(f"--config-dir must name a folder; got {request.config_dir}.")
     try:
@@ -235,14 +267,17 @@ def _application(request: Request) -> Iterator[Hydra]:
         hydra: Hydra = GlobalHydra.instance().hydra
         if request.config_dir:
             search_path = hydra.config_loader.get_search_path()
-            search_path.prepend("command-line", f"file://{request.config_dir}", SearchPathQuery("schema"))
+            search_path.prepend(
+                "command-line", f"file://{request.config_dir}", SearchPathQuery("schema")
+            )
             hydra.config_loader.repository.initialize_sources(search_path)
         yield hydra
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         message = " ".join(str(error).split("\nConfig search path")[0].split())
         if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
             message = (
-                f"This model and optimizer have no setting {cause.full_key!r}. --show lists those they have."
+                f"This model and optimizer have no setting {cause.full_key!r}. "
+                "--show lists those they have."
             )
         raise ValueError(message) from None
     finally:

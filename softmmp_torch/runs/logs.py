@@ -44,8 +44,10 @@ def warnings_logged() -> Iterator[None]:
 
 @contextmanager
 def without_repeats() -> Iterator[None]:
-    """Let the present handlers show each message once. A sweep's runs all say the same of their data."""
-    seen, handlers = set[str](), list(logging.getLogger("softmmp_torch").handlers)
+    """Let the present handlers show each message once. A sweep's runs all say the same of their
+    data."""
+    seen = set[str]()
+    handlers = list(logging.getLogger("softmmp_torch").handlers)
 
     def is_new(record: logging.LogRecord) -> bool:
         is_repeat = record.getMessage() in seen and record.levelno < logging.ERROR
@@ -62,7 +64,8 @@ def without_repeats() -> Iterator[None]:
 
 
 class _LogFile(logging.FileHandler):
-    """A log that loses its lines quietly on a full disk. The run's next write fails too, and says why."""
+    """A log that loses its lines quietly on a full disk. The run's next write fails too, and says
+    why."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

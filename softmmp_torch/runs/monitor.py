@@ -24,13 +24,18 @@ from softmmp_torch.storage.checkpoint import write_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME
 
 MAX_CLASS_CURVES = 64
-STAGE_TITLES = {"map": "Training the network map", "teacher": "Training the teacher", "student": "Teaching"}
+STAGE_TITLES = {
+    "map": "Training the network map",
+    "teacher": "Training the teacher",
+    "student": "Teaching",
+}
 
 log = logging.getLogger(__name__)
 
 
 class TensorBoardLogger:
-    """Appends to the file at once. `SummaryWriter` has a queue and a thread, which an interrupt can hang."""
+    """Appends to the file at once. `SummaryWriter` has a queue and a thread, which an interrupt can
+    hang."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
@@ -47,12 +52,16 @@ class TensorBoardLogger:
 
     def log_curves(self, curves: Mapping[str, Sequence[float]], first_step: int = 0) -> None:
         points = enumerate(zip(*curves.values(), strict=True), first_step)
-        self._write([_event(step, dict(zip(curves, values, strict=True))) for step, values in points])
+        self._write(
+            [_event(step, dict(zip(curves, values, strict=True))) for step, values in points]
+        )
 
     def log_picture(self, name: str, png: bytes, step: int) -> None:
         width, height = Image.open(io.BytesIO(png)).size
         image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
-        self._write([Event(step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))])
+        self._write(
+            [Event(step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))]
+        )
 
     def log_result(self, settings: dict[str, Any], metrics: dict[str, float], step: int) -> None:
         """The run's row in the HParams tab."""
@@ -78,8 +87,11 @@ class Monitor:
     """Goes on after `seconds` of fitting, and writes a checkpoint every `interval`."""
 
     def __init__(self, model: Classifier, folder: Path, seconds: float, interval: float) -> None:
-        self.model, self.folder, self.interval = model, folder, interval
-        self.started, self.saved = time.perf_counter() - seconds, -float("inf")
+        self.model = model
+        self.folder = folder
+        self.interval = interval
+        self.started = time.perf_counter() - seconds
+        self.saved = -float("inf")
         self.boards: dict[str, TensorBoardLogger] = {}
         console = Console(stderr=True)
         self.bar = rich.progress.Progress(
@@ -122,16 +134,22 @@ class Monitor:
         self._checkpoint(progress.checkpoint, always=progress.last)
 
     def __call__(self, progress: Progress) -> None:
-        scalars, error = progress.scalars, percent(progress.scalars.get("error/val"))
+        scalars = progress.scalars
+        error = percent(progress.scalars.get("error/val"))
         status = f"objective {scalars['objective/mean']:.4f}, validation error {error}"
         log.debug("Iteration %d: %s", progress.iteration, status)
-        self.bar.update(self.task, description=status, completed=progress.iteration, total=progress.max_iter)
+        self.bar.update(
+            self.task, description=status, completed=progress.iteration, total=progress.max_iter
+        )
         if progress.generations:
             folder = "" if progress.steps.stop == progress.iteration else "batches"
-            self._board(folder, progress.steps.start).log_curves(progress.generations, progress.steps.start)
+            self._board(folder, progress.steps.start).log_curves(
+                progress.generations, progress.steps.start
+            )
         self._board("", progress.iteration).log_scalars(scalars, progress.iteration)
         self.matrices = progress.matrices
-        if progress.iteration == 0 and not progress.last:  # The last go with the run's other pictures.
+        # The last go with the run's other pictures.
+        if progress.iteration == 0 and not progress.last:
             for name, figure in figures.of_code(progress.matrices, self.model).items():
                 self.board.log_picture(name, figures.render(figure), 0)
         self._checkpoint(progress.checkpoint)
@@ -139,7 +157,8 @@ class Monitor:
     def _board(self, folder: str, first_step: int) -> TensorBoardLogger:
         """Opened when first used, so that a fit which is refused leaves no curves.
 
-        Steps that are not the rounds' iterations need a folder of their own, as a resumed run purges by step.
+        Steps that are not the rounds' iterations need a folder of their own, as a resumed run
+        purges by step.
         """
         if folder not in self.boards:
             self.boards[folder] = TensorBoardLogger(self.folder / folder, first_step)

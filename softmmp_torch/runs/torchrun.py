@@ -1,7 +1,7 @@
 """A run under `torchrun`. Rank 0 leads: it alone reads the run folder, prints and writes.
 
-It hands the other ranks the config and the checkpoint. They read the data, or their share of it, and join in
-the fit.
+It hands the other ranks the config and the checkpoint. They read the data, or their share of it,
+and join in the fit.
 """
 
 import hashlib
@@ -46,7 +46,9 @@ def check_same_data(train: Samples) -> None:
         return
     own = _digest(train)
     if others := [rank for rank, each in enumerate(distributed.gather(own)) if each != own]:
-        raise ValueError(f"Rank {others[0]} found other training data than rank {distributed.rank()}.")
+        raise ValueError(
+            f"Rank {others[0]} found other training data than rank {distributed.rank()}."
+        )
 
 
 def _digest(samples: Samples) -> bytes:

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 
 def start_run(config: Config, out: Path | None, job: str | None = None) -> float | None:
-    """Returns the validation loss, if the run has one. In a sweep it prints one line, titled `job`."""
+    """Returns the validation loss, if the run has one. In a sweep it prints one line, titled
+    `job`."""
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = folders.claim(out, title)
@@ -71,7 +72,9 @@ def _run_logged(config: Config, folder: Path, job: str | None) -> None:
         try:
             _run(config, folder, job)
         except (KeyboardInterrupt, ConnectionError):  # The second is with another rank.
-            log.warning("Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder)))
+            log.warning(
+                "Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder))
+            )
             raise
         except Exception as error:
             log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
@@ -83,9 +86,11 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     model = build_classifier(config)
     check_flags(config.get("rejection", {}))
     folders.write_config(folder, config)
-    if model.ignores_patience and model.patience == model.default_patience:  # Otherwise `fit` warns.
+    # Otherwise `fit` warns.
+    if model.ignores_patience and model.patience == model.default_patience:
         log.info("%s.", NO_PATIENCE.capitalize())
-    checkpoint, seconds = Checkpoint(config["seed"]), 0.0
+    checkpoint = Checkpoint(config["seed"])
+    seconds = 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
     checkpoint.check_facts(run_facts(model))
@@ -97,10 +102,17 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     if checkpoint.iteration is not None:
         log.info("Resuming at iteration %d.", checkpoint.iteration)
 
-    train, test, stream = splits.train, splits.test, splits.stream
+    train = splits.train
+    test = splits.test
+    stream = splits.stream
     with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
         fit_on(
-            model, splits, config["data"], checkpoint, callback=monitor, map_callback=monitor.before_rounds
+            model,
+            splits,
+            config["data"],
+            checkpoint,
+            callback=monitor,
+            map_callback=monitor.before_rounds,
         )
         of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
         model.save(folder / MODEL_NAME)
@@ -122,7 +134,8 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     with _dispensable(HELD_OUT_NAME):
         if model.validation_:
             write_held_out(model, train.names, folder / HELD_OUT_NAME)
-    with replacing(folder / METRICS_NAME, "w") as file:  # Written last: it marks the run as finished.
+    # Written last: it marks the run as finished.
+    with replacing(folder / METRICS_NAME, "w") as file:
         json.dump(metrics, file, indent=2)
     (folder / CHECKPOINT_NAME).unlink()
     summary = summarise(config, metrics, folder)
@@ -136,7 +149,9 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     warn_of_failure(model)
 
 
-def _draw(model: Classifier, shown: Evaluation, metrics: Config, monitor: Monitor, folder: Path) -> None:
+def _draw(
+    model: Classifier, shown: Evaluation, metrics: Config, monitor: Monitor, folder: Path
+) -> None:
     pictures = figures.of_evaluation(shown) | figures.of_code(monitor.matrices, model, shown)
     if metrics["columns"]:
         pictures["columns"] = figures.of_columns(metrics["columns"])
@@ -147,11 +162,15 @@ def _draw(model: Classifier, shown: Evaluation, metrics: Config, monitor: Monito
 
 @contextmanager
 def _dispensable(report: str) -> Iterator[None]:
-    """A report that fails must not cost a finished fit its metrics."""
+    """Turn a report's failure into a warning, so that a finished fit keeps its metrics."""
     try:
         yield
     except Exception as error:
-        log.warning("%s could not be written: %s. The model is saved.", report, first_line(error).rstrip("."))
+        log.warning(
+            "%s could not be written: %s. The model is saved.",
+            report,
+            first_line(error).rstrip("."),
+        )
         log.debug("The cause:", exc_info=True)
 
 

@@ -36,8 +36,10 @@ class SoftMMPNetwork(Network):
     def __init__(self, classes: int, components: int, features: int, frames: Frames) -> None:
         super().__init__()
         self.mixture = DiagonalMixture(classes, components, features)
-        self.mixture.centres, self.mixture.axes = frames.centres, frames.axes
-        self.pseudo, self.n_classes = PseudoProbability(classes), classes
+        self.mixture.centres = frames.centres
+        self.mixture.axes = frames.axes
+        self.pseudo = PseudoProbability(classes)
+        self.n_classes = classes
 
     def forward(self, z: Tensor) -> Tensor:
         return self.pseudo.score(self.mixture(z))
@@ -84,10 +86,10 @@ class SoftMMPClassifier(Classifier):
             mistake in a round, each unaware of the other, and would overshoot.
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
-        kernel: How a GPU evaluates offspring: in "float32", as "auto" does; as differences in "bfloat16"; or
-            fused by "triton". The CPU has one compiled kernel, in float32.
-        compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits long
-            runs.
+        kernel: How a GPU evaluates offspring: in "float32", as "auto" does; as differences in
+            "bfloat16"; or fused by "triton". The CPU has one compiled kernel, in float32.
+        compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits
+            long runs.
         cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real card.
         check_every: Iterations between reviews, which validate and select anew.
 
@@ -102,7 +104,13 @@ class SoftMMPClassifier(Classifier):
         "hybrid": {"sigma": 0.004, "covariance": "diagonal", "lr": 0.02, "population": 10},
         "cmaes_reference": {"sigma": 0.04},
     }
-    ITERATIONS: ClassVar = {"gd": 200, "adam": 200, "cmaes": 200, "hybrid": 200, "cmaes_reference": 100}
+    ITERATIONS: ClassVar = {
+        "gd": 200,
+        "adam": 200,
+        "cmaes": 200,
+        "hybrid": 200,
+        "cmaes_reference": 100,
+    }
 
     optimizer: Any = "hybrid"
     _: KW_ONLY
@@ -133,7 +141,12 @@ class SoftMMPClassifier(Classifier):
     def check_settings(self) -> None:
         super().check_settings()
         check_number(
-            "n_components", self.n_components, integer=True, min=1, max=256, allow=("auto", "autoclass")
+            "n_components",
+            self.n_components,
+            integer=True,
+            min=1,
+            max=256,
+            allow=("auto", "autoclass"),
         )
         check_number("n_restarts", self.n_restarts, integer=True, min=1, max=32, allow=("auto",))
         check_number("variance_floor", self.variance_floor, min=1e-4, max=1e4, allow=("auto",))
@@ -149,7 +162,9 @@ class SoftMMPClassifier(Classifier):
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
 
-    def _find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, dict[str, Tensor]]:
+    def _find_start(
+        self, candidates: list[FoldMaps], seed: int
+    ) -> tuple[FoldMaps, dict[str, Tensor]]:
         if self.covariance == "full":
             candidates = [c for c in candidates if c.folds.x.shape[-1] <= MAX_FULL]
             if not candidates:
@@ -163,17 +178,23 @@ class SoftMMPClassifier(Classifier):
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            """A start's score by a trial of Adam, for any optimizer. A whole fit gains twice as much."""
+            """A start's score by a trial of Adam, for any optimizer. A whole fit gains twice as
+            much."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
-            trainer = replace(self._make_trainer(candidate.folds, start, seed), optimizer=adam, compiled=None)
+            trainer = replace(
+                self._make_trainer(candidate.folds, start, seed), optimizer=adam, compiled=None
+            )
             before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)
             return before - 2 * max(0, before - after)
 
         return contenders(starts, lambda pair: tried(*pair))[0]
 
     def _start_of(self, search: StructureSearch, log_priors: Tensor) -> dict[str, Tensor]:
-        folds, chosen = search.folds, search.best()
-        own = search.samples.fit(range(1), chosen.counts, chosen.restarts, chosen.full, search.generator)
+        folds = search.folds
+        chosen = search.best()
+        own = search.samples.fit(
+            range(1), chosen.counts, chosen.restarts, chosen.full, search.generator
+        )
         fits = Mixtures.joined([own, *chosen.fits])
         biases = tempered(log_priors, chosen.floor).repeat(folds.n_folds)
         return make_start(fits, chosen.floor, chosen.counts, biases, folds, (self.kappa, self.beta))
@@ -182,7 +203,8 @@ class SoftMMPClassifier(Classifier):
         return student_sizes(data, self.n_components, (self.kappa, self.beta), features)
 
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
-        frames, floor = Frames(start["centres"], start["axes"]), float(start["floor"])
+        frames = Frames(start["centres"], start["axes"])
+        floor = float(start["floor"])
         fits = Mixtures(frames, start["logits"], start["means"], start["variances"])
         self.structure_ = {
             "n_components": start["counts"].tolist(),
@@ -195,15 +217,25 @@ class SoftMMPClassifier(Classifier):
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
         if self.cuda_graph and not folds.x.is_cuda:
             raise ValueError("cuda_graph needs a GPU.")
-        if self.kernel == "triton" and not folds.x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+        if (
+            self.kernel == "triton"
+            and not folds.x.is_cuda
+            and os.environ.get("TRITON_INTERPRET") != "1"
+        ):
             raise ValueError("kernel='triton' needs a GPU.")
-        compiled = CompiledSteps(self.compile, self.cuda_graph) if self.compile or self.cuda_graph else None
+        compiled = (
+            CompiledSteps(self.compile, self.cuda_graph)
+            if self.compile or self.cuda_graph
+            else None
+        )
         optimizer = self.make_optimizer()
         return SoftMMPTrainer(
             folds, space, loss, optimizer, self.data_selection, self.damping, self.kernel, compiled
         )
 
-    def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> SoftMMPNetwork:
+    def _empty_network(
+        self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+    ) -> SoftMMPNetwork:
         classes, components, features = tensors["mixture.means"].shape
         frames = Frames(tensors["mixture.centres"], tensors["mixture.axes"])
         return SoftMMPNetwork(classes, components, features, frames)

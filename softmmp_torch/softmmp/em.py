@@ -1,7 +1,8 @@
 """EM for a batch of Gaussian mixtures, each on its own padded and weighted samples.
 
 Samples are `[mixtures, features, samples]` with weights `[mixtures, samples]`, and responsibilities
-`[mixtures, restarts, components, samples]`. Either step is one product with the samples' statistics.
+`[mixtures, restarts, components, samples]`. Either step is one product with the samples'
+statistics.
 """
 
 import math
@@ -40,7 +41,9 @@ class Estimate:
         size = self.means.shape[-1]
         ridge = floor * torch.eye(size).to(self.means)
         root = torch.linalg.cholesky_ex((self.covariances + ridge).double()).L
-        inverse = torch.linalg.solve_triangular(root, torch.eye(size).to(root), upper=False).to(self.means)
+        inverse = torch.linalg.solve_triangular(root, torch.eye(size).to(root), upper=False).to(
+            self.means
+        )
         precision = inverse.mT @ inverse
         linear = (precision @ self.means[..., None])[..., 0]
         log_root = root.diagonal(dim1=-2, dim2=-1).log().sum(-1).to(self.means)
@@ -59,17 +62,21 @@ def fit_mixtures(
 ) -> Estimate:
     """Alternate M and E from the given weighted responsibilities, and end on an M-step.
 
-    `subject_weights`, `[mixtures, samples]`, are the total weights of the samples' subjects. With them, a
-    component of fewer than `MIN_SUBJECTS` is dropped, and EM goes on until none is left.
+    `subject_weights`, `[mixtures, samples]`, are the total weights of the samples' subjects. With
+    them, a component of fewer than `MIN_SUBJECTS` is dropped, and EM goes on until none is left.
     """
     lifted = statistics(distributed.shard(z), full=full)
     responsibilities = distributed.shard(responsibilities)
     weights = responsibilities.sum(2, keepdim=True)
     while True:
-        estimate = maximize(distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full)
+        estimate = maximize(
+            distributed.all_reduce(tally(lifted, responsibilities)), z.shape[1], full=full
+        )
         scarce = torch.zeros_like(estimate.masses, dtype=torch.bool)
         if subject_weights is not None:
-            scarce = _scarce_components(estimate.masses, responsibilities, distributed.shard(subject_weights))
+            scarce = _scarce_components(
+                estimate.masses, responsibilities, distributed.shard(subject_weights)
+            )
         if iterations <= 0 and not scarce.any():
             return estimate
         estimate = replace(estimate, masses=estimate.masses.masked_fill(scarce, 0))
@@ -89,7 +96,8 @@ def _scarce_components(masses: Tensor, responsibilities: Tensor, subject_weights
 
 
 def posterior(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
-    """The E-step: a softmax of log wₖ + log N(z | k), with exact zeros in place of slow subnormals."""
+    """The E-step: a softmax of log wₖ + log N(z | k), with exact zeros in place of slow
+    subnormals."""
     coefficients = estimate.coefficients(floor)
     joint = matmul(coefficients.flatten(1, 2), lifted).unflatten(1, coefficients.shape[1:3])
     odds = joint.sub_(joint.amax(2, keepdim=True)).clamp_(min=-30).exp_()
@@ -99,7 +107,9 @@ def posterior(estimate: Estimate, lifted: Tensor, floor: float) -> Tensor:
 
 def tally(lifted: Tensor, responsibilities: Tensor) -> Tensor:
     """The sum of each component's statistics: all that the M-step needs of the samples."""
-    return matmul(responsibilities.flatten(1, 2), lifted.mT).unflatten(1, responsibilities.shape[1:3])
+    return matmul(responsibilities.flatten(1, 2), lifted.mT).unflatten(
+        1, responsibilities.shape[1:3]
+    )
 
 
 def maximize(sums: Tensor, size: int, *, full: bool) -> Estimate:
@@ -115,7 +125,9 @@ def maximize(sums: Tensor, size: int, *, full: bool) -> Estimate:
     return Estimate(masses, means, moments - means[..., None] * means[..., None, :])
 
 
-def choose_counts(z: Tensor, weights: Tensor, floor: float, most: int, generator: torch.Generator) -> Tensor:
+def choose_counts(
+    z: Tensor, weights: Tensor, floor: float, most: int, generator: torch.Generator
+) -> Tensor:
     """The most probable component count of each mixture, up to `most`, for centred samples."""
     sizes = (weights > 0).sum(1)
     weights = weights * (sizes / weights.sum(1))[:, None]
@@ -139,20 +151,26 @@ def cheeseman_stutz(z: Tensor, weights: Tensor, responsibilities: Tensor, floor:
     weighted = responsibilities * weights[:, None, None]
     entropy = -torch.xlogy(weighted, responsibilities).sum((2, 3))
     estimate = maximize(tally(statistics(z, full=False), weighted), z.shape[1], full=False)
-    masses, components = estimate.masses.double(), responsibilities.shape[2]
+    masses = estimate.masses.double()
+    components = responsibilities.shape[2]
 
     # Dirichlet(1) on the mixture's weights.
     total = masses.sum(2)
-    assignments = math.lgamma(components) - (total + components).lgamma() + (masses + 1).lgamma().sum(2)
+    assignments = (
+        math.lgamma(components) - (total + components).lgamma() + (masses + 1).lgamma().sum(2)
+    )
 
     # Normal-gamma on each feature, worth one sample of the whole class's mean and variance.
     n = masses[..., None]
-    prior_variance = (z.square() @ weights[..., None])[..., 0] / weights.sum(1, keepdim=True) + floor
+    prior_variance = (z.square() @ weights[..., None])[..., 0] / weights.sum(
+        1, keepdim=True
+    ) + floor
     prior_scatter = prior_variance[:, None, None].double()
     scatter = prior_scatter + n * (estimate.covariances + floor) + n / (n + 1) * estimate.means**2
     features = (
         ((n + 1) / 2).lgamma()
         - math.lgamma(0.5)
-        + (prior_scatter.log() - (n + 1) * scatter.log() - (n + 1).log() - n * math.log(math.pi)) / 2
+        + (prior_scatter.log() - (n + 1) * scatter.log() - (n + 1).log() - n * math.log(math.pi))
+        / 2
     )
     return assignments + features.sum((2, 3)) + entropy

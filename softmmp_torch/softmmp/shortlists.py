@@ -32,7 +32,8 @@ def shortlist_length(labels: Tensor) -> int:
 
 
 def top_two(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For `[classes, samples]`: each sample's best score, its second best, and the winning class."""
+    """For `[classes, samples]`: each sample's best score, its second best, and the winning
+    class."""
     first, winner = scores.max(0)
     return first, scores.scatter(0, winner[None], -torch.inf).amax(0), winner
 
@@ -40,7 +41,9 @@ def top_two(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class AllPairs:
     def __init__(self, frames: Frames, x: Tensor) -> None:
         """`x` is `[folds, samples, features]`."""
-        self.frames, self.x, self.length = frames, x, x.shape[1]
+        self.frames = frames
+        self.x = x
+        self.length = x.shape[1]
 
     def samples(self, classes: slice) -> Tensor:
         """`[1, 1, samples]`: the same for every class."""
@@ -48,15 +51,22 @@ class AllPairs:
 
     def scores(self, model: Candidates) -> Tensor:
         """`[problems, 1, samples]`."""
-        if not (self.frames.shared and 0 < self.frames.centres.numel() * self.length <= MAX_TURNED_FLOATS):
+        if not (
+            self.frames.shared
+            and 0 < self.frames.centres.numel() * self.length <= MAX_TURNED_FLOATS
+        ):
             return model.scores(fold_densities(self.frames, model.coefficients, self.x))
-        densities = torch.cat([turned_log_density(model.coefficients[rows], z) for rows, z in self._turned])
+        densities = torch.cat(
+            [turned_log_density(model.coefficients[rows], z) for rows, z in self._turned]
+        )
         return model.scores(distributed.unshard(densities, self.length))
 
     @cached_property
     def _turned(self) -> list[tuple[slice, Tensor]]:
-        """This process's samples in each class's axes, a few classes at a time. That is most of a review."""
-        classes, tiles = len(self.frames.centres) // len(self.x), []
+        """This process's samples in each class's axes, a few classes at a time. That is most of a
+        review."""
+        classes = len(self.frames.centres) // len(self.x)
+        tiles = []
         height, _ = tile_shape(self.length, self.x.shape[2], self.x.device)
         for fold, x in enumerate(distributed.shard(self.x.mT)):
             for rows in slices((fold + 1) * classes, height, fold * classes):
@@ -65,10 +75,15 @@ class AllPairs:
 
 
 class Shortlists:
-    """The classes' shortlists, drawn up from the first fold's models in `start` and shared by all folds."""
+    """The classes' shortlists, drawn up from the first fold's models in `start` and shared by all
+    folds."""
 
-    def __init__(self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int) -> None:
-        self.frames, self.x, self.length = frames, x, length
+    def __init__(
+        self, frames: Frames, x: Tensor, labels: Tensor, start: Candidates, length: int
+    ) -> None:
+        self.frames = frames
+        self.x = x
+        self.length = length
         classes = slice(int(labels.max()) + 1)
         scores = AllPairs(frames[classes], x[:1]).scores(start[classes])[:, 0]
         # Nearness is measured from each sample's best rivals, so that every sample keeps a few.
@@ -87,14 +102,17 @@ class Shortlists:
             own = self._densities(model.coefficients, distributed.shard(lists))
             densities = distributed.unshard(own, self.length)
         else:  # One product gives all the pairs, in less time than it takes to gather those listed.
-            densities = fold_densities(self.frames, model.coefficients, self.x).gather(2, lists[:, None])
+            densities = fold_densities(self.frames, model.coefficients, self.x).gather(
+                2, lists[:, None]
+            )
         unlisted = densities.new_full((len(lists), 1, self.x.shape[1]), UNLISTED_SCORE)
         return unlisted.scatter_(2, lists[:, None], model.scores(densities))
 
     def _densities(self, coefficients: Tensor, lists: Tensor) -> Tensor:
         n_statistics = count_statistics(self.x.shape[2], full=not self.frames.shared)
         height, width = tile_shape(self.length, n_statistics, self.x.device)
-        rows, folds = [], torch.arange(len(lists), device=lists.device)[:, None] // len(self.lists)
+        rows = []
+        folds = torch.arange(len(lists), device=lists.device)[:, None] // len(self.lists)
         for tile in slices(len(lists), height):
             frames = self.frames[tile]
             expressed = frames.express(coefficients[tile])

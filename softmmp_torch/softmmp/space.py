@@ -69,9 +69,17 @@ class SearchSpace:
     """
 
     def __init__(
-        self, start: Mixtures, floor: float, log_kappa: Tensor, log_beta: Tensor, pivot: Tensor, scaled: bool
+        self,
+        start: Mixtures,
+        floor: float,
+        log_kappa: Tensor,
+        log_beta: Tensor,
+        pivot: Tensor,
+        scaled: bool,
     ) -> None:
-        self.frames, self.floor, self.shape = start.frames, floor, start.means.shape[1:]
+        self.frames = start.frames
+        self.floor = floor
+        self.shape = start.means.shape[1:]
         self.pivot = pivot[:, None, None] * scaled
         level = log_kappa + log_beta.exp() * self.pivot[:, 0, 0]
         targets = level.new_tensor(FIRST_TARGETS).logit().expand(len(level), 2)
@@ -79,7 +87,8 @@ class SearchSpace:
         mixture = start.logits, start.means.flatten(1), log_variances.flatten(1)
         self.origin = torch.cat([level[:, None], log_beta[:, None], targets, *mixture], dim=1)
 
-        self.units, self.free = torch.ones_like(self.origin), torch.ones_like(self.origin)
+        self.units = torch.ones_like(self.origin)
+        self.free = torch.ones_like(self.origin)
         if scaled:
             self.units[:, SCALARS:] = min(1, math.sqrt(self.shape[1] / FULL_STEP_FEATURES))
             self._split(self.units)[2].mul_((start.variances + floor).sqrt())
@@ -90,8 +99,11 @@ class SearchSpace:
             free.copy_(present[..., None])
 
         # Bounded, so that even a search gone astray gives finite numbers.
-        self.lower, self.upper = (torch.full_like(self.origin[0], end) for end in (-torch.inf, torch.inf))
-        self.lower[1], self.upper[1] = -30, 10
+        self.lower, self.upper = (
+            torch.full_like(self.origin[0], end) for end in (-torch.inf, torch.inf)
+        )
+        self.lower[1] = -30
+        self.upper[1] = 10
         self._split(self.upper)[3].fill_(30)
 
     def decode(self, x: Tensor) -> Candidates:
@@ -100,23 +112,33 @@ class SearchSpace:
         return Candidates(theta, self._scalars(theta), *self._split(theta)[1:], self.floor)
 
     def mirror(self, x: Tensor, steps: Tensor, population: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The models at `x` + `steps` and then at `x` - `steps`, as the parts of a `CandidateBatch`.
+        """The models at `x` + `steps` and then at `x` - `steps`, as the parts of a
+        `CandidateBatch`.
 
-        A step moves the natural parameters, 1/variance and mean/variance, by an odd function of itself.
-        That is `decode` to first order, and puts a pair's coefficients evenly about those of `x`.
+        A step moves the natural parameters, 1/variance and mean/variance, by an odd function of
+        itself. That is `decode` to first order, and puts a pair's coefficients evenly about those
+        of `x`.
         """
-        centre, moves = self.decode(x[:, None]), steps * self.units[:, None]
-        means, variances, (_, _, of_means, of_variances) = centre.means, centre.variances, self._split(moves)
+        centre = self.decode(x[:, None])
+        moves = steps * self.units[:, None]
+        means = centre.means
+        variances = centre.variances
+        _, _, of_means, of_variances = self._split(moves)
         shrinkage = of_variances.tanh().mul_(centre.own_variances / variances)  # Of the precision.
-        squares, pulls = shrinkage / (2 * variances), of_means / variances
+        squares = shrinkage / (2 * variances)
+        pulls = of_means / variances
         linear = torch.addcmul(pulls, squares, means, value=-2)
         odd = (linear + pulls).mul_(means).sum(3, keepdim=True).div_(-2)
         rows = torch.cat([centre.coefficients, torch.cat([squares, linear, odd], dim=3)], dim=1)
 
-        # Only the scalars, the weights and the rest of the normalising constants differ within a pair.
+        # Only the scalars, the weights and the rest of the normalising constants differ within a
+        # pair.
         firsts = slice(SCALARS + self.shape[0])
-        theta = self._bounded(centre.theta[..., firsts] + both_signs(moves[..., firsts], population))
-        kept, distances = 1 - both_signs(shrinkage, population), pulls.mul_(of_means)
+        theta = self._bounded(
+            centre.theta[..., firsts] + both_signs(moves[..., firsts], population)
+        )
+        kept = 1 - both_signs(shrinkage, population)
+        distances = pulls.mul_(of_means)
         distances = torch.cat([distances, distances[:, : population - steps.shape[1]]], dim=1)
         offsets = theta[..., SCALARS:].log_softmax(2) - centre.logits.log_softmax(2)
         offsets.add_(kept.log().addcdiv_(distances, kept, value=-1).sum(3), alpha=0.5)
@@ -131,14 +153,19 @@ class SearchSpace:
         return torch.cat([log_kappa, beta, theta[..., 2:SCALARS].sigmoid()], dim=2)
 
     def pull_back(self, model: Candidates, sums: Tensor) -> Tensor:
-        """The chain rule through `decode`: from what `kernels.gradient_sums` gives to the gradient by x."""
-        means, variances, targets = model.means[:, 0], model.variances[:, 0], model.targets[:, 0]
+        """The chain rule through `decode`: from what `kernels.gradient_sums` gives to the gradient
+        by x."""
+        means = model.means[:, 0]
+        variances = model.variances[:, 0]
+        targets = model.targets[:, 0]
         by_score, by_product, by_targets, sums = sums.tensor_split([1, 2, SCALARS], dim=1)
         sums = sums.unflatten(1, (self.shape[0], -1)) * model.scalars[..., 1:2]
         squares, linear, mass = sums.split(self.shape[1], dim=2)
         off_centre = torch.addcmul(linear, mass, means, value=-1)
         scatter = torch.addcmul(squares, means, linear + off_centre, value=-1)
-        by_variances = torch.addcdiv(mass, scatter, variances, value=-1).mul_(model.own_variances[:, 0])
+        by_variances = torch.addcdiv(mass, scatter, variances, value=-1).mul_(
+            model.own_variances[:, 0]
+        )
         parts = [
             by_score,
             torch.addcmul(by_product, model.theta[:, 0, :1], by_score, value=-1),
@@ -151,17 +178,24 @@ class SearchSpace:
 
     @cached_property
     def _gradient_units(self) -> Tensor:
-        """`units`, with the 2 that the sums lack, and the -½ that a variance has in a log-density."""
+        """`units`, with the 2 that the sums lack, and the -½ that a variance has in a
+        log-density."""
         units = 2 * self.units
         self._split(units)[3].div_(-2)
         return units
 
     def by_parameter(self, of_beta: float, of_mixture: float) -> Tensor:
         values = torch.full_like(self.origin[0], of_mixture)
-        values[:SCALARS], values[1] = 0, of_beta
+        values[:SCALARS] = 0
+        values[1] = of_beta
         return values
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         size = self.shape.numel()
         scalars, logits, means, log_variances = x.split([SCALARS, self.shape[0], size, size], -1)
-        return (scalars, logits, means.unflatten(-1, self.shape), log_variances.unflatten(-1, self.shape))
+        return (
+            scalars,
+            logits,
+            means.unflatten(-1, self.shape),
+            log_variances.unflatten(-1, self.shape),
+        )

@@ -24,7 +24,8 @@ from softmmp_torch.states import Tensors
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
 EM_ITERATIONS = 5
-"""After the k-means steps. Twice as many gain about 1% of the validation score, for half again the time."""
+"""After the k-means steps. Twice as many gain about 1% of the validation score, for half again the
+time."""
 BATCH_FLOATS = 2**25
 Scale = tuple[float | str, float | str]
 """The user's first κ and β. Either may be "auto"."""
@@ -50,10 +51,12 @@ class Mixtures:
 
 
 class ClassSamples:
-    """Each problem's own samples, padded to one length and handed out in batches of bounded size."""
+    """Each problem's own samples, padded to one length and handed out in batches of bounded
+    size."""
 
     def __init__(self, mapped: FoldMaps, generator: torch.Generator, rotate: bool = True) -> None:
-        folds, data = mapped.folds, mapped.data
+        folds = mapped.folds
+        data = mapped.data
         _, augmentations, samples, _ = folds.x.shape
         self.x = folds.x.flatten(0, 2)
         labels = folds.labels.repeat(augmentations)
@@ -75,9 +78,11 @@ class ClassSamples:
         self.frames = self._principal_frames() if rotate else Frames.none(len(self.indices), self.x)
 
     def _principal_frames(self) -> Frames:
-        centres, axes = [], []
+        centres = []
+        axes = []
         for batch in self._batches(range(len(self.indices)), self.x.shape[1]):
-            x, weights = self.x[self.indices[batch]], self.weights[batch, :, None]
+            x = self.x[self.indices[batch]]
+            weights = self.weights[batch, :, None]
             centre = (x * weights).mean(1)
             centred = x - centre[:, None]
             centres.append(centre)
@@ -87,35 +92,51 @@ class ClassSamples:
     def fit(
         self, folds: range, counts: Tensor, restarts: int, full: bool, generator: torch.Generator
     ) -> Mixtures:
-        """Run EM with `counts` components for each class. The restarts are averaged into one mixture."""
-        width, size = int(counts.max()), self.x.shape[1]
+        """Run EM with `counts` components for each class. The restarts are averaged into one
+        mixture."""
+        width = int(counts.max())
+        size = self.x.shape[1]
         counts = counts.repeat(len(self.indices) // self.n_classes)
         problems = range(folds.start * self.n_classes, folds.stop * self.n_classes)
         parts = []
         for batch in self._batches(problems, count_statistics(size, full=full) + restarts * width):
-            z, axes = self._rotated(batch), self.frames.axes[batch]
+            z = self._rotated(batch)
+            axes = self.frames.axes[batch]
             start = k_means(z, self.weights[batch], counts[batch], restarts, width, generator)
             iterations = EM_ITERATIONS if width > 1 else 0
             subject_weights = self.subject_weights[batch]
             estimate = fit_mixtures(
-                z, start, floor=EM_FLOOR, full=full, iterations=iterations, subject_weights=subject_weights
+                z,
+                start,
+                floor=EM_FLOOR,
+                full=full,
+                iterations=iterations,
+                subject_weights=subject_weights,
             )
-            means, variances = estimate.means.flatten(1, 2), estimate.covariances.flatten(1, 2)
+            means = estimate.means.flatten(1, 2)
+            variances = estimate.covariances.flatten(1, 2)
             if full:
                 variances, turns = eigh(variances)
-                means, axes = (means[:, :, None] @ turns)[:, :, 0], axes @ turns
+                means = (means[:, :, None] @ turns)[:, :, 0]
+                axes = axes @ turns
             frames = Frames(self.frames.centres[batch], axes)
-            parts.append(Mixtures(frames, estimate.logits.flatten(1), means, variances.clamp(min=0)))
+            parts.append(
+                Mixtures(frames, estimate.logits.flatten(1), means, variances.clamp(min=0))
+            )
         return Mixtures.joined(parts)
 
     def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
         """Each class's component count by AutoClass's rule, up to `most`."""
         batches = self._batches(range(self.n_classes), 4 * self.x.shape[1])
-        found = [choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, most, generator) for b in batches]
+        found = [
+            choose_counts(self._rotated(b), self.weights[b], EM_FLOOR, most, generator)
+            for b in batches
+        ]
         return torch.cat(found)
 
     def _rotated(self, batch: slice) -> Tensor:
-        frames, x = self.frames[batch], self.x[self.indices[batch]]
+        frames = self.frames[batch]
+        x = self.x[self.indices[batch]]
         if not frames.rotates:
             return x.mT.contiguous()
         return frames.axes[:, 0].mT @ (x - frames.centres[:, None]).mT
@@ -141,8 +162,10 @@ def _subject_totals(weights: Tensor, subjects: Tensor) -> Tensor:
 def make_start(
     fits: Mixtures, floor: float, counts: Tensor, biases: Tensor, folds: Folds, scale: Scale
 ) -> Tensors:
-    """All that the rounds start from. `biases` are added to the problems' log-densities, as priors are."""
-    (kappa, beta), (log_beta, pivot) = scale, initial_scale(fits, floor, folds)
+    """All that the rounds start from. `biases` are added to the problems' log-densities, as priors
+    are."""
+    kappa, beta = scale
+    log_beta, pivot = initial_scale(fits, floor, folds)
     if not isinstance(beta, str):
         log_beta = torch.full_like(log_beta, math.log(beta))
     log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
@@ -165,23 +188,31 @@ def make_start(
 def initial_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
     """Every problem's first log β, and its pivot: the log-density at which f should be ½.
 
-    The pivot lies midway between the median own-class and the median best-rival log-density, and the
-    score differs by 2 between those. A fold's classes share both, so step 0 is the EM classifier.
+    The pivot lies midway between the median own-class and the median best-rival log-density, and
+    the score differs by 2 between those. A fold's classes share both, so step 0 is the EM
+    classifier.
     """
     some = torch.randperm(len(folds.labels), generator=torch.Generator().manual_seed(0))[:10_000]
     some = some.to(folds.labels.device)
-    x, labels = folds.x[:, -1, some], folds.labels[some]
+    x = folds.x[:, -1, some]
+    labels = folds.labels[some]
     coefficients = diagonal_coefficients(start.logits, start.means, start.variances + floor)
-    densities = fold_densities(start.frames, coefficients[:, None], x).view(folds.n_folds, -1, len(some))
+    densities = fold_densities(start.frames, coefficients[:, None], x).view(
+        folds.n_folds, -1, len(some)
+    )
     index = labels.expand(folds.n_folds, 1, -1)
     own = densities.gather(1, index)[:, 0].quantile(0.5, dim=1)
     rival = densities.scatter(1, index, -torch.inf).amax(1).quantile(0.5, dim=1)
-    beta, pivot = 2 / (own - rival).clamp(min=1), (own + rival) / 2
+    beta = 2 / (own - rival).clamp(min=1)
+    pivot = (own + rival) / 2
     return beta.log().repeat_interleave(folds.n_classes), pivot.repeat_interleave(folds.n_classes)
 
 
 def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
     """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
     folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
-    parts = [distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z) for p, z in folds]
+    parts = [
+        distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z)
+        for p, z in folds
+    ]
     return torch.cat(parts)

@@ -1,4 +1,5 @@
-"""Choose the map and the mixtures' structure by how well their EM fits classify held-out samples."""
+"""Choose the map and the mixtures' structure by how well their EM fits classify held-out
+samples."""
 
 import math
 from dataclasses import dataclass, replace
@@ -60,24 +61,41 @@ class StructureSearch:
     """The structures tried on one map: ever more components, for as long as that helps."""
 
     def __init__(
-        self, request: StructureSettings, candidate: FoldMaps, log_priors: Tensor, generator: torch.Generator
+        self,
+        request: StructureSettings,
+        candidate: FoldMaps,
+        log_priors: Tensor,
+        generator: torch.Generator,
     ) -> None:
-        self.request, self.candidate = request, candidate
-        self.log_priors, self.generator = log_priors, generator
-        self.folds = folds = candidate.folds
+        self.request = request
+        self.candidate = candidate
+        self.log_priors = log_priors
+        self.generator = generator
+        folds = candidate.folds
+        self.folds = folds
         self.features = folds.x.shape[-1]
         self.sizes = folds.labels.bincount()
         self.most = most_components(candidate.data)
         # In many features, rotations would be most of the model, and an aligned map can do without.
         # But full covariances and AutoClass's priors are worked out in each class's own frame.
-        is_plain = request.covariance != "full" and request.n_components != "autoclass" and folds.n_folds > 1
+        is_plain = (
+            request.covariance != "full"
+            and request.n_components != "autoclass"
+            and folds.n_folds > 1
+        )
         is_aligned = candidate.maps[0].ALIGNS_AXES and self.features > MAX_AUTO_FULL_FEATURES
         self.samples = ClassSamples(candidate, generator, rotate=not (is_plain and is_aligned))
         self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
-        count, full = request.n_components, request.covariance == "full"
+
+    def try_simplest(self) -> None:
+        """Fit the first structure by EM: one component, the count asked for, or AutoClass's."""
+        count = self.request.n_components
+        full = self.request.covariance == "full"
         if count == "autoclass" or (count == "auto" and self.folds.n_folds == 1):
             most = self.most if count == "autoclass" else self._affordable(full)
-            self.first = self.samples.autoclass_counts(int(most.max()), generator).minimum(most)
+            self.first = self.samples.autoclass_counts(int(most.max()), self.generator).minimum(
+                most
+            )
         else:
             self.first = self.most.clamp(max=1 if isinstance(count, str) else count)
         self._try(self.first, full)
@@ -88,8 +106,13 @@ class StructureSearch:
 
     def add_components(self) -> None:
         """Try more components, until that stops helping."""
-        kinds, simple = [self.request.covariance == "full"], self.candidate.maps[0].SEPARATES_CLASSES
-        if self.request.covariance == "auto" and self.features <= MAX_AUTO_FULL_FEATURES and not simple:
+        kinds = [self.request.covariance == "full"]
+        simple = self.candidate.maps[0].SEPARATES_CLASSES
+        if (
+            self.request.covariance == "auto"
+            and self.features <= MAX_AUTO_FULL_FEATURES
+            and not simple
+        ):
             kinds.append(True)
         for full in kinds if self.folds.n_folds > 1 else ():
             last = self._try(self.first, full)
@@ -101,12 +124,15 @@ class StructureSearch:
                 last = score
 
     def best(self) -> Structure:
-        """The cheapest structure of those that validate about equally; with plenty of data, the largest."""
+        """The cheapest structure of those that validate about equally; with plenty of data, the
+        largest."""
         good_enough = self.score * (1 + TIE_TOLERANCE) + 1e-6
         equals = [structure for score, structure in self.trials.values() if score <= good_enough]
         # Training gains by more diagonal components, but cannot turn the axes of full ones.
         trainable = has_many_samples(self.folds) and not any(each.full for each in equals)
-        return (max if trainable else min)(equals, key=lambda each: each.cost(self.features))
+        costs = [each.cost(self.features) for each in equals]
+        wanted = max(costs) if trainable else min(costs)
+        return equals[costs.index(wanted)]
 
     def _affordable(self, full: bool) -> Tensor:
         """Training overfits many diagonal components, however well their EM fits validate."""
@@ -116,7 +142,9 @@ class StructureSearch:
         restarts = self.request.n_restarts
         if isinstance(restarts, str):
             restarts = FULL_RESTARTS if full else 1
-        shape = Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
+        shape = (
+            Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
+        )
         if self.trials and shape.cost(self.features) > MAX_AUTO_MODEL:
             return WORST_SCORE
         if (key := (shape.full, *counts.tolist())) not in self.trials:
@@ -124,12 +152,17 @@ class StructureSearch:
         return self.trials[key][0]
 
     def _validate(self, shape: Structure) -> tuple[float, Structure]:
-        wanted, folds = self.request.variance_floor, self.folds
+        wanted = self.request.variance_floor
+        folds = self.folds
         floors = VARIANCE_FLOORS if isinstance(wanted, str) else (float(wanted),)
         if folds.n_folds == 1:
-            return WORST_SCORE, shape if isinstance(wanted, str) else replace(shape, floor=floors[0])
+            return WORST_SCORE, shape if isinstance(wanted, str) else replace(
+                shape, floor=floors[0]
+            )
         validating = range(1, folds.n_folds)
-        fits = self.samples.fit(validating, shape.counts, shape.restarts, shape.full, self.generator)
+        fits = self.samples.fit(
+            validating, shape.counts, shape.restarts, shape.full, self.generator
+        )
         scores = _held_out_brier(fits, floors, folds, self.log_priors)
         # Of equal floors the highest, which leaves training less to overfit.
         bar = min(scores) * (1 + TIE_TOLERANCE) + 1e-6
@@ -138,14 +171,20 @@ class StructureSearch:
 
 
 def find_finalists(
-    request: StructureSettings, candidates: list[FoldMaps], log_priors: Tensor, generator: torch.Generator
+    request: StructureSettings,
+    candidates: list[FoldMaps],
+    log_priors: Tensor,
+    generator: torch.Generator,
 ) -> list[StructureSearch]:
     """The best map with its structure; and others, if training may well reverse their order.
 
     Every map is tried with the simplest mixtures. The best go on to more components, and so does
     the plain one, which may need them most.
     """
-    searches = [StructureSearch(request, candidate, log_priors, generator) for candidate in candidates]
+    searches = []
+    for candidate in candidates:
+        searches.append(StructureSearch(request, candidate, log_priors, generator))
+        searches[-1].try_simplest()
 
     def gain_by_components(rival: StructureSearch, leader: StructureSearch) -> float:
         # In many features, the mixed map holds all that the plain one does, and is no more costly.
@@ -161,7 +200,8 @@ def find_finalists(
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:
-    """A floor widens every class, which flattens the densities. The priors must not gain by that."""
+    """A floor widens every class, which flattens the densities. The priors must not gain by
+    that."""
     return log_priors / (1 + floor)
 
 
@@ -174,7 +214,13 @@ def _held_out_brier(
     by_fold = []
     for fold, classes in enumerate(slices(len(coefficients), folds.n_classes), start=1):
         densities = partial(log_density, fits.frames[classes], coefficients[classes])
-        by_fold.append(distributed.map_samples(densities, folds.x[fold, 0, folds.held_out_by == fold]))
-    labels, weights = folds.labels[folds.held_out], folds.sample_weights[folds.held_out]
+        by_fold.append(
+            distributed.map_samples(densities, folds.x[fold, 0, folds.held_out_by == fold])
+        )
+    labels = folds.labels[folds.held_out]
+    weights = folds.sample_weights[folds.held_out]
     by_floor = zip(torch.cat(by_fold, dim=2).permute(1, 2, 0), floors, strict=True)
-    return [brier_score(scores + tempered(log_priors, floor), labels, weights) for scores, floor in by_floor]
+    return [
+        brier_score(scores + tempered(log_priors, floor), labels, weights)
+        for scores, floor in by_floor
+    ]

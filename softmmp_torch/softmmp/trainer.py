@@ -23,7 +23,8 @@ from softmmp_torch.softmmp.space import Candidates, SearchSpace
 from softmmp_torch.training.rounds import Review
 
 TARGET_MULTIPLY_ADDS = 12_000_000
-"""The multiply-adds for each offspring that data selection aims at, unless the classes are large."""
+"""The multiply-adds for each offspring that data selection aims at, unless the classes are
+large."""
 MIN_SELECTED = 384
 MAX_LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
@@ -42,13 +43,19 @@ class SoftMMPTrainer:
     compiled: CompiledSteps | None = None
 
     def __post_init__(self) -> None:
-        self.x, self.labels = self.folds.x.flatten(1, 2), self.folds.labels.repeat(self.folds.x.shape[1])
-        self.capacity = length = shortlist_length(self.labels) if self.data_selection else len(self.labels)
-        (components, features), problems = self.space.shape, len(self.space.origin)
+        self.x = self.folds.x.flatten(1, 2)
+        self.labels = self.folds.labels.repeat(self.folds.x.shape[1])
+        self.capacity = length = (
+            shortlist_length(self.labels) if self.data_selection else len(self.labels)
+        )
+        components, features = self.space.shape
+        problems = len(self.space.origin)
         self.lifted_shape = problems, self.space.frames.axes.shape[1], 2 * features + 1
         per_sample = math.prod(self.lifted_shape)
         if self.data_selection:
-            affordable = TARGET_MULTIPLY_ADDS // (problems * components * (2 * features + LOSS_COST))
+            affordable = TARGET_MULTIPLY_ADDS // (
+                problems * components * (2 * features + LOSS_COST)
+            )
             share_of_class = len(self.labels) // (8 * self.folds.n_classes)
             share_of_class = min(share_of_class, MAX_LIFTED_FLOATS // per_sample)
             self.capacity = min(self.capacity, max(MIN_SELECTED, affordable, share_of_class))
@@ -67,11 +74,14 @@ class SoftMMPTrainer:
         return self.optimizer.init(torch.zeros_like(self.space.origin), self.space.free)
 
     def review(self, state: State, generator: Generator) -> Review:
-        folds, x = self.folds, state.x[:, None]
+        folds = self.folds
+        x = state.x[:, None]
         model = self.space.decode(x)
         scores = self.reviewed.scores(model)
 
-        objectives, chosen, selected = [], [], []
+        objectives = []
+        chosen = []
+        selected = []
         for rows, samples, pairs in self._all_pairs(scores):
             high, low = model.targets[rows].split(1, dim=2)
             tile = scores[rows].gather(2, samples)
@@ -85,13 +95,19 @@ class SoftMMPTrainer:
         counts = all_pairs[:, 2:].any(1).sum(1)  # Selection puts the padding, of weight 0, last.
         evaluator = self._evaluator(torch.cat(chosen), all_pairs, int(counts.max()))
 
-        objective = torch.cat(objectives) + self.loss.of_model(x, model.targets, evaluator.penalties)[:, 0]
+        objective = (
+            torch.cat(objectives) + self.loss.of_model(x, model.targets, evaluator.penalties)[:, 0]
+        )
         by_fold = scores.view(folds.n_folds, folds.n_classes, -1)[..., : len(folds.labels)].mT
-        objective, stopped = objective[: folds.n_classes], bool(state.stopped.all())
-        scalars, per_class = self._scalars(state, model, counts), {"objective_per_class": objective}
+        objective = objective[: folds.n_classes]
+        stopped = bool(state.stopped.all())
+        scalars = self._scalars(state, model, counts)
+        per_class = {"objective_per_class": objective}
         return Review(by_fold, float(objective.mean()), stopped, evaluator, scalars, per_class)
 
-    def advance(self, state: State, review: Review, generator: Generator, steps: range, total: int) -> State:
+    def advance(
+        self, state: State, review: Review, generator: Generator, steps: range, total: int
+    ) -> State:
         assert review.objective is not None
         self.trace = Trace(self.optimizer, steps, self.folds.n_classes)
         if self.compiled:
@@ -105,7 +121,8 @@ class SoftMMPTrainer:
 
     def network(self, model: Tensor, fold: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         classes = slice(fold * self.folds.n_classes, (fold + 1) * self.folds.n_classes)
-        decoded, frames = self.space.decode(model[:, None]), self.space.frames[classes]
+        decoded = self.space.decode(model[:, None])
+        frames = self.space.frames[classes]
         return {
             "mixture.logits": decoded.logits[classes, 0],
             "mixture.means": decoded.means[classes, 0],
@@ -119,7 +136,8 @@ class SoftMMPTrainer:
 
     def _all_pairs(self, scores: Tensor) -> Iterator[tuple[slice, Tensor, Pairs]]:
         """A few problems at a time: the indices of the samples that they watch, and their pairs."""
-        n_classes, labels = self.folds.n_classes, self.labels
+        n_classes = self.folds.n_classes
+        labels = self.labels
         for fold, weights in enumerate(self.folds.weights.repeat(1, self.folds.x.shape[1])):
             start = fold * n_classes
             first, second, winner = top_two(scores[start : start + n_classes, 0])
@@ -133,16 +151,22 @@ class SoftMMPTrainer:
                 pairs = Pairs(
                     sign=2.0 * own - 1,
                     rivals=torch.where(winner[samples] == classes, second[samples], first[samples]),
-                    weights=(1 - self.loss.omega) * weights[samples] / torch.where(own, m[block], n[block]),
+                    weights=(1 - self.loss.omega)
+                    * weights[samples]
+                    / torch.where(own, m[block], n[block]),
                     rival_weights=rival_weights[samples].expand_as(own),
                 )
                 yield slice(start + block.start, start + block.stop), samples.expand_as(own), pairs
 
     def _evaluator(self, chosen: Tensor, pairs: Tensor, used: int) -> Evaluator:
-        """The objective on this process's share of the chosen samples, of which only `used` may count."""
-        if self.data_selection and not self.compiled:  # A compiled step needs one shape in every round.
-            chosen, pairs = chosen[:, : max(1, used)], pairs[..., : max(1, used)]
-        chosen, pairs = distributed.shard(chosen), distributed.shard(pairs).contiguous()
+        """The objective on this process's share of the chosen samples, of which only `used` may
+        count."""
+        # A compiled step needs one shape in every round.
+        if self.data_selection and not self.compiled:
+            chosen = chosen[:, : max(1, used)]
+            pairs = pairs[..., : max(1, used)]
+        chosen = distributed.shard(chosen)
+        pairs = distributed.shard(pairs).contiguous()
         pairs[:, 2:] *= distributed.world_size()  # The processes' objectives are averaged.
         folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
         height = max(1, BLOCK_PAIRS // max(1, math.prod(self.lifted_shape[1:]) * chosen.shape[1]))
@@ -158,7 +182,8 @@ class SoftMMPTrainer:
         scalars = {
             "soft_target/high": float(model.targets[classes, 0, 0].mean()),
             "soft_target/low": float(model.targets[classes, 0, 1].mean()),
-            "selected_share": float(counts[classes].sum() / self.folds.n_classes) / len(self.labels),
+            "selected_share": float(counts[classes].sum() / self.folds.n_classes)
+            / len(self.labels),
         }
         if (sigma := getattr(state, "sigma", None)) is not None:
             scalars["sigma"] = float(sigma[classes].mean())

@@ -1,4 +1,5 @@
-"""The container of models and checkpoints: tensors and one JSON header, as safetensors, with a checksum."""
+"""The container of models and checkpoints: tensors and one JSON header, as safetensors, with a
+checksum."""
 
 import hashlib
 import json
@@ -20,8 +21,11 @@ FORMAT_VERSION = 5
 
 @contextmanager
 def replacing(path: Path, mode: str = "wb") -> Iterator[IO[Any]]:
-    """Open a file that takes the place of `path` only once it is completely on disk. Text is UTF-8."""
-    options: Any = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    """Open a file that takes the place of `path` only once it is completely on disk. Text is
+    UTF-8."""
+    options: Any = (
+        {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    )
     if path.exists() and not path.is_file():  # A pipe or a device, which must stay one.
         with path.open(mode, **options) as file:
             yield file
@@ -48,7 +52,9 @@ class Archive(NamedTuple):
     version: int
 
 
-def write_archive(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write_archive(
+    path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
     """Write a model or a checkpoint, atomically and with every tensor on the CPU."""
     owned = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
     content = json.dumps(header, default=_to_plain)
@@ -68,7 +74,8 @@ def read_archive(path: Path, kind: str) -> Archive:
                 raise KeyError(kind)
             if envelope["version"] > FORMAT_VERSION:
                 raise ValueError(
-                    f"{path} has format version {envelope['version']}, and this release reads up to "
+                    f"{path} has format version {envelope['version']}, "
+                    "and this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade softmmp-torch."
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -96,7 +103,8 @@ def _digest(content: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def without_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """An encoder's plain data for JSON. Each tensor in it moves to `tensors`, and leaves its name."""
+    """An encoder's plain data for JSON. Each tensor in it moves to `tensors`, and leaves its
+    name."""
 
     def move(tensor: Tensor) -> dict[str, str]:
         name = f"encoder.{len(tensors)}"

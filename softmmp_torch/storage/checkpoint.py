@@ -267,7 +267,7 @@ def _sketch(data: MapData, scaling: Scaling) -> Tensor:
 
 
 def _as_value(fact: str) -> Any:
-    """So that 1 is 1.0, and the order of a dict does not count."""
+    """A fact as a Python value, so that 1 equals 1.0 and a dict's order does not count."""
     try:
         return ast.literal_eval(fact)
     except (ValueError, SyntaxError):

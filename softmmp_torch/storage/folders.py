@@ -61,15 +61,21 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
     except filelock.Timeout:
-        raise FolderTaken(f"The run in {folder} is still going. Stop it before you resume it.") from None
+        raise FolderTaken(
+            f"The run in {folder} is still going. Stop it before you resume it."
+        ) from None
     with lock:
         yield
 
 
 def free_if_unused(folder: Path, keep_folder: bool) -> None:
-    """Make way for a corrected command, if the folder holds nothing but the failed one's settings."""
+    """Make way for a corrected command, if the folder holds nothing but the failed one's
+    settings."""
     files = list(folder.iterdir())
-    if all(file.name in (CONFIG_NAME, LOCK_NAME, LOG_NAME, SWEEP_NAME, "multirun.yaml") for file in files):
+    if all(
+        file.name in (CONFIG_NAME, LOCK_NAME, LOG_NAME, SWEEP_NAME, "multirun.yaml")
+        for file in files
+    ):
         for file in files:
             file.unlink()
         if not keep_folder:

@@ -1,4 +1,5 @@
-"""Model files and checkpoints of earlier format versions, restated as the current one would hold them."""
+"""Model files and checkpoints of earlier format versions, restated as the current one would hold
+them."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -40,8 +41,10 @@ def upgrade_model(header: Header, tensors: Tensors, version: int) -> tuple[Heade
 
 
 def _model_1_to_2(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
-    parameters, source = header["parameters"], header["fitted"].get("source_") or {}
-    width, layout = header["fitted"]["n_features_in_"], source.get("layout")
+    parameters = header["parameters"]
+    source = header["fitted"].get("source_") or {}
+    width = header["fitted"]["n_features_in_"]
+    layout = source.get("layout")
     encoder: Header
     if header["features"]:
         encoder = {"kind": "gradient", "parameters": header["features"] | {"clean_paper": False}}
@@ -64,7 +67,8 @@ def _model_1_to_2(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
 
 
 def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
-    encoder, fitted = header["encoder"], header["fitted"]
+    encoder = header["encoder"]
+    fitted = header["fitted"]
     if "treatments" in encoder:
         encoder = encoder | {"columns": list(map(_column_2_to_3, encoder["treatments"]))}
     if encoder["kind"] == "pretrained":
@@ -79,16 +83,29 @@ def _model_2_to_3(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     if "geometry.lows" in tensors:
         tensors["geometry.residual_weight"] = torch.tensor(0.0)
         names = "geometry.ignored", "geometry.imputed", "geometry.unmarked"
-        tensors |= dict.fromkeys(names, torch.zeros_like(tensors["geometry.lows"], dtype=torch.bool))
+        tensors |= dict.fromkeys(
+            names, torch.zeros_like(tensors["geometry.lows"], dtype=torch.bool)
+        )
     if (wrong := tensors.get("validation.wrong")) is not None:
-        tensors["validation.copies"] = torch.ones_like(wrong).double() * tensors.pop("validation.repeats", 1)
-        tensors |= {"validation.groups": torch.arange(len(wrong)), "validation.fresh": torch.tensor(False)}
+        tensors["validation.copies"] = torch.ones_like(wrong).double() * tensors.pop(
+            "validation.repeats", 1
+        )
+        tensors |= {
+            "validation.groups": torch.arange(len(wrong)),
+            "validation.fresh": torch.tensor(False),
+        }
     return header, _with_target_encodings(tensors)
 
 
 def _column_2_to_3(treatment: Header) -> Header:
     kind = treatment.get("kind", "number")
-    extra = {"by_value": True} if kind == "category" else {"decimal": "."} if treatment.get("grouped") else {}
+    extra = (
+        {"by_value": True}
+        if kind == "category"
+        else {"decimal": "."}
+        if treatment.get("grouped")
+        else {}
+    )
     return treatment | extra | {"kind": kind}
 
 
@@ -103,7 +120,9 @@ def _model_3_to_4(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
 
 def _column_3_to_4(column: Header) -> Header:
     if column["kind"] in ("number", "date"):
-        column = {"marks_missing" if name == "gaps" else name: value for name, value in column.items()}
+        column = {
+            "marks_missing" if name == "gaps" else name: value for name, value in column.items()
+        }
     old_kinds: Header = {"number": NumberOfVersion3, "date": DateOfVersion3, "text": TextOfVersion3}
     kind = old_kinds.get(column["kind"])
     is_as_today = column["kind"] == "number" and column.get("decimal") != ","
@@ -123,7 +142,9 @@ def _model_4_to_5(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         tensors["geometry.novelties"] = torch.zeros(0, dtype=torch.long)
         tensors["familiarity.novelty_scales"] = torch.zeros(3, 0)
     if (landmarks := tensors.get("map.ensemble.landmarks")) is not None:  # All members shared them.
-        tensors["map.ensemble.landmarks"] = landmarks.expand(len(tensors["map.ensemble.kernels"]), -1, -1)
+        tensors["map.ensemble.landmarks"] = landmarks.expand(
+            len(tensors["map.ensemble.kernels"]), -1, -1
+        )
     return header | {"fitted": fitted, "encoder": _encoder_4_to_5(header["encoder"])}, tensors
 
 
@@ -143,16 +164,22 @@ def _encoder_4_to_5(encoder: Header) -> Header:
 def _count_training_rows(tensors: Tensors) -> int:
     """The more numerous of the rows among familiarity's exemplars and among the kernel's landmarks.
 
-    A small set of images has distorted copies among its landmarks. The file does not say how many samples
-    there were, but there were no fewer than it has held out, or than its drift reference is worth.
+    A small set of images has distorted copies among its landmarks. The file does not say how many
+    samples there were, but there were no fewer than it has held out, or than its drift reference is
+    worth.
     """
-    exemplars = len(tensors["geometry.exemplars"].unique(dim=0)) if "geometry.exemplars" in tensors else 0
-    samples = max(len(tensors.get("validation.wrong", ())), round(float(tensors.get("drift.size", 0))))
+    exemplars = (
+        len(tensors["geometry.exemplars"].unique(dim=0)) if "geometry.exemplars" in tensors else 0
+    )
+    samples = max(
+        len(tensors.get("validation.wrong", ())), round(float(tensors.get("drift.size", 0)))
+    )
     return max(exemplars, min(samples, len(tensors.get("map.ensemble.landmarks", ()))))
 
 
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
-    """From version 3 on, a checkpoint holds its `first_version`. An earlier one is told by its tensors."""
+    """From version 3 on, a checkpoint holds its `first_version`. An earlier one is told by its
+    tensors."""
     began_in_1 = {"projection.matrix", "began_in_version_1"} & checkpoint.keys()
     tensors = {"first_version": torch.tensor(1 if began_in_1 else 2), "settings": encode_json({})}
     tensors |= {"secret": torch.tensor(0)} | dict(checkpoint)
@@ -167,7 +194,8 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
             tensors[new] = tensors.pop(old)
     tensors = _renamed(_with_target_encodings(tensors))
     if (landmarks := tensors.get("maps.0.ensemble.landmarks")) is not None and landmarks.ndim == 2:
-        # The ensembles will be fitted again, so the last review will not find the errors that it had.
+        # The ensembles will be fitted again, so the last review will not find the errors that it
+        # had.
         tensors["history"] = tensors["history"].clone()
         tensors["history"][-1, 1:] = torch.nan
     return tensors
@@ -201,7 +229,9 @@ def _map_1_to_2(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
 
 def _with_target_encodings(tensors: Tensors) -> Tensors:
     for name in [name for name in tensors if name.endswith("scaling.middles")]:
-        tensors = TargetEncoding.none().state_dict(prefix=name.replace("middles", "targets.")) | tensors
+        tensors = (
+            TargetEncoding.none().state_dict(prefix=name.replace("middles", "targets.")) | tensors
+        )
     return tensors
 
 

@@ -1,4 +1,5 @@
-"""The model file. docs/files.md has the format. Nothing in a file is ever run, imported or interpolated."""
+"""The model file. docs/files.md has the format. Nothing in a file is ever run, imported or
+interpolated."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +37,9 @@ def save_model(model: Any, path: Path) -> None:
     parameters["features"] = _plain_features(model.features)
     parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
     if callable(model.metric):
-        parameters["metric"] = f"function {getattr(model.metric, '__name__', type(model.metric).__name__)}"
+        parameters["metric"] = (
+            f"function {getattr(model.metric, '__name__', type(model.metric).__name__)}"
+        )
     for name in "class_weight", "costs":
         parameters[name] = _with_text_keys(parameters[name])
     if isinstance(parameters["random_state"], np.random.RandomState):
@@ -64,7 +67,8 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     if path.is_dir():
         if not (path / MODEL_NAME).exists():
             raise FileNotFoundError(
-                f"{path} has no {MODEL_NAME}. Name one run's folder; `softmmp train --resume` finishes "
+                f"{path} has no {MODEL_NAME}. Name one run's folder; "
+                "`softmmp train --resume` finishes "
                 "a run that was interrupted."
             )
         path /= MODEL_NAME
@@ -81,9 +85,13 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         if getattr(features, "backbone", "") is None:
             features.backbone = model.encoder_.backbone
         model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
-        model.validation_ = HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
+        model.validation_ = (
+            HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
+        )
         model.seen_rows_ = SeenRows(**group(tensors, "seen"))
-        model.drift_reference_ = DriftReference(**drift) if (drift := group(tensors, "drift")) else None
+        model.drift_reference_ = (
+            DriftReference(**drift) if (drift := group(tensors, "drift")) else None
+        )
         map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
         network = model.make_network(group(tensors, "network"), header["network"])
         model.chain_ = restore_chain(header["chain"], map, network, tensors)
@@ -93,8 +101,12 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
 
 
 def _with_text_keys(value: Any) -> Any:
-    """JSON takes no NumPy label for a key."""
-    return {str(k): _with_text_keys(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+    """The mapping with text for its keys, as JSON takes no NumPy label for one."""
+    return (
+        {str(k): _with_text_keys(v) for k, v in value.items()}
+        if isinstance(value, Mapping)
+        else value
+    )
 
 
 def _plain_features(features: Any) -> dict[str, Any] | None:

@@ -37,10 +37,12 @@ class ResemblanceChain(Chain):
         return pseudo_probability(self.network(z).amax(1).double())
 
     def answer(self, log_proba: Tensor, measures: Tensor) -> Answer:
-        return Answer(self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan)
+        return Answer(
+            self.decision.label(log_proba), log_proba.exp(), measures, measures * torch.nan
+        )
 
     def fit_scale(self, measures: Tensor, log_proba: Tensor, labels: Tensor) -> None:
-        """The resemblance has a scale of its own."""
+        """Do nothing, as the resemblance has a scale of its own."""
 
     def is_unfamiliar(self, answer: Answer) -> Tensor:
         """Take a rejected sample for unfamiliar if its classes were not in doubt."""
@@ -49,7 +51,9 @@ class ResemblanceChain(Chain):
     def blame(self, features: Tensor, label: Tensor) -> Tensor:
         return torch.zeros_like(features)
 
-    def reject_threshold(self, held_out: HeldOut, max_error: float, certainty: float | None) -> float:
+    def reject_threshold(
+        self, held_out: HeldOut, max_error: float, certainty: float | None
+    ) -> float:
         if certainty is None:
             return thresholds.empirical(held_out, max_error)
         return thresholds.bound(held_out, max_error, certainty)
@@ -60,7 +64,7 @@ class ResemblanceChain(Chain):
 
 
 class FamiliarityOfVersion3(Familiarity):
-    """Lying near the centre was also an outlier score by itself."""
+    """Version 3's familiarity, in which lying near the centre was an outlier score too."""
 
     centre_onset: Tensor
 

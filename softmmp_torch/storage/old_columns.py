@@ -1,4 +1,5 @@
-"""How earlier versions read cells, and chose the columns' kinds, which their checkpoints do not hold."""
+"""How earlier versions read cells, and chose the columns' kinds, which their checkpoints do not
+hold."""
 
 import re
 from collections import Counter
@@ -20,13 +21,17 @@ from softmmp_torch.features.tables.number import Number, holds_numbers
 from softmmp_torch.features.tables.text import MIN_WORDS, Text
 from softmmp_torch.features.tables.unused import Unused
 
-ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|index|idx|row|no|nr|key)\.?|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]")
+ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uid|index|idx|row|no|nr|key)\.?|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]"
+)
 TIME_NAME = re.compile(r"(?i).*(time|date|epoch|_at$).*")
 TIMESTAMP = re.compile(
     rf"(?i)(\w{{3,9}},? )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{2,4}}|\d{{4}}[-/]\d\d?[-/]\d|\d\d?:\d\d"
     rf"|\d\d?[- ]{MONTH}[- ]\d\d|{MONTH} \d\d?,? \d{{4}}).*"
 )
-TIME_NAME_OF_VERSION_3 = re.compile(r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch|at)([\W_].*)?")
+TIME_NAME_OF_VERSION_3 = re.compile(
+    r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch|at)([\W_].*)?"
+)
 WORD_OF_VERSION_3 = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
 NO_NUMBER = re.compile(r"[(₹]|[a-z]\d$|days? ")
 
@@ -68,7 +73,8 @@ class DateOfVersion3(Date):
 
 
 class TextOfVersion3(Text):
-    """Version 3's digest covers the pooler. A random one, whose biases are all 0, leaves nothing to check."""
+    """Version 3's digest covers the pooler. A random one, whose biases are all 0, leaves nothing to
+    check."""
 
     NAME = "text of version 3"
 
@@ -78,7 +84,11 @@ class TextOfVersion3(Text):
         return [Role.EMBEDDING] * self.dimensions
 
     def was_trained_on(self, network: Any, digest: str) -> bool:
-        biases = [bias for name, bias in network.state_dict().items() if name.endswith("pooler.dense.bias")]
+        biases = [
+            bias
+            for name, bias in network.state_dict().items()
+            if name.endswith("pooler.dense.bias")
+        ]
         return any(not bias.any() for bias in biases) or self.digest == weights_digest(network)
 
 
@@ -122,15 +132,20 @@ def _detect_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> Col
     text = [Text] if words and np.mean(words) >= MIN_WORDS else []
     own = [kind for kind in COLUMN_KINDS if not kind.__module__.startswith("softmmp_torch.")]
     kinds: list[Any] = [*own, DateOfVersion3, *text, Unused, NumberOfVersion3, Category]
-    return next(found for kind in kinds if (found := kind.detect(column)))
+    return next(filter(None, (kind.detect(column) for kind in kinds)))
 
 
 def kind_in_version_2(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     if wanted or column.is_declared_category:
         return number_in_version_2(column) if wanted is Number else _category(column)
     if column.plain is not None:
-        return Unused("IDs, dates or nothing") if _is_no_measure(column) else number_in_version_2(column)
-    texts, total = Counter({as_text(cell): n for cell, n in column.counts.items()}), column.counts.total()
+        return (
+            Unused("IDs, dates or nothing")
+            if _is_no_measure(column)
+            else number_in_version_2(column)
+        )
+    texts = Counter({as_text(cell): n for cell, n in column.counts.items()})
+    total = column.counts.total()
     if 10 * sum(n for text, n in texts.items() if TIMESTAMP.fullmatch(text)) > 9 * total:
         return Unused("dates or times")
     is_boolean = all(text.lower() in BOOLEANS for text in texts) and total < len(column.cells)
@@ -138,7 +153,11 @@ def kind_in_version_2(column: Column, wanted: type[ColumnKind] | None) -> Column
     if holds_numbers(column) and was_readable and not is_boolean:
         numbers = Column(column.name, pd.Series(number_in_version_2(column).parse(column)[0]))
         is_bare = not any(reading.unit for reading in column.readings.values())
-        return Unused("IDs or dates") if is_bare and _is_no_measure(numbers) else number_in_version_2(column)
+        return (
+            Unused("IDs or dates")
+            if is_bare and _is_no_measure(numbers)
+            else number_in_version_2(column)
+        )
     if len(texts) > max(20, total / 2) or len(texts) == total >= 10 or not total:
         return Unused("IDs, free text or nothing")
     return _category(column)

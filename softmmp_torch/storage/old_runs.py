@@ -1,4 +1,5 @@
-"""How earlier versions read, split and encoded their data. A fit that began then must go on that way."""
+"""How earlier versions read, split and encoded their data. A fit that began then must go on that
+way."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -43,8 +44,21 @@ from softmmp_torch.storage.old_encoders import SquareCropFeatures
 TRAIN_ERROR = 2
 """The column of the training error in the rounds' history."""
 ERROR_TOLERANCE = 0.02
-TABLES_OF_VERSION_3 = tuple(f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for b in ("", ".gz", ".bz2"))
-IMAGES_OF_VERSION_1 = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".pbm"
+TABLES_OF_VERSION_3 = tuple(
+    f"{a}{b}" for a in (".parquet", ".csv", ".tsv") for b in ("", ".gz", ".bz2")
+)
+IMAGES_OF_VERSION_1 = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".webp",
+    ".pgm",
+    ".pbm",
+)
 
 
 class ShardsOfVersion3(Shards):
@@ -54,9 +68,11 @@ class ShardsOfVersion3(Shards):
 
 
 class Version4Reader(RunReader):
-    """Version 4 named every category, took n-grams of any digits, and added no noise to rare classes.
+    """Version 4 named every category, took n-grams of any digits, and added no noise to rare
+    classes.
 
-    It knew no series, trained on test rows, and told 17 from 17.0 but in the labels of several files.
+    It knew no series, trained on test rows, and told 17 from 17.0 but in the labels of several
+    files.
     """
 
     choose_kind = staticmethod(kind_in_version_4)
@@ -75,10 +91,14 @@ class Version4Reader(RunReader):
         labels = pd.Series(samples.y)
         if n_files > 1 and labels.str.fullmatch(r"-?\d+").any():
             labels = labels.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
-        groups = None if samples.groups is None else np.char.add("group ", samples.groups.astype(str))
+        groups = (
+            None if samples.groups is None else np.char.add("group ", samples.groups.astype(str))
+        )
         return replace(samples, y=labels.to_numpy(str), groups=groups)
 
-    def find_test_rows(self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any) -> ndarray:
+    def find_test_rows(
+        self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any
+    ) -> ndarray:
         return np.zeros(len(train), dtype=bool)
 
     def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> None:
@@ -86,14 +106,16 @@ class Version4Reader(RunReader):
 
     def prepare(self, examples: TrainingData, secret: int) -> TrainingData:
         warn(
-            "This fit began under an earlier release, so its model may name rare values and hold means of a "
+            "This fit began under an earlier release, "
+            "so its model may name rare values and hold means of a "
             "few rows. Train it again before you share it."
         )
         return replace(examples, series=None)
 
 
 class Version3Reader(Version4Reader):
-    """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as text."""
+    """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as
+    text."""
 
     choose_kind = staticmethod(kind_in_version_3)
 
@@ -113,7 +135,8 @@ class Version3Reader(Version4Reader):
         if not files or any(file.suffix.lower() in SUFFIXES for file in found):
             return None
         whole = self.taken_whole(parquet.read_schema(files[0])) if is_parquet(files[0]) else []
-        return ShardsOfVersion3(files, replace(query, keep=whole))  # A column that is kept is taken as it is.
+        # A column that is kept is taken as it is.
+        return ShardsOfVersion3(files, replace(query, keep=whole))
 
     def taken_whole(self, schema: pa.Schema) -> list[str]:
         """The columns to ask for by name, which the reader would otherwise flatten or leave out."""
@@ -130,7 +153,9 @@ class Version2Reader(Version3Reader):
             encoder = SquareCropFeatures(**encoder.get_params(deep=False))
         return super().fit_encoder(encoder, X, groups)
 
-    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
+    def choose_test(
+        self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
+    ) -> ndarray:
         return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
 
 
@@ -144,7 +169,9 @@ class Version1Reader(Version2Reader):
             encoder.set_params(clean_paper=False)
         return super().fit_encoder(encoder, X, groups)
 
-    def choose_test(self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float) -> ndarray:
+    def choose_test(
+        self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
+    ) -> ndarray:
         return hold_out_for_testing(labels, np.arange(len(labels)), fraction)
 
     def respell(self, samples: Samples, n_files: int) -> Samples:
@@ -166,8 +193,8 @@ READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader, 4: Version4R
 
 
 def without_rows(saved: FoldMaps) -> FoldMaps:
-    """Kernel maps with training rows for landmarks get new ensembles. Their evidence has the same scale, so
-    the projections and the networks go on from where they were."""
+    """Kernel maps with training rows for landmarks get new ensembles. Their evidence has the same
+    scale, so the projections and the networks go on from where they were."""
     if not isinstance(first := saved.maps[0], EvidenceMap) or first.ensemble.landmarks.ndim == 3:
         return saved
     fitted = saved.data.cached(fit_ensembles)

@@ -1,6 +1,8 @@
-"""Racing (Maron and Moore, 1994): try every candidate cheaply, and go on with those that could still win.
+"""Racing (Maron and Moore, 1994): try every candidate cheaply, and go on with those that could
+still win.
 
-The maps, their structures and a student's sizes are all chosen so, by the held-out samples' Brier score.
+The maps, their structures and a student's sizes are all chosen so, by the held-out samples' Brier
+score.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,13 +31,17 @@ MARGIN = 1.25
 """A candidate whose score is within this factor of the best may yet overtake it."""
 MAX_RIVALS = 2
 PILOT_VALUES, MAX_PILOT_SHARE = 2**21, 0.25
-"""The values that a map is first tried on, where those are at most this share of what it would take."""
+"""The values that a map is first tried on, where those are at most this share of what it would
+take."""
 
 
 def contenders(
-    entrants: Sequence[T], score: Callable[[T], float], margin: Callable[[T, T], float] | None = None
+    entrants: Sequence[T],
+    score: Callable[[T], float],
+    margin: Callable[[T, T], float] | None = None,
 ) -> list[T]:
-    """One heat: the leader, and the rivals whose score is within `margin(rival, leader)` times its own.
+    """One heat: the leader, and the rivals whose score is within `margin(rival, leader)` times its
+    own.
 
     A lone entrant is not tried.
     """
@@ -43,7 +49,10 @@ def contenders(
         return list(entrants)
     (best, leader), *others = sorted(((score(each), each) for each in entrants), key=itemgetter(0))
     hopes = [(own / margin(each, leader), each) for own, each in others] if margin else []
-    return [leader, *(each for hope, each in sorted(hopes, key=itemgetter(0))[:MAX_RIVALS] if hope < best)]
+    return [
+        leader,
+        *(each for hope, each in sorted(hopes, key=itemgetter(0))[:MAX_RIVALS] if hope < best),
+    ]
 
 
 def has_many_samples(folds: Folds) -> bool:
@@ -51,23 +60,28 @@ def has_many_samples(folds: Folds) -> bool:
 
 
 def gain_by_training(rival: FoldMaps, leader: FoldMaps) -> float:
-    """A map that has learned to separate the classes leads early, and leaves training little to gain.
+    """A map that has learned to separate the classes leads early, and leaves training little to
+    gain.
 
-    Any other gains about as much as the rest, so its lead holds. The network map separates them too, but
-    EM does not find the Gaussians that it was trained under, and training gains that back.
+    Any other gains about as much as the rest, so its lead holds. The network map separates them
+    too, but EM does not find the Gaussians that it was trained under, and training gains that back.
     """
-    behind, ahead = rival.maps[0], leader.maps[0]
+    behind = rival.maps[0]
+    ahead = leader.maps[0]
     catches_up = ahead.SEPARATES_CLASSES and (behind.ALIGNS_AXES or not behind.SEPARATES_CLASSES)
     return MARGIN if catches_up and has_many_samples(leader.folds) else 1
 
 
 def trial(trainer: Trainer, folds: Folds, iterations: int, seed: int) -> tuple[float, float]:
     """The validation score before and after one round."""
-    state, generator = trainer.init(), seeded(seed, "trial", folds.x.device)
+    state = trainer.init()
+    generator = seeded(seed, "trial", folds.x.device)
     before = trainer.review(state, generator)
     state = trainer.advance(state, before, generator, range(iterations), iterations)
     after = trainer.review(state, generator)
-    first, second = (folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after))
+    first, second = (
+        folds.validate(folds.out_of_fold(each.scores))["brier/val"] for each in (before, after)
+    )
     return first, second
 
 
@@ -81,8 +95,11 @@ def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
     data = replace(data, max_kernel_rows=MIN_ROWS)  # More rows are the network map's to gain from.
     network = _fit(NetworkMap, data)  # It goes first, as it alone has checkpoints.
     if len(kinds) > 1 and (pilot := _pilot_rows(data)) is not None:
-        part, bar = data.part(pilot), MARGIN * _discriminant_score(network.folds)
-        if not any(_discriminant_score(k.fit(part).folds) < bar for k in kinds if k is not NetworkMap):
+        part = data.part(pilot)
+        bar = MARGIN * _discriminant_score(network.folds)
+        if not any(
+            _discriminant_score(k.fit(part).folds) < bar for k in kinds if k is not NetworkMap
+        ):
             return [network]
     return [network if kind is NetworkMap else _fit(kind, data) for kind in kinds]
 
@@ -93,19 +110,28 @@ def _fit(kind: type[Map], data: MapData) -> FoldMaps:
 
 
 def _pilot_rows(data: MapData) -> torch.Tensor | None:
-    """Some of the first fold's training samples, and as many that it holds out; or None if all are quick."""
+    """Some of the first fold's training samples, and as many that it holds out; or None if all are
+    quick."""
     size = max(part_size(data.features.shape[2], PILOT_VALUES), MIN_SUBJECTS * data.folds.n_classes)
-    if size > MAX_PILOT_SHARE * len(data.rows[1]) or data.features.shape[2] * MIN_ROWS < PILOT_VALUES:
+    if (
+        size > MAX_PILOT_SHARE * len(data.rows[1])
+        or data.features.shape[2] * MIN_ROWS < PILOT_VALUES
+    ):
         return None
     return torch.cat([data.rows[1][:size], data.held_out_rows(size)])
 
 
 def _discriminant_score(folds: Folds) -> float:
     """The first fold's score by linear discriminant analysis, which takes no training."""
-    z, held = folds.x[1, 0], folds.held_out_by == 1
+    z = folds.x[1, 0]
+    held = folds.held_out_by == 1
     trained = folds.weights[1] > 0
     variances, axes = pooled_covariance(z[trained], folds.labels[trained])
     white = z @ axes / (variances + WHITENING_RIDGE).sqrt()
     means = class_means(white[trained], folds.labels[trained], folds.n_classes)
-    scores = (white[held] @ means.T - means.square().sum(1) / 2) + folds.class_weights[1].log().float()
-    return distributed.broadcast(brier_score(scores, folds.labels[held], folds.sample_weights[held]))
+    scores = (white[held] @ means.T - means.square().sum(1) / 2) + folds.class_weights[
+        1
+    ].log().float()
+    return distributed.broadcast(
+        brier_score(scores, folds.labels[held], folds.sample_weights[held])
+    )

@@ -73,8 +73,11 @@ class Trainer(Protocol):
     def review(self, state: Any, generator: Generator) -> Review:
         """Look at all the data, and prepare the next round."""
 
-    def advance(self, state: Any, review: Review, generator: Generator, steps: range, total: int) -> Any:
-        """Take these iterations, counted from 0, of `total` in all, as `review` has prepared them."""
+    def advance(
+        self, state: Any, review: Review, generator: Generator, steps: range, total: int
+    ) -> Any:
+        """Take these iterations, counted from 0, of `total` in all, as `review` has prepared
+        them."""
 
     def model(self, state: Any) -> Any:
         """The small part of the state that predicts: a tensor or a dataclass of tensors."""
@@ -110,7 +113,9 @@ class Rounds:
         spent: `[reviews, SPENT]`: the totals up to each review.
     """
 
-    def __init__(self, trainer: Trainer, folds: Folds, schedule: Schedule, class_names: list[str]) -> None:
+    def __init__(
+        self, trainer: Trainer, folds: Folds, schedule: Schedule, class_names: list[str]
+    ) -> None:
         self.trainer = trainer
         self.folds = folds
         self.schedule = schedule
@@ -151,7 +156,9 @@ class Rounds:
 
     def advance(self, iterations: range) -> None:
         self.started = time.perf_counter()
-        self.state = self.trainer.advance(self.state, self.reviewed, self.generator, iterations, self.total)
+        self.state = self.trainer.advance(
+            self.state, self.reviewed, self.generator, iterations, self.total
+        )
 
     def records(self) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
         """`history` and `spent`, with a dict for each review."""
@@ -162,7 +169,8 @@ class Rounds:
         return self.schedule.keep_best and self.folds.n_folds > 1
 
     def _account_for_last_round(self) -> tuple[range, dict[str, list[float]]]:
-        """Add the round's evaluations and seconds to `spent`. Returns its steps and their curves."""
+        """Add the round's evaluations and seconds to `spent`. Returns its steps and their
+        curves."""
         if self.started is None:
             return range(0), {}
         evaluations, curves = self.trainer.trace.read()
@@ -197,7 +205,8 @@ def _named(rows: Tensor, names: tuple[str, ...]) -> list[dict[str, float]]:
 
 
 def _has_stalled(history: Tensor, patience: int) -> bool:
-    iterations, scores = history[:, 0], history[:, SUMMARY.index("brier/val")].nan_to_num(torch.inf)
+    iterations = history[:, 0]
+    scores = history[:, SUMMARY.index("brier/val")].nan_to_num(torch.inf)
     earlier = scores[iterations <= iterations[-1] - patience]
     return len(earlier) > 0 and bool(scores.min() >= (1 - MIN_GAIN) * earlier.min())
 
@@ -210,5 +219,7 @@ def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, 
     if folds.n_folds > 1:
         scalars |= folds.validate(folds.out_of_fold(review.scores))
     for tag, values in review.per_class.items():
-        scalars |= {f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)}
+        scalars |= {
+            f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)
+        }
     return scalars | review.scalars

@@ -1,4 +1,5 @@
-"""What the held-out samples decide: the calibration, the label's rule, familiarity's scale and the record."""
+"""What the held-out samples decide: the calibration, the label's rule, familiarity's scale and the
+record."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -71,14 +72,22 @@ def assemble(
 ) -> tuple[Chain, Unseen | None]:
     """Join fold 0's map and network into a chain, not yet calibrated, and try the other folds.
 
-    The chain gets the geometry of the fold with the most independent held-out samples. One of all the samples
-    would be a little tighter than any fold's, and where distances hardly vary, that would make every fresh
-    sample look strange on the folds' scale. With `room`, a geometry has at most so many numbers.
+    The chain gets the geometry of the fold with the most independent held-out samples. One of all
+    the samples would be a little tighter than any fold's, and where distances hardly vary, that
+    would make every fresh sample look strange on the folds' scale. With `room`, a geometry has at
+    most so many numbers.
     """
-    x, folds, maps, labels = examples.features[0], fitted.folds, fitted.maps, examples.labels
-    order, parts = torch.randperm(len(x), generator=generator).to(x.device), folds.held_out_by
-    if folds.n_folds == 1:  # Familiarity needs unseen samples all the same, but no network for them.
-        parts = assign_folds(labels, FAMILIARITY_FRACTION, generator, examples.units, examples.series)
+    x = examples.features[0]
+    folds = fitted.folds
+    maps = fitted.maps
+    labels = examples.labels
+    order = torch.randperm(len(x), generator=generator).to(x.device)
+    parts = folds.held_out_by
+    # Familiarity needs unseen samples all the same, but no network for them.
+    if folds.n_folds == 1:
+        parts = assign_folds(
+            labels, FAMILIARITY_FRACTION, generator, examples.units, examples.series
+        )
     axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
     size = GeometrySize(axes, MAX_PROTOTYPES)
     size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
@@ -104,31 +113,39 @@ def assemble(
         chain.familiarity = fit_familiarity(typical, chain.geometry.only_text)
         return chain.cpu(), None
 
-    scores, measured = held_out_scores(examples, fitted, networks), []
+    scores = held_out_scores(examples, fitted, networks)
+    measured = []
     by_fold = scores.argmax(1).split(parts[folds.held_out].bincount()[1:].tolist())
     for fold, classes in enumerate(by_fold, start=1):
         own = chain.geometry if fold == shipped else geometry(fold)
         measured.append(_measure(own, examples, parts == fold, classes.to(x.device)))
     measures = torch.cat(measured).cpu()
-    held_by, places = parts[folds.held_out].cpu() - 1, folds.held_out.cpu()
+    held_by = parts[folds.held_out].cpu() - 1
+    places = folds.held_out.cpu()
     once = torch.isin(places, firsts)  # A group, or a row with many copies, is one draw.
     measures[:, :4] = _as_in_fold(shipped - 1, measures[:, :4], held_by, once)
     return chain.cpu(), Unseen(examples, places, scores, measures)
 
 
-def held_out_scores(examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network]) -> Tensor:
+def held_out_scores(
+    examples: TrainingData, fitted: FoldMaps, networks: Sequence[Network]
+) -> Tensor:
     """On the CPU, fold after fold: each held-out sample's scores by the model that never saw it."""
     scores = []
     for fold, each in list(enumerate(fitted.maps))[1:]:
-        z = fitted.folds.x[fold, 0, rows := fitted.folds.held_out_by == fold]
+        rows = fitted.folds.held_out_by == fold
+        z = fitted.folds.x[fold, 0, rows]
         if examples.left_out is not None:
-            z = torch.cat([each.transform(each.scaling.in_blocks(x)) for x in _fresh_blocks(examples, rows)])
+            z = torch.cat(
+                [each.transform(each.scaling.in_blocks(x)) for x in _fresh_blocks(examples, rows)]
+            )
         scores.append(networks[fold](z))
     return torch.cat(scores).cpu()
 
 
 def _as_in_fold(fold: int, distances: Tensor, folds: Tensor, once: Tensor) -> Tensor:
-    """The log distances, shifted and stretched to be as one fold's geometry would have measured them."""
+    """The log distances, shifted and stretched to be as one fold's geometry would have measured
+    them."""
     count = int(folds.max()) + 1
     centres = _fold_means(distances[once], folds[once], count)
     residuals = distances - centres[folds]
@@ -137,10 +154,12 @@ def _as_in_fold(fold: int, distances: Tensor, folds: Tensor, once: Tensor) -> Te
 
 
 def _fold_means(values: Tensor, folds: Tensor, count: int) -> Tensor:
-    """`[folds, columns]`: each fold's means of `[samples, columns]`, shrunk towards those of all the samples.
+    """`[folds, columns]`: each fold's means of `[samples, columns]`, shrunk towards those of all
+    the samples.
 
-    The folds' means differ by their geometries, and by chance. As in DerSimonian and Laird's random-effects
-    model, only the share of their variance that chance does not explain is taken for the geometries'.
+    The folds' means differ by their geometries, and by chance. As in DerSimonian and Laird's
+    random-effects model, only the share of their variance that chance does not explain is taken for
+    the geometries'.
     """
     sizes = folds.bincount(minlength=count)[:, None]
     means = class_means(values, folds, count) - values.mean(0)
@@ -155,18 +174,27 @@ def _fresh_blocks(examples: TrainingData, chosen: Tensor) -> Iterator[Tensor]:
 
 
 def _measure(geometry: Geometry, examples: TrainingData, chosen: Tensor, classes: Tensor) -> Tensor:
-    placed = copy.deepcopy(geometry).double() if examples.as_fresh[:1].dtype == torch.float64 else geometry
-    return torch.cat(list(map(placed, _fresh_blocks(examples, chosen), classes.split(BLOCK_ROWS)))).float()
+    placed = (
+        copy.deepcopy(geometry).double()
+        if examples.as_fresh[:1].dtype == torch.float64
+        else geometry
+    )
+    return torch.cat(
+        list(map(placed, _fresh_blocks(examples, chosen), classes.split(BLOCK_ROWS)))
+    ).float()
 
 
 def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
-    """Fit the chain's calibration, its familiarity's scale and the offsets that serve `metric`, in place.
+    """Fit the chain's calibration, its familiarity's scale and the offsets that serve `metric`, in
+    place.
 
     Returns the metric after each generation of the offsets' search.
     """
-    labels, weights = unseen.labels, unseen.weights
+    labels = unseen.labels
+    weights = unseen.weights
     chain.decision = chain.decision.calibrated(unseen.scores, labels, weights, unseen.design_effect)
-    log_proba, typical = chain.decision(unseen.scores), resample(weights)
+    log_proba = chain.decision(unseen.scores)
+    typical = resample(weights)
     chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])
     if metric == "error":
         return []
@@ -179,7 +207,9 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
 
 
 def record(chain: Chain, unseen: Unseen, fresh: bool) -> HeldOut:
-    examples, labels, weights = unseen.examples, unseen.labels, unseen.weights
+    examples = unseen.examples
+    labels = unseen.labels
+    weights = unseen.weights
     log_proba = chain.decision(unseen.scores)
     answer = chain.answer(log_proba, unseen.measures)
     duplicates = examples.duplicates.cpu()[unseen.places]

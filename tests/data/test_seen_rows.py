@@ -1,4 +1,5 @@
-"""Rows that a model was trained on are not taken for fresh ones, and the run's figures are what they say."""
+"""Rows that a model was trained on are not taken for fresh ones, and the run's figures are what
+they say."""
 
 import json
 from pathlib import Path
@@ -11,7 +12,13 @@ from softmmp_torch import SoftMMPClassifier, load
 from softmmp_torch.checks import DataWarning
 from softmmp_torch.data.seen_rows import SeenRows
 
-QUICK = {"map": "plain", "n_components": 1, "max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
+QUICK = {
+    "map": "plain",
+    "n_components": 1,
+    "max_iter": 0,
+    "validation_fraction": 0.5,
+    "random_state": 0,
+}
 OVERRIDES = "max_iter=0", "model.n_components=1", "model.validation_fraction=0.5"
 
 
@@ -29,8 +36,12 @@ def table(rows, seed):
 
 def few_values(rows, seed):
     rng = np.random.default_rng(seed)
-    x = pd.DataFrame({"age": rng.normal(40, 12, rows).round(), "deck": rng.choice(list("abcd"), rows)})
-    return x.assign(sex=rng.choice(list("fm"), rows), label=(x["age"] > rng.normal(40, 9, rows)).astype(int))
+    x = pd.DataFrame(
+        {"age": rng.normal(40, 12, rows).round(), "deck": rng.choice(list("abcd"), rows)}
+    )
+    return x.assign(
+        sex=rng.choice(list("fm"), rows), label=(x["age"] > rng.normal(40, 9, rows)).astype(int)
+    )
 
 
 def parts(frame):
@@ -86,7 +97,9 @@ def test_test_rows_are_not_trained_on(data, softmmp):
     train.to_csv("ds/train.csv", index=False)
     test.to_csv("ds/test.csv", index=False)
     pd.concat([test, train]).to_parquet("all.parquet", index=False)
-    errors = softmmp("train", "--data", data, "--test-data", "ds/test.csv", "--out", "run", *OVERRIDES)[2]
+    errors = softmmp(
+        "train", "--data", data, "--test-data", "ds/test.csv", "--out", "run", *OVERRIDES
+    )[2]
     assert "200 of the 500 samples are in --test-data too" in errors
     assert "trained on" not in softmmp("evaluate", "run", "--data", "ds/test.csv")[2]
     assert "trained on about 100%" in softmmp("evaluate", "run", "--data", "ds/train.csv")[2]
@@ -115,12 +128,27 @@ def test_a_group_a_label_and_a_category_are_the_same_in_every_files_spelling(spe
         x = x.assign(**{key: list(map(write, values)) for key, values in others.items()})
         x.assign(label=labels[patients].astype(label)).to_csv(f"ds/{name}.csv", index=False)
     softmmp(
-        "train", "--data", "ds", "--groups", "patient", "--categorical", "ward", "--out", "run", *OVERRIDES
+        "train",
+        "--data",
+        "ds",
+        "--groups",
+        "patient",
+        "--categorical",
+        "ward",
+        "--out",
+        "run",
+        *OVERRIDES,
     )
     model = load("run")
-    assert (model.classes_.tolist(), model.encoder_.columns_[-1].categories) == ([0, 1], ["0", "1", "2"])
+    assert (model.classes_.tolist(), model.encoder_.columns_[-1].categories) == (
+        [0, 1],
+        ["0", "1", "2"],
+    )
     assert model.validation_.groups.bincount().unique().tolist() == [8]
-    assert json.loads(softmmp("evaluate", "run", "--data", "ds", "--json")[1])["classes"] == ["0", "1"]
+    assert json.loads(softmmp("evaluate", "run", "--data", "ds", "--json")[1])["classes"] == [
+        "0",
+        "1",
+    ]
 
 
 @pytest.mark.parametrize("setting", ["model.map=evidence", "model.class_weight={0:9,1:1}"])
@@ -128,14 +156,18 @@ def test_the_summarys_training_error_is_the_saved_models(setting, softmmp):
     table(300, 0).to_csv("t.csv", index=False)
     softmmp("train", "--data", "t.csv", "--out", "run", "data.test_fraction=0", setting, *OVERRIDES)
     measured = json.loads(softmmp("evaluate", "run", "--data", "t.csv", "--json")[1])["error"]
-    assert json.loads(Path("run/metrics.json").read_text())["train_error"] == pytest.approx(measured)
+    assert json.loads(Path("run/metrics.json").read_text())["train_error"] == pytest.approx(
+        measured
+    )
 
 
 LEAKS = {
     "a date of one class": lambda y, rng: pd.Series(
         pd.Timestamp("2024") + pd.to_timedelta(rng.integers(500, size=len(y)), "D")
     ).where(y == 1),
-    "a remark of one class": lambda y, rng: np.where(y == 2, rng.choice(["late", "lost"], len(y)), None),
+    "a remark of one class": lambda y, rng: np.where(
+        y == 2, rng.choice(["late", "lost"], len(y)), None
+    ),
     "many sub-codes": lambda y, rng: [
         f"{k}-{n}x" for k, n in zip(y, rng.integers(40, size=len(y)), strict=True)
     ],
@@ -147,7 +179,11 @@ LEAKS = {
 @pytest.mark.parametrize("kind", LEAKS)
 def test_a_column_that_gives_the_label_away_is_named(kind):
     rng, y = np.random.default_rng(0), np.arange(600) // 200
-    x = table(600, 0).drop(columns="label").assign(sometimes=np.where(rng.random(600) < 0.3, 1.5, np.nan))
+    x = (
+        table(600, 0)
+        .drop(columns="label")
+        .assign(sometimes=np.where(rng.random(600) < 0.3, 1.5, np.nan))
+    )
     with pytest.warns(DataWarning, match="alone: 'leak'. Leave"):
         SoftMMPClassifier(**QUICK).fit(x.assign(leak=LEAKS[kind](y, rng)), y)
 

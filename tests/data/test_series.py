@@ -63,7 +63,9 @@ def test_a_series_is_found_beside_a_counter_and_among_columns_of_noise(among_noi
     assert find_series(np.column_stack([np.arange(800), x]), y, False)
 
 
-@pytest.mark.parametrize("keys", [[], ["label"], [0], ["label", 1], [3, 4, 5], [3, 0], [5, "label", 2]])
+@pytest.mark.parametrize(
+    "keys", [[], ["label"], [0], ["label", 1], [3, 4, 5], [3, 0], [5, "label", 2]]
+)
 @pytest.mark.parametrize("ascending", [True, False])
 def test_a_file_that_is_only_sorted_is_no_series(keys, ascending):
     x, y = independent()
@@ -73,19 +75,25 @@ def test_a_file_that_is_only_sorted_is_no_series(keys, ascending):
 
 def test_all_combinations_in_order_and_copies_side_by_side_are_no_series():
     table = pd.DataFrame(itertools.product(["low", "mid", "high"], repeat=6))
-    assert not find_series(TableEncoder().fit_transform(table), (table[5] == "mid").to_numpy(int), False)
+    assert not find_series(
+        TableEncoder().fit_transform(table), (table[5] == "mid").to_numpy(int), False
+    )
     x, y = independent()
     assert not find_series(x.repeat(4, axis=0), y.repeat(4), False)
 
 
 def test_independent_rows_in_the_order_of_their_dates_are_kept_in_runs_and_lose_nothing():
     x, y = independent()
-    table = pd.DataFrame(x).add_prefix("x").assign(day=pd.date_range("2024", periods=600, freq="31h"))
+    table = (
+        pd.DataFrame(x).add_prefix("x").assign(day=pd.date_range("2024", periods=600, freq="31h"))
+    )
     order = np.random.default_rng(0).permutation(600)
     folds = SoftMMPClassifier(**QUICK).make_trainer(table, y).folds
     assert (folds.held_out_by.diff() >= 0).all()
     assert (folds.weights > 0).sum(1).tolist() == [600] + [480] * 5
-    in_order, shuffled = (SoftMMPClassifier(**QUICK).fit(table.iloc[r], y[r]) for r in (slice(None), order))
+    in_order, shuffled = (
+        SoftMMPClassifier(**QUICK).fit(table.iloc[r], y[r]) for r in (slice(None), order)
+    )
     assert in_order.validation_.error == pytest.approx(shuffled.validation_.error, abs=0.03)
     assert in_order.validation_.repeats == 1
 
@@ -112,7 +120,9 @@ def test_each_classs_frames_are_split_in_their_order(softmmp):
     for number, frame in enumerate((128 + 40 * pixels).clip(0, 255).astype(np.uint8)):
         Path(f"frames/{number // 100}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(frame).save(f"frames/{number // 100}/{number:03}.png")
-    softmmp("train", "--data", "frames", "--out", "run", "features=raw", "model.map=plain", *OVERRIDES)
+    softmmp(
+        "train", "--data", "frames", "--out", "run", "features=raw", "model.map=plain", *OVERRIDES
+    )
     trained = pd.read_csv("run/held_out.csv")["input"].str[-7:-4].astype(int)
     assert sorted(trained) == [*range(80), *range(100, 180)]
 
@@ -121,9 +131,16 @@ def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp
     x, y = sensors(4000)
     pd.DataFrame(x).add_prefix("s").assign(label=y).to_parquet("t.parquet")
     folds, append = [], streaming.ScratchFile.append
-    monkeypatch.setattr(streaming.ScratchFile, "append", lambda *a: (folds.extend(a[4].tolist()), append(*a)))
+    monkeypatch.setattr(
+        streaming.ScratchFile, "append", lambda *a: (folds.extend(a[4].tolist()), append(*a))
+    )
     monkeypatch.setattr("softmmp_torch.maps.network.MIN_STEPS", 50)
-    settings = "data.max_rows=2000", "data.root=.", "model.map=network", "model.validation_fraction=0.5"
+    settings = (
+        "data.max_rows=2000",
+        "data.root=.",
+        "model.map=network",
+        "model.validation_fraction=0.5",
+    )
     softmmp("train", "--data", "t.parquet", "--out", "run", *settings, *OVERRIDES)
     assert (folds == sorted(folds), set(folds)) == (True, {1, 2})
     assert len(folds) == pytest.approx(3200, abs=150)

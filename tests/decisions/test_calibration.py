@@ -25,7 +25,9 @@ def test_calibration_recovers_the_true_temperature(truth):
 def test_each_class_gets_its_share_of_the_probability(truth):
     logits, labels, weights = truth
     scores = logits + torch.tensor([2.0, 0, 0, 0])
-    proba = calibrated_log_proba(scores, *fit_calibration(scores, labels, weights, torch.zeros(4, 1))).exp()
+    proba = calibrated_log_proba(
+        scores, *fit_calibration(scores, labels, weights, torch.zeros(4, 1))
+    ).exp()
     assert scores.softmax(1)[:, 0].mean() > 0.4
     assert proba.mean(0).tolist() == pytest.approx((labels.bincount() / 5000).tolist(), abs=0.01)
 

@@ -32,19 +32,26 @@ def model():
         ("balanced_accuracy", reference.balanced_accuracy_score),
         ("f1_macro", lambda *labels: reference.f1_score(*labels, average="macro")),
         ("mcc", reference.matthews_corrcoef),
-        ("quadratic_kappa", lambda *labels: reference.cohen_kappa_score(*labels, weights="quadratic")),
+        (
+            "quadratic_kappa",
+            lambda *labels: reference.cohen_kappa_score(*labels, weights="quadratic"),
+        ),
     ],
 )
 def test_a_batch_of_metrics_equals_scikit_learns(name, wanted):
     y, predicted = torch.randint(4, (200,)), torch.randint(3, (2, 3, 200))
     predicted[..., :80] = y[:80]
     got = metrics.METRICS[name](metrics.confusion_matrices(torch.eye(4)[y], predicted))
-    assert got.flatten().tolist() == pytest.approx([wanted(y, p) for p in predicted.flatten(0, 1)], abs=1e-5)
+    assert got.flatten().tolist() == pytest.approx(
+        [wanted(y, p) for p in predicted.flatten(0, 1)], abs=1e-5
+    )
 
 
 def test_the_metric_moves_the_labels_and_the_confidence_but_not_the_probabilities(quick):
     (x, y), train = screening(4000, 1), screening(1000)
-    plain, tuned = (quick(map="plain", metric=m).fit(*train) for m in ("error", "balanced_accuracy"))
+    plain, tuned = (
+        quick(map="plain", metric=m).fit(*train) for m in ("error", "balanced_accuracy")
+    )
     tuned.save("model")
     labels, (proba, confidence) = load("model").predict(x), tuned.assess(x)
     assert (
@@ -55,13 +62,17 @@ def test_the_metric_moves_the_labels_and_the_confidence_but_not_the_probabilitie
     assert confidence[labels == "sick"].mean() == pytest.approx(
         (y[labels == "sick"] == "sick").mean(), abs=0.07
     )
-    assert np.array_equal(tuned.to_module()(torch.tensor(x.to_numpy()).float())[0], labels == "well")
+    assert np.array_equal(
+        tuned.to_module()(torch.tensor(x.to_numpy()).float())[0], labels == "well"
+    )
     assert tuned.metric_history_[-1] > tuned.metric_history_[0] + 0.08
 
 
 def test_a_function_of_ones_own_is_served_or_refused_before_training():
     def recall_first(confusion):
-        return confusion[..., 0, 0] / confusion[..., 0, :].sum(-1) + 0.1 * metrics.accuracy(confusion)
+        return confusion[..., 0, 0] / confusion[..., 0, :].sum(-1) + 0.1 * metrics.accuracy(
+            confusion
+        )
 
     settings, (x, y) = {"map": "plain", "max_iter": 0, "random_state": 0}, screening(1000)
     model = SoftMMPClassifier(metric=recall_first, **settings).fit(x, y)
@@ -81,13 +92,18 @@ def test_costs_pick_the_label_of_least_expected_cost(quick):
 
 
 def test_a_class_weight_leaves_the_confidence_at_the_real_frequencies(quick):
-    model, (x, y) = quick(map="plain", class_weight="balanced").fit(*screening(2000)), screening(4000, 1)
+    model, (x, y) = (
+        quick(map="plain", class_weight="balanced").fit(*screening(2000)),
+        screening(4000, 1),
+    )
     sure = model.confidence(x) >= model.reject_threshold(0.02)
     assert sure.mean() > 0.4
     assert 1 - model.score(x[sure], y[sure]) < 0.03
 
 
-@pytest.mark.parametrize(("max_miss", "certainty"), [(0.1, None), ({"sick": 0.1}, None), (0.1, 0.95)])
+@pytest.mark.parametrize(
+    ("max_miss", "certainty"), [(0.1, None), ({"sick": 0.1}, None), (0.1, 0.95)]
+)
 def test_each_class_is_missed_at_about_its_rate(max_miss, certainty, model):
     x, y = screening(30_000, 1)
     sets = model.predict_set(x, max_miss, certainty)

@@ -35,7 +35,9 @@ def plain(**settings):
 @pytest.mark.filterwarnings("ignore")
 def test_fresh_rows_get_what_was_promised(kind, grid):
     rngs = map(np.random.default_rng, range(2))
-    draws = [grid.promises(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800) for rng in rngs]
+    draws = [
+        grid.promises(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800) for rng in rngs
+    ]
     found = pd.DataFrame(draws).mean()
     assert 0.03 < found["unfamiliar"] < 0.08
     assert found.filter(like="miss").mean() < 1.2 * grid.MAX_MISS
@@ -63,7 +65,9 @@ def test_rows_that_are_strange_in_no_single_column_raise_the_alarm():
 def test_a_batch_of_a_few_large_groups_is_not_taken_for_drift():
     def draw(groups):
         members = np.arange(20 * groups) // 20
-        return rng.normal(size=(groups, 3))[members] + 0.1 * rng.normal(size=(len(members), 3)), members
+        return rng.normal(size=(groups, 3))[members] + 0.1 * rng.normal(
+            size=(len(members), 3)
+        ), members
 
     rng = np.random.default_rng(0)
     x, members = draw(150)
@@ -84,12 +88,15 @@ def test_the_least_confident_share_is_one_of_the_weights():
     """The doubtful rows are a tenth of all, but weigh a thousandth."""
     held_out = plain().fit(*shares(0.5, 1000, 0)).validation_
     doubtful = torch.arange(1000) < 100
-    held_out = replace(held_out, confidence=torch.where(doubtful, 0.6, 0.9), weights=1 - 0.99 * doubtful)
+    held_out = replace(
+        held_out, confidence=torch.where(doubtful, 0.6, 0.9), weights=1 - 0.99 * doubtful
+    )
     assert thresholds.lowest_threshold(held_out, 2) == pytest.approx(0.9)
 
 
 def test_the_offsets_serve_the_weighted_metric():
-    """Weighted, the two equal classes are 9 to 1, and always naming the first is right most often."""
+    """Weighted, the two equal classes are 9 to 1, and always naming the first is right most
+    often."""
     labels, log_proba = torch.arange(200) % 2, torch.randn(200, 2).mul(0.1).log_softmax(1)
     for heavy in 0, 1:
         offsets, history = metrics.tune_offsets(
@@ -105,7 +112,9 @@ def shares(rare, rows, seed):
     return rng.normal(size=(rows, 3)) + np.outer(y, [2.5, 0, 0]), y
 
 
-@pytest.mark.parametrize("metric", ["balanced_accuracy", metrics.balanced_accuracy], ids=["name", "function"])
+@pytest.mark.parametrize(
+    "metric", ["balanced_accuracy", metrics.balanced_accuracy], ids=["name", "function"]
+)
 @pytest.mark.filterwarnings("ignore:The labels are chosen as before")
 def test_a_metric_survives_new_shares_of_the_classes(metric):
     plain(metric=metric).fit(*shares(0.04, 1500, 0)).save("model")
@@ -142,7 +151,9 @@ def test_predictions_never_hold_more_than_a_slice_of_the_features(grid, monkeypa
     model, sizes = plain(validation_fraction=0.5).fit(x, y), []
     whole = model.predict_proba(x)
     monkeypatch.setattr(predictor, "BLOCK_ROWS", 64)
-    model.encoder_.module_.register_forward_hook(lambda _, __, features: sizes.append(len(features)))
+    model.encoder_.module_.register_forward_hook(
+        lambda _, __, features: sizes.append(len(features))
+    )
     np.testing.assert_allclose(model.predict_proba(x), whole, atol=1e-5)
     assert (max(sizes), sum(sizes)) == (64, 400)
 

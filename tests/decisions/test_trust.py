@@ -50,7 +50,8 @@ def test_relatives_are_warned_of_unless_groups_names_them(quick):
     x, y = rng.normal(size=(100, 8))[source] + 0.01 * rng.normal(size=(400, 8)), source % 2
     with pytest.warns(UserWarning, match="near-duplicate"):
         quick().fit(x, y)
-    assert quick().fit(x, y, groups=source).validation_.error > 0.3  # The labels say nothing of the rows.
+    # The labels say nothing of the rows.
+    assert quick().fit(x, y, groups=source).validation_.error > 0.3
 
 
 def test_familiarity_is_uniform_on_ordinary_rows_and_confidence_ranks_mistakes(quick):
@@ -65,7 +66,10 @@ def test_familiarity_sees_dropped_directions_and_the_empty_middle(quick):
     axes = np.linalg.qr(rng.normal(size=(300, 300)))[0]
     model = quick(n_features=10).fit(z[:300] @ axes[:10], y[:300])
     assert np.median(model.confidence(z[300:] @ axes[:10])) > 0.5
-    assert model.confidence(z[300:] @ axes[:10] + 0.2 * rng.normal(size=(100, 290)) @ axes[10:]).max() < 0.05
+    assert (
+        model.confidence(z[300:] @ axes[:10] + 0.2 * rng.normal(size=(100, 290)) @ axes[10:]).max()
+        < 0.05
+    )
     x = rng.normal(size=(400, 200))
     assert quick().fit(x, y).familiarity(np.zeros((1, 200))) < 0.01
 
@@ -98,7 +102,9 @@ def test_the_estimate_is_right_on_average_and_the_bound_seldom_exceeded(overconf
         validation = held_out(1 - doubt, rng.random(1500) < overconfidence * doubt)
         estimated.append(overconfidence * (1 - thresholds.estimate(validation, 0.08)) / 2)
         try:
-            exceeded.append(overconfidence * (1 - thresholds.bound(validation, 0.08, 0.95)) / 2 > 0.08)
+            exceeded.append(
+                overconfidence * (1 - thresholds.bound(validation, 0.08, 0.95)) / 2 > 0.08
+            )
         except ValueError:
             continue
     assert np.mean(estimated) == pytest.approx(0.08, rel=0.1)
@@ -122,14 +128,18 @@ def test_the_bound_stops_at_its_first_failure():
 def test_copies_of_a_sample_add_no_certainty(quick):
     x, y = shifted(150, 9)
     with pytest.raises(ValueError, match="would take"):
-        quick(map="plain").fit(np.tile(x, (8, 1)), np.tile(y, 8)).reject_threshold(0.01, certainty=0.95)
+        quick(map="plain").fit(np.tile(x, (8, 1)), np.tile(y, 8)).reject_threshold(
+            0.01, certainty=0.95
+        )
     assert quick(map="plain").fit(*shifted(1200, 9)).reject_threshold(0.01, certainty=0.95) < 1
 
 
 def test_an_outlier_score_multiplies_the_odds_of_a_mistake():
     log_proba = torch.tensor([[0.8, 0.2]]).log()
     odds = Decision.neutral(2).odds_against(log_proba, torch.tensor([0]))
-    ordinary, doubled = (Decision.neutral(2).confidence(odds, torch.tensor([score])) for score in (-5.0, 2.0))
+    ordinary, doubled = (
+        Decision.neutral(2).confidence(odds, torch.tensor([score])) for score in (-5.0, 2.0)
+    )
     assert (ordinary.item(), doubled.item()) == pytest.approx((0.8, 0.8 / 1.2), abs=2e-3)
 
 
@@ -163,7 +173,9 @@ def test_a_group_counts_as_one_sample():
 def test_one_common_row_neither_ruins_the_bound_nor_hides_in_it(is_wrong):
     common = np.arange(3000) >= 2000
     groups, copies = np.arange(3000).clip(max=2000), torch.tensor(1.0 + 999 * common)
-    record = held_out(np.where(common, 0.99, 0.999), common & is_wrong, groups=groups, copies=copies)
+    record = held_out(
+        np.where(common, 0.99, 0.999), common & is_wrong, groups=groups, copies=copies
+    )
     assert thresholds.bound(record, 0.01, 0.95) == (0.999 if is_wrong else 0.99)
 
 
@@ -180,5 +192,7 @@ def test_all_rows_are_held_out_in_turn_where_one_fold_would_tell_too_little(case
 def test_the_outlier_score_counts_sooner_where_outliers_are_no_safer(outliers_err, wanted):
     score, p = torch.randn(4000).double(), 0.6 + 0.4 * torch.rand(4000)
     wrong = torch.rand(4000) < (1 - p) * ((score > 0) == outliers_err)
-    decision = Decision.neutral(2).with_doubling_score(torch.stack([p, 1 - p], 1).log(), score, wrong.long())
+    decision = Decision.neutral(2).with_doubling_score(
+        torch.stack([p, 1 - p], 1).log(), score, wrong.long()
+    )
     assert decision.doubling_score == wanted

@@ -1,7 +1,7 @@
 """A simulated card, for machines without a real one.
 
-It is a device of its own at torch's dispatcher, so it sees every operation and every move, however that is
-spelled. Its tensors wrap CPU tensors, and refuse what CUDA would.
+It is a device of its own at torch's dispatcher, so it sees every operation and every move, however
+that is spelled. Its tensors wrap CPU tensors, and refuse what CUDA would.
 """
 
 import functools
@@ -19,7 +19,14 @@ from softmmp_torch import devices
 aten = torch.ops.aten
 MOVES = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-WAITS = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.equal, aten.bincount, aten.masked_select}
+WAITS = {
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten._unique2,
+    aten.equal,
+    aten.bincount,
+    aten.masked_select,
+}
 
 
 class DeviceFault(AssertionError):
@@ -97,7 +104,9 @@ class Card(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls):
-        return False  # Nothing is compiled here, and the guard against it would be most of the time.
+        return (
+            False  # Nothing is compiled here, and the guard against it would be most of the time.
+        )
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name, tensors = dict(kwargs or {}), operation.overloadpacket, []
@@ -183,7 +192,8 @@ def simulated_card(monkeypatch, request):
     )
     monkeypatch.setattr(devices, "torch", stand_in)
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
-    # Otherwise `torch.tensor(..., device=card)` would move its data below the dispatcher's Python layer.
+    # Otherwise `torch.tensor(..., device=card)` would move its data below the dispatcher's Python
+    # layer.
     torch._C._set_only_lift_cpu_tensors(True)
     request.addfinalizer(lambda: torch._C._set_only_lift_cpu_tensors(False))
     with torch.autograd.set_multithreading_enabled(False), Card() as card:

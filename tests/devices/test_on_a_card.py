@@ -24,12 +24,15 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_st
 def _few_steps(monkeypatch):
     for name, value in {"EPOCHS": 1, "MIN_STEPS": 20, "REVIEW_EVERY": 10}.items():
         monkeypatch.setattr(network, name, value)
-    for name, value in {"EPOCHS": 0, "MIN_STEPS": 60, "CANDIDATES": 1}.items():
-        monkeypatch.setattr(teaching, name, value)
+    monkeypatch.setattr(teaching, "EPOCHS", 0)
+    monkeypatch.setattr(teaching, "MIN_STEPS", 60)
+    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 1)
 
 
 def keeper(checkpoints):
-    return lambda p: checkpoints.append({name: tensor.cpu().clone() for name, tensor in p.checkpoint.items()})
+    return lambda p: checkpoints.append(
+        {name: tensor.cpu().clone() for name, tensor in p.checkpoint.items()}
+    )
 
 
 @pytest.mark.parametrize("kind", ["plain", "network", "images", "student"])
@@ -37,7 +40,9 @@ def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, di
     x, y = (digits[0][:90], digits[1][:90] % 3) if kind == "images" else blobs
     own = {"images": {"n_distortions": 1}, "student": {"map": "plain", "max_parameters": 500}}
     settings, checkpoints = QUICK | own.get(kind, {"map": kind}), []
-    model = quick(**settings).fit(x, y, callback=keeper(checkpoints), map_callback=keeper(checkpoints))
+    model = quick(**settings).fit(
+        x, y, callback=keeper(checkpoints), map_callback=keeper(checkpoints)
+    )
     assert model.score(x, y) > 0.7
     for checkpoint in checkpoints[0], checkpoints[-2]:
         resumed = quick(**settings).fit(x, y, resume=checkpoint)
@@ -53,7 +58,10 @@ def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, di
         {"covariance": "full", "map": "plain", "kernel": "bfloat16"},
         {"n_components": "autoclass", "validation_fraction": 0},
         *({"class_weight": "balanced", "map": name, "n_components": 1} for name in MAPS),
-        *({"optimizer": each, "map": "plain", "n_components": 2} for each in (*OPTIMIZERS, torch.optim.Adam)),
+        *(
+            {"optimizer": each, "map": "plain", "n_components": 2}
+            for each in (*OPTIMIZERS, torch.optim.Adam)
+        ),
         {
             "optimizer_options": {"covariance": "full", "decompose_every": 1, "constants": "paper"},
             "map": "plain",
@@ -69,7 +77,11 @@ def test_every_start_map_and_optimizer(settings, blobs):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"optimizer": "hybrid"}, {"network": "madaline", "hidden": 3}, {"code_objective": "empirical"}],
+    [
+        {"optimizer": "hybrid"},
+        {"network": "madaline", "hidden": 3},
+        {"code_objective": "empirical"},
+    ],
     ids=str,
 )
 def test_other_ways_to_train_a_code(settings, blobs):
@@ -102,7 +114,8 @@ def test_a_table_of_every_kind_of_column_is_recalibrated_and_exported():
 def test_export_writes_the_cpus_graph(blobs):
     pytest.importorskip("onnxscript")
     model = SoftMMPClassifier(map="plain", n_components=1, **QUICK).fit(*blobs)
-    with torch.utils._python_dispatch._disable_current_modes():  # The exporter has dispatch modes of its own.
+    # The exporter has dispatch modes of its own.
+    with torch.utils._python_dispatch._disable_current_modes():
         assert model.export("model.onnx").largest_difference < 1e-3
 
 
@@ -116,7 +129,13 @@ def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
     monkeypatch.setattr(Text, "embed", watched)
     monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
     TABLES["reviews"](600).to_csv("reviews.csv", index=False)
-    settings = "device=cuda", "data.max_rows=300", "data.root=scratch", "max_iter=1", "model.map=network"
+    settings = (
+        "device=cuda",
+        "data.max_rows=300",
+        "data.root=scratch",
+        "max_iter=1",
+        "model.map=network",
+    )
     status, _, errors = softmmp(
         "train",
         "--data",

@@ -37,5 +37,7 @@ def test_the_fast_paths_on_the_gpu_train_like_the_plain_one(options, covariance,
 
 
 def test_features_on_the_gpu_equal_the_cpus(digits):
-    on_gpu, on_cpu = (GradientFeatures(device=device).transform(digits[0]) for device in ("cuda", "cpu"))
+    on_gpu, on_cpu = (
+        GradientFeatures(device=device).transform(digits[0]) for device in ("cuda", "cpu")
+    )
     np.testing.assert_allclose(on_gpu, on_cpu, atol=5e-3)

@@ -49,7 +49,9 @@ def test_transfers_do_not_grow_with_the_images_or_the_calls(quick, digits, simul
 
 @pytest.mark.parametrize("optimizer", ["hybrid", "cmaes", "adam", "gd"])
 def test_a_round_never_waits_for_the_card(optimizer, blobs, simulated_card):
-    trainer = SoftMMPClassifier(optimizer, n_components=2, map="plain", device="cuda").make_trainer(*blobs)
+    trainer = SoftMMPClassifier(optimizer, n_components=2, map="plain", device="cuda").make_trainer(
+        *blobs
+    )
     generator = devices.seeded(0, "round", simulated_card.device)
     review = trainer.review(state := trainer.init(), generator)
     simulated_card.reads = 0
@@ -79,7 +81,9 @@ def test_a_default_generation_takes_few_operations(digits, simulated_card):
 
 def test_eigh_gets_batches_that_cusolver_takes(simulated_card, monkeypatch):
     batches, eigh = [], torch.linalg.eigh
-    monkeypatch.setattr(torch.linalg, "eigh", lambda m: batches.append((len(m), m.is_cuda)) or eigh(m))
+    monkeypatch.setattr(
+        torch.linalg, "eigh", lambda m: batches.append((len(m), m.is_cuda)) or eigh(m)
+    )
     for count, size in (33_000, 2), (3, 40):
         assert linalg.eigh(torch.eye(size).repeat(count, 1, 1).to(simulated_card.device))[1].is_cuda
     assert batches == [(16_384, True), (16_384, True), (232, True), (3, False)]

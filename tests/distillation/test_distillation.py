@@ -16,8 +16,9 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device":
 
 @pytest.fixture(autouse=True)
 def _few_steps(monkeypatch):
-    for name, value in {"EPOCHS": 0, "MIN_STEPS": 100, "CANDIDATES": 2}.items():
-        monkeypatch.setattr(teaching, name, value)
+    monkeypatch.setattr(teaching, "EPOCHS", 0)
+    monkeypatch.setattr(teaching, "MIN_STEPS", 100)
+    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 2)
     monkeypatch.setattr(transfer, "MIN_ROWS", 300)
 
 
@@ -30,7 +31,8 @@ def mixed_table(rows=400):
     x = pd.DataFrame(rng.normal(size=(rows, 4)) + 3 * np.eye(4)[y]).add_prefix("x")
     x = x.mask(rng.random(x.shape) < [0, 0, 0.003, 0.2])
     return x.assign(
-        colour=rng.choice(["red", "blue"], rows), shop=[f"s{n}" for n in rng.integers(90, size=rows)]
+        colour=rng.choice(["red", "blue"], rows),
+        shop=[f"s{n}" for n in rng.integers(90, size=rows)],
     ), y
 
 
@@ -43,7 +45,9 @@ def test_the_least_budget_that_the_refusal_names_does_and_no_budget_is_exceeded(
     least = int(re.search(r"would do is (\d+)", str(refusal.value))[1])
     with pytest.raises(ValueError, match="too small"):
         quick(max_parameters=least - 1, **settings).fit(x, y)
-    small, large = (quick(max_parameters=budget, **settings).fit(x, y) for budget in (least, 2 * least))
+    small, large = (
+        quick(max_parameters=budget, **settings).fit(x, y) for budget in (least, 2 * least)
+    )
     assert 0.9 * least < count(small) <= least < count(large) <= 2 * least
     assert count(large.recalibrate(x.assign(x0=x["x0"] + 0.01), y)) <= 2 * least
     assert large.distillation_["parameters"] == count(large)
@@ -66,7 +70,9 @@ def test_nothing_of_a_held_out_row_reaches_its_folds_transfer_set(blobs, monkeyp
 
     def watched(examples, fitted, networks, decision, seed):
         data = fitted.data
-        data.features[0, data.folds.held_out_by == 1, 4] = 1e6  # It would show in any row that it touched.
+        data.features[0, data.folds.held_out_by == 1, 4] = (
+            1e6  # It would show in any row that it touched.
+        )
         rows = transfer.make_transfer_set(examples, fitted, networks, decision, seed)
         teachers = (networks[fold](fitted.maps[fold].transform(rows.x[1])) for fold in (1, 2))
         seen.extend([rows.x[..., 4].amax(1), rows.targets.clone(), *map(decision, teachers)])
@@ -85,19 +91,23 @@ def test_a_fit_resumes_from_the_teacher_the_teaching_and_the_rounds(quick, blobs
     settings, checkpoints = {"max_parameters": 600, "map": "plain"}, {}
 
     def keep(progress):
-        stage = getattr(progress, "stage", "rounds")
+        stage = progress.stage
         checkpoints.setdefault(stage, {name: t.clone() for name, t in progress.checkpoint.items()})
 
     model = quick(**settings).fit(*blobs, callback=keep, map_callback=keep)
-    assert list(checkpoints) == ["teacher", "student", "rounds"]
+    assert list(checkpoints) == ["teacher", "student", "classifier"]
     model.save("model")
-    for each in load("model"), *(quick(**settings).fit(*blobs, resume=c) for c in checkpoints.values()):
+    for each in (
+        load("model"),
+        *(quick(**settings).fit(*blobs, resume=c) for c in checkpoints.values()),
+    ):
         np.testing.assert_array_equal(each.confidence(blobs[0]), model.confidence(blobs[0]))
         assert each.distillation_ == model.distillation_
     with pytest.raises(ValueError, match="max_parameters was 600"):
-        quick(map="plain").fit(*blobs, resume=checkpoints["rounds"])
-    with pytest.raises(ValueError, match="having costs was False"):  # They would not fit into the budget.
-        quick(costs={0: {1: 5}}, **settings).fit(*blobs, resume=checkpoints["rounds"])
+        quick(map="plain").fit(*blobs, resume=checkpoints["classifier"])
+    # They would not fit into the budget.
+    with pytest.raises(ValueError, match="having costs was False"):
+        quick(costs={0: {1: 5}}, **settings).fit(*blobs, resume=checkpoints["classifier"])
 
 
 def test_images_without_validation_and_with_a_code_of_ones_own(digits):

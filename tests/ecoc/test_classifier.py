@@ -37,7 +37,8 @@ def measures(x, y, **settings):
         "flips": sum(progress.scalars["code/flips"] for progress in seen),
         "first distance": seen[0].scalars["code/least_distance"],
         "work": model.multiply_adds(),
-        "fall of the objective": seen[0].scalars["objective/mean"] - seen[-1].scalars["objective/mean"],
+        "fall of the objective": seen[0].scalars["objective/mean"]
+        - seen[-1].scalars["objective/mean"],
         "saturation": head.outputs(z).abs().mean(),
         "weights": head.weights.norm(),
         "steps": seen[-1].checkpoint.get("state.search.steps"),
@@ -79,7 +80,9 @@ def test_each_option_moves_its_measure_the_right_way(less, more, measure, pixels
 
 def test_a_crowded_code_spreads_out_as_far_as_regularization_asks(pixels):
     settings = BASE | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 8}
-    codes = (ECOCClassifier(**settings, regularization=weight).fit(*pixels).code_ for weight in (0, 0.8))
+    codes = (
+        ECOCClassifier(**settings, regularization=weight).fit(*pixels).code_ for weight in (0, 0.8)
+    )
     crowded, spread = (pair_distances(check_code(code)).mean() for code in codes)
     assert spread > crowded + 1
 
@@ -87,7 +90,9 @@ def test_a_crowded_code_spreads_out_as_far_as_regularization_asks(pixels):
 @pytest.mark.parametrize("settings", [{}, {"network": "madaline", "code_objective": "empirical"}])
 def test_a_one_per_class_start_grows_apart(settings, pixels):
     settings = (
-        BASE | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 18, "epoch_size": 500} | settings
+        BASE
+        | {"start_code": "one_per_class", "n_bits": 10, "max_iter": 18, "epoch_size": 500}
+        | settings
     )
     model = ECOCClassifier(**settings).fit(*pixels)
     assert pair_distances(check_code(model.code_)).min() >= 3
@@ -112,7 +117,13 @@ def test_the_users_own_code_is_kept_or_refused(blobs):
 @pytest.mark.parametrize(("classes", "bits", "least_accuracy"), [(2, 1, 0.99), (1000, 24, 0.3)])
 def test_from_two_classes_to_a_thousand(classes, bits, least_accuracy):
     x, y = make_blobs([3 if classes > 2 else 50] * classes, 32, cluster_std=0.5, random_state=0)
-    settings = BASE | {"n_bits": bits, "hidden": 32, "max_iter": 12, "check_every": 12, "code_share": 0.2}
+    settings = BASE | {
+        "n_bits": bits,
+        "hidden": 32,
+        "max_iter": 12,
+        "check_every": 12,
+        "code_share": 0.2,
+    }
     model = ECOCClassifier(**settings).fit(x, y)
     assert check_code(model.code_).shape == (classes, bits)
     assert model.score(x, y) > least_accuracy
@@ -125,10 +136,17 @@ def test_a_rare_class_is_shown_more_often():
 
 
 def test_hard_thresholds_learn_under_cmaes_and_refuse_a_gradient(blobs):
-    settings = {"network": "madaline", "hidden": 3, "map": "plain", "max_iter": 3, "validation_fraction": 0}
+    settings = {
+        "network": "madaline",
+        "hidden": 3,
+        "map": "plain",
+        "max_iter": 3,
+        "validation_fraction": 0,
+    }
     model = ECOCClassifier(optimizer="cmaes", random_state=0, **settings).fit(*blobs)
     assert model.history_[-1]["error/train"] < 0.25 < model.history_[0]["error/train"]
-    assert model.spent_[-1]["evaluations"] >= 4 * 60  # The rule would take one for each of the 60 batches.
+    # The rule would take one for each of the 60 batches.
+    assert model.spent_[-1]["evaluations"] >= 4 * 60
     with pytest.raises(ValueError, match="no gradient"):
         ECOCClassifier(optimizer="hybrid", **settings).fit(*blobs)
 

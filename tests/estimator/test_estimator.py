@@ -28,7 +28,8 @@ EXPECTED_FAILURES = {
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_scikit_learns_estimator_checks(quick):
     model = quick(patience=5)  # One check asks for 1,000 iterations.
-    if model.KIND == "ecoc":  # Its trials of the maps would take a minute over these hundreds of fits.
+    # Its trials of the maps would take a minute over these hundreds of fits.
+    if model.KIND == "ecoc":
         model.set_params(map="mixed", epoch_size=300)
     check_estimator(model, expected_failed_checks=EXPECTED_FAILURES)
 
@@ -38,7 +39,9 @@ def test_arrays_frames_and_tensors_give_one_model(quick, blobs):
     wanted = quick().fit(x, y).predict_proba(x)
     frame, tensor = pd.DataFrame(x, columns=list("abcd")), torch.tensor(x, requires_grad=True)
     np.testing.assert_array_equal(quick().fit(frame, pd.Series(y)).predict_proba(frame), wanted)
-    np.testing.assert_array_equal(quick().fit(tensor, torch.tensor(y)).predict_proba(tensor), wanted)
+    np.testing.assert_array_equal(
+        quick().fit(tensor, torch.tensor(y)).predict_proba(tensor), wanted
+    )
 
 
 def test_grid_search_over_a_pipeline_and_pickle(quick, digits):
@@ -46,14 +49,17 @@ def test_grid_search_over_a_pipeline_and_pickle(quick, digits):
     pipeline = make_pipeline(GradientFeatures(), quick(n_features=20, map="plain"))
     search = GridSearchCV(pipeline, {"gradientfeatures__grid": [1, 5]}, cv=2).fit(images, labels)
     assert search.best_params_ == {"gradientfeatures__grid": 5}
-    assert np.array_equal(pickle.loads(pickle.dumps(search)).predict(images), search.predict(images))
+    assert np.array_equal(
+        pickle.loads(pickle.dumps(search)).predict(images), search.predict(images)
+    )
 
 
 def test_a_seed_fixes_the_model_and_the_global_state_is_untouched(quick, digits):
     images, labels = digits[0][:100], digits[1][:100]
     torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, again, other = (
-        quick(random_state=s, n_features=10).fit(images, labels).predict_proba(images) for s in (1, 1, None)
+        quick(random_state=s, n_features=10).fit(images, labels).predict_proba(images)
+        for s in (1, 1, None)
     )
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
@@ -84,7 +90,9 @@ def test_sample_weights_decide_between_conflicting_labels(quick):
 def test_a_weight_of_zero_removes_the_sample(quick, blobs):
     x, y = blobs
     weighted = quick().fit(x, y, sample_weight=np.arange(len(y)) < 200)
-    np.testing.assert_array_equal(weighted.predict_proba(x), quick().fit(x[:200], y[:200]).predict_proba(x))
+    np.testing.assert_array_equal(
+        weighted.predict_proba(x), quick().fit(x[:200], y[:200]).predict_proba(x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,9 +112,14 @@ def test_a_weight_of_zero_removes_the_sample(quick, blobs):
 def test_each_shared_option_moves_its_measure_the_right_way(
     option, less, more, measure, quick, blobs, digits
 ):
-    x, y = (blobs[0] * [9, 1, 1, 1], blobs[1]) if option == "scaling" else (digits[0][:100], digits[1][:100])
+    x, y = (
+        (blobs[0] * [9, 1, 1, 1], blobs[1])
+        if option == "scaling"
+        else (digits[0][:100], digits[1][:100])
+    )
     trainers = (
-        quick(**{"n_features": 10, "map": "plain", option: v}).make_trainer(x, y) for v in (less, more)
+        quick(**{"n_features": 10, "map": "plain", option: v}).make_trainer(x, y)
+        for v in (less, more)
     )
     low, high = (measure(trainer.folds) for trainer in trainers)
     assert low < high
@@ -117,7 +130,9 @@ def test_patience_that_cannot_work_is_warned_of(quick, blobs):
         quick(keep="last", patience=1, map="plain").fit(*blobs)
 
 
-def test_a_tiny_validation_fraction_makes_few_folds_and_the_limits_count_them(quick, blobs, monkeypatch):
+def test_a_tiny_validation_fraction_makes_few_folds_and_the_limits_count_them(
+    quick, blobs, monkeypatch
+):
     assert quick(validation_fraction=0.01, map="plain").make_trainer(*blobs).folds.n_folds == 11
     monkeypatch.setattr(estimator, "MAX_PAIRS", 300 * 3 * 2)
     quick(validation_fraction=0.5, map="plain").make_trainer(*blobs)
@@ -133,9 +148,13 @@ def test_every_precision_sees_changed_weights(change, quick, blobs):
     if change == "data":
         model.chain_.map.projection.matrix.data.neg_()
     else:
-        model.chain_.load_state_dict(state | {"map.projection.matrix": -state["map.projection.matrix"]})
+        model.chain_.load_state_dict(
+            state | {"map.projection.matrix": -state["map.projection.matrix"]}
+        )
     assert np.abs(model.predict_proba(x) - before).max() > 0.5
-    np.testing.assert_allclose(model.predict_proba(x), model.predict_proba(x.astype("f4")), atol=1e-4)
+    np.testing.assert_allclose(
+        model.predict_proba(x), model.predict_proba(x.astype("f4")), atol=1e-4
+    )
 
 
 def test_overlapping_threads_put_the_default_type_back(request):
@@ -183,7 +202,8 @@ def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick
         settings |= {"n_bits": 3, "hidden": 2, "epoch_size": 128, "regularization": 3}
     checkpoints = []
     unbroken = quick(**settings).fit(
-        *blobs, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()})
+        *blobs,
+        callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()}),
     )
     for checkpoint in checkpoints[::2]:
         resumed = quick(**settings, random_state=None).fit(*blobs, resume=checkpoint)
@@ -224,7 +244,9 @@ def test_awkward_data_fits_without_nan_or_warnings(case, quick, blobs):
     assert balanced_accuracy_score(y, model.predict(x)) > 0.7
 
 
-@pytest.mark.parametrize("x", [np.ones((20, 3)), np.zeros((20, 8, 8))], ids=["constant", "blank images"])
+@pytest.mark.parametrize(
+    "x", [np.ones((20, 3)), np.zeros((20, 8, 8))], ids=["constant", "blank images"]
+)
 def test_data_without_information_gives_finite_answers(x, quick):
     assert np.isfinite(quick().fit(x, np.arange(20) % 2).predict_proba(x)).all()
 
@@ -250,14 +272,18 @@ def test_impossible_data_is_refused_in_plain_words(x, y, message, quick):
 def test_a_checkpoint_resumes_only_its_own_fit(change, quick, blobs):
     x, y = blobs
     checkpoints = []
-    quick().fit(x, y, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()}))
+    quick().fit(
+        x, y, callback=lambda p: checkpoints.append({k: v.clone() for k, v in p.checkpoint.items()})
+    )
     others = {
         "labels": (x, (y + 1) % 3),
         "cell": (x + np.eye(300, 1), y),
         "weights": (x, y, 1 + y),
         "rows": (x[1:], y[1:]),
     }
-    with pytest.raises(ValueError, match="n_features was 100" if change == "setting" else "data changed"):
+    with pytest.raises(
+        ValueError, match="n_features was 100" if change == "setting" else "data changed"
+    ):
         quick(n_features=2 if change == "setting" else 100).fit(
             *others.get(change, blobs), resume=checkpoints[1]
         )
@@ -277,7 +303,9 @@ def test_a_checkpoint_from_the_network_map_refuses_other_features(blobs, monkeyp
     (x, y), seen = blobs, []
     model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
     model.fit(x, y, map_callback=lambda progress: seen.append(progress.checkpoint))
-    as_of_version_3 = {name: t for name, t in seen[0].items() if name not in ("data.scaled", "encoder")}
+    as_of_version_3 = {
+        name: t for name, t in seen[0].items() if name not in ("data.scaled", "encoder")
+    }
     for other, checkpoint in (x[::-1], seen[0]), (x[:, :3], seen[0]), (x[:, :3], as_of_version_3):
         with pytest.raises(ValueError, match=r"data changed|expecting 4 features"):
             model.fit(other, y, resume=checkpoint)
@@ -286,7 +314,9 @@ def test_a_checkpoint_from_the_network_map_refuses_other_features(blobs, monkeyp
 
 def test_a_resumed_fit_compares_its_settings_by_value(blobs):
     settings, seen = {"map": "plain", "max_iter": 0, "validation_fraction": 0.5}, []
-    SoftMMPClassifier(damping=0.0, class_weight={0: 2.0, 1: 1}, **settings).fit(*blobs, callback=seen.append)
+    SoftMMPClassifier(damping=0.0, class_weight={0: 2.0, 1: 1}, **settings).fit(
+        *blobs, callback=seen.append
+    )
     model = SoftMMPClassifier(damping=0, class_weight={1: 1, 0: 2}, **settings)
     model.fit(*blobs, resume=seen[0].checkpoint)
     with pytest.raises(ValueError, match="class_weight was"):
@@ -301,9 +331,13 @@ def test_a_resumed_fit_takes_its_columns_from_the_checkpoint(quick, blobs, monke
         .rename(columns=str)
     )
     seen = []
-    whole = quick(map="plain").fit(table, y, callback=lambda p: seen.append(copy.deepcopy(p.checkpoint)))
+    whole = quick(map="plain").fit(
+        table, y, callback=lambda p: seen.append(copy.deepcopy(p.checkpoint))
+    )
     monkeypatch.setattr(TableEncoder, "detect", None)
     resumed = quick(map="plain").fit(table, y, resume=seen[1])
     np.testing.assert_array_equal(resumed.predict_proba(table), whole.predict_proba(table))
     with pytest.raises(ValueError, match="settings changed"):
-        quick(map="plain", features=TableEncoder(categorical=["note"])).fit(table, y, resume=seen[1])
+        quick(map="plain", features=TableEncoder(categorical=["note"])).fit(
+            table, y, resume=seen[1]
+        )

@@ -1,4 +1,5 @@
-"""Each column is read as it was in training; and text, dates and many categories are learned from."""
+"""Each column is read as it was in training; and text, dates and many categories are learned
+from."""
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,20 @@ from softmmp_torch import SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.features.tables import text
 from softmmp_torch.features.tables.encoder import BadCells
 
-ENGLISH, GERMAN, DOLLARS = ["1,200.5", "3.25", "4.5"], ["6.026,00", "3,5"], ["$51,523", "$6,468", "$950"]
+ENGLISH, GERMAN, DOLLARS = (
+    ["1,200.5", "3.25", "4.5"],
+    ["6.026,00", "3,5"],
+    ["$51,523", "$6,468", "$950"],
+)
 QUICK = {"max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
 
 
 def later(trained, cells, **settings):
     """The numbers that a later column is read as, with None for a row that is refused."""
-    encoder, table = TableEncoder(**settings).fit(pd.DataFrame({"x": trained})), pd.DataFrame({"x": cells})
+    encoder, table = (
+        TableEncoder(**settings).fit(pd.DataFrame({"x": trained})),
+        pd.DataFrame({"x": cells}),
+    )
     try:
         return encoder.parse(table)[:, 0].tolist()
     except BadCells as error:
@@ -45,7 +53,11 @@ def later(trained, cells, **settings):
         (["69 m2", "74 m2"], ["80 m2"], [80]),
         (pd.to_timedelta([1, 2], "h"), ["1 days 00:00:30"], [86_430]),
         ([True, None, "0", 1], ["FALSE", "1"], [0, 1]),
-        (["13/01/1970", "02/03/1970"], ["03/01/1970", "01/14/1970", "1970-01-02 12:00"], [2, None, 1.5]),
+        (
+            ["13/01/1970", "02/03/1970"],
+            ["03/01/1970", "01/14/1970", "1970-01-02 12:00"],
+            [2, None, 1.5],
+        ),
         (["1970-01-13", "1970-03-02"], ["03/01/1970", "Jan 5, 1970"], [None, 4]),
     ],
 )
@@ -56,7 +68,9 @@ def test_a_later_column_is_read_rightly_or_not_at_all(trained, cells, wanted):
 def test_an_open_decimal_mark_is_settled_by_other_columns_or_by_the_user():
     table = pd.DataFrame({"x": ["8.766", "212", "1.250", "3.100"], "y": ["1,5", "2,25", "3", "4"]})
     assert (
-        TableEncoder().fit_transform(table)[0, 0] == later(table["x"], ["8.766"], decimal="comma")[0] == 8766
+        TableEncoder().fit_transform(table)[0, 0]
+        == later(table["x"], ["8.766"], decimal="comma")[0]
+        == 8766
     )
     with pytest.raises(BadCells, match="thousands or decimals"):
         TableEncoder().fit(pd.DataFrame({"x": [1.5, 2], "y": [0.5, 1]})).transform(
@@ -69,7 +83,11 @@ def test_an_open_decimal_mark_is_settled_by_other_columns_or_by_the_user():
     [
         (["250.0", "250.00", "0E1", "0E2"], ["250.00", "0E2", "250.000"], [3, 1, -1]),
         (["01", "1", "true", "1.0", "b"], ["1", "true", "01", "1.0", "b"], [1, 1, 0, 1, 2]),
-        (["MALE", "FEMALE"], ["male", "\uff2d\uff21\uff2c\uff25", "fe male", "other"], [1, 1, 0, -1]),
+        (
+            ["MALE", "FEMALE"],
+            ["male", "\uff2d\uff21\uff2c\uff25", "fe male", "other"],
+            [1, 1, 0, -1],
+        ),
         (["a", "A", "b"], ["A", "\uff21", "B"], [0, -1, 2]),
         (["02101", "10115"], [2101.0, 10115.0], [0, 1]),
         ([1, 2], ["2.0", "1"], [1, 0]),
@@ -115,7 +133,10 @@ def test_a_gap_costs_confidence_as_far_as_the_label_depends_on_it(quick):
 def test_records_an_empty_table_and_unseen_values(quick):
     x = pd.DataFrame({"age": np.arange(40) % 20 + 0.5, "ward": ["A", "B"] * 20})
     model = quick(map="plain").fit(x, x["ward"] == "B")
-    assert model.predict([{"age": 3, "ward": "B"}, {"ward": "a", "extra": 1}]).tolist() == [True, False]
+    assert model.predict([{"age": 3, "ward": "B"}, {"ward": "a", "extra": 1}]).tolist() == [
+        True,
+        False,
+    ]
     assert model.predict([]).shape == model.confidence(x[:0]).shape == (0,)
     assert model.predict_set(x[:0], 0.2).shape == (0, 2)
     with pytest.warns(UserWarning, match="never saw: 2 in 'ward'"):
@@ -126,7 +147,9 @@ def test_dates_give_the_hour_the_weekday_and_the_season_in_any_later_year():
     rng = np.random.default_rng(0)
     times = pd.Series(pd.Timestamp("2020") + pd.to_timedelta(rng.random(1500) * 730, "D"))
     times[1000:] += pd.Timedelta(days=3650)
-    y = np.select([times.dt.weekday > 4, times.dt.hour < 8, times.dt.month.isin([6, 7, 8])], [1, 2, 3])
+    y = np.select(
+        [times.dt.weekday > 4, times.dt.hour < 8, times.dt.month.isin([6, 7, 8])], [1, 2, 3]
+    )
     x = pd.DataFrame({"when": times.dt.strftime("%d/%m/%Y %H:%M")})
     model = SoftMMPClassifier(**QUICK).fit(x[:1000], y[:1000])
     assert model.encoder_.summary() == ["Dates (hour, weekday, season): 'when'"]
@@ -153,8 +176,13 @@ def test_many_categories_are_learned_inside_each_fold(tells, quick):
 
 def test_the_target_encoding_is_scikit_learns():
     rng = np.random.default_rng(0)
-    x, y = pd.DataFrame({"shop": rng.integers(200, size=1000).astype(str)}), rng.integers(2, size=1000)
-    model = SoftMMPClassifier(features=TableEncoder(categorical=[0]), map="plain", **QUICK).fit(x, y)
+    x, y = (
+        pd.DataFrame({"shop": rng.integers(200, size=1000).astype(str)}),
+        rng.integers(2, size=1000),
+    )
+    model = SoftMMPClassifier(features=TableEncoder(categorical=[0]), map="plain", **QUICK).fit(
+        x, y
+    )
     got = model.chain_.map.scaling.targets(model.encoder_.encode(x, "cpu"))
     wanted = TargetEncoder(smooth=2.0).fit(x, y).transform(x)
     wanted[x.groupby("shop").transform("size") < 5] = y.mean()
@@ -173,35 +201,47 @@ def tickets(rows, seed=0):
     fillers = np.array(
         ["please", "help", "with", "my", "the", "today", "urgent", "again", "problem", "about"]
     )
-    return [" ".join(rng.permutation([*rng.choice(topics[k], 2), *rng.choice(fillers, 4)])) for k in y], y
+    return [
+        " ".join(rng.permutation([*rng.choice(topics[k], 2), *rng.choice(fillers, 4)])) for k in y
+    ], y
 
 
 @pytest.mark.parametrize("beside", [False, True])
 def test_text_is_learned_from_and_unknown_words_are_unfamiliar(beside, quick):
     def table(texts):
-        return pd.DataFrame({"message": texts, "age": np.arange(len(texts)) % 7}) if beside else texts
+        return (
+            pd.DataFrame({"message": texts, "age": np.arange(len(texts)) % 7}) if beside else texts
+        )
 
     (train, y), (test, truth) = tickets(300), tickets(90, seed=1)
     quick().fit(table(train), y).save("model")
     model = load("model")
     assert model.score(table(test), truth) > 0.95
     assert model.column_importance(table(test)).index[0] == ("message" if beside else "text")
-    junk = model.explain(table(["zebras graze quietly beyond wooden fjords"]), model.reject_threshold(0.05))
+    junk = model.explain(
+        table(["zebras graze quietly beyond wooden fjords"]), model.reject_threshold(0.05)
+    )
     assert (junk.reason[0], junk.column[0]) == ("unfamiliar", "message" if beside else "text")
     with pytest.raises(ValueError, match="text column cannot be exported"):
         model.to_module()
 
 
-@pytest.mark.parametrize("letters", ["abcdefghijklmnopqrstuvwxyz", "абвгдежзиклмнопрстуф", "0123456789"])
+@pytest.mark.parametrize(
+    "letters", ["abcdefghijklmnopqrstuvwxyz", "абвгдежзиклмнопрстуф", "0123456789"]
+)
 @pytest.mark.parametrize("classes", [2, 4])
 def test_gibberish_does_not_land_on_the_class_of_short_texts(letters, classes):
     rng = np.random.default_rng(0)
     texts, y = tickets(300)
     short = [
-        " ".join(rng.choice(["yes", "ok", "sure", "yeah", "fine"], rng.integers(1, 4))) for _ in range(100)
+        " ".join(rng.choice(["yes", "ok", "sure", "yeah", "fine"], rng.integers(1, 4)))
+        for _ in range(100)
     ]
     model = SoftMMPClassifier(**QUICK).fit(texts + short, np.append(y % (classes - 1), [9] * 100))
-    junk = [" ".join("".join(rng.choice(list(letters), 6)) for _ in range(1 + n % 3)) for n in range(200)]
+    junk = [
+        " ".join("".join(rng.choice(list(letters), 6)) for _ in range(1 + n % 3))
+        for n in range(200)
+    ]
     threshold = model.reject_threshold(0.2)
     assert (model.explain(junk, threshold).reason == "unfamiliar").mean() >= 0.98
     answer = model.explain(["yes", "ok sure", "Qwzx yes vbnmk jjhgf"], threshold)
@@ -222,10 +262,16 @@ def test_a_text_model_is_cached_and_its_weights_are_checked(monkeypatch, tmp_pat
     import transformers
 
     words = sorted({word for line in tickets(300)[0] for word in line.split()})
-    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+    (tmp_path / "vocab.txt").write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
+    )
     transformers.BertTokenizer("vocab.txt").save_pretrained("tiny")
     shape = transformers.BertConfig(
-        vocab_size=30, hidden_size=32, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
+        vocab_size=30,
+        hidden_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=8,
     )
     transformers.BertModel(shape).save_pretrained("tiny")
     encoder, (x, y) = TableEncoder(text_model=str(tmp_path / "tiny"), cache="cache"), tickets(300)

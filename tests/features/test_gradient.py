@@ -34,7 +34,8 @@ def test_directions_equal_a_pixel_by_pixel_reference():
     y, x = np.mgrid[:32, :32] + 0.5
     wanted = [
         (
-            strengths[d] * np.exp(-((y - 6.4 * (r + 0.5)) ** 2 + (x - 6.4 * (c + 0.5)) ** 2) / (2 * sigma**2))
+            strengths[d]
+            * np.exp(-((y - 6.4 * (r + 0.5)) ** 2 + (x - 6.4 * (c + 0.5)) ** 2) / (2 * sigma**2))
         ).sum()
         for d, r, c in np.ndindex(8, 5, 5)
     ]
@@ -72,17 +73,25 @@ def test_a_large_noisy_scan_resembles_its_clean_original(digits):
 
 
 def test_a_list_of_mixed_sizes_equals_each_image_alone(digits):
-    images = [digits[0][0], np.kron(digits[0][1], np.ones((3, 2))), np.kron(digits[0][2], np.ones((12, 12)))]
+    images = [
+        digits[0][0],
+        np.kron(digits[0][1], np.ones((3, 2))),
+        np.kron(digits[0][2], np.ones((12, 12))),
+    ]
     alone = np.concatenate([extract(image[None]) for image in images])
     assert difference(alone, extract(images)).max() < 1e-3
 
 
-@pytest.mark.parametrize("image", [np.zeros((9, 9)), np.full((80, 70), 7), np.ones((1, 1)), np.eye(9)[:1]])
+@pytest.mark.parametrize(
+    "image", [np.zeros((9, 9)), np.full((80, 70), 7), np.ones((1, 1)), np.eye(9)[:1]]
+)
 def test_blank_and_degenerate_images_give_finite_features(image):
     assert np.isfinite(extract(image[None])).all()
 
 
-@pytest.mark.parametrize("images", [np.zeros((4, 64)), np.full((1, 8, 8), np.nan), np.zeros((2, 8, 8, 3))])
+@pytest.mark.parametrize(
+    "images", [np.zeros((4, 64)), np.full((1, 8, 8), np.nan), np.zeros((2, 8, 8, 3))]
+)
 def test_what_is_no_grey_image_is_refused(images):
     with pytest.raises(ValueError, match="image"):
         extract(images)
@@ -91,7 +100,9 @@ def test_what_is_no_grey_image_is_refused(images):
 def test_it_works_in_a_pipeline_on_flat_rows_and_pickles(digits):
     images, labels = digits
     rows = images.reshape(-1, 64)
-    pipeline = make_pipeline(GradientFeatures(image_shape=(8, 8)), SVC()).fit(rows[:500], labels[:500])
+    pipeline = make_pipeline(GradientFeatures(image_shape=(8, 8)), SVC()).fit(
+        rows[:500], labels[:500]
+    )
     assert pickle.loads(pickle.dumps(pipeline)).score(rows[500:], labels[500:]) > 0.93
     np.testing.assert_array_equal(
         pipeline[0].transform(rows[:5]), GradientFeatures().transform(torch.tensor(images[:5]))

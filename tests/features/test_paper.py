@@ -21,7 +21,9 @@ STROKES = {
 def written(name, rng, side=28):
     image = Image.new("L", (224, 224))
     points = 8 * (np.array(STROKES[name]) + rng.normal(0, 0.6, (len(STROKES[name]), 2)))
-    ImageDraw.Draw(image).line(points.ravel().tolist(), 255, int(rng.integers(14, 22)), joint="curve")
+    ImageDraw.Draw(image).line(
+        points.ravel().tolist(), 255, int(rng.integers(14, 22)), joint="curve"
+    )
     return np.asarray(image.resize((side, side), Image.Resampling.BOX))
 
 
@@ -53,13 +55,16 @@ def test_clean_strokes_tight_crops_and_filled_shapes_are_left_alone():
     crops = [image[ndimage.find_objects(np.uint8(image > 0))[0]] for image in clean]
     shapes = [np.pad(rng.uniform(0.6, 1, (height, 50)), 12) for height in (30, 70)]
     images = [*clean, *crops, *shapes]
-    np.testing.assert_array_equal(*(GradientFeatures(clean_paper=c).transform(images) for c in (True, False)))
+    np.testing.assert_array_equal(
+        *(GradientFeatures(clean_paper=c).transform(images) for c in (True, False))
+    )
 
 
 def test_the_specks_that_jpeg_leaves_along_a_shadows_edge_are_no_ink():
     rng = np.random.default_rng(4)
     empty = [PAPERS["on_paper"](np.zeros((28, 28)), "shadow's edge", rng) for _ in range(20)]
-    assert GradientFeatures().transform(empty).any(1).mean() <= 0.25  # Coarse grain is left to familiarity.
+    # Coarse grain is left to familiarity.
+    assert GradientFeatures().transform(empty).any(1).mean() <= 0.25
 
 
 def test_empty_fields_and_pairs_of_characters_are_rejected(reader):

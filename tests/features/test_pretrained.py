@@ -30,13 +30,15 @@ def photos():
     rng, labels = np.random.default_rng(0), np.arange(60) % 3
     scenes = (np.uint8(rng.uniform(0, 160, (8, 8, 3)) + 90 * np.eye(3)[k]) for k in labels)
     return [
-        Image.fromarray(s).resize(rng.integers(40, 70, 2).tolist(), Image.Resampling.BILINEAR) for s in scenes
+        Image.fromarray(s).resize(rng.integers(40, 70, 2).tolist(), Image.Resampling.BILINEAR)
+        for s in scenes
     ], labels
 
 
 @pytest.fixture
 def hub(monkeypatch):
-    """timm hands out a small random network for any of its names. Returns the batches that it has seen."""
+    """timm hands out a small random network for any of its names. Returns the batches that it has
+    seen."""
     timm, batches = pytest.importorskip("timm"), []
 
     def create_model(name, **options):
@@ -57,7 +59,9 @@ def test_the_preprocessing_is_torchvisions_whatever_form_an_image_has(photos):
         transforms.ToTensor(),
         transforms.Normalize(0.4, 0.3),
     ]
-    wanted = nn.functional.normalize(network(transforms.Compose(steps)(picture)[None]).mean((2, 3))).detach()
+    wanted = nn.functional.normalize(
+        network(transforms.Compose(steps)(picture)[None]).mean((2, 3))
+    ).detach()
     pixels = np.array(picture)
     for form in picture, pixels, pixels / 255, torch.from_numpy(pixels).permute(2, 0, 1):
         np.testing.assert_allclose(PretrainedFeatures(network).transform([form]), wanted, atol=1e-3)
@@ -78,12 +82,20 @@ def test_from_a_folder_to_predictions_with_each_image_embedded_once(photos, hub,
         (folder := Path("photos", "rgb"[label])).mkdir(parents=True, exist_ok=True)
         picture.save(folder / f"{number}.png")
     settings = "features=pretrained", "features.cache=cache", "features.batch_size=16", "max_iter=0"
-    assert softmmp("train", "--data", "photos", "--out", "sweep", "-m", *settings, "seed=0,1")[0] == 0
+    assert (
+        softmmp("train", "--data", "photos", "--out", "sweep", "-m", *settings, "seed=0,1")[0] == 0
+    )
     create_model, batches = hub
     assert (sum(batches), max(batches)) == (60, 16)
-    assert softmmp("predict", "sweep/0_seed=0", "photos/g/1.png")[1].splitlines()[1].split(",")[1] == "g"
+    assert (
+        softmmp("predict", "sweep/0_seed=0", "photos/g/1.png")[1].splitlines()[1].split(",")[1]
+        == "g"
+    )
     create_model.seed = 1
-    assert "not those that this model was trained on" in softmmp("predict", "sweep/0_seed=0", "photos")[2]
+    assert (
+        "not those that this model was trained on"
+        in softmmp("predict", "sweep/0_seed=0", "photos")[2]
+    )
 
 
 def test_the_backbone_is_exported_with_the_model(photos, quick):
@@ -101,7 +113,9 @@ def test_only_timms_own_names_are_loaded(name, photos, hub):
 def test_a_transformer_is_built_for_the_size_that_is_asked_for(photos, monkeypatch):
     timm = pytest.importorskip("timm")
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **own: create(name, depth=1, **own))
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, pretrained, **own: create(name, depth=1, **own)
+    )
     assert PretrainedFeatures(size=32).transform(photos[0][:2]).shape == (2, 384)
 
 
@@ -117,7 +131,12 @@ def test_a_16_bit_picture_from_python_is_not_white():
 
 @pytest.mark.parametrize(
     "own",
-    [{"crop_mode": "squash"}, {"crop_mode": "border"}, {"input_size": (3, 24, 40)}, {"crop_pct": 1.15}],
+    [
+        {"crop_mode": "squash"},
+        {"crop_mode": "border"},
+        {"input_size": (3, 24, 40)},
+        {"crop_pct": 1.15},
+    ],
     ids=str,
 )
 def test_a_backbone_gets_the_transform_that_timm_would_give_it(own, photos):
@@ -139,7 +158,9 @@ def test_an_exported_graph_is_told_how_to_crop():
 def test_a_long_strip_is_not_blown_up():
     strip = np.zeros((1, 3_000_000, 3), np.uint8)
     strip[:, 1_499_990:1_500_010] = 200
-    seen, wanted = PretrainedFeatures(small_backbone()).transform([strip, np.full((9, 9, 3), 200, np.uint8)])
+    seen, wanted = PretrainedFeatures(small_backbone()).transform(
+        [strip, np.full((9, 9, 3), 200, np.uint8)]
+    )
     np.testing.assert_allclose(seen, wanted, atol=1e-5)
 
 

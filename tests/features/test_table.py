@@ -12,7 +12,9 @@ MEASURES = (3000 + 1000 * RNG.random(60)).round(1)
 
 
 def kind_of(cells, name="x"):
-    return TableEncoder().fit(pd.DataFrame({name: cells, "other": RNG.random(len(cells))})).columns_[0]
+    return (
+        TableEncoder().fit(pd.DataFrame({name: cells, "other": RNG.random(len(cells))})).columns_[0]
+    )
 
 
 @pytest.fixture
@@ -72,7 +74,9 @@ def test_doubtful_numbers_are_refused_by_name_and_never_become_categories(cells,
         TableEncoder().fit_transform(pd.DataFrame({"x": cells}))
 
 
-@pytest.mark.parametrize("values", [["2", "3", "4", "5more"], ["1st", "2nd", "3rd"], ["10-19", "20-29"]])
+@pytest.mark.parametrize(
+    "values", [["2", "3", "4", "5more"], ["1st", "2nd", "3rd"], ["10-19", "20-29"]]
+)
 def test_codes_are_categories(values):
     assert kind_of(values * 20).categories == sorted(values)
 
@@ -83,7 +87,11 @@ def test_codes_are_categories(values):
         ("n", RNG.permutation(60) + 151, "numbers the rows"),
         ("PassengerId", RNG.integers(10**6, size=60), "by its name"),
         ("name", [f"Person {i}" for i in range(60)], "--text or --categorical"),
-        ("ticket", [f"{i}" if i % 3 else f"PC {i}" for i in range(900, 1500, 10)], "--text or --categorical"),
+        (
+            "ticket",
+            [f"{i}" if i % 3 else f"PC {i}" for i in range(900, 1500, 10)],
+            "--text or --categorical",
+        ),
         ("nothing", [None] * 60, "empty"),
     ],
 )
@@ -127,9 +135,13 @@ def test_a_column_that_gives_the_label_away_is_named(quick, mixed):
 
 def test_flattened_images_are_matched_by_their_columns_names(quick, digits):
     frame = pd.DataFrame(digits[0][:100].reshape(100, -1)).add_prefix("p")
-    model = quick(features=GradientFeatures(image_shape=(8, 8)), n_features=10).fit(frame, digits[1][:100])
+    model = quick(features=GradientFeatures(image_shape=(8, 8)), n_features=10).fit(
+        frame, digits[1][:100]
+    )
     model.save("model")
-    np.testing.assert_array_equal(load("model").confidence(frame.iloc[:, ::-1]), model.confidence(frame))
+    np.testing.assert_array_equal(
+        load("model").confidence(frame.iloc[:, ::-1]), model.confidence(frame)
+    )
 
 
 class TopHalf(GradientFeatures):
@@ -146,13 +158,19 @@ class Doubled(GradientFeatures):
     ("encoder", "width"), [(TopHalf(), 32), (Doubled(grid=2), 64), (StandardScaler(), 64)]
 )
 def test_an_encoder_of_ones_own_is_used_and_never_swapped(encoder, width, quick, digits):
-    x = digits[0][:100] if isinstance(encoder, GradientFeatures) else digits[0][:100].reshape(100, -1)
+    x = (
+        digits[0][:100]
+        if isinstance(encoder, GradientFeatures)
+        else digits[0][:100].reshape(100, -1)
+    )
     model = quick(features=encoder, n_features=10).fit(x, digits[1][:100])
     assert (type(model.features_), model.n_features_in_) == (type(encoder), width)
     model.save("model")
     with pytest.raises(ValueError, match=type(encoder).__name__):
         load("model")
-    np.testing.assert_array_equal(load("model", features=model.features_).confidence(x), model.confidence(x))
+    np.testing.assert_array_equal(
+        load("model", features=model.features_).confidence(x), model.confidence(x)
+    )
 
 
 class Logged(TableEncoder):

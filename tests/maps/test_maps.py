@@ -25,17 +25,23 @@ def diluted():
 
 def test_the_learned_map_finds_the_columns_that_the_plain_one_loses(quick, diluted):
     x, y = diluted
-    learned, plain = (quick(map=kind, n_features=10).fit(x[:600], y[:600]) for kind in ("auto", "plain"))
+    learned, plain = (
+        quick(map=kind, n_features=10).fit(x[:600], y[:600]) for kind in ("auto", "plain")
+    )
     assert learned.score(x[600:], y[600:]) > 0.85 > 0.65 > plain.score(x[600:], y[600:])
     assert set(learned.column_importance(x).index[:2]) == {"c0", "c1"}
 
 
 def test_the_pooled_map_serves_small_classes_that_share_a_shape():
     rng, y = np.random.default_rng(0), np.arange(1160) % 20
-    x = (rng.normal(size=(1160, 12)) + 1.2 * rng.normal(size=(20, 12))[y]) * np.logspace(0, -1.3, 12)
+    x = (rng.normal(size=(1160, 12)) + 1.2 * rng.normal(size=(20, 12))[y]) * np.logspace(
+        0, -1.3, 12
+    )
     x = x @ np.linalg.qr(rng.normal(size=(12, 12)))[0]
     pooled, plain = (
-        SoftMMPClassifier(map=kind, max_iter=0, random_state=0).fit(x[:160], y[:160]).score(x[160:], y[160:])
+        SoftMMPClassifier(map=kind, max_iter=0, random_state=0)
+        .fit(x[:160], y[:160])
+        .score(x[160:], y[160:])
         for kind in ("pooled", "plain")
     )
     assert pooled > plain + 0.05
@@ -50,7 +56,9 @@ def test_the_solver_and_its_left_out_values_equal_scikit_learns_nystroem_and_rid
     others = Ridge(0.3, fit_intercept=False).fit(features[1:], targets[1:], weights[1:])
     predicted = kernel(0, x, landmarks) @ solution.coefficients + solution.offset
     np.testing.assert_allclose(predicted, whole.predict(features), atol=2e-3)
-    np.testing.assert_allclose((targets - solution.left_out)[:1], others.predict(features[:1]), atol=2e-3)
+    np.testing.assert_allclose(
+        (targets - solution.left_out)[:1], others.predict(features[:1]), atol=2e-3
+    )
 
 
 def test_the_network_trains_on_evidence_that_does_not_know_its_own_label():
@@ -78,7 +86,9 @@ def test_class_weight_raises_the_recall_of_its_class(weight, dtype, quick):
 def test_a_class_of_a_few_rows_among_thousands_is_found(kind):
     rng, y = np.random.default_rng(0), np.append(np.arange(2500) % 2, [2] * 55)
     x = rng.normal(size=(len(y), 6)) + 6 * np.eye(6)[y]
-    assert np.mean(kind(max_iter=6, random_state=0).fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8
+    assert (
+        np.mean(kind(max_iter=6, random_state=0).fit(x[:-50], y[:-50]).predict(x[-50:]) == 2) > 0.8
+    )
 
 
 def map_data(x, y, duplicates=None):
@@ -121,7 +131,9 @@ def test_a_skewed_column_also_enters_as_its_rank():
 def test_a_few_strong_columns_among_thousands_are_found():
     rng, y = np.random.default_rng(0), np.arange(1200) % 2
     x = rng.normal(size=(1200, 5000)) + 2 * y[:, None] * (np.arange(5000) < 5)
-    model = SoftMMPClassifier(max_iter=0, validation_fraction=0.5, random_state=0).fit(x[:200], y[:200])
+    model = SoftMMPClassifier(max_iter=0, validation_fraction=0.5, random_state=0).fit(
+        x[:200], y[:200]
+    )
     assert model.score(x[200:], y[200:]) > 0.95
 
 
@@ -139,11 +151,14 @@ def test_the_network_map_learns_holds_no_rows_and_exports(quick, diluted):
     model = load("model")
     assert model.score(x[700:], y[700:]) > 0.85
     assert not any(700 in tensor.shape for tensor in model.chain_.map.state_dict().values())
-    assert np.array_equal(model.to_module()(torch.tensor(x.to_numpy()).float())[0], model.predict(x))
+    assert np.array_equal(
+        model.to_module()(torch.tensor(x.to_numpy()).float())[0], model.predict(x)
+    )
 
 
 def test_the_weight_decay_grows_where_the_network_overfits(monkeypatch):
-    monkeypatch.setattr("softmmp_torch.maps.network.REVIEW_EVERY", 10)  # So short a fit would get only four.
+    # So short a fit would get only four.
+    monkeypatch.setattr("softmmp_torch.maps.network.REVIEW_EVERY", 10)
     x, seen = np.random.default_rng(0).normal(size=(4000, 20)), []
     model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
     model.fit(x[:, 1:], x[:, 0] + x[:, 1] > 0, map_callback=seen.append)
@@ -163,5 +178,7 @@ def test_more_landmarks_are_taken_only_where_they_help(waves, landmarks, monkeyp
         if waves
         else x[:, 0] > np.random.default_rng(1).normal(0, 0.5, 1500)
     )
-    model = SoftMMPClassifier(map="evidence", max_iter=0, validation_fraction=0, random_state=0).fit(x, y)
+    model = SoftMMPClassifier(
+        map="evidence", max_iter=0, validation_fraction=0, random_state=0
+    ).fit(x, y)
     assert model.chain_.map.ensemble.landmarks.shape[1] == landmarks

@@ -19,9 +19,9 @@ def fit_projection(x, labels, n_features, shared_units):
 
 @pytest.mark.parametrize("columns", [10, 1100])
 def test_it_is_pca_of_range_scaled_columns_with_unit_class_variance(columns):
-    x = (torch.randn(200, 3) * torch.tensor([9, 3, 1])) @ torch.randn(3, columns) + 0.01 * torch.randn(
-        200, columns
-    )
+    x = (torch.randn(200, 3) * torch.tensor([9, 3, 1])) @ torch.randn(
+        3, columns
+    ) + 0.01 * torch.randn(200, columns)
     z = fit_projection(x, LABELS, 3, shared_units=False)(x).numpy()
     reference = PCA(3).fit_transform(minmax_scale(x.double()))
     np.testing.assert_allclose(np.abs(z) / z.std(), np.abs(reference) / reference.std(), atol=2e-3)
@@ -39,7 +39,9 @@ def test_one_wild_value_does_not_squash_its_column():
 def test_a_mostly_zero_column_keeps_its_range():
     x = torch.rand(200, 2) * 1e-3
     x[:12, 0] = torch.linspace(0.2, 1, 12)
-    assert fit_projection(x, LABELS, 2, shared_units=False).scaling.widths[0] == pytest.approx(1, abs=0.01)
+    assert fit_projection(x, LABELS, 2, shared_units=False).scaling.widths[0] == pytest.approx(
+        1, abs=0.01
+    )
 
 
 @pytest.mark.parametrize(

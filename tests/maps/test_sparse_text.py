@@ -25,8 +25,13 @@ def _small(monkeypatch):
 def tickets(rows=500):
     """The label is whether the text's topic agrees with the sign of the amount."""
     rng = np.random.default_rng(0)
-    words = np.array(["".join(word) for word in rng.choice(list("abcdefghij"), (60, 5))]).reshape(2, 30)
-    topics, amounts = rng.integers(2, size=rows), rng.choice([-1, 1], rows) * rng.uniform(1, 2, rows)
+    words = np.array(["".join(word) for word in rng.choice(list("abcdefghij"), (60, 5))]).reshape(
+        2, 30
+    )
+    topics, amounts = (
+        rng.integers(2, size=rows),
+        rng.choice([-1, 1], rows) * rng.uniform(1, 2, rows),
+    )
     table = {
         "amount": np.where(np.arange(rows) % 50 == 0, np.nan, 1e9 + amounts),
         "text": [" ".join(rng.choice(words[topic], 6)) for topic in topics],
@@ -39,7 +44,10 @@ def test_sparse_features_read_as_the_dense_ones_do():
     x, _ = tickets()
     x.loc[1], x.loc[2] = x.loc[0], x.loc[3].replace({x.loc[3, "text"]: x.loc[4, "text"]})
     fitted = TableEncoder().fit(x)
-    held, dense = fitted.encode_training(x, 0, torch.Generator(), CPU)[0], fitted.encode(x, CPU)[None]
+    held, dense = (
+        fitted.encode_training(x, 0, torch.Generator(), CPU)[0],
+        fitted.encode(x, CPU)[None],
+    )
     assert isinstance(held, SparseFeatures)
     rows = torch.tensor([7, 0, 499, 7])
     for read in (
@@ -57,13 +65,20 @@ def test_the_sparse_first_layer_has_the_dense_ones_values_and_gradient():
         torch.randn(3, 9, 20) * (torch.rand(3, 9, 20) < 0.2),
         torch.randn(3, 20, 4, requires_grad=True),
     )
-    blocks, direction = sparse.block_diag([to_sparse(each) for each in x], "csr"), torch.randn(3, 9, 4)
+    blocks, direction = (
+        sparse.block_diag([to_sparse(each) for each in x], "csr"),
+        torch.randn(3, 9, 4),
+    )
     ours, plain = network._Product.apply(blocks, weights), x @ weights
     torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(each, weights, direction) for each in (ours, plain)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, weights, direction) for each in (ours, plain))
+    )
     x.requires_grad_()
     pair = network._Product.apply(x, weights), x @ weights
-    torch.testing.assert_close(*(torch.autograd.grad(each, [x, weights], direction) for each in pair))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, [x, weights], direction) for each in pair)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Some cells")
@@ -96,7 +111,9 @@ def test_many_classes_behind_the_network_map_get_no_rotations(classes, rotated):
 
 
 @pytest.mark.parametrize(("is_easy", "finished"), [(False, False), (True, True)])
-def test_the_networks_rivals_are_finished_only_if_their_pilot_could_win(is_easy, finished, monkeypatch):
+def test_the_networks_rivals_are_finished_only_if_their_pilot_could_win(
+    is_easy, finished, monkeypatch
+):
     rng, rows, fit = np.random.default_rng(0), [], pca.fit_projection
     x = rng.normal(size=(1200, 12))
     y = x[:, 0] + rng.normal(size=1200) > 0 if is_easy else x[:, 0] * x[:, 1] > 0

@@ -57,7 +57,8 @@ def test_designs_are_well_separated():
 
 
 @pytest.mark.parametrize(
-    ("design", "bits", "message"), [("random", 3, "at least 4"), ("one_per_class", 12, "has 10 bits")]
+    ("design", "bits", "message"),
+    [("random", 3, "at least 4"), ("one_per_class", 12, "has 10 bits")],
 )
 def test_an_impossible_length_is_refused(design, bits, message):
     with pytest.raises(ValueError, match=message):
@@ -69,7 +70,9 @@ def test_equations_11_and_15_to_17_against_plain_loops():
     pairs = itertools.combinations(code, 2)
     assert regulariser(code) == pytest.approx(sum(math.log(math.dist(a, b)) for a, b in pairs))
     for k, j in itertools.product(range(6), range(5)):
-        assert expectation_gradient(priors)[k, j] == pytest.approx((priors[k, 1 + j] - priors[k, 0]) / 2)
+        assert expectation_gradient(priors)[k, j] == pytest.approx(
+            (priors[k, 1 + j] - priors[k, 0]) / 2
+        )
         wanted = sum(
             (math.dist(flipped(code[k], j), other) - math.dist(code[k], other))
             / 2
@@ -79,7 +82,9 @@ def test_equations_11_and_15_to_17_against_plain_loops():
         assert regulariser_gradient(code, code[k])[j] == pytest.approx(wanted, abs=1e-6)
 
 
-@pytest.mark.parametrize("code", [make_code("one_per_class", 5), *(make_code("random", *s) for s in SHAPES)])
+@pytest.mark.parametrize(
+    "code", [make_code("one_per_class", 5), *(make_code("random", *s) for s in SHAPES)]
+)
 @pytest.mark.parametrize("noise", [0, 0.5])
 def test_each_vector_belongs_to_the_nearest_class_that_borders_it(code, noise):
     means = code + noise * torch.randn_like(code)
@@ -89,14 +94,18 @@ def test_each_vector_belongs_to_the_nearest_class_that_borders_it(code, noise):
             rank = column > 0, math.dist(vector, means[k]), k, column
             claims.setdefault(tuple(vector.tolist()), []).append(rank)
     owned = code_learning.owned_neighbours(code, means)
-    assert set(map(tuple, owned.nonzero().tolist())) == {min(ranks)[2:] for ranks in claims.values()}
+    assert set(map(tuple, owned.nonzero().tolist())) == {
+        min(ranks)[2:] for ranks in claims.values()
+    }
 
 
 @pytest.mark.parametrize(("classes", "bits"), SHAPES)
 def test_steps_keep_the_code_valid_and_flip_one_bit_a_class(classes, bits):
     code = make_code("random", classes, bits)
     for _ in range(30):
-        stepped = step_code(code, torch.randn_like(code), code != 0, 0.1, 0.0, torch.randperm(classes))
+        stepped = step_code(
+            code, torch.randn_like(code), code != 0, 0.1, 0.0, torch.randperm(classes)
+        )
         assert (stepped != code).sum(1).max() <= 1
         code = check_code(stepped)
 
@@ -111,13 +120,18 @@ def test_a_class_sees_the_flips_made_before_its_turn():
 
 
 def test_the_e_step_is_equation_10():
-    word, priors, output = (make_code("random", 4, 5)[0], torch.rand(6).softmax(0), torch.randn(5).tanh())
+    word, priors, output = (
+        make_code("random", 4, 5)[0],
+        torch.rand(6).softmax(0),
+        torch.randn(5).tanh(),
+    )
     normal = torch.distributions.Normal(torch.stack(neighbourhood(word)), math.sqrt(1.5))
     wanted = normal.log_prob(output).sum(1) + priors.log()
     joint = code_learning.log_joint(output[None], word[None], priors[None], 1.5)
     torch.testing.assert_close(joint[0], wanted)
     torch.testing.assert_close(
-        code_learning.posterior_means(word[None], joint.softmax(1))[0], wanted.softmax(0) @ normal.loc
+        code_learning.posterior_means(word[None], joint.softmax(1))[0],
+        wanted.softmax(0) @ normal.loc,
     )
 
 
@@ -134,7 +148,9 @@ def test_both_halves_of_an_m_step_raise_e(blobs):
 
     posterior = joint().softmax(1)
     values = [code_learning.expectation(joint(), posterior).sum()]
-    batch = Batch(x[None], code_learning.posterior_means(codewords, posterior).T, torch.ones(6, len(x)))
+    batch = Batch(
+        x[None], code_learning.posterior_means(codewords, posterior).T, torch.ones(6, len(x))
+    )
     for step in range(20):
         state = networks.learn(state, batch, generator, step, 1.0)
     values.append(code_learning.expectation(joint(), posterior).sum())

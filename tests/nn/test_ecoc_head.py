@@ -26,14 +26,18 @@ def test_each_bit_is_its_own_network():
 
 def test_the_loss_is_the_bits_cross_entropy():
     head, x, labels = ECOCHead(4, CODE), 30 * torch.randn(20, 4), torch.arange(20) % 5
-    wanted = functional.binary_cross_entropy_with_logits(2 * head.activations(x), (CODE[labels] + 1) / 2)
+    wanted = functional.binary_cross_entropy_with_logits(
+        2 * head.activations(x), (CODE[labels] + 1) / 2
+    )
     torch.testing.assert_close(head.loss(x, labels), wanted)
 
 
 def test_the_decoders_follow_their_definitions():
     activations = 2 * torch.randn(200, 7)
     outputs = activations.tanh()
-    torch.testing.assert_close(decode(activations, CODE, "euclidean"), -(torch.cdist(outputs, CODE) ** 2) / 4)
+    torch.testing.assert_close(
+        decode(activations, CODE, "euclidean"), -(torch.cdist(outputs, CODE) ** 2) / 4
+    )
     likelihood = functional.logsigmoid(2 * activations[:, None] * CODE).sum(2)
     torch.testing.assert_close(decode(activations, CODE, "likelihood"), likelihood)
 

@@ -43,7 +43,11 @@ class Network(nn.Module):
         self.backbone, self.head = nn.Linear(6, 6), HEADS[kind]()
 
     def forward(self, x, labels=None):
-        return self.head(self.backbone(x)) if labels is None else self.head.loss(self.backbone(x), labels)
+        return (
+            self.head(self.backbone(x))
+            if labels is None
+            else self.head.loss(self.backbone(x), labels)
+        )
 
 
 def batch(samples=200, classes=4):
@@ -86,12 +90,16 @@ def train_together(rank, networks, x, labels):
         together = nn.parallel.DistributedDataParallel(copy.deepcopy(network))
         for rows in torch.arange(len(x)).split(40):
             together(x[rows.chunk(2)[rank]], labels[rows.chunk(2)[rank]]).backward()
-        torch.save((together.module.state_dict(), together.module.backbone.weight.grad), f"{kind}{rank}")
+        torch.save(
+            (together.module.state_dict(), together.module.backbone.weight.grad), f"{kind}{rank}"
+        )
 
 
 def test_two_ranks_learn_what_one_does():
     networks, (x, labels) = {kind: Network(kind) for kind in HEADS}, batch()
-    torch.multiprocessing.start_processes(train_together, (networks, x, labels), 2, start_method="fork")
+    torch.multiprocessing.start_processes(
+        train_together, (networks, x, labels), 2, start_method="fork"
+    )
     for kind, network in networks.items():
         for rows in torch.arange(len(x)).split(40):
             network(x[rows], labels[rows]).backward()
@@ -149,7 +157,9 @@ def test_refining_lowers_the_loss_in_place(kind, method):
     ],
 )
 def test_a_state_dict_of_a_released_head_gives_its_answers(name, head):
-    stored = safetensors.torch.load_file(Path(__file__).parents[1] / "stored" / f"{name}-head.safetensors")
+    stored = safetensors.torch.load_file(
+        Path(__file__).parents[1] / "stored" / f"{name}-head.safetensors"
+    )
     head.load_state_dict(group(stored, "state"))
     wanted = stored["scores"], stored["confidence"]
     torch.testing.assert_close(head.assess(stored["inputs"]), wanted, atol=1e-4, rtol=1e-4)
@@ -176,5 +186,8 @@ def test_the_backbone_gets_no_push_to_shift_or_stretch_its_output():
 def test_stacked_heads_are_independent():
     (x, labels), weights = batch(), (torch.rand(2, 200) < 0.8).float()
     together = SoftMMPHead(6, 4).stacked(2).loss(torch.stack([x, 3 * x]), labels, weights)
-    apart = [SoftMMPHead(6, 4).loss(each, labels, own) for each, own in zip([x, 3 * x], weights, strict=True)]
+    apart = [
+        SoftMMPHead(6, 4).loss(each, labels, own)
+        for each, own in zip([x, 3 * x], weights, strict=True)
+    ]
     torch.testing.assert_close(together, torch.stack(apart))

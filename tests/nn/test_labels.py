@@ -38,20 +38,26 @@ def test_an_ignored_sample_is_as_good_as_absent(head, batch):
     padding = torch.tensor([torch.nan, 1e6, 0]).repeat(10)[:, None].expand(-1, 6)
     padded = torch.cat([padding, features]), torch.cat([torch.full((30,), -100), labels])
     torch.testing.assert_close(after_two_steps(head, *padded), after_two_steps(head, *batch))
-    assert all(each.isfinite().all() for each in after_two_steps(head, features, torch.full((21,), -100)))
+    assert all(
+        each.isfinite().all() for each in after_two_steps(head, features, torch.full((21,), -100))
+    )
 
 
 def test_one_hot_labels_and_narrow_integers_are_class_numbers(head, batch):
     features, labels = batch
     for same in functional.one_hot(labels, CLASSES).float(), labels.to(torch.uint8):
-        torch.testing.assert_close(after_two_steps(head, features, same), after_two_steps(head, *batch))
+        torch.testing.assert_close(
+            after_two_steps(head, features, same), after_two_steps(head, *batch)
+        )
 
 
 def test_a_soft_label_weighs_its_classes(head, batch):
     features, labels = batch
     head.loss(*batch)
     head.eval()
-    one, other = (functional.one_hot(each[:1], CLASSES).float() for each in (labels, (labels + 1) % CLASSES))
+    one, other = (
+        functional.one_hot(each[:1], CLASSES).float() for each in (labels, (labels + 1) % CLASSES)
+    )
     soft = head.loss(features[:1], 0.75 * one + 0.25 * other)
     repeated = head.loss(features[:1].expand(4, -1), torch.cat([one, one, one, other]).argmax(1))
     torch.testing.assert_close(soft, repeated)

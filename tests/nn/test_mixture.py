@@ -6,7 +6,9 @@ from softmmp_torch.nn import DiagonalMixture, tiling
 
 
 def random_mixture(rotate_components):
-    mixture = DiagonalMixture(3, 4, 5, variance_floor=0.2, rotate_components=rotate_components).double()
+    mixture = DiagonalMixture(
+        3, 4, 5, variance_floor=0.2, rotate_components=rotate_components
+    ).double()
     with torch.no_grad():
         for tensor in mixture.logits, mixture.log_variances, mixture.centres:
             tensor.normal_()
@@ -22,7 +24,8 @@ def test_the_density_equals_torch_distributions(rotate_components, tile, monkeyp
     means = m.centres[:, None] + (m.axes @ m.means[..., None])[..., 0]
     covariances = m.axes @ (m.log_variances.exp() + m.variance_floor).diag_embed() @ m.axes.mT
     reference = distributions.MixtureSameFamily(
-        distributions.Categorical(logits=m.logits), distributions.MultivariateNormal(means, covariances)
+        distributions.Categorical(logits=m.logits),
+        distributions.MultivariateNormal(means, covariances),
     )
     torch.testing.assert_close(m(x), reference.log_prob(x[:, None]))
 
@@ -35,7 +38,9 @@ def test_gradients_reach_the_inputs_and_the_parameters(rotate_components):
     def density(x, *values):
         return torch.func.functional_call(mixture, dict(zip(names, values, strict=True)), x)
 
-    assert torch.autograd.gradcheck(density, (torch.randn(4, 5).double().requires_grad_(), *parameters))
+    assert torch.autograd.gradcheck(
+        density, (torch.randn(4, 5).double().requires_grad_(), *parameters)
+    )
 
 
 def test_float32_holds_far_from_the_origin():

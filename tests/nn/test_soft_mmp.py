@@ -26,7 +26,9 @@ def test_the_loss_is_equations_3_to_6():
     for k in range(3):
         own = [max(0, 0.8 - v) ** 2 for v in f[labels == k, k].tolist()]
         others = [max(0, v - 0.3) ** 2 for v in f[labels != k, k].tolist()]
-        wanted.append(0.1 * (1 - 0.5) ** 2 + 0.9 * (sum(own) / len(own) + sum(others) / len(others)))
+        wanted.append(
+            0.1 * (1 - 0.5) ** 2 + 0.9 * (sum(own) / len(own) + sum(others) / len(others))
+        )
     got = SoftMMPLoss(3, omega=0.1, high=0.8, low=0.3).per_class(f, labels)
     assert got.tolist() == pytest.approx(wanted)
 
@@ -44,7 +46,9 @@ def test_the_loss_has_the_right_gradients_even_with_a_class_absent():
 
 def test_the_modules_train_a_users_network(blobs):
     x, y = torch.tensor(blobs[0]).float() / 5, torch.tensor(blobs[1])
-    network = nn.Sequential(nn.Linear(4, 4), DiagonalMixture(3, 3, 4), PseudoProbability(3, beta=0.3))
+    network = nn.Sequential(
+        nn.Linear(4, 4), DiagonalMixture(3, 3, 4), PseudoProbability(3, beta=0.3)
+    )
     loss = SoftMMPLoss(3)
     optimizer = torch.optim.Adam([*network.parameters(), *loss.parameters()], lr=0.05)
     for _ in range(150):

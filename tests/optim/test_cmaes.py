@@ -33,7 +33,15 @@ def our_generations(fn, **options):
         reached[(fn(state.x) < TARGET) & reached.isinf()] = generation
         return reached.isfinite().sum() > 3
 
-    minimize(fn, torch.zeros(7, N).double(), max_iter=3000, tol=0, check_every=1, callback=note, **options)
+    minimize(
+        fn,
+        torch.zeros(7, N).double(),
+        max_iter=3000,
+        tol=0,
+        check_every=1,
+        callback=note,
+        **options,
+    )
     return reached.median()
 
 
@@ -62,7 +70,9 @@ def test_the_reference_optimizer_carries_the_packages_state_between_generations(
 
     states = []
     start = torch.zeros(1, N).double()
-    minimize(recorded, start, "cmaes_reference", max_iter=30, callback=lambda _, s: states.append(s))
+    minimize(
+        recorded, start, "cmaes_reference", max_iter=30, callback=lambda _, s: states.append(s)
+    )
     unbroken = CMA(np.zeros(N), 0.5)
     for points, losses in fitness:
         unbroken.tell(list(zip(points, losses, strict=True)))
@@ -73,13 +83,20 @@ def test_the_papers_constants_are_table_4s():
     s, mu = 607, 11
     u = np.log(mu + 1) - np.log(np.arange(1, mu + 1))
     mu_eff = u.sum() ** 2 / (u**2).sum()
-    c_cov = 2 / (s + 2**0.5) ** 2 / mu_eff + (1 - 1 / mu_eff) * (2 * mu_eff - 1) / ((s + 2) ** 2 + mu_eff)
+    c_cov = 2 / (s + 2**0.5) ** 2 / mu_eff + (1 - 1 / mu_eff) * (2 * mu_eff - 1) / (
+        (s + 2) ** 2 + mu_eff
+    )
     free = torch.ones(2, 1000).double()
     free[1, s:] = 0  # The rates follow the searched parameters, not the padding.
     rates = learning_rates(free, 23, paper=True, diagonal=False)
     np.testing.assert_allclose(rates.weights[:mu], u / u.sum())
     got = [float(r[1]) for r in (rates.c_1, rates.c_mu, rates.c_c, rates.c_sigma)]
-    wanted = [c_cov / mu_eff, c_cov * (1 - 1 / mu_eff), 4 / (s + 4), (mu_eff + 2) / (s + mu_eff + 3)]
+    wanted = [
+        c_cov / mu_eff,
+        c_cov * (1 - 1 / mu_eff),
+        4 / (s + 4),
+        (mu_eff + 2) / (s + mu_eff + 3),
+    ]
     np.testing.assert_allclose(got, wanted)
 
 
@@ -95,7 +112,9 @@ def test_the_queued_update_equals_one_update_a_generation():
         model.learn(decay, weights, steps)
         if model.is_due(generation):
             model.renew()
-        plain = (1 - decay[..., None]) * plain + torch.einsum("pv,pvi,pvj->pij", weights, steps, steps)
+        plain = (1 - decay[..., None]) * plain + torch.einsum(
+            "pv,pvi,pvj->pij", weights, steps, steps
+        )
     torch.testing.assert_close(model.root @ model.root, plain)
     torch.testing.assert_close(model.whiten(model.color(steps)), steps)
 
@@ -126,7 +145,13 @@ def test_the_hybrid_needs_fewer_generations_than_cmaes():
 
 def test_a_long_shift_in_the_paths_does_not_make_sigma_run_away():
     sigmas = []
-    options = {"shift": "gd", "lr": 0.1, "shift_in_paths": True, "constants": "paper", "sigma": 1e-6}
+    options = {
+        "shift": "gd",
+        "lr": 0.1,
+        "shift_in_paths": True,
+        "constants": "paper",
+        "sigma": 1e-6,
+    }
     result = minimize(
         sphere,
         torch.full((1, 50), 100.0).double(),
@@ -149,13 +174,20 @@ class Mirrored:
 
 @pytest.mark.parametrize("population", [9, 10])
 def test_mirrored_pairs_leave_sigma_unbiased_on_noise(population):
-    optimizer, generator, x0 = CMAES(1.0, population, "diagonal"), torch.Generator(), torch.zeros(200, 30)
+    optimizer, generator, x0 = (
+        CMAES(1.0, population, "diagonal"),
+        torch.Generator(),
+        torch.zeros(200, 30),
+    )
 
     def noise(x):
         return torch.rand(x.shape[:2])
 
     mirrored, independent = (
-        Trace(optimizer, range(40), 1).advance(each, optimizer.init(x0, x0 + 1), generator).sigma.log().mean()
+        Trace(optimizer, range(40), 1)
+        .advance(each, optimizer.init(x0, x0 + 1), generator)
+        .sigma.log()
+        .mean()
         for each in (Mirrored(noise), noise)
     )
     assert abs(mirrored - independent) < 0.1

@@ -1,4 +1,5 @@
-"""The traced step, run as it is. The real compiler takes half a minute, so `make bench` checks its result."""
+"""The traced step, run as it is. The real compiler takes half a minute, so `make bench` checks its
+result."""
 
 import itertools
 import math
@@ -17,7 +18,9 @@ from softmmp_torch.optim import State, gradient
 from softmmp_torch.optim.compiled import Replay
 from softmmp_torch.states import flatten
 
-Antithetic = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_optimizer.py"))["Antithetic"]
+Antithetic = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_optimizer.py"))[
+    "Antithetic"
+]
 
 
 class Descent:
@@ -35,12 +38,15 @@ class Descent:
 def graphs(monkeypatch):
     """The code of each graph that `torch.compile` is given."""
     found = []
-    monkeypatch.setattr(torch, "compile", lambda forward, **_: found.append(forward.__self__.code) or forward)
+    monkeypatch.setattr(
+        torch, "compile", lambda forward, **_: found.append(forward.__self__.code) or forward
+    )
     return found
 
 
 def rounds(optimizer, options, compile, blobs):
-    """Three rounds, over which data selection drops samples. Returns the last state and the last curves."""
+    """Three rounds, over which data selection drops samples. Returns the last state and the last
+    curves."""
     x, y = blobs
     settings = {"n_components": 2, "validation_fraction": 0, "random_state": 0, "compile": compile}
     model = SoftMMPClassifier(optimizer, optimizer_options=options, **settings)
@@ -62,7 +68,11 @@ def rounds(optimizer, options, compile, blobs):
         ("adam", {}, True),
         ("cmaes", {"constants": "paper"}, True),
         ("hybrid", {}, True),
-        ("hybrid", {"covariance": "full", "decompose_every": 4, "shift": "gd", "shift_in_paths": True}, True),
+        (
+            "hybrid",
+            {"covariance": "full", "decompose_every": 4, "shift": "gd", "shift_in_paths": True},
+            True,
+        ),
         (Antithetic, {}, True),
         (Descent(lambda iteration: 3 / iteration), {}, True),
         (Descent(lambda iteration: 3 / math.sqrt(iteration)), {}, False),
@@ -87,7 +97,9 @@ def test_a_step_with_a_memory_of_its_own_is_not_frozen_into_a_graph(blobs, graph
 
 def test_torch_takes_the_graph_in_one_piece(blobs, monkeypatch):
     compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, options, **how: compile(f, backend="aot_eager", **how))
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, **how: compile(f, backend="aot_eager", **how)
+    )
     plain, compiled = (rounds("adam", {}, each, blobs) for each in (False, True))
     torch.testing.assert_close(compiled, plain, rtol=1e-4, atol=1e-6)
 
@@ -105,7 +117,9 @@ class StandInGraph(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.calls.append((operation, args, kwargs or {}, result := operation(*args, **kwargs or {})))
+        self.calls.append(
+            (operation, args, kwargs or {}, result := operation(*args, **kwargs or {}))
+        )
         return result
 
     def replay(self):

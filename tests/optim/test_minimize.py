@@ -95,7 +95,9 @@ def test_restarts_escape_local_minima_of_the_right_problem():
         z = x - CENTRES[:, None, :2]
         return (z**2 + 10 * (1 - torch.cos(2 * torch.pi * z))).sum(2)
 
-    once, often = (minimize(rastrigin, START[:, :2] + 4, sigma=3, max_iter=150, restarts=n) for n in (1, 100))
+    once, often = (
+        minimize(rastrigin, START[:, :2] + 4, sigma=3, max_iter=150, restarts=n) for n in (1, 100)
+    )
     assert once.fun.max() > 0.5
     torch.testing.assert_close(often.x, CENTRES[:, :2], atol=1e-3, rtol=0)
 
@@ -121,7 +123,9 @@ def test_each_option_has_an_effect(option):
 
 
 def test_an_adaptive_step_survives_a_step_size_that_is_far_too_large():
-    constant, adaptive = (minimize(bowls, START, "gd", lr=50, adaptive=a, max_iter=50) for a in (False, True))
+    constant, adaptive = (
+        minimize(bowls, START, "gd", lr=50, adaptive=a, max_iter=50) for a in (False, True)
+    )
     assert constant.fun.min() > 1
     assert adaptive.fun.max() < 1e-9
 
@@ -193,7 +197,9 @@ def test_ipop_finds_what_one_run_misses_within_its_budget():
     start = torch.full((1, 3), 3.0).double()
     assert minimize(rastrigin, start, sigma=2).fun > 0.5
     calls.clear()
-    result = minimize(rastrigin, start, sigma=2, restarts="ipop", max_evaluations=15_000, bounds=(-5, 5))
+    result = minimize(
+        rastrigin, start, sigma=2, restarts="ipop", max_evaluations=15_000, bounds=(-5, 5)
+    )
     assert result.fun < 1e-8
     assert 14_000 < sum(calls) == result.evaluations <= 15_000
     assert {7, 14, 28} <= set(calls)
@@ -206,7 +212,9 @@ def test_ask_and_tell_is_minimize_even_through_a_pickle():
         search = pickle.loads(pickle.dumps(search))
         search.tell(bowls(points).numpy())
     seen = []
-    minimize(lambda x: seen.append(x) or bowls(x), START, seed=3, sigma=0.3, max_iter=21, check_every=21)
+    minimize(
+        lambda x: seen.append(x) or bowls(x), START, seed=3, sigma=0.3, max_iter=21, check_every=21
+    )
     assert torch.equal(search.ask(), seen[21])
 
 
@@ -250,7 +258,9 @@ def test_variables_of_unlike_ranges_fare_as_if_scaled_by_hand(given):
 
     def search(units):
         option = {"sigma": units / 4} if given == "sigma" else {"bounds": (0, units)}
-        return minimize(lambda x: (x / units - 0.3).square().sum(2), 0.6 * units[None], max_iter=20, **option)
+        return minimize(
+            lambda x: (x / units - 0.3).square().sum(2), 0.6 * units[None], max_iter=20, **option
+        )
 
     assert search(ranges).fun.item() == pytest.approx(search(ranges**0).fun.item(), rel=1e-6)
 
@@ -269,12 +279,18 @@ def test_the_units_of_the_loss_do_not_decide_convergence():
 
 @pytest.mark.parametrize(
     ("failing", "reason"),
-    [(range(3, 90), Stop.CONVERGED), (range(999), Stop.NOT_FINITE), (range(3, 999), Stop.NOT_FINITE)],
+    [
+        (range(3, 90), Stop.CONVERGED),
+        (range(999), Stop.NOT_FINITE),
+        (range(3, 999), Stop.NOT_FINITE),
+    ],
 )
 def test_a_spell_of_nan_is_outlived_or_named(failing, reason):
     search, generation = AskTell(torch.zeros(1, 3)), 0
     while not search.done and generation < 900:
-        search.tell((search.ask() - 3).square().sum(2) * (torch.nan if generation in failing else 1))
+        search.tell(
+            (search.ask() - 3).square().sum(2) * (torch.nan if generation in failing else 1)
+        )
         generation += 1
     assert (search.done, search.result().reasons) == (True, (reason,))
     assert (search.result().fun < 1e-6) == (reason == Stop.CONVERGED)

@@ -6,7 +6,8 @@ from softmmp_torch.optim.trace import Trace
 
 
 def run(name, steps, **options):
-    """On a narrow valley. Returns the trace's reading, the last state, and the losses of each call."""
+    """On a narrow valley. Returns the trace's reading, the last state, and the losses of each
+    call."""
     x0, free, seen = torch.ones(2, 5), torch.tensor([[1.0, 1, 1, 1, 0]] * 2), []
 
     def objective(x):
@@ -37,5 +38,6 @@ def test_it_shows_the_offspring_and_the_shape_that_was_learned(covariance):
 def test_it_tells_the_hybrids_two_moves_apart():
     evaluations, columns, _, _ = run("hybrid", 1, population=6, sigma=1e-3, lr=0.1)
     assert evaluations == 7
-    assert columns["shift"] == pytest.approx([0.2], rel=1e-4)  # Adam first moves each of the four by lr.
+    # Adam first moves each of the four by lr.
+    assert columns["shift"] == pytest.approx([0.2], rel=1e-4)
     assert 0 < columns["selected_step"][0] < 0.01

@@ -20,7 +20,9 @@ from softmmp_torch.features.tables.encoder import BadCells
 from softmmp_torch.readers.reading import read_blocks, read_labelled
 from softmmp_torch.readers.samples import Query
 
-FRAME = pd.DataFrame({"a": np.arange(30) / 4, "b": np.arange(30) % 7, "label": ["x", "y", "z"] * 10})
+FRAME = pd.DataFrame(
+    {"a": np.arange(30) / 4, "b": np.arange(30) % 7, "label": ["x", "y", "z"] * 10}
+)
 QUICK = "model.map=plain", "max_iter=1", "model.n_components=1"
 
 
@@ -53,7 +55,11 @@ def test_stray_quotation_marks_elsewhere_are_refused_with_both_lines(delimiter, 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 @pytest.mark.parametrize("columns", [["text", "label"], ["label", "text"], ["label", "text", "a"]])
 def test_properly_quoted_cells_of_several_lines_stay_whole(delimiter, columns):
-    texts = ["Dear Ann, hello\nregards, Bob", "It cost $1,200\nToo much", 'a, "b"\nc, d\n\ne, f'] * 10
+    texts = [
+        "Dear Ann, hello\nregards, Bob",
+        "It cost $1,200\nToo much",
+        'a, "b"\nc, d\n\ne, f',
+    ] * 10
     FRAME.assign(text=texts)[columns].to_csv("t.csv", sep=delimiter, index=False)
     assert read("t.csv").x["text"].tolist() == texts
 
@@ -112,7 +118,9 @@ def test_no_other_flag_loses_a_value_in_silence(softmmp, capsys):
     assert "seed=1 has no effect" in softmmp("train", "--show", "seed=1", "seed=2")[2]
 
 
-@pytest.mark.parametrize("key", ["data.anything", "anything", "model.anything", "optimizer.anything"])
+@pytest.mark.parametrize(
+    "key", ["data.anything", "anything", "model.anything", "optimizer.anything"]
+)
 def test_an_unknown_key_is_refused(key, softmmp):
     status, _, errors = softmmp("train", "--show", f"+{key}=1")
     assert (status, "anything" in errors) == (1, True)
@@ -154,7 +162,10 @@ def test_merged_cells_count_for_all_that_they_span():
     frame = FRAME.sort_values("label").assign(site=np.repeat(["north", "south"], 15))
     frame.set_index(["site", "label", "a"]).to_excel("t.xlsx")
     samples = read("t.xlsx")
-    assert (samples.x["site"].tolist(), samples.y.tolist()) == (frame.site.tolist(), frame.label.tolist())
+    assert (samples.x["site"].tolist(), samples.y.tolist()) == (
+        frame.site.tolist(),
+        frame.label.tolist(),
+    )
 
     FRAME.to_excel("t.xlsx", index=False, startrow=2)
     book = openpyxl.load_workbook("t.xlsx")
@@ -162,7 +173,12 @@ def test_merged_cells_count_for_all_that_they_span():
     book.active.merge_cells("A1:C2")
     book.active.merge_cells("A5:B6")
     book.save("t.xlsx")
-    assert read("t.xlsx").x.to_numpy()[:4].tolist() == [[0, 0], [0.25, 0.25], [0.25, 0.25], [0.75, 3]]
+    assert read("t.xlsx").x.to_numpy()[:4].tolist() == [
+        [0, 0],
+        [0.25, 0.25],
+        [0.25, 0.25],
+        [0.75, 3],
+    ]
 
 
 def rewrite(path, change):
@@ -175,13 +191,16 @@ def rewrite(path, change):
 
 def store_for_formulas(value):
     rewrite(
-        "t.xlsx", lambda text: text.replace("<v />", value).replace("<v></v>", value).replace("<v/>", value)
+        "t.xlsx",
+        lambda text: text.replace("<v />", value).replace("<v></v>", value).replace("<v/>", value),
     )
 
 
 @pytest.mark.parametrize("stored", ["", "<v>0</v>"])
 def test_a_formula_without_a_value_is_refused_where_it_is_used(stored):
-    FRAME.assign(c=[f"=A{row + 2}*2" for row in range(30)]).to_excel("t.xlsx", index=False, engine="openpyxl")
+    FRAME.assign(c=[f"=A{row + 2}*2" for row in range(30)]).to_excel(
+        "t.xlsx", index=False, engine="openpyxl"
+    )
     store_for_formulas(stored)
     with pytest.raises(ValueError, match="cell D2 has a formula, but no stored value"):
         read("t.xlsx")
@@ -206,18 +225,24 @@ def test_unix_time_refuses_other_numbers(as_text):
     encoder = TableEncoder().fit(pd.DataFrame({"created_at": seconds}))
     later = [1_800_000_000, 45117, 20240131123000, 20240131, 202401311230, 0, 1_800_000_000_000]
     with pytest.raises(BadCells, match="45117 is no Unix time") as error:
-        encoder.transform(pd.DataFrame({"created_at": [*map(str, later), "-"] if as_text else later}))
+        encoder.transform(
+            pd.DataFrame({"created_at": [*map(str, later), "-"] if as_text else later})
+        )
     assert sorted(error.value.faults) == [1, 2, 3, 4, 5]
 
 
 def test_sparks_last_day_is_read_as_written():
     ends = [datetime.datetime(9999, 12, 31), datetime.datetime(1000, 1, 1)] * 15
     table = pa.table(FRAME).append_column("ends", pa.array(ends, pa.timestamp("us")))
-    parquet.write_table(table, "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    parquet.write_table(
+        table, "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False
+    )
     assert read("t.parquet").x["ends"].tolist() == ends
 
 
-@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("ms"), pa.timestamp("us", "Europe/Oslo")])
+@pytest.mark.parametrize(
+    "kind", [pa.date32(), pa.timestamp("ms"), pa.timestamp("us", "Europe/Oslo")]
+)
 @pytest.mark.parametrize("row", [0, 290])
 def test_a_date_beyond_the_calendar_is_refused_by_its_column(kind, row):
     days = np.arange(300, dtype=np.int32) + 19_000
@@ -237,8 +262,14 @@ def test_a_binary_column_costs_no_run(flags, softmmp):
         blob=[b"\xff\x00", b"\xfe"] * 15, name=[b"ann", b"bob", b"cy"] * 10, label=labels
     ).to_parquet("t.parquet")
     status, _, errors = softmmp("train", "--data", "t.parquet", "--out", "run", *flags, *QUICK)
-    assert (status, "could not be written" in errors, "binary data" in errors) == (0, False, not flags)
-    assert {row["name"] for row in csv.DictReader(io.StringIO(Path("run/mistakes.csv").read_text()))} <= {
+    assert (status, "could not be written" in errors, "binary data" in errors) == (
+        0,
+        False,
+        not flags,
+    )
+    assert {
+        row["name"] for row in csv.DictReader(io.StringIO(Path("run/mistakes.csv").read_text()))
+    } <= {
         "ann",
         "bob",
         "cy",

@@ -25,7 +25,8 @@ def read(name, **query):
 
 def idx(array):
     return (
-        struct.pack(f">3B B {array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
+        struct.pack(f">3B B {array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
+        + array.astype("u1").tobytes()
     )
 
 
@@ -52,7 +53,9 @@ FORMS = {
     "deep.tif": lambda ink: Image.fromarray((60_000 * ink).astype("u2")),
     "black_strokes.png": lambda ink: grey(np.dstack([0 * ink] * 3 + [ink])),
     "white_strokes.png": lambda ink: grey(np.dstack([0 * ink + 1] * 3 + [ink])),
-    "cut_out.png": lambda ink: grey(np.pad(np.dstack([1 - ink, 0 * ink + 1]), ((1, 1), (1, 1), (0, 0)))),
+    "cut_out.png": lambda ink: grey(
+        np.pad(np.dstack([1 - ink, 0 * ink + 1]), ((1, 1), (1, 1), (0, 0)))
+    ),
     "palette.png": lambda ink: grey(ink).convert("P"),
     "turned.jpg": turned,
     "turned.tif": turned,
@@ -87,7 +90,9 @@ def test_a_folder_is_read_without_its_litter(ink):
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_npz(order, digits, monkeypatch):
     monkeypatch.setattr(arrays, "BLOCK_VALUES", 1000)
-    np.savez_compressed("d.npz", x=np.asarray(digits[0][:50], order=order), y=digits[1][:50].astype("S"))
+    np.savez_compressed(
+        "d.npz", x=np.asarray(digits[0][:50], order=order), y=digits[1][:50].astype("S")
+    )
     samples = read("d.npz")
     assert np.array_equal(samples.x, digits[0][:50])
     assert samples.y.tolist() == digits[1][:50].astype(str).tolist()
@@ -144,7 +149,9 @@ def test_libsvm_for_a_model_trained_on_a_table(zero_based, blobs):
     np.testing.assert_allclose(read("d.txt", layout=Layout([0, 2, 3, 4], width=5)).x, x)
 
 
-@pytest.mark.parametrize(("line", "message"), [("a 1:5 3:1", "add 0:0 or 4:0"), ("a 0:5 4:1", "5 features")])
+@pytest.mark.parametrize(
+    ("line", "message"), [("a 1:5 3:1", "add 0:0 or 4:0"), ("a 0:5 4:1", "5 features")]
+)
 def test_libsvm_that_may_not_fit_a_tables_model_is_refused(line, message):
     Path("d.txt").write_text(line)
     with pytest.raises(ValueError, match=message):

@@ -43,7 +43,9 @@ SAME = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "Excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "savetxt": "# " + CLEAN,
-    "row numbers": "".join(f"{n},{line}\n" for n, line in zip(["", *range(4)], CLEAN.split(), strict=True)),
+    "row numbers": "".join(
+        f"{n},{line}\n" for n, line in zip(["", *range(4)], CLEAN.split(), strict=True)
+    ),
     "true minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
 }
 
@@ -52,7 +54,11 @@ SAME = {
 @pytest.mark.parametrize("label", ["kind", "-1"])
 def test_files_as_people_save_them_read_like_the_clean_one(form, label):
     samples = read(SAME[form], label=label)
-    assert (values(samples), samples.y.tolist(), samples.layout.names) == (X, Y, ["width", "height"])
+    assert (values(samples), samples.y.tolist(), samples.layout.names) == (
+        X,
+        Y,
+        ["width", "height"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +95,10 @@ def test_the_label_is_found_by_name_by_being_text_or_by_coming_last():
     assert read("Class,a\n1,2\n3,4\n").y.tolist() == ["1", "3"]
     assert read("x,1,2\ny,3,4\nx,5,6\n").y.tolist() == ["x", "y", "x"]
     assert read("1,2\n3,4\n").y.tolist() == ["2", "4"]
-    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.to_numpy(float).tolist() == [[1, 2], [3, 4]]
+    assert read("400,410,kind\n1,2,a\n3,4,b\n", label="kind").x.to_numpy(float).tolist() == [
+        [1, 2],
+        [3, 4],
+    ]
     assert read("id,a,b\nx1,2,0\nx2,4,1\n", ignore=["id"]).x.to_numpy(float).tolist() == [[2], [4]]
 
 
@@ -111,7 +120,10 @@ def test_parquet_and_xlsx():
 
 def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
     frame = pd.DataFrame(X, columns=["width", "height"]).assign(kind=Y)
-    for name, first in ("cover.xlsx", pd.DataFrame({"Flowers": ["measured in", 2024]})), ("two.xlsx", frame):
+    for name, first in (
+        ("cover.xlsx", pd.DataFrame({"Flowers": ["measured in", 2024]})),
+        ("two.xlsx", frame),
+    ):
         with pd.ExcelWriter(name) as book:
             first.to_excel(book, sheet_name="First", index=False)
             frame.to_excel(book, sheet_name="Data", index=False)
@@ -120,7 +132,9 @@ def test_a_workbooks_data_is_found_behind_a_cover_but_not_chosen_from_two():
         read_labelled([Path("two.xlsx")], Query())
 
 
-@pytest.mark.parametrize("text", ["note,height,width\nhi,2,1\n", "1,2\n", "1,2,007\n", "width,height\n1,2\n"])
+@pytest.mark.parametrize(
+    "text", ["note,height,width\nhi,2,1\n", "1,2\n", "1,2,007\n", "width,height\n1,2\n"]
+)
 def test_later_files_match_by_name_or_else_by_position(text):
     layout = read(CLEAN).layout
     Path("new.csv").write_text(text)
@@ -129,7 +143,8 @@ def test_later_files_match_by_name_or_else_by_position(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("width,kind\n1,a\n", "missing here: 'height'"), ("5,2,3,4,5\n", "needs 2")]
+    ("text", "message"),
+    [("width,kind\n1,a\n", "missing here: 'height'"), ("5,2,3,4,5\n", "needs 2")],
 )
 def test_a_later_file_without_the_columns_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
@@ -180,12 +195,16 @@ def test_a_first_row_with_gaps_is_no_title_and_a_mostly_empty_last_column_counts
 
 
 def test_thousands_are_read_beside_decimal_commas():
-    assert values(read("a;b;kind\n3.750,0;1,5 mm;x\n2,25;2 mm;y\n", label="kind")) == [[3750, 1.5], [2.25, 2]]
+    assert values(read("a;b;kind\n3.750,0;1,5 mm;x\n2,25;2 mm;y\n", label="kind")) == [
+        [3750, 1.5],
+        [2.25, 2],
+    ]
 
 
 def test_arff():
     header = (
-        "% notes\n@RELATION r\n@attribute 'a b' real\n@attribute code {1, 2}\n@attribute y{'p q',r}\n@DATA\n"
+        "% notes\n@RELATION r\n@attribute 'a b' real\n@attribute "
+        "code {1, 2}\n@attribute y{'p q',r}\n@DATA\n"
     )
     samples = read(header + "1.5, 2, 'p q'\n% more\n?,?,r\n{0 4, 2 r}\n", name="t.arff")
     assert (samples.layout.names, samples.y.tolist()) == (["a b", "code"], ["p q", "r", "r"])
@@ -215,7 +234,8 @@ def test_arff_as_weka_allows_it():
     header = "@relation 'r'\n@attribute a numeric % cm\n@attribute b {01,1,true,'?'}\n"
     header += '@attribute y {p,"q\'s"}\n@data\n'
     samples = read(
-        header + "1,01,p % note\n2\t1\t\"q's\",{2.5}\n3 true 'q\\'s'\n4,'?',p\n5,?,p\n", name="t.arff"
+        header + "1,01,p % note\n2\t1\t\"q's\",{2.5}\n3 true 'q\\'s'\n4,'?',p\n5,?,p\n",
+        name="t.arff",
     )
     assert samples.y.tolist() == ["p", "q's", "q's", "p", "p"]
     assert samples.weights.tolist() == [1, 2.5, 1, 1, 1]
@@ -230,7 +250,10 @@ def test_a_cell_that_shows_percent_is_that_many_percent():
     book.save("t.xlsx")
     shown = read_labelled([Path("t.xlsx")], Query()).x
     for trained, wanted in (["10%", "50%"], [90, 25]), ([0.1, 0.5], [0.9, 0.25]):
-        assert TableEncoder().fit(pd.DataFrame({"rate": trained})).transform(shown)[:, 0].tolist() == wanted
+        assert (
+            TableEncoder().fit(pd.DataFrame({"rate": trained})).transform(shown)[:, 0].tolist()
+            == wanted
+        )
 
 
 @pytest.mark.parametrize("last", ["Sum,55,a", "total,30,b", "Lee,40,Total"])
@@ -240,7 +263,9 @@ def test_a_word_alone_makes_no_row_of_totals(last):
 
 def test_parquet_and_csv_give_the_same_categories():
     codes = pd.array([1234567890123456789, 1234567890123456788, None] * 4, dtype="Int64")
-    frame = pd.DataFrame({"dose": np.float32([0.1, 0.3, 2] * 4), "code": codes, "label": [0, 1] * 6})
+    frame = pd.DataFrame(
+        {"dose": np.float32([0.1, 0.3, 2] * 4), "code": codes, "label": [0, 1] * 6}
+    )
     frame.to_csv("t.csv", index=False), frame.to_parquet("t.parquet")
     tables = [read_labelled([Path(name)], Query()).x for name in ("t.csv", "t.parquet")]
     for first, second in tables, tables[::-1]:

@@ -19,7 +19,15 @@ from softmmp_torch.features.tables.encoder import BadCells
 from softmmp_torch.readers.reading import read_blocks, read_labelled
 from softmmp_torch.readers.samples import Query
 
-QUICK = "--label", "label", "max_iter=0", "model.map=plain", "model.validation_fraction=0.5", "--out", "run"
+QUICK = (
+    "--label",
+    "label",
+    "max_iter=0",
+    "model.map=plain",
+    "model.validation_fraction=0.5",
+    "--out",
+    "run",
+)
 
 
 def read(path, **query):
@@ -36,14 +44,18 @@ def sales():
     return pd.DataFrame(
         {
             "size": np.where(np.arange(rows) % 9, rng.normal(size=rows).round(3), np.nan),
-            "count": pd.array(rng.integers(9, size=rows), "Int64").take(np.arange(rows) - 1, allow_fill=True),
+            "count": pd.array(rng.integers(9, size=rows), "Int64").take(
+                np.arange(rows) - 1, allow_fill=True
+            ),
             "price": [Decimal(int(cents)).scaleb(-2) for cents in rng.integers(100, 9999, rows)],
             "shop": rng.choice(["a, b", 'the "c"', "é"], rows),
             "paid": rng.random(rows) < 0.5,
             "day": [
-                datetime.date(2024, 1, 1) + datetime.timedelta(int(n)) for n in rng.integers(400, size=rows)
+                datetime.date(2024, 1, 1) + datetime.timedelta(int(n))
+                for n in rng.integers(400, size=rows)
             ],
-            "at": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(9000, size=rows), "min"),
+            "at": pd.Timestamp("2024-01-01")
+            + pd.to_timedelta(rng.integers(9000, size=rows), "min"),
             "label": np.arange(rows) % 2,
         }
     )
@@ -54,7 +66,9 @@ def test_every_writer_and_format_gives_the_same_features(sales):
     sales.to_csv("pandas.csv", index=False)
     sales.to_csv("pandas.csv.xz", index=False)
     sales.to_parquet("pandas.parquet")
-    sales.astype({"price": float}).to_json("pandas.jsonl", orient="records", lines=True, date_format="iso")
+    sales.astype({"price": float}).to_json(
+        "pandas.jsonl", orient="records", lines=True, date_format="iso"
+    )
     for form, suffix in ("csv", "csv"), ("parquet", "pq"), ("ndjson", "ndjson"):
         getattr(pl.from_arrow(arrow), f"write_{form}")(f"polars.{suffix}")
     for suffix in "csv", "csv.zst", "parquet", "json":
@@ -78,7 +92,9 @@ def test_partitions_are_columns_and_the_label_may_be_one(form, most, softmmp, mo
     table["label"] = np.where(table["region"].isna(), "no", "yes")
     duckdb.from_df(table).create_view("sales", replace=True)
     duckdb.sql(f"copy sales to 't' (format {form}, partition_by (region, label))")
-    status, _, errors = softmmp("train", "--data", "t", f"data.max_rows={most}", "data.root=scratch", *QUICK)
+    status, _, errors = softmmp(
+        "train", "--data", "t", f"data.max_rows={most}", "data.root=scratch", *QUICK
+    )
     assert status == 0, errors
     assert load("run").score(table, table["label"]) == 1
     (file,) = Path("t").glob("*/label=yes/*")
@@ -91,7 +107,10 @@ def test_headerless_partitions_keep_their_column():
         Path(f"t/region={key}/0.csv").write_text("1.5,0\n2.5,1\n")
     trained = read("t", label="1")
     assert trained.x.to_numpy().tolist() == [["1.5", "a"], ["2.5", "a"], ["1.5", "b"], ["2.5", "b"]]
-    assert read("t/region=b/0.csv", label=None, layout=trained.layout).x.iloc[0].tolist() == ["1.5", "b"]
+    assert read("t/region=b/0.csv", label=None, layout=trained.layout).x.iloc[0].tolist() == [
+        "1.5",
+        "b",
+    ]
 
 
 def test_no_file_is_passed_over_in_silence(caplog):
@@ -136,7 +155,14 @@ def test_a_list_is_an_embedding_and_a_struct_its_fields(form):
         UserWarning, match="'tags' .lists of other things.*'visits' .lists that have no one length"
     ):
         features = (encoder := TableEncoder().set_output(transform="pandas")).fit_transform(x)
-    assert list(features)[:6] == ["v[0]", "v[1]", "v[2]", "user.age", "user.home.town_a", "user.home.town_b"]
+    assert list(features)[:6] == [
+        "v[0]",
+        "v[1]",
+        "v[2]",
+        "user.age",
+        "user.home.town_a",
+        "user.home.town_b",
+    ]
     np.testing.assert_array_equal(features.iloc[:, :3], [[np.nan] * 3, *vectors[1:]])
     with pytest.raises(BadCells) as error:
         encoder.transform(table[:3].assign(v=[[1, 2, 3], [1, 2], "word"]))
@@ -147,7 +173,9 @@ def test_a_list_is_an_embedding_and_a_struct_its_fields(form):
 
 
 def test_an_embedding_in_a_csv_file_is_one_too():
-    pd.DataFrame({"v": [[0.5, -1], [2, 3e-9], "NA", []], "label": [0, 1] * 2}).to_csv("t.csv", index=False)
+    pd.DataFrame({"v": [[0.5, -1], [2, 3e-9], "NA", []], "label": [0, 1] * 2}).to_csv(
+        "t.csv", index=False
+    )
     assert (
         TableEncoder().fit_transform(read("t.csv").x)[:2].tolist()
         == np.float32([[0.5, -1], [2, 3e-9]]).tolist()
@@ -207,9 +235,13 @@ def test_a_year_that_may_come_first_is_refused_and_days_that_vary_are_not():
     with pytest.raises(ValueError, match="the year or the day"):
         kinds(when=days.strftime("%y-%m-%d"))
     with pytest.raises(BadCells, match="the year or the day"):
-        TableEncoder().fit(days.to_frame(name="when")).transform(pd.DataFrame({"when": ["24-02-10"]}))
+        TableEncoder().fit(days.to_frame(name="when")).transform(
+            pd.DataFrame({"when": ["24-02-10"]})
+        )
     assert (
-        kinds(when=days.strftime("%d-%m-%y")) == kinds(when=days.to_period("D")) == "Dates (weekday): 'when'"
+        kinds(when=days.strftime("%d-%m-%y"))
+        == kinds(when=days.to_period("D"))
+        == "Dates (weekday): 'when'"
     )
 
 
@@ -227,7 +259,11 @@ NUMBERS = np.random.default_rng(0).integers(10**9, 2 * 10**9, 100)
         ("order", [f"ORDER{n}" for n in NUMBERS], "Left out (IDs"),
         ("hash", [f"{n:x}" for n in NUMBERS], "Left out (IDs"),
         ("khmer", ["".join(chr(0x1780 + int(d)) for d in str(n)) for n in NUMBERS], "Text"),
-        ("burmese", ["".join(chr(0x1000 + int(d)) + "\u102c" for d in str(n)) for n in NUMBERS], "Text"),
+        (
+            "burmese",
+            ["".join(chr(0x1000 + int(d)) + "\u102c" for d in str(n)) for n in NUMBERS],
+            "Text",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -248,7 +284,10 @@ def test_padding_as_wide_as_a_percent_sign_is_no_percent():
 def test_a_long_cell_is_read_and_its_cut_is_told():
     Path("t.csv").write_text('note,label\n"' + 'so, ""long"" ' * 20_000 + '\n.",0\nshort one,1\n')
     samples = read("t.csv")
-    assert (samples.names.tolist(), len(samples.x["note"].iloc[0])) == (["t.csv:2", "t.csv:4"], 220_002)
+    assert (samples.names.tolist(), len(samples.x["note"].iloc[0])) == (
+        ["t.csv:2", "t.csv:4"],
+        220_002,
+    )
     with pytest.warns(UserWarning, match="cut after 10,000 characters: 1 in 'note'"):
         TableEncoder(text=["note"]).fit(samples.x)
 
@@ -265,7 +304,8 @@ def test_an_unfitted_encoder_says_so(sales):
 
 def test_a_cells_zone_does_not_depend_on_its_neighbours_or_its_spelling():
     moments = [
-        pd.Timestamp(f"2024-01-0{n + 1} 10:00{offset}") for n, offset in enumerate(["+09:00", "-05:00"] * 2)
+        pd.Timestamp(f"2024-01-0{n + 1} 10:00{offset}")
+        for n, offset in enumerate(["+09:00", "-05:00"] * 2)
     ]
     features = TableEncoder().fit_transform(pd.DataFrame({"when": moments}))
     np.testing.assert_allclose(features[:, 0], np.sin(10 * np.pi / 12), atol=1e-5)

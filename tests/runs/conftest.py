@@ -19,7 +19,8 @@ def no_pictures(monkeypatch):
 
 @pytest.fixture
 def shards():
-    """Writes a folder of unequal files that are sorted by label, with a category that comes late."""
+    """Writes a folder of unequal files that are sorted by label, with a category that comes
+    late."""
 
     def write(kind):
         rng = np.random.default_rng(0)

@@ -16,17 +16,25 @@ OF_CODE, OF_HISTORY = figures.of_code, figures.of_history
 
 
 def test_the_readmes_first_run_lowers_the_validation_error_and_says_by_how_much(softmmp):
-    (arguments,) = re.findall(r"^ARGS \?= (.*)", (Path(__file__).parents[2] / "Makefile").read_text(), re.M)
+    (arguments,) = re.findall(
+        r"^ARGS \?= (.*)", (Path(__file__).parents[2] / "Makefile").read_text(), re.M
+    )
     summary = softmmp("train", *arguments.split(), "--out", "run")[1]
     start, end = map(
-        float, re.search(r"hybrid took the validation error from (\S+)% to (\S+)%", summary).groups()
+        float,
+        re.search(r"hybrid took the validation error from (\S+)% to (\S+)%", summary).groups(),
     )
     assert end < start == pytest.approx(100 * load("run").history_[0]["error/val"], abs=0.005)
 
 
 def test_a_sweep_counts_its_runs_says_things_once_and_ends_with_a_table(softmmp, table):
-    _, output, errors = softmmp("train", "--data", table, *QUICK, "-m", "optimizer=gd,adam", "--out", "sweep")
-    assert re.findall(r"^(\d of 2): optimizer=(\w+)", output, re.M) == [("1 of 2", "gd"), ("2 of 2", "adam")]
+    _, output, errors = softmmp(
+        "train", "--data", table, *QUICK, "-m", "optimizer=gd,adam", "--out", "sweep"
+    )
+    assert re.findall(r"^(\d of 2): optimizer=(\w+)", output, re.M) == [
+        ("1 of 2", "gd"),
+        ("2 of 2", "adam"),
+    ]
     assert re.search(r"^optimizer +runs", output, re.M)
     assert errors.count("The label is column") == 1
     assert "The label is column" in Path("sweep/1_optimizer=adam/train.log").read_text()
@@ -35,8 +43,15 @@ def test_a_sweep_counts_its_runs_says_things_once_and_ends_with_a_table(softmmp,
 def test_the_flips_are_counted_and_marked(softmmp):
     x = np.random.default_rng(0).normal(size=(400, 6)) + 3 * np.eye(6)[np.arange(400) % 6]
     np.savez("six.npz", x=x, y=np.arange(400) % 6)
-    settings = "model=ecoc", "model.start_code=one_per_class", "model.keep=last", "model.regularization=5"
-    summary = softmmp("train", "--data", "six.npz", *QUICK, *settings, "max_iter=6", "--out", "run")[1]
+    settings = (
+        "model=ecoc",
+        "model.start_code=one_per_class",
+        "model.keep=last",
+        "model.regularization=5",
+    )
+    summary = softmmp(
+        "train", "--data", "six.npz", *QUICK, *settings, "max_iter=6", "--out", "run"
+    )[1]
     model, first = load("run"), 2 * np.eye(6) - 1
     flips, least = (
         (model.code_ != first).sum(),
@@ -49,7 +64,11 @@ def test_the_flips_are_counted_and_marked(softmmp):
         first,
         dict.fromkeys(["code_distances", "bit_error_correlations"], torch.eye(6)),
     )
-    marks = OF_CODE(matrices | {"code": torch.tensor(model.code_)}, model)["code"].axes[0].collections[0]
+    marks = (
+        OF_CODE(matrices | {"code": torch.tensor(model.code_)}, model)["code"]
+        .axes[0]
+        .collections[0]
+    )
     assert marks.get_offsets()[:, ::-1].tolist() == np.argwhere(model.code_ != first).tolist()
 
 

@@ -41,7 +41,9 @@ def test_what_is_shown_is_what_each_job_uses(softmmp, table):
     shown = list(yaml.safe_load_all(softmmp(*arguments, "--cfg", "job")[1]))
     assert not Path("runs").exists()
     softmmp(*arguments, "--out", "sweep")
-    assert shown == [yaml.safe_load(file.read_text()) for file in sorted(Path("sweep").glob("*/config.yaml"))]
+    assert shown == [
+        yaml.safe_load(file.read_text()) for file in sorted(Path("sweep").glob("*/config.yaml"))
+    ]
     assert shown[1]["optimizer"]["sigma"] > 0
     assert shown[1]["data"]["name"] == "table.csv"
 
@@ -53,7 +55,9 @@ def test_configs_in_the_users_own_folder(softmmp):
     )
     Path("conf/study.yaml").write_text("defaults: [train, _self_]\nseed: 7\n")
     shown = yaml.safe_load(
-        softmmp("train", "--config-dir", "conf", "--config-name", "study", "experiment=mine", "--show")[1]
+        softmmp(
+            "train", "--config-dir", "conf", "--config-name", "study", "experiment=mine", "--show"
+        )[1]
     )
     assert (shown["seed"], shown["optimizer"]["sigma"]) == (7, 0.3)
     assert "conf" in softmmp("train", "--config-dir", "conf", "--info", "searchpath")[1]
@@ -84,10 +88,14 @@ def test_hydras_folders_are_honoured(softmmp, table):
 
 def test_a_job_returns_its_validation_error(softmmp, table, monkeypatch):
     returned, original = [], Hydra.multirun
-    monkeypatch.setattr(Hydra, "multirun", lambda *arguments: returned.extend(original(*arguments)[0]))
+    monkeypatch.setattr(
+        Hydra, "multirun", lambda *arguments: returned.extend(original(*arguments)[0])
+    )
     softmmp("train", "--data", table, *QUICK, "-m", "seed=1", "--out", "sweep")
     metrics = json.loads(next(Path("sweep").rglob("metrics.json")).read_text())
-    assert [job.return_value for job in returned] == [metrics["val_error"]] != [metrics["test_error"]]
+    assert (
+        [job.return_value for job in returned] == [metrics["val_error"]] != [metrics["test_error"]]
+    )
 
 
 def test_an_interrupted_sweep_resumes_as_a_whole(softmmp, table, interrupt):
@@ -99,7 +107,8 @@ def test_an_interrupted_sweep_resumes_as_a_whole(softmmp, table, interrupt):
     assert "softmmp train --resume broken\n" in errors
     assert softmmp("train", "--resume", "broken")[0] == 0
     whole, broken = (
-        [file.read_bytes() for file in sorted(Path(n).rglob("model.*"))] for n in ("whole", "broken")
+        [file.read_bytes() for file in sorted(Path(n).rglob("model.*"))]
+        for n in ("whole", "broken")
     )
     assert len(whole) == 3
     assert whole == broken
@@ -107,7 +116,15 @@ def test_an_interrupted_sweep_resumes_as_a_whole(softmmp, table, interrupt):
 
 def test_compare_writes_tables_and_curves_and_names_an_untrained_model(softmmp, table):
     softmmp(
-        "train", "--data", table, *QUICK, "optimizer=cmaes", "-m", "optimizer.sigma=0.04,50", "--out", "s"
+        "train",
+        "--data",
+        table,
+        *QUICK,
+        "optimizer=cmaes",
+        "-m",
+        "optimizer.sigma=0.04,50",
+        "--out",
+        "s",
     )
     output = softmmp("compare", "s", "--out", "t.csv", "--out", "t.md", "--out", "t.png")[1]
     rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
@@ -135,7 +152,10 @@ def test_any_optimizer_trains_and_resumes_and_no_model_file_imports_it(
     interrupt(2)
     softmmp(*arguments, "--out", "broken")
     assert softmmp("train", "--resume", "broken")[0] == 0
-    assert Path("broken/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    assert (
+        Path("broken/model.safetensors").read_bytes()
+        == Path("whole/model.safetensors").read_bytes()
+    )
     loaded = load("whole")
     assert loaded.history_[-1]["objective/mean"] < loaded.history_[0]["objective/mean"]
     assert loaded.optimizer.endswith(choice[1].rpartition(".")[2])  # Mere text.
@@ -143,6 +163,8 @@ def test_any_optimizer_trains_and_resumes_and_no_model_file_imports_it(
 
 def test_an_instance_of_ones_own_optimizer(quick, blobs):
     optimizer = runpy.run_path(str(EXAMPLES / "own_optimizer.py"))["Antithetic"](sigma=0.05)
-    assert minimize(lambda x: (x - 1).square().sum(2), torch.zeros(2, 3), optimizer).fun.max() < 0.01
+    assert (
+        minimize(lambda x: (x - 1).square().sum(2), torch.zeros(2, 3), optimizer).fun.max() < 0.01
+    )
     objectives = [row["objective/mean"] for row in quick(optimizer=optimizer).fit(*blobs).history_]
     assert np.argmin(objectives) > 0

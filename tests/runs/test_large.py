@@ -68,7 +68,9 @@ def test_the_sample_keeps_the_rare_class_and_weighs_it_back(shards):
 @pytest.mark.parametrize("by", ["groups", "duplicates"])
 def test_the_stream_keeps_relatives_on_their_side_of_every_split(by, softmmp):
     rng, source = np.random.default_rng(0), np.arange(6000) % 300
-    x = rng.normal(size=(300, 20))[source] + (0.01 * rng.normal(size=(6000, 20)) if by == "groups" else 0)
+    x = rng.normal(size=(300, 20))[source] + (
+        0.01 * rng.normal(size=(6000, 20)) if by == "groups" else 0
+    )
     table = (
         pd.DataFrame(x)
         .add_prefix("c")
@@ -89,7 +91,9 @@ def test_a_file_with_other_columns_is_named(most, shards, softmmp):
 
 def test_a_small_folder_is_one_table(shards, softmmp):
     shards("csv")
-    assert "4,800 training" in softmmp("train", "--data", "shards", "max_iter=0", "model.map=plain")[1]
+    assert (
+        "4,800 training" in softmmp("train", "--data", "shards", "max_iter=0", "model.map=plain")[1]
+    )
 
 
 def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch):
@@ -103,9 +107,11 @@ def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch
     with monkeypatch.context() as patch:
         original = Monitor.before_rounds
         patch.setattr(Monitor, "before_rounds", interrupted)
-        assert softmmp(*LARGE, "--out", "broken")[0] == 130
+        assert softmmp(*LARGE, "checkpoint_seconds=0", "--out", "broken")[0] == 130
     assert "network map at step 50" in softmmp("train", "--resume", "broken")[2]
-    torch.testing.assert_close(load("broken").chain_.state_dict(), load("whole").chain_.state_dict())
+    torch.testing.assert_close(
+        load("broken").chain_.state_dict(), load("whole").chain_.state_dict()
+    )
     events = EventAccumulator("broken/map")
     events.Reload()
     assert [event.step for event in events.Tensors("map/loss")] == [50, 100]
@@ -137,14 +143,18 @@ def test_a_stream_does_not_resume_on_a_changed_row_outside_its_sample(shards, so
         patch.setattr(Monitor, "before_rounds", interrupted)
         softmmp(*LARGE, "--out", "run")
     part = pd.read_parquet("shards/1.parquet")
-    part.loc[next(row for row in part.index if f"shards/1.parquet:{row + 1}" not in sampled), "a"] += 1
+    part.loc[
+        next(row for row in part.index if f"shards/1.parquet:{row + 1}" not in sampled), "a"
+    ] += 1
     part.to_parquet("shards/1.parquet", row_group_size=1000)
     assert "data changed" in softmmp("train", "--resume", "run")[2]
 
 
 def test_a_shard_that_is_cut_short_between_the_passes_is_named(shards, softmmp, monkeypatch):
     def cut_short(self, *arguments):
-        Path("shards/1.csv").write_text("".join(Path("shards/1.csv").read_text().splitlines(True)[:900]))
+        Path("shards/1.csv").write_text(
+            "".join(Path("shards/1.csv").read_text().splitlines(True)[:900])
+        )
         return original(self, *arguments)
 
     shards("csv")

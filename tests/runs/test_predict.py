@@ -36,7 +36,10 @@ def model(quick, frame):
 def test_predictions_match_columns_by_name_and_keep_the_labels(model, frame, softmmp):
     frame.assign(note="x")[["note", *"dcba"]].to_csv("new.csv", index=False)
     assert (
-        softmmp("predict", "model", "new.csv", "--out", "out.csv", "--top-k", "2", "--reject", "0.6")[0] == 0
+        softmmp(
+            "predict", "model", "new.csv", "--out", "out.csv", "--top-k", "2", "--reject", "0.6"
+        )[0]
+        == 0
     )
     got = rows(Path("out.csv").read_text(encoding="utf-8"))
     x = frame[list("abcd")]
@@ -54,7 +57,9 @@ def test_a_refitted_model_forgets_its_first_training_file(frame, table, softmmp)
     x = frame[list("dcba")]
     refitted = load("run").fit(x, frame["kind"])
     refitted.save("model")
-    assert [row["label"] for row in rows(softmmp("predict", "model", table)[1])] == list(refitted.predict(x))
+    assert [row["label"] for row in rows(softmmp("predict", "model", table)[1])] == list(
+        refitted.predict(x)
+    )
 
 
 def test_out_may_be_a_link_or_a_pipe(model, table, softmmp):
@@ -77,11 +82,16 @@ def test_max_error_rejects_by_the_validation_data(model, frame, table, softmmp):
 
 
 def test_the_evaluation_agrees_with_scikit_learn(model, frame, table, softmmp):
-    report = json.loads(softmmp("evaluate", "model", "--data", table, "--json", "--figures", "pictures")[1])
+    report = json.loads(
+        softmmp("evaluate", "model", "--data", table, "--json", "--figures", "pictures")[1]
+    )
     x, y = frame[list("abcd")], frame["kind"]
     assert report["error"] == pytest.approx(1 - model.score(x, y))
     assert report["error_interval"][0] < report["error"] < report["error_interval"][1]
-    assert report["confusion"] == confusion_matrix(y, model.predict(x), labels=report["classes"]).tolist()
+    assert (
+        report["confusion"]
+        == confusion_matrix(y, model.predict(x), labels=report["classes"]).tolist()
+    )
     assert report["log_loss"] == pytest.approx(log_loss(y, model.predict_proba(x)), rel=1e-3)
     assert report["rejection"][-1]["error"] < report["rejection"][0]["error"] == report["error"]
     assert len(rows(Path("pictures/mistakes.csv").read_text(encoding="utf-8"))) == report["errors"]
@@ -109,8 +119,13 @@ def test_from_an_image_folder_to_predictions(features, digits, softmmp):
     for number, (image, label) in enumerate(zip(digits[0][:200], digits[1][:200], strict=True)):
         if label in names:
             Path("set", names[label]).mkdir(parents=True, exist_ok=True)
-            Image.fromarray((240 - 15 * image).astype("u1")).save(f"set/{names[label]}/{number}.png")
-    assert softmmp("train", "--data", "set", "--out", "run", "max_iter=2", f"features={features}")[0] == 0
+            Image.fromarray((240 - 15 * image).astype("u1")).save(
+                f"set/{names[label]}/{number}.png"
+            )
+    assert (
+        softmmp("train", "--data", "set", "--out", "run", "max_iter=2", f"features={features}")[0]
+        == 0
+    )
     assert load("run").classes_.tolist() == sorted(names.values())
     assert load("run").predict(240 - 15 * digits[0][:3]).tolist() == list(names.values())
     assert names[1] in softmmp("evaluate", "run", "--data", "set")[1]
@@ -221,7 +236,8 @@ def test_kept_keys_come_back_as_they_were(form, model, table, softmmp):
 def test_it_says_when_the_floor_and_not_the_rate_sets_the_threshold(model, table, softmmp):
     for rate, by_floor in (0.9, True), (0.002, False):
         assert (
-            "rate alone would reject less" in softmmp("predict", "model", table, "--max-error", rate)[2]
+            "rate alone would reject less"
+            in softmmp("predict", "model", table, "--max-error", rate)[2]
         ) == by_floor
 
 
@@ -229,7 +245,9 @@ def test_one_column_of_texts_with_equally_many_words_is_not_split(softmmp):
     texts = [f"{who} {what} it" for who in "abcdefgh" for what in ("likes", "hates")]
     SoftMMPClassifier(map="plain", max_iter=0).fit(texts, ["good", "bad"] * 8).save("model")
     Path("texts.csv").write_text("text\nb hates it\nc likes it\n")
-    assert pd.read_csv(io.StringIO(softmmp("predict", "model", "texts.csv")[1]))["label"].tolist() == [
+    assert pd.read_csv(io.StringIO(softmmp("predict", "model", "texts.csv")[1]))[
+        "label"
+    ].tolist() == [
         "bad",
         "good",
     ]

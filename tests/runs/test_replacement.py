@@ -8,7 +8,13 @@ from sklearn.metrics import balanced_accuracy_score
 
 from softmmp_torch import SoftMMPClassifier
 
-QUICK = {"map": "plain", "n_components": 1, "max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
+QUICK = {
+    "map": "plain",
+    "n_components": 1,
+    "max_iter": 0,
+    "validation_fraction": 0.5,
+    "random_state": 0,
+}
 
 
 def draw(seed, shares=None):
@@ -30,14 +36,22 @@ def test_a_new_model_that_lacks_a_class_and_a_column_is_worse(softmmp):
     flags = "--data", "later.csv", "--label", "kind", "--max-error", 0.1
     status, printed, _ = softmmp("compare", "old", "new", *flags, "--json")
     report, was, now = json.loads(printed), old.predict(later) != truth, new.predict(later) != truth
-    assert (status, report["fixed"], report["broken"]) == (0, (was & ~now).sum(), (now & ~was).sum())
+    assert (status, report["fixed"], report["broken"]) == (
+        0,
+        (was & ~now).sum(),
+        (now & ~was).sum(),
+    )
     assert report["broken_rows"][0] == f"later.csv:{np.argmax(now & ~was) + 2}"
     differences = now.astype(float) - was
     margin = 1.96 * differences.std() / 30
-    assert report["interval"] == pytest.approx(differences.mean() + np.array([-margin, margin]), abs=1e-3)
+    assert report["interval"] == pytest.approx(
+        differences.mean() + np.array([-margin, margin]), abs=1e-3
+    )
     (owls,) = (each for each in report["worse_classes"] if each["clear"])
     assert (owls["label"], report["removed_classes"]) == ("owl", ["owl"])
-    assert owls["p_value"] == pytest.approx(binomtest(0, owls["broken"], alternative="less").pvalue, abs=0)
+    assert owls["p_value"] == pytest.approx(
+        binomtest(0, owls["broken"], alternative="less").pvalue, abs=0
+    )
     sure = [each.confidence(later) >= each.reject_threshold(0.1) for each in (old, new)]
     assert report["accepted"]["newly_rejected"] == (sure[0] & ~sure[1]).sum()
 
@@ -51,7 +65,9 @@ def test_a_new_model_that_lacks_a_class_and_a_column_is_worse(softmmp):
 
 
 def compared(softmmp, *arguments):
-    status, printed, _ = softmmp("compare", *arguments, "--data", "later.csv", "--json", "--fail-if-worse")
+    status, printed, _ = softmmp(
+        "compare", *arguments, "--data", "later.csv", "--json", "--fail-if-worse"
+    )
     return status, json.loads(printed)
 
 
@@ -61,7 +77,11 @@ def test_worse_by_either_models_measure_is_worse(softmmp):
     models = save("usual", x, y), save("fair", x, y, metric="balanced_accuracy")
     wanted = [balanced_accuracy_score(truth, model.predict(later)) for model in models]
     status, report = compared(softmmp, "fair", "usual")
-    assert (status, report["interval"][1] < 0, report["measure"]["name"]) == (1, True, "balanced_accuracy")
+    assert (status, report["interval"][1] < 0, report["measure"]["name"]) == (
+        1,
+        True,
+        "balanced_accuracy",
+    )
     assert [report["measure"]["new"], report["measure"]["old"]] == pytest.approx(wanted)
     status, report = compared(softmmp, "usual", "fair")
     verdicts = {each["name"]: each["verdict"] for each in report["measures"]}
@@ -89,7 +109,15 @@ def test_models_of_different_label_columns_are_refused(softmmp, monkeypatch):
         x.assign(churn=x["a"] > x["b"], fraud=x["c"] > x["b"]).to_csv(name, index=False)
     for label, other in ("churn", "fraud"), ("fraud", "churn"):
         flags = "--label", label, "--ignore", other, "--out", label
-        softmmp("train", "--data", "t.csv", *flags, "max_iter=0", "model.map=plain", "model.n_components=1")
+        softmmp(
+            "train",
+            "--data",
+            "t.csv",
+            *flags,
+            "max_iter=0",
+            "model.map=plain",
+            "model.n_components=1",
+        )
     status, _, errors = softmmp("compare", "churn", "fraud", "--data", "later.csv")
     assert (status, "different label columns ('churn', 'fraud')" in errors) == (1, True)
 
@@ -102,7 +130,10 @@ def test_rows_that_either_model_was_trained_on_are_left_out(softmmp):
     report = json.loads(printed)
     assert "The new model was trained on about" in errors
     assert report["samples"] == pytest.approx(450, abs=60)
-    assert min(int(row.partition(":")[2]) for row in report["fixed_rows"] + report["broken_rows"]) > 901
+    assert (
+        min(int(row.partition(":")[2]) for row in report["fixed_rows"] + report["broken_rows"])
+        > 901
+    )
     draws[0][0].assign(kind=draws[0][1]).to_csv("later.csv", index=False)
     assert softmmp("compare", "old", "new", "--data", "later.csv")[0] == 1
 

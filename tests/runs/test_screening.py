@@ -28,8 +28,12 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 def scans(name, seed=0, shift=0):
     rng = np.random.default_rng(seed)
     sick = rng.random(1500) < 0.1
-    table = pd.DataFrame(rng.normal(size=(1500, 2)) + 1.5 * sick[:, None] + [0, shift], columns=["a", "b"])
-    table = table.assign(id=[f"{i:05}" for i in range(1500)], finding=np.where(sick, "sick", "well"))
+    table = pd.DataFrame(
+        rng.normal(size=(1500, 2)) + 1.5 * sick[:, None] + [0, shift], columns=["a", "b"]
+    )
+    table = table.assign(
+        id=[f"{i:05}" for i in range(1500)], finding=np.where(sick, "sick", "well")
+    )
     table.to_csv(name, index=False)
     return table
 
@@ -47,7 +51,9 @@ def test_from_the_file_to_the_warning(softmmp):
     )
 
     later = scans("later.csv", seed=1)
-    _, output, errors = softmmp("predict", "run", "later.csv", "--max-miss", "sick=0.1", "--keep", "ID")
+    _, output, errors = softmmp(
+        "predict", "run", "later.csv", "--max-miss", "sick=0.1", "--keep", "ID"
+    )
     got = pd.read_csv(io.StringIO(output), dtype=str, keep_default_na=False)
     assert "unlike" not in errors
     assert got["ID"].tolist() == later["id"].tolist()
@@ -86,7 +92,9 @@ def test_the_summary_evaluate_and_compare_use_the_measure(softmmp):
     )
 
 
-@pytest.mark.parametrize("text", [",a,01\na,,2.5\n01,1,\n", "\ufeffx;a;01\r\n\r\na; ;2,5\r\n01;1;\r\n;;\r\n"])
+@pytest.mark.parametrize(
+    "text", [",a,01\na,,2.5\n01,1,\n", "\ufeffx;a;01\r\n\r\na; ;2,5\r\n01;1;\r\n;;\r\n"]
+)
 def test_a_cost_matrix_as_people_save_it(text):
     Path("costs.csv").write_bytes(text.encode())
     assert read_costs(Path("costs.csv")) == {"a": {"01": 2.5}, "01": {"a": 1}}
@@ -100,7 +108,9 @@ def test_one_common_row_or_large_group_is_not_the_whole_test_split(grouped, soft
     else:
         table.loc[:599, ["a", "b", "finding"]] = 0.0, 0.0, "well"
     table.to_csv("scans.csv", index=False)
-    _, _, errors = softmmp(*TRAIN[:5], "--groups" if grouped else "--ignore", *TRAIN[6:], "--out", "run")
+    _, _, errors = softmmp(
+        *TRAIN[:5], "--groups" if grouped else "--ignore", *TRAIN[6:], "--out", "run"
+    )
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["test_samples"] == pytest.approx(300, abs=10)
     assert "unlike" not in errors

@@ -29,10 +29,11 @@ def test_a_study_has_one_start_one_budget_and_paired_differences(softmmp, table)
     adam, _, hybrid, _ = (pd.read_csv(run / "history.csv") for run in runs)
     assert adam["objective/mean"][0] == hybrid["objective/mean"][0]
     assert adam[["iteration", "evaluations"]].values[-1].tolist() == [40, 40]
+    # Ten offspring and a gradient.
     assert hybrid[["iteration", "evaluations"]].values[-1].tolist() == [
         3,
         33,
-    ]  # Ten offspring and a gradient.
+    ]
     assert adam["seconds"].is_monotonic_increasing
 
     curves = points(runs[2])
@@ -84,7 +85,9 @@ def test_a_budget_of_seconds_ends_the_fit_and_lifts_the_default_length(quick, bl
     monkeypatch.setattr(
         "softmmp_torch.training.rounds.time", type("Clock", (), {"perf_counter": clock.__next__})
     )
-    model = quick(max_iter=None, max_seconds=5, check_every=1, keep="last", patience=None, map="plain")
+    model = quick(
+        max_iter=None, max_seconds=5, check_every=1, keep="last", patience=None, map="plain"
+    )
     assert model.iterations() is None
     assert model.fit(*blobs).n_iter_ == model.spent_[-1]["seconds"] == 5
 
@@ -97,9 +100,12 @@ def test_the_first_limit_of_a_budget_counts():
 def test_the_interval_of_an_error_difference_covers_the_truth_though_all_seeds_share_one_test_set():
     rng, covered, by_seeds_alone = np.random.default_rng(0), [], []
     for _ in range(100):
-        leaning = rng.choice([-0.3, 0, 0.3], 300)  # Each sample suits one side. Neither is better in all.
+        # Each sample suits one side. Neither is better in all.
+        leaning = rng.choice([-0.3, 0, 0.3], 300)
         wrong = rng.random((5, 2, 300)) < 0.35 + np.array([leaning, -leaning])
-        mean, margin = of_errors([tuple(set(np.flatnonzero(side)) for side in pair) for pair in wrong], 300)
+        mean, margin = of_errors(
+            [tuple(set(np.flatnonzero(side)) for side in pair) for pair in wrong], 300
+        )
         covered.append(abs(mean) <= margin)
         by_seeds_alone.append(abs(mean) <= over_seeds(-np.diff(wrong.mean(2))[:, 0]).margin)
     assert np.mean(covered) >= 0.95 > 0.85 > np.mean(by_seeds_alone)

@@ -35,12 +35,15 @@ def predictions(softmmp, *arguments):
 def frame(blobs):
     x, y = blobs
     colour = np.array(["red", "blue", None])[np.arange(300) % 7 % 3]
-    return pd.DataFrame(x.round(3), columns=list("abcd")).assign(Id=range(300), colour=colour, kind=y)
+    return pd.DataFrame(x.round(3), columns=list("abcd")).assign(
+        Id=range(300), colour=colour, kind=y
+    )
 
 
 @pytest.mark.skipif(not TABLES.is_dir(), reason="the tables are not beside the project")
 @pytest.mark.parametrize(
-    ("name", "label"), [("titanic.csv", "survived"), ("german.csv", "20"), ("horse-colic.csv", "27")]
+    ("name", "label"),
+    [("titanic.csv", "survived"), ("german.csv", "20"), ("horse-colic.csv", "27")],
 )
 @pytest.mark.usefixtures("no_pictures")
 def test_a_real_file_and_its_frame_get_the_same_labels(name, label, softmmp):
@@ -64,7 +67,10 @@ def test_the_run_tells_what_it_made_of_the_columns_and_can_be_overruled(frame, s
         == 1
     )
     shutil.rmtree("run")
-    assert "'d', 'Id'" in softmmp("train", "--data", "t.csv", "--label", "kind", "--numeric", "id", *QUICK)[2]
+    assert (
+        "'d', 'Id'"
+        in softmmp("train", "--data", "t.csv", "--label", "kind", "--numeric", "id", *QUICK)[2]
+    )
 
 
 @pytest.mark.parametrize("total", ["{sums},,,", "{sums},Total,,"])
@@ -123,11 +129,14 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
     assert "ambiguous" in got["reason"].tolist()
     assert ((got["reason"] == "") == (got["label"] != "")).all()
     assert "expect to accept" in errors
-    report = json.loads(softmmp("evaluate", "run", "--data", "new.csv", "--max-error", "0.02", "--json")[1])
+    report = json.loads(
+        softmmp("evaluate", "run", "--data", "new.csv", "--max-error", "0.02", "--json")[1]
+    )
     assert report["accepted"]["share"] == (got["label"] != "").mean()
     assert report["accepted"]["error"] < report["error"]
     assert (
-        "would take" in softmmp("predict", "run", "new.csv", "--max-error", "0.001", "--certainty", "0.95")[2]
+        "would take"
+        in softmmp("predict", "run", "new.csv", "--max-error", "0.001", "--certainty", "0.95")[2]
     )
 
 
@@ -161,7 +170,8 @@ def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, so
     Path("table.csv").write_text("\n".join(["id,a,b,c,d,kind", *rows]) + "\n")
     np.savez("digits.npz", x=digits[0][:90], y=digits[1][:90] % 3)
     shutil.copytree(STORED / f"{run}-run", "run")
-    with monkeypatch.context() as patch:  # It must also resume from the checkpoint that it writes itself.
+    # It must also resume from the checkpoint that it writes itself.
+    with monkeypatch.context() as patch:
         patch.setattr(monitor, "write_checkpoint", interrupted(monitor.write_checkpoint))
         assert softmmp("train", "--resume", "run")[0] == 130
     status, _, errors = softmmp("train", "--resume", "run")

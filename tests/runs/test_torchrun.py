@@ -21,18 +21,23 @@ from softmmp_torch import SoftMMPClassifier, load
 LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 TWO_RANKS = "--nproc-per-node=2", *LOOPBACK
 pytestmark = pytest.mark.usefixtures("no_pictures")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="forks, and finds the ranks through /proc")
+linux_only = pytest.mark.skipif(
+    sys.platform != "linux", reason="forks, and finds the ranks through /proc"
+)
 
 
 def forked_torchrun(options, *arguments):
-    """torchrun's own agent, whose ranks are forks too. Each of the three would spend seconds on imports."""
+    """torchrun's own agent, whose ranks are forks too. Each of the three would spend seconds on
+    imports."""
 
     def run():
         with Path("errors.txt").open("a", buffering=1) as sys.stderr:
             script = "--start-method=fork", "--run-path", "main.py"
             torchrun.main([*options, *script, "train", *map(str, arguments)])
 
-    Path("main.py").write_text("import sys, softmmp_torch.cli as cli\nif cli.main(sys.argv[1:]): sys.exit(1)")
+    Path("main.py").write_text(
+        "import sys, softmmp_torch.cli as cli\nif cli.main(sys.argv[1:]): sys.exit(1)"
+    )
     (process := ForkProcess(target=run)).start()
     return process
 
@@ -61,10 +66,27 @@ def assert_same_model(x):
 
 
 def test_two_processes_give_the_mixtures_of_one(softmmp, table, blobs):
-    arguments = "--data", table, "device=cpu", "max_iter=6", "model.check_every=3", "model.keep=last"
+    arguments = (
+        "--data",
+        table,
+        "device=cpu",
+        "max_iter=6",
+        "model.check_every=3",
+        "model.keep=last",
+    )
     softmmp("train", *arguments, "--out", "alone")
-    command = sys.executable, "-m", "torch.distributed.run", *TWO_RANKS, "-m", "softmmp_torch", "train"
-    ended = subprocess.run([*command, *arguments, "--out", "together"], capture_output=True, text=True)
+    command = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *TWO_RANKS,
+        "-m",
+        "softmmp_torch",
+        "train",
+    )
+    ended = subprocess.run(
+        [*command, *arguments, "--out", "together"], capture_output=True, text=True
+    )
     assert (ended.returncode, "Warning" in ended.stderr) == (0, False), ended.stderr
     assert_same_model(blobs[0])
     assert ended.stdout.count("Run folder") == 1
@@ -75,7 +97,13 @@ def test_two_processes_give_the_mixtures_of_one(softmmp, table, blobs):
 @linux_only
 def test_a_killed_rank_ends_the_job_which_resumes_to_the_code_of_one_process(softmmp, table, blobs):
     # The last batch of each epoch has one sample, so one rank gets none.
-    settings = "model=ecoc", "model.hidden=4", "model.batch_size=32", "model.epoch_size=97", "optimizer=gd"
+    settings = (
+        "model=ecoc",
+        "model.hidden=4",
+        "model.batch_size=32",
+        "model.epoch_size=97",
+        "optimizer=gd",
+    )
     arguments = (
         "--data",
         table,
@@ -89,7 +117,10 @@ def test_a_killed_rank_ends_the_job_which_resumes_to_the_code_of_one_process(sof
         "checkpoint_seconds=0",
     )
     softmmp("train", *arguments, "--out", "alone")
-    process, log = forked_torchrun(TWO_RANKS, *arguments, "--out", "together"), Path("together/train.log")
+    process, log = (
+        forked_torchrun(TWO_RANKS, *arguments, "--out", "together"),
+        Path("together/train.log"),
+    )
     wait_for("Iteration 5:", log, process)
     os.kill(last_rank(process), signal.SIGKILL)
     assert exit_code(process) == 1
@@ -116,7 +147,10 @@ def test_two_nodes_read_their_own_shards_and_one_process_resumes_their_run(softm
         "model.map=network",
         "checkpoint_seconds=0",
     )
-    train, log = ("--data", "shards", "--out", "run", "device=cpu", *settings), Path("run/train.log")
+    train, log = (
+        ("--data", "shards", "--out", "run", "device=cpu", *settings),
+        Path("run/train.log"),
+    )
     agents = [forked_torchrun([*node, f"--node-rank={rank}"], *train) for rank in (0, 1)]
     wait_for("Map step 100:", log, agents[0])
     os.kill(last_rank(agents[1]), signal.SIGKILL)
@@ -128,7 +162,9 @@ def test_two_nodes_read_their_own_shards_and_one_process_resumes_their_run(softm
 
 def fit_on_rank_zero_alone(rank, x, y):
     store = f"file://{Path('store').absolute()}"
-    torch.distributed.init_process_group("gloo", store, timedelta(seconds=20), world_size=2, rank=rank)
+    torch.distributed.init_process_group(
+        "gloo", store, timedelta(seconds=20), world_size=2, rank=rank
+    )
     if rank == 0:
         SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0).fit(x, y).save("model")
     torch.distributed.barrier()

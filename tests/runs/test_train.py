@@ -56,7 +56,15 @@ def test_the_yaml_and_the_python_defaults_are_equal(kind):
 
 def test_a_sweep_gives_runs_that_overlay_and_compare(softmmp, table):
     status, _, _ = softmmp(
-        "train", *QUICK, "--data", table, "-m", "optimizer=gd,hybrid", "--out", "s=[1], é", "seed=0,1"
+        "train",
+        *QUICK,
+        "--data",
+        table,
+        "-m",
+        "optimizer=gd,hybrid",
+        "--out",
+        "s=[1], é",
+        "seed=0,1",
     )
     assert status == 0
     runs = sorted(path.parent for path in Path("s=[1], é").glob("*/metrics.json"))
@@ -79,7 +87,9 @@ def test_a_sweep_gives_runs_that_overlay_and_compare(softmmp, table):
     }
 
     header, _, *rows = softmmp("compare", "s=[1], é")[1].splitlines()[:4]
-    errors = [100 * json.loads((run / "metrics.json").read_text())["test_error"] for run in runs[:2]]
+    errors = [
+        100 * json.loads((run / "metrics.json").read_text())["test_error"] for run in runs[:2]
+    ]
     assert header.split()[:2] == ["optimizer", "runs"]
     assert [row.split()[:2] for row in rows] == [["gd", "2"], ["hybrid", "2"]]
     assert f"{sum(errors) / 2:.2f} ± {abs(errors[0] - errors[1]) / 2**0.5:.2f}" in rows[0]
@@ -131,7 +141,9 @@ def test_a_run_that_ruins_its_start_says_so(sigma, warned, softmmp, table):
 def test_python_and_the_command_line_train_the_same_model(softmmp, blobs):
     x, y = blobs
     np.savez("d.npz", x=x, y=y)
-    softmmp("train", "--data", "d.npz", "--out", "run", "data.test_fraction=0", "max_iter=3", "seed=5")
+    softmmp(
+        "train", "--data", "d.npz", "--out", "run", "data.test_fraction=0", "max_iter=3", "seed=5"
+    )
     assert np.array_equal(
         load("run").predict_proba(x),
         CLASSIFIERS["softmmp"](max_iter=3, random_state=5).fit(x, y).predict_proba(x),
@@ -205,10 +217,13 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
     softmmp("train", *arguments, "--out", "whole")
     log, command = Path("broken/train.log"), ["train", *arguments, "--out", "broken"]
     for stop, iteration in (signal.SIGINT, 15), (signal.SIGTERM, 40), (signal.SIGKILL, 70):
-        # A fork spares seconds of imports. But one part of the run must come from a process of its own.
+        # A fork spares seconds of imports. But one part of the run must come from a process of its
+        # own.
         process = ForkProcess(target=run_in_child, args=(command, stop == signal.SIGTERM))
         process.start()
-        while process.is_alive() and not (log.exists() and f"Iteration {iteration}:" in log.read_text()):
+        while process.is_alive() and not (
+            log.exists() and f"Iteration {iteration}:" in log.read_text()
+        ):
             time.sleep(0.005)
         os.kill(process.pid, signal.SIGSTOP)
         assert "still going" in softmmp("train", "--resume", "broken")[2]
@@ -225,7 +240,10 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(softmmp, t
     assert "data changed" in softmmp(*command)[2]
     table.write_bytes(original)
     assert softmmp(*command)[0] == 0
-    assert Path("broken/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    assert (
+        Path("broken/model.safetensors").read_bytes()
+        == Path("whole/model.safetensors").read_bytes()
+    )
     assert [event.step for event in events("broken").Tensors("objective/mean")] == list(range(151))
     assert "already finished" in softmmp(*command)[1]
 
@@ -236,7 +254,9 @@ def test_a_run_without_a_checkpoint_starts_over(softmmp, table):
     Path("fresh").mkdir()
     Path("run/config.yaml").rename("fresh/config.yaml")
     assert softmmp("train", "--resume", "fresh")[0] == 0
-    assert Path("fresh/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    assert (
+        Path("fresh/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    )
 
 
 def test_help_does_not_import_torch():
@@ -249,7 +269,9 @@ def test_help_does_not_import_torch():
 @pytest.mark.usefixtures("no_pictures")
 def test_an_idx_run_finds_its_label_file_from_another_folder(softmmp, blobs, monkeypatch):
     x, y = blobs
-    Path("x.idx").write_bytes(struct.pack(">4B2I", 0, 0, 13, 2, *x.shape) + x.astype(">f4").tobytes())
+    Path("x.idx").write_bytes(
+        struct.pack(">4B2I", 0, 0, 13, 2, *x.shape) + x.astype(">f4").tobytes()
+    )
     Path("y.idx").write_bytes(struct.pack(">4BI", 0, 0, 8, 1, len(y)) + y.astype("u1").tobytes())
     softmmp("train", "--data", "x.idx", "--label", "y.idx", "--out", "run", "max_iter=0")
     monkeypatch.chdir("run")

@@ -33,13 +33,16 @@ def measures(x, y, **settings):
         "move": moved.norm(),
         "move of beta": moved[:, 1].norm(),
         "move of mixtures": moved[:, 4:].norm(),
-        "move of means": (model.chain_.network.mixture.means - seen[0].checkpoint["start.means"]).norm(),
+        "move of means": (
+            model.chain_.network.mixture.means - seen[0].checkpoint["start.means"]
+        ).norm(),
         "likelihood": model.chain_.network.mixture(z)[range(len(y)), y].mean(),
         "components": sum(model.structure_["n_components"]) * model.structure_["n_restarts"],
         "rare class's score": model.pseudo_proba(x)[:, 2].mean(),
         "pseudo-probability": model.pseudo_proba(x).mean(),
         "spread of scores": model.chain_.network(z).std(),
-        "gap of targets": seen[-1].scalars["soft_target/high"] - seen[-1].scalars["soft_target/low"],
+        "gap of targets": seen[-1].scalars["soft_target/high"]
+        - seen[-1].scalars["soft_target/low"],
         "first objective": model.history_[0]["objective/mean"],
         "reviews": len(seen),
     }
@@ -69,7 +72,9 @@ def measures(x, y, **settings):
 )
 def test_each_option_moves_its_measure_the_right_way(option, less, more, measure, blobs):
     rows = (blobs[1] != 2) | (np.arange(300) < 100)
-    low, high = (measures(blobs[0][rows], blobs[1][rows], **{option: v})[measure] for v in (less, more))
+    low, high = (
+        measures(blobs[0][rows], blobs[1][rows], **{option: v})[measure] for v in (less, more)
+    )
     assert high > low + 1e-4
 
 
@@ -115,5 +120,8 @@ def test_of_floors_that_validate_alike_the_highest_is_taken():
     y = np.arange(200) % 2
     x = np.random.default_rng(0).normal(size=(200, 2)) + 30 * y[:, None]
     assert (
-        SoftMMPClassifier(max_iter=0, map="plain", random_state=0).fit(x, y).structure_["variance_floor"] > 1
+        SoftMMPClassifier(max_iter=0, map="plain", random_state=0)
+        .fit(x, y)
+        .structure_["variance_floor"]
+        > 1
     )

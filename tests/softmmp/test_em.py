@@ -68,10 +68,16 @@ def test_the_evidence_of_one_component_is_the_chain_of_its_predictive_densities(
     x = np.random.default_rng(0).normal(size=12)
     mean, strength, shape, scale, wanted = 0.0, 1.0, 0.5, np.mean(x**2) / 2, 0.0
     for value in x:
-        wanted += stats.t.logpdf(value, 2 * shape, mean, np.sqrt(scale * (strength + 1) / (shape * strength)))
+        wanted += stats.t.logpdf(
+            value, 2 * shape, mean, np.sqrt(scale * (strength + 1) / (shape * strength))
+        )
         scale += strength * (value - mean) ** 2 / (2 * (strength + 1))
-        mean, strength, shape = ((strength * mean + value) / (strength + 1), strength + 1, shape + 0.5)
+        mean, strength, shape = (
+            (strength * mean + value) / (strength + 1),
+            strength + 1,
+            shape + 0.5,
+        )
     ones = torch.ones(1, 12).double()
-    assert cheeseman_stutz(torch.tensor(x)[None, None], ones, ones[None, None], 0.0).item() == pytest.approx(
-        wanted
-    )
+    assert cheeseman_stutz(
+        torch.tensor(x)[None, None], ones, ones[None, None], 0.0
+    ).item() == pytest.approx(wanted)

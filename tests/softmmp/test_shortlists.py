@@ -42,7 +42,9 @@ def test_training_on_shortlists_is_as_accurate_as_on_all_pairs(crowd):
         SoftMMPClassifier("adam", data_selection=selection, **settings).fit(x[:1500], y[:1500])
         for selection in (True, False)
     )
-    assert short.score(x[1500:], y[1500:]) == pytest.approx(full.score(x[1500:], y[1500:]), abs=0.01)
+    assert short.score(x[1500:], y[1500:]) == pytest.approx(
+        full.score(x[1500:], y[1500:]), abs=0.01
+    )
 
 
 def test_few_classes_or_a_giant_one_need_no_shortlists():

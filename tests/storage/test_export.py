@@ -55,14 +55,18 @@ def test_a_table_with_words_and_gaps_predicts_and_rejects_without_torch(blobs, s
     assert b"softmmp_torch/" not in Path("model.onnx").read_bytes()
 
     frame.loc[0, "colour"], frame.loc[1, "a"] = "mauve", np.nan
-    inputs = frame.assign(colour=frame["colour"].map({"blue": 1, "red": 2, "mauve": -1})).to_numpy(np.float32)
+    inputs = frame.assign(colour=frame["colour"].map({"blue": 1, "red": 2, "mauve": -1})).to_numpy(
+        np.float32
+    )
     assert_agrees(model, inputs, frame, ["reason", "candidates"])
     (sets,) = onnxruntime.InferenceSession("model.onnx").run(["candidates"], {"input": inputs})
     assert sets.dtype == bool
     assert np.array_equal(sets, model.predict_set(frame, {None: 0.1, "q": 0.2}))
     frame.to_csv("new.csv", index=False)
     wanted = model.explain(frame, model.reject_threshold(0.02))
-    labels, reasons = zip(*runpy.run_path(str(EXAMPLE))["predict"]("model.onnx", "new.csv"), strict=True)
+    labels, reasons = zip(
+        *runpy.run_path(str(EXAMPLE))["predict"]("model.onnx", "new.csv"), strict=True
+    )
     assert list(labels) == np.where(wanted.reason == "", wanted.label, None).tolist()
     assert list(reasons) == wanted.reason.tolist()
     assert set(reasons) == {"", "ambiguous", "unfamiliar"}
@@ -73,7 +77,11 @@ def test_the_check_finds_a_wrong_reason_or_set(blobs):
     rules = {"reason": RejectRule(0.9), "candidates": model._rule_of_sets(0.1, None)}
     module, inputs, wanted = export.to_module(model, rules)
     reason, sets = (each.numpy() for each in module(inputs)[3:])
-    for got, alike in ([reason, sets], True), ([reason * 0, sets], False), ([reason, sets[::-1]], False):
+    for got, alike in (
+        ([reason, sets], True),
+        ([reason * 0, sets], False),
+        ([reason, sets[::-1]], False),
+    ):
         assert export._judges_alike(got, model.chain_, wanted, rules) == alike
     with pytest.raises(ValueError, match="goes with"):
         model.export("model.onnx", certainty=0.9)
@@ -83,8 +91,12 @@ def test_the_check_finds_a_wrong_reason_or_set(blobs):
 def test_no_map_tells_apart_the_sines_of_hours_that_differ_only_by_rounding(kind):
     rng = np.random.default_rng(0)
     hours = rng.integers(24 * 700, size=400)
-    frame = pd.DataFrame({"day": pd.Timestamp("2023") + pd.to_timedelta(hours, "h"), "size": rng.random(400)})
-    model = SoftMMPClassifier(map=kind, **QUICK).fit(frame, (hours % 24 < 6) ^ (rng.random(400) < 0.2))
+    frame = pd.DataFrame(
+        {"day": pd.Timestamp("2023") + pd.to_timedelta(hours, "h"), "size": rng.random(400)}
+    )
+    model = SoftMMPClassifier(map=kind, **QUICK).fit(
+        frame, (hours % 24 < 6) ^ (rng.random(400) < 0.2)
+    )
     features = model.encoder_.encode(frame, torch.device("cpu")).float()
     usual, rounded = (model.chain_(features + noise).probabilities for noise in (0, 3e-7))
     assert (usual - rounded).abs().max() < 1e-3
@@ -116,7 +128,10 @@ def test_a_version_1_model_exports_and_a_graph_that_disagrees_is_not_written(blo
 @pytest.mark.parametrize(("fraction", "wanted"), [(True, "float64"), (False, "float32")])
 def test_a_column_that_float32_cannot_carry_takes_float64(fraction, wanted):
     rng = np.random.default_rng(0)
-    days, shops = rng.random(300) if fraction else rng.integers(60, size=300), rng.integers(100, size=300)
+    days, shops = (
+        rng.random(300) if fraction else rng.integers(60, size=300),
+        rng.integers(100, size=300),
+    )
     frame = pd.DataFrame({"julian": 2_460_000 + days, "shop": [f"s{n}" for n in shops]})
     frame["when"] = pd.Timestamp("2024") + pd.to_timedelta(rng.integers(400, size=300), "D")
     model = SoftMMPClassifier(map="plain", **QUICK).fit(frame, days > days.mean())

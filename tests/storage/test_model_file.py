@@ -17,7 +17,9 @@ from softmmp_torch.storage import archive
 STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.mark.parametrize("labels", [["007", "NA", "é"], [3, 5, -1], [1.0, 2.0, 4.0], [True, False, True]])
+@pytest.mark.parametrize(
+    "labels", [["007", "NA", "é"], [3, 5, -1], [1.0, 2.0, 4.0], [True, False, True]]
+)
 def test_a_model_comes_back_whole(labels, quick, blobs, tmp_path):
     x, y = pd.DataFrame(blobs[0], columns=["a", "${b}", "é", "1"]), np.array(labels)[blobs[1]]
     model = quick(optimizer_options={"lr": 0.02}).fit(x, y)
@@ -27,10 +29,11 @@ def test_a_model_comes_back_whole(labels, quick, blobs, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba(x), model.predict_proba(x))
     assert loaded.get_params() == model.get_params() | {"device": "auto"}
     assert loaded.reject_threshold(0.1) == model.reject_threshold(0.1)
+    # With seconds, no two files would be equal.
     assert vars(loaded).keys() == vars(model).keys() - {
         "spent_",
         "first_code_",
-    }  # With seconds, no two files would be equal.
+    }
 
 
 def test_the_image_features_travel_with_the_model(quick, digits):

@@ -1,4 +1,5 @@
-"""What a model file and its graph tell of the training rows. Most tests know nothing of the files' layout."""
+"""What a model file and its graph tell of the training rows. Most tests know nothing of the files'
+layout."""
 
 import json
 import shutil
@@ -27,8 +28,9 @@ QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device":
 
 @pytest.fixture(autouse=True)
 def _short_teaching(monkeypatch):
-    for name, value in {"EPOCHS": 0, "MIN_STEPS": 50, "CANDIDATES": 1}.items():
-        monkeypatch.setattr(teaching, name, value)
+    monkeypatch.setattr(teaching, "EPOCHS", 0)
+    monkeypatch.setattr(teaching, "MIN_STEPS", 50)
+    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 1)
     monkeypatch.setattr(transfer, "MIN_ROWS", 300)
 
 
@@ -45,13 +47,17 @@ def lie_on_a_quadric(points):
 
 
 def tensors_with_rows(tensors, columns=4):
-    """The names of those with a matrix whose first columns are an affine image of rows on a sphere."""
+    """The names of those with a matrix whose first columns are an affine image of rows on a
+    sphere."""
     found = []
     for name, tensor in tensors.items():
         matrices = tensor.reshape(-1, *tensor.shape[-2:]) if tensor.ndim > 1 and tensor.size else []
         for matrix in (each for own in matrices for each in (own, own.T)):
             points = np.unique(matrix[:, :columns], axis=0).astype(float)
-            is_cloud = len(points) >= 30 and np.linalg.matrix_rank(points - points.mean(0), 1e-3) == columns
+            is_cloud = (
+                len(points) >= 30
+                and np.linalg.matrix_rank(points - points.mean(0), 1e-3) == columns
+            )
             if is_cloud and lie_on_a_quadric(points):
                 found.append(name)
     return found
@@ -60,11 +66,15 @@ def tensors_with_rows(tensors, columns=4):
 def test_the_search_for_rows_finds_them_in_any_affine_disguise():
     x, _ = sphere()
     disguised = (x @ np.random.default_rng(1).normal(size=(4, 6)) + 3).astype(np.float32)
-    assert tensors_with_rows({"plain": disguised, "stacked": disguised.T[None]}) == ["plain", "stacked"]
+    assert tensors_with_rows({"plain": disguised, "stacked": disguised.T[None]}) == [
+        "plain",
+        "stacked",
+    ]
 
 
 @pytest.mark.parametrize(
-    "settings", [{"map": "mixed"}, {"map": "plain", "validation_fraction": 0}, {"max_parameters": 1500}]
+    "settings",
+    [{"map": "mixed"}, {"map": "plain", "validation_fraction": 0}, {"max_parameters": 1500}],
 )
 def test_no_tensor_of_a_model_file_holds_rows(settings, quick):
     quick(**settings).fit(*sphere()).save("model")
@@ -73,7 +83,9 @@ def test_no_tensor_of_a_model_file_holds_rows(settings, quick):
 
 def test_no_constant_of_a_graph_holds_rows():
     report = SoftMMPClassifier(map="evidence", **QUICK).fit(*sphere()).export("model.onnx")
-    constants = {each.name: numpy_helper.to_array(each) for each in onnx.load("model.onnx").graph.initializer}
+    constants = {
+        each.name: numpy_helper.to_array(each) for each in onnx.load("model.onnx").graph.initializer
+    }
     assert any(max(each.shape, default=0) > 100 for each in constants.values())
     assert (tensors_with_rows(constants), report.training_rows) == ([], 0)
 
@@ -86,7 +98,9 @@ def stored_points(model):
     columns = len(geometry.centre)
     if hasattr(map, "ensemble"):
         standard = map.ensemble.landmarks.flatten(0, 1)[:, :columns]
-        found.append(map.scaling.restore(standard * map.warp.deviations[:columns] + map.warp.centres))
+        found.append(
+            map.scaling.restore(standard * map.warp.deviations[:columns] + map.warp.centres)
+        )
     else:
         means = mixture.means
         if mixture.axes.numel():
@@ -186,7 +200,9 @@ def test_a_table_whose_rows_each_come_ten_times_keeps_none():
 def test_familiarity_hardly_tells_whether_a_row_was_trained_on():
     y = np.arange(1200) % 2
     x = np.random.default_rng(0).normal(size=(1200, 10)) + 2 * np.eye(10)[y]
-    model = SoftMMPClassifier(map="plain", **QUICK | {"validation_fraction": 0.2}).fit(x[:600], y[:600])
+    model = SoftMMPClassifier(map="plain", **QUICK | {"validation_fraction": 0.2}).fit(
+        x[:600], y[:600]
+    )
     assert roc_auc_score(np.arange(1200) < 600, model.familiarity(x)) < 0.6
 
 
@@ -195,9 +211,13 @@ def test_familiarity_hardly_tells_whether_a_row_was_trained_on():
 )
 def test_only_the_addresses_that_many_share_are_named(people, rows_each, by_group):
     who = np.repeat(np.arange(people + 40), rows_each)
-    addresses = [f"person{n}@example.org" if n < people else f"team{n % 2}@example.org" for n in who]
+    addresses = [
+        f"person{n}@example.org" if n < people else f"team{n % 2}@example.org" for n in who
+    ]
     x = pd.DataFrame({"address": addresses, "size": np.random.default_rng(0).normal(size=len(who))})
-    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, who % 2, groups=who if by_group else None)
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(
+        x, who % 2, groups=who if by_group else None
+    )
     model.save("model")
     description = json.dumps(model.encoder_.graph().description).encode()
     for content in Path("model").read_bytes(), description:
@@ -213,7 +233,8 @@ def knows(model, word):
 def test_no_n_gram_is_a_long_number_or_one_groups_word():
     who = np.arange(120) // 3
     notes = [
-        f"{['rent', 'food'][n % 2]} form 1099 to 7770{n:02} card 4111 50{n:02} of name{n}x, part {row % 3}"
+        f"{['rent', 'food'][n % 2]} form 1099 to 7770{n:02} card 4111 50{n:02} of name{n}x, "
+        f"part {row % 3}"
         for row, n in enumerate(who)
     ]
     by_rows, by_groups = (
@@ -224,7 +245,9 @@ def test_no_n_gram_is_a_long_number_or_one_groups_word():
     assert [knows(by_groups, word) for word in words] == [True, True, False, False, False]
 
 
-@pytest.mark.parametrize(("name", "rows"), [("v4-images", 60), ("v4-members", 159), ("v4-small", 0)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("v4-images", 60), ("v4-members", 159), ("v4-small", 0)]
+)
 def test_an_earlier_model_knows_how_many_rows_it_holds(name, rows):
     load(STORED / f"{name}.safetensors").save("again")
     assert load("again").training_rows_ == pytest.approx(rows, abs=1)

@@ -23,7 +23,8 @@ def orders(rows=160):
 
 
 def ledger(rows=160):
-    """With columns that version 3 took for other kinds than they are, and some that it had right."""
+    """With columns that version 3 took for other kinds than they are, and some that it had
+    right."""
     rng = np.random.default_rng(1)
     y = np.arange(rows) % 2
     hours = rng.integers(0, 60, rows) * 24 + 3 + 9 * y + rng.integers(0, 9, rows)
@@ -62,7 +63,9 @@ def members(rows=160):
     people = np.char.add("person", (np.arange(rows) // 2).astype(str))
     return pd.DataFrame(
         {
-            "size": np.where(rng.random(rows) < 0.03, np.nan, (rng.normal(size=rows) + 2 * y).round(2)),
+            "size": np.where(
+                rng.random(rows) < 0.03, np.nan, (rng.normal(size=rows) + 2 * y).round(2)
+            ),
             "age": rng.integers(20, 70, rows),
             "contact": np.where(rng.random(rows) < 0.3, teams, people),
             "town": [f"town{int(n)}" for n in 14 ** rng.random(rows)],
@@ -74,5 +77,7 @@ def members(rows=160):
 def transfers(rows=40):
     """Texts with accounts' numbers, each of which two texts have."""
     words = ["rent", "food"]
-    texts = [f"{words[n % 2]} {['to', 'for'][n % 4 // 2]} {77700 + n // 4} paid" for n in range(rows)]
+    texts = [
+        f"{words[n % 2]} {['to', 'for'][n % 4 // 2]} {77700 + n // 4} paid" for n in range(rows)
+    ]
     return pd.DataFrame({"text": texts, "kind": np.array(words)[np.arange(rows) % 2]})

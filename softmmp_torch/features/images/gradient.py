@@ -39,7 +39,8 @@ class GradientFeatures(Encoder):
         grid: Each of the 8 direction planes is sampled at `grid` by `grid` points.
         deslant: Whether normalisation removes the slant.
         distortion: How far the copies of `expand` are warped, as a share of half the image.
-        clean_paper: Whether shadows and printed lines are taken out of images of 40 pixels a side or more.
+        clean_paper: Whether shadows and printed lines are taken out of images of 40 pixels a side
+            or more.
         image_shape: `(height, width)`, for images that come flattened, one in each row.
         device: "auto", "cpu" or "cuda[:N]".
     """
@@ -69,16 +70,19 @@ class GradientFeatures(Encoder):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         if are_images(X) and np.ndim(X[0]) == 2 and len(X) >= 10:
-            some = [_as_tensor(X[i], torch.device("cpu")) for i in range(0, len(X), 1 + len(X) // 24)]
+            some = [
+                _as_tensor(X[i], torch.device("cpu")) for i in range(0, len(X), 1 + len(X) // 24)
+            ]
             if np.mean([looks_like_a_photograph(image) for image in some]) > 0.6:
                 warn(
-                    "These images look like photographs, but gradient features are made for characters "
+                    "These images look like photographs, "
+                    "but gradient features are made for characters "
                     "on paper. Try features=pretrained (in Python, PretrainedFeatures)."
                 )
         return super().fit(X)
 
     def encode(self, X: Any, device: torch.device) -> Tensor:
-        """A model of images also takes their ready features."""
+        """The features of images. Features that are already computed pass as they are."""
         if self.image_shape or are_images(X):
             return super().encode(X, device)
         if np.shape(X)[1:] != (8 * self.grid**2,):
@@ -97,7 +101,9 @@ class GradientFeatures(Encoder):
         return (1 + copies) * len(X) * 8 * self.grid**2
 
     @default_torch_state()
-    def expand(self, images: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def expand(
+        self, images: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
         """`[1 + copies, images, features]`: of the images, then of randomly distorted copies."""
         check_number("grid", self.grid, integer=True, min=1, max=16)
         check_choice("deslant", self.deslant, (False, True))
@@ -113,16 +119,21 @@ class GradientFeatures(Encoder):
         return features
 
     def graph(self) -> Graph:
-        """The features as a module, for images of up to `MAX_SIDE` pixels a side. It cleans no paper."""
+        """The features as a module, for images of up to `MAX_SIDE` pixels a side. It cleans no
+        paper."""
         shape = tuple(self.image_shape or (28, 28))
         if max(shape) > MAX_SIDE:
             raise ValueError(f"Images of more than {MAX_SIDE} pixels a side cannot be exported.")
 
         def sample(features: Tensor) -> tuple[Tensor, Tensor]:
             noise = torch.rand(len(features), 1, 5, 5, generator=torch.Generator().manual_seed(0))
-            blots = functional.interpolate(functional.pad(noise, (1, 1, 1, 1)), shape, mode="bilinear")[:, 0]
+            blots = functional.interpolate(
+                functional.pad(noise, (1, 1, 1, 1)), shape, mode="bilinear"
+            )[:, 0]
             images = (blots - 0.5).relu()
-            return images.flatten(1) if self.image_shape else images, self.encode(images, torch.device("cpu"))
+            return images.flatten(1) if self.image_shape else images, self.encode(
+                images, torch.device("cpu")
+            )
 
         module = GradientModule(self.grid, self.deslant, self.image_shape)
         if self.image_shape:
@@ -145,7 +156,8 @@ class GradientFeatures(Encoder):
         if are_images(images):
             if len(images) and np.ndim(images[0]) == 3:
                 raise ValueError(
-                    "Gradient features take grey images [images, height, width], but these have channels. "
+                    "Gradient features take grey images [images, height, width], "
+                    "but these have channels. "
                     "For photographs, use PretrainedFeatures (features=pretrained)."
                 )
             refuse_lone_image(images)
@@ -162,7 +174,9 @@ class GradientFeatures(Encoder):
 class GradientModule(nn.Module):
     def __init__(self, grid: int, deslant: bool, image_shape: Sequence[int] | None) -> None:
         super().__init__()
-        self.grid, self.deslant, self.image_shape = grid, deslant, image_shape
+        self.grid = grid
+        self.deslant = deslant
+        self.image_shape = image_shape
 
     def forward(self, input: Tensor) -> Tensor:
         ink = extract_ink(input.unflatten(1, list(self.image_shape)) if self.image_shape else input)
@@ -170,7 +184,8 @@ class GradientModule(nn.Module):
 
 
 def are_images(X: Any) -> bool:
-    """Whether `X` is a stack or a sequence of images, grey or in colour, rather than rows of features."""
+    """Whether `X` is a stack or a sequence of images, grey or in colour, rather than rows of
+    features."""
     if hasattr(X, "ndim") and getattr(X, "dtype", None) != np.dtype(object):
         return X.ndim in (3, 4)
     return isinstance(X, Sequence | np.ndarray) and len(X) > 0 and np.ndim(X[0]) in (2, 3)
@@ -178,7 +193,9 @@ def are_images(X: Any) -> bool:
 
 def refuse_lone_image(X: Any) -> None:
     if len(shape := list(getattr(X, "shape", ()))) == 3 and shape[2] <= min(4, shape[1] / 4):
-        raise ValueError(f"{shape} looks like one image's [height, width, channels]. Give a list of images.")
+        raise ValueError(
+            f"{shape} looks like one image's [height, width, channels]. Give a list of images."
+        )
 
 
 def _ink_batches(images: Any, clean: bool, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
@@ -189,13 +206,18 @@ def _ink_batches(images: Any, clean: bool, device: torch.device) -> Iterator[tup
     def ink_of(index: int) -> Tensor:
         image = _as_tensor(images[index], torch.device("cpu"))
         cleaned = paper.cleaned(image.numpy()) if clean and paper.has_room(image.shape) else None
-        return _fit_square(extract_ink(image[None])[0] if cleaned is None else torch.from_numpy(cleaned))
+        return _fit_square(
+            extract_ink(image[None])[0] if cleaned is None else torch.from_numpy(cleaned)
+        )
 
     for rows in slices(len(images), 512 if device.type == "cpu" else 16_384):
         if stacked:
             yield rows, extract_ink(_as_tensor(images[rows], device))
         else:
-            yield rows, torch.stack([ink_of(index) for index in range(len(images))[rows]]).to(device)
+            yield (
+                rows,
+                torch.stack([ink_of(index) for index in range(len(images))[rows]]).to(device),
+            )
 
 
 def _fit_square(ink: Tensor) -> Tensor:
@@ -209,7 +231,9 @@ def _as_tensor(pixels: Any, device: torch.device) -> Tensor:
         pixels = torch.from_numpy(np.array(pixels, dtype=np.float32))
     pixels = pixels.detach().float()
     if pixels.ndim < 2 or not pixels.numel() or not pixels.sum().isfinite():
-        raise ValueError("Each image must be a 2-D array of finite numbers, with at least one pixel.")
+        raise ValueError(
+            "Each image must be a 2-D array of finite numbers, with at least one pixel."
+        )
     return pixels.to(device)
 
 
@@ -241,7 +265,13 @@ def _split_by_direction(gx: Tensor, gy: Tensor) -> Tensor:
     (its factor of √2 is cheaper after sampling). Each expression below is negative outside its own
     direction's quadrant, so one `relu` does the work of all the case distinctions.
     """
-    turns = (gx, gy), (gy, -gx), (-gx, -gy), (-gy, gx)  # Each quarter turn brings two more directions here.
+    # Each quarter turn brings two more directions here.
+    turns = (
+        (gx, gy),
+        (gy, -gx),
+        (-gx, -gy),
+        (-gy, gx),
+    )
     return torch.stack([part for x, y in turns for part in (x - y.abs(), x.minimum(y))]).relu_()
 
 

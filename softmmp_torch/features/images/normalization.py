@@ -13,14 +13,16 @@ from torch.nn import functional
 PLANE = 32
 """The side of the standard plane, in pixels."""
 MAX_SIDE = 64
-"""Larger images are cropped and averaged down, because bilinear sampling would skip their pixels."""
+"""Larger images are cropped and averaged down, because bilinear sampling would skip their
+pixels."""
 
 
 def extract_ink(images: Tensor) -> Tensor:
     """Map `[images, height, width]` in any units and polarity to paper 0 and strongest ink 1."""
     edges = images[:, 0], images[:, -1], images[:, :, 0], images[:, 1:, -1]
     border = torch.cat(edges, dim=1)  # An odd count, so inverting the image inverts the median.
-    darkest, lightest = images.flatten(1).amin(1), images.flatten(1).amax(1)
+    darkest = images.flatten(1).amin(1)
+    lightest = images.flatten(1).amax(1)
     paper = _medians(border)
     grain = _medians((border - paper[:, None]).abs())
 
@@ -67,10 +69,12 @@ def looks_like_a_photograph(image: Tensor) -> bool:
 def moment_transform(ink: Tensor, deslant: bool) -> Tensor:
     """Centre on the centroid, remove the slant and span four standard deviations each way."""
     _, height, width = ink.shape
-    x, y = _centres(width, ink) * width / 2, _centres(height, ink) * height / 2
+    x = _centres(width, ink) * width / 2
+    y = _centres(height, ink) * height / 2
     moments = _powers(y).T @ (ink @ _powers(x))  # [images, power of y, power of x]
     moments = moments / moments[:, :1, :1].clamp(min=1e-12)
-    centre_x, centre_y = moments[:, 0, 1], moments[:, 1, 0]
+    centre_x = moments[:, 0, 1]
+    centre_y = moments[:, 1, 0]
     # A pixel is a unit square, not a point: its own variance keeps a thin stroke from collapsing.
     var_x = moments[:, 0, 2] - centre_x**2 + 1 / 12
     var_y = moments[:, 2, 0] - centre_y**2 + 1 / 12
@@ -103,7 +107,8 @@ def random_warp(ink: Tensor, strength: float, generator: torch.Generator) -> Ten
     which would undo most of a distortion made before.
     """
     noise = torch.randn(len(ink), 33, generator=generator).to(ink) * strength
-    moves, turn = noise[:, :32].reshape(-1, 2, 4, 4), noise[:, 32, None, None, None]
+    moves = noise[:, :32].reshape(-1, 2, 4, 4)
+    turn = noise[:, 32, None, None, None]
     centres = _centres(PLANE, ink)
     blend = torch.exp(-2 * (centres[:, None] - torch.linspace(-1, 1, 4).to(ink)) ** 2)
     blend = blend / blend.norm(dim=1, keepdim=True)

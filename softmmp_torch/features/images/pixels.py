@@ -11,7 +11,10 @@ from softmmp_torch.features.images.gradient import are_images
 
 
 class RawPixels(Encoder):
-    """For images of one size whose position, scale or polarity matters. They may also come flattened."""
+    """Each pixel as a feature: for images of one size whose position, scale or polarity matters.
+
+    They may also come flattened.
+    """
 
     KIND = "raw"
 
@@ -21,7 +24,9 @@ class RawPixels(Encoder):
         self.shape_ = list(np.shape(X[0]))
         return self
 
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def expand(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
         size = int(np.prod(self.shape_))
         if not are_images(X):
             X = np.asarray(as_numpy(X))
@@ -56,5 +61,7 @@ class RawPixels(Encoder):
         image = np.asarray(as_numpy(images[index]))
         if list(image.shape) != self.shape_:
             name = images.paths[index] if hasattr(images, "paths") else "An image"
-            raise ValueError(f"{name} has the size {list(image.shape)}, but raw pixels need {self.shape_}.")
+            raise ValueError(
+                f"{name} has the size {list(image.shape)}, but raw pixels need {self.shape_}."
+            )
         return image

@@ -29,19 +29,21 @@ IMAGENET = {
 }
 """The usual preprocessing, in the terms of timm's `pretrained_cfg`."""
 MAX_ASPECT = 64
-"""A longer picture loses its ends first, or resizing it by its shorter side could fill the memory."""
+"""A longer picture loses its ends first, or resizing it by its shorter side could fill the
+memory."""
 INSTALL = 'pip install ".[pretrained]"'
 
 
 class PretrainedFeatures(Encoder):
     """The embeddings of colour images, scaled to length 1.
 
-    Images are PIL images, or arrays or tensors with their channels first or last, of any sizes. They
-    run from 0 to 255, or from 0 to 1 if they are floats. Grey ones will do too.
+    Images are PIL images, or arrays or tensors with their channels first or last, of any sizes.
+    They run from 0 to 255, or from 0 to 1 if they are floats. Grey ones will do too.
 
     Args:
-        backbone: The name of one of timm's models, or any `nn.Module` from `[images, 3, height, width]`
-            to embeddings. A module gets timm's transform for its `pretrained_cfg`, or else ImageNet's.
+        backbone: The name of one of timm's models, or any `nn.Module` from
+            `[images, 3, height, width]` to embeddings. A module gets timm's transform for its
+            `pretrained_cfg`, or else ImageNet's.
         size: The side that the images are brought to. None takes the backbone's own.
         batch_size: The images held at a time.
         cache: A folder that keeps the embeddings, so that no later fit computes them again.
@@ -81,31 +83,42 @@ class PretrainedFeatures(Encoder):
         return (TimmBackbone if is_of_timm else Backbone)(network, self.size)
 
     @default_torch_state()
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def expand(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
         check_number("batch_size", self.batch_size, integer=True, min=1)
         if not are_images(X):
             raise ValueError(
                 f"This model was trained on images, but was given the shape {list(np.shape(X))}."
             )
         refuse_lone_image(X)
-        backbone, console = self.backbone_.to(device), Console(stderr=True)
-        cache, batches = EmbeddingCache(self.cache, backbone.digest), slices(len(X), self.batch_size)
+        backbone = self.backbone_.to(device)
+        console = Console(stderr=True)
+        cache = EmbeddingCache(self.cache, backbone.digest)
+        batches = slices(len(X), self.batch_size)
 
         @torch.no_grad()
         def network(crops: list[Tensor]) -> np.ndarray:
             return backbone(torch.stack(crops).to(device)).cpu().numpy()
 
-        embeddings, hidden = [], not console.is_terminal or len(batches) <= 3
-        for rows in track(batches, "Embedding the images", console=console, transient=True, disable=hidden):
+        embeddings = []
+        hidden = not console.is_terminal or len(batches) <= 3
+        for rows in track(
+            batches, "Embedding the images", console=console, transient=True, disable=hidden
+        ):
             crops = [backbone.crop(as_picture(X[i])) for i in range(len(X))[rows]]
-            embeddings.append(cache.embed(crops, [crop.numpy().tobytes() for crop in crops], network))
+            embeddings.append(
+                cache.embed(crops, [crop.numpy().tobytes() for crop in crops], network)
+            )
         return torch.cat(embeddings).to(device)[None]
 
     def graph(self) -> Graph:
         backbone = self.backbone_.cpu()
 
         def sample(features: Tensor) -> tuple[Tensor, Tensor]:
-            noise = torch.rand(min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0))
+            noise = torch.rand(
+                min(8, len(features)), 3, 6, 6, generator=torch.Generator().manual_seed(0)
+            )
             images = list((255 * functional.interpolate(noise, 96, mode="bilinear")).byte())
             crops = torch.stack([backbone.crop(as_picture(image)) for image in images])
             return crops, self.encode(images, torch.device("cpu"))
@@ -121,7 +134,8 @@ class PretrainedFeatures(Encoder):
         return super().to_plain() | {"digest": self.backbone_.digest}
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
-        self.cache, self.backbone = None, getattr(own, "backbone", own) or self.backbone
+        self.cache = None
+        self.backbone = getattr(own, "backbone", own) or self.backbone
         if self.backbone is None:
             raise ValueError(
                 "This model was trained on a backbone of your own, which a file cannot hold. "
@@ -129,7 +143,9 @@ class PretrainedFeatures(Encoder):
             )
         if self.backbone_.digest != plain["digest"]:
             name = plain["parameters"]["backbone"] or "its backbone"
-            raise ValueError(f"The weights found for {name} are not those that this model was trained on.")
+            raise ValueError(
+                f"The weights found for {name} are not those that this model was trained on."
+            )
         return super().restore(plain)
 
 
@@ -138,7 +154,9 @@ def in_eight_bits(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
     levels = np.asarray(image, dtype=np.float32)
-    return Image.fromarray((255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8))
+    return Image.fromarray(
+        (255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8)
+    )
 
 
 def as_picture(image: Any) -> Image.Image:
@@ -170,7 +188,9 @@ class Backbone(nn.Module):
     def __init__(self, network: nn.Module, size: int | None) -> None:
         super().__init__()
         given = getattr(network, "pretrained_cfg", None) or {}
-        own: dict[str, Any] = IMAGENET | {k: v for k, v in given.items() if k in (*IMAGENET, "crop_mode")}
+        own: dict[str, Any] = IMAGENET | {
+            k: v for k, v in given.items() if k in (*IMAGENET, "crop_mode")
+        }
         if size:
             own["input_size"] = 3, size, size
         self.preprocessing = self._prepare(own)
@@ -189,7 +209,8 @@ class Backbone(nn.Module):
 
     def crop(self, picture: Image.Image) -> Tensor:
         """Bring the shorter side to `resize`, and cut the middle out."""
-        side, shorter = self.preprocessing["crop"], min(picture.size)
+        side = self.preprocessing["crop"]
+        shorter = min(picture.size)
         reach = shorter * side / self.preprocessing["resize"]
         left, top = ((length - reach) / 2 for length in picture.size)
         method = Image.Resampling[self.preprocessing["interpolation"].upper()]
@@ -200,8 +221,11 @@ class Backbone(nn.Module):
         with exact_convolutions(input):
             embeddings = self.network((input - self.mean) / self.std)
         if not isinstance(embeddings, Tensor):
-            raise ValueError(f"The backbone must return a tensor, but returns a {type(embeddings).__name__}.")
-        if embeddings.ndim > 2:  # A feature map `[images, channels, height, width]`, or a row of tokens.
+            raise ValueError(
+                f"The backbone must return a tensor, but returns a {type(embeddings).__name__}."
+            )
+        # A feature map `[images, channels, height, width]`, or a row of tokens.
+        if embeddings.ndim > 2:
             embeddings = embeddings.mean((2, 3) if embeddings.ndim == 4 else 1)
         return functional.normalize(embeddings, dim=1)
 
@@ -212,7 +236,9 @@ class TimmBackbone(Backbone):
     def crop(self, picture: Image.Image) -> Tensor:
         longest = MAX_ASPECT * min(picture.size)
         if max(picture.size) > longest:
-            picture = ImageOps.fit(picture, (min(picture.width, longest), min(picture.height, longest)))
+            picture = ImageOps.fit(
+                picture, (min(picture.width, longest), min(picture.height, longest))
+            )
         return self.transform(picture) / 255
 
     def _prepare(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -231,13 +257,18 @@ def load_network(backbone: str | nn.Module, size: int | None) -> nn.Module:
     if isinstance(backbone, nn.Module):
         return copy.deepcopy(backbone)
     timm = require("timm", "A pretrained backbone", INSTALL)
-    # A name may come from a model file. So it must be one that timm lists, never a source to fetch from.
+    # A name may come from a model file. So it must be one that timm lists, never a source to fetch
+    # from.
     name = str(backbone).removeprefix("timm/")
     if ":" in name or not timm.is_model(name):
-        raise ValueError(f"timm has no model called {backbone!r}. timm.list_pretrained() gives the names.")
+        raise ValueError(
+            f"timm has no model called {backbone!r}. timm.list_pretrained() gives the names."
+        )
     try:
         # A transformer has a position for each patch, so it must be built for the size.
-        sized = {"img_size": size} if size and timm.get_pretrained_cfg(name).fixed_input_size else {}
+        sized = (
+            {"img_size": size} if size and timm.get_pretrained_cfg(name).fixed_input_size else {}
+        )
         return timm.create_model(name, pretrained=True, num_classes=0, **sized)
     except Exception as error:  # The hub's client has errors of many kinds.
         raise ValueError(

@@ -32,4 +32,4 @@ def choose_kind(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     """The fitted kind of a column. `wanted` is the user's own choice."""
     if wanted:
         return wanted.fit(column)
-    return next(found for kind in COLUMN_KINDS if (found := kind.detect(column)))
+    return next(filter(None, (kind.detect(column) for kind in COLUMN_KINDS)))

@@ -22,17 +22,19 @@ from softmmp_torch.states import FittedModule
 
 MAX_ONE_HOT = 64
 MIN_ONE_HOT_SHARE = 0.01
-"""Of more categories than `MAX_ONE_HOT`, only those with this share of the rows get a feature each."""
+"""Of more categories than `MAX_ONE_HOT`, only those with this share of the rows get a feature
+each."""
 MAX_CATEGORIES = 50_000
 MIN_NAMED = 5
-"""Among more than `MAX_CODES` categories, one needs so many rows and groups to be named. A rarer one may be
-a person's, and would stand in the model file beside that person's label."""
+"""Among more than `MAX_CODES` categories, one needs so many rows and groups to be named. A rarer
+one may be a person's, and would stand in the model file beside that person's label."""
 UNSEEN = -1
 
 
 @dataclass(frozen=True)
 class Category(ColumnKind):
-    """A category is its value's text. "" stands for the missing, if there were enough to learn from."""
+    """A category is its value's text. "" stands for the missing, if there were enough to learn
+    from."""
 
     NAME = "category"
 
@@ -55,7 +57,9 @@ class Category(ColumnKind):
         if len(counts) <= MAX_CODES:
             return cls.of_counts(counts, len(column.cells))
         shared = _shared_by_groups(column)
-        named = {name: count for name, count in counts.items() if count >= MIN_NAMED and name in shared}
+        named = {
+            name: count for name, count in counts.items() if count >= MIN_NAMED and name in shared
+        }
         kind = cls.of_counts(named, len(column.cells))
         if len(named) == len(counts):
             return kind
@@ -80,7 +84,9 @@ class Category(ColumnKind):
             return cls(sorted(names))
         min_rows = math.ceil(MIN_ONE_HOT_SHARE * rows)
         common = min(MAX_ONE_HOT, sum(counts[name] >= min_rows for name in names))
-        return cls(sorted(names[:common]), sorted(names[common:]), min_rows=min_rows if common else 1)
+        return cls(
+            sorted(names[:common]), sorted(names[common:]), min_rows=min_rows if common else 1
+        )
 
     @property
     def roles(self) -> list[Role]:
@@ -94,13 +100,17 @@ class Category(ColumnKind):
         return [*(f"_{name}" for name in self.categories), "[other]", "[number]"][: self.width]
 
     def leave_out(self, features: Tensor, places: np.ndarray) -> None:
-        """In some training rows' features, make a category rare if it is common only by that one row.
+        """In some training rows' features, make a category rare if it is common only by that one
+        row.
 
         `places` is what `parse` gave for all the training rows.
         """
-        one_hot, other = features[:, : len(self.categories)], features[:, len(self.categories)]
+        one_hot = features[:, : len(self.categories)]
+        other = features[:, len(self.categories)]
         counts = np.bincount(places[places >= 0].astype(int), minlength=len(self.categories))
-        borderline = torch.from_numpy(counts[: len(self.categories)] == self.min_rows) & (self.min_rows > 1)
+        borderline = torch.from_numpy(counts[: len(self.categories)] == self.min_rows) & (
+            self.min_rows > 1
+        )
         other += one_hot[:, borderline].sum(1)
         one_hot[:, borderline] *= 0
 
@@ -118,7 +128,8 @@ class Category(ColumnKind):
         if (key := value_key(text)) in self._by_key:
             return self._by_key[key]
         loose = _loose(text)
-        if not isinstance(cell, str) and loose not in self._alike:  # It may have lost its leading zeros.
+        # It may have lost its leading zeros.
+        if not isinstance(cell, str) and loose not in self._alike:
             return self._padded.get(loose, UNSEEN)
         return self._alike.get(loose, UNSEEN)
 
@@ -145,12 +156,18 @@ class Category(ColumnKind):
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
         sources, places = feature_sources(columns)
-        counts, missing = torch.tensor([(len(c.categories), c._missing) for c in columns], device="cpu").T
+        counts, missing = torch.tensor(
+            [(len(c.categories), c._missing) for c in columns], device="cpu"
+        ).T
         return OneHot(sources=sources, places=places, missing=missing, counts=counts)
 
     def invert(self, features: Tensor) -> Tensor:
         places = features[:, : len(self.categories) + 1].argmax(1)
-        others = len(self.categories) + torch.arange(len(places)) % len(self.rare) if self.rare else UNSEEN
+        others = (
+            len(self.categories) + torch.arange(len(places)) % len(self.rare)
+            if self.rare
+            else UNSEEN
+        )
         return torch.where(places < len(self.categories), places, others).double()
 
     def metadata(self) -> dict[str, Any]:
@@ -162,7 +179,8 @@ class Category(ColumnKind):
 
 
 class OneHot(FittedModule):
-    """One-hot encodes each category's place in its list. A missing value with no place stays missing."""
+    """One-hot encodes each category's place in its list. A missing value with no place stays
+    missing."""
 
     sources: Tensor
     """`[features]`: the column of each."""
@@ -188,7 +206,8 @@ def _names(column: Column) -> list[str]:
 
 
 def hash_cells(column: Column) -> np.ndarray:
-    """A number for each row that tells only which have the same value. It is NaN for a missing one."""
+    """A number for each row that tells only which have the same value. It is NaN for a missing
+    one."""
     names = np.array(_names(column), dtype=object)
     hashes = (pd.util.hash_array(names) >> 11).astype(float)
     return np.where(names == "", np.nan, hashes)[column.distinct[0]]
@@ -217,7 +236,9 @@ def value_text(text: str) -> str:
     """One spelling for each number and each boolean, and "" for a missing value."""
     if text in MISSING or text.lower() in BOOLEANS:
         return "" if text in MISSING else f"{BOOLEANS[text.lower()]:g}"
-    if whole := re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text := text.replace("\N{MINUS SIGN}", "-")):
+    if whole := re.fullmatch(
+        r"\+?(-?)0*(\d+)(?:\.0*)?", text := text.replace("\N{MINUS SIGN}", "-")
+    ):
         return whole[1] + whole[2]
     try:
         return text if "_" in text else repr(float(text))

@@ -25,7 +25,8 @@ NUMBER = re.compile(
     r"(?P<digits>[.,]?\d+(?:[.,'\u2019\s]\d+)*\.?)(?P<exponent>[eE][-+]?\d+)?"
     rf"\s?(?P<after>(?:[^\W\d]|[%°]|{CURRENCY})(?:[^\W\d]|[/²³]){{0,9}}(?:(?<=[mt])[23])?\.?)?(?(open)\))"
 )
-"""With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's brackets."""
+"""With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's
+brackets."""
 WHOLE = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
 WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9]\d*)\.0")
 DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)")
@@ -51,7 +52,8 @@ class Reading(NamedTuple):
 
     @property
     def mark(self) -> str:
-        """The decimal mark that it proves; "" if either gives one value, and "?" if they give two."""
+        """The decimal mark that it proves; "" if either gives one value, and "?" if they give
+        two."""
         if self.with_point is None or self.with_comma is None:
             return "," if self.with_point is None else "."
         return "" if self.with_point == self.with_comma else "?"
@@ -59,7 +61,11 @@ class Reading(NamedTuple):
 
 def as_text(cell: Any) -> str:
     """A whole number that became a float, because another was missing, is written as it was."""
-    if isinstance(cell, float | np.floating) and float(cell).is_integer() and abs(float(cell)) < 2**63:
+    if (
+        isinstance(cell, float | np.floating)
+        and float(cell).is_integer()
+        and abs(float(cell)) < 2**63
+    ):
         return str(int(cell))
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
 
@@ -67,8 +73,8 @@ def as_text(cell: Any) -> str:
 def value_key(cell: Any) -> str:
     """What the spellings of one value share, in a label, a group or a category alike.
 
-    A whole number becomes 17.0 wherever its column has a gap, and tools write booleans in several ways. Any
-    other difference counts: 007 is not 7, and 250.00 is not 250.0.
+    A whole number becomes 17.0 wherever its column has a gap, and tools write booleans in several
+    ways. Any other difference counts: 007 is not 7, and 250.00 is not 250.0.
     """
     text = as_text(cell)
     if text.lower() in BOOLEANS:

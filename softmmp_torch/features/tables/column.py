@@ -1,4 +1,5 @@
-"""A table's column, and what a kind of column is: it owns its detection, parsing, features and summary."""
+"""A table's column, and what a kind of column is: it owns its detection, parsing, features and
+summary."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -25,10 +26,12 @@ from softmmp_torch.features.tables.cells import (
 )
 
 Parsed = tuple[np.ndarray, dict[int, str]]
-"""A float for each cell, with NaN for a missing one; and what is wrong with the bad cells, by position."""
+"""A float for each cell, with NaN for a missing one; and what is wrong with the bad cells, by
+position."""
 
 AMBIGUOUS_PER_PROOF = 20
-"""With more ambiguous cells than this for each that proves a decimal mark, those may be typing mistakes."""
+"""With more ambiguous cells than this for each that proves a decimal mark, those may be typing
+mistakes."""
 
 
 @dataclass
@@ -64,20 +67,26 @@ class Column:
 
     @cached_property
     def distinct(self) -> tuple[np.ndarray, list[Any]]:
-        """Each row's place in a list of the distinct cells, and that list. Its last, "", is the missing."""
+        """Each row's place in a list of the distinct cells, and that list. Its last, "", is the
+        missing."""
         try:
             places, cells = self.cells.array.factorize()
         except (TypeError, NotImplementedError):  # Lists and the like have no hash.
             places, cells = self.cells.map(str).array.factorize()
         values = np.asarray(cells)
-        return places % (len(cells) + 1), [*(values if values.dtype.kind == "f" else cells.tolist()), ""]
+        return places % (len(cells) + 1), [
+            *(values if values.dtype.kind == "f" else cells.tolist()),
+            "",
+        ]
 
     @cached_property
     def counts(self) -> Counter[Any]:
         """How often each cell occurs, missing ones aside."""
         places, cells = self.distinct
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
-        return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS})
+        return Counter(
+            {cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS}
+        )
 
     def count_groups(self, keys: np.ndarray) -> np.ndarray:
         """For each key from 0 up, the groups that have it, from a key for each row."""
@@ -98,7 +107,9 @@ class Column:
             return None
         array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
         kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-        return array.cast(pa.large_string() if kind in (pa.string(), pa.string_view(), pa.null()) else kind)
+        return array.cast(
+            pa.large_string() if kind in (pa.string(), pa.string_view(), pa.null()) else kind
+        )
 
     @property
     def is_text(self) -> bool:
@@ -113,24 +124,31 @@ class Column:
 
     @cached_property
     def plain(self) -> np.ndarray | None:
-        """The numbers, if the cells are typed as numbers, or are text that can be read in one way only."""
+        """The numbers, if the cells are typed as numbers, or are text that can be read in one way
+        only."""
         if self.cells.dtype.kind in "biuf":
             return self.cells.to_numpy(np.float64, na_value=np.nan)
         if (texts := self.array) is None or not (self.is_text or is_number_type(texts.type)):
             return None
-        if not self.is_text:  # A decimal's digits give the nearest float, and Arrow's division does not.
+        # A decimal's digits give the nearest float, and Arrow's division does not.
+        if not self.is_text:
             exact = texts.cast(pa.string()) if pa.types.is_decimal(texts.type) else texts
             return exact.cast(pa.float64(), safe=False).to_numpy()
         if _as_floats(first := texts[:100]) is None or (numbers := _as_floats(texts)) is None:
             return None
-        proofs = compute.match_substring_regex(first, r"\.(\d\d?|\d{4,})$|^-?0\.").to_pylist().count(True)
+        proofs = (
+            compute.match_substring_regex(first, r"\.(\d\d?|\d{4,})$|^-?0\.")
+            .to_pylist()
+            .count(True)
+        )
         unmarked = proofs < 2 and not compute.any(compute.match_substring(texts, ".")).as_py()
         return numbers if proofs >= 2 or unmarked else None
 
     @cached_property
     def readings(self) -> dict[Any, Reading]:
         """The reading of each distinct cell that is a number."""
-        return {cell: reading for cell in self.counts if (reading := read_number(cell))}
+        readings = {cell: read_number(cell) for cell in self.counts}
+        return {cell: reading for cell, reading in readings.items() if reading}
 
     @cached_property
     def marks(self) -> Counter[str]:
@@ -146,14 +164,18 @@ class Column:
         if self.plain is not None:
             return "." if self.is_text and (np.modf(self.plain)[0] > 0).any() else None
         mark, other = sorted(".,", key=self.marks.__getitem__, reverse=True)
-        proofs, ambiguous = self.marks[mark], self.marks["?"]
-        enough = proofs >= max(min(2, ambiguous), ambiguous / AMBIGUOUS_PER_PROOF, self.marks[other] + 1)
+        proofs = self.marks[mark]
+        ambiguous = self.marks["?"]
+        enough = proofs >= max(
+            min(2, ambiguous), ambiguous / AMBIGUOUS_PER_PROOF, self.marks[other] + 1
+        )
         return mark if enough and 2 * self.marks.total() > self.counts.total() else None
 
     def parse_each(self, parse: Callable[[Any], float]) -> Parsed:
         """Parse the column by a parser of one cell, which raises a `ValueError` for a bad one."""
         places, cells = self.distinct
-        numbers, complaints = np.full(len(cells), np.nan), {}
+        numbers = np.full(len(cells), np.nan)
+        complaints = {}
         for place, cell in enumerate(cells):
             try:
                 numbers[place] = parse(cell)
@@ -164,9 +186,15 @@ class Column:
 
 
 def _as_floats(texts: pa.ChunkedArray) -> np.ndarray | None:
-    for marks in [], sorted(MISSING):  # Looking for the marks of missing values takes as long as the parsing.
+    # Looking for the marks of missing values takes as long as the parsing.
+    for marks in (
+        [],
+        sorted(MISSING),
+    ):
         if marks:
-            texts = compute.if_else(compute.is_in(texts, pa.array(marks, pa.large_string())), None, texts)
+            texts = compute.if_else(
+                compute.is_in(texts, pa.array(marks, pa.large_string())), None, texts
+            )
         with suppress(pa.ArrowInvalid):
             return texts.cast(pa.float64()).to_numpy()
     return None
@@ -176,8 +204,9 @@ def _as_floats(texts: pa.ChunkedArray) -> np.ndarray | None:
 class ColumnKind:
     """A frozen dataclass whose fields are plain data or tensors, so that a model file can hold it.
 
-    Cells become features in two steps. `parse` makes one number of each cell, which is also what the
-    ONNX graph takes. `module` makes the features of those numbers, in Python and in the graph alike.
+    Cells become features in two steps. `parse` makes one number of each cell, which is also what
+    the ONNX graph takes. `module` makes the features of those numbers, in Python and in the graph
+    alike.
     """
 
     NAME: ClassVar[str]
@@ -221,11 +250,13 @@ class ColumnKind:
 
     @classmethod
     def module(cls, columns: Sequence[Self]) -> nn.Module:
-        """One module for a table's columns of this kind, from `[rows, inputs]` to `[rows, features]`."""
+        """One module for a table's columns of this kind, from `[rows, inputs]` to
+        `[rows, features]`."""
         return nn.Identity()
 
     def invert(self, features: Tensor) -> Tensor:
-        """Numbers as `parse` gives them, which have about these features. Export checks its graph on them."""
+        """Numbers as `parse` gives them, which have about these features. Export checks its graph
+        on them."""
         return features[:, 0]
 
     def metadata(self) -> dict[str, Any]:

@@ -24,7 +24,8 @@ from softmmp_torch.states import FittedModule
 PERIODS = {"hour": 1.0, "weekday": 7.0, "season": 365.2425}
 """The length of each cycle, in days."""
 MIN_COVERED = 0.8
-"""The share of a cycle that training must span. Less would teach a trend, which later dates would extend."""
+"""The share of a cycle that training must span. Less would teach a trend, which later dates would
+extend."""
 MIN_DATE_SHARE = 0.9
 MIN_CHANGES, IN_ORDER = 10, 0.75
 """Dates are in order if, of enough changes, those of one way outnumber the others by this share."""
@@ -33,23 +34,29 @@ MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]m)?\s?(z|utc|gmt)?"
 DAY_AND_MONTH = re.compile(r"(?:[A-Za-z]{3,9},? )?(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
 TIMESTAMP = re.compile(
-    rf"(?i){CLOCK}|([a-z]{{3,9}},? )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d)"
-    rf"|\d\d?\.?[- ]{MONTH}[- ](\d{{4}}|\d\d)|{MONTH} \d\d?,? \d{{4}})(,?[ t]{CLOCK}\s?([-+]\d\d:?(\d\d)?)?)?"
+    rf"(?i){CLOCK}|([a-z]{{3,9}},? )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?"
+    r"|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)"
+    rf"|\d\d?\.?[- ]{MONTH}[- ](\d{{4}}|\d\d)|{MONTH} \d\d?,? \d{{4}})"
+    rf"(,?[ t]{CLOCK}\s?([-+]\d\d:?(\d\d)?)?)?"
 )
 TIME_NAME = re.compile(
     r"(?i)(.*[\W_])?(time|timestamp|date|datetime|epoch)([\W_].*)?|.+[\W_]at([\W_](utc|[mun]?s))?"
 )
-OFFSET = re.compile(r"(?i):\d\d\S*?\s?(?:[ap]m\s?)?(z|utc|gmt|(?:utc|gmt)?\s?([-+])(\d\d):?(\d\d)?)$")
+OFFSET = re.compile(
+    r"(?i):\d\d\S*?\s?(?:[ap]m\s?)?(z|utc|gmt|(?:utc|gmt)?\s?([-+])(\d\d):?(\d\d)?)$"
+)
 VERSION = re.compile(r"(\d\.\d\d?|\d\d?\.\d)\.\d\d")
 """Such as 1.1.10, which is a date only if other cells show that the day comes first."""
 SHORT_DATE = re.compile(r"(\d\d)([-/.])(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])\b")
 """Such as 24-02-10, which may start with the year."""
 UNITS_PER_DAY = 86_400 * 1000 ** np.arange(4)
-"""Unix time is in seconds, milliseconds, microseconds or nanoseconds. Until 2243, its size tells which."""
+"""Unix time is in seconds, milliseconds, microseconds or nanoseconds. Until 2243, its size tells
+which."""
 UNIX_DAYS = 7305, 25_567
 """From 1990 to 2040. A column is Unix time only if all its numbers fall in these days."""
 LATER_UNIX_DAYS = 3652, 47_482
-"""From 1980 to 2100. Excel's day numbers and such digits as 20240131 are earlier than that in any unit."""
+"""From 1980 to 2100. Excel's day numbers and such digits as 20240131 are earlier than that in any
+unit."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +67,16 @@ class Date(ColumnKind):
 
     cycles: list[str]
     day_first: bool | None = None
-    """Whether the day comes first in a spelling such as 01/02/2024, if training had that spelling."""
+    """Whether the day comes first in a spelling such as 01/02/2024, if training had that
+    spelling."""
     per_day: int | None = None
     """The unit of Unix time in training, if the column is such."""
     marks_missing: bool = False
     zone: str | None = None
     """The one time zone that training had. Later times are converted to it."""
     offsets: list[str] | None = None
-    """Where training had several offsets from UTC, each cell stays on its own clock. A new one is refused."""
+    """Where training had several offsets from UTC, each cell stays on its own clock. A new one is
+    refused."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -77,15 +86,21 @@ class Date(ColumnKind):
         if column.is_declared_category:
             return None
         if _moments(column) is not None:
-            return cls([], zone=getattr(getattr(column.array, "type", None), "tz", None))._with_cycles(column)
+            return cls(
+                [], zone=getattr(getattr(column.array, "type", None), "tz", None)
+            )._with_cycles(column)
         texts = [as_text(cell) for cell in column.counts]
-        dates = sum(count for cell, count in column.counts.items() if TIMESTAMP.fullmatch(as_text(cell)))
+        dates = sum(
+            count for cell, count in column.counts.items() if TIMESTAMP.fullmatch(as_text(cell))
+        )
         if dates <= MIN_DATE_SHARE * column.counts.total():
             return None
         orders = _orders(column)
         if any(map(VERSION.fullmatch, texts)) and (orders[False] or not orders[True]):
             return None
-        in_doubt = "the day or the month" if orders[None] and not (orders[True] or orders[False]) else None
+        in_doubt = (
+            "the day or the month" if orders[None] and not (orders[True] or orders[False]) else None
+        )
         if doubt := "the year or the day" if cls.may_start_with_year(texts) else in_doubt:
             example = next(filter(DAY_AND_MONTH.match, texts))
             raise ValueError(
@@ -100,7 +115,8 @@ class Date(ColumnKind):
 
     @staticmethod
     def may_start_with_year(texts: list[str]) -> bool:
-        """Whether all can, and their first number does not vary far more than their last, as days would."""
+        """Whether all can, and their first number does not vary far more than their last, as days
+        would."""
         matches = [SHORT_DATE.match(text) for text in texts if DAY_AND_MONTH.match(text)]
         firsts, lasts = ({match[place] for match in matches if match} for place in (1, 4))
         return bool(matches) and all(matches) and len(firsts) < 2 * len(lasts)
@@ -110,7 +126,8 @@ class Date(ColumnKind):
         known = days[~np.isnan(days)]
         span = np.ptp(known) + 1 if known.size else 0
         cycles = [name for name, period in PERIODS.items() if span >= MIN_COVERED * period]
-        cycles = cycles if (known % 1).any() else cycles[1:]  # Without a time of day there is no hour.
+        # Without a time of day there is no hour.
+        cycles = cycles if (known % 1).any() else cycles[1:]
         missing = can_learn_missing(len(days) - len(known), len(days))
         return replace(self, cycles=cycles, marks_missing=missing) if cycles else None
 
@@ -129,16 +146,24 @@ class Date(ColumnKind):
             wrong = np.flatnonzero(_is_implausible(days)).tolist()
             return days, {row: _no_unix_time(column.plain[row]) for row in wrong}
         moments = _moments(column)
-        if moments is not None and not self.offsets and (moments.dt.tz or not self.zone or self.per_day):
+        if (
+            moments is not None
+            and not self.offsets
+            and (moments.dt.tz or not self.zone or self.per_day)
+        ):
             if self.zone and moments.dt.tz:
                 moments = moments.dt.tz_convert(self.zone)
             days = (moments.dt.tz_localize(None) - EPOCH) / pd.Timedelta(days=1)
             return days.to_numpy(float, na_value=np.nan), {}
-        orders, day_first = _orders(column), self.day_first
-        if day_first is None or orders[not day_first] > max(1, orders[day_first]):  # Another spelling.
+        orders = _orders(column)
+        day_first = self.day_first
+        # Another spelling.
+        if day_first is None or orders[not day_first] > max(1, orders[day_first]):
             proven = [order for order in (True, False) if orders[order]]
             day_first = proven[0] if len(proven) == 1 else None
-        year_in_doubt = self.day_first is None and self.may_start_with_year(list(map(as_text, column.counts)))
+        year_in_doubt = self.day_first is None and self.may_start_with_year(
+            list(map(as_text, column.counts))
+        )
         return column.parse_each(lambda cell: self._days(as_text(cell), day_first, year_in_doubt))
 
     def unix_days(self, times: Any) -> Any:
@@ -158,7 +183,9 @@ class Date(ColumnKind):
             if order is None and day_first is None and int(numbers[1]) != int(numbers[3]):
                 raise ValueError(f"{text!r} may start with the day or the month")
             if None not in (order, day_first) and order != day_first:
-                raise ValueError(f"{text!r} does not start with the {'day' if day_first else 'month'}")
+                raise ValueError(
+                    f"{text!r} does not start with the {'day' if day_first else 'month'}"
+                )
         try:
             if not TIMESTAMP.fullmatch(text):
                 raise ValueError
@@ -167,7 +194,9 @@ class Date(ColumnKind):
             raise ValueError(f"{text[:40]!r} is not a date or a time") from None
         if self.zone and moment.tzinfo:
             moment = pd.Timestamp(moment).tz_convert(self.zone).to_pydatetime()
-        elif (self.zone and not self.per_day) or (self.offsets and _offset(text) not in self.offsets):
+        elif (self.zone and not self.per_day) or (
+            self.offsets and _offset(text) not in self.offsets
+        ):
             had = self.zone or ", ".join(filter(None, self.offsets or ()))
             raise ValueError(
                 f"{text!r} has no time zone that training had ({had}), so its hour cannot be told"
@@ -203,14 +232,20 @@ class Circles(FittedModule):
     """A quarter for the cosines."""
 
     def forward(self, numbers: Tensor) -> Tensor:
-        days, periods = numbers[:, self.sources], self.periods.to(numbers.dtype)
+        days = numbers[:, self.sources]
+        periods = self.periods.to(numbers.dtype)
         phases = torch.where(periods > 1, days.floor(), days) / periods.clamp(min=1)
-        waves = ((phases - phases.floor() + self.turns) * (2 * math.pi)).float().sin().to(days.dtype)
-        return torch.where(periods > 0, waves.masked_fill(days.isnan(), 0), days.isnan().to(days.dtype))
+        waves = (
+            ((phases - phases.floor() + self.turns) * (2 * math.pi)).float().sin().to(days.dtype)
+        )
+        return torch.where(
+            periods > 0, waves.masked_fill(days.isnan(), 0), days.isnan().to(days.dtype)
+        )
 
 
 def is_in_order(days: np.ndarray) -> bool:
-    """Whether nearly every change of date goes one way. So it does where each sensor has its own rows."""
+    """Whether nearly every change of date goes one way. So it does where each sensor has its own
+    rows."""
     steps = np.sign(np.diff(days[~np.isnan(days)]))
     changes = np.count_nonzero(steps)
     return bool(changes >= MIN_CHANGES and abs(steps.sum()) >= IN_ORDER * changes)
@@ -240,9 +275,13 @@ def _moments(column: Column) -> pd.Series | None:
     if not (column.is_text or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         return None
     if column.cells.dtype == object and pa.types.is_timestamp(array.type):
-        return None  # Each cell may have a zone of its own, and Arrow would give them all the first's.
+        return (
+            None  # Each cell may have a zone of its own, and Arrow would give them all the first's.
+        )
     try:
-        return array.cast(pa.timestamp("us", getattr(array.type, "tz", None)), safe=False).to_pandas()
+        return array.cast(
+            pa.timestamp("us", getattr(array.type, "tz", None)), safe=False
+        ).to_pandas()
     except pa.ArrowInvalid:
         return None
 
@@ -257,7 +296,8 @@ def _moment(text: str, day_first: bool) -> datetime.datetime:
     try:
         return datetime.datetime.fromisoformat(text)
     except ValueError:
-        text = re.sub(r"(?i)(utc|gmt)\s?(?=[-+])", "", text)  # dateutil takes GMT+2 for two hours behind.
+        # dateutil takes GMT+2 for two hours behind.
+        text = re.sub(r"(?i)(utc|gmt)\s?(?=[-+])", "", text)
         return parser.parse(text, default=EPOCH, dayfirst=day_first)
 
 

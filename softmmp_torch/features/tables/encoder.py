@@ -37,10 +37,12 @@ DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 
 class BadCells(ValueError):
-    """Cells that are no numbers in a column of numbers. `faults` says what is wrong, by row position."""
+    """Cells that are no numbers in a column of numbers. `faults` says what is wrong, by row
+    position."""
 
     def __init__(self, faults: dict[int, str], rows: Sequence[Any]) -> None:
-        self.faults, self.rows = faults, rows
+        self.faults = faults
+        self.rows = rows
         first = min(faults)
         others = f" {len(faults) - 1:,} more rows have such cells." * (len(faults) > 1)
         super().__init__(f"In row {rows[first]}, {faults[first]}.{others}")
@@ -56,14 +58,15 @@ class TableEncoder(Encoder):
     >>> TableEncoder().fit_transform(table).tolist()
     [[1.5, 0.0, 0.0, 1.0, 0.0], [nan, 1.0, 1.0, 0.0, 0.0], [3.0, 0.0, 0.0, 1.0, 0.0]]
 
-    docs/data.md says what each kind of column becomes. An array of numbers is taken whole, a list of
-    dicts is a table of records, and a list of strings is a column of text.
+    docs/data.md says what each kind of column becomes. An array of numbers is taken whole, a list
+    of dicts is a table of records, and a list of strings is a column of text.
 
     Args:
         categorical: Columns to take for categories, by name or position.
         numeric: Columns to take for numbers. A word in one of them counts as missing.
         text: Columns to take for text.
-        text_model: A sentence-transformers model, by name or folder, to embed text in the place of n-grams.
+        text_model: A sentence-transformers model, by name or folder, to embed text in the place of
+            n-grams.
         decimal: "point" or "comma", for a table whose cells leave its decimal mark open.
         cache: A folder that keeps the text model's embeddings.
     """
@@ -97,7 +100,9 @@ class TableEncoder(Encoder):
         for place, column in self._columns_of(Text, X, groups):
             self.columns_[place] = cast(Text, self.columns_[place]).learn(column, self.text_model)
         if self.text_model and not any(isinstance(kind, Text) for kind in self.columns_):
-            raise ValueError("There is a text model, but no column was taken for text. Name one with --text.")
+            raise ValueError(
+                "There is a text model, but no column was taken for text. Name one with --text."
+            )
         self.module_ = TableModule(self._used)
         warn_of(self.remarks(X, Text))
         return self
@@ -105,7 +110,8 @@ class TableEncoder(Encoder):
     def detect(
         self, X: Any, groups: Any = None, choose: Callable[[Column, Any], ColumnKind] = choose_kind
     ) -> Self:
-        """The quick part of `fit`: decide each column's kind. A value that few `groups` have is rare."""
+        """The quick part of `fit`: decide each column's kind. A value that few `groups` have is
+        rare."""
         check_choice("decimal", self.decimal, (None, *DECIMAL_MARKS))
         table = as_table(X)
         self.layout_ = layout = Layout.of(table)
@@ -115,14 +121,22 @@ class TableEncoder(Encoder):
             self.columns_ = [choose(column, wanted.get(i)) for i, column in enumerate(columns)]
         else:
             # An array's columns are all numbers, which differ only in how many are missing.
-            missing = [0] * table.shape[1] if sparse.issparse(table) else np.isnan(table).sum(0).tolist()
+            missing = (
+                [0] * table.shape[1] if sparse.issparse(table) else np.isnan(table).sum(0).tolist()
+            )
             rows = np.arange(table.shape[0])
-            stand_ins = {count: pd.Series(np.where(rows < count, np.nan, 0.5)) for count in set(missing)}
+            stand_ins = {
+                count: pd.Series(np.where(rows < count, np.nan, 0.5)) for count in set(missing)
+            }
             kinds = {count: choose(Column("", cells), Number) for count, cells in stand_ins.items()}
             self.columns_ = [kinds[count] for count in missing]
 
-        unused = {i: kind.reason for i, kind in enumerate(self.columns_) if isinstance(kind, Unused)}
-        reasons = "; ".join(f"{layout.describe(i)} ({reason})" for i, reason in list(unused.items())[:12])
+        unused = {
+            i: kind.reason for i, kind in enumerate(self.columns_) if isinstance(kind, Unused)
+        }
+        reasons = "; ".join(
+            f"{layout.describe(i)} ({reason})" for i, reason in list(unused.items())[:12]
+        )
         if len(unused) == len(self.columns_):
             raise ValueError(f"No column is left to learn from: {reasons}.")
         if unused:
@@ -133,13 +147,17 @@ class TableEncoder(Encoder):
         return self
 
     def parse(self, X: Any) -> np.ndarray:
-        """`[rows, inputs]`: each cell's number, or an embedding's numbers, as the ONNX graph takes them."""
+        """`[rows, inputs]`: each cell's number, or an embedding's numbers, as the ONNX graph takes
+        them."""
         check_is_fitted(self, "columns_")
-        table, faults, used = self._table(X), dict[int, str](), self.layout_.used
+        table = self._table(X)
+        faults = dict[int, str]()
+        used = self.layout_.used
         if all(type(kind) is Number and kind.bare for kind in self._used) and _is_numeric(table):
             numbers = _as_floats(table)
         else:
-            parts, forgiven = [], self._wanted()
+            parts = []
+            forgiven = self._wanted()
             for place, column in zip(used, self._columns(table, used), strict=True):
                 values, wrong = self.columns_[place].parse(column)
                 parts.append(np.transpose(values))
@@ -148,19 +166,29 @@ class TableEncoder(Encoder):
                     faults = {row: f"{name}: {why}" for row, why in wrong.items()} | faults
             numbers = np.vstack(parts, dtype=float).T
         for row, place in np.argwhere(np.abs(numbers) > np.float64(MAX_VALUE)).tolist():
-            name = self.layout_.describe(np.repeat(used, [kind.inputs for kind in self._used])[place])
+            name = self.layout_.describe(
+                np.repeat(used, [kind.inputs for kind in self._used])[place]
+            )
             faults.setdefault(row, f"{name}: {numbers[row, place]} is beyond ±{MAX_VALUE:g}")
         if faults:
             raise BadCells(faults, getattr(table, "index", range(len(numbers))))
         return numbers
 
-    def expand(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    def expand(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Tensor:
         return next(self._slices(X, sys.maxsize, device))[None]
 
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
-        return super().encode_slices(X, step, device) if self.is_users_own else self._slices(X, step, device)
+        return (
+            super().encode_slices(X, step, device)
+            if self.is_users_own
+            else self._slices(X, step, device)
+        )
 
-    def encode_training(self, X: Any, copies: int, generator: torch.Generator, device: torch.device) -> Any:
+    def encode_training(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Any:
         if self.is_users_own:
             return super().encode_training(X, copies, generator, device)
         has_n_grams = Role.N_GRAM in self.roles()
@@ -173,15 +201,27 @@ class TableEncoder(Encoder):
 
         return whole(False)[None], whole(True) if has_n_grams or has_many else None
 
-    def _slices(self, X: Any, step: int, device: torch.device, left_out: bool = False) -> Iterator[Tensor]:
-        """Whole columns are parsed, as they tell their spelling. The wider features come in slices."""
-        numbers, texts = self.parse(X), dict(self._columns_of(Text, X))
-        check_limit("values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES)
-        inputs = np.cumsum([0, *(kind.inputs * (not isinstance(kind, Unused)) for kind in self.columns_)])
+    def _slices(
+        self, X: Any, step: int, device: torch.device, left_out: bool = False
+    ) -> Iterator[Tensor]:
+        """Whole columns are parsed, as they tell their spelling. The wider features come in
+        slices."""
+        numbers = self.parse(X)
+        texts = dict(self._columns_of(Text, X))
+        check_limit(
+            "values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES
+        )
+        inputs = np.cumsum(
+            [0, *(kind.inputs * (not isinstance(kind, Unused)) for kind in self.columns_)]
+        )
         for rows in slices(len(numbers), step):
             given = as_tensor(numbers[rows])
             features = self.module_(given.float() if self.shared_units else given)
-            parts = features.split([kind.width for kind in self.columns_], 1) if texts or left_out else ()
+            parts = (
+                features.split([kind.width for kind in self.columns_], 1)
+                if texts or left_out
+                else ()
+            )
             for place, (kind, own) in enumerate(zip(self.columns_, parts, strict=False)):
                 if isinstance(kind, Text):
                     some = Column(texts[place].name, texts[place].cells.iloc[rows])
@@ -193,7 +233,9 @@ class TableEncoder(Encoder):
 
     def remarks(self, X: Any, kind: Any = Category | Text) -> Counter[tuple[str, str]]:
         columns = self._columns_of(kind, X)
-        counts = {(text, c.name): n for i, c in columns for text, n in self.columns_[i].remarks(c).items()}
+        counts = {
+            (text, c.name): n for i, c in columns for text, n in self.columns_[i].remarks(c).items()
+        }
         return +Counter(counts)
 
     def row_keys(self, X: Any) -> np.ndarray:
@@ -216,7 +258,8 @@ class TableEncoder(Encoder):
         return words
 
     def column_values(self, X: Any, rows: np.ndarray) -> pd.DataFrame:
-        """One number for each cell of these rows, with NaN for a gap. A category or a text gives its hash.
+        """One number for each cell of these rows, with NaN for a gap. A category or a text gives
+        its hash.
 
         Embeddings are left out.
         """
@@ -235,16 +278,26 @@ class TableEncoder(Encoder):
         return pd.DataFrame(values)
 
     def cells(self, X: Any) -> pd.DataFrame:
-        """The columns in use as they were given, by their names in `sources`. Embeddings are left out."""
-        table = _as_frame(self._table(X)).set_axis(list(map(self.layout_.name, self.layout_.used)), axis=1)
+        """The columns in use as they were given, by their names in `sources`. Embeddings are left
+        out."""
+        table = _as_frame(self._table(X)).set_axis(
+            list(map(self.layout_.name, self.layout_.used)), axis=1
+        )
         return table.loc[:, [not isinstance(kind, Vector) for kind in self._used]]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """A name for each feature, as in `size`, `size_missing`, `colour_red` and `when_hour_sin`."""
+        """A name for each feature, as in `size`, `size_missing`, `colour_red` and
+        `when_hour_sin`."""
         check_is_fitted(self, "columns_")
-        given = [f"x{i}" for i in range(len(self.columns_))] if input_features is None else input_features
+        given = (
+            [f"x{i}" for i in range(len(self.columns_))]
+            if input_features is None
+            else input_features
+        )
         columns = zip(self.layout_.names or given, self.columns_, strict=True)
-        return np.array([f"{name}{suffix}" for name, kind in columns for suffix in kind.suffixes], object)
+        return np.array(
+            [f"{name}{suffix}" for name, kind in columns for suffix in kind.suffixes], object
+        )
 
     def roles(self) -> list[Role]:
         return [role for kind in self.columns_ for role in kind.roles]
@@ -265,11 +318,14 @@ class TableEncoder(Encoder):
         return type(self) is not TableEncoder
 
     def values_needed(self, X: Any, copies: int) -> int:
-        n_grams = 0 if self.is_users_own else self.roles().count(Role.N_GRAM)  # They are held sparse.
+        # They are held sparse.
+        n_grams = 0 if self.is_users_own else self.roles().count(Role.N_GRAM)
         return (X.shape[0] if hasattr(X, "shape") else 0) * (self.width - n_grams)
 
     def sources(self) -> list[str]:
-        return [self.layout_.name(i) for i, kind in enumerate(self.columns_) for _ in range(kind.width)]
+        return [
+            self.layout_.name(i) for i, kind in enumerate(self.columns_) for _ in range(kind.width)
+        ]
 
     def summary(self) -> list[str]:
         """What was made of the columns, a line for each kind."""
@@ -281,7 +337,9 @@ class TableEncoder(Encoder):
 
     def graph(self) -> Graph:
         def sample(features: Tensor) -> tuple[Tensor, Tensor]:
-            parts = zip(self._used, features.split([kind.width for kind in self._used], 1), strict=True)
+            parts = zip(
+                self._used, features.split([kind.width for kind in self._used], 1), strict=True
+            )
             numbers = torch.column_stack([kind.invert(part).double() for kind, part in parts])
             numbers[-len(numbers) // 8 :].fill_diagonal_(torch.nan)
             return numbers, self.module_(numbers)
@@ -289,17 +347,24 @@ class TableEncoder(Encoder):
         names = [self.layout_.name(column) for column in self.layout_.used]
         description: dict[str, Any] = {"columns": [], "categories": {}}
         for name, kind in zip(names, self._used, strict=True):
-            description["columns"] += [name] if kind.inputs == 1 else [name + end for end in kind.suffixes]
+            description["columns"] += (
+                [name] if kind.inputs == 1 else [name + end for end in kind.suffixes]
+            )
             for key, value in kind.metadata().items():
                 description.setdefault(key, {})[name] = value
         return Graph(self.module_, description, sample)
 
     def to_plain(self) -> dict[str, Any]:
-        columns = [{"kind": c.NAME} | {f.name: getattr(c, f.name) for f in fields(c)} for c in self.columns_]
+        columns = [
+            {"kind": c.NAME} | {f.name: getattr(c, f.name) for f in fields(c)}
+            for c in self.columns_
+        ]
         return super().to_plain() | {"columns": columns}
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
-        self.columns_ = [column_kind_named(each.pop("kind"))(**each) for each in map(dict, plain["columns"])]
+        self.columns_ = [
+            column_kind_named(each.pop("kind"))(**each) for each in map(dict, plain["columns"])
+        ]
         self.module_ = TableModule(self._used)
         return super().restore(plain)
 
@@ -312,22 +377,32 @@ class TableEncoder(Encoder):
         return self.layout_.select(as_table(X, self.layout_.names or ()))
 
     def _columns(self, table: Any, places: Sequence[int], groups: Any = None) -> list[Column]:
-        """`places` are those in the training table."""
+        """The table's `Column`s, named after these `places` in the training table."""
         numbers = number_groups(groups, table.shape[0])
         whole = Table(stated_decimal=DECIMAL_MARKS.get(self.decimal or ""), groups=numbers)
         cells = _as_frame(table).items()
-        return [whole.add(self.layout_.name(i), each) for i, (_, each) in zip(places, cells, strict=True)]
+        return [
+            whole.add(self.layout_.name(i), each)
+            for i, (_, each) in zip(places, cells, strict=True)
+        ]
 
     def _columns_of(self, kind: Any, X: Any, groups: Any = None) -> list[tuple[int, Column]]:
         if not any(isinstance(each, kind) for each in self.columns_):
             return []
         used = self.layout_.used
         columns = zip(used, self._columns(self._table(X), used, groups), strict=True)
-        return [(place, column) for place, column in columns if isinstance(self.columns_[place], kind)]
+        return [
+            (place, column) for place, column in columns if isinstance(self.columns_[place], kind)
+        ]
 
     def _wanted(self) -> dict[int, type[ColumnKind]]:
-        wanted, count = dict[int, type[ColumnKind]](), len(self.layout_.positions)
-        for kind, columns in (Category, self.categorical), (Number, self.numeric), (Text, self.text):
+        wanted = dict[int, type[ColumnKind]]()
+        count = len(self.layout_.positions)
+        for kind, columns in (
+            (Category, self.categorical),
+            (Number, self.numeric),
+            (Text, self.text),
+        ):
             for column in [columns] if isinstance(columns, str) else columns:
                 place = find_column(column, self.layout_.names, count)
                 if wanted.setdefault(place, kind) != kind:
@@ -346,11 +421,19 @@ class TableModule(nn.Module):
         for place, column in enumerate(columns):
             by_kind.setdefault(type(column), []).append(place)
         ends = list(itertools.accumulate((column.inputs for column in columns), initial=0))
-        self.inputs = [[i for p in own for i in range(ends[p], ends[p + 1])] for own in by_kind.values()]
-        self.kinds = nn.ModuleList(kind.module([columns[p] for p in own]) for kind, own in by_kind.items())
-        sources = [place for own in by_kind.values() for place in own for _ in range(columns[place].width)]
+        self.inputs = [
+            [i for p in own for i in range(ends[p], ends[p + 1])] for own in by_kind.values()
+        ]
+        self.kinds = nn.ModuleList(
+            kind.module([columns[p] for p in own]) for kind, own in by_kind.items()
+        )
+        sources = [
+            place for own in by_kind.values() for place in own for _ in range(columns[place].width)
+        ]
         self.register_buffer("order", torch.tensor(sources, device="cpu").argsort(stable=True))
-        self.is_identity = all(type(column) is Number and not column.marks_missing for column in columns)
+        self.is_identity = all(
+            type(column) is Number and not column.marks_missing for column in columns
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if self.is_identity:
@@ -360,7 +443,9 @@ class TableModule(nn.Module):
 
 
 def _is_numeric(table: Any) -> bool:
-    return not isinstance(table, pd.DataFrame) or all(map(types.is_numeric_dtype, set(table.dtypes)))
+    return not isinstance(table, pd.DataFrame) or all(
+        map(types.is_numeric_dtype, set(table.dtypes))
+    )
 
 
 def _as_frame(table: Any) -> pd.DataFrame:

@@ -16,7 +16,8 @@ from softmmp_torch.features.tables.column import Column
 
 
 def as_table(X: Any, whole: Collection[str] = ()) -> Any:
-    """A DataFrame, a sparse matrix, or an array of numbers. Structs not in `whole` become their fields."""
+    """A DataFrame, a sparse matrix, or an array of numbers. Structs not in `whole` become their
+    fields."""
     if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Arrow and Polars
         X = as_frame(pa.table(X)) if hasattr(X, "columns") else X.to_pandas()
     if isinstance(X, Sequence) and X and isinstance(X[0], Mapping):
@@ -34,7 +35,9 @@ def as_table(X: Any, whole: Collection[str] = ()) -> Any:
 
 def is_texts(X: Any) -> bool:
     is_flat = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
-    return is_flat and isinstance(next((cell for cell in X if not isinstance(cell, float | None)), None), str)
+    return is_flat and isinstance(
+        next((cell for cell in X if not isinstance(cell, float | None)), None), str
+    )
 
 
 def number_groups(groups: Any, samples: int) -> np.ndarray | None:
@@ -52,7 +55,8 @@ def number_groups(groups: Any, samples: int) -> np.ndarray | None:
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:
-    """Decimals stay Arrow's. Whole numbers with a missing one stay whole, or long codes would lose digits."""
+    """Decimals stay Arrow's. Whole numbers with a missing one stay whole, or long codes would lose
+    digits."""
     check_calendar(table)
     return table.replace_schema_metadata().to_pandas(
         integer_object_nulls=True,
@@ -61,20 +65,27 @@ def as_frame(table: pa.Table) -> pd.DataFrame:
 
 
 def check_calendar(table: pa.Table) -> None:
-    """Refuse dates that Python cannot hold. They are times in a wrong unit, or stand for infinity."""
+    """Refuse dates that Python cannot hold. They are times in a wrong unit, or stand for
+    infinity."""
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
             try:
                 compute.min_max(column).as_py()
             except (OverflowError, ValueError):
-                raise ValueError(f"Column {name!r} has a date outside the years 1 to 9999.") from None
+                raise ValueError(
+                    f"Column {name!r} has a date outside the years 1 to 9999."
+                ) from None
 
 
 def flattened(table: pa.Table, whole: Collection[str]) -> pa.Table:
-    """With each struct's fields in its place, as `struct.field`, unless its folded name is in `whole`."""
+    """The table with each struct's fields in its place, as `struct.field`.
+
+    A struct whose folded name is in `whole` stays.
+    """
     for place, field in enumerate(table.schema):
         if pa.types.is_struct(field.type) and folded(field.name) not in whole:
-            fields, table = table.select([place]).flatten(), table.remove_column(place)
+            fields = table.select([place]).flatten()
+            table = table.remove_column(place)
             for offset, name in enumerate(fields.column_names):
                 table = table.add_column(place + offset, name, fields[offset])
             return flattened(table, whole)
@@ -84,7 +95,11 @@ def flattened(table: pa.Table, whole: Collection[str]) -> pa.Table:
 def _with_fields(frame: pd.DataFrame, whole: Collection[str]) -> pd.DataFrame:
     for place, (name, kind) in enumerate(frame.dtypes.items()):
         may_nest = pd.api.types.is_object_dtype(kind) or kind.type is dict
-        if may_nest and name not in whole and isinstance(Column("", frame.iloc[:, place]).first, dict):
+        if (
+            may_nest
+            and name not in whole
+            and isinstance(Column("", frame.iloc[:, place]).first, dict)
+        ):
             records = [cell if isinstance(cell, dict) else {} for cell in frame.iloc[:, place]]
             fields = pd.DataFrame(records, frame.index).add_prefix(f"{name}.")
             parts = frame.iloc[:, :place], fields, frame.iloc[:, place + 1 :]

@@ -15,7 +15,8 @@ from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, fea
 from softmmp_torch.states import FittedModule
 
 MAX_CODES = 10
-"""So few distinct values may be codes, even if most of them are numbers: 2, 3, 4 and "5 or more"."""
+"""So few distinct values may be codes, even if most of them are numbers: 2, 3, 4 and "5 or
+more"."""
 MAX_TYPO_SHARE, MAX_STRAY_SHARE = 0.01, 0.05
 """The share of words that still count as mistakes: among a few distinct numbers, and among many."""
 MIN_MARKED_COUNT, MIN_MARKED_SHARE = 10, 0.05
@@ -42,12 +43,15 @@ class Number(ColumnKind):
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
-        is_number = not column.is_declared_category and (column.plain is not None or holds_numbers(column))
+        is_number = not column.is_declared_category and (
+            column.plain is not None or holds_numbers(column)
+        )
         return cls.fit(column) if is_number else None
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        table, values = column.table, column.plain
+        table = column.table
+        values = column.plain
         decimal = table.stated_decimal or column.decimal or table.decimal
         if values is not None:
             whole = not (np.modf(values)[0] != 0)[~np.isnan(values)].any()
@@ -57,7 +61,8 @@ class Number(ColumnKind):
         if decimal is None and column.marks["?"]:
             if cell := _ambiguous_cell(column):
                 raise ValueError(
-                    f"In column {column.name!r}, the mark in {cell!r} may stand for thousands or decimals. "
+                    f"In column {column.name!r}, the mark in {cell!r} may stand for thousands or "
+                    "decimals. "
                     "Say which is the decimal mark: --decimal point or --decimal comma."
                 )
             decimal = "."
@@ -66,7 +71,9 @@ class Number(ColumnKind):
         unit = next((r.unit for r in column.readings.values() if same_unit(r.unit) == usual), "")
         grouped = bool(decimal and (table.stated_decimal or _groups_thousands(column, decimal)))
         missing = can_learn_missing(len(column.cells) - column.marks.total(), len(column.cells))
-        values_read = ((r.with_comma if decimal == "," else r.with_point) for r in column.readings.values())
+        values_read = (
+            (r.with_comma if decimal == "," else r.with_point) for r in column.readings.values()
+        )
         whole = all(value is None or value.is_integer() for value in values_read)
         return cls(unit, grouped, missing, decimal, table.decimal, whole, bare="" in units)
 
@@ -82,10 +89,15 @@ class Number(ColumnKind):
         if column.plain is not None and (self.bare or self.unit != "%"):
             return column.plain, {}
         decimal, trusted = self._spelling_of(column)
-        grouped = self.grouped or decimal != self.decimal or _groups_thousands(column, decimal, proven=True)
+        grouped = (
+            self.grouped
+            or decimal != self.decimal
+            or _groups_thousands(column, decimal, proven=True)
+        )
 
         def parse(cell: Any) -> float:
-            text, reading = as_text(cell), column.readings.get(cell)
+            text = as_text(cell)
+            reading = column.readings.get(cell)
             if text.lower() in MISSING_AMONG_NUMBERS:
                 return np.nan
             if isinstance(cell, Percent) and not self.unit:
@@ -95,27 +107,36 @@ class Number(ColumnKind):
             if reading.unit and same_unit(reading.unit) != same_unit(self.unit):
                 raise ValueError(f"{text!r} is not in the column's unit, {self.unit!r}")
             if (value := reading.with_point if decimal == "." else reading.with_comma) is None:
-                raise ValueError(f"{text!r} is no number with the column's decimal {MARK_NAMES[decimal]}")
+                raise ValueError(
+                    f"{text!r} is no number with the column's decimal {MARK_NAMES[decimal]}"
+                )
             if reading.mark == "?" and not (trusted and (grouped or decimal in text)):
                 raise ValueError(f"the mark in {text!r} may stand for thousands or decimals")
             if self.unit == "%" and not (self.bare or reading.unit) and 0 < abs(value) <= 1:
-                raise ValueError(f"{text!r} may be a share, but the column is in percent. Add the % sign")
+                raise ValueError(
+                    f"{text!r} may be a share, but the column is in percent. Add the % sign"
+                )
             return value
 
         return column.parse_each(parse)
 
     def _spelling_of(self, column: Column) -> tuple[str, bool]:
-        """The decimal mark of a later column, and whether it is sure enough to read ambiguous cells by."""
-        marks, table = column.marks, column.table
+        """The decimal mark of a later column, and whether it is sure enough to read ambiguous cells
+        by."""
+        marks = column.marks
+        table = column.table
         if self.decimal is None:
             found = column.decimal or (table.decimal if marks["?"] or marks[","] else None)
             return found or ".", bool(found) or not _ambiguous_cell(column)
         other = OTHER_MARK[self.decimal]
-        if marks[other] >= max(2, marks["?"], 10 * marks[self.decimal]):  # Another spelling throughout.
+        # Another spelling throughout.
+        if marks[other] >= max(2, marks["?"], 10 * marks[self.decimal]):
             return other, True
         if marks[other] > max(1, marks[self.decimal]):
             return self.decimal, False
-        respelled = marks["?"] and not marks[self.decimal] and table.decimal == other != self.table_decimal
+        respelled = (
+            marks["?"] and not marks[self.decimal] and table.decimal == other != self.table_decimal
+        )
         return self.decimal, not respelled
 
     @classmethod
@@ -151,13 +172,18 @@ def can_learn_missing(missing: int, rows: int) -> bool:
 
 def holds_numbers(column: Column) -> bool:
     """Whether the cells that are no numbers, or have another unit, must be mistakes."""
-    total, units = column.counts.total(), _units(column)
+    total = column.counts.total()
+    units = _units(column)
     strays = total - units.total()
-    if 2 * strays >= total or sum(len(unit) == 1 and unit.isupper() for unit in units) > 1:  # Seats: 13B.
+    # Seats: 13B.
+    if 2 * strays >= total or sum(len(unit) == 1 and unit.isupper() for unit in units) > 1:
         return False
-    if len(column.readings) > MAX_CODES:  # Many kinds of words or of units make codes, such as tickets.
+    # Many kinds of words or of units make codes, such as tickets.
+    if len(column.readings) > MAX_CODES:
         words = len(column.counts) - len(column.readings)
-        return (words <= MAX_CODES or strays <= MAX_STRAY_SHARE * total) and len(units) <= MAX_CODES // 2
+        return (words <= MAX_CODES or strays <= MAX_STRAY_SHARE * total) and len(
+            units
+        ) <= MAX_CODES // 2
     return total - max(units.values()) <= max(1, MAX_TYPO_SHARE * total)
 
 
@@ -170,12 +196,17 @@ def _units(column: Column) -> Counter[str]:
 
 def _groups_thousands(column: Column, decimal: str, proven: bool = False) -> bool:
     marks = (decimal,) if proven else (decimal, "?")
-    return any(r.mark in marks and OTHER_MARK[decimal] in as_text(c) for c, r in column.readings.items())
+    return any(
+        r.mark in marks and OTHER_MARK[decimal] in as_text(c) for c, r in column.readings.items()
+    )
 
 
 def _ambiguous_cell(column: Column) -> str | None:
-    """A cell that a decimal point does not explain: 1,234; or 8.766 in euros, or beside whole numbers."""
-    ambiguous = {as_text(cell): reading for cell, reading in column.readings.items() if reading.mark == "?"}
+    """A cell that a decimal point does not explain: 1,234; or 8.766 in euros, or beside whole
+    numbers."""
+    ambiguous = {
+        as_text(cell): reading for cell, reading in column.readings.items() if reading.mark == "?"
+    }
     whole = [r.with_point or 0 for r in column.readings.values() if not r.mark]
     beside_whole = len(ambiguous) > 2 and 0 < max(map(abs, whole), default=0) < 1000
     for text, reading in ambiguous.items():

@@ -29,7 +29,10 @@ STEM = re.compile(r"(?i)(?=.*[^\W\d_a-f])[^\W\d_]{3,}")
 """A name within a code, as in ALDI40213. The digits of a hexadecimal ID make none."""
 MIN_WORDS = 2.5
 """The words that a cell needs on average, for its column to be taken for text."""
-N_GRAMS = {"ngram_range": (1, 2), "token_pattern": r"\w+"}, {"ngram_range": (3, 5), "analyzer": "char_wb"}
+N_GRAMS = (
+    {"ngram_range": (1, 2), "token_pattern": r"\w+"},
+    {"ngram_range": (3, 5), "analyzer": "char_wb"},
+)
 LONG_NUMBER = re.compile(r"\d(?:[-./\s]?\d){4,}")
 """Five digits or more, perhaps in blocks: an account, a card or a telephone."""
 BUCKETS = 2**20
@@ -41,7 +44,10 @@ MAX_CHARACTERS = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Text(ColumnKind):
-    """Until it has learned its n-grams, a text's one feature is a hash, which tells only of duplicates."""
+    """A column of text, as TF-IDF of n-grams or as an embedding.
+
+    Before `learn`, its one feature is a hash, which tells only of duplicates.
+    """
 
     NAME = "text"
 
@@ -54,9 +60,11 @@ class Text(ColumnKind):
     idf: Tensor | None = None
     """The inverse document frequency of each of those n-grams, and last that of any other."""
     ranks: Tensor | None = None
-    """Their ranks by frequency. They take the dimensions in turn, so the commonest never share one."""
+    """Their ranks by frequency. They take the dimensions in turn, so the commonest never share
+    one."""
     has_novelty: bool = False
-    """Whether a last feature is the share of the n-grams that are unknown, with long numbers masked."""
+    """Whether a last feature is the share of the n-grams that are unknown, with long numbers
+    masked."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -67,7 +75,8 @@ class Text(ColumnKind):
         some = texts[:: 1 + len(texts) // 500]
         if varied and np.mean([len(WORD.findall(text)) for text in some]) >= MIN_WORDS:
             return cls.fit(column)
-        # Codes that hardly repeat are still text if several names in them do. An ID has one prefix, or none.
+        # Codes that hardly repeat are still text if several names in them do. An ID has one prefix,
+        # or none.
         names = Counter(" ".join(STEM.findall(text)) for text in some)
         common = [count for name, count in names.items() if name and count > 2]
         is_named = len(texts) > max(MAX_CODES, column.counts.total() / 2) and len(common) > 1
@@ -81,7 +90,9 @@ class Text(ColumnKind):
     def learn(self, column: Column, model: str | None) -> Self:
         if model:
             network, digest = _load(model)
-            return replace(self, dimensions=network.encode([""]).shape[1], model=model, digest=digest)
+            return replace(
+                self, dimensions=network.encode([""]).shape[1], model=model, digest=digest
+            )
         texts = _texts(column)
         counts = self._counts(texts)
         frequencies = np.bincount(counts.indices, minlength=counts.shape[1])
@@ -111,7 +122,9 @@ class Text(ColumnKind):
         counts = _counts([*distinct, ""])[:-1, :BUCKETS]
         is_known = counts[:, self.buckets[self.buckets < BUCKETS].numpy()].getnnz(1) > 0
         known = set(itertools.compress(distinct, is_known))
-        return [[word for word in words[place] if word not in known] for place in column.distinct[0]]
+        return [
+            [word for word in words[place] if word not in known] for place in column.distinct[0]
+        ]
 
     def parse(self, column: Column) -> Parsed:
         hashes = pd.util.hash_array(np.array(_texts(column), dtype=object)) >> 11
@@ -119,50 +132,70 @@ class Text(ColumnKind):
 
     def remarks(self, column: Column) -> dict[str, int]:
         texts = list(map(as_text, column.distinct[1]))
-        limit, lengths, unit = MAX_CHARACTERS, np.array(list(map(len, texts))), "characters"
+        limit = MAX_CHARACTERS
+        lengths = np.array(list(map(len, texts)))
+        unit = "characters"
         if self.model:
             network, _ = _load(self.model)
             tokens = network.tokenizer(_texts(column), verbose=False)["input_ids"]
-            limit, lengths, unit = network.max_seq_length, np.array(list(map(len, tokens))), "tokens"
+            limit = network.max_seq_length
+            lengths = np.array(list(map(len, tokens)))
+            unit = "tokens"
         is_cut = (lengths > limit)[column.distinct[0]]
         return {f"Some texts are cut after {limit:,} {unit}": int(is_cut.sum())}
 
-    def embed(self, column: Column, cache: str | None, device: torch.device, left_out: bool) -> Tensor | None:
-        """`[rows, dimensions]`, or None before `learn`."""
+    def embed(
+        self, column: Column, cache: str | None, device: torch.device, left_out: bool
+    ) -> Tensor | None:
+        """The texts' vectors `[rows, dimensions]`, or None before `learn`."""
         if self.model:
             return self._by_model(_texts(column), cache, device)[column.distinct[0]]
         if self.buckets is None:
             return None
-        places, texts = column.distinct[0], _texts(column)
+        places = column.distinct[0]
+        texts = _texts(column)
         is_single = np.bincount(places, minlength=len(texts)) == 1
         sketch, novelty = self._sketch(texts, left_out & is_single)
         if self.has_novelty:
             sketch = sparse.hstack([sketch, sparse.csr_array(novelty[:, None])], "csr")
         return torch.from_numpy(sketch[places].toarray())
 
-    def _sketch(self, texts: list[str], left_out: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
-        """The texts' vectors, and the share of each one's squared length that its unknown n-grams took away.
+    def _sketch(
+        self, texts: list[str], left_out: np.ndarray
+    ) -> tuple[sparse.csr_array, np.ndarray]:
+        """The texts' vectors, and the share of each one's squared length that its unknown n-grams
+        took away.
 
         That share is NaN for an empty text.
 
-        The training texts marked in `left_out` are taken out of the document frequencies. Otherwise they
-        would know n-grams that only one other text has, and look more familiar than any fresh text can.
+        The training texts marked in `left_out` are taken out of the document frequencies. Otherwise
+        they would know n-grams that only one other text has, and look more familiar than any fresh
+        text can.
         """
-        counts, buckets, idf = self._counts(texts), np.asarray(self.buckets), np.asarray(self.idf)
+        counts = self._counts(texts)
+        buckets = np.asarray(self.buckets)
+        idf = np.asarray(self.idf)
         places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
         known = buckets[places] == counts.indices
         rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
-        weights, own = idf[np.where(known, places, -1)], left_out[rows]
+        weights = idf[np.where(known, places, -1)]
+        own = left_out[rows]
         if own.any():
-            frequencies, total = np.exp(idf[-1] - idf).round() - 1, np.exp(idf[-1] - 1) - 1
+            frequencies = np.exp(idf[-1] - idf).round() - 1
+            total = np.exp(idf[-1] - 1) - 1
             known &= ~own | (frequencies[places] > frequencies[:-1].min())
-            weights = np.where(own, np.log(total / np.where(known, frequencies[places], 1)) + 1, weights)
+            weights = np.where(
+                own, np.log(total / np.where(known, frequencies[places], 1)) + 1, weights
+            )
         values = counts.data * weights
         parts = len(N_GRAMS) * rows + counts.indices // BUCKETS  # Words and characters weigh alike.
         values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
-        values *= 1 - 2 * (counts.indices % 2)  # With random signs, those that share a dimension cancel.
+        # With random signs, those that share a dimension cancel.
+        values *= 1 - 2 * (counts.indices % 2)
         cells = rows[known], np.asarray(self.ranks)[places[known]] % self.dimensions
-        lengths, known_lengths = (np.bincount(rows, values**2 * kept, len(texts)) for kept in (True, known))
+        lengths, known_lengths = (
+            np.bincount(rows, values**2 * kept, len(texts)) for kept in (True, known)
+        )
         novelty = 1 - known_lengths / np.where(lengths > 0, lengths, np.nan)
         return sparse.csr_array((values[known], cells), (len(texts), self.dimensions)), novelty
 
@@ -174,7 +207,9 @@ class Text(ColumnKind):
             )
         options = {"normalize_embeddings": True, "device": str(device), "show_progress_bar": False}
         contents = [text.encode(errors="replace") for text in texts]
-        return EmbeddingCache(folder, digest).embed(texts, contents, partial(network.encode, **options))
+        return EmbeddingCache(folder, digest).embed(
+            texts, contents, partial(network.encode, **options)
+        )
 
     def was_trained_on(self, network: Any, digest: str) -> bool:
         return digest == self.digest
@@ -185,7 +220,8 @@ class Text(ColumnKind):
 
     def metadata(self) -> dict[str, Any]:
         raise ValueError(
-            "A model with a text column cannot be exported, as its graph could not split text into words. "
+            "A model with a text column cannot be exported, "
+            "as its graph could not split text into words. "
             "Leave the column out, or embed the texts yourself and train on the embeddings."
         )
 
@@ -203,14 +239,19 @@ class Repeat(FittedModule):
 
 
 def _texts(column: Column) -> list[str]:
-    return ["" if text in MISSING else text[:MAX_CHARACTERS] for text in map(as_text, column.distinct[1])]
+    return [
+        "" if text in MISSING else text[:MAX_CHARACTERS]
+        for text in map(as_text, column.distinct[1])
+    ]
 
 
 def _counts(texts: list[str]) -> sparse.csr_matrix:
     from sklearn.feature_extraction.text import HashingVectorizer
 
     usual = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
-    return sparse.hstack([HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr")
+    return sparse.hstack(
+        [HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr"
+    )
 
 
 def _is_shared(counts: sparse.csr_matrix, column: Column) -> np.ndarray:
@@ -225,13 +266,17 @@ def _is_shared(counts: sparse.csr_matrix, column: Column) -> np.ndarray:
 
 @lru_cache(2)
 def _load(name: str) -> tuple[Any, str]:
-    """The network and a digest of its weights. A name may come from a model file, so no code is fetched.
+    """The network and a digest of its weights. A name may come from a model file, so no code is
+    fetched.
 
-    The embeddings do not use the pooler, and where a model has none, each load makes up a random one.
+    The embeddings do not use the pooler, and where a model has none, each load makes up a random
+    one.
     """
     library = require("sentence_transformers", "A text model", 'pip install ".[text]"')
     try:
-        network = library.SentenceTransformer(name, device="cpu", model_kwargs={"use_safetensors": True})
+        network = library.SentenceTransformer(
+            name, device="cpu", model_kwargs={"use_safetensors": True}
+        )
     except Exception as error:  # The hub's client has errors of many kinds.
         raise ValueError(f"Cannot get the text model {name}: {first_line(error)}") from None
     return network.float(), weights_digest(network, without="pooler.")

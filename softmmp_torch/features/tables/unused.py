@@ -15,7 +15,9 @@ MIN_ROWS = 20
 """In fewer rows, numbers may all differ by chance."""
 MIN_DISTINCT_SHARE, MIN_DISTINCT_IF_NAMED = 0.95, 0.8
 YEARS = 1500, 2200
-ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|no|nr|key)\.?|index|idx|row|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]")
+ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uid|no|nr|key)\.?|index|idx|row|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]"
+)
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class Unused(ColumnKind):
             return cls(reason) if reason else None
         if column.is_binary:
             return cls("binary data; --categorical brings it back")
-        distinct, total = len(column.counts), column.counts.total()
+        distinct = len(column.counts)
+        total = column.counts.total()
         if distinct >= max(MAX_CODES, MIN_DISTINCT_SHARE * total) and not holds_numbers(column):
-            return cls("IDs, as nearly all its values differ; --text or --categorical brings it back")
+            return cls(
+                "IDs, as nearly all its values differ; --text or --categorical brings it back"
+            )
         return None if total else cls("empty")
 
     @property

@@ -20,7 +20,10 @@ from softmmp_torch.softmmp.space import SearchSpace
 def make_evaluator(
     kernel: str, space: SearchSpace, loss: Loss, pairs: Tensor, z: Iterable[Tensor]
 ) -> Evaluator:
-    """With the kernel of this name. The compilers are imported only here, as predicting needs neither."""
+    """The evaluator with the kernel of this name.
+
+    The compilers are imported only here, as predicting needs neither.
+    """
     import numba
 
     if kernel == "triton":

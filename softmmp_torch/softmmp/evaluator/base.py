@@ -28,7 +28,9 @@ class Evaluator:
         centre = coefficients.detach().nanmean(2, keepdim=True)
         rows = torch.cat([centre, coefficients - centre], dim=2)
         candidates = CandidateBatch(rows, torch.zeros_like(model.logits.mT), model.scalars)
-        of_samples = kernels.plain(candidates, self.samples) if x.requires_grad else self.losses(candidates)
+        of_samples = (
+            kernels.plain(candidates, self.samples) if x.requires_grad else self.losses(candidates)
+        )
         return of_samples + self.loss.of_model(x, model.targets, self.penalties)
 
     def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
@@ -39,11 +41,15 @@ class Evaluator:
         return self.losses(candidates) + of_model
 
     def gradient(self, x: Tensor) -> Tensor:
-        """`[problems, parameters]`, as autograd would give it."""
+        """The objective's gradient `[problems, parameters]`, as autograd would give it."""
         model = self.space.decode(x[:, None])
-        centre = CandidateBatch(model.coefficients.transpose(1, 2), model.logits.mT[..., :0], model.scalars)
+        centre = CandidateBatch(
+            model.coefficients.transpose(1, 2), model.logits.mT[..., :0], model.scalars
+        )
         sums = self.gradient_sums(centre)
-        sums[:, 2:4].addmm_(model.targets[:, 0], self._target_curvature).sub_(self._target_curvature[0])
+        sums[:, 2:4].addmm_(model.targets[:, 0], self._target_curvature).sub_(
+            self._target_curvature[0]
+        )
         return self.space.pull_back(model, sums).addcmul_(x, self.penalties, value=2)
 
     def losses(self, candidates: CandidateBatch) -> Tensor:

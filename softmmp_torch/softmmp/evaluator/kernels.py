@@ -1,4 +1,5 @@
-"""The loss of a batch of candidates on a batch of samples: a matrix product, and the steps after it.
+"""The loss of a batch of candidates on a batch of samples: a matrix product, and the steps after
+it.
 
 `plain` is the definition. The bfloat16, the Numba and the Triton kernel equal it.
 """
@@ -23,14 +24,16 @@ LOSS_COST = 100
 class CandidateBatch(NamedTuple):
     """A few problems' candidates. Each is a centre plus a move.
 
-    With fewer moves than candidates, the later candidates are the centre minus the first moves. Such a
-    mirrored pair shares one row of the product.
+    With fewer moves than candidates, the later candidates are the centre minus the first moves.
+    Such a mirrored pair shares one row of the product.
     """
 
     rows: Tensor
-    """`[problems, components, 1 + moves, statistics]`: the centre's coefficients, then the moves'."""
+    """`[problems, components, 1 + moves, statistics]`: the centre's coefficients, then the
+    moves'."""
     offsets: Tensor
-    """`[problems, components, candidates]`: a constant that is added to each component's log-density."""
+    """`[problems, components, candidates]`: a constant that is added to each component's
+    log-density."""
     scalars: Tensor
     """`[problems, candidates, 4]`: log κ, β, and the high and the low soft target."""
 
@@ -48,13 +51,16 @@ class SampleBatch:
 
     @classmethod
     def of(cls, pairs: Tensor, blocks: Iterable[Tensor]) -> "SampleBatch":
-        """Lift z, `[problems, 1 or components, features, samples]`, given a few problems at a time."""
+        """Lift z, `[problems, 1 or components, features, samples]`, given a few problems at a
+        time."""
         z = torch.cat(list(blocks))
         return cls(pairs, statistics(z.flatten(0, 1), full=False).unflatten(0, z.shape[:2]))
 
     def __getitem__(self, tile: tuple[slice, slice]) -> "SampleBatch":
         problems, samples = tile
-        return SampleBatch(*(t[problems, ..., samples] for t in vars(self).values() if t is not None))
+        return SampleBatch(
+            *(t[problems, ..., samples] for t in vars(self).values() if t is not None)
+        )
 
 
 Kernel = Callable[[CandidateBatch, SampleBatch], Tensor]
@@ -62,7 +68,8 @@ Kernel = Callable[[CandidateBatch, SampleBatch], Tensor]
 
 
 def tiled(kernel: Kernel) -> Kernel:
-    """Run a kernel on a few problems and samples at a time, so that its product has a bounded size."""
+    """Run a kernel on a few problems and samples at a time, so that its product has a bounded
+    size."""
 
     @wraps(kernel)
     def in_tiles(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
@@ -97,15 +104,24 @@ def plain(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
 
 @tiled
 def in_bfloat16(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
-    """Only the moves are rounded. Rounding a whole term would swamp the differences between offspring."""
+    """`plain`, with the moves' product in bfloat16.
+
+    Rounding the centre's too would swamp the differences between offspring.
+    """
     assert batch.rounded is not None
     of_moves = product(candidates.rows[:, :, 1:].bfloat16(), batch.rounded).float()
     return _losses(product(candidates.rows[:, :, :1], batch.lifted), of_moves, candidates, batch)
 
 
-def _losses(of_centre: Tensor, of_moves: Tensor, candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
+def _losses(
+    of_centre: Tensor, of_moves: Tensor, candidates: CandidateBatch, batch: SampleBatch
+) -> Tensor:
     log_kappa, beta, high, low = candidates.scalars.split(1, dim=2)
-    joint = both_signs(of_moves, beta.shape[1], dim=2).add_(of_centre).add_(candidates.offsets[..., None])
+    joint = (
+        both_signs(of_moves, beta.shape[1], dim=2)
+        .add_(of_centre)
+        .add_(candidates.offsets[..., None])
+    )
     scores = torch.addcmul(log_kappa, beta, joint.logsumexp(1))
     return Pairs(*batch.pairs.split(1, dim=1)).losses(scores, high, low).sum(2)
 
@@ -114,15 +130,16 @@ def _losses(of_centre: Tensor, of_moves: Tensor, candidates: CandidateBatch, bat
 def gradient_sums(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
     """Half of `plain`'s gradient at the centre, at a third of autograd's operations.
 
-    Returns `[problems, 4 + components · statistics]`. With g the derivative of a sample's loss by its
-    score, these are the sums of g and of g times the score; the derivatives by the two soft targets; and
-    the sums of g times each component's share of `lifted`.
+    Returns `[problems, 4 + components · statistics]`. With g the derivative of a sample's loss by
+    its score, these are the sums of g and of g times the score; the derivatives by the two soft
+    targets; and the sums of g times each component's share of `lifted`.
     """
     log_kappa, beta, targets = candidates.scalars.split([1, 1, 2], dim=2)
     sign, rivals, weights, rival_weights = batch.pairs.split(1, dim=1)
     terms = product(candidates.rows, batch.lifted)[:, :, 0]
     if terms.shape[1] == 1:
-        log_p, shares = terms, None
+        log_p = terms
+        shares = None
     else:
         log_p = terms.amax(1, keepdim=True)
         shares = terms.sub_(log_p).clamp_(min=-30).exp_()
@@ -130,15 +147,23 @@ def gradient_sums(candidates: CandidateBatch, batch: SampleBatch) -> Tensor:
         log_p += total.log()
     scores = torch.addcmul(log_kappa, beta, log_p)
     rate = scores.clamp(-40, 3.5).exp_()
-    minus_f, has_target = rate.neg().expm1_(), torch.cat([sign, -sign], dim=1).relu_()
+    minus_f = rate.neg().expm1_()
+    has_target = torch.cat([sign, -sign], dim=1).relu_()
 
     by_target = minus_f.baddbmm(targets, has_target).mul_(sign).relu_().mul_(weights).mul_(sign)
-    by_score = (scores - rivals).mul_(sign).sub_(RIVAL_MARGIN).clamp_(max=0).mul_(rival_weights).mul_(sign)
+    by_score = (
+        (scores - rivals).mul_(sign).sub_(RIVAL_MARGIN).clamp_(max=0).mul_(rival_weights).mul_(sign)
+    )
     by_score.addcmul_(by_target, rate.addcmul_(rate, minus_f), value=-1)
     by_terms = by_score if shares is None else shares.mul_(by_score / total)
     if batch.lifted.shape[1] > 1:
         sums = by_terms[:, :, None] @ batch.lifted.mT
     else:
         sums = torch.bmm(by_terms, batch.lifted[:, 0].mT)
-    parts = by_score.sum(2), (by_score @ scores.mT)[:, 0], (by_target @ has_target.mT)[:, 0], sums.flatten(1)
+    parts = (
+        by_score.sum(2),
+        (by_score @ scores.mT)[:, 0],
+        (by_target @ has_target.mT)[:, 0],
+        sums.flatten(1),
+    )
     return torch.cat(parts, dim=1)

@@ -1,4 +1,5 @@
-"""The evaluator on the CPU: it lays the samples out for the compiled loops, and runs those in threads."""
+"""The evaluator on the CPU: it lays the samples out for the compiled loops, and runs those in
+threads."""
 
 import ctypes
 from collections import deque
@@ -22,16 +23,19 @@ from softmmp_torch.softmmp.evaluator.numba_loops import CHUNK
 from softmmp_torch.softmmp.loss import RIVAL_MARGIN
 
 MIN_PARTS = 64
-"""The problems' samples are cut into at least this many parts in all, whatever the number of threads."""
+"""The problems' samples are cut into at least this many parts in all, whatever the number of
+threads."""
 MIN_TASK = 2**24
 """Fewer multiply-adds than this are done before another thread would wake."""
 _OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-"""Runs a function on torch's own threads, on Linux. Those spin while they wait, and would slow any others."""
+"""Runs a function on torch's own threads, on Linux. Those spin while they wait, and would slow any
+others."""
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """A `SampleBatch` in chunks of samples. It holds z alone, which the loops square as they load it."""
+    """A `SampleBatch` in chunks of samples. It holds z alone, which the loops square as they load
+    it."""
 
     pairs: Tensor
     """`[problems, chunks, 4, CHUNK]`."""
@@ -42,7 +46,9 @@ class Chunks:
     def of(cls, pairs: Tensor, blocks: Iterable[Tensor]) -> "Chunks":
         def chunked(tensor: Tensor) -> Tensor:
             padded = functional.pad(tensor, (0, -tensor.shape[-1] % CHUNK))
-            return padded.unflatten(-1, (padded.shape[-1] // CHUNK, CHUNK)).movedim(-2, 1).contiguous()
+            return (
+                padded.unflatten(-1, (padded.shape[-1] // CHUNK, CHUNK)).movedim(-2, 1).contiguous()
+            )
 
         return cls(chunked(pairs), torch.cat(list(map(chunked, blocks))))
 
@@ -61,10 +67,14 @@ class NumbaEvaluator(Evaluator):
         return super().__call__(x)
 
     def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
-        space, shape = self.space, [population, *self.space.shape]
-        bounds, pivots = (space.lower, space.upper), space.pivot.flatten()
+        space = self.space
+        shape = [population, *self.space.shape]
+        bounds = (space.lower, space.upper)
+        pivots = space.pivot.flatten()
         constants = [space.origin, space.units, *bounds, pivots, self.penalties]
-        *candidates, of_model = numba_mirror(x, steps, constants, shape, space.floor, self.loss.omega)
+        *candidates, of_model = numba_mirror(
+            x, steps, constants, shape, space.floor, self.loss.omega
+        )
         return self.losses(CandidateBatch(*candidates)).add_(of_model)
 
     def losses(self, candidates: CandidateBatch) -> Tensor:
@@ -94,7 +104,9 @@ def numba_mirror(
 
 
 @as_operator(lambda rows, offsets, scalars, *_: scalars.new_empty(scalars.shape[:2]))
-def numba_losses(rows: Tensor, offsets: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor) -> Tensor:
+def numba_losses(
+    rows: Tensor, offsets: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor
+) -> Tensor:
     return _summed(numba_loops.losses, (rows, offsets, scalars, z, pairs), scalars.shape[1])
 
 
@@ -105,7 +117,8 @@ def numba_gradient_sums(rows: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor)
 
 def _summed(loop: Any, inputs: tuple[Tensor, ...], width: int) -> Tensor:
     """`[problems, width]`: what a loop adds up over the samples."""
-    rows, chunks = inputs[0], inputs[-1].shape[1]
+    rows = inputs[0]
+    chunks = inputs[-1].shape[1]
     parts = rows.new_zeros(len(rows), max(1, min(chunks, -(-MIN_PARTS // len(rows)))), width)
     work = rows.shape[:3].numel() * (rows.shape[3] + LOSS_COST) * chunks * CHUNK
     _in_threads(loop, (*inputs, float32(RIVAL_MARGIN), parts), parts.shape[:2].numel(), work)
@@ -113,9 +126,11 @@ def _summed(loop: Any, inputs: tuple[Tensor, ...], width: int) -> Tensor:
 
 
 def _in_threads(loop: Any, arguments: tuple[Any, ...], count: int, work: int) -> None:
-    """Share `range(count)` among as many threads as torch has. Each takes the next task when it is free."""
+    """Share `range(count)` among as many threads as torch has. Each takes the next task when it is
+    free."""
     arrays = [each.contiguous().numpy() if isinstance(each, Tensor) else each for each in arguments]
-    threads, done = torch.get_num_threads(), deque[None]()
+    threads = torch.get_num_threads()
+    done = deque[None]()
     tasks = min(count, 32 * threads, 1 + work // MIN_TASK) if threads > 1 else 1
     bounds = pairwise([count * task // tasks for task in range(tasks + 1)])
     # No Python code runs in this, so no interrupt can be raised where OpenMP would swallow it.

@@ -1,8 +1,9 @@
 """The loops of the CPU's kernel, compiled by Numba, which needs no C compiler.
 
-`mirror` equals `SearchSpace.mirror`, `losses` equals `kernels.plain`, and `gradient_sums` its namesake there.
-Each fills its outputs for the work numbered from `start` to `stop`, so that threads can share it. They take
-no code and no constant from another file, since Numba's cache watches only this one.
+`mirror` equals `SearchSpace.mirror`, `losses` equals `kernels.plain`, and `gradient_sums` its
+namesake there. Each fills its outputs for the work numbered from `start` to `stop`, so that threads
+can share it. They take no code and no constant from another file, since Numba's cache watches only
+this one.
 """
 
 import math
@@ -19,37 +20,45 @@ from numpy import float32, int32, ndarray
 _ASKED_FOR = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR
 HEIGHT, WIDTH = 6, 64 if "+avx512f" in _FEATURES else 16
-"""The rows and the samples of the product that stay in registers: 24 of AVX-512's or NEON's 32, or 12 of
-AVX2's 16."""
+"""The rows and the samples of the product that stay in registers: 24 of AVX-512's or NEON's 32, or
+12 of AVX2's 16."""
 CHUNK = 128
 """The samples lie in chunks of this many, and each chunk is finished while it is in the cache."""
 
 LOG_2 = math.log(2)
 EXP2_SERIES = tuple(float32(LOG_2**n / math.factorial(n)) for n in range(5, -1, -1))
 LOG_SERIES = tuple(float32(2 / n) for n in (7, 5, 3, 1))
-"""Of the inverse hyperbolic tangent. Both series are good to six digits, and start at the highest power.
-The library's exp and log would stop LLVM from vectorising a loop."""
+"""Of the inverse hyperbolic tangent. Both series are good to six digits, and start at the highest
+power. The library's exp and log would stop LLVM from vectorising a loop."""
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 ROOT_HALF = int(float32(0.5**0.5).view(int32))
-ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
+ZERO = float32(0)
+HALF = float32(0.5)
+ONE = float32(1)
 
 # Sums may be reordered, but NaN must survive: it is how a broken offspring comes last.
 jit = numba.njit(fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy", nogil=True)
 
 
 def _cached(*axes: Any) -> Callable[[Any], Any]:
-    """Compile now, lest a budget of seconds pay for it. A number stands for an array of so many axes."""
-    signature = tuple(numba.types.Array(numba.float32, n, "C") if isinstance(n, int) else n for n in axes)
+    """Compile now, lest a budget of seconds pay for it. A number stands for an array of so many
+    axes."""
+    signature = tuple(
+        numba.types.Array(numba.float32, n, "C") if isinstance(n, int) else n for n in axes
+    )
 
     def compile_now(function: Any) -> Any:
         cached = jit(function)
+        # No folder for the cache, a full disk, or any of the errors of a damaged pickle.
         try:
             cached.enable_caching()
             cached.compile(signature)
-        except Exception:  # No folder for the cache, a full disk, or any of the errors of a damaged pickle.
+        except Exception:
             with suppress(Exception):
-                cached.recompile()  # It empties the cache's index, so that the next process writes anew.
-            (cached := jit(function)).compile(signature)
+                # It empties the cache's index, so that the next process writes anew.
+                cached.recompile()
+            cached = jit(function)
+            cached.compile(signature)
         return cached
 
     return compile_now
@@ -104,8 +113,11 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pairs = zip(signature.args, arguments, strict=True)
-        rows, z, terms = (context.make_array(kind)(context, builder, array) for kind, array in pairs)
-        vector, index = ir.VectorType(ir.FloatType(), WIDTH), cgutils.intp_t
+        rows, z, terms = (
+            context.make_array(kind)(context, builder, array) for kind, array in pairs
+        )
+        vector = ir.VectorType(ir.FloatType(), WIDTH)
+        index = cgutils.intp_t
         fma = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{WIDTH}f32"
         )
@@ -116,7 +128,9 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
 
         def address(array: Any, *indices: Any) -> Any:
             shape = cgutils.unpack_tuple(builder, array.shape)
-            return cgutils.get_item_pointer2(context, builder, array.data, shape, None, "C", indices)
+            return cgutils.get_item_pointer2(
+                context, builder, array.data, shape, None, "C", indices
+            )
 
         def samples(array: Any, row: Any, first: Any) -> Any:
             return builder.bitcast(address(array, row, first), vector.as_pointer())
@@ -126,16 +140,26 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
             first = builder.insert_element(vector(ir.Undefined), value, cgutils.int32_t(0))
             return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, WIDTH)(None))
 
-        features, starts = builder.extract_value(z.shape, 0), (index(0), index(CHUNK), index(WIDTH))
+        features = builder.extract_value(z.shape, 0)
+        starts = (index(0), index(CHUNK), index(WIDTH))
         for height in range(1, HEIGHT + 1):
-            is_this_high = builder.icmp_signed("==", builder.extract_value(rows.shape, 0), index(height))
-            with builder.if_then(is_this_high), cgutils.for_range_slice(builder, *starts) as (first, _):
-                constants = (coefficient(row, builder.add(features, features)) for row in range(height))
+            is_this_high = builder.icmp_signed(
+                "==", builder.extract_value(rows.shape, 0), index(height)
+            )
+            with (
+                builder.if_then(is_this_high),
+                cgutils.for_range_slice(builder, *starts) as (first, _),
+            ):
+                constants = (
+                    coefficient(row, builder.add(features, features)) for row in range(height)
+                )
                 sums = [cgutils.alloca_once_value(builder, constant) for constant in constants]
                 with cgutils.for_range(builder, features) as loop:
                     power = builder.load(samples(z, loop.index, first), align=4)
-                    ahead = address(z, builder.add(features, loop.index), first)  # In the next chunk.
-                    builder.call(prefetch, [ahead, *map(cgutils.int32_t, (0, 2, 1))])  # Read, into L2, data.
+                    # In the next chunk.
+                    ahead = address(z, builder.add(features, loop.index), first)
+                    # Read, into L2, data.
+                    builder.call(prefetch, [ahead, *map(cgutils.int32_t, (0, 2, 1))])
                     for column in builder.add(features, loop.index), loop.index:  # z, and then z².
                         for row, total in enumerate(sums):
                             operands = coefficient(row, column), power, builder.load(total)
@@ -149,25 +173,31 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
 
 @jit
 def _product(rows: ndarray, z: ndarray, terms: ndarray) -> None:
-    """`kernels.product` for one problem and one chunk, in blocks of rows that are as even as can be."""
-    sets, height = len(z), rows.shape[0] * rows.shape[1] // len(z)
-    rows, terms = rows.reshape(sets, height, rows.shape[2]), terms.reshape(sets, height, CHUNK)
+    """`kernels.product` for one problem and one chunk, in blocks of rows that are as even as can
+    be."""
+    sets = len(z)
+    height = rows.shape[0] * rows.shape[1] // len(z)
+    rows = rows.reshape(sets, height, rows.shape[2])
+    terms = terms.reshape(sets, height, CHUNK)
     blocks = -(-height // HEIGHT)
     for axes in range(sets):
         for block in range(blocks):
-            top, bottom = height * block // blocks, height * (block + 1) // blocks
+            top = height * block // blocks
+            bottom = height * (block + 1) // blocks
             _multiply(rows[axes, top:bottom], z[axes], terms[axes, top:bottom])  # type: ignore[call-arg]
 
 
 @jit
 def _score(joint: ndarray, log_kappa: float32, beta: float32, out: ndarray) -> None:
-    """From the components' log-densities to four rows of `out`: a total, the score s, exp(s), and Eq. 1.
+    """From the components' log-densities to four rows of `out`: a total, the score s, exp(s), and
+    Eq. 1.
 
-    `joint` becomes each component's share of that total. Short loops keep more samples in flight than one
-    long loop would.
+    `joint` becomes each component's share of that total. Short loops keep more samples in flight
+    than one long loop would.
     """
     for s in range(CHUNK):
-        out[0, s], out[1, s] = 0, joint[0, s]
+        out[0, s] = 0
+        out[1, s] = joint[0, s]
     for k in range(1, len(joint)):
         for s in range(CHUNK):
             out[1, s] = joint[k, s] if joint[k, s] > out[1, s] else out[1, s]
@@ -210,17 +240,20 @@ def losses(
 ) -> None:
     """Add to `out`, `[problems, parts, candidates]`."""
     _, components, height, _ = rows.shape
-    terms, joint = np.empty((components, height, CHUNK), float32), np.empty((components, CHUNK), float32)
+    terms = np.empty((components, height, CHUNK), float32)
+    joint = np.empty((components, CHUNK), float32)
     scored = np.empty((4, CHUNK), float32)
     for number in range(start, stop):
         p, part = divmod(number, out.shape[1])
         for chunk in _chunks_of(part, out.shape[1], z.shape[1]):
             pair = pairs[p, chunk]
-            if not pair[2:].any():  # The padding of a problem that selected fewer samples than the others.
+            # The padding of a problem that selected fewer samples than the others.
+            if not pair[2:].any():
                 continue
             _product(rows[p], z[p, chunk], terms)
             for c in range(out.shape[2]):
-                row, side = 1 + c % (height - 1), ONE if c < height - 1 else -ONE
+                row = 1 + c % (height - 1)
+                side = ONE if c < height - 1 else -ONE
                 for k in range(components):
                     offset = offsets[p, k, c]
                     for s in range(CHUNK):
@@ -230,7 +263,9 @@ def losses(
                 loss = ZERO
                 for s in range(CHUNK):
                     lead = scored[1, s] - pair[1, s]
-                    of_target, of_lead = _shortfalls(pair[0, s], lead, scored[3, s], high, low, margin)
+                    of_target, of_lead = _shortfalls(
+                        pair[0, s], lead, scored[3, s], high, low, margin
+                    )
                     loss += pair[2, s] * of_target * of_target + pair[3, s] * of_lead * of_lead
                 out[p, part, c] += loss
 
@@ -247,11 +282,14 @@ def gradient_sums(
     stop: int,
 ) -> None:
     """Add to `out`, `[problems, parts, 4 + components · statistics]`."""
-    (_, components, _, statistics), (_, chunks, sets, features, _) = rows.shape, z.shape
-    shares, scored = np.empty((components, CHUNK), float32), np.empty((4, CHUNK), float32)
+    _, components, _, statistics = rows.shape
+    _, chunks, sets, features, _ = z.shape
+    shares = np.empty((components, CHUNK), float32)
+    scored = np.empty((4, CHUNK), float32)
     for number in range(start, stop):
         p, part = divmod(number, out.shape[1])
-        (log_kappa, beta, high, low), sums = scalars[p, 0], out[p, part]
+        log_kappa, beta, high, low = scalars[p, 0]
+        sums = out[p, part]
         for chunk in _chunks_of(part, out.shape[1], chunks):
             pair = pairs[p, chunk]
             if not pair[2:].any():
@@ -260,18 +298,24 @@ def gradient_sums(
             _score(shares, log_kappa, beta, scored)
             by_scores = by_product = by_high = by_low = ZERO
             for s in range(CHUNK):
-                sign, score, f = pair[0, s], scored[1, s], scored[3, s]
+                sign = pair[0, s]
+                score = scored[1, s]
+                f = scored[3, s]
                 of_target, of_lead = _shortfalls(sign, score - pair[1, s], f, high, low, margin)
-                by_target, by_lead = sign * pair[2, s] * of_target, sign * pair[3, s] * of_lead
+                by_target = sign * pair[2, s] * of_target
+                by_lead = sign * pair[3, s] * of_lead
                 by_score = -by_lead - by_target * scored[2, s] * (ONE - f)
-                by_scores, by_product = by_scores + by_score, by_product + by_score * score
+                by_scores = by_scores + by_score
+                by_product = by_product + by_score * score
                 by_high += by_target if sign > 0 else ZERO
                 by_low += ZERO if sign > 0 else by_target
                 scored[0, s] = by_score / scored[0, s]
             for i, total in enumerate((by_scores, by_product, by_high, by_low)):
                 sums[i] += total
             for k in range(components):
-                own, first, mass = z[p, chunk, k % sets], 4 + k * statistics, ZERO
+                own = z[p, chunk, k % sets]
+                first = 4 + k * statistics
+                mass = ZERO
                 for s in range(CHUNK):
                     shares[k, s] *= scored[0, s]
                     mass += shares[k, s]
@@ -280,7 +324,8 @@ def gradient_sums(
                     squares = linear = ZERO
                     for s in range(CHUNK):
                         weighted = shares[k, s] * own[i, s]
-                        squares, linear = squares + weighted * own[i, s], linear + weighted
+                        squares = squares + weighted * own[i, s]
+                        linear = linear + weighted
                     sums[first + i] += squares
                     sums[first + features + i] += linear
 
@@ -296,27 +341,39 @@ def _mirror_component(
     rows: ndarray,
     offsets: ndarray,
 ) -> None:
-    """Fill one component's `rows`, and add to its `offsets`. Its means lie in `theta` from `first` on.
+    """Fill one component's `rows`, and add to its `offsets`. Its means lie in `theta` from `first`
+    on.
 
-    Each loop writes to one array, or LLVM would give up on telling them apart, and not vectorise it.
+    Each loop writes to one array, or LLVM would give up on telling them apart, and not vectorise
+    it.
     """
-    moves, features = len(steps), rows.shape[1] // 2
+    moves = len(steps)
+    features = rows.shape[1] // 2
     second = first + components * features
-    means, own_variances = theta[first : first + features], np.exp(theta[second : second + features])
-    precisions, mean_units, variance_units = ONE / (own_variances + floor), units[first:], units[second:]
+    means = theta[first : first + features]
+    own_variances = np.exp(theta[second : second + features])
+    precisions = ONE / (own_variances + floor)
+    mean_units = units[first:]
+    variance_units = units[second:]
     spread = float32(features * math.log(2 * math.pi))
     for f in range(features):
-        rows[0, f], rows[0, features + f] = -HALF * precisions[f], means[f] * precisions[f]
+        rows[0, f] = -HALF * precisions[f]
+        rows[0, features + f] = means[f] * precisions[f]
         spread += means[f] * means[f] * precisions[f] - _log(precisions[f])
     rows[0, -1] = -spread / 2
     for m in range(moves):
-        mean_steps, variance_steps = steps[m][first:], steps[m][second:]
-        squares, linear = rows[1 + m][:features], rows[1 + m][features:]
+        mean_steps = steps[m][first:]
+        variance_steps = steps[m][second:]
+        squares = rows[1 + m][:features]
+        linear = rows[1 + m][features:]
         for f in range(features):  # For now, the share by which the precision shrinks.
-            squares[f] = _tanh(variance_steps[f] * variance_units[f]) * own_variances[f] * precisions[f]
+            squares[f] = (
+                _tanh(variance_steps[f] * variance_units[f]) * own_variances[f] * precisions[f]
+            )
         odd = ahead = behind = ZERO
         for f in range(features):
-            shift, shrinkage = mean_steps[f] * mean_units[f], squares[f]
+            shift = mean_steps[f] * mean_units[f]
+            shrinkage = squares[f]
             distance = shift * shift * precisions[f]
             odd += (shift + shift - shrinkage * means[f]) * precisions[f] * means[f]
             ahead += _log(ONE - shrinkage) - distance / (ONE - shrinkage)
@@ -351,15 +408,20 @@ def mirror(
     stop: int,
 ) -> None:
     """Fill a `CandidateBatch`, and the terms that need no data, problem by problem."""
-    (_, components, candidates), (_, moves, size) = offsets.shape, steps.shape
+    _, components, candidates = offsets.shape
+    _, moves, size = steps.shape
     features = rows.shape[3] // 2
-    theta, firsts = np.empty(size, float32), np.empty(4 + components, float32)
+    theta = np.empty(size, float32)
+    firsts = np.empty(4 + components, float32)
     for p in range(start, stop):
         for i in range(size):
             theta[i] = min(max(origin[p, i] + x[p, i] * units[p, i], lower[i]), upper[i])
         for c in range(candidates):  # Only the scalars and the weights differ freely within a pair.
-            step, side = steps[p, c % moves], ONE if c < moves else -ONE
-            largest, total, penalty = float32(-np.inf), ZERO, ZERO
+            step = steps[p, c % moves]
+            side = ONE if c < moves else -ONE
+            largest = float32(-np.inf)
+            total = ZERO
+            penalty = ZERO
             for i in range(len(firsts)):
                 firsts[i] = min(max(theta[i] + side * step[i] * units[p, i], lower[i]), upper[i])
                 largest = max(largest, firsts[i]) if i >= 4 else largest
@@ -367,8 +429,12 @@ def mirror(
                 total += np.exp(firsts[4 + k] - largest)
             for k in range(components):
                 offsets[p, k, c] = firsts[4 + k] - largest - np.log(total)
-            beta, high, low = np.exp(firsts[1]), 1 / (1 + np.exp(-firsts[2])), 1 / (1 + np.exp(-firsts[3]))
-            for i, scalar in enumerate((firsts[0] - beta * pivots[p], beta, float32(high), float32(low))):
+            beta = np.exp(firsts[1])
+            high = 1 / (1 + np.exp(-firsts[2]))
+            low = 1 / (1 + np.exp(-firsts[3]))
+            for i, scalar in enumerate(
+                (firsts[0] - beta * pivots[p], beta, float32(high), float32(low))
+            ):
                 scalars[p, c, i] = scalar
             for i in range(size):
                 point = x[p, i] + side * step[i]
@@ -377,4 +443,6 @@ def mirror(
 
         for k in range(components):
             first = len(firsts) + k * features
-            _mirror_component(theta, steps[p], units[p], first, components, floor, rows[p, k], offsets[p, k])
+            _mirror_component(
+                theta, steps[p], units[p], first, components, floor, rows[p, k], offsets[p, k]
+            )

@@ -1,4 +1,5 @@
-"""The whole fitness as one Triton kernel, so that no `[offspring, components, samples]` tile reaches memory.
+"""The whole fitness as one Triton kernel, so that no `[offspring, components, samples]` tile
+reaches memory.
 
 As in `in_bfloat16`, the tensor cores see only the offspring's moves from their centre, here
 in TF32. Each program takes a block of one problem's offspring through a block of its samples, one
@@ -39,10 +40,13 @@ def fitness(  # type: ignore[no-untyped-def]
     MARGIN: tl.constexpr,
 ):
     blocks = tl.cdiv(samples, SAMPLES)
-    problem, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    problem = (tl.program_id(0) // blocks).to(tl.int64)
+    block = tl.program_id(0) % blocks
     offspring = tl.program_id(1) * OFFSPRING + tl.arange(0, OFFSPRING)
     sample = block * SAMPLES + tl.arange(0, SAMPLES)
-    born, drawn, row = offspring < population, sample < samples, problem * population + offspring
+    born = offspring < population
+    drawn = sample < samples
+    row = problem * population + offspring
 
     largest = tl.full((OFFSPRING, SAMPLES), -3e38, tl.float32)
     total = tl.zeros((OFFSPRING, SAMPLES), tl.float32)
@@ -52,40 +56,52 @@ def fitness(  # type: ignore[no-untyped-def]
         for first in range(0, statistics, STATISTICS):
             s = first + tl.arange(0, STATISTICS)
             of_moves = (move * statistics)[:, None] + s[None, :]
-            of_lifted = (((problem * sets + k % sets) * statistics + s) * samples)[:, None] + sample[None, :]
+            of_lifted = (((problem * sets + k % sets) * statistics + s) * samples)[
+                :, None
+            ] + sample[None, :]
             left = tl.load(moves + of_moves, born[:, None] & (s < statistics)[None, :], 0.0)
             right = tl.load(lifted + of_lifted, (s < statistics)[:, None] & drawn[None, :], 0.0)
             terms = tl.dot(left, right, terms, input_precision=PRECISION)
-        terms += tl.load(centre_terms + (problem * components + k) * samples + sample, drawn, 0.0)[None, :]
+        terms += tl.load(centre_terms + (problem * components + k) * samples + sample, drawn, 0.0)[
+            None, :
+        ]
         terms += tl.load(offsets + move, born, 0.0)[:, None]
         higher = tl.maximum(largest, terms)
         total = total * tl.exp(largest - higher) + tl.exp(terms - higher)
         largest = higher
 
-    log_kappa, beta = tl.load(scalars + 4 * row, born, 0.0), tl.load(scalars + 4 * row + 1, born, 0.0)
-    high, low = tl.load(scalars + 4 * row + 2, born, 0.0), tl.load(scalars + 4 * row + 3, born, 0.0)
+    log_kappa = tl.load(scalars + 4 * row, born, 0.0)
+    beta = tl.load(scalars + 4 * row + 1, born, 0.0)
+    high = tl.load(scalars + 4 * row + 2, born, 0.0)
+    low = tl.load(scalars + 4 * row + 3, born, 0.0)
     pair = 4 * problem * samples + sample
-    sign, rivals = tl.load(pairs + pair, drawn, 0.0), tl.load(pairs + pair + samples, drawn, 0.0)
+    sign = tl.load(pairs + pair, drawn, 0.0)
+    rivals = tl.load(pairs + pair + samples, drawn, 0.0)
     score = log_kappa[:, None] + beta[:, None] * (largest + tl.log(total))
     f = 1 - tl.exp(-tl.exp(tl.minimum(score, 4.0)))  # Eq. 1
     of_target = tl.where(sign[None, :] > 0, high[:, None] - f, f - low[:, None])
     of_lead = MARGIN - sign[None, :] * (score - rivals[None, :])
     # Unlike `maximum`, this keeps NaN, by which a broken offspring comes last.
-    of_target, of_lead = tl.where(of_target < 0, 0.0, of_target), tl.where(of_lead < 0, 0.0, of_lead)
+    of_target = tl.where(of_target < 0, 0.0, of_target)
+    of_lead = tl.where(of_lead < 0, 0.0, of_lead)
     losses = of_target * of_target * tl.load(pairs + pair + 2 * samples, drawn, 0.0)[None, :]
     losses += of_lead * of_lead * tl.load(pairs + pair + 3 * samples, drawn, 0.0)[None, :]
     tl.store(sums + row * blocks + block, tl.sum(losses, 1), born)
 
 
 def precision_for(backend: str) -> str:
-    """Most of AMD's cards have no TF32."""
+    """The precision of the kernel's products on this card. Most of AMD's have no TF32."""
     return "tf32" if backend == "cuda" else "ieee"
 
 
 @as_operator(lambda rows, offsets, scalars, *_: scalars.new_empty(scalars.shape[:2]))
-def triton_losses(rows: Tensor, offsets: Tensor, scalars: Tensor, lifted: Tensor, pairs: Tensor) -> Tensor:
-    (problems, components, population), (_, sets, statistics, samples) = offsets.shape, lifted.shape
-    moves, centre_terms = both_signs(rows[:, :, 1:], population, dim=2), product(rows[:, :, :1], lifted)
+def triton_losses(
+    rows: Tensor, offsets: Tensor, scalars: Tensor, lifted: Tensor, pairs: Tensor
+) -> Tensor:
+    problems, components, population = offsets.shape
+    _, sets, statistics, samples = lifted.shape
+    moves = both_signs(rows[:, :, 1:], population, dim=2)
+    centre_terms = product(rows[:, :, :1], lifted)
     inputs = moves, centre_terms, lifted, offsets, scalars, pairs
     sums = scalars.new_empty(problems, population, triton.cdiv(samples, BLOCKS["SAMPLES"]))
     grid = problems * sums.shape[2], triton.cdiv(population, BLOCKS["OFFSPRING"])

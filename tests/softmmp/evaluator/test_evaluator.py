@@ -30,9 +30,15 @@ def trainer_for(blobs, **settings):
 def one_at_a_time(trainer, review, x, problem, offspring):
     fold, k = divmod(problem, 3)
     m, at = trainer.space.decode(x), (problem, offspring)
-    frames, own, weights = (trainer.space.frames, trainer.folds.labels == k, trainer.folds.weights[fold])
+    frames, own, weights = (
+        trainer.space.frames,
+        trainer.folds.labels == k,
+        trainer.folds.weights[fold],
+    )
     z = (trainer.x[fold] - frames.centres[problem]) @ frames.axes[problem]
-    normal = distributions.Normal(m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None])
+    normal = distributions.Normal(
+        m.means[at][:, None], (m.log_variances[at].exp() + 0.2).sqrt()[:, None]
+    )
     log_p = (normal.log_prob(z).sum(2) + m.logits[at].log_softmax(0)[:, None]).logsumexp(0)
     log_kappa, beta, high, low = m.scalars[at]
     score = log_kappa + beta * log_p
@@ -44,18 +50,25 @@ def one_at_a_time(trainer, review, x, problem, offspring):
     loss = mean((high - f).relu() ** 2, own) + mean((f - low).relu() ** 2, ~own)
     lead = score - review.scores[fold][:, torch.arange(3) != k].amax(1)
     rival = 3 * mean((1 - torch.where(own, lead, -lead)).relu() ** 2, weights > 0)
-    penalty = 0.01 * (beta.log() - trainer.space.origin[problem, 1]) ** 2 + 1e-5 * x[at][4:].square().sum()
+    penalty = (
+        0.01 * (beta.log() - trainer.space.origin[problem, 1]) ** 2
+        + 1e-5 * x[at][4:].square().sum()
+    )
     return 0.01 * (1 - high + low) ** 2 + 0.99 * loss + rival + penalty
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
 @pytest.mark.parametrize(("in_torch", "tile"), [(False, 2**19), (True, 2**19), (True, 1)])
-def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, in_torch, tile, monkeypatch):
+def test_the_batch_equals_a_plain_loss_in_value_and_gradient(
+    blobs, covariance, in_torch, tile, monkeypatch
+):
     monkeypatch.setattr(tiling, "CPU_TILE", tile)
     monkeypatch.setattr(numba.config, "DISABLE_JIT", in_torch)
     trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
     x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
-    plain = torch.stack([one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)])
+    plain = torch.stack(
+        [one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)]
+    )
     batched = review.objective(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(review.objective(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
@@ -68,14 +81,20 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(blobs, covariance, 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
 @pytest.mark.parametrize(("population", "sigma"), [(4, 0.01), (7, 1.0)])
-def test_mirrored_offspring_are_models_of_the_space_near_their_steps(blobs, covariance, population, sigma):
+def test_mirrored_offspring_are_models_of_the_space_near_their_steps(
+    blobs, covariance, population, sigma
+):
     trainer, state, review = trainer_for(blobs, covariance=covariance, n_components=3)
     space, x = trainer.space, 0.3 * torch.randn_like(state.x)
     half = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
     steps, (rows, *_) = both_signs(half, population), space.mirror(x, half, population)
-    coefficients = (rows[:, :, :1] + both_signs(rows[:, :, 1:], population, dim=2)).transpose(1, 2).double()
+    coefficients = (
+        (rows[:, :, :1] + both_signs(rows[:, :, 1:], population, dim=2)).transpose(1, 2).double()
+    )
     squares, linear, _ = coefficients.split(4, dim=3)
-    mixture = torch.cat([(linear / -squares / 2).flatten(2), (-0.5 / squares - 0.2).log().flatten(2)], dim=2)
+    mixture = torch.cat(
+        [(linear / -squares / 2).flatten(2), (-0.5 / squares - 0.2).log().flatten(2)], dim=2
+    )
     size, points = mixture.shape[2], x[:, None] + steps
     points[..., -size:] = (mixture - space.origin[:, None, -size:]) / space.units[:, None, -size:]
 
@@ -91,7 +110,9 @@ def test_mirrored_offspring_are_models_of_the_space_near_their_steps(blobs, cova
 @pytest.mark.parametrize(("population", "sigma"), [(4, 0.01), (7, 1.0), (30, 0.2), (9, 4.0)])
 def test_the_compiled_mirror_equals_the_plain_one(blobs, covariance, population, sigma):
     keep = (blobs[1] != 0) | (torch.arange(300) < 8).numpy()  # One class has components of padding.
-    _, state, review = trainer_for((blobs[0][keep], blobs[1][keep]), covariance=covariance, n_components=5)
+    _, state, review = trainer_for(
+        (blobs[0][keep], blobs[1][keep]), covariance=covariance, n_components=5
+    )
     compiled, x = review.objective, 0.3 * torch.randn_like(state.x)
     steps = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
     steps[0, 0, -1] = torch.nan
@@ -114,7 +135,9 @@ def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monk
 
     monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
     monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
-    _, state, review = trainer_for((blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False)
+    _, state, review = trainer_for(
+        (blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False
+    )
     with Sizes():
         review.objective(torch.zeros(9, 100, state.x.shape[1]))
     assert 2**16 < max(sizes) <= 2**17  # All pairs at once would be 5.4 million.
@@ -150,6 +173,7 @@ def test_padding_is_neither_searched_nor_felt(blobs):
     assert state.free[0].sum() < state.free[1].sum()
     noise = torch.randn_like(state.x) * (1 - state.free)
     before, after = (
-        trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator()) for v in (state.x, noise)
+        trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator())
+        for v in (state.x, noise)
     )
     torch.testing.assert_close(before.scores, after.scores)

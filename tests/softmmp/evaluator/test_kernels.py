@@ -19,9 +19,12 @@ from softmmp_torch.softmmp.evaluator.base import Evaluator
 
 
 def random_problem(seed):
-    """Ragged sizes, shared axes or not, mirrored pairs or not, near the targets and far from them."""
+    """Ragged sizes, shared axes or not, mirrored pairs or not, near the targets and far from
+    them."""
     torch.manual_seed(seed)
-    components, features, samples, moves = (int(torch.randint(1, most, ())) for most in (5, 22, 400, 36))
+    components, features, samples, moves = (
+        int(torch.randint(1, most, ())) for most in (5, 22, 400, 36)
+    )
     candidates, sets = moves + seed % 3 * moves // 2, components if seed % 2 else 1
     rows = torch.randn(3, components, 1 + moves, 2 * features + 1) * 10.0 ** (seed % 4 - 2)
     offsets = torch.randn(3, components, candidates)
@@ -41,7 +44,9 @@ def in_numba(batch):
 
 KERNELS = {
     "numba": lambda candidates, batch: in_numba(batch).losses(candidates),
-    "bfloat16": lambda c, batch: kernels.in_bfloat16(c, replace(batch, rounded=batch.lifted.bfloat16())),
+    "bfloat16": lambda c, batch: kernels.in_bfloat16(
+        c, replace(batch, rounded=batch.lifted.bfloat16())
+    ),
 }
 
 
@@ -77,8 +82,11 @@ def test_the_count_of_threads_changes_no_bit(has_openmp, monkeypatch):
     monkeypatch.setattr(numba_kernel, "MIN_TASK", 1)
     if not has_openmp:
         monkeypatch.setattr(numba_kernel, "_OPENMP_PARALLEL", None)
-    with ThreadPoolExecutor(1) as pool:  # OpenMP's threads end with this one, and later tests can fork.
-        together = pool.submit(lambda: [KERNELS["numba"](*problem) for problem in problems]).result()
+    # OpenMP's threads end with this one, and later tests can fork.
+    with ThreadPoolExecutor(1) as pool:
+        together = pool.submit(
+            lambda: [KERNELS["numba"](*problem) for problem in problems]
+        ).result()
     assert all(map(torch.equal, together, alone))
 
 
@@ -128,7 +136,9 @@ def test_the_product_is_right_with_the_block_for_avx_512(monkeypatch):
 def test_the_triton_kernel_does_too():
     """In a process of its own, as Triton chooses its interpreter on import."""
     pytest.importorskip("triton")
-    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
 
 
 @pytest.mark.parametrize(("backend", "generation"), [("cuda", 80), ("cuda", 90), ("hip", "gfx90a")])
@@ -148,7 +158,9 @@ def test_the_triton_kernel_compiles_for_tensor_cores(backend, generation, tmp_pa
     source = triton.compiler.ASTSource(
         fitness, {n: kinds.get(n, "*fp32") for n in fitness.arg_names}, constants
     )
-    target = triton.backends.compiler.GPUTarget(backend, generation, 32 if backend == "cuda" else 64)
+    target = triton.backends.compiler.GPUTarget(
+        backend, generation, 32 if backend == "cuda" else 64
+    )
     code = triton.compile(source, target).asm["ptx" if backend == "cuda" else "amdgcn"]
     assert str(generation) in code
     assert ("mma" if backend == "cuda" else "mfma") in code
@@ -165,7 +177,9 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
         "validation_fraction": 0,
         "random_state": 0,
     }
-    model = SoftMMPClassifier("adam", kernel="bfloat16", covariance=covariance, device="cpu", **settings)
+    model = SoftMMPClassifier(
+        "adam", kernel="bfloat16", covariance=covariance, device="cpu", **settings
+    )
     trainer = model.make_trainer(digits[0][:300].reshape(300, -1), digits[1][:300] % 4)
     review = trainer.review(state := trainer.init(), generator := torch.Generator())
     for done in range(0, steps, 20):
