@@ -155,6 +155,11 @@ def widened(x: Tensor, like: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, like.dtype))
 
 
+def at_least_float32(x: Tensor) -> Tensor:
+    """A half-precision tensor in float32, in which an optimizer's small steps do not round away."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def widest_float(like: Tensor) -> torch.dtype:
     """The widest float type on this tensor's device: float64, but on Apple's MPS."""
     return torch.float32 if like.device.type == "mps" else torch.float64

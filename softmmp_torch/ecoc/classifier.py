@@ -16,7 +16,7 @@ from softmmp_torch.distillation.sizes import Size
 from softmmp_torch.ecoc.designs import DESIGNS, MAX_BITS, code_from_means, make_code
 from softmmp_torch.ecoc.networks import Madalines, Perceptrons, StudentPerceptrons
 from softmmp_torch.ecoc.trainer import ECOCTrainer, Plan, whitened_means
-from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.estimator.classifier import Classifier, Pace
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
@@ -26,6 +26,7 @@ from softmmp_torch.training.racing import contenders, gain_by_training, trial
 
 STARTS = "class_means", *DESIGNS
 SEARCHES = "cmaes", "cmaes_reference"
+PACE = Pace(max_iter=30, check_every=1, patience=5)
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
 TRIAL_EPOCHS, FINALIST_EPOCHS = 2, 6
@@ -79,7 +80,7 @@ class ECOCClassifier(Classifier):
         optimizer: "adam", "gd", "cmaes", "hybrid" or "cmaes_reference"; a class of
             `torch.optim`; or an `Optimizer` of your own.
         optimizer_options: Its settings, such as `{"lr": 0.003}`, laid over `OPTIMIZER_DEFAULTS`.
-        max_iter: The epochs. None takes `ITERATIONS`.
+        max_iter: The epochs. None takes `PACE`'s.
         epoch_size: The samples shown in an epoch. None is all, repeated to fill 20 batches.
         batch_size: The samples of one optimizer step.
         weight_decay: The weight of the parameters' squared length in the objective.
@@ -94,10 +95,15 @@ class ECOCClassifier(Classifier):
         "gd": {"lr": 0.2},
         "adam": {"lr": 0.01},
         "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.001, "covariance": "diagonal", "lr": 0.01, "population": 6},
+        "hybrid": {
+            "sigma": 0.001,
+            "covariance": "diagonal",
+            "shift": "adam",
+            "lr": 0.01,
+            "population": 6,
+        },
         "cmaes_reference": {"sigma": 0.02},
     }
-    ITERATIONS: ClassVar = dict.fromkeys(OPTIMIZER_DEFAULTS, 30)
 
     code: Any = "learned"
     _: KW_ONLY
@@ -115,8 +121,8 @@ class ECOCClassifier(Classifier):
     epoch_size: int | None = None
     batch_size: int = 256
     weight_decay: float = 1e-5
-    check_every: int = 1
-    patience: int | None = 5
+    check_every: int | str = PACE.check_every
+    patience: int | str | None = PACE.patience
 
     @property
     def code_(self) -> np.ndarray:
@@ -154,6 +160,9 @@ class ECOCClassifier(Classifier):
             raise ValueError(
                 "Madalines have no gradient to teach a map through, so they take no max_parameters."
             )
+
+    def _usual_pace(self) -> Pace:
+        return PACE
 
     def _find_start(
         self, candidates: list[FoldMaps], seed: int

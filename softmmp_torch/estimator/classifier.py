@@ -4,7 +4,7 @@ import abc
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.optim.base import Optimizer
-from softmmp_torch.optim.choice import describe, make_optimizer
+from softmmp_torch.optim.choice import OPTIMIZERS, describe, make_optimizer
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
 from softmmp_torch.readers.labels import find_label
 from softmmp_torch.states import count_numbers
@@ -81,6 +81,14 @@ StreamFactory = Callable[[Encoder, TrainingData, Tensor], Stream]
 """Makes the stream of further rows from the encoder, the samples and the class weights."""
 
 log = logging.getLogger(__name__)
+
+
+class Pace(NamedTuple):
+    """How long a fit's rounds may go on, and how often they are reviewed, in iterations."""
+
+    max_iter: int | None
+    check_every: int
+    patience: int | None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -145,16 +153,14 @@ class Classifier(Predictor, abc.ABC):
     """The name of the model in configs and model files."""
     OPTIMIZER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]]
     """The settings that suit this model, where they differ from an optimizer's own."""
-    ITERATIONS: ClassVar[dict[str, int]]
-    """The default `max_iter` with each optimizer."""
 
     optimizer: Any
     optimizer_options: Mapping[str, Any] | None = None
     max_iter: int | None = None
     max_evaluations: int | None = None
     max_seconds: float | None = None
-    check_every: int
-    patience: int | None
+    check_every: int | str
+    patience: int | str | None
     keep: str = "best"
     validation_fraction: float = 0.2
     class_weight: Any = None
@@ -244,7 +250,14 @@ class Classifier(Predictor, abc.ABC):
         optimizer."""
         if (self.max_iter, self.max_evaluations, self.max_seconds) != (None, None, None):
             return self.max_iter
-        return self.ITERATIONS.get(describe(self.optimizer), self.ITERATIONS["adam"])
+        return self._usual_pace().max_iter
+
+    def pace(self) -> Pace:
+        """`iterations`, `check_every` and `patience`, with a number in the place of "auto"."""
+        usual = self._usual_pace()
+        check_every = usual.check_every if isinstance(self.check_every, str) else self.check_every
+        patience = usual.patience if isinstance(self.patience, str) else self.patience
+        return Pace(self.iterations(), check_every, patience)
 
     def check_settings(self) -> None:
         """Raise a `ValueError` for the first bad setting, without needing any data."""
@@ -253,8 +266,8 @@ class Classifier(Predictor, abc.ABC):
         check_number("max_iter", self.max_iter, integer=True, min=0, allow=[None])
         check_number("max_evaluations", self.max_evaluations, integer=True, min=1, allow=[None])
         check_number("max_seconds", self.max_seconds, above=0, max=1e9, allow=[None])
-        check_number("check_every", self.check_every, integer=True, min=1)
-        check_number("patience", self.patience, integer=True, min=1, allow=[None])
+        check_number("check_every", self.check_every, integer=True, min=1, allow=["auto"])
+        check_number("patience", self.patience, integer=True, min=1, allow=[None, "auto"])
         check_number("max_parameters", self.max_parameters, integer=True, min=1, allow=[None])
         check_choice("map", self.map, ("auto", *MAPS))
         if isinstance(self.class_weight, Mapping):
@@ -296,8 +309,8 @@ class Classifier(Predictor, abc.ABC):
         return True
 
     @property
-    def default_patience(self) -> Any:
-        return self.__dataclass_fields__["patience"].default
+    def has_usual_patience(self) -> bool:
+        return self.pace().patience == self._usual_pace().patience
 
     @property
     def ignores_patience(self) -> bool:
@@ -308,8 +321,13 @@ class Classifier(Predictor, abc.ABC):
         settings = self.get_params(deep=False) | {
             "n_features": self.n_features and self._n_features,
             "optimizer": describe(self.optimizer),
-            "optimizer_options": describe(self.make_optimizer()),
+            "check_every": self.pace().check_every,
         }
+        optimizer = self.make_optimizer()
+        settings["optimizer_options"] = describe(optimizer)
+        if type(optimizer) in OPTIMIZERS.values():  # One by one, so that more can be added later.
+            del settings["optimizer_options"]
+            settings |= {f"optimizer_options.{name}": v for name, v in vars(optimizer).items()}
         if self.max_parameters:  # The costs' matrix counts against the budget.
             settings["having costs"] = self.costs is not None
         return {
@@ -324,6 +342,10 @@ class Classifier(Predictor, abc.ABC):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
+
+    @abc.abstractmethod
+    def _usual_pace(self) -> Pace:
+        """The defaults that suit this model with its optimizer."""
 
     @abc.abstractmethod
     def _find_start(
@@ -347,7 +369,7 @@ class Classifier(Predictor, abc.ABC):
     def _begin(self, resume: Mapping[str, Tensor] | Checkpoint | None) -> Checkpoint:
         """Check the settings, and return the checkpoint that this fit records itself in."""
         self.check_settings()
-        if self.ignores_patience and self.patience != self.default_patience:  # The user set it.
+        if self.ignores_patience and not self.has_usual_patience:
             warn(f"{NO_PATIENCE}.")
         self.__dict__.pop("chain_", None)  # No previous fit may answer, even if this one fails.
         checkpoint = (
@@ -484,11 +506,12 @@ class Classifier(Predictor, abc.ABC):
         if setup.is_of_student:
             self.structure_ |= {"map": "linear", "n_features": folds.x.shape[-1]}
 
-        budget = Budget(self.iterations(), self.max_evaluations, self.max_seconds)
-        schedule = Schedule(budget, self.patience, self.keep == "best", checkpoint.seed)
+        pace = self.pace()
+        budget = Budget(pace.max_iter, self.max_evaluations, self.max_seconds)
+        schedule = Schedule(budget, pace.patience, self.keep == "best", checkpoint.seed)
         rounds = Rounds(trainer, folds, schedule, list(map(str, self.classes_)))
         done = rounds.restore(checkpoint)
-        end = train_in_rounds(rounds, self.check_every, checkpoint.recording(callback), done)
+        end = train_in_rounds(rounds, pace.check_every, checkpoint.recording(callback), done)
 
         self.history_, self.spent_ = rounds.records()
         self.n_iter_ = end.iteration

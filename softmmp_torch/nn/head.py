@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.optim import Result, minimize
+from softmmp_torch.optim.modules import FlatModule
 
 REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},
@@ -52,31 +53,20 @@ class Head(nn.Module, abc.ABC):
 
         `method`, `max_iter` and `options` are those of `minimize`.
         """
-        named = {f"head.{name}": p for name, p in self.named_parameters() if p.requires_grad}
+        flat = FlatModule(self)
         features = features.detach()
-        objective = _Loss(self)
-        training = self.training
-
-        def parameters_at(x: Tensor) -> dict[str, Tensor]:
-            parts = zip(named.items(), x.split([p.numel() for p in named.values()]), strict=True)
-            return {name: values.view_as(parameter) for (name, parameter), values in parts}
 
         def losses(x: Tensor) -> Tensor:
-            each = (
-                torch.func.functional_call(objective, parameters_at(p), (features, labels))
-                for p in x[0]
-            )
-            return torch.stack(list(each))[None]
+            return flat.call_each(lambda head: head.loss(features, labels), x[0])[None]
 
-        start = nn.utils.parameters_to_vector(named.values())[None]
+        usual = REFINE_DEFAULTS.get(method, {}) if isinstance(method, str) else {}
+        was_training = self.training
         try:
             self.eval()
-            usual = REFINE_DEFAULTS.get(method, {}) if isinstance(method, str) else {}
-            result = minimize(losses, start, method, max_iter=max_iter, **usual | options)
+            result = minimize(losses, flat.read(), method, max_iter=max_iter, **usual | options)
         finally:
-            self.train(training)
-        for name, values in parameters_at(result.x[0]).items():
-            named[name].detach().copy_(values)
+            self.train(was_training)
+        flat.write(result.x)
         return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -87,15 +77,6 @@ class Head(nn.Module, abc.ABC):
             if (after := self.get_buffer(name)).element_size() < 4:
                 setattr(self, name, before.to(after.device, torch.float32))
         return self
-
-
-class _Loss(nn.Module):
-    def __init__(self, head: Head) -> None:
-        super().__init__()
-        self.head = head
-
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        return self.head.loss(features, labels)
 
 
 def across_ranks(sums: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ An objective may offer two short cuts as methods: `gradient(x)` in the place of 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -34,6 +34,10 @@ class State:
         """Whether step number `iteration` runs the same operations as most others, so can be
         compiled."""
         return True
+
+    def on_new_objective(self) -> Self:
+        """The state to go on from when the objective has changed, as after a review."""
+        return self
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
         """The `sigma` and the `spread` of these problems' search distributions, if they have

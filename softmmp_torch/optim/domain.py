@@ -1,12 +1,16 @@
 """From the optimizer's points to the user's. The search itself is unbounded, and alike in every
 variable."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from softmmp_torch.devices import at_least_float32
 
 BEND_SHARE = 0.05
 """The share of the box's width, at either end, in which the map bends."""
@@ -28,6 +32,28 @@ class Box:
 
     @classmethod
     def of(cls, bounds: Any, x0: Tensor) -> "Box":
+        """The box of `(low, high)`, or of SciPy's pair for each variable."""
+        if not _are_pairs(bounds, x0.shape[1]):
+            return cls.between(bounds, x0)
+        lows = [-torch.inf if low is None else float(low) for low, _ in bounds]
+        highs = [torch.inf if high is None else float(high) for _, high in bounds]
+        if len(bounds) != 2:
+            return cls.between((lows, highs), x0)
+        # Two pairs may also be (low, high). Often only one reading has x0 inside.
+        boxes = []
+        for reading in (lows, highs), bounds:
+            with suppress(ValueError):
+                boxes.append(cls.between(reading, x0))
+        if len(boxes) == 2 and highs[0] != lows[1]:
+            raise ValueError(
+                "With two variables, these bounds may be (low, high) or a pair for each variable. "
+                "Give (low, high) as two tensors."
+            )
+        return boxes[0] if boxes else cls.between((lows, highs), x0)
+
+    @classmethod
+    def between(cls, bounds: Any, x0: Tensor) -> "Box":
+        """The box of `(low, high)`, whose walls `x0`'s type holds exactly."""
         try:
             ends = zip(bounds, (-torch.inf, torch.inf), strict=True)
             given = [infinite if end is None else end for end, infinite in ends]
@@ -45,7 +71,7 @@ class Box:
         # Rounding a bound must not widen the box.
         low = low.where(low >= exact[0], low.nextafter(high))
         high = high.where(high <= exact[1], high.nextafter(low))
-        return cls(low[:, None], high[:, None])
+        return cls(at_least_float32(low[:, None]), at_least_float32(high[:, None]))
 
     @property
     def margin(self) -> Tensor:
@@ -82,20 +108,35 @@ class Box:
         return x.where(below >= margin, self.high + margin - 2 * below)
 
 
+def _are_pairs(bounds: Any, variables: int) -> bool:
+    """Whether `bounds` is a table with a row of two numbers for each variable, as SciPy's are."""
+    if isinstance(bounds, Tensor | np.ndarray):
+        return tuple(bounds.shape) == (variables, 2)
+    if not isinstance(bounds, Sequence) or len(bounds) != variables:
+        return False
+    return all(
+        isinstance(pair, Sequence) and len(pair) == 2 and not any(map(np.ndim, pair))
+        for pair in bounds
+    )
+
+
 class Domain:
     """The user's variables: where they start, their units, their bounds, and which of them are
     searched."""
 
     def __init__(self, x0: Any, free: Tensor | None, bounds: Any) -> None:
-        self.x0 = x0 = torch.as_tensor(x0).detach()
+        x0 = torch.as_tensor(x0).detach()
         if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
             raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
         if x0.device.type == "mps":
             raise ValueError(
                 "The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU."
             )
-        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.box = None if bounds is None else Box.of(bounds, x0)
+        self.dtype = x0.dtype
+        x0 = at_least_float32(x0)
+        self.x0 = x0
+        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
         self.units = torch.ones_like(x0[:, None])
 
     def scale(self, sigma: float, first_steps: Any = None, by_box: bool = False) -> None:
@@ -122,7 +163,7 @@ class Domain:
         if self.box:
             points = self.box.inside(points)
             fixed = fixed.clamp(self.box.low, self.box.high)
-        return points.where(self.free[:, None] > 0, fixed)
+        return points.where(self.free[:, None] > 0, fixed).to(self.dtype)
 
 
 def _sigmas(sigma: Any, x0: Tensor) -> Tensor:

@@ -1,241 +1,29 @@
-"""The optimizers on the user's own objective: `minimize`, its ask and tell form, and their
-search."""
+"""The optimizers on the user's own objective: `minimize`, and its ask and tell form."""
 
-import enum
-from collections import deque
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from numbers import Real
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from softmmp_torch.checks import check_number
-from softmmp_torch.devices import make_generator
 from softmmp_torch.optim.base import Objective, State
-from softmmp_torch.optim.choice import make_optimizer
-from softmmp_torch.optim.cmaes import CMAES, ranked
-from softmmp_torch.optim.descent import Adam, FromTorch, GradientDescent
+from softmmp_torch.optim.cmaes import ranked
 from softmmp_torch.optim.domain import Domain
-from softmmp_torch.optim.rates import population_size
+from softmmp_torch.optim.search import Result, Search
 
-MAX_SIGMA_EXPANSIONS = 12
-"""How often σ grows tenfold on a flat landscape before the search gives up."""
-MAX_FAILURES = 200
-"""So many generations in a row without a finite loss end a search."""
-MIN_SIGMA_SHARE = 1e-12
-"""Failures shrink σ no further than this."""
-MAX_POPULATION = 2**14
-STAGNATION_SHARE = 0.03
-"""IPOP gives up a run whose losses vary by less than this share of their lag behind an earlier
-run's best."""
+DEFAULT_ITERATIONS = 1000
+NOISE_TOLERANCE = 1e-5
+"""Two losses of one point that differ by more than this share show a noisy objective."""
+REPEATS = 32
+"""The evaluations whose average is `fun` on a noisy objective."""
+MIN_BUDGET_TO_CHECK = 10
+"""The result's check takes at most one in so many of `max_evaluations`."""
 
-
-class Stop(enum.Enum):
-    """Why a problem's search ended."""
-
-    CONVERGED = "The offspring's losses lie within tol of each other."
-    UNFINISHED = (
-        "max_iter, max_evaluations or the callback ended the search. Allow more to go further."
-    )
-    NOT_FINITE = "The objective was never finite, or has long ceased to be. Check it at x."
-    FLAT = (
-        "The objective had one value wherever it was tried. Use "
-        "float64, or start nearer the minimum."
-    )
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a search found: the best point `x` of each problem, its loss `fun`, and why it ended."""
-
-    x: Tensor
-    fun: Tensor
-    iterations: int
-    reasons: tuple[Stop, ...]
-    evaluations: int = 0
-    """The count of points that the objective was asked about, for each problem."""
-    mean: Tensor | None = None
-    """Where the search itself ended. On a noisy objective use this: `x` is only the luckiest
-    draw."""
-
-
-class Safeguard:
-    """Mends σ after a generation with nothing to learn from, and applies `tol` in the objective's
-    scale."""
-
-    def __init__(self, state: State, tol: float) -> None:
-        self.tol = tol
-        self.failures = torch.zeros_like(state.stopped, dtype=torch.long)
-        # The first spread of a problem's losses, at most 1. It is 0 until its offspring have
-        # differed.
-        self.scale = torch.zeros_like(state.x[:, 0])
-        self.shrinkage = torch.ones_like(self.scale)  # The share of σ that failures have left.
-
-    def __call__(self, before: State, state: Any, losses: Tensor, generations: int) -> State:
-        least, most = losses.aminmax(dim=1)
-        spread = most - least
-        lost = least == torch.inf
-        finite = losses.where(losses.isfinite(), least[:, None]).amax(1) - least
-        self.scale = self.scale.where(self.scale > 0, finite.nan_to_num(0, 0).clamp(max=1))
-        self.failures = (self.failures + 1) * lost
-        close = state.stopped | (spread <= self.tol * self.scale)
-        flat = (spread == 0) & (self.scale == 0) & (generations <= MAX_SIGMA_EXPANSIONS)
-        # The mean was fine, so the steps were too long. But steps made short prove no convergence.
-        shrink = lost & (self.shrinkage > MIN_SIGMA_SHARE)
-        regrow = close & ~lost & (self.shrinkage < 1)
-        factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(self.scale)
-        self.shrinkage = (self.shrinkage * factor).clamp(max=1)
-        return replace(
-            state,
-            x=before.x.where((flat | lost)[:, None], state.x),
-            sigma=state.sigma * factor[:, None].to(state.sigma),
-            stopped=(close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES),
-        )
-
-
-class Search:
-    """The restarts and the best points of `minimize` and `AskTell`, round an optimizer in a
-    `Domain`."""
-
-    state: State
-    age: int
-    """The steps since the last restart."""
-    last: Tensor | None
-    """The last generation's losses."""
-
-    def __init__(
-        self, domain: Domain, method: Any, seed: int, restarts: int | str, options: dict[str, Any]
-    ) -> None:
-        first_steps = None if isinstance(options.get("sigma"), Real | str) else options.get("sigma")
-        options = options if first_steps is None else options | {"sigma": 1.0}
-        self.optimizer = make_optimizer(method, **options)
-        check_number("restarts", restarts, integer=True, min=1, allow=["ipop"])
-        if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
-            raise ValueError(
-                f"{method} is not random, so its restarts would be alike. Give x0 several starts."
-            )
-        if restarts == "ipop" and not isinstance(self.optimizer, CMAES):
-            raise ValueError("restarts='ipop' needs the method 'cmaes' or 'hybrid'.")
-        self.ipop = restarts == "ipop"
-        self.copies = 1 if isinstance(restarts, str) else restarts
-
-        # The defaults of a CMA-ES that is given by name adapt to the box and to the objective's
-        # scale.
-        self.tol = 0.0
-        by_box = False
-        if isinstance(method, str) and isinstance(self.optimizer, CMAES):
-            by_box = not options.keys() & {"sigma", "lr"}
-            if "tol" not in options:
-                self.tol = self.optimizer.tol
-                self.optimizer = replace(self.optimizer, tol=0.0)
-        domain.scale(getattr(self.optimizer, "sigma", 1.0), first_steps, by_box)
-
-        self.domain = domain
-        self.x0 = domain.x0
-        self.generator = make_generator(seed, domain.x0.device)
-        self.best_x = self.x0
-        self.best_fun = torch.full_like(self.x0[:, 0], torch.inf)
-        self.worst_fun = -self.best_fun
-        self.converged = False
-        self.iterations = self.evaluations = 0
-        self._begin()
-
-    def note(self, points: Tensor, losses: Tensor) -> Tensor:
-        """Remember the objective's answer for these points, and shape it as the optimizer needs
-        it."""
-        if not isinstance(losses, Tensor) or losses.shape != points.shape[:2]:
-            raise ValueError(
-                f"fn must map [problems, population, parameters] to [problems, population]; "
-                f"it mapped {list(points.shape)} to {list(getattr(losses, 'shape', ()))}."
-            )
-        self.evaluations += losses.shape[1]
-        values = losses.detach().to(self.best_fun).nan_to_num(torch.inf, torch.inf, -torch.inf)
-        fun, place = values.min(1)
-        found = points.detach()[torch.arange(len(points), device=place.device), place]
-        self.best_x = found.where((fun < self.best_fun)[:, None], self.best_x)
-        self.best_fun = fun.minimum(self.best_fun)
-        self.worst_fun = values.amax(1).maximum(self.worst_fun)
-        losses = losses.reshape(len(self.state.x), -1)
-        if losses.shape[1] > 1:
-            self.last = values.view_as(losses)
-        return losses
-
-    def stepped(self, state: State) -> None:
-        """Take the optimizer's new state."""
-        self.iterations = self.iterations + 1
-        self.age = self.age + 1
-        if self.last is not None and hasattr(state, "sigma"):
-            state = self.safeguard(self.state, state, self.last, self.age)
-            self.history.append(self.last.amin(1))
-        self.state = state
-
-    def renewed(self) -> bool:
-        """Whether IPOP has begun again, with twice the population, as every problem had settled."""
-        if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
-            return False
-        population = min(
-            2 * population_size(self.optimizer.population, self.x0.shape[1]), MAX_POPULATION
-        )
-        self.optimizer = replace(self.optimizer, population=population)
-        self.converged = True
-        self._begin()
-        return True
-
-    def result(self) -> Result:
-        stopped = self.state.stopped.view(len(self.x0), -1).any(1) | self.converged
-        flat = (self.best_fun == self.worst_fun) & stopped & (self.iterations > 0)
-        failed = (self.safeguard.failures >= MAX_FAILURES).view(len(self.x0), -1).all(1)
-        outcomes = torch.stack(
-            [failed | (self.best_fun == torch.inf), flat, stopped, stopped | True], dim=1
-        )
-        names = Stop.NOT_FINITE, Stop.FLAT, Stop.CONVERGED, Stop.UNFINISHED  # The first that holds.
-        reasons = tuple(names[row.index(True)] for row in outcomes.tolist())
-        means = self.domain.inside(self.state.x)
-        losses = means[..., :1] * 0 if self.last is None else self.last.view(*means.shape[:2], -1)
-        medians = losses.nan_to_num(torch.inf, torch.inf).sort().values[..., losses.shape[2] // 2]
-        leader = medians.argmin(1)  # By the last generation.
-        mean = means.take_along_dim(leader[:, None, None], 1)
-        return Result(
-            self.best_x, self.best_fun, self.iterations, reasons, self.evaluations, mean[:, 0]
-        )
-
-    def _begin(self) -> None:
-        x, free = (
-            each.repeat_interleave(self.copies, 0)
-            for each in (self.domain.start(), self.domain.free)
-        )
-        self.state = self.optimizer.init(x, free)
-        self.age = 0
-        self.safeguard = Safeguard(self.state, self.tol)
-        self.last = None
-        self.earlier_best = self.best_fun.repeat_interleave(self.copies)
-        self.history: deque[Tensor] = deque(maxlen=2000)
-
-    def _settled(self) -> Tensor:
-        """Converged, or outdone; or its generations' best losses have stood still or stopped
-        falling."""
-        state: Any = self.state
-        _, size = state.x.shape
-        population = len(state.rates.weights)
-        short = 10 + 30 * size // population
-        long = min(1000, 100 + int(50 * size**1.5 / population))
-        settled = state.stopped
-        if len(self.history) >= short:
-            history = torch.stack(list(self.history), dim=1)
-            least, most = history[:, -short:].aminmax(dim=1)
-            rounding = 1e-11 * least.abs().maximum(self.safeguard.scale)
-            still = rounding.maximum(STAGNATION_SHARE * (least - self.earlier_best))
-            settled = settled | (most - least <= still)
-            if history.shape[1] >= 2 * long:
-                earlier = history[:, -2 * long : -long]
-                later = history[:, -long:]
-                settled = settled | (later.amin(1) >= earlier.amin(1)) & (
-                    later.mean(1) >= earlier.mean(1)
-                )
-        return settled
+Callback = Callable[[int, State], bool | None]
 
 
 class _Spent(Exception):
@@ -254,7 +42,7 @@ def minimize(
     bounds: Any = None,
     free: Tensor | None = None,
     check_every: int = 10,
-    callback: Callable[[int, State], bool | None] | None = None,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Result:
     """Minimise a batch of independent problems.
@@ -290,31 +78,107 @@ def minimize(
     check_number("max_evaluations", max_evaluations, integer=True, min=1, allow=[None])
     check_number("check_every", check_every, integer=True, min=1)
     search = Search(Domain(x0, free, bounds), method, seed, restarts, options)
-    last = max_iter if max_iter is not None else 1000 if max_evaluations is None else torch.inf
-
-    def objective(points: Tensor) -> Tensor:
-        points = search.domain.inside(points)
-        if max_evaluations and search.evaluations + points.shape[1] > max_evaluations:
-            raise _Spent
-        return search.note(points, fn(points))
-
+    if max_iter is None and max_evaluations is None:
+        max_iter = DEFAULT_ITERATIONS
+    run = _Run(fn, search, max_evaluations)
     with suppress(_Spent):
+        run.detect_noise()
+        run.iterate(math.inf if max_iter is None else max_iter, check_every, callback)
+    return run.finish()
+
+
+class _Run:
+    """A `Search` on the user's function, within a budget of evaluations."""
+
+    def __init__(self, fn: Objective, search: Search, budget: int | None) -> None:
+        self.fn = fn
+        self.search = search
+        self.budget = math.inf if budget is None else budget
+        self.is_noisy = torch.zeros_like(search.lacks_gradient)
+        self.reserved = int(self.budget >= MIN_BUDGET_TO_CHECK)
+        """The evaluations that are kept for `finish`."""
+        self.offspring_losses: Tensor | None = None
+
+    def detect_noise(self) -> None:
+        """Evaluate the start twice. If the losses differ, keep evaluations to average at the
+        end."""
+        if not self.reserved:
+            return
+        start = self.search.domain.inside(self.search.domain.start())
+        with torch.no_grad():
+            first = self._evaluate(start)[1]
+            second = self._evaluate(start)[1]
+        self.is_noisy = ~torch.isclose(first, second, rtol=NOISE_TOLERANCE, atol=0)[:, 0]
+        if self.is_noisy.any():
+            self.reserved = int(min(REPEATS, self.budget / MIN_BUDGET_TO_CHECK))
+
+    def iterate(self, max_iter: float, check_every: int, callback: Callback | None) -> None:
+        search = self.search
         while True:
             with torch.no_grad():
-                objective(search.state.x[:, None])
-            shown = replace(
-                search.state, x=search.domain.inside(search.state.x).view_as(search.state.x)
-            )
-            if (callback and callback(search.iterations, shown)) or search.iterations == last:
-                break
-            if not search.renewed() and search.state.stopped.all():
-                break
-            for _ in range(int(min(check_every, last - search.iterations))):
-                state = search.optimizer.step(
-                    objective, search.state, search.generator, search.age + 1
-                )
-                search.stepped(state)
-    return search.result()
+                self._objective(search.state.x[:, None])
+            if callback and callback(search.iterations, self._shown_state()):
+                return
+            is_spent = search.iterations == max_iter
+            if not is_spent:
+                search.renew_if_settled()
+            if is_spent or search.state.stopped.all() or search.lacks_gradient.all():
+                if search.check_convergence(self._probed) or is_spent:
+                    return
+                search.begin_rescaled()
+            for _ in range(int(min(check_every, max_iter - search.iterations))):
+                self._step()
+
+    def finish(self) -> Result:
+        """The search's result, with a `fun` that is measured at its `x` anew."""
+        result = self.search.result()
+        if not self.reserved or result.mean is None:
+            return result
+        x = result.mean.where(self.is_noisy[:, None], result.x)
+        repeats = self.reserved
+        self.reserved = 0
+        with torch.no_grad():
+            draws = torch.cat([self._evaluate(x[:, None])[1] for _ in range(repeats)], dim=1)
+        average = draws.masked_fill(draws == torch.inf, torch.nan).nanmean(1)
+        fun = result.fun.where(average.isnan(), average)
+        return replace(result, x=x, fun=fun, evaluations=self.search.evaluations)
+
+    def _step(self) -> None:
+        search = self.search
+        self.offspring_losses = None
+        state = search.optimizer.step(
+            self._objective, search.state, search.generator, search.age + 1
+        )
+        search.stepped(state, self.offspring_losses)
+
+    def _shown_state(self) -> State:
+        """The optimizer's state, with its iterate in the user's variables."""
+        state = self.search.state
+        return replace(state, x=self.search.domain.inside(state.x).view_as(state.x))
+
+    def _objective(self, points: Tensor) -> Tensor:
+        """The objective as the optimizer sees it, with a row for each copy of each problem."""
+        inside = self.search.domain.inside(points)
+        if inside.requires_grad and not hasattr(self.search.state, "sigma"):
+            inside.register_hook(self._note_gradient)
+        losses, values = self._evaluate(inside)
+        if points.shape[1] > 1 and self.offspring_losses is None:  # Later ones are a line search's.
+            self.offspring_losses = values
+        return losses.reshape(len(points), -1)
+
+    def _probed(self, points: Tensor) -> Tensor:
+        return self._evaluate(self.search.domain.inside(points))[1]
+
+    def _note_gradient(self, gradient: Tensor) -> None:
+        is_bad = ~gradient.isfinite() & (self.search.domain.free[:, None] > 0)
+        self.search.lacks_gradient = is_bad.flatten(1).any(1)
+
+    def _evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The losses at the user's points: as `fn` gives them, and detached with inf for NaN."""
+        if self.search.evaluations + points.shape[1] + self.reserved > self.budget:
+            raise _Spent
+        losses = self.fn(points.clone())  # It may change its argument.
+        return losses, self.search.note(points, losses)
 
 
 class AskTell:
@@ -340,6 +204,8 @@ class AskTell:
         bounds: Any = None,
         **options: Any,
     ) -> None:
+        if options.pop("method", "cmaes") != "cmaes":
+            raise ValueError("AskTell is CMA-ES alone, as it sees no gradient. Use minimize.")
         self._search = Search(Domain(x0, free, bounds), "cmaes", seed, restarts, options)
         self._asked: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -356,11 +222,12 @@ class AskTell:
         search: Any = self._search
         points, noise, steps = self._asked
         losses = torch.as_tensor(losses, dtype=points.dtype, device=points.device)
-        losses = search.note(search.domain.inside(points), losses)
+        values = search.note(search.domain.inside(points), losses)
+        losses = losses.reshape(len(points), -1)
         offspring = ranked(search.state.rates, noise, steps, losses)
-        search.stepped(search.optimizer.follow(search.state, offspring, search.age + 1))
+        search.stepped(search.optimizer.follow(search.state, offspring, search.age + 1), values)
         self._asked = None
-        search.renewed()
+        search.renew_if_settled()
 
     @property
     def done(self) -> bool:

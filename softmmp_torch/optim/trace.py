@@ -75,7 +75,8 @@ class Trace:
 
 
 class WatchedObjective:
-    """Counts the points whose loss or gradient is asked for, and keeps the last of each."""
+    """Counts the points whose loss or gradient is asked for, and keeps the offspring's losses, and
+    where the descent began."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
@@ -94,10 +95,12 @@ class WatchedObjective:
 
     def gradient(self, x: Tensor) -> Tensor:
         self.evaluations = self.evaluations + 1
-        self.descended_from = x.detach()
+        if self.descended_from is None:
+            self.descended_from = x.detach()
         return gradient(self.objective, x)
 
     def _note(self, losses: Tensor) -> Tensor:
         self.evaluations = self.evaluations + losses.shape[1]
-        self.losses = losses.detach()
+        if self.losses is None and self.descended_from is None:  # Later ones are a line search's.
+            self.losses = losses.detach()
         return losses

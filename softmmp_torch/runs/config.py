@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -76,15 +77,20 @@ def refuse_unknown_keys(config: Config, unresolved: str) -> None:
     unknown = [key for key in config if key not in KEYS]
     unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
     for key in unknown:
-        if f"${{{key}" not in unresolved:
+        if not re.search(rf"\$\{{(.*\W)?{re.escape(key)}\b", unresolved):
             raise ValueError(f"There is no setting {key!r}. --show lists those there are.")
 
 
 def resolve(config: Config) -> Config:
     """`config` with every default filled in, so that it describes the run in any later release."""
     model = build_classifier(config)
-    resolved = {name: value for name, value in config.items() if name != "preset"}
-    resolved["max_iter"] = model.iterations()
+    resolved = {name: value for name, value in config.items() if name not in ("preset", "reviews")}
+    pace = model.pace()
+    resolved["max_iter"] = pace.max_iter
+    resolved["model"] = config["model"] | {
+        "check_every": pace.check_every,
+        "patience": pace.patience,
+    }
     if not isinstance(model.optimizer, str):
         usual = {
             k: v

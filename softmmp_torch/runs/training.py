@@ -87,7 +87,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     check_flags(config.get("rejection", {}))
     folders.write_config(folder, config)
     # Otherwise `fit` warns.
-    if model.ignores_patience and model.patience == model.default_patience:
+    if model.ignores_patience and model.has_usual_patience:
         log.info("%s.", NO_PATIENCE.capitalize())
     checkpoint = Checkpoint(config["seed"])
     seconds = 0.0

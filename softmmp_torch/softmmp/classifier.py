@@ -13,12 +13,13 @@ from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.devices import seeded
 from softmmp_torch.distillation.sizes import Size
-from softmmp_torch.estimator.classifier import Classifier
+from softmmp_torch.estimator.classifier import Classifier, Pace
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability, pseudo_probability
 from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.descent import Adam
+from softmmp_torch.optim.hybrid import Hybrid
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures, make_start
@@ -27,6 +28,9 @@ from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 from softmmp_torch.training.racing import contenders, trial
 
+PACE = Pace(max_iter=200, check_every=20, patience=40)
+QUICK_PACE = Pace(max_iter=30, check_every=2, patience=4)
+"""The hybrid's. It gets as far in two generations as Adam in twenty steps, and overfits as soon."""
 TRIAL_STEPS = 20
 MAX_FULL = 64
 """The most features for covariance="full", whose statistics grow with their square."""
@@ -69,7 +73,8 @@ class SoftMMPClassifier(Classifier):
         optimizer: "hybrid", "cmaes", "adam", "gd" or "cmaes_reference"; a class of
             `torch.optim`; or an `Optimizer` of your own.
         optimizer_options: Its settings, such as `{"sigma": 0.02}`, laid over `OPTIMIZER_DEFAULTS`.
-        max_iter: The most steps or generations. None takes `ITERATIONS`; 0 gives the EM start.
+        max_iter: The most steps or generations. None takes `PACE`'s or `QUICK_PACE`'s; 0 gives the
+            EM start.
         n_components: A count for all classes, "autoclass" for each class's most probable count, or
             "auto" for whichever of these validates best.
         covariance: "diagonal" in each class's own axes, "full", or "auto" to validate both.
@@ -91,7 +96,8 @@ class SoftMMPClassifier(Classifier):
         compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits
             long runs.
         cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real card.
-        check_every: Iterations between reviews, which validate and select anew.
+        check_every: Iterations between reviews, which validate and select anew. "auto" suits the
+            optimizer, as for `patience`.
 
     The other arguments, and the fitted attributes, are described in `Classifier`.
     """
@@ -101,15 +107,14 @@ class SoftMMPClassifier(Classifier):
         "gd": {"lr": 30.0, "adaptive": True},
         "adam": {"lr": 0.02},
         "cmaes": {"sigma": 0.04, "covariance": "diagonal"},
-        "hybrid": {"sigma": 0.004, "covariance": "diagonal", "lr": 0.02, "population": 10},
+        "hybrid": {
+            "sigma": 0.004,
+            "covariance": "diagonal",
+            "lr": 0.02,
+            "population": 10,
+            "lbfgs_steps": 3,
+        },
         "cmaes_reference": {"sigma": 0.04},
-    }
-    ITERATIONS: ClassVar = {
-        "gd": 200,
-        "adam": 200,
-        "cmaes": 200,
-        "hybrid": 200,
-        "cmaes_reference": 100,
     }
 
     optimizer: Any = "hybrid"
@@ -131,8 +136,8 @@ class SoftMMPClassifier(Classifier):
     kernel: str = "auto"
     compile: bool = False
     cuda_graph: bool = False
-    check_every: int = 20
-    patience: int | None = 40
+    check_every: int | str = "auto"
+    patience: int | str | None = "auto"
 
     def pseudo_proba(self, X: Any) -> np.ndarray:
         """Eq. 1 for each class. The values lie in [0, 1] and need not sum to 1: all may be low."""
@@ -161,6 +166,12 @@ class SoftMMPClassifier(Classifier):
         check_choice("priors", self.priors, ("empirical", "uniform"))
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
+
+    def _usual_pace(self) -> Pace:
+        optimizer = self.make_optimizer()
+        if isinstance(optimizer, Hybrid) and optimizer.shift == "lbfgs":
+            return QUICK_PACE
+        return PACE._replace(max_iter=100) if self.optimizer == "cmaes_reference" else PACE
 
     def _find_start(
         self, candidates: list[FoldMaps], seed: int

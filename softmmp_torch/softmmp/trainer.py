@@ -114,7 +114,7 @@ class SoftMMPTrainer:
             moved = self.compiled.advance(self.trace, review.objective, state, generator)
         else:
             moved = self.trace.advance(distributed.averaged(review.objective), state, generator)
-        return replace(moved, x=moved.x.lerp(state.x, self.damping))
+        return replace(moved, x=moved.x.lerp(state.x, self.damping)).on_new_objective()
 
     def model(self, state: State) -> Tensor:
         return state.x

@@ -1,6 +1,7 @@
 """Model files and checkpoints of earlier format versions, restated as the current one would hold
 them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.maps.target_encoding import TargetEncoding
-from softmmp_torch.states import Tensors, encode_json, flatten, group
+from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
 from softmmp_torch.storage.old_columns import (
     CategoryOfVersion2,
     DateOfVersion3,
@@ -23,6 +24,7 @@ from softmmp_torch.storage.old_encoders import SquareCropFeatures
 Header = dict[str, Any]
 
 MAPS_OF_VERSION_2 = "plain", "pooled", "mixed", "evidence"
+OPTIMIZER_REPR = re.compile(r"(GradientDescent|Adam|CMAES|Hybrid|ReferenceCMAES)\((.+)\)")
 RENAMED = {
     ".views.gains": ".views.feature_weights",
     ".views.kinds": ".views.kernels",
@@ -183,6 +185,7 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     began_in_1 = {"projection.matrix", "began_in_version_1"} & checkpoint.keys()
     tensors = {"first_version": torch.tensor(1 if began_in_1 else 2), "settings": encode_json({})}
     tensors |= {"secret": torch.tensor(0)} | dict(checkpoint)
+    tensors["settings"] = encode_json(_with_single_options(decode_json(tensors["settings"])))
     if "projection.matrix" in tensors:
         tensors |= _map_1_to_2(checkpoint, "maps.0") | {"map_kind": torch.tensor(0)}
     if "map_kind" in tensors:
@@ -208,13 +211,30 @@ def upgrade_facts(facts: dict[str, str], header: Header) -> dict[str, str]:
     """
     facts = facts | header.get("settings", {})
     of_stream = facts.pop("data", "")[64:]
-    return facts | {"stream": of_stream} if of_stream else facts
+    return _with_single_options(facts | {"stream": of_stream} if of_stream else facts)
+
+
+def _with_single_options(facts: dict[str, str]) -> dict[str, str]:
+    """Up to version 4, one fact had all the settings of one of our optimizers, as its `repr`.
+
+    The hybrid's default shift and its pace have changed since, so a fit may go on with the new
+    ones.
+    """
+    whole = OPTIMIZER_REPR.fullmatch(facts.get("optimizer_options", ""))
+    if not whole:
+        return facts
+    options = dict(option.replace("'", "").split("=") for option in whole[2].split(", "))
+    facts = {name: value for name, value in facts.items() if name != "optimizer_options"}
+    if options.get("shift") == "adam":
+        del options["shift"]
+        facts.pop("check_every", None)
+    return facts | {f"optimizer_options.{name}": value for name, value in options.items()}
 
 
 def complete_state(saved: Tensors, fresh: Tensors) -> Tensors:
-    """An optimizer's saved state, with those of a fresh one's constants that it lacks."""
-    rates = {name: tensor for name, tensor in fresh.items() if ".rates." in name}
-    return rates | saved
+    """An optimizer's saved state, with the constants and the hybrid's parts that it lacks."""
+    added = ".rates.", ".shift.", ".detour"
+    return {name: t for name, t in fresh.items() if any(part in name for part in added)} | saved
 
 
 def _map_1_to_2(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:

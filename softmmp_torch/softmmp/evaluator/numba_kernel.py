@@ -64,18 +64,20 @@ class NumbaEvaluator(Evaluator):
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad:
             return Evaluator(self.space, self.loss, self.samples.joined())(x)
-        return super().__call__(x)
+        *candidates, of_model = numba_decode(x, *self._space_arguments(x.shape[1]))
+        return self.losses(CandidateBatch(*candidates)).add_(of_model)
 
     def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
-        space = self.space
-        shape = [population, *self.space.shape]
-        bounds = (space.lower, space.upper)
-        pivots = space.pivot.flatten()
-        constants = [space.origin, space.units, *bounds, pivots, self.penalties]
-        *candidates, of_model = numba_mirror(
-            x, steps, constants, shape, space.floor, self.loss.omega
-        )
+        *candidates, of_model = numba_mirror(x, steps, *self._space_arguments(population))
         return self.losses(CandidateBatch(*candidates)).add_(of_model)
+
+    def _space_arguments(self, population: int) -> tuple[list[Tensor], list[int], float, float]:
+        """What the loops that make a `CandidateBatch` must know of the search space and the
+        loss."""
+        space = self.space
+        bounds = space.lower, space.upper
+        constants = [space.origin, space.units, *bounds, space.pivot.flatten(), self.penalties]
+        return constants, [population, *space.shape], space.floor, self.loss.omega
 
     def losses(self, candidates: CandidateBatch) -> Tensor:
         return numba_losses(*candidates, self.samples.z, self.samples.pairs)
@@ -100,6 +102,16 @@ def numba_mirror(
     outputs = _empty_candidates(x, steps, space, shape)
     arguments = x, steps, *space, float32(floor), float32(omega), *outputs
     _in_threads(numba_loops.mirror, arguments, len(x), LOSS_COST * steps.numel())
+    return outputs
+
+
+@as_operator(lambda x, *rest: _empty_candidates(x, x, *rest))
+def numba_decode(
+    x: Tensor, space: list[Tensor], shape: list[int], floor: float, omega: float
+) -> list[Tensor]:
+    outputs = _empty_candidates(x, x, space, shape)
+    arguments = x, *space, float32(floor), float32(omega), *outputs
+    _in_threads(numba_loops.decode, arguments, len(x), LOSS_COST * x.numel() // 10)
     return outputs
 
 

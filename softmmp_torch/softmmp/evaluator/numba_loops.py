@@ -331,6 +331,31 @@ def gradient_sums(
 
 
 @jit
+def _decode_head(head: ndarray, pivot: float32, log_weights: ndarray, scalars: ndarray) -> float:
+    """Fill a candidate's `log_weights` and `scalars` from its four scalars and its logits.
+
+    Returns Eq. 6's 1 - d: by how much the soft targets are less than 1 apart.
+    """
+    logits = head[4:]
+    largest = float32(-np.inf)
+    total = ZERO
+    for logit in logits:
+        largest = max(largest, logit)
+    for logit in logits:
+        total += np.exp(logit - largest)
+    for k in range(len(logits)):
+        log_weights[k] = logits[k] - largest - np.log(total)
+    beta = np.exp(head[1])
+    high = 1 / (1 + np.exp(-head[2]))
+    low = 1 / (1 + np.exp(-head[3]))
+    scalars[0] = head[0] - beta * pivot
+    scalars[1] = beta
+    scalars[2] = high
+    scalars[3] = low
+    return 1 - high + low
+
+
+@jit
 def _mirror_component(
     theta: ndarray,
     steps: ndarray,
@@ -419,30 +444,74 @@ def mirror(
         for c in range(candidates):  # Only the scalars and the weights differ freely within a pair.
             step = steps[p, c % moves]
             side = ONE if c < moves else -ONE
-            largest = float32(-np.inf)
-            total = ZERO
             penalty = ZERO
             for i in range(len(firsts)):
                 firsts[i] = min(max(theta[i] + side * step[i] * units[p, i], lower[i]), upper[i])
-                largest = max(largest, firsts[i]) if i >= 4 else largest
-            for k in range(components):
-                total += np.exp(firsts[4 + k] - largest)
-            for k in range(components):
-                offsets[p, k, c] = firsts[4 + k] - largest - np.log(total)
-            beta = np.exp(firsts[1])
-            high = 1 / (1 + np.exp(-firsts[2]))
-            low = 1 / (1 + np.exp(-firsts[3]))
-            for i, scalar in enumerate(
-                (firsts[0] - beta * pivots[p], beta, float32(high), float32(low))
-            ):
-                scalars[p, c, i] = scalar
+            gap = _decode_head(firsts, pivots[p], offsets[p, :, c], scalars[p, c])
             for i in range(size):
                 point = x[p, i] + side * step[i]
                 penalty += penalties[i] * point * point
-            of_model[p, c] = penalty + omega * (1 - high + low) ** 2
+            of_model[p, c] = penalty + omega * gap**2
 
         for k in range(components):
             first = len(firsts) + k * features
             _mirror_component(
                 theta, steps[p], units[p], first, components, floor, rows[p, k], offsets[p, k]
             )
+
+
+@jit
+def _decode_component(means: ndarray, log_variances: ndarray, floor: float32, row: ndarray) -> None:
+    """`diagonal_coefficients` of one component, without its weight."""
+    features = len(means)
+    squares = row[:features]
+    linear = row[features:]
+    for f in range(features):
+        squares[f] = -HALF / (_exp(log_variances[f]) + floor)
+    for f in range(features):
+        linear[f] = -2 * squares[f] * means[f]
+    spread = float32(features * math.log(2 * math.pi))
+    for f in range(features):
+        spread += linear[f] * means[f] - _log(float32(-2) * squares[f])
+    row[-1] = -spread / 2
+
+
+@_cached(3, 2, 2, 1, 1, 1, 1, numba.float32, numba.float32, 4, 3, 3, 2, numba.intp, numba.intp)
+def decode(
+    x: ndarray,
+    origin: ndarray,
+    units: ndarray,
+    lower: ndarray,
+    upper: ndarray,
+    pivots: ndarray,
+    penalties: ndarray,
+    floor: float32,
+    omega: float32,
+    rows: ndarray,
+    offsets: ndarray,
+    scalars: ndarray,
+    of_model: ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    """Like `mirror`, for any points `[problems, candidates, parameters]`, such as a line search's.
+
+    The centre's row is 0, so that each candidate's row is its own coefficients.
+    """
+    _, components, candidates = offsets.shape
+    features = rows.shape[3] // 2
+    theta = np.empty(x.shape[2], float32)
+    for p in range(start, stop):
+        rows[p, :, 0] = 0
+        for c in range(candidates):
+            point = x[p, c]
+            penalty = ZERO
+            for i in range(len(theta)):
+                theta[i] = min(max(origin[p, i] + point[i] * units[p, i], lower[i]), upper[i])
+                penalty += penalties[i] * point[i] * point[i]
+            gap = _decode_head(theta[: 4 + components], pivots[p], offsets[p, :, c], scalars[p, c])
+            of_model[p, c] = penalty + omega * gap**2
+            for k in range(components):
+                means = theta[4 + components + k * features :][:features]
+                log_variances = theta[4 + components + (components + k) * features :]
+                _decode_component(means, log_variances, floor, rows[p, k, 1 + c])
