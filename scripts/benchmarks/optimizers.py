@@ -1,7 +1,7 @@
-"""The optimizer study at equal seconds, on one core. Validation chooses each optimizer's step
-size."""
+"""The optimizer study at equal seconds, on one core."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,18 @@ from sklearn.base import clone
 
 from scripts.helpers.common import TABLES, load, load_table, on_each_core, print_table, run_parts
 from softmmp_torch.estimator.classifier import Classifier
-from softmmp_torch.reports.comparison import over_seeds
+from softmmp_torch.optim.descent import Adam
+from softmmp_torch.optim.quasi_newton import QuasiNewton
+from softmmp_torch.progress import train_in_rounds
 from softmmp_torch.runs.config import build_classifier
 from softmmp_torch.runs.launch import compose
+from softmmp_torch.training.rounds import Budget, Rounds, Schedule
 
-OPTIMIZERS = "adam", "hybrid", "cmaes", "gd"
+LARGE = "satimage", "letter", "usps", "mnist4k"
 FACTORS = 0.1, 0.3, 1, 3
-"""Times the default `lr` and `sigma`."""
-EARLY = 20
-"""An iteration that every run reaches."""
+"""Times the default `sigma`, for the Madalines."""
+ADAMS = [(lr, check_every) for lr in (0.02, 0.06, 0.2) for check_every in (10, 40)]
+"""Adam's step sizes and intervals between reviews. On each set, the best of them counts."""
 
 
 @functools.cache
@@ -35,8 +38,7 @@ def run(root: Path, name: str, seed: int, factor: float, template: Classifier) -
         model.set_params(
             optimizer_options={key: factor * usual[key] for key in ("lr", "sigma") if key in usual}
         )
-    history = pd.DataFrame(model.fit(data.x, data.y).history_).set_index("iteration")
-    objective = history["objective/mean"]
+    history = pd.DataFrame(model.fit(data.x, data.y).history_)
     return {
         "data": name,
         "seed": seed,
@@ -44,9 +46,6 @@ def run(root: Path, name: str, seed: int, factor: float, template: Classifier) -
         "factor": factor,
         "brier": history["brier/val"].iloc[-1],
         "error": data.error(model),
-        "objective": objective.iloc[-1] / objective[0],
-        "early": objective.get(EARLY, np.nan) / objective[0],
-        "iterations": model.n_iter_,
     }
 
 
@@ -57,65 +56,52 @@ def chosen(runs: pd.DataFrame, figure: str) -> pd.DataFrame:
     return best.pivot_table(figure, "data", "optimizer")
 
 
+def race(root: Path, name: str) -> dict[str, Any]:
+    """Each optimizer's rounds from one start: the objective at the end, in % of the start's."""
+    data = load_table(name, root, 0) if name in TABLES else load(name, root)
+    model = clone(study()).set_params(random_state=0)
+    trainer = model.make_trainer(data.x, data.y)
+    seconds = 1 if name in TABLES else 6
+
+    def curve(optimizer: Any, check_every: int) -> pd.DataFrame:
+        schedule = Schedule(Budget(None, None, seconds), None, False, 0)
+        names = list(map(str, model.classes_))
+        rounds = Rounds(replace(trainer, optimizer=optimizer), trainer.folds, schedule, names)
+        train_in_rounds(rounds, check_every, None)
+        history, spent = map(pd.DataFrame, rounds.records())
+        objective = history["objective/mean"]
+        return history.join(spent).assign(objective=100 * objective / objective[0])
+
+    def usual(optimizer: str) -> pd.DataFrame:
+        own = study(f"optimizer={optimizer}")
+        return curve(own.make_optimizer(), own.check_every)
+
+    curves = {optimizer: usual(optimizer) for optimizer in ("hybrid", "cmaes", "gd")}
+    adams = [curve(Adam(lr), check_every) for lr, check_every in ADAMS]
+    curves["adam"] = min(adams, key=lambda each: each["objective"].iloc[-1])
+    curves["lbfgs"] = curve(QuasiNewton(0.02), 12)
+    result = {optimizer: each["objective"].iloc[-1] for optimizer, each in curves.items()}
+    reached = curves["hybrid"]["seconds"][curves["hybrid"]["objective"] <= result["adam"]]
+    result["time"] = reached.min() / seconds if len(reached) else np.inf
+    for optimizer in "hybrid", "adam":
+        own = curves[optimizer]
+        result[f"{optimizer} error"] = 100 * own["error/val"][own["brier/val"].idxmin()]
+    return result
+
+
 def soft_mmp(root: Path) -> None:
-    cases = [(name, seed, 1) for name in TABLES for seed in (0, 1)]
-    cases += [(name, 0, 6) for name in ("satimage", "letter", "usps", "mnist4k")]
-    jobs = [
-        (root, name, seed, factor, study(f"optimizer={optimizer}", f"max_seconds={seconds}"))
-        for name, seed, seconds in cases
-        for optimizer in OPTIMIZERS
-        for factor in FACTORS
+    names = [*LARGE, *TABLES]
+    results = pd.DataFrame(on_each_core(race, [(root, name) for name in names]).values(), names)
+    columns = ["adam", "hybrid", "lbfgs", "cmaes", "gd", "time", "adam error", "hybrid error"]
+    rows = [
+        [name, *(f"{own[column]:.3g}" for column in columns)] for name, own in results.iterrows()
     ]
-    runs = pd.DataFrame(on_each_core(run, jobs).values())
-    starts = pd.DataFrame(
-        on_each_core(
-            run, [(root, name, seed, 1, study("max_iter=0")) for name, seed, _ in cases]
-        ).values()
-    )
-    errors = chosen(runs, "error").assign(start=starts.groupby("data")["error"].mean())
-
-    def show(title: str, table: pd.DataFrame, columns: tuple[str, ...], digits: int) -> None:
-        rows = {"14 tables": table.loc[TABLES].mean()} | dict(table.drop(TABLES).iterrows())
-        print_table(
-            title,
-            ["Data", *columns],
-            [[n, *(f"{row[c]:.{digits}f}" for c in columns)] for n, row in rows.items()],
+    print_table("The objective in % of the start's", ["Data", *columns], rows)
+    for rival in "adam", "lbfgs":
+        print(
+            f"The hybrid ends below {rival} on {(results['hybrid'] < results[rival]).sum()} sets."
         )
-
-    def lowest(figure: str) -> pd.DataFrame:
-        least = runs.groupby(["data", "seed", "optimizer"], as_index=False)[figure].min()
-        return 100 * least.pivot_table(figure, "data", "optimizer")
-
-    show("Test error (%)", errors, ("start", *OPTIMIZERS), 2)
-    show("Iterations in the budget", chosen(runs, "iterations"), OPTIMIZERS, 0)
-    show(
-        "The lowest objective of any step size, in % of the start's",
-        lowest("objective"),
-        OPTIMIZERS,
-        1,
-    )
-    show(f"The same after {EARLY} iterations", lowest("early"), OPTIMIZERS, 1)
-    compared = {
-        "Test error (points)": errors,
-        "Objective": lowest("objective"),
-        f"Objective after {EARLY}": lowest("early"),
-    }
-    rows = []
-    for title, table in compared.items():
-        gaps = (table["hybrid"] - table["adam"])[TABLES]
-        rows.append(
-            [
-                title,
-                "{:+.2f} ± {:.2f}".format(*over_seeds(gaps)),
-                (gaps < 0).sum(),
-                (gaps > 0).sum(),
-            ]
-        )
-    print_table(
-        "The hybrid less Adam, over the tables",
-        ["Figure", "Difference", "Hybrid lower", "Adam lower"],
-        rows,
-    )
+    print(f"It reaches Adam's end in {results['time'].median():.2f} of the time, in the median.")
 
 
 def hard_thresholds(root: Path) -> None:

@@ -26,6 +26,7 @@ from scripts.helpers.workloads import (
     OFFSPRING,
     REFERENCE,
     clusters,
+    evaluator_of,
     generations_of,
     make_trainer,
     milliseconds,
@@ -53,6 +54,32 @@ def generation(root: Path) -> None:
         )
     title = f"A generation of 10 × {OFFSPRING} offspring, {torch.get_num_threads()} threads"
     print_table(title, ["Covariance", *PEER_COLUMNS], rows)
+
+
+def to_objective(root: Path) -> None:
+    """The time that the hybrid takes to the objective of evosax's 500th generation."""
+    from scripts.helpers import peer_evosax
+
+    data = load_features("mnist4k", root)
+    hybrid = {"optimizer": "hybrid", "optimizer_options": None}
+    trainer = make_trainer(data.x, data.y, **REFERENCE | hybrid)
+    objective = evaluator_of(trainer)
+    peer = peer_evosax.generations_of(trainer, False, 500)
+    target = objective(torch.tensor(np.array(peer()))[:, None]).mean()
+    theirs = milliseconds(peer, 1)
+
+    def ours() -> int:
+        state = trainer.init()
+        generator = torch.Generator().manual_seed(0)
+        for generation in range(1, 501):
+            state = trainer.optimizer.step(objective, state, generator, generation)
+            if objective(state.x[:, None]).mean() <= target:
+                break
+        return generation
+
+    row = [f"{target:.3g}", f"{theirs:.0f}", f"{milliseconds(ours):.0f}", ours()]
+    header = "Objective", "evosax (ms)", "Hybrid (ms)", "Its generations"
+    print_table("To the objective of evosax's 500th generation", header, [row])
 
 
 def growth(root: Path) -> None:
@@ -261,5 +288,17 @@ def optimizer(root: Path) -> None:
 if __name__ == "__main__":
     run_parts(
         __doc__,
-        [generation, growth, compiled, fits, reading, reasons, one_row, features, em, optimizer],
+        [
+            generation,
+            to_objective,
+            growth,
+            compiled,
+            fits,
+            reading,
+            reasons,
+            one_row,
+            features,
+            em,
+            optimizer,
+        ],
     )

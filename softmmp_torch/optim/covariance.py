@@ -13,6 +13,8 @@ from torch.nn.functional import pad
 
 from softmmp_torch.linalg import eigh
 
+MAX_UNIT_RATIO = 1e3
+"""Deviations further apart than this are taken out of C before it is decomposed."""
 MIN_RATIO = 1e-14
 """Eigenvalues are floored at this share of the largest, so rounding cannot make one negative."""
 
@@ -95,7 +97,8 @@ class FullCovariance:
         return noise @ self.root
 
     def whiten(self, steps: Tensor) -> Tensor:
-        return (steps @ self.basis / self.scales) @ self.basis.mT
+        scaled = steps / self._units().to(steps)
+        return (scaled @ self.basis / self.scales) @ self.basis.mT
 
     def learn(self, decay: Tensor, weights: Tensor, steps: Tensor) -> None:
         _, generations, vectors = self.queued_weights.shape
@@ -113,7 +116,8 @@ class FullCovariance:
 
     def spread(self, problems: slice, free: Tensor) -> Tensor:
         reaches_free = (free[:, None] @ self.basis[problems])[:, 0].abs() > MIN_RATIO**0.5
-        return _spread(self.scales[problems, 0], reaches_free)
+        of_units = _spread(self._units()[problems, 0].to(free), free > 0)
+        return _spread(self.scales[problems, 0], reaches_free).maximum(of_units)
 
     def is_due(self, iteration: int) -> bool:
         """Whether this generation fills the queue, and must end with `renew`.
@@ -138,11 +142,23 @@ class FullCovariance:
         healthy = self.matrix.sum((1, 2), keepdim=True).isfinite()
         eye = torch.eye(self.matrix.shape[1], dtype=torch.float64, device=self.matrix.device)
         torch.where(healthy, self.matrix, eye, out=self.matrix)
-        values, vectors = eigh(self.matrix)
+        units = self._units()
+        values, vectors = eigh(self.matrix / (units * units.mT))
         floor = MIN_RATIO * values.abs().amax(1, keepdim=True)
         self.basis.copy_(vectors)
         self.scales.copy_(values.abs().clamp(min=floor).sqrt()[:, None])
         torch.bmm(self.basis * self.scales, self.basis.mT, out=self.root)
+        self.root.mul_(units)
+
+    def _units(self) -> Tensor:
+        """`[problems, 1, parameters]`: the deviations if they are far apart, and else 1.
+
+        C is decomposed in these units. Otherwise rounding would mix the large variables' mutations
+        into the small ones'.
+        """
+        deviations = self.matrix.diagonal(dim1=1, dim2=2).abs().sqrt()[:, None].clamp(min=1e-150)
+        least, most = deviations.aminmax(dim=2, keepdim=True)
+        return deviations.where(most > MAX_UNIT_RATIO * least, 1)
 
 
 def _spread(scales: Tensor, searched: Tensor) -> Tensor:

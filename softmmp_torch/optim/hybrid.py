@@ -29,6 +29,11 @@ class HybridState(EvolutionState):
     detour: Tensor
     """`[problems, parameters]`: from `x` to the offspring's centre. It is selection's moves that
     have not paid yet, and 0 for a shift that tries no points."""
+    selected_step: Tensor
+    """`[problems]`: how far selection moved that centre in the last generation."""
+
+    def describe(self, problems: slice) -> dict[str, Tensor]:
+        return super().describe(problems) | {"selected_step": self.selected_step[problems].clone()}
 
     def on_new_objective(self) -> Self:
         return replace(self, shift=self.shift.on_new_objective())
@@ -61,7 +66,12 @@ class Hybrid(CMAES):
 
     def init(self, x0: Tensor, free: Tensor) -> HybridState:
         shift = SHIFTS[self.shift](self.lr).init(x0, free)
-        return HybridState(**vars(super().init(x0, free)), shift=shift, detour=torch.zeros_like(x0))
+        return HybridState(
+            **vars(super().init(x0, free)),
+            shift=shift,
+            detour=torch.zeros_like(x0),
+            selected_step=torch.zeros_like(x0[:, 0]),
+        )
 
     def step(  # type: ignore[override]
         self, objective: Objective, state: HybridState, generator: torch.Generator, iteration: int
@@ -91,7 +101,8 @@ class Hybrid(CMAES):
             white_step = white_step + share * white_shift
         # Eq. 20 as printed centres the offspring on the shifted mean, which would shrink C along
         # the selected step. They stay centred on the mean that they were drawn from.
-        state = replace(state, shift=shifted, detour=detour)
+        length = torch.linalg.vector_norm(selected - state.detour, dim=1)
+        state = replace(state, shift=shifted, detour=detour, selected_step=length)
         return self.adapt(state, offspring, shifted.x, step, white_step, iteration)
 
 

@@ -233,7 +233,7 @@ def _with_single_options(facts: dict[str, str]) -> dict[str, str]:
 
 def complete_state(saved: Tensors, fresh: Tensors) -> Tensors:
     """An optimizer's saved state, with the constants and the hybrid's parts that it lacks."""
-    added = ".rates.", ".shift.", ".detour"
+    added = ".rates.", ".shift.", ".detour", ".selected_step"
     return {name: t for name, t in fresh.items() if any(part in name for part in added)} | saved
 
 

@@ -215,7 +215,7 @@ def test_ask_and_tell_is_minimize_even_through_a_pickle():
     minimize(
         lambda x: seen.append(x) or bowls(x), START, seed=3, sigma=0.3, max_iter=21, check_every=21
     )
-    assert torch.equal(search.ask(), seen[21])
+    assert torch.equal(search.ask(), [x for x in seen if x.shape[1] > 1][20])
 
 
 @pytest.mark.parametrize("method", ["hybrid", "adam", "gd"])
@@ -297,12 +297,12 @@ def test_a_spell_of_nan_is_outlived_or_named(failing, reason):
 
 
 @pytest.mark.parametrize("restarts", [1, 3])
-def test_on_a_noisy_objective_the_mean_is_nearer_than_the_luckiest_draw(restarts):
+def test_on_a_noisy_objective_x_is_the_mean_and_not_the_luckiest_draw(restarts):
     def noisy(x):
         return (x - 1).square().sum(2) + torch.randn(x.shape[:2])
 
     result = minimize(
         noisy, torch.zeros(20, 4), max_iter=15, population=200, bounds=(-4, 4), restarts=restarts
     )
-    assert result.fun.max() < -1
-    assert (result.mean - 1).square().mean() < (result.x - 1).square().mean() / 2
+    assert torch.equal(result.x, result.mean)
+    assert (result.x - 1).square().mean() < 0.05

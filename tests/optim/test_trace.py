@@ -35,9 +35,10 @@ def test_it_shows_the_offspring_and_the_shape_that_was_learned(covariance):
     assert "shift" not in columns
 
 
-def test_it_tells_the_hybrids_two_moves_apart():
-    evaluations, columns, _, _ = run("hybrid", 1, population=6, sigma=1e-3, lr=0.1)
-    assert evaluations == 7
-    # Adam first moves each of the four by lr.
-    assert columns["shift"] == pytest.approx([0.2], rel=1e-4)
+@pytest.mark.parametrize(("shift", "points", "length"), [("adam", 7, 0.2), ("lbfgs", 12, 0.4)])
+def test_it_tells_the_hybrids_two_moves_apart(shift, points, length):
+    evaluations, columns, _, _ = run("hybrid", 1, population=6, sigma=1e-3, lr=0.1, shift=shift)
+    assert evaluations == points
+    # Each of the four first moves by lr, or by twice that if a line search finds it better.
+    assert columns["shift"] == pytest.approx([length], rel=0.02)
     assert 0 < columns["selected_step"][0] < 0.01

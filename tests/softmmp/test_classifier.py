@@ -79,7 +79,7 @@ def test_each_option_moves_its_measure_the_right_way(option, less, more, measure
 
 
 def test_damping_takes_back_its_share_of_a_round(blobs):
-    whole, damped = (measures(*blobs, damping=share)["move"] for share in (0, 0.25))
+    whole, damped = (measures(*blobs, damping=share, check_every=20)["move"] for share in (0, 0.25))
     assert damped == pytest.approx(0.75 * whole)
 
 
