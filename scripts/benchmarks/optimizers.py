@@ -1,6 +1,5 @@
 """The optimizer study at equal seconds, on one core."""
 
-import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ ADAMS = [(lr, check_every) for lr in (0.02, 0.06, 0.2) for check_every in (10, 4
 """Adam's step sizes and intervals between reviews. On each set, the best of them counts."""
 
 
-@functools.cache
 def study(*overrides: str, experiment: str = "optimizer_study") -> Classifier:
     return build_classifier(compose([f"experiment={experiment}", "device=cpu", *overrides]))
 
