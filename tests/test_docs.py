@@ -109,3 +109,9 @@ def actual_defaults():
 
 def test_the_settings_page_has_every_setting_with_its_default_and_no_other():
     assert documented_defaults() == actual_defaults()
+
+
+def test_the_guide_to_modules_runs():
+    names = run_examples("docs/modules.md")
+    assert names["costs"][names["y"], names["model"](names["x"]).argmax(1)].mean() < 0.3
+    assert {"generation/sigma", "generation/shift", "generation/loss"} <= names["figures"].keys()
