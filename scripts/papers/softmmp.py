@@ -31,7 +31,10 @@ COMMON = (
     "model.keep=last",
     "model.validation_fraction=0",
 )
-SETTINGS = {"paper": ("experiment=paper_softmmp_literal",), "ours": ("model.n_distortions=0",)}
+SETTINGS = {
+    "paper": ("experiment=paper_softmmp_literal",),
+    "ours": ("model.n_distortions=0", "+preset.shift=adam"),
+}
 STEP_SIZES = {
     ("paper", "gd"): ("lr", 0.01, 0.1, 1, 10),
     ("paper", "adam"): ("lr", 0.0003, 0.003, 0.03, 0.3),

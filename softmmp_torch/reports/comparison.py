@@ -42,6 +42,8 @@ PAIRING = (
     "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
 )
 IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
+PACE = "max_iter", "model.check_every", "model.patience"
+"""The settings whose defaults follow from the optimizer. They leave the objective as it is."""
 QUANTILE = 0.975
 
 log = logging.getLogger(__name__)
@@ -85,9 +87,9 @@ class Run:
     metrics: dict[str, Any]
 
     def of(self, group: str) -> dict[str, Any]:
-        return {
-            name: value for name, value in self.settings.items() if name.partition(".")[0] == group
-        }
+        """The settings of a group that shape the objective."""
+        names = [name for name in self.settings if name.partition(".")[0] == group]
+        return {name: self.settings[name] for name in names if name not in PACE}
 
     def mistakes(self) -> set[str]:
         return set(
@@ -248,7 +250,7 @@ def _differing(runs: list[dict[str, Any]]) -> list[str]:
 
     def choices_behind(name: str) -> list[str]:
         group = name.partition(".")[0]
-        if name == "max_iter" or name.startswith("optimizer."):
+        if name in PACE or name.startswith("optimizer."):
             return [
                 choice for choice in ("model", "optimizer", "optimizer._target_") if choice != name
             ]

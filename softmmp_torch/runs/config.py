@@ -20,7 +20,7 @@ from softmmp_torch.storage.folders import BUDGETS, Config
 
 RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
 """Arguments that a config sets outside the model's and the features' groups."""
-GROUPS = "data", "features", "model", "optimizer", "preset", "rejection"
+GROUPS = "data", "features", "model", "optimizer", "preset", "reviews", "rejection"
 KEYS = *GROUPS, *BUDGETS, "seed", "device", "checkpoint_seconds"
 OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
 OF_FILES = "path", "test_path", "label"

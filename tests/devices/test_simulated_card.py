@@ -76,7 +76,7 @@ def test_a_default_generation_takes_few_operations(digits, simulated_card):
     state = trainer.optimizer.step(evaluator, state, generator, 1)  # It also prepares the round.
     with Count() as count:
         trainer.optimizer.step(evaluator, state, generator, 2)
-    assert 50 < count.operations <= 236
+    assert 50 < count.operations <= 700  # With its three gradients and line searches.
 
 
 def test_eigh_gets_batches_that_cusolver_takes(simulated_card, monkeypatch):

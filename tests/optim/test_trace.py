@@ -35,10 +35,10 @@ def test_it_shows_the_offspring_and_the_shape_that_was_learned(covariance):
     assert "shift" not in columns
 
 
-@pytest.mark.parametrize(("shift", "points", "length"), [("adam", 7, 0.2), ("lbfgs", 12, 0.4)])
-def test_it_tells_the_hybrids_two_moves_apart(shift, points, length):
+@pytest.mark.parametrize(("shift", "points"), [("adam", 7), ("lbfgs", 12)])
+def test_it_tells_the_hybrids_two_moves_apart(shift, points):
     evaluations, columns, _, _ = run("hybrid", 1, population=6, sigma=1e-3, lr=0.1, shift=shift)
     assert evaluations == points
-    # Each of the four first moves by lr, or by twice that if a line search finds it better.
-    assert columns["shift"] == pytest.approx([length], rel=0.02)
+    # Each of the four first moves by lr, or by up to twice that after a line search.
+    assert 0.199 < columns["shift"][0] < (0.201 if shift == "adam" else 0.401)
     assert 0 < columns["selected_step"][0] < 0.01

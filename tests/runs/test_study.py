@@ -23,17 +23,14 @@ def points(folder):
 
 
 def test_a_study_has_one_start_one_budget_and_paired_differences(softmmp, table):
-    sweep = "-m", "optimizer=adam,hybrid", "seed=0,1", "max_evaluations=40"
+    sweep = "-m", "optimizer=adam,hybrid", "seed=0,1", "max_evaluations=90"
     assert softmmp("train", "--data", table, *STUDY, *sweep, "--out", "study")[0] == 0
     runs = sorted(path.parent for path in Path("study").glob("*/history.csv"))
     adam, _, hybrid, _ = (pd.read_csv(run / "history.csv") for run in runs)
     assert adam["objective/mean"][0] == hybrid["objective/mean"][0]
-    assert adam[["iteration", "evaluations"]].values[-1].tolist() == [40, 40]
-    # Ten offspring and a gradient.
-    assert hybrid[["iteration", "evaluations"]].values[-1].tolist() == [
-        3,
-        33,
-    ]
+    assert adam[["iteration", "evaluations"]].values[-1].tolist() == [90, 90]
+    # A generation has ten offspring, and three times a gradient and a line of five points.
+    assert hybrid[["iteration", "evaluations"]].values[-1].tolist() == [3, 84]
     assert adam["seconds"].is_monotonic_increasing
 
     curves = points(runs[2])
