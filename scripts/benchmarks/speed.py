@@ -122,6 +122,7 @@ def compiled(root: Path) -> None:
     """A small table: 15 classes, 8 features and 600 samples."""
     settings, rows = {"n_components": 2, "rival_weight": 1.0}, []
     for optimizer in "hybrid", "adam":
+        settings["optimizer_options"] = {"shift": "adam"} if optimizer == "hybrid" else None
         trainers = (
             make_trainer(*clusters(600, 15, 8), optimizer=optimizer, compile=c, **settings)
             for c in (False, True)

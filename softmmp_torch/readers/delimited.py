@@ -22,6 +22,7 @@ import pyarrow.csv
 from pyarrow import compute
 
 from softmmp_torch.features.tables.cells import looks_numeric
+from softmmp_torch.readers.files import count_lines
 from softmmp_torch.readers.grid import PREVIEW, Block, Grid
 
 DELIMITERS = "\t", ";", ",", "|", " "
@@ -42,6 +43,9 @@ class Delimited(Grid):
         self.lines, previewed = itertools.tee(numbered)
         first_rows = itertools.islice(self._rows(Lines(previewed), 0, math.inf), PREVIEW)
         super().__init__(path, iter(list(first_rows)))
+
+    def count_rows(self, most: int) -> int:
+        return count_lines(self.path, most, width=len(self.preview[-1][1]))
 
     def blocks(self, first: int, width: int, size: int) -> Iterator[Block]:
         source = Lines(self.lines)

@@ -24,7 +24,8 @@ Reader = Callable[[Path, Query], Iterator[Samples]]
 
 def read_labelled(paths: Sequence[Path], query: Query) -> Samples:
     """All the samples of some files or folders, with one spelling for each label."""
-    shards = None if query.images_only else find_shards(paths, query)
+    is_one_file = len(paths) == 1 and not paths[0].is_dir()
+    shards = None if is_one_file or query.images_only else find_shards(paths, query)
     return with_unified_labels(read_as_written(paths, query, shards))
 
 
