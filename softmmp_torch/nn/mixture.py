@@ -50,14 +50,6 @@ class Frames:
     def rotates(self) -> bool:
         return self.centres.shape[1] > 0
 
-    def in_each_set(self, x: Tensor) -> Tensor:
-        """`[mixtures, sets, features, samples]`: z in each set of axes, of each mixture's own
-        samples."""
-        if not self.rotates:
-            return x[:, None].contiguous()
-        z = matmul(self.axes.mT.flatten(1, 2), x - self.centres[..., None])
-        return z.unflatten(1, self.axes.shape[1:3])
-
     def evaluate(self, expressed: Tensor, x: Tensor) -> Tensor:
         """The log-densities `[mixtures, candidates, samples]` of
         `[mixtures or 1, features, samples]`."""
@@ -72,16 +64,16 @@ class Frames:
         return mix(terms.unflatten(0, expressed.shape[:3]))
 
     def turn(self, x: Tensor) -> Tensor:
-        """From `[mixtures or 1, features, samples]` to each mixture's one set of axes."""
+        """From `[mixtures or 1, features, samples]` to z in each set of axes:
+        `[mixtures, sets, features, samples]`."""
         if not self.rotates:
-            return x
-        turns = self.axes[:, 0].mT
-        z = (
-            matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2])
-            if len(x) == 1
-            else turns @ x
-        )
-        return z.sub_(turns @ self.centres[..., None])
+            return x[:, None]
+        turns = self.axes.mT.flatten(1, 2)
+        if len(x) == 1:
+            z = matmul(turns.flatten(0, 1), x[0]).unflatten(0, turns.shape[:2])
+        else:
+            z = matmul(turns, x)
+        return z.sub_(turns @ self.centres[..., None]).unflatten(1, self.axes.shape[1:3])
 
     def express(self, coefficients: Tensor) -> Tensor:
         """Restate `[mixtures, candidates, components, 2·features + 1]` for the statistics of
@@ -138,11 +130,15 @@ def lifted_log_density(coefficients: Tensor, lifted: Tensor) -> Tensor:
 
 
 def turned_log_density(coefficients: Tensor, z: Tensor) -> Tensor:
-    """Log-densities from samples `[mixtures, features, samples]` in each mixture's one set of
-    axes."""
-    squares, linear, constant = coefficients.flatten(1, 2).split(z.shape[1], dim=2)
+    """Log-densities `[mixtures, candidates, samples]` of what `Frames.turn` gives."""
+    _, sets, features, _ = z.shape
+    by_set = coefficients.unflatten(2, (sets, -1)).transpose(1, 2)
+    rows = by_set.flatten(2, 3).flatten(0, 1)
+    squares, linear, constant = rows.split(features, dim=2)
+    z = z.flatten(0, 1)
     terms = torch.baddbmm(constant, linear, z).baddbmm_(squares, z * z)
-    return mix(terms.unflatten(1, coefficients.shape[1:3]))
+    terms = terms.unflatten(1, by_set.shape[2:4]).unflatten(0, by_set.shape[:2])
+    return mix(terms.transpose(1, 2).flatten(2, 3))
 
 
 def mix(terms: Tensor) -> Tensor:

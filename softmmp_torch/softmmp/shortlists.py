@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.nn.mixture import Frames, count_statistics, turned_log_density
+from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices, tile_shape
+from softmmp_torch.softmmp.evaluator.densities import densities_of_turned
 from softmmp_torch.softmmp.space import Candidates
 from softmmp_torch.softmmp.start import fold_densities
 
@@ -57,7 +58,7 @@ class AllPairs:
         ):
             return model.scores(fold_densities(self.frames, model.coefficients, self.x))
         densities = torch.cat(
-            [turned_log_density(model.coefficients[rows], z) for rows, z in self._turned]
+            [densities_of_turned(model.coefficients[rows], z) for rows, z in self._turned]
         )
         return model.scores(distributed.unshard(densities, self.length))
 
@@ -117,5 +118,9 @@ class Shortlists:
             frames = self.frames[tile]
             expressed = frames.express(coefficients[tile])
             parts = (self.x[folds[tile], part].mT for part in lists[tile].split(width, dim=1))
-            rows.append(torch.cat([frames.evaluate(expressed, x) for x in parts], dim=2))
+            if frames.shared:
+                pieces = [densities_of_turned(expressed, frames.turn(x)) for x in parts]
+            else:
+                pieces = [frames.evaluate(expressed, x) for x in parts]
+            rows.append(torch.cat(pieces, dim=2))
         return torch.cat(rows)

@@ -13,8 +13,9 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, brier_score
 from softmmp_torch.maps.base import FoldMaps
-from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients, log_density
+from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.softmmp.evaluator.densities import densities
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures, most_components
 from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
 
@@ -213,9 +214,9 @@ def _held_out_brier(
     coefficients = diagonal_coefficients(fits.logits[:, None], fits.means[:, None], variances)
     by_fold = []
     for fold, classes in enumerate(slices(len(coefficients), folds.n_classes), start=1):
-        densities = partial(log_density, fits.frames[classes], coefficients[classes])
+        of_samples = partial(densities, fits.frames[classes], coefficients[classes])
         by_fold.append(
-            distributed.map_samples(densities, folds.x[fold, 0, folds.held_out_by == fold])
+            distributed.map_samples(of_samples, folds.x[fold, 0, folds.held_out_by == fold])
         )
     labels = folds.labels[folds.held_out]
     weights = folds.sample_weights[folds.held_out]

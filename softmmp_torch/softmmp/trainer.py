@@ -171,7 +171,7 @@ class SoftMMPTrainer:
         folds = torch.arange(len(chosen), device=chosen.device)[:, None] // self.folds.n_classes
         height = max(1, BLOCK_PAIRS // max(1, math.prod(self.lifted_shape[1:]) * chosen.shape[1]))
         blocks = (
-            self.space.frames[rows].in_each_set(self.x[folds[rows], chosen[rows]].mT)
+            self.space.frames[rows].turn(self.x[folds[rows], chosen[rows]].mT)
             for rows in slices(len(chosen), height)
         )
         return make_evaluator(self.kernel, self.space, self.loss, pairs, blocks)

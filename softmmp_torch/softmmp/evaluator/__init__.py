@@ -17,21 +17,24 @@ from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
 
 
+def uses_numba(tensor: Tensor) -> bool:
+    """Whether the CPU's kernel serves this tensor. Compilers are imported late, as predicting needs
+    none."""
+    import numba
+
+    return tensor.is_cpu and not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+
+
 def make_evaluator(
     kernel: str, space: SearchSpace, loss: Loss, pairs: Tensor, z: Iterable[Tensor]
 ) -> Evaluator:
-    """The evaluator with the kernel of this name.
-
-    The compilers are imported only here, as predicting needs neither.
-    """
-    import numba
-
+    """The evaluator with the kernel of this name."""
     if kernel == "triton":
         require("triton", "kernel='triton'", "pip install triton")
         from softmmp_torch.softmmp.evaluator.triton_kernel import fused
 
         return Evaluator(space, loss, SampleBatch.of(pairs, z), fused)
-    if pairs.is_cpu and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if uses_numba(pairs):
         from softmmp_torch.softmmp.evaluator.numba_kernel import Chunks, NumbaEvaluator
 
         return NumbaEvaluator(space, loss, Chunks.of(pairs, z))

@@ -127,6 +127,17 @@ def numba_gradient_sums(rows: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor)
     return _summed(numba_loops.gradient_sums, (rows, scalars, z, pairs), 4 + rows[0].numel())
 
 
+def numba_log_densities(rows: Tensor, z: Tensor) -> Tensor:
+    """`[problems, candidates, samples]`, from `[problems, components, candidates, statistics]` and
+    `[problems, sets, features, samples]`."""
+    problems, _, candidates, _ = rows.shape
+    samples = z.shape[3]
+    out = rows.new_empty(problems, candidates, samples)
+    chunks = problems * -(-samples // CHUNK)
+    _in_threads(numba_loops.log_densities, (rows, z, out), chunks, rows.numel() * samples)
+    return out
+
+
 def _summed(loop: Any, inputs: tuple[Tensor, ...], width: int) -> Tensor:
     """`[problems, width]`: what a loop adds up over the samples."""
     rows = inputs[0]

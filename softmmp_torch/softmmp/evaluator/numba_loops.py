@@ -1,15 +1,16 @@
 """The loops of the CPU's kernel, compiled by Numba, which needs no C compiler.
 
-`mirror` equals `SearchSpace.mirror`, `losses` equals `kernels.plain`, and `gradient_sums` its
-namesake there. Each fills its outputs for the work numbered from `start` to `stop`, so that threads
+`mirror` equals `SearchSpace.mirror`, `losses` equals `kernels.plain`, `gradient_sums` its namesake
+there, and `log_densities` equals `turned_log_density`.
+
+Each fills its outputs for the work numbered from `start` to `stop`, so that threads
 can share it. They take no code and no constant from another file, since Numba's cache watches only
 this one.
 """
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import numba
 import numpy as np
@@ -40,28 +41,37 @@ ONE = float32(1)
 jit = numba.njit(fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy", nogil=True)
 
 
-def _cached(*axes: Any) -> Callable[[Any], Any]:
-    """Compile now, lest a budget of seconds pay for it. A number stands for an array of so many
-    axes."""
-    signature = tuple(
-        numba.types.Array(numba.float32, n, "C") if isinstance(n, int) else n for n in axes
-    )
+Array1 = Annotated[ndarray, 1]
+Array2 = Annotated[ndarray, 2]
+Array3 = Annotated[ndarray, 3]
+Array4 = Annotated[ndarray, 4]
+Array5 = Annotated[ndarray, 5]
+"""Contiguous arrays of float32, with so many axes."""
 
-    def compile_now(function: Any) -> Any:
+
+def _compiled(function: Any) -> Any:
+    """Compile for the annotated types now, lest a budget of seconds pay for it."""
+    hints = get_type_hints(function, include_extras=True)
+    signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+    cached = jit(function)
+    # No folder for the cache, a full disk, or any of the errors of a damaged pickle.
+    try:
+        cached.enable_caching()
+        cached.compile(signature)
+    except Exception:
+        with suppress(Exception):
+            # It empties the cache's index, so that the next process writes anew.
+            cached.recompile()
         cached = jit(function)
-        # No folder for the cache, a full disk, or any of the errors of a damaged pickle.
-        try:
-            cached.enable_caching()
-            cached.compile(signature)
-        except Exception:
-            with suppress(Exception):
-                # It empties the cache's index, so that the next process writes anew.
-                cached.recompile()
-            cached = jit(function)
-            cached.compile(signature)
-        return cached
+        cached.compile(signature)
+    return cached
 
-    return compile_now
+
+def _numba_type(hint: Any) -> Any:
+    if hint in (int, float32):
+        return numba.typeof(hint())
+    _, axes = get_args(hint)
+    return numba.types.Array(numba.float32, axes, "C")
 
 
 @jit
@@ -188,9 +198,8 @@ def _product(rows: ndarray, z: ndarray, terms: ndarray) -> None:
 
 
 @jit
-def _score(joint: ndarray, log_kappa: float32, beta: float32, out: ndarray) -> None:
-    """From the components' log-densities to four rows of `out`: a total, the score s, exp(s), and
-    Eq. 1.
+def _mix(joint: ndarray, out: ndarray) -> None:
+    """From the components' log-densities to two rows of `out`: a total, and the log-density.
 
     `joint` becomes each component's share of that total. Short loops keep more samples in flight
     than one long loop would.
@@ -206,7 +215,15 @@ def _score(joint: ndarray, log_kappa: float32, beta: float32, out: ndarray) -> N
             joint[k, s] = share = _exp(joint[k, s] - out[1, s])
             out[0, s] += share
     for s in range(CHUNK):
-        out[1, s] = log_kappa + beta * (out[1, s] + _log(out[0, s]))
+        out[1, s] += _log(out[0, s])
+
+
+@jit
+def _score(joint: ndarray, log_kappa: float32, beta: float32, out: ndarray) -> None:
+    """Fill four rows of `out`: the total of `_mix`, the score s, exp(s), and Eq. 1."""
+    _mix(joint, out)
+    for s in range(CHUNK):
+        out[1, s] = log_kappa + beta * out[1, s]
     for s in range(CHUNK):
         out[2, s] = _exp(-_at_least(-out[1, s], -4))
     for s in range(CHUNK):
@@ -222,19 +239,51 @@ def _shortfalls(
 
 
 @jit
+def _copy(source: ndarray, target: ndarray, count: int) -> None:
+    """Numba's own assignment to a slice is not vectorised."""
+    for i in range(count):
+        target[i] = source[i]
+
+
+@jit
 def _chunks_of(part: int, parts: int, chunks: int) -> range:
     return range(chunks * part // parts, chunks * (part + 1) // parts)
 
 
-@_cached(4, 3, 3, 5, 4, numba.float32, 3, numba.intp, numba.intp)
+@_compiled
+def log_densities(rows: Array4, z: Array4, out: Array3, start: int, stop: int) -> None:
+    """Fill `out`, `[problems, candidates, samples]`, from z
+    `[problems, sets, features, samples]`."""
+    _, components, candidates, _ = rows.shape
+    _, sets, features, samples = z.shape
+    chunk = np.zeros((sets, features, CHUNK), float32)
+    terms = np.empty((components, candidates, CHUNK), float32)
+    joint = np.empty((components, CHUNK), float32)
+    mixed = np.empty((2, CHUNK), float32)
+    for number in range(start, stop):
+        p, place = divmod(number, -(-samples // CHUNK))
+        first = place * CHUNK
+        count = min(CHUNK, samples - first)
+        for axes in range(sets):
+            for f in range(features):
+                _copy(z[p, axes, f, first:], chunk[axes, f], count)
+        _product(rows[p], chunk, terms)
+        for c in range(candidates):
+            for k in range(components):
+                _copy(terms[k, c], joint[k], CHUNK)
+            _mix(joint, mixed)
+            _copy(mixed[1], out[p, c, first:], count)
+
+
+@_compiled
 def losses(
-    rows: ndarray,
-    offsets: ndarray,
-    scalars: ndarray,
-    z: ndarray,
-    pairs: ndarray,
+    rows: Array4,
+    offsets: Array3,
+    scalars: Array3,
+    z: Array5,
+    pairs: Array4,
     margin: float32,
-    out: ndarray,
+    out: Array3,
     start: int,
     stop: int,
 ) -> None:
@@ -270,14 +319,14 @@ def losses(
                 out[p, part, c] += loss
 
 
-@_cached(4, 3, 5, 4, numba.float32, 3, numba.intp, numba.intp)
+@_compiled
 def gradient_sums(
-    rows: ndarray,
-    scalars: ndarray,
-    z: ndarray,
-    pairs: ndarray,
+    rows: Array4,
+    scalars: Array3,
+    z: Array5,
+    pairs: Array4,
     margin: float32,
-    out: ndarray,
+    out: Array3,
     start: int,
     stop: int,
 ) -> None:
@@ -413,22 +462,22 @@ def _mirror_component(
             offsets[moves + m] += behind / 2
 
 
-@_cached(2, 3, 2, 2, 1, 1, 1, 1, numba.float32, numba.float32, 4, 3, 3, 2, numba.intp, numba.intp)
+@_compiled
 def mirror(
-    x: ndarray,
-    steps: ndarray,
-    origin: ndarray,
-    units: ndarray,
-    lower: ndarray,
-    upper: ndarray,
-    pivots: ndarray,
-    penalties: ndarray,
+    x: Array2,
+    steps: Array3,
+    origin: Array2,
+    units: Array2,
+    lower: Array1,
+    upper: Array1,
+    pivots: Array1,
+    penalties: Array1,
     floor: float32,
     omega: float32,
-    rows: ndarray,
-    offsets: ndarray,
-    scalars: ndarray,
-    of_model: ndarray,
+    rows: Array4,
+    offsets: Array3,
+    scalars: Array3,
+    of_model: Array2,
     start: int,
     stop: int,
 ) -> None:
@@ -476,21 +525,21 @@ def _decode_component(means: ndarray, log_variances: ndarray, floor: float32, ro
     row[-1] = -spread / 2
 
 
-@_cached(3, 2, 2, 1, 1, 1, 1, numba.float32, numba.float32, 4, 3, 3, 2, numba.intp, numba.intp)
+@_compiled
 def decode(
-    x: ndarray,
-    origin: ndarray,
-    units: ndarray,
-    lower: ndarray,
-    upper: ndarray,
-    pivots: ndarray,
-    penalties: ndarray,
+    x: Array3,
+    origin: Array2,
+    units: Array2,
+    lower: Array1,
+    upper: Array1,
+    pivots: Array1,
+    penalties: Array1,
     floor: float32,
     omega: float32,
-    rows: ndarray,
-    offsets: ndarray,
-    scalars: ndarray,
-    of_model: ndarray,
+    rows: Array4,
+    offsets: Array3,
+    scalars: Array3,
+    of_model: Array2,
     start: int,
     stop: int,
 ) -> None:

@@ -11,11 +11,13 @@ import pytest
 import torch
 from numba.core import caching
 from scipy.stats import kendalltau
+from torch.distributions import Independent, Normal
 
 from softmmp_torch import SoftMMPClassifier
-from softmmp_torch.nn.mixture import ABSENT
+from softmmp_torch.nn.mixture import ABSENT, Frames, diagonal_coefficients, turned_log_density
 from softmmp_torch.softmmp.evaluator import kernels, numba_kernel, numba_loops
 from softmmp_torch.softmmp.evaluator.base import Evaluator
+from softmmp_torch.softmmp.evaluator.densities import densities
 
 
 def random_problem(seed):
@@ -90,13 +92,34 @@ def test_the_count_of_threads_changes_no_bit(has_openmp, monkeypatch):
     assert all(map(torch.equal, together, alone))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_kernels_densities_are_those_of_torchs_mixtures(seed):
+    torch.manual_seed(seed)
+    components, features, samples = (int(torch.randint(1, most, ())) for most in (9, 12, 400))
+    sets = components if seed % 2 else 1
+    axes = torch.linalg.qr(torch.randn(3, sets, features, features)).Q
+    frames = Frames(torch.randn(3, features), axes)
+    logits = torch.randn(3, 7, components)
+    means = torch.randn(3, 7, components, features)
+    variances = torch.rand_like(means) + 0.3
+    x = torch.randn(samples, features)
+
+    z = torch.einsum("nmf,msfg->nmsg", x[:, None] - frames.centres, axes)[:, :, None]
+    normals = Independent(Normal(means, variances.sqrt()), 1)
+    wanted = (normals.log_prob(z) + logits.log_softmax(2)).logsumexp(3).permute(1, 2, 0)
+    coefficients = diagonal_coefficients(logits, means, variances)
+    plain = turned_log_density(coefficients, frames.turn(x.T[None]))
+    for got in densities(frames, coefficients, x), plain:
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
 def test_a_process_that_was_dealt_no_samples_adds_nothing():
     candidates, batch = random_problem(0)
     for kernel in kernels.plain, KERNELS["numba"]:
         assert not kernel(candidates, batch[:, :0]).any()
 
 
-def doubled(x):
+def doubled(x: np.float32):
     return 2 * x
 
 
@@ -106,7 +129,7 @@ def test_a_cache_is_only_a_cache(fault, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    compile_now = numba_loops._cached(numba.float32)
+    compile_now = numba_loops._compiled
     with monkeypatch.context() as patch:
         if fault == "full disk":
             patch.setattr(caching.IndexDataCacheFile, "_save_data", full)

@@ -1,0 +1,31 @@
+"""The mixtures' log-densities by the evaluator's kernel, for reviews and the structure search."""
+
+import torch
+from torch import Tensor
+
+from softmmp_torch.nn.mixture import Frames, log_density, turned_log_density
+from softmmp_torch.nn.tiling import slices, tile_shape
+from softmmp_torch.softmmp.evaluator import uses_numba
+
+
+def densities_of_turned(coefficients: Tensor, z: Tensor) -> Tensor:
+    """`turned_log_density`, which the CPU's kernel gives in one pass over `z`."""
+    if not uses_numba(z):
+        return turned_log_density(coefficients, z)
+    from softmmp_torch.softmmp.evaluator.numba_kernel import numba_log_densities
+
+    return numba_log_densities(coefficients.transpose(1, 2), z)
+
+
+def densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
+    """`log_density` for several candidates, which share the work of turning the samples."""
+    if not frames.rotates:  # One product serves all the mixtures.
+        return log_density(frames, coefficients, x)
+    mixtures, candidates, components, _ = coefficients.shape
+    floats = max(frames.axes.shape[1] * x.shape[1], candidates * components)
+    height, width = tile_shape(len(x), floats, x.device)
+    rows = []
+    for tile in slices(mixtures, height):
+        pieces = (frames[tile].turn(piece.T[None]) for piece in x.split(width))
+        rows.append(torch.cat([densities_of_turned(coefficients[tile], z) for z in pieces], dim=2))
+    return torch.cat(rows)
