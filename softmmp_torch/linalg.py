@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from typing import Any
 
 import torch
 from scipy.linalg import get_lapack_funcs
@@ -14,7 +15,8 @@ MAX_BATCHED_SIZE = 32
 MAX_BATCH = 16_384
 """cuSOLVER is reported to refuse batches of about twice this."""
 MAX_EXACT_PCA = 1024
-"""With more columns than this, the principal axes come from a randomised SVD."""
+"""With more columns than this, the principal axes come from a randomised method."""
+OVERSAMPLING, SUBSPACE_STEPS = 10, 6
 RANK_TOLERANCE = 1e-6
 MIN_ONEDNN_WORK, MIN_ONEDNN_SIDE = 2**22, 16
 _LAPACK_LOCK = threading.Lock()
@@ -109,22 +111,33 @@ def pooled_covariance(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return variances.relu().to(x.dtype), axes.to(x.dtype)
 
 
-def principal_axes(centred: Tensor, most: int) -> Tensor:
-    """`[columns, axes]`, widest first, without the directions in which nothing varies."""
-    if centred.shape[1] <= MAX_EXACT_PCA:
-        variances, axes = torch.linalg.eigh((centred.T @ centred).double())
-        variances = variances.flip(0)
-        axes = axes.flip(1)
-    else:
-        from sklearn.utils.extmath import randomized_svd
+def principal_axes(x: Any, most: int) -> Tensor:
+    """`[columns, axes]`, widest first, without the directions in which nothing varies.
 
-        _, lengths, rows = randomized_svd(
-            centred.cpu().numpy(), min(most, *centred.shape), random_state=0
-        )
-        variances = torch.from_numpy(lengths**2)
-        axes = torch.from_numpy(rows.T)
-    rank = int((variances > RANK_TOLERANCE * variances[0]).sum())
-    return axes[:, : max(1, min(most, rank))].to(centred)
+    `x` is `[samples, columns]`: a tensor, or `SparseFeatures`.
+    """
+    centre = x.mean(0)
+    if x.shape[1] <= MAX_EXACT_PCA:
+        basis = None
+        centred = x[:] - centre
+    else:
+        basis = _leading_subspace(x, centre, min(most + OVERSAMPLING, *x.shape))
+        centred = x @ basis - centre @ basis
+    variances, axes = torch.linalg.eigh(matmul(centred.T, centred).double())
+    rank = int((variances > RANK_TOLERANCE * variances[-1]).sum())
+    widest = axes.flip(1)[:, : max(1, min(most, rank))].to(centred)
+    return widest if basis is None else basis @ widest
+
+
+def _leading_subspace(x: Any, centre: Tensor, size: int) -> Tensor:
+    """An orthonormal basis that all but spans the widest axes, by randomised subspace iteration
+    (Halko, Martinsson and Tropp, 2011). It never centres `x` itself, which may be sparse."""
+    transposed = x.T
+    basis = torch.randn(x.shape[1], size, generator=torch.Generator().manual_seed(0)).to(centre)
+    for _ in range(SUBSPACE_STEPS):
+        turned = x @ basis - centre @ basis
+        basis = torch.linalg.qr(transposed @ turned).Q
+    return basis
 
 
 def k_means(

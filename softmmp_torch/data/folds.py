@@ -27,6 +27,8 @@ RARE_SHARE, MIN_RARE_SAMPLES = 0.5, 10
 promise could be made for it anyway."""
 MAX_FOLDS = 10
 """Each fold is a whole model to train, however little it holds out."""
+MAX_BALANCED_UNITS = 500
+"""Only so many of the largest groups are placed one by one."""
 BRIER_TOP_K = 12
 """The Brier score looks at this many of a sample's best classes. The rest add next to nothing."""
 
@@ -136,23 +138,34 @@ def hold_out(
     """
     if not parts:
         return torch.full_like(labels, -1)
+    order = torch.randperm(len(labels), generator=generator).numpy()
+    classes = labels.cpu().numpy()
     if units is not None and int(units.max()) + 1 < len(units):
-        part = _assign_units(labels.cpu().numpy(), units.cpu().numpy(), fraction, parts, generator)
-        return torch.from_numpy(part).to(labels.device)
-    order = torch.randperm(len(labels), generator=generator).to(labels.device)
-    order = order[labels[order].argsort(stable=True)]
-    order = order[labels.bincount()[labels[order]] > 1]  # A class of one sample has none to spare.
-    # Round robin, class after class, over 1 / fraction places.
-    place = (torch.arange(len(order)).double() % (1 / fraction)).long().to(labels.device)
-    return torch.full_like(labels, -1).index_put_(
-        (order,), torch.where(place < parts, place + 1, -1)
-    )
+        part = _assign_units(classes, units.cpu().numpy(), fraction, parts, order)
+    else:
+        places = _deal(classes, order, fraction)
+        can_spare = np.bincount(classes)[classes] > 1
+        part = np.where(can_spare & (places < parts), places + 1, -1)
+    return torch.from_numpy(part).to(labels.device)
+
+
+def _deal(labels: np.ndarray, order: np.ndarray, fraction: float) -> np.ndarray:
+    """Deal the items of `order` round robin over 1 / `fraction` places, class after class.
+
+    A class of one is passed over. Returns each item's place.
+    """
+    order = order[labels[order].argsort(kind="stable")]
+    order = order[np.bincount(labels)[labels[order]] > 1]
+    places = np.zeros_like(labels)
+    places[order] = np.arange(len(order)) % (1 / fraction)
+    return places
 
 
 def _assign_units(
-    labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, generator: torch.Generator
+    labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, shuffled: np.ndarray
 ) -> np.ndarray:
-    """The largest units first, each to the place that most lacks its classes.
+    """The largest units first, each to the place that most lacks its classes. Very many small ones
+    balance by themselves, and are dealt by their rarest class.
 
     `StratifiedGroupKFold` does the like, but only for equal parts, and it may put a whole class in
     one.
@@ -161,13 +174,18 @@ def _assign_units(
     shares[-1] = 1 - fraction * (len(shares) - 1)
     sizes = np.bincount(units)
     totals = np.bincount(labels)
-    members = np.split(labels[units.argsort(kind="stable")], sizes.cumsum()[:-1])
-    order = torch.randperm(len(sizes), generator=generator).numpy()
+    ends = sizes.cumsum()
+    grouped = labels[np.lexsort((totals[labels], units))]  # Each unit's rarest class comes first.
+    order = shuffled[shuffled < len(sizes)]
+    order = order[np.argsort(-sizes[order], kind="stable")]
+    places = _deal(grouped[ends - sizes], order[MAX_BALANCED_UNITS:], fraction)
+
+    is_dealt = np.isin(units, order[MAX_BALANCED_UNITS:])
     dealt = np.zeros((len(shares), len(totals)))
-    places = np.empty_like(sizes)
-    filled = np.zeros(len(shares))
-    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
-        classes = members[unit]
+    np.add.at(dealt, (places[units][is_dealt], labels[is_dealt]), 1)
+    filled = dealt.sum(1)
+    for unit in order[:MAX_BALANCED_UNITS].tolist():
+        classes = grouped[ends[unit] - sizes[unit] : ends[unit]]
         load = (dealt[:, classes] / totals[classes]).mean(1) + filled / len(labels) + 1e-12
         places[unit] = place = (load / shares).argmin()
         np.add.at(dealt[place], classes, 1)

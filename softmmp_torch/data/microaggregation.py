@@ -16,6 +16,7 @@ from softmmp_torch.linalg import class_means, matmul
 MIN_SUBJECTS = 10
 """No mean in a model is of fewer subjects than this."""
 K_MEANS_STEPS = 3
+TILE_ROWS = 1024
 INDEPENDENT_SHARE = 0.1
 """The share of a drawn point's variance that is independent in each column. Without it, the points
 would span exactly what their cluster's rows span, and in a wide table that gives the rows away."""
@@ -71,12 +72,20 @@ def microaggregate(x: Tensor, labels: Tensor, subjects: Tensor, size: int) -> Te
     seeds = (ranks_in_class(labels) < wanted[labels]).nonzero()[:, 0]
     centres = x[seeds]
     classes = labels[seeds]
+    # Rows in the order of their classes need only be compared with the centres of a few classes.
+    by_class = labels.argsort(stable=True).split(TILE_ROWS)
+    tiles = [
+        (rows, torch.isin(classes, labels[rows].unique()).nonzero()[:, 0]) for rows in by_class
+    ]
 
     def nearest(centres: Tensor, usable: Tensor) -> Tensor:
-        nearness = matmul(x, 2 * centres.T).sub_(centres.square().sum(1))
-        return nearness.masked_fill_(
-            labels[:, None] != classes.where(usable, -1), -torch.inf
-        ).argmax(1)
+        squares = centres.square().sum(1).masked_fill(~usable, torch.inf)
+        found = torch.empty_like(labels)
+        for rows, own in tiles:
+            nearness = matmul(x[rows], 2 * centres[own].T).sub_(squares[own])
+            nearness.masked_fill_(labels[rows, None] != classes[own], -torch.inf)
+            found[rows] = own[nearness.max(1).indices]
+        return found
 
     members = nearest(centres, torch.ones_like(seeds, dtype=torch.bool))
     for _ in range(K_MEANS_STEPS):

@@ -18,6 +18,7 @@ from softmmp_torch.decisions.decision import Decision, p_value
 from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.maps.base import Map
+from softmmp_torch.maps.scaling import may_have_gaps
 from softmmp_torch.states import cached
 
 WIDE_FEATURES = 128
@@ -94,7 +95,7 @@ class Chain(nn.Module):
         """
         geometry = self.geometry
         samples = features.shape[0]
-        if not geometry.imputes or not (torch.compiler.is_compiling() or features.isnan().any()):
+        if not geometry.imputes or not may_have_gaps(features):
             return self.decision(self.scores(features))
         rows = geometry.incomplete_rows(features)
         draws = geometry.impute(features[rows]).where(geometry.unmarked, features[rows, None])

@@ -14,8 +14,9 @@ from torch.nn import functional
 
 from softmmp_torch.data.microaggregation import Clusters, count_subjects, microaggregate
 from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.sparse import column_variances, select
 from softmmp_torch.linalg import pooled_covariance, principal_axes
-from softmmp_torch.maps.scaling import Scaling
+from softmmp_torch.maps.scaling import Scaling, may_have_gaps
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
@@ -106,6 +107,8 @@ class Geometry(FittedModule):
         super().__init__(**parts)
         self.imputes = bool(self.imputed.any())
         self.ignores = bool(self.ignored.any())
+        is_constant = self.scaling.widths.isinf() & ~self.ignored
+        self.register_buffer("constants", is_constant.nonzero()[:, 0], persistent=False)
 
     @property
     def only_text(self) -> bool:
@@ -135,7 +138,7 @@ class Geometry(FittedModule):
 
     def _prepared(self, x: Tensor) -> Tensor:
         x = torch.where(self.ignored, self.scaling.middles.to(x.dtype), x) if self.ignores else x
-        if self.imputes and (torch.compiler.is_compiling() or x.isnan().any()):
+        if self.imputes and may_have_gaps(x):
             rows = self.incomplete_rows(x)
             x = x.index_put((rows,), self.impute(x[rows])[:, 0])
         return x
@@ -186,13 +189,15 @@ class Geometry(FittedModule):
     def _excess(self, x: Tensor, scaled: Tensor) -> Tensor:
         """How far each value is out of range, in column widths. A changed constant counts as one or
         more."""
-        scaling = self.scaling
-        beyond = torch.maximum(self.lows - scaled, scaled - self.highs).relu()
-        change = (x - scaling.middles).abs()
-        changed = scaling.widths.isinf() & (change > 1e-6 * scaling.middles.abs())
-        of_constants = (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype)
-        beyond = torch.where(changed, of_constants, beyond)
-        return torch.where(x.isnan(), self.never_missing, beyond).masked_fill(self.ignored, 0)
+        beyond = (scaled - scaled.clamp(self.lows, self.highs)).abs_()
+        if len(constants := self.get_buffer("constants")):
+            usual = self.scaling.middles[constants]
+            change = (x[:, constants] - usual).abs()
+            of_changed = (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype)
+            beyond[:, constants] = of_changed.where(change > 1e-6 * usual.abs(), 0)
+        if may_have_gaps(x):
+            beyond = torch.where(x.isnan(), self.never_missing, beyond)
+        return beyond.masked_fill_(self.ignored, 0) if self.ignores else beyond
 
 
 @dataclass(frozen=True)
@@ -223,7 +228,7 @@ class GeometrySize:
 
 
 def fit_geometry(
-    x: Tensor,
+    x: Any,
     labels: Tensor,
     subjects: Tensor,
     scaling: Scaling,
@@ -237,20 +242,23 @@ def fit_geometry(
     """
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
     ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE) | (kinds == Role.NOVELTY)
-    scaled = scaling.in_blocks(x)[:, : x.shape[1]].masked_fill_(ignored, 0)
+    scaling = scaling.replace(targets=TargetEncoding.none()).to(x.device)
+    widths = scaling.widths.masked_fill(ignored, torch.inf)
+    scaled = scaling.replace(widths=widths, fills=scaling.fills.masked_fill(ignored, 0)).in_blocks(
+        x
+    )
     lows, highs = scaled.aminmax(dim=0)
-    scaled = scaled[:MAX_SAMPLES]
+    scaled = select(scaled, slice(MAX_SAMPLES))
     labels = labels[:MAX_SAMPLES]
     subjects = subjects[:MAX_SAMPLES]
 
     centre = scaled.mean(0)
-    centred = scaled.sub_(centre)
-    axes = principal_axes(centred, size.axes)
-    turned = centred @ axes
+    axes = principal_axes(scaled, size.axes)
+    turned = scaled @ axes - centre @ axes
     means = Clusters.of(labels, subjects, noise).means(turned)
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
-    total = centred.norm(dim=1).square().mean().clamp(min=1e-12)
+    total = column_variances(scaled).sum().clamp(min=1e-12)
     spreads = (
         variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))
     ).sqrt()
@@ -260,10 +268,10 @@ def fit_geometry(
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
     return Geometry(
-        scaling=scaling.replace(targets=TargetEncoding.none()).to(x.device),
+        scaling=scaling,
         lows=lows,
         highs=highs,
-        never_missing=(~x.isnan().any(0)).float(),
+        never_missing=(~x.mean(0).isnan()).float(),
         ignored=ignored,
         imputed=(kinds == Role.VALUE) | (kinds == Role.MARKED),
         unmarked=kinds == Role.VALUE,

@@ -12,7 +12,8 @@ from softmmp_torch.distillation.sizes import Size
 from softmmp_torch.distillation.student import Student, find_discriminants
 from softmmp_torch.distillation.transfer import TransferSet
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
-from softmmp_torch.maps.batches import OneCycleAdam, shuffled
+from softmmp_torch.maps.batches import shuffled
+from softmmp_torch.maps.one_cycle import OneCycle
 from softmmp_torch.maps.pca import PlainMap, Projection
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
 from softmmp_torch.storage.checkpoint import Setup
@@ -111,7 +112,7 @@ class Lesson:
             self.transfer, distillation.discriminants, size.features, size.build, generator
         )
         parameters = list(self.student.parameters())
-        self.adam = OneCycleAdam(parameters, steps, self.student.network.LEARNING_RATE)
+        self.adam = OneCycle(parameters, steps, self.student.network.LEARNING_RATE)
         self.batches = shuffled(self.transfer.x.shape[1], BATCH_SIZE, distillation.seed, 0, steps)
         self.loss: Tensor | None = None
 

@@ -18,6 +18,7 @@ from softmmp_torch.data.folds import Folds, first_part, stratified_order
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.sparse import SparseFeatures, column_variances, select
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
 from softmmp_torch.nn.tiling import CPU_TILE, part_size, slices
@@ -88,7 +89,7 @@ class MapData:
         scalings = []
         for fold, weights in enumerate(self.folds.weights):
             own = self.rows[fold] if isinstance(x, Tensor) else self.some_rows(fold)
-            scaling = fit_scaling(x[own], labels[own], self.shared_units, self.roles)
+            scaling = fit_scaling(select(x, own), labels[own], self.shared_units, self.roles)
             scalings.append(scaling)
             if len(self._codes):
                 scaling.targets = fit_target_encoding(x, labels, weights, self._codes)
@@ -102,6 +103,8 @@ class MapData:
         self, fold: int, rows: Any, augmentations: int, scaling: Scaling | None = None
     ) -> Tensor:
         """`[augmentations, samples, columns]`, as a fold trains on them."""
+        if isinstance(self.features, SparseFeatures):
+            return self.scaled_rows(fold, rows, scaling)[:][None]
         x = self.features[:augmentations, rows]
         scaled = (
             (scaling or self.scalings[fold]).in_blocks(x.flatten(0, 1)).unflatten(0, x.shape[:2])
@@ -109,6 +112,17 @@ class MapData:
         if len(self._codes):
             scaled[..., x.shape[2] :] = self.cached(MapData._cross_fitted_targets, fold)[rows]
         return scaled
+
+    def scaled_rows(self, fold: int, rows: Any, scaling: Scaling | None = None) -> Any:
+        """`[samples, columns]`: `scaled` without the copies. `SparseFeatures` stay sparse."""
+        if not isinstance(self.features, SparseFeatures):
+            return self.scaled(fold, rows, 1, scaling)[0]
+        x = select(self.features[0], rows)
+        others = (scaling or self.scalings[fold]).of_columns(x.other_columns).in_blocks(x.others())
+        if len(self._codes):
+            targets = self.cached(MapData._cross_fitted_targets, fold)[rows]
+            others[:, len(x.other_columns) :] = targets
+        return x.with_others(others)
 
     def _cross_fitted_targets(self, fold: int) -> Tensor:
         labels = self.folds.labels
@@ -145,10 +159,10 @@ class MapData:
         own = functional.pad(~self.embedded, (0, columns - len(self.roles)), value=False)
         return own & (not self.shared_units)
 
-    def standardising_scales(self, scaled: Tensor) -> Tensor:
+    def standardising_scales(self, scaled: Any) -> Tensor:
         """One over each column's deviation. Features that share their units are scaled together."""
         own = self.own_units(scaled.shape[1])
-        variances = scaled.var(0, correction=0)
+        variances = column_variances(scaled)
         spreads = variances.where(own, variances[~own].mean()).sqrt()
         # A rare category must not be blown up.
         return 1 / spreads.clamp(min=MIN_DEVIATION * own + 1e-6)
@@ -173,6 +187,8 @@ class Map(FittedModule):
     ALIGNS_AXES: ClassVar[bool] = False
     """Whether it was trained under diagonal Gaussians, so that the mixtures can do without
     rotations."""
+    TAKES_SPARSE: ClassVar[bool] = False
+    """Whether `transform` takes `SparseFeatures` too."""
 
     scaling: Scaling
 
@@ -227,13 +243,14 @@ class FoldMaps:
         copies = len(self.data.features)
 
         def mapped(fold: int, rows: slice) -> Tensor:
-            own = (
-                None
-                if self.cross_fitted is None
-                else self.cross_fitted[fold, :, rows].flatten(0, 1)
-            )
-            scaled = data.scaled(fold, rows, copies, self.maps[fold].scaling).flatten(0, 1)
-            return self.maps[fold].transform_training(scaled, own).unflatten(0, (copies, -1))
+            map = self.maps[fold]
+            if map.TAKES_SPARSE and copies == 1:
+                return map.transform(data.scaled_rows(fold, rows, map.scaling))[None]
+            own = None
+            if self.cross_fitted is not None:
+                own = self.cross_fitted[fold, :, rows].flatten(0, 1)
+            scaled = data.scaled(fold, rows, copies, map.scaling).flatten(0, 1)
+            return map.transform_training(scaled, own).unflatten(0, (copies, -1))
 
         folds = range(len(self.maps))
         real = torch.stack(

@@ -1,5 +1,4 @@
-"""Training in mini-batches: the batches of all folds, from memory or from a stream, and Adam's
-steps."""
+"""Mini-batches for all folds' perceptrons, from memory or from a stream."""
 
 import itertools
 import math
@@ -9,68 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.optim.adam import adam
 
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
-from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.sparse import to_sparse
+from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.maps.base import MapData
+from softmmp_torch.maps.perceptron import Perceptron
 
-WARM_UP = 0.1
-ADAM: Any = {
-    "beta1": 0.9,
-    "beta2": 0.99,
-    "eps": 1e-8,
-    "weight_decay": 0,
-    "amsgrad": False,
-    "maximize": False,
-}
 MAX_KEPT_INPUTS = 2**25
-
-
-class OneCycleAdam:
-    """Adam, with a rate that rises and then falls along a cosine. The ranks' gradients are added
-    up.
-
-    It uses torch's functional form. The class would import a compiler, and take longer than a small
-    fit.
-    """
-
-    def __init__(self, parameters: list[Any], steps: int, peak: float) -> None:
-        self.parameters = parameters
-        self.steps = steps
-        self.peak = peak
-        self.moments = {
-            f"{kind}.{i}": torch.zeros_like(p) for kind in "mv" for i, p in enumerate(parameters)
-        }
-
-    def rate(self, step: int) -> float:
-        return self.peak * min(
-            step / self.steps / WARM_UP, (1 + math.cos(math.pi * step / self.steps)) / 2
-        )
-
-    def step(self, loss: Tensor, step: int) -> None:
-        """Take step number `step`, counted from 1."""
-        with distributed.connected():
-            own = torch.autograd.grad(loss, self.parameters)
-        gradients = [gradient.contiguous() for gradient in distributed.all_reduce_many(own)]
-        moments = list(self.moments.values())
-        count = len(self.parameters)
-        means = moments[:count]
-        squares = moments[count:]
-        steps = list(moments[0].new_full([count], step - 1))
-        adam(
-            self.parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            lr=self.rate(step),
-            fused=True,
-            **ADAM,
-        )
 
 
 class Batch(NamedTuple):
@@ -88,21 +33,18 @@ class Batch(NamedTuple):
 
 
 def batches(
-    data: MapData, inputs: Callable[[Tensor], Tensor], size: int, done: int, steps: int
+    data: MapData, network: Perceptron, size: int, done: int, steps: int
 ) -> Generator[Batch, None, None]:
     """The batches after number `done`. Each depends only on its number, so a fit can resume
-    anywhere.
-
-    `inputs` takes scaled samples `[folds, samples, columns]`.
-    """
+    anywhere."""
     if data.stream:
         for x, labels, weights in _streamed(data, size, done, steps):
-            yield Batch(inputs(x), labels, weights, len(labels) / size)
+            yield Batch(network.inputs(x), labels, weights, len(labels) / size)
         return
     folds = data.folds
     augmentations, samples, _ = data.features.shape
     seed = data.generator.initial_seed()
-    read = _reader(data, inputs)
+    read = input_reader(data, network, slice(None))
     weights = folds.weights / folds.sample_weights.mean()
     for drawn in shuffled(augmentations * samples, size, seed, done, steps):
         own = distributed.shard(drawn)
@@ -110,30 +52,26 @@ def batches(
         yield Batch(read(own), folds.labels[rows], weights[:, rows], len(rows) / size)
 
 
-def _reader(data: MapData, inputs: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Any]:
-    """A function from row numbers to their inputs. Those are worked out once, unless they are too
-    many."""
+def input_reader(data: MapData, network: Perceptron, rows: Any) -> Callable[[Tensor], Any]:
+    """A function from places among these rows, and their copies, to a `Batch.x`.
+
+    The inputs are worked out once, unless they are too many.
+    """
     folds = range(data.folds.n_folds)
-    augmentations = len(data.features)
-    device = data.features.device
-
-    def scaled(rows: slice) -> Tensor:
-        return torch.stack([data.scaled(fold, rows, augmentations) for fold in folds])
-
-    if (data.roles == Role.N_GRAM).any():
-        parts = ([*map(to_sparse, inputs(scaled(rows)[:, 0]))] for rows in data.blocks())
-        matrices = [sparse.vstack(own, "csr") for own in zip(*parts, strict=True)]
-        return lambda rows: sparse.block_diag([matrix[rows.numpy()] for matrix in matrices], "csr")
-    x = scaled(slice(None)).flatten(1, 2)
-    is_kept = inputs(x[:, :1]).numel() * x.shape[1] <= MAX_KEPT_INPUTS
-    flat = (inputs(x) if is_kept else x).flatten(0, 1)
+    if isinstance(data.features, SparseFeatures):
+        blocks = [network.of_fold(fold).inputs(data.scaled_rows(fold, rows)) for fold in folds]
+        whole = sparse.csr_array(sparse.block_diag(blocks))
+        starts = blocks[0].shape[0] * torch.tensor(folds)[:, None]
+        return lambda places: whole[(starts + places).flatten().numpy()]
+    x = torch.stack([data.scaled(fold, rows, len(data.features)) for fold in folds]).flatten(1, 2)
+    is_kept = network.inputs(x[:, :1]).numel() * x.shape[1] <= MAX_KEPT_INPUTS
+    flat = (network.inputs(x) if is_kept else x).flatten(0, 1)
     starts = x.shape[1] * torch.tensor(folds)[:, None]
 
-    def read(rows: Tensor) -> Tensor:
-        own = flat.index_select(0, (starts + rows).flatten().to(device)).unflatten(
-            0, (len(folds), -1)
-        )
-        return own if is_kept else inputs(own)
+    def read(places: Tensor) -> Tensor:
+        own = flat.index_select(0, (starts + places).flatten().to(flat.device))
+        own = own.unflatten(0, (len(folds), len(places)))
+        return own if is_kept else network.inputs(own)
 
     return read
 

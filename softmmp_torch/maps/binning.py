@@ -3,6 +3,7 @@ column."""
 
 import heapq
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,20 +35,18 @@ class Ramps(FittedModule):
         return ((picked - self.middles[..., None, :]) * self.slopes[..., None, :]).clamp_(-1, 1)
 
 
-def fit_ramps(scaled: Tensor, labels: Tensor, own_units: Tensor) -> Ramps:
+def fit_ramps(scaled: Any, labels: Tensor, own_units: Tensor) -> Ramps:
     """Bins end at a column's quartiles, and at the splits that a tree on that column alone would
     make."""
-    x = scaled[:MAX_BINNING_SAMPLES].T.cpu().numpy()
     y = labels[:MAX_BINNING_SAMPLES].cpu().numpy()
     columns = np.flatnonzero(own_units.cpu().numpy()).tolist()
+    x = scaled[:MAX_BINNING_SAMPLES, own_units.nonzero()[:, 0]].T.cpu().numpy()
     most = min(MAX_SPLITS, MAX_RAMPS // max(1, len(columns)) - QUANTILE_BINS)
     bins = []
-    for column in columns if most >= 0 else ():
-        values, places = np.unique(x[column], return_inverse=True)
+    for column, cells in zip(columns, x, strict=True) if most >= 0 else ():
+        values, places = np.unique(cells, return_inverse=True)
         if len(values) > 2:
-            quantiles = np.quantile(
-                x[column], np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest"
-            )
+            quantiles = np.quantile(cells, np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest")
             edges = np.unique([*quantiles, *_splits(values, places, y, most)])
             wide = [
                 (low, high) for low, high in itertools.pairwise(edges) if high - low > RESOLUTION

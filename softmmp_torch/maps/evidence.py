@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from softmmp_torch.linalg import principal_axes
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.maps.feature_weights import MAX_LANDMARKS, fit_ensembles
+from softmmp_torch.maps.feature_weights import MAX_LANDMARKS, fit_ensemble
 from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
 from softmmp_torch.maps.pca import PlainMap, normalised, principal_components
 
@@ -41,17 +41,22 @@ class EvidenceMap(PlainMap):
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
-        return replace(super().fit(data), cross_fitted=data.cached(fit_ensembles).evidence)
+        evidence = [data.cached(fit_ensemble, fold).evidence for fold in range(data.folds.n_folds)]
+        return replace(super().fit(data), cross_fitted=torch.stack(evidence))
 
     @classmethod
     def fit_fold(cls, data: MapData, fold: int) -> Self:
-        fitted = data.cached(fit_ensembles)
+        fitted = data.cached(fit_ensemble, fold)
         scaled, labels = data.training_set(fold)
-        evidence = fitted.evidence[fold, 0, data.some_rows(fold)].float()
+        evidence = fitted.evidence[0, data.some_rows(fold)].float()
         both = torch.cat([scaled, evidence], dim=1)
-        warp, ensemble = fitted.models[fold]
         projection = normalised(cls._axes(data, fold, both, labels), both, labels)
-        return cls(scaling=data.scalings[fold], projection=projection, warp=warp, ensemble=ensemble)
+        return cls(
+            scaling=data.scalings[fold],
+            projection=projection,
+            warp=fitted.warp,
+            ensemble=fitted.ensemble,
+        )
 
     @classmethod
     def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:
@@ -84,11 +89,11 @@ class MixedMap(EvidenceMap):
         of_evidence = _evidence_axes(both[:, -data.folds.n_classes :], labels, data.folds.n_classes)
         axes = torch.block_diag(data.cached(principal_components, fold).matrix, of_evidence)
         if axes.shape[1] > data.n_features:
-            axes = axes @ principal_axes((both - both.mean(0)) @ axes, data.n_features)
+            axes = axes @ principal_axes(both @ axes, data.n_features)
         return axes
 
 
 def _evidence_axes(evidence: Tensor, labels: Tensor, most: int) -> Tensor:
     """The classes' evidence sums to zero, so it has one axis less than there are classes."""
-    axes = principal_axes(evidence - evidence.mean(0), min(most, evidence.shape[1] - 1))
+    axes = principal_axes(evidence, min(most, evidence.shape[1] - 1))
     return normalised(axes, evidence, labels).matrix

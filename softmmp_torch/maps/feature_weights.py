@@ -2,6 +2,7 @@
 shares."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds, error_rate
+from softmmp_torch.data.folds import error_rate
 from softmmp_torch.data.microaggregation import pair_numbers
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import matmul, within_class
@@ -54,11 +55,11 @@ MIN_RELATIVE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Ensembles:
-    models: list[tuple[Warp, KernelRidgeEnsemble]]
-    """The warp and the ensemble of each fold."""
+class FoldEnsemble:
+    warp: Warp
+    ensemble: KernelRidgeEnsemble
     evidence: Tensor
-    """`[folds, augmentations, samples, classes]` in float16: leave-one-out predictions."""
+    """`[augmentations, samples, classes]` in float16: leave-one-out predictions."""
 
 
 def screen(x: Tensor, labels: Tensor) -> Tensor:
@@ -195,110 +196,145 @@ class EnsembleBuilder:
         before = scales.square() * self.variances
         return float((before @ squares).square() / (before @ squares.square()).clamp(min=1e-30))
 
-    def ensemble(self, shares: list[float]) -> KernelRidgeEnsemble:
-        """The weighted mean of the members, without those of no share."""
-        kept = [member for member, share in enumerate(shares) if share > 0]
-        return KernelRidgeEnsemble(
-            landmarks=torch.stack([self.members[i].landmarks for i in kept]),
-            feature_weights=torch.stack([self.members[i].scales for i in kept]),
-            kernels=torch.tensor(kept, device=self.x.device),
-            coefficients=torch.stack(
-                [shares[i] * self.members[i].solution.coefficients for i in kept]
-            ),
-            offset=torch.stack([shares[i] * self.members[i].solution.offset for i in kept]).sum(0),
-        )
+    def fit_as_leader(self, most: int, wide: bool) -> "Recipe":
+        """Fit up to `most` members. Choose their penalties, and whether each is worth its cost."""
+        penalties: tuple[float, ...] = PENALTIES
+        chosen = []
+        for member in range(most):
+            similarity = distributed.broadcast(self.update_feature_weights()) if member else 0
+            if wide and member == 1 and similarity > MAX_WEIGHT_SIMILARITY:
+                break
+            penalty = distributed.broadcast(self.fit_next(penalties))
+            if not member and distributed.broadcast(self.wants_more_landmarks()):
+                self.n_landmarks = MAX_LANDMARKS
+                self.members = []
+                penalty = distributed.broadcast(self.fit_next(penalties))
+            chosen.append(penalty)
+            penalties = PENALTIES[max(0, PENALTIES.index(penalty) - 1) :]
+        return Recipe(tuple(chosen), self.n_landmarks == MAX_LANDMARKS)
 
-    def predict_each(self, scaled: Tensor) -> Tensor:
-        """Each member's predictions, `[members, samples, classes]`."""
-        alone = torch.eye(len(self.members)).tolist()
-        return torch.stack(
-            [evidence_of(scaled, self.warp, self.ensemble(shares)) for shares in alone]
-        )
+    def follow(self, recipe: "Recipe") -> None:
+        """Fit the members that another fold has chosen."""
+        if recipe.has_most_landmarks:
+            self.n_landmarks = MAX_LANDMARKS
+        for penalty in recipe.penalties:
+            if self.members:
+                self.update_feature_weights()
+            self.fit_next((penalty,))
 
 
-def fit_ensembles(data: MapData) -> Ensembles:
+class Recipe(NamedTuple):
+    """What the first validation fold chooses for all folds."""
+
+    penalties: tuple[float, ...]
+    """One for each member."""
+    has_most_landmarks: bool
+
+
+@dataclass(frozen=True)
+class FoldMembers:
+    """One fold's members, before they have their shares."""
+
+    warp: Warp
+    members: list[Member]
+    recipe: Recipe
+    evidence: Tensor
+    """`[members, augmentations, samples, classes]` in float16: leave-one-out predictions."""
+
+
+def fit_ensemble(data: MapData, fold: int) -> FoldEnsemble:
+    fitted = data.cached(fit_members, fold)
+    shares = data.cached(_member_shares)
+    parts = (share * own.float() for share, own in zip(shares, fitted.evidence, strict=True))
+    evidence = distributed.broadcast(torch.as_tensor(sum(parts)).half())
+    return FoldEnsemble(fitted.warp, _weighted_mean(fitted.members, shares), evidence)
+
+
+def fit_members(data: MapData, fold: int) -> FoldMembers:
+    """A fold needs no other but the first validation fold. So a race can stop after that one."""
     folds = data.folds
-    features = data.features
-    targets = functional.one_hot(folds.labels).float()
-    targets -= targets.mean(0)
-    # Left out alone, a sample would still be known by its duplicates. So the first stands for them
-    # all.
-    twins = pair_numbers(data.duplicates, folds.labels)
-    numbers = torch.arange(len(twins), device=twins.device)
-    first = torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
+    targets = _centred_indicators(folds.labels)
+    first = _first_twins(data)
     weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
     rows = [own[first[own] == own][: data.max_kernel_rows] for own in data.rows]
+    augmentations = min(len(data.features), data.max_kernel_rows // len(rows[0]))
+    own = rows[fold]
 
-    builders = []
-    augmentations = min(len(features), data.max_kernel_rows // len(rows[0]))
-    for fold, own in enumerate(rows):
-        scaled = data.scaled(fold, own, augmentations)
-        own_units = data.own_units(scaled.shape[2])
-        noise = secret_generator(data.secret, f"landmarks {fold}")
-        builders.append(
-            EnsembleBuilder(
-                scaled, targets[own], weights[own], data.subjects[own], own_units, noise
-            )
-        )
-    _fit_members(
-        builders, 1 if data.shared_units else MAX_MEMBERS, wide=features.shape[2] > WIDE_COLUMNS
+    leader = min(1, folds.n_folds - 1)
+    recipe = None if fold == leader else data.cached(fit_members, leader).recipe
+    scaled = data.scaled(fold, slice(None), len(data.features))
+    builder = EnsembleBuilder(
+        scaled[:augmentations, own],
+        targets[own],
+        weights[own],
+        data.subjects[own],
+        data.own_units(scaled.shape[2]),
+        secret_generator(data.secret, f"landmarks {fold}"),
+    )
+    if recipe:
+        builder.follow(recipe)
+    else:
+        most = 1 if data.shared_units else MAX_MEMBERS
+        recipe = builder.fit_as_leader(most, wide=data.features.shape[2] > WIDE_COLUMNS)
+
+    members = builder.members
+    residuals = torch.stack([member.solution.residuals for member in members])
+    left_out = torch.stack([member.solution.left_out for member in members])
+    evidence = scaled.new_empty(len(members), len(scaled), *targets.shape)
+    unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
+    if augmentations == 1:  # The solver has already predicted what it was fitted on.
+        evidence[:, 0, own] = targets[own] - residuals
+        unknown[0, own] = False
+    others = scaled[unknown]
+    for place, alone in enumerate(torch.eye(len(members)).tolist()):
+        evidence[place, unknown] = evidence_of(others, builder.warp, _weighted_mean(members, alone))
+    corrections = torch.zeros_like(evidence[:, 0])
+    corrections[:, own] = residuals - left_out
+    # A class of one or two samples could not be known by the rest of them.
+    numerous = folds.labels[own].bincount()[folds.labels, None] > 2
+    evidence += (corrections[:, first] * numerous)[:, None]
+    return FoldMembers(builder.warp, members, recipe, evidence.nan_to_num_().clamp_(-4, 4).half())
+
+
+def _centred_indicators(labels: Tensor) -> Tensor:
+    indicators = functional.one_hot(labels).float()
+    return indicators - indicators.mean(0)
+
+
+def _first_twins(data: MapData) -> Tensor:
+    """For each sample, the first that has its features and its label.
+
+    Left out alone, a sample would still be known by its duplicates. So the first stands for all.
+    """
+    twins = pair_numbers(data.duplicates, data.folds.labels)
+    numbers = torch.arange(len(twins), device=twins.device)
+    return torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
+
+
+def _weighted_mean(members: list[Member], shares: list[float]) -> KernelRidgeEnsemble:
+    """The ensemble of the members, without those of no share."""
+    kept = [place for place, share in enumerate(shares) if share > 0]
+    return KernelRidgeEnsemble(
+        landmarks=torch.stack([members[i].landmarks for i in kept]),
+        feature_weights=torch.stack([members[i].scales for i in kept]),
+        kernels=torch.tensor(kept, device=members[0].scales.device),
+        coefficients=torch.stack([shares[i] * members[i].solution.coefficients for i in kept]),
+        offset=torch.stack([shares[i] * members[i].solution.offset for i in kept]).sum(0),
     )
 
-    by_fold = []
-    for fold, (builder, own) in enumerate(zip(builders, rows, strict=True)):
-        solutions = [member.solution for member in builder.members]
-        scaled = data.scaled(fold, slice(None), len(features))
-        residuals = torch.stack([solution.residuals for solution in solutions])
-        left_out = torch.stack([solution.left_out for solution in solutions])
-        by_member = scaled.new_empty(len(solutions), len(features), *targets.shape)
-        unknown = torch.ones_like(scaled[..., 0], dtype=torch.bool)
-        if augmentations == 1:  # The solver has already predicted what it was fitted on.
-            by_member[:, 0, own] = targets[own] - residuals
-            unknown[0, own] = False
-        by_member[:, unknown] = builder.predict_each(scaled[unknown])
-        corrections = torch.zeros_like(by_member[:, 0])
-        corrections[:, own] = residuals - left_out
-        # A class of one or two samples could not be known by the rest of them.
-        numerous = folds.labels[own].bincount()[folds.labels, None] > 2
-        by_member += (corrections[:, first] * numerous)[:, None]
-        by_fold.append(by_member.nan_to_num_().clamp_(-4, 4).half())
-    evidence = torch.stack(by_fold)
-    shares = _member_shares(
-        folds.out_of_fold(evidence[:, :, 0].transpose(1, 2)).float(), targets, folds
-    )
-    combined = torch.as_tensor(
-        sum(share * evidence[:, i].float() for i, share in enumerate(shares))
-    )
-    models = [(builder.warp, builder.ensemble(shares)) for builder in builders]
-    return Ensembles(models, distributed.broadcast(combined.half()))
 
-
-def _fit_members(builders: list[EnsembleBuilder], most: int, wide: bool) -> None:
-    """The first fold chooses the penalties, and whether further members are worth their cost."""
-    leader, *others = builders
-    penalties: tuple[float, ...] = PENALTIES
-    for member in range(most):
-        similarity = distributed.broadcast(leader.update_feature_weights()) if member else 0
-        if wide and member == 1 and similarity > MAX_WEIGHT_SIMILARITY:
-            return
-        chosen = distributed.broadcast(leader.fit_next(penalties))
-        if not member and distributed.broadcast(leader.wants_more_landmarks()):
-            for builder in builders:
-                builder.n_landmarks = MAX_LANDMARKS
-                builder.members = []
-            chosen = distributed.broadcast(leader.fit_next(penalties))
-        for builder in others:
-            if member:
-                builder.update_feature_weights()
-            builder.fit_next((chosen,))
-        penalties = PENALTIES[max(0, PENALTIES.index(chosen) - 1) :]
-
-
-def _member_shares(held_out: Tensor, targets: Tensor, folds: Folds) -> list[float]:
-    """Stacking by non-negative least squares, from `[held-out samples, members, classes]`."""
-    samples, members, _ = held_out.shape
-    if not samples or members == 1:
+def _member_shares(data: MapData) -> list[float]:
+    """Stacking by non-negative least squares, on the held-out samples."""
+    folds = data.folds
+    members = len(data.cached(fit_members, folds.n_folds - 1).members)
+    if folds.n_folds == 1 or members == 1:
         return [1 / members] * members
+    by_fold = [
+        data.cached(fit_members, fold).evidence[:, 0, folds.held_out_by == fold]
+        for fold in range(1, folds.n_folds)
+    ]
+    held_out = torch.cat(by_fold, dim=1).transpose(0, 1).float()
+    targets = _centred_indicators(folds.labels)
     weights = folds.sample_weights[folds.held_out]
     roots = (weights / weights.mean()).sqrt()[:, None]
     design = (held_out.mT * roots[..., None]).flatten(0, 1).cpu().double().numpy()

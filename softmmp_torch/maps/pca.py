@@ -38,7 +38,7 @@ class Projection(FittedModule):
 
 def fit_projection(scaled: Tensor, labels: Tensor, n_features: int) -> Projection:
     """At most `n_features` principal axes of `[samples, columns]`."""
-    return normalised(principal_axes(scaled - scaled.mean(0), n_features), scaled, labels)
+    return normalised(principal_axes(scaled, n_features), scaled, labels)
 
 
 def normalised(axes: Tensor, x: Tensor, labels: Tensor) -> Projection:

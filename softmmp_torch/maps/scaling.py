@@ -1,10 +1,13 @@
 """Min-max scaling that resists outliers: the first step of every map."""
 
+from typing import Any, Self
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.states import FittedModule
@@ -55,28 +58,43 @@ class Scaling(FittedModule):
 
     def rescale(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
         scaled = (x - self.middles).div_(self.widths).clamp_(-clip, clip).to(x.dtype)
-        return torch.where(x.isnan(), self.fills.to(x.dtype), scaled)
+        return (
+            torch.where(x.isnan(), self.fills.to(x.dtype), scaled) if may_have_gaps(x) else scaled
+        )
 
     def restore(self, scaled: Tensor) -> Tensor:
         """Undo `rescale`, in float64."""
         return (scaled * self.widths.masked_fill(self.widths.isinf(), 0) + self.middles).double()
 
-    def in_blocks(self, x: Tensor) -> Tensor:
-        """Scale into float32, without a float64 copy of all the samples."""
+    def of_columns(self, columns: np.ndarray) -> Self:
+        """The scaling of these columns alone. They include all that are target encoded."""
+        own = torch.from_numpy(columns).to(self.middles.device)
+        targets = self.targets.replace(columns=torch.searchsorted(own, self.targets.columns))
+        parts = {name: getattr(self, name)[own] for name in ("middles", "widths", "fills")}
+        return self.replace(**parts, targets=targets)
+
+    def in_blocks(self, x: Any) -> Any:
+        """Scale into float32, without a float64 copy of all the samples. `SparseFeatures` stay
+        sparse."""
+        if isinstance(x, SparseFeatures):
+            return x.with_others(self.of_columns(x.other_columns).in_blocks(x.others()))
         scaled = x.new_empty(len(x), self.n_outputs, dtype=torch.float32)
-        for rows in slices(len(x), max(1, SCALING_BLOCK // x.shape[1])):
+        for rows in slices(len(x), max(1, SCALING_BLOCK // max(1, x.shape[1]))):
             scaled[rows] = self(x[rows])
         return scaled
 
 
-def fit_scaling(
-    x: Tensor, labels: Tensor, shared_units: bool, roles: Tensor | None = None
-) -> Scaling:
+def may_have_gaps(x: Tensor) -> bool:
+    """False if no value is NaN, which a sum tells far sooner than `isnan`. A graph cannot ask."""
+    return torch.compiler.is_compiling() or bool(x.sum().isnan())
+
+
+def fit_scaling(x: Any, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:
     """Fit each column's range, less far outliers, from `[samples, columns]` with NaN for missing
     values."""
     roles = torch.zeros(x.shape[1]) if roles is None else roles.cpu()
     measured = roles != Role.N_GRAM
-    columns = x.cpu().numpy().T[measured.numpy()]
+    columns = np.ascontiguousarray(x[:, measured.nonzero()[:, 0].to(x.device)].cpu().numpy().T)
     classes = labels.cpu().numpy()
     missing = np.isnan(columns)
     for column in np.flatnonzero(missing.any(1)):

@@ -29,6 +29,7 @@ from torch import Tensor
 from softmmp_torch.data.splits import RunReader, Split
 from softmmp_torch.devices import make_generator, seeded
 from softmmp_torch.features.encoder import Encoder
+from softmmp_torch.features.sparse import select
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
@@ -262,8 +263,9 @@ def _plain_lists(parameters: dict[str, Any]) -> dict[str, Any]:
 def _sketch(data: MapData, scaling: Scaling) -> Tensor:
     """`[samples]`: a random projection of the scaled features."""
     mixture = torch.randn(scaling.n_outputs, generator=make_generator(0)).to(data.features.device)
-    projections = [scaling.in_blocks(data.features[0, rows]) @ mixture for rows in data.blocks()]
-    return torch.cat(projections) * (10 / len(mixture) ** 0.5)
+    blocks = (select(data.features[0], rows) for rows in data.blocks())
+    projections = [scaling.in_blocks(block) @ mixture[:, None] for block in blocks]
+    return torch.cat(projections)[:, 0] * (10 / len(mixture) ** 0.5)
 
 
 def _as_value(fact: str) -> Any:

@@ -18,6 +18,7 @@ from softmmp_torch.storage.old_columns import (
     DateOfVersion3,
     NumberOfVersion3,
     TextOfVersion3,
+    TextOfVersion4,
 )
 from softmmp_torch.storage.old_encoders import SquareCropFeatures
 
@@ -160,6 +161,8 @@ def _encoder_4_to_5(encoder: Header) -> Header:
     for column in columns:
         if column["kind"] == "category" and column.pop("by_value", False):
             column["kind"] = CategoryOfVersion2.NAME
+        if column["kind"] == "text":
+            column["kind"] = TextOfVersion4.NAME
     return encoder | {"columns": columns}
 
 
@@ -195,6 +198,10 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     for old, new in ("evidence", "cross_fitted"), ("labels", "data.labels"):
         if old in tensors:
             tensors[new] = tensors.pop(old)
+    if "moments.v.0" in tensors:
+        # Adam moved the network map's matrices, in a cycle of up to four times today's steps.
+        del tensors["moments.v.0"]
+        tensors["map_step"] = tensors["map_step"] // 4
     tensors = _renamed(_with_target_encodings(tensors))
     if (landmarks := tensors.get("maps.0.ensemble.landmarks")) is not None and landmarks.ndim == 2:
         # The ensembles will be fitted again, so the last review will not find the errors that it

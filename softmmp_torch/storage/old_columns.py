@@ -3,12 +3,14 @@ hold."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
@@ -17,6 +19,7 @@ from softmmp_torch.features.tables.category import UNSEEN, Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
+from softmmp_torch.features.tables.n_grams import BUCKETS
 from softmmp_torch.features.tables.number import Number, holds_numbers
 from softmmp_torch.features.tables.text import MIN_WORDS, Text
 from softmmp_torch.features.tables.unused import Unused
@@ -72,7 +75,26 @@ class DateOfVersion3(Date):
         return times / self.per_day
 
 
-class TextOfVersion3(Text):
+class TextOfVersion4(Text):
+    """Version 4 hashed its n-grams by scikit-learn, long numbers too, and had no share of unknown
+    ones."""
+
+    NAME = "text of version 4"
+
+    def count(self, texts: Iterable[str]) -> sparse.csr_array:
+        from sklearn.feature_extraction.text import HashingVectorizer
+
+        usual = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
+        words = HashingVectorizer(**usual, ngram_range=(1, 2), token_pattern=r"\w+")
+        runs = HashingVectorizer(**usual, ngram_range=(3, 5), analyzer="char_wb")
+        return sparse.csr_array(sparse.hstack([words.transform(texts), runs.transform(texts)]))
+
+    @property
+    def roles(self) -> list[Role]:
+        return super().roles[: self.dimensions]
+
+
+class TextOfVersion3(TextOfVersion4):
     """Version 3's digest covers the pooler. A random one, whose biases are all 0, leaves nothing to
     check."""
 
@@ -93,7 +115,8 @@ class TextOfVersion3(Text):
 
 
 # After `Category`, which takes any column: so files can name them, but no new column gets one.
-COLUMN_KINDS.extend([CategoryOfVersion2, NumberOfVersion3, DateOfVersion3, TextOfVersion3])
+COLUMN_KINDS.extend([CategoryOfVersion2, NumberOfVersion3, DateOfVersion3])
+COLUMN_KINDS.extend([TextOfVersion3, TextOfVersion4])
 
 
 def typed_cells_as_text(cells: pd.Series) -> pd.Series:
@@ -110,7 +133,7 @@ def _as_in_version_4(kind: ColumnKind, column: Column) -> ColumnKind:
         missing = {""} if column.is_declared_category else MISSING
         names = ["" if text in missing else text for text in map(as_text, column.distinct[1])]
         return Category.of_counts(Category.count_rows(column, names), len(column.cells))
-    return Text() if type(kind) is Text else kind
+    return TextOfVersion4() if type(kind) is Text else kind
 
 
 def kind_in_version_3(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:

@@ -24,7 +24,7 @@ from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.evidence import EvidenceMap
-from softmmp_torch.maps.feature_weights import fit_ensembles
+from softmmp_torch.maps.feature_weights import fit_ensemble
 from softmmp_torch.readers.images import SUFFIXES, is_litter
 from softmmp_torch.readers.labels import typed
 from softmmp_torch.readers.reading import join, read_blocks
@@ -197,10 +197,10 @@ def without_rows(saved: FoldMaps) -> FoldMaps:
     scale, so the projections and the networks go on from where they were."""
     if not isinstance(first := saved.maps[0], EvidenceMap) or first.ensemble.landmarks.ndim == 3:
         return saved
-    fitted = saved.data.cached(fit_ensembles)
-    pairs = zip(saved.maps, fitted.models, strict=True)
-    maps = [each.replace(warp=warp, ensemble=ensemble) for each, (warp, ensemble) in pairs]
-    return replace(saved, maps=maps, cross_fitted=fitted.evidence)
+    fitted = [fit_ensemble(saved.data, fold) for fold in range(len(saved.maps))]
+    pairs = zip(saved.maps, fitted, strict=True)
+    maps = [each.replace(warp=new.warp, ensemble=new.ensemble) for each, new in pairs]
+    return replace(saved, maps=maps, cross_fitted=torch.stack([new.evidence for new in fitted]))
 
 
 def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds, brier_score
@@ -19,8 +20,10 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.evidence import EvidenceMap
+from softmmp_torch.maps.feature_weights import fit_members
 from softmmp_torch.maps.network import MIN_ROWS, NetworkMap
-from softmmp_torch.maps.pca import WHITENING_RIDGE, PlainMap
+from softmmp_torch.maps.pca import WHITENING_RIDGE, PlainMap, normalised
 from softmmp_torch.nn.tiling import part_size
 from softmmp_torch.training.rounds import Trainer
 
@@ -94,14 +97,31 @@ def fit_maps(name: str, data: MapData) -> list[FoldMaps]:
         return [_fit(kind, data) for kind in kinds]
     data = replace(data, max_kernel_rows=MIN_ROWS)  # More rows are the network map's to gain from.
     network = _fit(NetworkMap, data)  # It goes first, as it alone has checkpoints.
-    if len(kinds) > 1 and (pilot := _pilot_rows(data)) is not None:
+    rivals = [kind for kind in kinds if kind is not NetworkMap]
+    rivals = _rivals_of(network, rivals, data) if rivals else []
+    survivors = [kind for kind in kinds if kind is NetworkMap or kind in rivals]
+    return [network if kind is NetworkMap else _fit(kind, data) for kind in survivors]
+
+
+def _rivals_of(network: FoldMaps, kinds: list[type[Map]], data: MapData) -> list[type[Map]]:
+    """The kinds of map that could beat the network map. They race in one validation fold alone.
+
+    On wide data, a pilot on a few rows may rule out all of them. After that only the kernel maps
+    cost enough to be raced.
+    """
+    to_beat = _discriminant_score(network.folds.x[1, 0], data.folds)
+    if (pilot := _pilot_rows(data)) is not None:
         part = data.part(pilot)
-        bar = MARGIN * _discriminant_score(network.folds)
-        if not any(
-            _discriminant_score(k.fit(part).folds) < bar for k in kinds if k is not NetworkMap
-        ):
-            return [network]
-    return [network if kind is NetworkMap else _fit(kind, data) for kind in kinds]
+        scaled = part.scaled(1, slice(None), 1)[0]
+        mapped = (kind.fit_fold(part, 1).transform(scaled) for kind in kinds)
+        if not any(_discriminant_score(z, part.folds) < MARGIN * to_beat for z in mapped):
+            return []
+    cheap = [kind for kind in kinds if not issubclass(kind, EvidenceMap)]
+    if cheap == kinds:
+        return kinds
+    evidence = data.cached(fit_members, 1).evidence[:, 0].float().mean(0)
+    unit = normalised(torch.eye(evidence.shape[1]).to(evidence), evidence, data.folds.labels)
+    return kinds if _discriminant_score(unit(evidence), data.folds) < to_beat else cheap
 
 
 def _fit(kind: type[Map], data: MapData) -> FoldMaps:
@@ -109,7 +129,7 @@ def _fit(kind: type[Map], data: MapData) -> FoldMaps:
     return replace(fitted, maps=list(map(distributed.broadcast, fitted.maps)))
 
 
-def _pilot_rows(data: MapData) -> torch.Tensor | None:
+def _pilot_rows(data: MapData) -> Tensor | None:
     """Some of the first fold's training samples, and as many that it holds out; or None if all are
     quick."""
     size = max(part_size(data.features.shape[2], PILOT_VALUES), MIN_SUBJECTS * data.folds.n_classes)
@@ -121,17 +141,16 @@ def _pilot_rows(data: MapData) -> torch.Tensor | None:
     return torch.cat([data.rows[1][:size], data.held_out_rows(size)])
 
 
-def _discriminant_score(folds: Folds) -> float:
-    """The first fold's score by linear discriminant analysis, which takes no training."""
-    z = folds.x[1, 0]
+def _discriminant_score(z: Tensor, folds: Folds) -> float:
+    """The first validation fold's score of its mapped samples, by linear discriminant analysis,
+    which takes no training."""
     held = folds.held_out_by == 1
     trained = folds.weights[1] > 0
     variances, axes = pooled_covariance(z[trained], folds.labels[trained])
     white = z @ axes / (variances + WHITENING_RIDGE).sqrt()
     means = class_means(white[trained], folds.labels[trained], folds.n_classes)
-    scores = (white[held] @ means.T - means.square().sum(1) / 2) + folds.class_weights[
-        1
-    ].log().float()
+    log_priors = folds.class_weights[1].log().float()
+    scores = white[held] @ means.T - means.square().sum(1) / 2 + log_priors
     return distributed.broadcast(
         brier_score(scores, folds.labels[held], folds.sample_weights[held])
     )

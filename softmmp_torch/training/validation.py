@@ -26,6 +26,7 @@ from softmmp_torch.decisions.familiarity import (
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.decisions.metrics import METRICS, Metric, tune_offsets
 from softmmp_torch.devices import secret_generator
+from softmmp_torch.features.sparse import select
 from softmmp_torch.linalg import class_means
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.maps.scaling import fit_scaling
@@ -99,7 +100,7 @@ def assemble(
         trains = parts != fold if folds.n_folds == 1 else folds.weights[fold] > 0
         own = order[trains[order]]
         own = first_part(own[stratified_order(labels[own])], x.shape[1], folds.n_classes)
-        some = x[own]
+        some = select(x, own)
         scaling = fit_scaling(some, labels[own], fitted.data.shared_units, roles)
         noise = secret_generator(fitted.data.secret, f"geometry {fold}")
         return fit_geometry(some, labels[own], examples.subjects[own], scaling, roles, size, noise)

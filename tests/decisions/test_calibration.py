@@ -4,7 +4,7 @@ import torch
 from sklearn.datasets import make_blobs
 from sklearn.metrics import brier_score_loss, log_loss
 
-from softmmp_torch.data.folds import Folds, assign_folds, brier_score
+from softmmp_torch.data.folds import Folds, assign_folds, brier_score, hold_out
 from softmmp_torch.decisions.decision import calibrated_log_proba, fit_calibration
 from softmmp_torch.decisions.thresholds import rejection_curve
 
@@ -71,3 +71,14 @@ def test_folds_are_stratified_and_never_empty_a_class(samples, fraction, held_ou
         wanted = [(1 - fraction) * samples / 2] * 2 + [1]
         assert labels.bincount(weights).tolist() == pytest.approx(wanted, abs=2)
         assert weights[-1] == 1
+
+
+def test_very_many_small_groups_stay_whole_and_share_out_a_rare_class():
+    rng = np.random.default_rng(0)
+    units = torch.from_numpy(np.unique(rng.integers(4000, size=9000), return_inverse=True)[1])
+    labels = torch.from_numpy(rng.choice(3, 9000, p=[0.7, 0.29, 0.01]))
+    parts = hold_out(labels, 0.2, 5, torch.Generator().manual_seed(0), units)
+    assert len(torch.stack([units, parts]).unique(dim=1).T) == int(units.max()) + 1
+    for label in range(3):
+        shares = parts[labels == label].bincount()[1:] / (labels == label).sum()
+        assert (shares - 0.2).abs().max() < 0.03

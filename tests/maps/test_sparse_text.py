@@ -5,9 +5,12 @@ import torch
 from scipy import sparse
 
 from softmmp_torch import SoftMMPClassifier, TableEncoder
-from softmmp_torch.features.sparse import SparseFeatures, to_sparse
+from softmmp_torch.features.sparse import SparseFeatures, column_variances, to_sparse
 from softmmp_torch.features.tables import encoder, text
-from softmmp_torch.maps import network, pca
+from softmmp_torch.linalg import principal_axes
+from softmmp_torch.maps import feature_weights, network, pca
+from softmmp_torch.maps.one_cycle import orthogonalised
+from softmmp_torch.maps.perceptron import Product
 from softmmp_torch.nn import tiling
 from softmmp_torch.training import racing
 
@@ -69,13 +72,13 @@ def test_the_sparse_first_layer_has_the_dense_ones_values_and_gradient():
         sparse.block_diag([to_sparse(each) for each in x], "csr"),
         torch.randn(3, 9, 4),
     )
-    ours, plain = network._Product.apply(blocks, weights), x @ weights
+    ours, plain = Product.apply(blocks, weights), x @ weights
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(
         *(torch.autograd.grad(each, weights, direction) for each in (ours, plain))
     )
     x.requires_grad_()
-    pair = network._Product.apply(x, weights), x @ weights
+    pair = Product.apply(x, weights), x @ weights
     torch.testing.assert_close(
         *(torch.autograd.grad(each, [x, weights], direction) for each in pair)
     )
@@ -136,3 +139,60 @@ def test_a_heat_keeps_the_leader_and_the_rivals_that_could_still_win():
         "near",
     ]
     assert racing.contenders(["alone"], pytest.fail) == ["alone"]
+
+
+@pytest.mark.filterwarnings("ignore:Some cells")
+def test_sparse_features_are_scaled_and_mapped_as_dense_ones_are():
+    x, y = tickets(900)
+    model = SoftMMPClassifier(map="network", **QUICK).fit(x, y)
+    held = model.encoder_.encode_training(x, 0, torch.Generator(), CPU)[0][0]
+    map = model.chain_.map
+    ours = map.scaling.in_blocks(held)
+    dense = map.scaling.in_blocks(held[:])
+    assert isinstance(ours, SparseFeatures)
+    assert len(map.perceptron.ramps.columns) > 0 < len(map.scaling.targets.columns)
+    torch.testing.assert_close(ours[:], dense)
+    torch.testing.assert_close(map.transform(ours), map.transform(dense), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours.aminmax(0), tuple(dense.aminmax(dim=0)))
+    torch.testing.assert_close(column_variances(ours), dense.var(0, correction=0))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_principal_axes_of_wide_data_are_those_of_its_svd(is_sparse):
+    torch.manual_seed(0)
+    x = torch.rand(300, 1100) * (torch.rand(300, 1100) < 0.02)
+    x[:, :3] = 5 + torch.randn(300, 3) * torch.tensor([3, 2, 1])
+    given = SparseFeatures(to_sparse(x), CPU, np.arange(3)) if is_sparse else x
+    wanted = torch.linalg.svd(x - x.mean(0), full_matrices=False).Vh[:3]
+    cosines = (wanted @ principal_axes(given, 3)).abs()
+    torch.testing.assert_close(cosines, torch.eye(3), rtol=0, atol=1e-3)
+
+
+def test_muon_keeps_a_matrixs_singular_vectors_and_levels_its_singular_values():
+    torch.manual_seed(0)
+    left = torch.linalg.qr(torch.randn(2, 30, 4)).Q
+    right = torch.linalg.qr(torch.randn(2, 4, 4)).Q
+    matrices = left * torch.tensor([50, 20, 5, 2]) @ right
+    for levelled in orthogonalised(matrices), orthogonalised(matrices.mT).mT:
+        values = left.mT @ levelled @ right.mT
+        assert (values - torch.eye(4)).abs().max() < 0.35
+        assert values.triu(1).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("steps", "folds"), [(100, [1]), (2, [1, 0, 2])])
+def test_a_kernel_that_loses_the_race_is_fitted_in_one_fold_alone(steps, folds, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(1200, 4))
+    y = (np.abs(x[:, 0]) > 0.7) ^ (x[:, 1] > 0)
+    fitted = []
+    draw = feature_weights.secret_generator
+
+    def noted(secret, purpose):
+        fitted.append(int(purpose.split()[1]))
+        return draw(secret, purpose)
+
+    monkeypatch.setattr(feature_weights, "secret_generator", noted)
+    monkeypatch.setattr(feature_weights, "USUAL_LANDMARKS", 30)
+    for name, value in {"MIN_ROWS": 1000, "MIN_STEPS": steps, "EPOCHS": 0}.items():
+        monkeypatch.setattr(network, name, value)
+    SoftMMPClassifier(**QUICK).fit(x, y)
+    assert fitted == folds

@@ -152,7 +152,7 @@ def test_two_nodes_read_their_own_shards_and_one_process_resumes_their_run(softm
         Path("run/train.log"),
     )
     agents = [forked_torchrun([*node, f"--node-rank={rank}"], *train) for rank in (0, 1)]
-    wait_for("Map step 100:", log, agents[0])
+    wait_for("Map step 50:", log, agents[0])
     os.kill(last_rank(agents[1]), signal.SIGKILL)
     assert list(map(exit_code, agents)) == [1, 1]
     assert "Resuming the network map" in softmmp("train", "--resume", "run")[2]

@@ -13,14 +13,13 @@ import safetensors.numpy
 import torch
 from onnx import numpy_helper
 from scipy.spatial.distance import cdist
-from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import PolynomialFeatures
 
 from softmmp_torch import SoftMMPClassifier, load
 from softmmp_torch.data.microaggregation import microaggregate
 from softmmp_torch.distillation import teaching, transfer
-from softmmp_torch.features.tables import text
+from softmmp_torch.features.tables.n_grams import count_n_grams
 
 STORED = Path(__file__).parents[1] / "stored"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
@@ -226,8 +225,8 @@ def test_only_the_addresses_that_many_share_are_named(people, rows_each, by_grou
 
 
 def knows(model, word):
-    hashing = HashingVectorizer(n_features=text.BUCKETS, **text.N_GRAMS[0])
-    return np.isin(hashing.transform([word]).indices, model.encoder_.columns_[0].buckets).any()
+    as_a_word = count_n_grams([word]).indices.min()
+    return np.isin(as_a_word, model.encoder_.columns_[0].buckets).any()
 
 
 def test_no_n_gram_is_a_long_number_or_one_groups_word():

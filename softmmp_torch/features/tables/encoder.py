@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_choice, check_limit, listed, warn
 from softmmp_torch.features.encoder import Encoder, Graph, Role, as_tensor, hash_rows, warn_of
 from softmmp_torch.features.layout import Layout, find_column
-from softmmp_torch.features.sparse import SparseFeatures
+from softmmp_torch.features.sparse import SparseFeatures, to_sparse
 from softmmp_torch.features.tables import choose_kind, column_kind_named
 from softmmp_torch.features.tables.category import Category, hash_cells
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
@@ -177,59 +177,65 @@ class TableEncoder(Encoder):
     def expand(
         self, X: Any, copies: int, generator: torch.Generator, device: torch.device
     ) -> Tensor:
-        return next(self._slices(X, sys.maxsize, device))[None]
+        return next(self._slices(X, sys.maxsize, device))[0].to(device)[None]
 
     def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
-        return (
-            super().encode_slices(X, step, device)
-            if self.is_users_own
-            else self._slices(X, step, device)
-        )
+        if self.is_users_own:
+            return super().encode_slices(X, step, device)
+        return (features.to(device) for (features,) in self._slices(X, step, device))
 
     def encode_training(
         self, X: Any, copies: int, generator: torch.Generator, device: torch.device
     ) -> Any:
         if self.is_users_own:
             return super().encode_training(X, copies, generator, device)
-        has_n_grams = Role.N_GRAM in self.roles()
-        has_many = any(isinstance(kind, Category) and kind.min_rows > 1 for kind in self.columns_)
-
-        def whole(left_out: bool) -> Any:
-            step = max(1, BLOCK_VALUES // self.width) if has_n_grams else sys.maxsize
-            blocks = self._slices(X, step, device, left_out)
-            return SparseFeatures.of(blocks, device) if has_n_grams else next(blocks)
-
-        return whole(False)[None], whole(True) if has_n_grams or has_many else None
+        is_n_gram = np.equal(self.roles(), Role.N_GRAM)
+        if is_n_gram.any():
+            step = max(1, BLOCK_VALUES // self.width)
+            blocks = [
+                list(map(to_sparse, pair)) for pair in self._slices(X, step, device, (False, True))
+            ]
+            others = np.flatnonzero(~is_n_gram)
+            features, left_out = (
+                SparseFeatures.of(own, device, others) for own in zip(*blocks, strict=True)
+            )
+            return features[None], left_out
+        if any(isinstance(kind, Category) and kind.min_rows > 1 for kind in self.columns_):
+            dense, dense_left_out = next(self._slices(X, sys.maxsize, device, (False, True)))
+            return dense.to(device)[None], dense_left_out.to(device)
+        return self.expand(X, copies, generator, device), None
 
     def _slices(
-        self, X: Any, step: int, device: torch.device, left_out: bool = False
-    ) -> Iterator[Tensor]:
-        """Whole columns are parsed, as they tell their spelling. The wider features come in
-        slices."""
+        self, X: Any, step: int, device: torch.device, left_out: Sequence[bool] = (False,)
+    ) -> Iterator[list[Tensor]]:
+        """The features of `step` rows at a time, on the CPU, once for each of `left_out`.
+
+        A row that is left out is encoded as if `fit` had not seen it. Whole columns are parsed, as
+        they tell their spelling. A text model runs on `device`.
+        """
         numbers = self.parse(X)
         texts = dict(self._columns_of(Text, X))
-        check_limit(
-            "values, each category's included", min(step, len(numbers)) * self.width, MAX_VALUES
-        )
+        at_a_time = min(step, len(numbers)) * self.width
+        check_limit("values, each category's included", at_a_time, MAX_VALUES)
+        widths = [kind.width for kind in self.columns_]
         inputs = np.cumsum(
             [0, *(kind.inputs * (not isinstance(kind, Unused)) for kind in self.columns_)]
         )
         for rows in slices(len(numbers), step):
             given = as_tensor(numbers[rows])
             features = self.module_(given.float() if self.shared_units else given)
-            parts = (
-                features.split([kind.width for kind in self.columns_], 1)
-                if texts or left_out
-                else ()
-            )
-            for place, (kind, own) in enumerate(zip(self.columns_, parts, strict=False)):
-                if isinstance(kind, Text):
-                    some = Column(texts[place].name, texts[place].cells.iloc[rows])
-                    if (vectors := kind.embed(some, self.cache, device, left_out)) is not None:
-                        own.copy_(vectors)
-                elif left_out and isinstance(kind, Category):
-                    kind.leave_out(own, numbers[:, inputs[place]])
-            yield features.to(device)
+            versions = [features, *(features.clone() for _ in left_out[1:])]
+            for place, column in texts.items():
+                some = Column(column.name, column.cells.iloc[rows])
+                kind = cast(Text, self.columns_[place])
+                embedded = kind.embed(some, self.cache, device, left_out)
+                for version, vectors in zip(versions, embedded, strict=False):
+                    version.split(widths, 1)[place].copy_(vectors)
+            for version in itertools.compress(versions, left_out):
+                for place, own in enumerate(version.split(widths, 1)):
+                    if isinstance(category := self.columns_[place], Category):
+                        category.leave_out(own, numbers[:, inputs[place]])
+            yield versions
 
     def remarks(self, X: Any, kind: Any = Category | Text) -> Counter[tuple[str, str]]:
         columns = self._columns_of(kind, X)

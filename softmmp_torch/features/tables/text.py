@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.category import MAX_ONE_HOT
 from softmmp_torch.features.tables.cells import MISSING, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
+from softmmp_torch.features.tables.n_grams import BUCKETS, FAMILIES, count_n_grams
 from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
 from softmmp_torch.states import FittedModule
 
@@ -29,13 +30,8 @@ STEM = re.compile(r"(?i)(?=.*[^\W\d_a-f])[^\W\d_]{3,}")
 """A name within a code, as in ALDI40213. The digits of a hexadecimal ID make none."""
 MIN_WORDS = 2.5
 """The words that a cell needs on average, for its column to be taken for text."""
-N_GRAMS = (
-    {"ngram_range": (1, 2), "token_pattern": r"\w+"},
-    {"ngram_range": (3, 5), "analyzer": "char_wb"},
-)
 LONG_NUMBER = re.compile(r"\d(?:[-./\s]?\d){4,}")
 """Five digits or more, perhaps in blocks: an account, a card or a telephone."""
-BUCKETS = 2**20
 MAX_N_GRAMS = 100_000
 MAX_DIMENSIONS = 4096
 MAX_CHARACTERS = 10_000
@@ -62,9 +58,6 @@ class Text(ColumnKind):
     ranks: Tensor | None = None
     """Their ranks by frequency. They take the dimensions in turn, so the commonest never share
     one."""
-    has_novelty: bool = False
-    """Whether a last feature is the share of the n-grams that are unknown, with long numbers
-    masked."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -85,7 +78,7 @@ class Text(ColumnKind):
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        return cls(has_novelty=True)
+        return cls()
 
     def learn(self, column: Column, model: str | None) -> Self:
         if model:
@@ -94,23 +87,24 @@ class Text(ColumnKind):
                 self, dimensions=network.encode([""]).shape[1], model=model, digest=digest
             )
         texts = _texts(column)
-        counts = self._counts(texts)
+        counts = self.count(texts)
         frequencies = np.bincount(counts.indices, minlength=counts.shape[1])
         frequencies[~_is_shared(counts, column)] = 0
         known = int(np.clip(np.count_nonzero(frequencies), 1, MAX_N_GRAMS))
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
         vocabulary = buckets.int(), torch.from_numpy(idf).float(), ranks.int()
-        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary, self.has_novelty)
+        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary)
 
-    def _counts(self, texts: Iterable[str]) -> sparse.csr_matrix:
-        return _counts([LONG_NUMBER.sub(" ", text) if self.has_novelty else text for text in texts])
+    def count(self, texts: Iterable[str]) -> sparse.csr_array:
+        """The texts' n-grams by bucket, without the long numbers."""
+        return count_n_grams([LONG_NUMBER.sub(" ", text) for text in texts])
 
     @property
     def roles(self) -> list[Role]:
         if self.buckets is None:
             return [Role.EMBEDDING] * self.dimensions
-        return [Role.N_GRAM] * self.dimensions + [Role.NOVELTY] * self.has_novelty
+        return [Role.N_GRAM] * self.dimensions + [Role.NOVELTY]
 
     def unknown_words(self, cells: pd.Series) -> list[list[str]]:
         """Each cell's words that are no n-grams of this model, each once and in their order."""
@@ -119,8 +113,8 @@ class Text(ColumnKind):
         column = Column("", cells)
         words = [list(dict.fromkeys(re.findall(r"\w+", text))) for text in _texts(column)]
         distinct = list({word for own in words for word in own})
-        counts = _counts([*distinct, ""])[:-1, :BUCKETS]
-        is_known = counts[:, self.buckets[self.buckets < BUCKETS].numpy()].getnnz(1) > 0
+        counts = self.count([*distinct, ""])[:-1]
+        is_known = counts[:, self.buckets[self.buckets < BUCKETS].numpy()].sum(1) > 0
         known = set(itertools.compress(distinct, is_known))
         return [
             [word for word in words[place] if word not in known] for place in column.distinct[0]
@@ -145,23 +139,29 @@ class Text(ColumnKind):
         return {f"Some texts are cut after {limit:,} {unit}": int(is_cut.sum())}
 
     def embed(
-        self, column: Column, cache: str | None, device: torch.device, left_out: bool
-    ) -> Tensor | None:
-        """The texts' vectors `[rows, dimensions]`, or None before `learn`."""
-        if self.model:
-            return self._by_model(_texts(column), cache, device)[column.distinct[0]]
-        if self.buckets is None:
-            return None
+        self, column: Column, cache: str | None, device: torch.device, left_out: Sequence[bool]
+    ) -> list[Tensor]:
+        """The texts' vectors `[rows, width]`, once for each of `left_out`; or none before `learn`.
+
+        A text that is left out is encoded as if `learn` had not seen it.
+        """
         places = column.distinct[0]
         texts = _texts(column)
+        if self.model:
+            return [self._by_model(texts, cache, device)[places]] * len(left_out)
+        if self.buckets is None:
+            return []
+        counts = self.count(texts)
         is_single = np.bincount(places, minlength=len(texts)) == 1
-        sketch, novelty = self._sketch(texts, left_out & is_single)
-        if self.has_novelty:
-            sketch = sparse.hstack([sketch, sparse.csr_array(novelty[:, None])], "csr")
-        return torch.from_numpy(sketch[places].toarray())
+        vectors = []
+        for is_left_out in left_out:
+            sketch, novelty = self._sketch(counts, is_left_out & is_single)
+            whole = sparse.hstack([sketch, sparse.csr_array(novelty[:, None])], "csr")
+            vectors.append(torch.from_numpy(whole[places, : self.width].astype("f4").toarray()))
+        return vectors
 
     def _sketch(
-        self, texts: list[str], left_out: np.ndarray
+        self, counts: sparse.csr_array, left_out: np.ndarray
     ) -> tuple[sparse.csr_array, np.ndarray]:
         """The texts' vectors, and the share of each one's squared length that its unknown n-grams
         took away.
@@ -172,13 +172,12 @@ class Text(ColumnKind):
         they would know n-grams that only one other text has, and look more familiar than any fresh
         text can.
         """
-        counts = self._counts(texts)
-        buckets = np.asarray(self.buckets)
+        n_texts = counts.shape[0]
         idf = np.asarray(self.idf)
-        places = np.searchsorted(buckets, counts.indices).clip(max=len(buckets) - 1)
-        known = buckets[places] == counts.indices
-        rows = np.repeat(np.arange(len(texts)), np.diff(counts.indptr))
-        weights = idf[np.where(known, places, -1)]
+        places = self._places[counts.indices]
+        known = places >= 0
+        rows = np.repeat(np.arange(n_texts), np.diff(counts.indptr))
+        weights = idf[places]
         own = left_out[rows]
         if own.any():
             frequencies = np.exp(idf[-1] - idf).round() - 1
@@ -188,16 +187,24 @@ class Text(ColumnKind):
                 own, np.log(total / np.where(known, frequencies[places], 1)) + 1, weights
             )
         values = counts.data * weights
-        parts = len(N_GRAMS) * rows + counts.indices // BUCKETS  # Words and characters weigh alike.
-        values /= np.sqrt(len(N_GRAMS) * np.bincount(parts, values**2))[parts]
+        parts = FAMILIES * rows + counts.indices // BUCKETS  # Words and characters weigh alike.
+        values /= np.sqrt(FAMILIES * np.bincount(parts, values**2))[parts]
         # With random signs, those that share a dimension cancel.
         values *= 1 - 2 * (counts.indices % 2)
         cells = rows[known], np.asarray(self.ranks)[places[known]] % self.dimensions
         lengths, known_lengths = (
-            np.bincount(rows, values**2 * kept, len(texts)) for kept in (True, known)
+            np.bincount(rows, values**2 * kept, n_texts) for kept in (True, known)
         )
         novelty = 1 - known_lengths / np.where(lengths > 0, lengths, np.nan)
-        return sparse.csr_array((values[known], cells), (len(texts), self.dimensions)), novelty
+        return sparse.csr_array((values[known], cells), (n_texts, self.dimensions)), novelty
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """For every bucket, its place in `buckets`, or -1."""
+        buckets = np.asarray(self.buckets)
+        places = np.full(FAMILIES * BUCKETS, -1, np.int32)
+        places[buckets] = np.arange(len(buckets))
+        return places
 
     def _by_model(self, texts: list[str], folder: str | None, device: torch.device) -> Tensor:
         network, digest = _load(self.model)
@@ -245,16 +252,7 @@ def _texts(column: Column) -> list[str]:
     ]
 
 
-def _counts(texts: list[str]) -> sparse.csr_matrix:
-    from sklearn.feature_extraction.text import HashingVectorizer
-
-    usual = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
-    return sparse.hstack(
-        [HashingVectorizer(**usual, **each).transform(texts) for each in N_GRAMS], "csr"
-    )
-
-
-def _is_shared(counts: sparse.csr_matrix, column: Column) -> np.ndarray:
+def _is_shared(counts: sparse.csr_array, column: Column) -> np.ndarray:
     """For each bucket, whether two distinct texts have it; and two groups, if there are groups."""
     shared = np.bincount(counts.indices, minlength=counts.shape[1]) > 1
     if (groups := column.table.groups) is not None:
