@@ -93,7 +93,7 @@ def inverse_root(matrix: Tensor) -> Tensor | None:
 
 def class_means(x: Tensor, labels: Tensor, n_classes: int, weights: Tensor | None = None) -> Tensor:
     """`[classes, features]`, with zeros for a class that has no samples."""
-    weights = torch.ones_like(x[:, 0]) if weights is None else weights
+    weights = x.new_ones(len(x)) if weights is None else weights
     sums = x.new_zeros(n_classes, x.shape[1]).index_add_(0, labels, x * weights[:, None])
     return sums / x.new_zeros(n_classes).index_add_(0, labels, weights).clamp(min=1e-30)[:, None]
 

@@ -15,16 +15,19 @@ from torch import Tensor, nn
 
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.decision import Decision, p_value
-from softmmp_torch.decisions.familiarity import Familiarity, Geometry, fit_familiarity
+from softmmp_torch.decisions.familiarity import Familiarity, Geometry, Imputation, fit_familiarity
 from softmmp_torch.decisions.held_out import HeldOut
+from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.sparse import SparseFeatures, to_sparse
 from softmmp_torch.maps.base import Map
-from softmmp_torch.maps.scaling import may_have_gaps
 from softmmp_torch.states import cached
 
 WIDE_FEATURES = 128
 """In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
 UNFAMILIAR_LEVEL = 0.05
 """An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
+MIN_SPARSE_ROWS = 32
+"""Fewer rows are mapped sooner than they are made sparse."""
 REASONS = "", "ambiguous", "unfamiliar"
 """Why a sample is rejected, by the numbers that `Chain.judge` gives."""
 
@@ -81,24 +84,34 @@ class Chain(nn.Module):
         self.decision = decision
 
     def scores(self, features: Tensor) -> Tensor:
-        return self.network(self.map(features))
+        return self.network(self.map(self._for_map(features)))
+
+    def _for_map(self, features: Tensor) -> Tensor | SparseFeatures:
+        """A batch with n-grams as `SparseFeatures`, if the map takes those."""
+        if not (self.map.TAKES_SPARSE and self.geometry.has_n_grams):
+            return features
+        if len(features) < MIN_SPARSE_ROWS:
+            return features
+        others = (self.geometry.roles != Role.N_GRAM).nonzero()[:, 0].cpu().numpy()
+        return SparseFeatures(to_sparse(features), features.device, others)
 
     def forward(self, features: Tensor) -> Answer:
-        log_proba = self.log_proba(features)
-        return self.answer(log_proba, self.measure(features, log_proba.argmax(1)))
+        imputation = self.geometry.fill_gaps(features)
+        log_proba = self._mean_log_proba(features, imputation)
+        return self.answer(log_proba, self.geometry(features, log_proba.argmax(1), imputation))
 
     def log_proba(self, features: Tensor) -> Tensor:
-        """The log of `predict_proba`. A sample with missing values gets the mean over several
-        imputations.
+        """The log of `predict_proba`."""
+        return self._mean_log_proba(features, self.geometry.fill_gaps(features))
 
-        So a missing value costs confidence only as far as the label depends on it.
-        """
-        geometry = self.geometry
-        samples = features.shape[0]
-        if not geometry.imputes or not may_have_gaps(features):
+    def _mean_log_proba(self, features: Tensor, imputation: Imputation | None) -> Tensor:
+        """A sample with gaps gets the mean over its draws. So a missing value costs confidence only
+        as far as the label depends on it."""
+        if imputation is None:
             return self.decision(self.scores(features))
-        rows = geometry.incomplete_rows(features)
-        draws = geometry.impute(features[rows]).where(geometry.unmarked, features[rows, None])
+        rows, draws = imputation
+        draws = draws.where(self.geometry.unmarked, features[rows, None])
+        samples = features.shape[0]
         log_proba = self.decision(self.scores(torch.cat([features, draws.flatten(0, 1)])))
         means = log_proba[samples:].unflatten(0, draws.shape[:2]).logsumexp(1).log_softmax(1)
         return log_proba[:samples].index_put((rows,), means)

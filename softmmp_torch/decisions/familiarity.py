@@ -5,7 +5,7 @@ held-out samples, takes the largest, and turns it into a standard normal outlier
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,17 @@ FAMILIARITY_FRACTION = 0.2
 """Held out for familiarity alone, in a fit without validation."""
 
 
+class Imputation(NamedTuple):
+    rows: Tensor
+    """The places of the samples with gaps."""
+    draws: Tensor
+    """`[rows, draws, columns]`: those samples, filled from ever further prototypes."""
+
+
+def _are_ignored(roles: Tensor) -> Tensor:
+    return (roles == Role.AUXILIARY) | (roles == Role.CODE) | (roles == Role.NOVELTY)
+
+
 class Geometry(FittedModule):
     """Where some training samples lie. It has a scaling of its own, fitted on those samples
     alone."""
@@ -73,15 +84,8 @@ class Geometry(FittedModule):
     never_missing: Tensor
     """1 for the columns that were never missing in training. A missing value there is
     unfamiliar."""
-    ignored: Tensor
-    """The features that can make no input unfamiliar."""
-    imputed: Tensor
-    """The features whose missing values are drawn from the nearest prototypes."""
-    unmarked: Tensor
-    """The imputed features that have no mark for missing values, so the network gets the draws
-    too."""
-    novelties: Tensor
-    """The places of the features that are texts' shares of unknown n-grams."""
+    roles: Tensor
+    """Each feature's `Role`."""
     centre: Tensor
     axes: Tensor
     """`[columns, axes]`, orthonormal. They span the training samples, as far as so many axes
@@ -103,24 +107,53 @@ class Geometry(FittedModule):
     floors: Tensor
     """For each measure but the last, the distance that counts as none."""
 
+    if TYPE_CHECKING:  # These follow from the rest, so no file holds them.
+        ignored: Tensor
+        """The features that can make no input unfamiliar."""
+        imputed: Tensor
+        """The features whose missing values are drawn from the nearest prototypes."""
+        unmarked: Tensor
+        """The imputed features with no mark for missing values: the network gets the draws too."""
+        novelties: Tensor
+        """The places of the features that are texts' shares of unknown n-grams."""
+        constants: Tensor
+        """The places of the features that never varied, and are not ignored."""
+
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
+        ignored = _are_ignored(self.roles)
+        derived = {
+            "ignored": ignored,
+            "imputed": (self.roles == Role.VALUE) | (self.roles == Role.MARKED),
+            "unmarked": self.roles == Role.VALUE,
+            "novelties": (self.roles == Role.NOVELTY).nonzero()[:, 0],
+            "constants": (self.scaling.widths.isinf() & ~ignored).nonzero()[:, 0],
+        }
+        for name, tensor in derived.items():
+            self.register_buffer(name, tensor, persistent=False)
         self.imputes = bool(self.imputed.any())
         self.ignores = bool(self.ignored.any())
-        is_constant = self.scaling.widths.isinf() & ~self.ignored
-        self.register_buffer("constants", is_constant.nonzero()[:, 0], persistent=False)
+        self.has_n_grams = bool((self.roles == Role.N_GRAM).any())
 
     @property
     def only_text(self) -> bool:
         """Whether the features are one text's n-grams, and no more."""
-        are_n_grams = (self.scaling.widths == 1) & ~self.imputed & ~self.ignored
-        return len(self.novelties) == 1 and bool(are_n_grams[:-1].all())
+        return len(self.novelties) == 1 and bool((self.roles[:-1] == Role.N_GRAM).all())
 
-    def incomplete_rows(self, x: Tensor) -> Tensor:
-        """The places of the samples that `impute` would change."""
+    def borrow_scaling(self, scaling: Scaling) -> None:
+        """Use an equal scaling that another module owns, so that a state dict has it once."""
+        del self.scaling
+        vars(self)["scaling"] = scaling
+
+    def fill_gaps(self, x: Tensor) -> Imputation | None:
+        """The draws for the samples that have gaps, or None if there are none to fill."""
+        if not (self.imputes and may_have_gaps(x)):
+            return None
         rows = (x.isnan() & self.imputed).any(1).nonzero()[:, 0]
-        # A traced graph cannot work on no samples, so it always takes the first as well.
-        return torch.cat([rows, rows.new_zeros(1)]) if torch.compiler.is_compiling() else rows
+        # A graph cannot work on no samples, so it takes one more.
+        if torch.compiler.is_compiling():
+            rows = torch.cat([rows, rows.new_zeros(1)])
+        return Imputation(rows, self.impute(x[rows]))
 
     def impute(self, x: Tensor) -> Tensor:
         """`[samples, draws, columns]`: hot-deck imputation, from the nearest prototypes."""
@@ -136,22 +169,21 @@ class Geometry(FittedModule):
         values = scaling.restore(nearest.clamp(self.lows, self.highs)).to(x.dtype)
         return torch.where((x.isnan() & self.imputed)[:, None], values, x[:, None])
 
-    def _prepared(self, x: Tensor) -> Tensor:
-        x = torch.where(self.ignored, self.scaling.middles.to(x.dtype), x) if self.ignores else x
-        if self.imputes and may_have_gaps(x):
-            rows = self.incomplete_rows(x)
-            x = x.index_put((rows,), self.impute(x[rows])[:, 0])
-        return x
+    def _prepared(self, x: Tensor, imputation: Imputation | None) -> Tensor:
+        """`x` with the nearest draws in its gaps, and the usual values for what is ignored."""
+        if imputation := imputation or self.fill_gaps(x):
+            x = x.index_put((imputation.rows,), imputation.draws[:, 0])
+        return torch.where(self.ignored, self.scaling.middles.to(x.dtype), x) if self.ignores else x
 
-    def forward(self, x: Tensor, classes: Tensor) -> Tensor:
-        """`[samples, 5 + texts]`, given the predicted classes.
+    def forward(self, x: Tensor, classes: Tensor, imputation: Imputation | None = None) -> Tensor:
+        """`[samples, 5 + texts]`, given the predicted classes; and `fill_gaps`, if it is at hand.
 
         The logs of the squared distances from that class, from the nearest prototype, from the span
         of the axes and from the centre; then how far the furthest column is out of its range; and
         each text's share of unknown n-grams.
         """
         novelties = [x[:, self.novelties]] if len(self.novelties) else []
-        x = self._prepared(x)
+        x = self._prepared(x, imputation)
         scaled = self.scaling.rescale(x, MAX_SCALED_VALUE)
         centred = scaled - self.centre
         turned = centred @ self.axes
@@ -173,7 +205,7 @@ class Geometry(FittedModule):
 
     def blame(self, x: Tensor, classes: Tensor) -> Tensor:
         """`[samples, columns]`: each column's share of a sample's distance from its class."""
-        x = self._prepared(x)
+        x = self._prepared(x, None)
         scaled = self.scaling.rescale(x, MAX_SCALED_VALUE)
         offset = scaled - self.centre - (self.means[classes] * self.spreads) @ self.axes.T
         least = self.spreads.min().square()
@@ -190,7 +222,7 @@ class Geometry(FittedModule):
         """How far each value is out of range, in column widths. A changed constant counts as one or
         more."""
         beyond = (scaled - scaled.clamp(self.lows, self.highs)).abs_()
-        if len(constants := self.get_buffer("constants")):
+        if len(constants := self.constants):
             usual = self.scaling.middles[constants]
             change = (x[:, constants] - usual).abs()
             of_changed = (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype)
@@ -209,12 +241,12 @@ class GeometrySize:
     class_axes: int = CLASS_AXES
 
     def parameters(self, columns: int, classes: int) -> int:
-        """The most numbers that such a geometry and its `Familiarity` hold."""
+        """The most numbers that such a geometry and its `Familiarity` hold, but for the scaling."""
         axes = min(self.axes, columns)
         along_axes = (
             columns + 1 + classes * (1 + max(1, min(self.class_axes, axes - 1))) + self.prototypes
         )
-        return axes * along_axes + 10 * columns + classes + 2 * SCORE_KNOTS + 16
+        return axes * along_axes + 5 * columns + classes + 2 * SCORE_KNOTS + 32
 
     def within(self, budget: int, columns: int, classes: int) -> "GeometrySize":
         """The largest size that fits into `budget`, or else the least."""
@@ -222,9 +254,11 @@ class GeometrySize:
             GeometrySize(min(step, self.axes), 4 * step, min(step // 4, CLASS_AXES))
             for step in range(MAX_AXES * 2, 0, -1)
         ]
-        return next(
-            (size for size in sizes if size.parameters(columns, classes) <= budget), sizes[-1]
-        )
+        fitting = (size for size in sizes if size.parameters(columns, classes) <= budget)
+        return next(fitting, LEAST_GEOMETRY)
+
+
+LEAST_GEOMETRY = GeometrySize(axes=1, prototypes=4, class_axes=0)
 
 
 def fit_geometry(
@@ -241,7 +275,7 @@ def fit_geometry(
     Only a table has `roles`.
     """
     kinds = torch.full_like(scaling.fills, Role.EMBEDDING) if roles is None else roles
-    ignored = (kinds == Role.AUXILIARY) | (kinds == Role.CODE) | (kinds == Role.NOVELTY)
+    ignored = _are_ignored(kinds)
     scaling = scaling.replace(targets=TargetEncoding.none()).to(x.device)
     widths = scaling.widths.masked_fill(ignored, torch.inf)
     scaled = scaling.replace(widths=widths, fills=scaling.fills.masked_fill(ignored, 0)).in_blocks(
@@ -272,10 +306,7 @@ def fit_geometry(
         lows=lows,
         highs=highs,
         never_missing=(~x.mean(0).isnan()).float(),
-        ignored=ignored,
-        imputed=(kinds == Role.VALUE) | (kinds == Role.MARKED),
-        unmarked=kinds == Role.VALUE,
-        novelties=(kinds == Role.NOVELTY).nonzero()[:, 0],
+        roles=kinds.byte(),
         centre=centre,
         axes=axes @ turn,
         spreads=spreads,
@@ -378,19 +409,16 @@ class Familiarity(FittedModule):
 
     def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, :4] - self.medians) / self.deviations
-        from_class, from_prototype, from_span, from_centre = standard.unbind(1)
+        from_class, from_prototype, from_span, from_centre = (standard[:, i] for i in range(4))
         excess = measures[:, 4]
         out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
         # An ordinary sample near the centre is also near its class. Noise is not.
         distance = (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu()
         if self.novelty_scales.numel():
             distance = distance.lerp(self.novelty_scores(measures).amax(1), NOVELTY_SHARE)
-        scores = [
-            distance,
-            torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, -torch.inf),
-            torch.where(excess > RANGE_ONSET, out_of_range, -torch.inf),
-        ]
-        return torch.stack(scores).amax(0)
+        of_span = torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, distance)
+        of_range = torch.where(excess > RANGE_ONSET, out_of_range, distance)
+        return distance.maximum(of_span).maximum(of_range)
 
 
 def _novelty_scales(novelties: Tensor, only_text: bool) -> Tensor:

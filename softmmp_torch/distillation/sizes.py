@@ -1,17 +1,26 @@
-"""The sizes of student that a budget of parameters allows."""
+"""How a budget of parameters is spent: on a student's map and network first, then on
+familiarity."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import GeometrySize
+from softmmp_torch.decisions.familiarity import LEAST_GEOMETRY
 from softmmp_torch.distillation.student import Build
 from softmmp_torch.maps.base import MapData
+from softmmp_torch.maps.binning import Ramps
+from softmmp_torch.maps.linear import choose_ramps
 from softmmp_torch.states import count_numbers
 
+TARGET_ENCODING_SHARE = 0.5
+"""The most of a budget for the class frequencies of many categories. The rarest go without."""
 NETWORK_SHARE = 0.75
-"""The map's and the network's share of the budget above the smallest model. Familiarity has the
-rest."""
+"""The map's and the network's share of what the smallest model leaves, unless they need it all."""
+RAMP_SHARE = 0.4
+"""The most of that for the map's ramps."""
+FAMILIARITY_SHARE = 0.4
+"""The most of a budget for familiarity, however much is left."""
 STUDENT_FEATURES, CANDIDATES = 16, 3
 """With few classes, this many features are tried; then half as many, and so on."""
 
@@ -29,30 +38,53 @@ Sizes = Callable[[MapData, int], list[Size]]
 """The sizes that a student's network may have on so many features, the smallest first."""
 
 
-def affordable_sizes(
-    sizes_of: Sizes, data: MapData, decision: Decision, budget: int | None
-) -> list[Size]:
-    """A few ways to spend a budget, if there is one: for each count of features, the largest that
-    fits."""
-    if budget is None:
-        return []
+@dataclass(frozen=True)
+class StudentPlan:
+    """A few ways to spend a budget. Validation chooses among them."""
+
+    ramps: list[Ramps]
+    """Each fold's."""
+    sizes: list[Size]
+    """For each count of features, the largest that leaves familiarity its share."""
+    largest: Size | None
+    """Where the budget limits the features: the most of them, with the least familiarity."""
+
+
+def plan_student(sizes_of: Sizes, data: MapData, decision: Decision, budget: int) -> StudentPlan:
+    """Raises a `ValueError` if the budget is too small for any student."""
     scaling = data.scalings[0]
-    shape = (data.features.shape[2], data.folds.n_classes)
     columns = scaling.n_outputs
-    fixed = count_numbers(scaling, decision) + GeometrySize(1, 1).within(0, *shape).parameters(
-        *shape
-    )
-
-    def cost(size: Size) -> int:
-        return (columns + 1) * size.features + size.parameters
-
-    if budget < (least := fixed + cost(sizes_of(data, 1)[0])):
+    classes = data.folds.n_classes
+    fixed = count_numbers(scaling, decision)
+    fixed += LEAST_GEOMETRY.parameters(data.features.shape[2], classes)
+    least = fixed + columns + 1 + sizes_of(data, 1)[0].parameters
+    if budget < least:
         raise ValueError(
             f"max_parameters={budget} is too small for {columns:,} features and "
-            f"{data.folds.n_classes:,} classes. The least that would do is {least}."
+            f"{classes:,} classes. The least that would do is {least}."
         )
-    room = least - fixed + NETWORK_SHARE * (budget - least)
-    most = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, data.folds.n_classes)))
-    most = max(count for count in range(1, most + 1) if cost(sizes_of(data, count)[0]) <= room)
+
+    wanted = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, classes)))
+    spare = NETWORK_SHARE * (budget - least)
+    ramps = choose_ramps(data, int(RAMP_SHARE * spare / (wanted + Ramps.NUMBERS_EACH)))
+    inputs = columns + len(ramps[0].columns)
+
+    def fitting(features: int, room: float) -> list[Size]:
+        of_map = (inputs + 1) * features + count_numbers(ramps[0])
+        return [size for size in sizes_of(data, features) if of_map + size.parameters <= room]
+
+    def most_features(room: float) -> int:
+        return next(count for count in range(wanted, 0, -1) if fitting(count, room))
+
+    room = least - fixed + spare
+    most = most_features(room)
     counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
-    return [[size for size in sizes_of(data, count) if cost(size) <= room][-1] for count in counts]
+    sizes = [fitting(count, room)[-1] for count in counts]
+    utmost = most_features(budget - fixed)
+    largest = fitting(utmost, budget - fixed)[-1] if utmost > most else None
+    return StudentPlan(ramps, sizes, largest)
+
+
+def room_for_familiarity(budget: int, used: int) -> int:
+    """The numbers that familiarity may hold, when the other links hold `used`."""
+    return min(budget - used, int(FAMILIARITY_SHARE * budget))

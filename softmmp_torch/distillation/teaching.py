@@ -1,20 +1,21 @@
 """Teaching a student its teacher's probabilities, by Adam. Validation chooses among the sizes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
-from softmmp_torch.distillation.sizes import Size
+from softmmp_torch.distillation.sizes import Size, StudentPlan
 from softmmp_torch.distillation.student import Student, find_discriminants
 from softmmp_torch.distillation.transfer import TransferSet
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.batches import shuffled
+from softmmp_torch.maps.linear import LinearMap
 from softmmp_torch.maps.one_cycle import OneCycle
-from softmmp_torch.maps.pca import PlainMap, Projection
+from softmmp_torch.maps.pca import Projection
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
 from softmmp_torch.storage.checkpoint import Setup
 from softmmp_torch.training.racing import contenders
@@ -25,35 +26,39 @@ EPOCHS = 5
 TRIAL_SHARE = 0.2
 """Each size is tried for this share of the steps."""
 REVIEWS = 10
+CLEAR_GAIN = 1.05
+"""The ratio of two Brier scores that is taken for more than chance."""
 
 
-@dataclass
 class Distillation:
-    """Trains students on one transfer set, which it standardises in place."""
+    """Trains students on one transfer set, with the ramps appended and all standardised."""
 
-    data: MapData
-    transfer: TransferSet
-    seed: int
-
-    def __post_init__(self) -> None:
-        x = self.transfer.x
-        folds = self.data.folds
+    def __init__(self, data: MapData, transfer: TransferSet, plan: StudentPlan, seed: int) -> None:
+        self.data = data
+        self.plan = plan
+        self.seed = seed
+        scales = torch.stack([data.standardising_scales(rows) for rows in transfer.x])
+        n_ramps = len(plan.ramps[0].columns)
+        self.scales = functional.pad(scales[:, None], (0, n_ramps), value=1.0)
+        x = transfer.x
+        if n_ramps:
+            x = torch.stack([ramps.appended(own) for ramps, own in zip(plan.ramps, x, strict=True)])
         self.centres = x.mean(1, keepdim=True)
-        self.scales = torch.stack([self.data.standardising_scales(rows) for rows in x])[:, None]
-        x.sub_(self.centres).mul_(self.scales)
-        self.discriminants = list(map(find_discriminants, x, self.transfer.targets))
+        self.transfer = replace(transfer, x=x.sub_(self.centres).mul_(self.scales))
+        self.discriminants = list(map(find_discriminants, x, transfer.targets))
         self.steps = max(MIN_STEPS, EPOCHS * x.shape[1] // BATCH_SIZE)
-        self.unseen = [
-            (self.data.scaled(fold, folds.held_out_by == fold, 1)[0] - self.centres[fold])
-            * self.scales[fold]
-            for fold in range(folds.n_folds)
-        ]
+        self.unseen = list(map(self._held_out_inputs, range(data.folds.n_folds)))
+
+    def _held_out_inputs(self, fold: int) -> Tensor:
+        scaled = self.data.scaled(fold, self.data.folds.held_out_by == fold, 1)[0]
+        return (self.plan.ramps[fold].appended(scaled) - self.centres[fold]) * self.scales[fold]
 
     @torch.no_grad()
-    def run(self, sizes: Sequence[Size], callback: Callback) -> Setup:
+    def run(self, callback: Callback) -> Setup:
         """The students' maps, their networks as a start, and their validation errors."""
         can_validate = self.data.folds.n_folds > 1
-        size = contenders(sizes, self._try)[0] if can_validate else sizes[len(sizes) // 2]
+        sizes = self.plan.sizes
+        size = self._choose_size() if can_validate else sizes[len(sizes) // 2]
         lesson = Lesson(self, size, self.steps)
         record = dict(self.transfer.of_teacher)
         if can_validate:
@@ -64,6 +69,15 @@ class Distillation:
         student = distributed.broadcast(lesson.student.requires_grad_(False))
         chosen = self._maps(student)
         return Setup(chosen, student.network.start(chosen.folds), record)
+
+    def _choose_size(self) -> Size:
+        """The size that validates best. The largest must clearly gain by what familiarity loses."""
+        largest = self.plan.largest
+
+        def score(size: Size) -> float:
+            return self._try(size) * (CLEAR_GAIN if size is largest else 1)
+
+        return contenders([*self.plan.sizes, *filter(None, [largest])], score)[0]
 
     def _try(self, size: Size) -> float:
         """The validation score of a student of this size, after a short lesson."""
@@ -85,14 +99,13 @@ class Distillation:
         """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted
         copies do."""
         matrices = student.matrices * self.scales.mT
-        maps: list[Map] = [
-            PlainMap(
-                scaling=scaling, projection=Projection(matrix=matrix, shift=centre[0] @ matrix)
+        maps: list[Map] = []
+        for fold, matrix in enumerate(matrices):
+            projection = Projection(matrix=matrix, shift=self.centres[fold, 0] @ matrix)
+            scaling = self.data.scalings[fold]
+            maps.append(
+                LinearMap(scaling=scaling, ramps=self.plan.ramps[fold], projection=projection)
             )
-            for scaling, matrix, centre in zip(
-                self.data.scalings, matrices, self.centres, strict=True
-            )
-        ]
         chosen = FoldMaps(maps, self.data)
         z = self.transfer.x @ student.matrices
         places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))

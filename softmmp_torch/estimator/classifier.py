@@ -39,7 +39,13 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import fit_drift_reference
 from softmmp_torch.decisions.metrics import METRICS, apply_metric, check_costs, cost_matrix
 from softmmp_torch.devices import default_torch_state, resolve_device, seeded
-from softmmp_torch.distillation.sizes import Size, affordable_sizes
+from softmmp_torch.distillation.sizes import (
+    TARGET_ENCODING_SHARE,
+    Size,
+    StudentPlan,
+    plan_student,
+    room_for_familiarity,
+)
 from softmmp_torch.distillation.teaching import Distillation
 from softmmp_torch.distillation.transfer import make_transfer_set
 from softmmp_torch.estimator.predictor import Predictor
@@ -203,11 +209,12 @@ class Classifier(Predictor, abc.ABC):
         examples = self._encode(X, y, sample_weight, groups, checkpoint)
         data = self._make_folds(examples, checkpoint, stream, map_callback)
         decision = self._first_decision(examples)
-        student_sizes = affordable_sizes(self._student_sizes, data, decision, self.max_parameters)
+        budget = self.max_parameters
+        plan = plan_student(self._student_sizes, data, decision, budget) if budget else None
 
         setup = checkpoint.restore_setup(data) or self._set_up(data, checkpoint.seed)
-        if student_sizes and not setup.is_of_student:
-            setup = self._distil(setup, student_sizes, examples, decision, checkpoint, map_callback)
+        if plan and not setup.is_of_student:
+            setup = self._distil(setup, plan, examples, decision, checkpoint, map_callback)
         networks = self._train(setup, checkpoint, callback)
 
         self.chain_ = self._validate(examples, setup, networks, decision, checkpoint.seed)
@@ -456,9 +463,11 @@ class Classifier(Predictor, abc.ABC):
             callback=checkpoint.recording(map_callback),
             resume=checkpoint.network_map,
         )
-        if self.n_features == "auto":
-            return data
-        return replace(data, n_network_features=self._n_features)
+        if self.n_features != "auto":
+            data = replace(data, n_network_features=self._n_features)
+        if self.max_parameters:
+            data = replace(data, max_target_values=int(TARGET_ENCODING_SHARE * self.max_parameters))
+        return data
 
     def _set_up(self, data: MapData, seed: int) -> Setup:
         """Fit the maps, and let validation choose one of them and the networks' start."""
@@ -476,7 +485,7 @@ class Classifier(Predictor, abc.ABC):
     def _distil(
         self,
         teacher: Setup,
-        sizes: list[Size],
+        plan: StudentPlan,
         examples: TrainingData,
         decision: Decision,
         checkpoint: Checkpoint,
@@ -490,8 +499,8 @@ class Classifier(Predictor, abc.ABC):
 
         networks = self._train(teacher, checkpoint, report_teacher)
         transfer = make_transfer_set(examples, teacher.chosen, networks, decision, checkpoint.seed)
-        distillation = Distillation(teacher.chosen.data, transfer, checkpoint.seed)
-        student = distillation.run(sizes, checkpoint.recording(callback))
+        distillation = Distillation(teacher.chosen.data, transfer, plan, checkpoint.seed)
+        student = distillation.run(checkpoint.recording(callback))
         checkpoint.forget_rounds()  # They were the teacher's.
         return student
 
@@ -504,7 +513,7 @@ class Classifier(Predictor, abc.ABC):
         trainer = self._make_trainer(folds, setup.start, checkpoint.seed)
         self.structure_["map"] = setup.chosen.maps[0].NAME
         if setup.is_of_student:
-            self.structure_ |= {"map": "linear", "n_features": folds.x.shape[-1]}
+            self.structure_["n_features"] = folds.x.shape[-1]
 
         pace = self.pace()
         budget = Budget(pace.max_iter, self.max_evaluations, self.max_seconds)
@@ -533,7 +542,7 @@ class Classifier(Predictor, abc.ABC):
         budget = self.max_parameters
         roles = chosen.data.roles if self.encoder_.roles() else None
         used = count_numbers(chosen.maps[0], networks[0], decision)
-        room = None if budget is None else budget - used
+        room = None if budget is None else room_for_familiarity(budget, used)
         chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"), room)
         self.validation_ = None
         self.metric_history_ = []

@@ -75,8 +75,8 @@ class SparseFeatures:
         return self[:, self.other_columns]
 
     def with_others(self, values: Tensor) -> Self:
-        """These features in float32, with other values for `others`. Any further columns of
-        `values` are added at the end."""
+        """These features with other values for `others`, and in the type of those. Any further
+        columns of `values` are added at the end."""
         samples, width = self.matrix.shape
         added = values.shape[1] - len(self.other_columns)
         places = np.append(self.other_columns, width + np.arange(added))
@@ -84,9 +84,9 @@ class SparseFeatures:
 
         is_kept = np.ones(width, bool)
         is_kept[self.other_columns] = False
-        kept = np.where(is_kept[self.matrix.indices], self.matrix.data, 0).astype(np.float32)
+        new = to_sparse(values)
+        kept = np.where(is_kept[self.matrix.indices], self.matrix.data, 0).astype(new.dtype)
         n_grams = sparse.csr_array((kept, self.matrix.indices, self.matrix.indptr), shape)
-        new = to_sparse(values.float())
         others = sparse.csr_array((new.data, places[new.indices], new.indptr), shape)
         return replace(self, matrix=n_grams + others, other_columns=places)
 

@@ -3,6 +3,7 @@ name."""
 
 from softmmp_torch.maps.base import Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
+from softmmp_torch.maps.linear import LinearMap
 from softmmp_torch.maps.network import NetworkMap
 from softmmp_torch.maps.pca import PlainMap, PooledMap
 
@@ -20,8 +21,9 @@ def register_map(kind: type[Map]) -> type[Map]:
 
 
 def map_named(name: str) -> type[Map]:
-    if name not in MAPS:
+    kinds = {LinearMap.NAME: LinearMap} | MAPS
+    if name not in kinds:
         raise ValueError(
             f"The map {name!r} is not registered. Import the module that defines it first."
         )
-    return MAPS[name]
+    return kinds[name]

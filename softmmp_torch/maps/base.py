@@ -5,6 +5,7 @@ Each fold has its own, fitted on the samples that it trains on. So a held-out sa
 fold's model as a fresh one looks to the final model.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -56,6 +57,8 @@ class MapData:
     """The network map wants one for each class, and may have more than the others by default."""
     max_kernel_rows: int = 120_000
     """Distorted copies included."""
+    max_target_values: int = sys.maxsize
+    """The most numbers in a target encoding's table."""
     stream: Stream | None = None
     callback: Callback | None = None
     resume: Mapping[str, Tensor] | None = None
@@ -92,7 +95,9 @@ class MapData:
             scaling = fit_scaling(select(x, own), labels[own], self.shared_units, self.roles)
             scalings.append(scaling)
             if len(self._codes):
-                scaling.targets = fit_target_encoding(x, labels, weights, self._codes)
+                scaling.targets = fit_target_encoding(
+                    x, labels, weights, self._codes, self.max_target_values
+                )
         return scalings
 
     @cached_property
@@ -127,7 +132,9 @@ class MapData:
     def _cross_fitted_targets(self, fold: int) -> Tensor:
         labels = self.folds.labels
         weights = self.folds.weights[fold]
-        return cross_fit(self.features[0], labels, weights, self._codes, self.units)
+        return cross_fit(
+            self.features[0], labels, weights, self._codes, self.max_target_values, self.units
+        )
 
     def training_set(self, fold: int) -> tuple[Tensor, Tensor]:
         """`some_rows` of a fold, scaled, as `[samples, columns]`; and their labels."""

@@ -26,6 +26,8 @@ MAX_RAMPS = 2048
 class Ramps(FittedModule):
     """Ramps that each go from -1 to 1 over a bin. Every tensor may have a leading axis of folds."""
 
+    NUMBERS_EACH = 3
+
     columns: Tensor
     middles: Tensor
     slopes: Tensor
@@ -33,6 +35,10 @@ class Ramps(FittedModule):
     def forward(self, x: Tensor) -> Tensor:
         picked = x.gather(-1, self.columns[..., None, :].expand(*x.shape[:-1], -1))
         return ((picked - self.middles[..., None, :]) * self.slopes[..., None, :]).clamp_(-1, 1)
+
+    def appended(self, x: Tensor) -> Tensor:
+        """`x`, followed by its ramps."""
+        return torch.cat([x, self(x)], dim=-1) if self.columns.shape[-1] else x
 
 
 def fit_ramps(scaled: Any, labels: Tensor, own_units: Tensor) -> Ramps:

@@ -51,7 +51,9 @@ class Scaling(FittedModule):
     def n_outputs(self) -> int:
         return len(self.middles) + len(self.targets.columns) * self.targets.table.shape[1]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Any:
+        if isinstance(x, SparseFeatures):
+            return x.with_others(self.of_columns(x.other_columns)(x.others()))
         if not len(self.targets.columns):
             return self.rescale(x)
         return torch.cat([self.rescale(x), self.targets(x).to(x.dtype)], dim=1)

@@ -40,15 +40,19 @@ class TargetEncoding(FittedModule):
 
 
 def fit_target_encoding(
-    x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor
+    x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, most: int
 ) -> TargetEncoding:
-    """Fit on the samples with a weight above 0. The others only tell how many categories there
-    are."""
-    starts = functional.pad((x[:, columns].nan_to_num(-1.0).amax(0).long() + 2).cumsum(0), (1, 0))
+    """Fit on the samples with a weight above 0. The others only tell how many categories there are.
+
+    The table has about `most` numbers at most. A column's last categories then count as unseen.
+    """
     classes = int(labels.max()) + 1
     outputs = torch.eye(classes)[:, (classes == 2) :]
     if classes > MAX_OUTPUTS:
         outputs = torch.randn(classes, MAX_OUTPUTS, generator=make_generator(0)) / MAX_OUTPUTS**0.5
+    sizes = x[:, columns].nan_to_num(-1.0).amax(0).long() + 2
+    most_each = max(1, most // (len(columns) * outputs.shape[1]))
+    starts = functional.pad(sizes.clamp(max=most_each).cumsum(0), (1, 0))
     targets = outputs.to(x.device)[labels]
     weights = (weights / weights[weights > 0].mean())[:, None]
     targets -= (targets * weights).sum(0) / weights.sum()
@@ -60,15 +64,16 @@ def fit_target_encoding(
     return encoding.replace(table=sums[:, :-1] / (sums[:, -1:] + PRIOR_SAMPLES))
 
 
-def cross_fit(x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, units: Tensor) -> Tensor:
+def cross_fit(
+    x: Tensor, labels: Tensor, weights: Tensor, columns: Tensor, most: int, units: Tensor
+) -> Tensor:
     """Each training sample's encoding by the other parts of the data, so without its own label."""
-    encoded = fit_target_encoding(x, labels, weights, columns)(x)
+    encoded = fit_target_encoding(x, labels, weights, columns, most)(x)
     by_unit = torch.randint(PARTS, (len(units),), generator=torch.Generator().manual_seed(0))
     parts = by_unit.to(x.device)[units]
     for part in range(PARTS):
         if (weights * (parts != part)).any():
             own = (parts == part) & (weights > 0)
-            encoded[own] = fit_target_encoding(x, labels, weights * (parts != part), columns)(x)[
-                own
-            ]
+            of_others = fit_target_encoding(x, labels, weights * (parts != part), columns, most)
+            encoded[own] = of_others(x)[own]
     return encoded

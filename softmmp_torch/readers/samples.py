@@ -12,6 +12,8 @@ from softmmp_torch.features.layout import Layout
 PER_SAMPLE = "y", "names", "groups", "kept", "weights"
 BLOCK_VALUES = 2**21
 """Files are read in blocks of about this many values, so that prediction needs bounded memory."""
+BLOCK_ROWS = 2**16
+"""The most rows of a table that is read for prediction. A narrow one's cells may be long texts."""
 
 
 @dataclass(frozen=True)

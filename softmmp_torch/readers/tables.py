@@ -19,7 +19,7 @@ from softmmp_torch.readers.delimited import Delimited
 from softmmp_torch.readers.files import format_suffix, open_text
 from softmmp_torch.readers.grid import Block, Grid
 from softmmp_torch.readers.headers import find_head, find_layout, match_layout
-from softmmp_torch.readers.samples import BLOCK_VALUES, Query, Samples
+from softmmp_torch.readers.samples import BLOCK_ROWS, BLOCK_VALUES, Query, Samples
 from softmmp_torch.readers.typed import (
     JSON_SUFFIXES,
     Arff,
@@ -90,7 +90,8 @@ class TableFile(ExitStack):
         grid.needed_columns = [
             place for place in (*layout.positions, *keep, label, groups) if place is not None
         ]
-        own = grid.blocks(head.first_row, width, max(1, BLOCK_VALUES // head.width))
+        rows = max(1, BLOCK_VALUES // head.width)
+        own = grid.blocks(head.first_row, width, rows if query.labelled else min(rows, BLOCK_ROWS))
         blocks = (block.with_columns(self.keys.values()) for block in own)
         is_part = row_groups and isinstance(grid, Parquet)
         for block in (

@@ -21,8 +21,9 @@ from softmmp_torch.optim.compiled import CompiledSteps
 from softmmp_torch.optim.descent import Adam
 from softmmp_torch.optim.hybrid import Hybrid
 from softmmp_torch.softmmp.loss import Loss
+from softmmp_torch.softmmp.scale import make_start
 from softmmp_torch.softmmp.space import SearchSpace
-from softmmp_torch.softmmp.start import Mixtures, make_start
+from softmmp_torch.softmmp.start import Mixtures
 from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
 from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer

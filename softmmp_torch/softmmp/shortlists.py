@@ -13,9 +13,8 @@ from torch import Tensor
 from softmmp_torch import distributed
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices, tile_shape
-from softmmp_torch.softmmp.evaluator.densities import densities_of_turned
+from softmmp_torch.softmmp.evaluator.densities import densities_of_turned, fold_densities
 from softmmp_torch.softmmp.space import Candidates
-from softmmp_torch.softmmp.start import fold_densities
 
 NEAR_RIVALS = 32
 """A shortlist is as long as this many average classes."""

@@ -3,23 +3,19 @@
 From here on a *problem* is one class in one fold, numbered fold after fold.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.microaggregation import MIN_SUBJECTS, count_subjects, pair_numbers
 from softmmp_torch.linalg import eigh, k_means
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.nn.mixture import Frames, count_statistics, diagonal_coefficients, log_density
+from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.em import choose_counts, fit_mixtures
-from softmmp_torch.states import Tensors
 
 EM_FLOOR = 0.1
 """The floor that EM itself runs with. A much higher one would blur the components into one."""
@@ -27,8 +23,6 @@ EM_ITERATIONS = 5
 """After the k-means steps. Twice as many gain about 1% of the validation score, for half again the
 time."""
 BATCH_FLOATS = 2**25
-Scale = tuple[float | str, float | str]
-"""The user's first κ and β. Either may be "auto"."""
 
 
 @dataclass(frozen=True)
@@ -157,62 +151,3 @@ def _subject_totals(weights: Tensor, subjects: Tensor) -> Tensor:
     pairs = pair_numbers(problems, subjects)
     totals = weights.new_zeros(pairs.numel()).index_add_(0, pairs.flatten(), weights.flatten())
     return totals[pairs]
-
-
-def make_start(
-    fits: Mixtures, floor: float, counts: Tensor, biases: Tensor, folds: Folds, scale: Scale
-) -> Tensors:
-    """All that the rounds start from. `biases` are added to the problems' log-densities, as priors
-    are."""
-    kappa, beta = scale
-    log_beta, pivot = initial_scale(fits, floor, folds)
-    if not isinstance(beta, str):
-        log_beta = torch.full_like(log_beta, math.log(beta))
-    log_kappa = math.log(math.log(2)) - log_beta.exp() * pivot  # f = ½ at the pivot
-    if not isinstance(kappa, str):
-        log_kappa = torch.full_like(log_kappa, math.log(kappa))
-    start = {
-        **vars(fits.frames),
-        "logits": fits.logits,
-        "means": fits.means,
-        "variances": fits.variances,
-        "floor": torch.tensor(floor, dtype=torch.float64),
-        "counts": counts,
-        "log_kappa": log_kappa + log_beta.exp() * biases,
-        "log_beta": log_beta,
-        "pivot": pivot,
-    }
-    return {name: tensor.contiguous() for name, tensor in start.items()}
-
-
-def initial_scale(start: Mixtures, floor: float, folds: Folds) -> tuple[Tensor, Tensor]:
-    """Every problem's first log β, and its pivot: the log-density at which f should be ½.
-
-    The pivot lies midway between the median own-class and the median best-rival log-density, and
-    the score differs by 2 between those. A fold's classes share both, so step 0 is the EM
-    classifier.
-    """
-    some = torch.randperm(len(folds.labels), generator=torch.Generator().manual_seed(0))[:10_000]
-    some = some.to(folds.labels.device)
-    x = folds.x[:, -1, some]
-    labels = folds.labels[some]
-    coefficients = diagonal_coefficients(start.logits, start.means, start.variances + floor)
-    densities = fold_densities(start.frames, coefficients[:, None], x).view(
-        folds.n_folds, -1, len(some)
-    )
-    index = labels.expand(folds.n_folds, 1, -1)
-    own = densities.gather(1, index)[:, 0].quantile(0.5, dim=1)
-    rival = densities.scatter(1, index, -torch.inf).amax(1).quantile(0.5, dim=1)
-    beta = 2 / (own - rival).clamp(min=1)
-    pivot = (own + rival) / 2
-    return beta.log().repeat_interleave(folds.n_classes), pivot.repeat_interleave(folds.n_classes)
-
-
-def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
-    """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
-    folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
-    parts = [
-        distributed.map_samples(partial(log_density, frames[p], coefficients[p]), z)
-        for p, z in folds
-    ]
-    return torch.cat(parts)

@@ -20,7 +20,8 @@ from softmmp_torch.nn.mixture import (
     statistics,
 )
 from softmmp_torch.nn.soft_mmp_head import INITIAL_BETA, VARIANCE_FLOOR
-from softmmp_torch.softmmp.start import Mixtures, Scale, make_start, most_components
+from softmmp_torch.softmmp.scale import Scale, make_start
+from softmmp_torch.softmmp.start import Mixtures, most_components
 from softmmp_torch.states import Tensors
 
 ROWS_PER_COMPONENT = 16

@@ -213,6 +213,8 @@ class Checkpoint:
         extras = {name: self.setup[name].to(device) for name in names}
         chosen = old_runs.without_rows(FoldMaps(maps, data, **extras))
         record = decode_json(self.setup.get("distillation", encode_json(None)))
+        if record is not None:
+            chosen = old_runs.as_student(chosen)
         return Setup(chosen, group(self.setup, "start", device), record)
 
     def record_setup(self, setup: Setup) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.decisions.decision import Decision
+from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.layout import Layout
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
@@ -142,13 +143,21 @@ def _model_4_to_5(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     }
     if "geometry.exemplars" in tensors:
         tensors["geometry.prototypes"] = tensors.pop("geometry.exemplars")
-        tensors["geometry.novelties"] = torch.zeros(0, dtype=torch.long)
+        tensors["geometry.roles"] = _roles_of_masks(group(tensors, "geometry"))
         tensors["familiarity.novelty_scales"] = torch.zeros(3, 0)
     if (landmarks := tensors.get("map.ensemble.landmarks")) is not None:  # All members shared them.
         tensors["map.ensemble.landmarks"] = landmarks.expand(
             len(tensors["map.ensemble.kernels"]), -1, -1
         )
     return header | {"fitted": fitted, "encoder": _encoder_4_to_5(header["encoder"])}, tensors
+
+
+def _roles_of_masks(geometry: Tensors) -> Tensor:
+    roles = torch.full_like(geometry["ignored"], Role.EMBEDDING, dtype=torch.uint8)
+    masks = {"ignored": Role.AUXILIARY, "imputed": Role.MARKED, "unmarked": Role.VALUE}
+    for name, role in masks.items():
+        roles[geometry[name]] = role
+    return roles
 
 
 def _encoder_4_to_5(encoder: Header) -> Header:
@@ -202,6 +211,8 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
         # Adam moved the network map's matrices, in a cycle of up to four times today's steps.
         del tensors["moments.v.0"]
         tensors["map_step"] = tensors["map_step"] // 4
+        if decode_json(tensors["settings"]).get("max_parameters", "None") != "None":
+            tensors.pop("data.scaled", None)  # A budget limits the target encoding now.
     tensors = _renamed(_with_target_encodings(tensors))
     if (landmarks := tensors.get("maps.0.ensemble.landmarks")) is not None and landmarks.ndim == 2:
         # The ensembles will be fitted again, so the last review will not find the errors that it

@@ -22,6 +22,10 @@ class ResemblanceChain(Chain):
 
     NAME = "resemblance"
 
+    def forward(self, features: Tensor) -> Answer:
+        log_proba = self.log_proba(features)
+        return self.answer(log_proba, self.measure(features, log_proba.argmax(1)))
+
     def log_proba(self, features: Tensor) -> Tensor:
         return self.decision(self.scores(features))
 
@@ -79,7 +83,10 @@ def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, T
     if name == ResemblanceChain.NAME:
         return ResemblanceChain(map, network, decision)
     chain = Chain(map, network, decision)
-    chain.geometry = Geometry.from_state_dict(group(tensors, "geometry"))
+    of_map = map.scaling.state_dict(prefix="scaling.")
+    chain.geometry = Geometry.from_state_dict(of_map | group(tensors, "geometry"))
+    if "geometry.scaling.middles" not in tensors:  # A small model holds one scaling.
+        chain.geometry.borrow_scaling(map.scaling)
     kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
     chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
     return chain

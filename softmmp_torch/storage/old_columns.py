@@ -132,7 +132,8 @@ def _as_in_version_4(kind: ColumnKind, column: Column) -> ColumnKind:
     if type(kind) is Category:
         missing = {""} if column.is_declared_category else MISSING
         names = ["" if text in missing else text for text in map(as_text, column.distinct[1])]
-        return Category.of_counts(Category.count_rows(column, names), len(column.cells))
+        kind = Category.of_counts(Category.count_rows(column, names), len(column.cells))
+        return replace(kind, rare=sorted(kind.rare))
     return TextOfVersion4() if type(kind) is Text else kind
 
 

@@ -22,9 +22,10 @@ from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.maps.base import FoldMaps, MapData
+from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap
 from softmmp_torch.maps.feature_weights import fit_ensemble
+from softmmp_torch.maps.linear import LinearMap, choose_ramps
 from softmmp_torch.readers.images import SUFFIXES, is_litter
 from softmmp_torch.readers.labels import typed
 from softmmp_torch.readers.reading import join, read_blocks
@@ -207,6 +208,18 @@ def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generat
     """Draw the folds again as version 1 did, since its checkpoints did not keep them."""
     count = min(int(1 / fraction), int(-(-2000 // (fraction * len(labels))))) if fraction else 0
     return hold_out(labels, fraction, count, generator)
+
+
+def as_student(saved: FoldMaps) -> FoldMaps:
+    """A student's maps as today's. Up to version 4 they were plain ones, without ramps."""
+    if isinstance(saved.maps[0], LinearMap):
+        return saved
+    ramps = choose_ramps(saved.data, 0)
+    maps: list[Map] = [
+        LinearMap(**dict(plain.named_children()), ramps=own)
+        for plain, own in zip(saved.maps, ramps, strict=True)
+    ]
+    return replace(saved, maps=maps)
 
 
 def check_width(network_map: Tensors, data: MapData, message: str) -> None:

@@ -29,6 +29,7 @@ from softmmp_torch.devices import secret_generator
 from softmmp_torch.features.sparse import select
 from softmmp_torch.linalg import class_means
 from softmmp_torch.maps.base import FoldMaps
+from softmmp_torch.maps.linear import LinearMap
 from softmmp_torch.maps.scaling import fit_scaling
 from softmmp_torch.nn.tiling import BLOCK_ROWS
 
@@ -91,7 +92,8 @@ def assemble(
         )
     axes = min(MAX_AXES, max(MIN_AXES, len(x) // SAMPLES_PER_AXIS))
     size = GeometrySize(axes, MAX_PROTOTYPES)
-    size = size if room is None else size.within(room, x.shape[1], folds.n_classes)
+    if room is not None:
+        size = size.within(room, x.shape[1], folds.n_classes)
 
     firsts = torch.from_numpy(np.unique(examples.units.cpu(), return_index=True)[1])
     shipped = int(parts.cpu()[firsts].relu().bincount(minlength=2)[1:].argmax()) + 1
@@ -107,6 +109,9 @@ def assemble(
 
     chain = Chain(maps[0], networks[0], Decision.neutral(folds.n_classes))
     chain.geometry = geometry(shipped)
+    if isinstance(chain.map, LinearMap):  # A small model holds one scaling.
+        chain.map = chain.map.on_scaling(chain.geometry.scaling)
+        chain.geometry.borrow_scaling(chain.map.scaling)
     if folds.n_folds == 1:
         unseen = (parts == shipped) | (parts != shipped).all()
         measures = _measure(chain.geometry, examples, unseen, labels[unseen])

@@ -5,11 +5,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.distillation import teaching, transfer
 from softmmp_torch.estimator import classifier as estimator
+from softmmp_torch.maps.binning import fit_ramps
+from softmmp_torch.maps.linear import LinearMap
+from softmmp_torch.maps.pca import Projection
+from softmmp_torch.maps.scaling import fit_scaling
+from softmmp_torch.states import count_numbers
 
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
 
@@ -135,3 +141,45 @@ def test_a_run_tells_of_the_teaching_and_is_compared_with_its_teacher(table, sof
     assert float(teacher) == pytest.approx(100 * load("large").validation_.error, abs=0.01)
     report = json.loads(softmmp("compare", "large", "small", "--data", table, "--json")[1])
     assert abs(report["difference"]) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:Some cells")
+def test_rare_categories_and_familiarity_leave_the_classifier_its_share(quick):
+    rng = np.random.default_rng(0)
+    y = np.arange(3000) % 4
+    x = pd.DataFrame(rng.normal(size=(3000, 4)) + 3 * np.eye(4)[y]).add_prefix("x")
+    x["shop"] = [f"s{n}" for n in rng.integers(400, size=3000)]
+    model = quick(max_parameters=1200, map="plain").fit(x, y)
+    chain = model.chain_
+    assert len(model.encoder_.columns_[-1].rare) * 4 > 1200
+    assert 0 < chain.map.scaling.targets.table.numel() <= 600
+    assert sum(name.endswith("widths") for name in chain.state_dict()) == 1
+    assert count(model) <= 1200
+    assert model.score(x, y) > 0.9
+
+
+def test_familiarity_has_a_bounded_share_of_an_ample_budget(quick):
+    y = np.arange(400) % 2
+    x = np.random.default_rng(0).normal(size=(400, 40)) + y[:, None]
+    chain = quick(max_parameters=8000, map="plain").fit(x, y).chain_
+    assert 2000 < count_numbers(chain.geometry, chain.familiarity) <= 3200
+
+
+def test_a_student_finds_a_narrow_band_in_a_skewed_column(quick):
+    x = np.exp(3 * np.random.default_rng(0).normal(size=(900, 3)))
+    y = (x[:, 0] > 0.2) & (x[:, 0] < 2)
+    model = quick(max_parameters=1500).fit(x[:600], y[:600])
+    assert model.score(x[600:], y[600:]) > 0.93
+
+
+def test_a_linear_map_is_the_same_behind_another_scaling():
+    torch.manual_seed(0)
+    x = torch.randn(200, 4).double() * torch.tensor([1, 100, 1, 0]) + 1e6
+    labels = (x[:, 0] > 1e6).long()
+    scaling = fit_scaling(x, labels, False)
+    ramps = fit_ramps(scaling.in_blocks(x), labels, torch.ones(4, dtype=torch.bool))
+    projection = Projection(matrix=torch.randn(4 + len(ramps.columns), 3), shift=torch.randn(3))
+    map = LinearMap(scaling=scaling, ramps=ramps, projection=projection)
+    moved = map.on_scaling(fit_scaling(x[:20], labels[:20], False))
+    assert not torch.equal(moved.scaling.widths, scaling.widths)
+    torch.testing.assert_close(moved.double()(x), map.double()(x), rtol=0, atol=1e-3)

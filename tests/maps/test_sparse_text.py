@@ -153,6 +153,8 @@ def test_sparse_features_are_scaled_and_mapped_as_dense_ones_are():
     assert len(map.perceptron.ramps.columns) > 0 < len(map.scaling.targets.columns)
     torch.testing.assert_close(ours[:], dense)
     torch.testing.assert_close(map.transform(ours), map.transform(dense), rtol=1e-4, atol=1e-4)
+    alone = np.vstack([model.predict_proba(x[row : row + 1]) for row in range(48, 53)])
+    np.testing.assert_allclose(model.predict_proba(x)[48:53], alone, atol=1e-5)
     torch.testing.assert_close(ours.aminmax(0), tuple(dense.aminmax(dim=0)))
     torch.testing.assert_close(column_variances(ours), dense.var(0, correction=0))
 

@@ -105,7 +105,7 @@ def stored_points(model):
         if mixture.axes.numel():
             means = (means[:, :, None] @ mixture.axes.mT)[:, :, 0] + mixture.centres[:, None]
         unmapped = (means.flatten(0, 1) + map.projection.shift) @ map.projection.matrix.pinverse()
-        found.append(map.scaling.restore(unmapped))
+        found.append(map.scaling.restore(unmapped[:, :columns]))
     ends = map.scaling.middles + torch.tensor([[-0.5], [0.5]]) * map.scaling.widths
     return torch.cat([*found, ends]).numpy()
 

@@ -41,7 +41,7 @@ class Category(ColumnKind):
     categories: list[str]
     """Each has a feature. One more stands for all others."""
     rare: list[str] = field(default_factory=list)
-    """Known through the target encoding alone."""
+    """Known through the target encoding alone. The commonest come first."""
     min_rows: int = 1
     """The rows that a category needed to get a feature."""
     has_unnamed: bool = False
@@ -84,9 +84,7 @@ class Category(ColumnKind):
             return cls(sorted(names))
         min_rows = math.ceil(MIN_ONE_HOT_SHARE * rows)
         common = min(MAX_ONE_HOT, sum(counts[name] >= min_rows for name in names))
-        return cls(
-            sorted(names[:common]), sorted(names[common:]), min_rows=min_rows if common else 1
-        )
+        return cls(sorted(names[:common]), names[common:], min_rows=min_rows if common else 1)
 
     @property
     def roles(self) -> list[Role]:

@@ -1,8 +1,11 @@
 """The mixtures' log-densities by the evaluator's kernel, for reviews and the structure search."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from softmmp_torch import distributed
 from softmmp_torch.nn.mixture import Frames, log_density, turned_log_density
 from softmmp_torch.nn.tiling import slices, tile_shape
 from softmmp_torch.softmmp.evaluator import uses_numba
@@ -18,10 +21,11 @@ def densities_of_turned(coefficients: Tensor, z: Tensor) -> Tensor:
 
 
 def densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
-    """`log_density` for several candidates, which share the work of turning the samples."""
-    if not frames.rotates:  # One product serves all the mixtures.
-        return log_density(frames, coefficients, x)
+    """`log_density`, by the kernel wherever it pays to turn the samples."""
     mixtures, candidates, components, _ = coefficients.shape
+    # One product serves all unrotated mixtures, and one candidate's full covariances.
+    if not frames.rotates or (candidates == 1 and not frames.shared):
+        return log_density(frames, coefficients, x)
     floats = max(frames.axes.shape[1] * x.shape[1], candidates * components)
     height, width = tile_shape(len(x), floats, x.device)
     rows = []
@@ -29,3 +33,12 @@ def densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
         pieces = (frames[tile].turn(piece.T[None]) for piece in x.split(width))
         rows.append(torch.cat([densities_of_turned(coefficients[tile], z) for z in pieces], dim=2))
     return torch.cat(rows)
+
+
+def fold_densities(frames: Frames, coefficients: Tensor, x: Tensor) -> Tensor:
+    """`[problems, candidates, samples]`: each problem's log-densities of its own fold's samples."""
+    folds = zip(slices(len(coefficients), len(coefficients) // len(x)), x, strict=True)
+    parts = [
+        distributed.map_samples(partial(densities, frames[p], coefficients[p]), z) for p, z in folds
+    ]
+    return torch.cat(parts)
