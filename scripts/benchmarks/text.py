@@ -25,7 +25,9 @@ def row(root: Path, text_model: str | None, who: str) -> list[str]:
     train, test, strangers = (
         pd.read_csv(root / "text" / f"clinc150-{p}.csv") for p in ("train", "test", "out-of-scope")
     )
-    encoder, started = TableEncoder(text_model=text_model), time.process_time()
+    SoftMMPClassifier(map="plain", max_iter=1).fit(np.eye(40), np.arange(40) % 2)  # The imports.
+    encoder = TableEncoder(text_model=text_model)
+    started = time.process_time()
     if who == "Soft-MMP":
         model = SoftMMPClassifier(features=encoder, random_state=0)
     else:
@@ -35,10 +37,10 @@ def row(root: Path, text_model: str | None, who: str) -> list[str]:
         )
         model = make_pipeline(encoder if text_model else n_grams, LinearSVC())
     model.fit(train["text"], train["intent"])
-    seconds, error = (
-        time.process_time() - started,
-        np.mean(model.predict(test["text"]) != test["intent"]),
-    )
+    seconds = time.process_time() - started
+    started = time.process_time()
+    error = np.mean(model.predict(test["text"]) != test["intent"])
+    rate = len(test) / (time.process_time() - started)
     sure = (
         model.confidence
         if who == "Soft-MMP"
@@ -51,7 +53,7 @@ def row(root: Path, text_model: str | None, who: str) -> list[str]:
         size = file.stat().st_size / 1e6
     one = 1000 * np.median(timeit.repeat(lambda: sure(test["text"][:1]), number=1, repeat=100))
     figures = f"{100 * error:.1f}", f"{area:.3f}", *(f"{each:.1f}" for each in (seconds, size, one))
-    return ["MiniLM" if text_model else "N-grams", who, *figures]
+    return ["MiniLM" if text_model else "N-grams", who, *figures, f"{rate:,.0f}"]
 
 
 def intents(root: Path) -> None:
@@ -59,7 +61,7 @@ def intents(root: Path) -> None:
         row, [(root, model, who) for who in ("Soft-MMP", "LinearSVC") for model in (None, MODEL)]
     )
     header = "Error (%)", "Out-of-scope AUROC", "Fit (s)", "Model (MB)", "One message (ms)"
-    print_table("CLINC150", ["Features", "Model", *header], rows.values())
+    print_table("CLINC150", ["Features", "Model", *header, "Labels a second"], rows.values())
 
 
 def many_texts(root: Path) -> None:
