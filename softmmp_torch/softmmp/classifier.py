@@ -190,14 +190,12 @@ class SoftMMPClassifier(Classifier):
         starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
 
         def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            """A start's score by a trial of Adam, for any optimizer. A whole fit gains twice as
-            much."""
+            """A start's score by a trial of Adam, which gains about as much as a whole fit."""
             adam = Adam(self.OPTIMIZER_DEFAULTS["adam"]["lr"])
             trainer = replace(
                 self._make_trainer(candidate.folds, start, seed), optimizer=adam, compiled=None
             )
-            before, after = trial(trainer, candidate.folds, TRIAL_STEPS, seed)
-            return before - 2 * max(0, before - after)
+            return min(trial(trainer, candidate.folds, TRIAL_STEPS, seed))
 
         return contenders(starts, lambda pair: tried(*pair))[0]
 
