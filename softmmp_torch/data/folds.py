@@ -28,7 +28,7 @@ promise could be made for it anyway."""
 MAX_FOLDS = 10
 """Each fold is a whole model to train, however little it holds out."""
 MAX_BALANCED_UNITS = 500
-"""Only so many of the largest groups are placed one by one."""
+"""Only so many of the largest groups are placed in folds one by one."""
 BRIER_TOP_K = 12
 """The Brier score looks at this many of a sample's best classes. The rest add next to nothing."""
 
@@ -97,6 +97,7 @@ def assign_folds(
     generator: torch.Generator,
     units: Tensor | None = None,
     series: Series | None = None,
+    balanced: int | None = MAX_BALANCED_UNITS,
 ) -> Tensor:
     """`held_out_by`, with as many disjoint folds as scarce data calls for."""
     most = min(MAX_FOLDS, int(1 / fraction)) if fraction else 0
@@ -107,7 +108,7 @@ def assign_folds(
         )
         parts = torch.from_numpy(runs).to(labels.device)
     else:
-        parts = hold_out(labels, fraction, most, generator, units)
+        parts = hold_out(labels, fraction, most, generator, units, balanced)
     sizes = labels.bincount()
     rare = (sizes >= MIN_RARE_SAMPLES) & (sizes < RARE_SHARE * len(labels) / len(sizes))
     for count in range(1, int(parts.max())):
@@ -131,19 +132,22 @@ def hold_out(
     parts: int,
     generator: torch.Generator,
     units: Tensor | None = None,
+    balanced: int | None = None,
 ) -> Tensor:
     """Each sample's part, from 1 to `parts`, or -1. A part has `fraction` of each class, at most ½.
 
-    Samples with the same number in `units` stay together.
+    Samples with the same number in `units` stay together. The largest `balanced` of those, or else
+    all, are placed one by one, which is slow.
     """
     if not parts:
         return torch.full_like(labels, -1)
-    order = torch.randperm(len(labels), generator=generator).numpy()
     classes = labels.cpu().numpy()
     if units is not None and int(units.max()) + 1 < len(units):
-        part = _assign_units(classes, units.cpu().numpy(), fraction, parts, order)
+        numbers = units.cpu().numpy()
+        places = _place_units(classes, numbers, fraction, generator, balanced)[numbers]
+        part = keep_every_class(np.where(places < parts, places + 1, -1), classes, numbers)
     else:
-        places = _deal(classes, order, fraction)
+        places = _deal(classes, torch.randperm(len(labels), generator=generator).numpy(), fraction)
         can_spare = np.bincount(classes)[classes] > 1
         part = np.where(can_spare & (places < parts), places + 1, -1)
     return torch.from_numpy(part).to(labels.device)
@@ -161,11 +165,15 @@ def _deal(labels: np.ndarray, order: np.ndarray, fraction: float) -> np.ndarray:
     return places
 
 
-def _assign_units(
-    labels: np.ndarray, units: np.ndarray, fraction: float, parts: int, shuffled: np.ndarray
+def _place_units(
+    labels: np.ndarray,
+    units: np.ndarray,
+    fraction: float,
+    generator: torch.Generator,
+    balanced: int | None,
 ) -> np.ndarray:
-    """The largest units first, each to the place that most lacks its classes. Very many small ones
-    balance by themselves, and are dealt by their rarest class.
+    """Each unit's place. The largest go first, each to the place that most lacks its classes. Those
+    after the first `balanced` are many and small, and are dealt by their rarest class.
 
     `StratifiedGroupKFold` does the like, but only for equal parts, and it may put a whole class in
     one.
@@ -175,22 +183,25 @@ def _assign_units(
     sizes = np.bincount(units)
     totals = np.bincount(labels)
     ends = sizes.cumsum()
-    grouped = labels[np.lexsort((totals[labels], units))]  # Each unit's rarest class comes first.
-    order = shuffled[shuffled < len(sizes)]
+    starts = ends - sizes
+    order = torch.randperm(len(sizes), generator=generator).numpy()
     order = order[np.argsort(-sizes[order], kind="stable")]
-    places = _deal(grouped[ends - sizes], order[MAX_BALANCED_UNITS:], fraction)
+    largest, rest = np.split(order, [balanced or len(order)])
+    rarest = labels[np.lexsort((totals[labels], units))][starts]
+    places = _deal(rarest, rest, fraction)
 
-    is_dealt = np.isin(units, order[MAX_BALANCED_UNITS:])
+    is_dealt = np.isin(units, rest)
     dealt = np.zeros((len(shares), len(totals)))
     np.add.at(dealt, (places[units][is_dealt], labels[is_dealt]), 1)
     filled = dealt.sum(1)
-    for unit in order[:MAX_BALANCED_UNITS].tolist():
-        classes = grouped[ends[unit] - sizes[unit] : ends[unit]]
+    by_unit = labels[units.argsort(kind="stable")]
+    for unit in largest.tolist():
+        classes = by_unit[starts[unit] : ends[unit]]
         load = (dealt[:, classes] / totals[classes]).mean(1) + filled / len(labels) + 1e-12
         places[unit] = place = (load / shares).argmin()
         np.add.at(dealt[place], classes, 1)
         filled[place] += len(classes)
-    return keep_every_class(np.where(places < parts, places + 1, -1)[units], labels, units)
+    return places
 
 
 def keep_every_class(parts: np.ndarray, labels: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
-from softmmp_torch.data.folds import hold_out, keep_every_class
+from softmmp_torch.data.folds import MAX_BALANCED_UNITS, hold_out, keep_every_class
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.leaks import join_units, recur_by_chance
 from softmmp_torch.data.perturbation import perturb_rare_classes
@@ -43,6 +43,9 @@ class Split(NamedTuple):
 
 class RunReader:
     """How a run reads, splits and encodes its data. `storage` has the ways of earlier versions."""
+
+    balanced_units: int | None = MAX_BALANCED_UNITS
+    """How many groups are placed in the validation folds one by one. None is all."""
 
     def shards(self, paths: list[Path], query: Query) -> Shards | None:
         """The table's files, if `paths` are a table that could be streamed."""

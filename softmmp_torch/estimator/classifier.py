@@ -436,7 +436,14 @@ class Classifier(Predictor, abc.ABC):
         held_out_by = checkpoint.restore_folds(labels, fraction)
         if held_out_by is None:
             generator = seeded(checkpoint.seed, "folds")
-            held_out_by = assign_folds(labels, fraction, generator, examples.units, examples.series)
+            held_out_by = assign_folds(
+                labels,
+                fraction,
+                generator,
+                examples.units,
+                examples.series,
+                checkpoint.reader.balanced_units,
+            )
         checkpoint.record_folds(held_out_by)
 
         class_weights = self._class_weights(examples)

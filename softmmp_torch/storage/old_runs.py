@@ -76,6 +76,7 @@ class Version4Reader(RunReader):
     files.
     """
 
+    balanced_units = None
     choose_kind = staticmethod(kind_in_version_4)
 
     def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:

@@ -5,8 +5,10 @@ from sklearn.datasets import make_blobs
 from sklearn.metrics import brier_score_loss, log_loss
 
 from softmmp_torch.data.folds import Folds, assign_folds, brier_score, hold_out
+from softmmp_torch.data.splits import hold_out_for_testing
 from softmmp_torch.decisions.decision import calibrated_log_proba, fit_calibration
 from softmmp_torch.decisions.thresholds import rejection_curve
+from softmmp_torch.storage.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -77,8 +79,20 @@ def test_very_many_small_groups_stay_whole_and_share_out_a_rare_class():
     rng = np.random.default_rng(0)
     units = torch.from_numpy(np.unique(rng.integers(4000, size=9000), return_inverse=True)[1])
     labels = torch.from_numpy(rng.choice(3, 9000, p=[0.7, 0.29, 0.01]))
-    parts = hold_out(labels, 0.2, 5, torch.Generator().manual_seed(0), units)
+    parts = hold_out(labels, 0.2, 5, torch.Generator().manual_seed(0), units, balanced=500)
     assert len(torch.stack([units, parts]).unique(dim=1).T) == int(units.max()) + 1
     for label in range(3):
         shares = parts[labels == label].bincount()[1:] / (labels == label).sum()
         assert (shares - 0.2).abs().max() < 0.03
+
+
+def test_splits_that_old_checkpoints_do_not_hold_are_drawn_as_they_were():
+    """The sums are of format version 4. With other splits a resumed map would know its test."""
+    rng = np.random.default_rng(0)
+    units = np.unique(rng.integers(2000, size=3000), return_inverse=True)[1]
+    labels = rng.integers(3, size=3000)
+    balanced = Checkpoint(0, first_version=4).reader.balanced_units
+    generator = torch.Generator().manual_seed(0)
+    folds = assign_folds(torch.tensor(labels), 0.2, generator, torch.tensor(units), None, balanced)
+    assert folds.numpy() @ np.arange(3000) == 8092292
+    assert hold_out_for_testing(labels, units, 0.2) @ np.arange(3000) == 896850
