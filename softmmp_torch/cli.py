@@ -24,7 +24,8 @@ OVERRIDES = """overrides:
   optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained
-  experiment=compact|optimizer_study|paper_softmmp|paper_ecoc
+  data=custom data._target_=CLASS                 features=custom features._target_=CLASS
+  experiment=compact|short_code|optimizer_study|paper_softmmp|paper_ecoc
   model.map=auto|plain|pooled|mixed|evidence|network
   model.max_parameters=N    (a small model, taught by the usual one)
   model.metric=balanced_accuracy|f1_macro|mcc|quadratic_kappa
@@ -53,6 +54,7 @@ DATA = (
     "a table (CSV, xlsx, Parquet, ARFF), a folder of tables "
     "or images, or an npz, IDX or LIBSVM file"
 )
+OWN_FEATURES = "for a model of features=custom: its features.pickle, which runs as code; repeatable"
 PATHS: dict[str, Any] = {"type": Path, "action": "append", "metavar": "PATH"}
 LABEL = (
     "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
@@ -149,6 +151,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         user.add_argument("model", type=Path, metavar="MODEL", help="a model file or a run folder")
     for user in evaluate, predict, calibrate, compare:
         user.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")
+    export.set_defaults(device="cpu")
+    for user in evaluate, predict, calibrate, export, compare:
+        user.add_argument("--features", default=[], help=OWN_FEATURES, **PATHS)
     for user in evaluate, calibrate, compare:
         user.add_argument(
             "--data", required=user is not compare, help=f"{DATA}; repeatable", **PATHS

@@ -31,6 +31,8 @@ class Progress:
     """A value for each of those steps, named as in TensorBoard."""
     stage: str = "classifier"
     """What is training: the network "map", the "teacher", the "student" or the "classifier"."""
+    histograms: dict[str, Tensor] = field(default_factory=dict)
+    """Pseudo-probabilities of some samples, named as in TensorBoard."""
 
 
 Callback = Callable[[Progress], None]

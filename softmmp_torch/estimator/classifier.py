@@ -56,6 +56,7 @@ from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.choice import OPTIMIZERS, describe, make_optimizer
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
+from softmmp_torch.readers.datasets import with_labels
 from softmmp_torch.readers.labels import find_label
 from softmmp_torch.states import count_numbers
 from softmmp_torch.storage.checkpoint import Checkpoint, Setup
@@ -103,8 +104,8 @@ class Classifier(Predictor, abc.ABC):
 
     `X` is a table (a DataFrame, an array, a sparse matrix or a tensor), with categories and missing
     values as they come; or grey images (a 3-D array, or a sequence of 2-D ones). A model fitted on
-    images takes images or their gradient features. Settings take effect in the next `fit`, `device`
-    at once.
+    images takes images or their gradient features. A torch `Dataset` of either will do too, with
+    its own labels. Settings take effect in the next `fit`, `device` at once.
 
     Args:
         max_evaluations: The most losses and gradients that the optimizer may ask for, of each class
@@ -132,8 +133,8 @@ class Classifier(Predictor, abc.ABC):
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most features that the map keeps; None for all. "auto" is 100, or for the
             network map one for each of up to 256 classes.
-        features: The encoder: one of ours, or any transformer of your own. None is `TableEncoder`
-            for a table and `GradientFeatures` for images.
+        features: The encoder: one of ours, any transformer, or an `nn.Module` as a frozen backbone.
+            None is `TableEncoder` for a table and `GradientFeatures` for images.
         n_distortions: Distorted copies of each training image. Tables get none.
         device: "auto", "cpu" or "cuda[:N]".
         random_state: A seed. One seed gives one model on the CPU.
@@ -185,7 +186,7 @@ class Classifier(Predictor, abc.ABC):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         groups: Any = None,
@@ -204,6 +205,7 @@ class Classifier(Predictor, abc.ABC):
         student trains. `stream` gives that map more rows than `X`.
         """
         checkpoint = self._begin(resume)
+        X, y = with_labels(X, y)
         y = read_labels(y)
         self._fit_encoder(X, groups, checkpoint)
         examples = self._encode(X, y, sample_weight, groups, checkpoint)

@@ -31,11 +31,13 @@ from softmmp_torch.decisions.thresholds import (
     warn_if_unsupported,
 )
 from softmmp_torch.devices import default_torch_state, resolve_device
-from softmmp_torch.features.encoder import Encoder, WrappedTransformer, warn_of
+from softmmp_torch.features.encoder import Encoder, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
+from softmmp_torch.features.own import WrappedTransformer
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.nn.tiling import BLOCK_ROWS, slices
+from softmmp_torch.readers.datasets import inputs_of, with_labels
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record
@@ -81,10 +83,15 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label, or the one that serves `metric` or `costs` best."""
+        X = inputs_of(X)
         (best,) = self._answer(X, lambda chain, x: [chain.decision.label(chain.log_proba(x))])
         if len(best):
             warn_of(self.encoder_.remarks(X))
         return self.classes_[best]
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy. A `Dataset` brings its own labels."""
+        return super().score(*with_labels(X, y), sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities, calibrated on the held-out samples. Each row sums to 1."""
@@ -134,6 +141,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         A `monitor`, from `drift_monitor`, gets to see the samples too.
         """
         check_is_fitted(self)
+        X = inputs_of(X)
         sources = self.encoder_.sources()
         rule = RejectRule(threshold)
         places, names = pd.factorize(np.array(sources or [], dtype=object))
@@ -213,7 +221,9 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return DriftMonitor(self.drift_reference_, self.validation_, self.encoder_.sources())
 
     @default_torch_state()
-    def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def recalibrate(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None
+    ) -> Self:
         """A copy whose calibration, familiarity, thresholds, sets and drift rest on these fresh
         samples.
 
@@ -221,6 +231,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         include training rows, all that may be such are left out.
         """
         check_is_fitted(self)
+        X, y = with_labels(X, y)
         features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
         data = read_fresh(features, y, sample_weight, groups, self.classes_)
         overlap = self.seen_rows_.overlap(self.encoder_.row_keys(X)[data.rows.numpy()])
@@ -274,11 +285,15 @@ class Predictor(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         if not (sources := self.encoder_.sources()):
             raise ValueError("Only a model of a table has columns.")
-        table = as_table(X, sources)
+        table = as_table(inputs_of(X), sources)
         rows = torch.randperm(table.shape[0], generator=torch.Generator().manual_seed(0)).numpy()
         some = _safe_indexing(table, rows[:MAX_SHUFFLED_ROWS])
         x = self.encoder_.encode(some, resolve_device(self.device))
         return permutation_importance(self.chain_.like(x), x, sources)
+
+    def _mapped_features(self, X: Any) -> np.ndarray:
+        """`[samples, features]`: the samples as the network sees them."""
+        return self._answer(X, lambda chain, x: [chain.map(x)])[0]
 
     def multiply_adds(self) -> int:
         """The work of one prediction from features, the map included."""
@@ -332,7 +347,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         if isinstance(self.encoder_, WrappedTransformer):
             return self.encoder_.transformer
         exposed = isinstance(self.encoder_, GradientFeatures) or self.encoder_.is_users_own
-        return self.encoder_ if exposed else None
+        return self.encoder_ if exposed else self.encoder_.users_code
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -362,6 +377,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def _answer(self, X: Any, ask: Callable[[Chain, Tensor], Sequence[Tensor]]) -> list[np.ndarray]:
         """What `ask` gets from the chain, for all of `X`, a bounded number of samples at a time."""
         check_is_fitted(self)
+        X = inputs_of(X)
         if isinstance(self.encoder_, TableEncoder) and are_images(X):
             raise ValueError("This model was trained on rows of features, but was given images.")
         parts = []

@@ -1,7 +1,6 @@
 """The first link of a model's chain. An encoder knows the input's form, and makes features of
 it."""
 
-import copy
 import enum
 import hashlib
 from collections import Counter
@@ -19,6 +18,10 @@ from torch import Tensor, nn
 from softmmp_torch.checks import warn
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.features.layout import Layout
+
+
+class NeedsOwnCode(ValueError):
+    """A model cannot be loaded without the user's own transformer or module."""
 
 
 class Role(enum.IntEnum):
@@ -66,11 +69,21 @@ class Encoder(TransformerMixin, BaseEstimator):
     """The encoder's name in model files."""
     distorts: ClassVar[bool] = False
     """Whether `expand` makes copies."""
-    in_colour: ClassVar[bool] = False
-    """Whether image files should be read in colour for it."""
 
     layout_: Layout | None = None
     """The layout of the training table, if the input was one."""
+    pickle_digest_: str | None = None
+    """The digest of the file in which a run has saved `users_code`."""
+
+    @property
+    def in_colour(self) -> bool:
+        """Whether image files should be read in colour for it."""
+        return False
+
+    @property
+    def users_code(self) -> Any:
+        """The object of the user's that `load` must be given again, or None."""
+        return None
 
     @property
     def is_users_own(self) -> bool:
@@ -164,6 +177,7 @@ class Encoder(TransformerMixin, BaseEstimator):
             "kind": self.KIND,
             "parameters": {},
             "layout": self.layout_ and asdict(self.layout_),
+            "pickle_digest": self.pickle_digest_,
         }
         return plain | (
             {"name": self.name} if self.is_users_own else {"parameters": self.plain_parameters()}
@@ -176,69 +190,11 @@ class Encoder(TransformerMixin, BaseEstimator):
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         """Take up what `to_plain` gave. `own` is what the user handed to `load`."""
         self.layout_ = plain["layout"] and Layout(**plain["layout"])
+        self.pickle_digest_ = plain.get("pickle_digest")
         return self
 
     def _aligned(self, X: Any) -> Any:
         return self.layout_.select(X) if self.layout_ and isinstance(X, pd.DataFrame) else X
-
-
-class WrappedTransformer(Encoder):
-    """A user's own transformer. A model file names its class, and the user hands it to `load`."""
-
-    KIND = "own"
-
-    width_ = 0
-
-    def __init__(self, transformer: Any) -> None:
-        self.transformer = transformer
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        self.transformer = copy.deepcopy(self.transformer)
-        if hasattr(self.transformer, "fit"):
-            self.transformer.fit(X)
-        return super().fit(X)
-
-    def expand(
-        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
-    ) -> Tensor:
-        X = self._aligned(X)
-        if self.layout_ and self.layout_.names and isinstance(X, pd.DataFrame):
-            X = X.set_axis(self.layout_.names, axis=1)
-        if writes_expand(self.transformer):
-            features = as_tensor(self.transformer.expand(X, copies, generator, device))
-        else:
-            features = as_tensor(self.transformer.transform(X))[None]
-        if features.ndim != 3 or features.isinf().any():
-            raise ValueError(
-                f"{self.name} must give finite features in the shape [samples, features]."
-            )
-        self.width_ = features.shape[2]
-        return features.to(device)
-
-    @property
-    def shared_units(self) -> bool:
-        return getattr(self.transformer, "shared_units", False)
-
-    @property
-    def name(self) -> str:
-        return type(self.transformer).__qualname__
-
-    @property
-    def is_users_own(self) -> bool:
-        return True
-
-    def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"width": self.width_}
-
-    def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
-        self.width_ = plain.get("width", 0)
-        return super().restore(plain)
-
-    def sources(self) -> list[str] | None:
-        """The columns of a `TableEncoder` whose `transform` was replaced, if it gives as many
-        features."""
-        sources = self.transformer.sources() if isinstance(self.transformer, Encoder) else None
-        return sources if sources and len(sources) == self.width_ else None
 
 
 def hash_rows(rows: Iterable[Any]) -> np.ndarray:
@@ -271,14 +227,6 @@ def warn_of(remarks: Counter[tuple[str, str]]) -> None:
             if own == remark
         ]
         warn(f"{remark}: {', '.join(counts[:12])}.")
-
-
-def writes_expand(transformer: Any) -> bool:
-    """A subclass may have replaced `expand` or `transform`. The one that it wrote last counts."""
-    authors = (
-        vars(c) for c in type(transformer).__mro__ if vars(c).keys() & {"expand", "transform"}
-    )
-    return "expand" in next(authors, {})
 
 
 def as_tensor(values: Any) -> Tensor:

@@ -54,6 +54,8 @@ class Trace:
         if watched.descended_from is not None:
             selected = watched.descended_from[first]
             row["shift"] = torch.linalg.vector_norm(after - selected, dim=1)
+        if watched.first_gradient is not None:
+            row["gradient_norm"] = torch.linalg.vector_norm(watched.first_gradient[first], dim=1)
         if watched.losses is not None:
             losses = watched.losses[first].nan_to_num(torch.inf).sort().values
             row |= {"best": losses[:, 0], "median": losses[:, losses.shape[1] // 2]}
@@ -76,13 +78,14 @@ class Trace:
 
 class WatchedObjective:
     """Counts the points whose loss or gradient is asked for, and keeps the offspring's losses, and
-    where the descent began."""
+    where the descent began, with the gradient there."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self.evaluations = 0
         self.losses: Tensor | None = None
         self.descended_from: Tensor | None = None
+        self.first_gradient: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._note(self.objective(x))
@@ -95,9 +98,11 @@ class WatchedObjective:
 
     def gradient(self, x: Tensor) -> Tensor:
         self.evaluations = self.evaluations + 1
+        found = gradient(self.objective, x)
         if self.descended_from is None:
             self.descended_from = x.detach()
-        return gradient(self.objective, x)
+            self.first_gradient = found.clone()  # An optimizer may work in place.
+        return found
 
     def _note(self, losses: Tensor) -> Tensor:
         self.evaluations = self.evaluations + losses.shape[1]

@@ -59,7 +59,7 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            pixels = (_to_colour if in_colour else _to_grey)(_upright(image))
+            pixels = pixels_of(_upright(image), in_colour)
         if not np.isfinite(pixels).all():
             raise ValueError("some of its pixels are not finite")
     except Image.UnidentifiedImageError:
@@ -71,6 +71,11 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
             f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}."
         ) from None
     return pixels
+
+
+def pixels_of(image: Image.Image, in_colour: bool) -> np.ndarray:
+    """Grey levels `[height, width]`, or bytes `[height, width, 3]`."""
+    return _to_colour(image) if in_colour else _to_grey(image)
 
 
 def thumbnails(images: Sequence[np.ndarray]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from typing import IO
 from softmmp_torch.checks import check_number
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.estimator.classifier import Classifier
-from softmmp_torch.features.encoder import warn_of
+from softmmp_torch.features.encoder import NeedsOwnCode, warn_of
 from softmmp_torch.loading import load
 from softmmp_torch.readers.images import SUFFIXES
 from softmmp_torch.readers.reading import read_labelled
@@ -30,7 +31,8 @@ from softmmp_torch.reports.rejection import (
 )
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import MISTAKES_NAME
-from softmmp_torch.storage.model_file import MODEL_NAME
+from softmmp_torch.storage.model_file import MODEL_NAME, model_file
+from softmmp_torch.storage.own_features import FEATURES_NAME, read_features
 
 OTHER_FORMATS = {
     ".json",
@@ -48,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> int:
-    model = _model(arguments.model, arguments.device)
+    model = _model(arguments.model, arguments)
     policy = Rejection.of(model, vars(arguments))
     result = evaluation.evaluate(model, _samples_for(model, arguments), policy)
     if arguments.figures:  # First, because a reader such as `head` may end the command.
@@ -66,7 +68,7 @@ def evaluate(arguments: Namespace) -> int:
 
 def predict(arguments: Namespace) -> int:
     check_number("--top-k", arguments.top_k, integer=True, min=1, allow=[None])
-    model = _model(arguments.model, arguments.device)
+    model = _model(arguments.model, arguments)
     policy = Rejection.of(model, vars(arguments))
 
     inputs = arguments.inputs
@@ -75,7 +77,7 @@ def predict(arguments: Namespace) -> int:
         inputs = [file for path in inputs for file in table_files(path) or [path]]
     output: AbstractContextManager[IO[str]] = nullcontext(sys.stdout)
     if out := arguments.out:
-        _refuse_overwriting(out, arguments.model, *inputs)
+        _refuse_overwriting(out, arguments.model, *inputs, *arguments.features)
         if out.suffix.lower() in {*OTHER_FORMATS, *SUFFIXES}:
             raise ValueError(f"Predictions are CSV, but --out names a {out.suffix} file.")
         output = replacing(out, "w")
@@ -96,12 +98,12 @@ def predict(arguments: Namespace) -> int:
 
 def calibrate(arguments: Namespace) -> int:
     files = [file for path in arguments.data for file in (path, *table_files(path))]
-    _refuse_overwriting(arguments.out, arguments.model, *files)
+    _refuse_overwriting(arguments.out, arguments.model, *files, *arguments.features)
     if arguments.out.is_dir():
         raise ValueError(
             f"--out must name a file, such as {arguments.out / 'calibrated.safetensors'}."
         )
-    model = _model(arguments.model, arguments.device)
+    model = _model(arguments.model, arguments)
     query = replace(query_for(model, label=arguments.label), groups=arguments.groups)
     samples = read_labelled(arguments.data, query)
     before = evaluation.evaluate(model, samples)
@@ -121,7 +123,7 @@ def export(arguments: Namespace) -> int:
     if arguments.out.suffix.lower() != ".onnx":
         raise ValueError(f"--out must name an .onnx file; got {arguments.out}.")
     check_flags(vars(arguments))
-    model = _model(arguments.model, "cpu")
+    model = _model(arguments.model, arguments)
     max_miss = parse_max_miss(arguments.max_miss or []) or None
     checked = model.export(arguments.out, arguments.max_error, max_miss, arguments.certainty)
     print(
@@ -168,7 +170,7 @@ def compare(arguments: Namespace) -> int:
 def _compare_models(arguments: Namespace) -> int:
     if len(arguments.folders) != 2 or arguments.out:
         raise ValueError("With --data, compare takes two models, OLD and NEW, and no --out.")
-    models = [_model(path, arguments.device) for path in arguments.folders]
+    models = [_model(path, arguments) for path in arguments.folders]
     policies = [Rejection.of(model, vars(arguments)) for model in models]
     samples = replacement.fair_samples(models, [_samples_for(model, arguments) for model in models])
     old, new = map(evaluation.evaluate, models, samples, policies)
@@ -185,9 +187,25 @@ def _samples_for(model: Classifier, arguments: Namespace) -> Samples:
     return read_labelled(arguments.data, query_for(model, label=arguments.label))
 
 
-def _model(path: Path, device: str) -> Classifier:
-    resolve_device(device)
-    return load(path).set_params(device=device)
+def _model(path: Path, arguments: Namespace) -> Classifier:
+    resolve_device(arguments.device)
+    try:
+        model = load(path)
+    except NeedsOwnCode:
+        file = model_file(path)
+        if not arguments.features:
+            raise ValueError(
+                f"{path} was trained with features of your own, whose code a model file cannot "
+                f"hold. If you trust that code, name it: --features {_usual_features(file)}"
+            ) from None
+        model = load(path, features=read_features(arguments.features, file))
+    return model.set_params(device=arguments.device)
+
+
+def _usual_features(model: Path) -> str:
+    if (beside := model.with_name(FEATURES_NAME)).exists():
+        return shlex.quote(str(beside))
+    return f"FILE, the run's {FEATURES_NAME} or a pickle of the model's `features_`."
 
 
 def _refuse_overwriting(out: Path, model: Path, *inputs: Path) -> None:

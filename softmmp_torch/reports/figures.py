@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -122,19 +121,21 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
 
 
 def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
-    """The paper's Figure 1, against each kind of budget: the histories of each named row, in one
-    colour."""
+    """The paper's Figure 1, against each kind of budget: the mean of each named row's histories,
+    in a band from their lowest to their highest."""
     figure = Figure(figsize=(10, 5.6 + 0.2 * (len(rows) // 4)), layout="constrained")
     grid = figure.subplots(2, 3, sharex="col", sharey="row")
     lines = {}
     for number, (_, histories) in enumerate(rows):
-        style = ("-", "--", ":")[number // 10 % 3] + f"C{number % 10}"
-        for history, ((row, column), axes) in product(histories, np.ndenumerate(grid)):
-            height = 100 * history["error/val"] if row else history["objective/mean"]
-            marker = "." if len(history) < 12 else ""
-            (lines[number],) = axes.plot(
-                history[BUDGETS[column]], height, style, alpha=0.8, marker=marker
-            )
+        colour = f"C{number % 10}"
+        style = ("-", "--", ":")[number // 10 % 3]
+        for (row, column), axes in np.ndenumerate(grid):
+            tag, scale = ("error/val", 100) if row else ("objective/mean", 1)
+            places, curves = on_one_grid(histories, BUDGETS[column], tag)
+            curves = scale * curves
+            marker = "." if len(places) < 12 else ""
+            (lines[number],) = axes.plot(places, curves.mean(0), style, color=colour, marker=marker)
+            axes.fill_between(places, curves.min(0), curves.max(0), color=colour, alpha=0.2, lw=0)
     for axes, budget in zip(grid[1], BUDGETS, strict=True):
         axes.set_xlabel(budget)
     grid[0, 0].set(ylabel="objective", yscale="log")
@@ -148,6 +149,18 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def on_one_grid(
+    histories: Sequence[pd.DataFrame], budget: str, tag: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of all the runs' reviews, and `[runs, places]`: each run's curve there.
+
+    A run that has stopped keeps its last value, so that no mean jumps where one ends.
+    """
+    places = np.unique(np.concatenate([history[budget] for history in histories]))
+    curves = [np.interp(places, history[budget], history[tag]) for history in histories]
+    return places, np.array(curves)
 
 
 def _fit_to_later_points(axes: Axes) -> None:
@@ -253,9 +266,10 @@ def _listing(names: np.ndarray, captions: list[str], values: pd.DataFrame) -> Fi
 
 def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
     """Draw an image in the middle of a unit square."""
-    picture = (
-        as_picture(image) if np.ndim(image) == 3 else Image.fromarray(np.asarray(image, np.float32))
-    )
+    pixels = np.asarray(image, np.float32)
+    if pixels.ndim == 3 and pixels.min() < 0:  # A Dataset's transform has normalised it.
+        pixels = (pixels - pixels.min()) / max(np.ptp(pixels), 1e-30)
+    picture = as_picture(pixels) if pixels.ndim == 3 else Image.fromarray(pixels)
     picture.thumbnail((128, 128))
     width, height = np.divide(picture.size, 2 * max(picture.size))
     extent = left + 0.5 - width, left + 0.5 + width, 0.5 - height, 0.5 + height

@@ -1,10 +1,17 @@
 """What `softmmp train` does with its parsed arguments."""
 
+import json
 import logging
 import os
+import re
+import shlex
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from softmmp_torch.readers.reading import holds_idx
 from softmmp_torch.reports.measures import read_costs
@@ -14,6 +21,9 @@ from softmmp_torch.runs.config import OF_COLUMNS
 from softmmp_torch.runs.torchrun import run_on_ranks
 from softmmp_torch.runs.training import resume_run
 from softmmp_torch.storage import folders
+
+BY_LABEL = re.compile(r"\+*model\.(class_weight|costs)\b(.*)", re.DOTALL)
+JSON_EXAMPLES = {"class_weight": '{">50K": 3}', "costs": '{">50K": {"<=50K": 3}}'}
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +50,32 @@ def _train(arguments: Namespace) -> None:
 
     data = _files(arguments)
     overrides = []
+    by_label = {}
     _tell_of_repeats(arguments.overrides)
     for override in arguments.overrides:
         if override.startswith("data.root="):  # A path, which Hydra's grammar might alter.
             data["root"] = str(Path(override.partition("=")[2]).expanduser().absolute())
         elif arguments.data and override.startswith("data="):
             raise ValueError(f"--data and {override} both name the data. Give one of them.")
+        elif found := BY_LABEL.fullmatch(override):
+            if (weights := _unless_hydra_reads(override, *found.groups())) is None:
+                overrides.append(override)
+            else:
+                by_label[found[1]] = weights
         else:
             overrides.append(override)
     config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
-    costs = arguments.costs and read_costs(arguments.costs)
+    costs = read_costs(arguments.costs) if arguments.costs else by_label.get("costs")
     given = vars(arguments)
     flags = {name: given[name] for name in FLAGS if given[name] is not None}
     request = launch.Request(
-        overrides, data, config_dir, arguments.config_name or "train", costs, flags
+        overrides,
+        data,
+        config_dir,
+        arguments.config_name or "train",
+        costs,
+        flags,
+        by_label.get("class_weight"),
     )
     if arguments.info:
         launch.inform(request, arguments.info)
@@ -61,6 +83,20 @@ def _train(arguments: Namespace) -> None:
         launch.show(request, arguments.cfg, arguments.multirun)
     else:
         launch.launch(request, arguments.out, arguments.multirun)
+
+
+def _unless_hydra_reads(override: str, setting: str, rest: str) -> dict[str, Any] | None:
+    """The value of a setting by label, as JSON; or None if Hydra's grammar can spell it."""
+    with suppress(HydraException):
+        OverridesParser.create().parse_override(override)
+        return None
+    with suppress(ValueError):
+        if isinstance(value := json.loads(rest.removeprefix("=")), dict):
+            return value
+    example = shlex.quote(f"model.{setting}={JSON_EXAMPLES[setting]}")
+    raise ValueError(
+        f"Hydra cannot read {override}. Give it as JSON, with quoted labels: {example}"
+    )
 
 
 def _tell_of_repeats(overrides: list[str]) -> None:

@@ -1,11 +1,8 @@
 """A run's settings, as a plain dict: from them to a classifier, and to and from `config.yaml`."""
 
 import inspect
-import pkgutil
 import re
-import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +13,8 @@ from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
+from softmmp_torch.own_code import imported
+from softmmp_torch.runs.targets import custom_features, is_custom
 from softmmp_torch.storage.folders import BUDGETS, Config
 
 RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
@@ -37,7 +36,7 @@ DATA_KEYS = (
 
 
 def build_classifier(config: Config) -> Classifier:
-    """The unfitted classifier that `config` describes, with its settings checked."""
+    """The unfitted classifier that `config` describes, without its features."""
     check_number("checkpoint_seconds", config["checkpoint_seconds"], min=0)
     check_number("seed", config["seed"], integer=True, min=0, max=2**32)
     check_number("data.test_fraction", config["data"]["test_fraction"], min=0, max=0.5)
@@ -45,7 +44,9 @@ def build_classifier(config: Config) -> Classifier:
     check_number(
         "data.max_rows", config["data"].get("max_rows"), integer=True, min=100, allow=[None]
     )
-    check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
+    check_choice(
+        "features", config["features"]["name"], ("gradient", "raw", "pretrained", "custom")
+    )
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
     optimizer, options = _optimizer(config)
@@ -62,20 +63,26 @@ def build_classifier(config: Config) -> Classifier:
         )
     model.set_params(device=config["device"], random_state=config["seed"]).set_params(**settings)
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
-        model.set_params(metric=_imported("model.metric", model.metric))
+        model.set_params(metric=imported("model.metric", model.metric))
     model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
-    model.features = ENCODERS[config["features"]["name"]]().set_params(
-        **_settings(config["features"])
-    )
     model.check_settings()
     return model
+
+
+def build_features(config: Config) -> Any:
+    """The classifier's `features`. For `features=custom`, this runs the user's code."""
+    group = config["features"]
+    if is_custom(group):
+        return custom_features(group)
+    return ENCODERS[group["name"]]().set_params(**_settings(group))
 
 
 def refuse_unknown_keys(config: Config, unresolved: str) -> None:
     """Refuse a key that nothing reads. One of the user's own may feed an interpolation in
     `unresolved`."""
     unknown = [key for key in config if key not in KEYS]
-    unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
+    if not is_custom(config["data"]):  # Otherwise they are its target's keywords.
+        unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
     for key in unknown:
         if not re.search(rf"\$\{{(.*\W)?{re.escape(key)}\b", unresolved):
             raise ValueError(f"There is no setting {key!r}. --show lists those there are.")
@@ -84,6 +91,8 @@ def refuse_unknown_keys(config: Config, unresolved: str) -> None:
 def resolve(config: Config) -> Config:
     """`config` with every default filled in, so that it describes the run in any later release."""
     model = build_classifier(config)
+    if not is_custom(config["features"]):
+        build_features(config)  # It refuses a setting that they lack.
     resolved = {name: value for name, value in config.items() if name not in ("preset", "reviews")}
     pace = model.pace()
     resolved["max_iter"] = pace.max_iter
@@ -115,25 +124,12 @@ def _optimizer(config: Config) -> tuple[Any, Config]:
     for key in preset:
         check_choice("Each key of preset", key, [*sorted(known), *OPTIMIZERS])
     if target := own.pop("_target_", None):
-        if not isinstance(found := _imported("optimizer._target_", str(target)), type):
+        if not isinstance(found := imported("optimizer._target_", str(target)), type):
             raise ValueError(f"optimizer._target_ must name a class, and {target} is none.")
         return found, own
     check_choice("optimizer", name, OPTIMIZERS)
     shared = {key: value for key, value in preset.items() if key in defaults_of(OPTIMIZERS[name])}
     return name, shared | preset.get(name, {}) | own
-
-
-def _imported(setting: str, target: str) -> Any:
-    """Import `target` from an installed module, or from one in the current folder. Nothing is
-    called."""
-    here = str(Path.cwd())
-    sys.path.append(here)
-    try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"{setting}={target} cannot be imported: {error}.") from None
-    finally:
-        sys.path.remove(here)
 
 
 def _settings(group: Config) -> Config:
@@ -158,12 +154,13 @@ def register() -> None:
         ConfigStore.instance().store(name, {"name": name} | settings, group="signatures")
 
 
-def run_facts(model: Classifier) -> dict[str, str]:
+def run_facts(model: Classifier, config: Config) -> dict[str, str]:
     """What a resumed run must keep beyond what `fit` asks: its encoder, the seed and the budget."""
-    settings = model.get_params() | {"max_iter": model.iterations()}
-    names = [
-        n
-        for n in settings
-        if n.startswith("features__") and not n.endswith(("cache", "batch_size"))
-    ]
-    return {name: str(settings[name]) for name in (*names, *BUDGETS, "patience", "random_state")}
+    settings = model.get_params(deep=False) | {"max_iter": model.iterations()}
+    facts = {name: str(settings[name]) for name in (*BUDGETS, "patience", "random_state")}
+    group = config["features"]
+    of_features = _settings(group) if is_custom(group) else model.features.get_params()
+    for name, value in of_features.items():
+        if name not in ("cache", "batch_size"):
+            facts[f"features__{name}"] = str(value)
+    return facts

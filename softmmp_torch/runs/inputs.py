@@ -17,14 +17,19 @@ from softmmp_torch.data.series import MAX_ROWS, Series
 from softmmp_torch.data.splits import RunReader, Split, check_alike, check_classes, end_of_series
 from softmmp_torch.data.streaming import Stream, draw_sample
 from softmmp_torch.estimator.classifier import Classifier
-from softmmp_torch.features.encoder import Encoder, Role, as_tensor
+from softmmp_torch.features import is_backbone
+from softmmp_torch.features.encoder import Encoder, Role, as_numpy, as_tensor
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
+from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
+from softmmp_torch.features.own import FrozenModule, WrappedTransformer
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.own_code import repeatably
 from softmmp_torch.readers.images import ImageFiles, thumbnails
 from softmmp_torch.readers.named import load_named
 from softmmp_torch.readers.reading import holds_idx
 from softmmp_torch.readers.samples import Query, Samples
+from softmmp_torch.runs.targets import OF_THE_RUN, custom_samples, is_custom
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
 
@@ -46,32 +51,42 @@ class Splits:
     is_series: bool = False
 
 
-def load_splits(config: Config, checkpoint: Checkpoint) -> Splits:
+def load_splits(config: Config, features: Any, checkpoint: Checkpoint) -> Splits:
     """The samples that a config names, split as the checkpoint has them or else anew."""
     data = config["data"]
+    if is_custom(data):
+        return _custom_splits(data, checkpoint)
     _tell_of_idle_settings(data)
     if data.get("path"):
-        query = Query(in_colour=config["features"]["name"] == "pretrained")
-        return _read_splits(data, query, checkpoint)
+        in_colour = is_backbone(features) or getattr(features, "in_colour", False)
+        return _read_splits(data, Query(in_colour=in_colour), checkpoint)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
     train = _first_of_each_class(train, data["per_class"])
     return Splits(train, test)
 
 
+def _custom_splits(data: Config, checkpoint: Checkpoint) -> Splits:
+    samples, test = custom_samples(data)
+    labels = check_classes(samples, guessed=False)
+    test = test and check_alike(samples, test)
+    data = _of_the_run(data)
+    _tell_of_idle_settings(data | {"test_path": test is not None})
+    return _apart(samples, labels, test, data, checkpoint)
+
+
+def _of_the_run(data: Config) -> Config:
+    """`data` without a target's keywords, which may have the names of ours."""
+    return {key: data.get(key) for key in OF_THE_RUN} if is_custom(data) else data
+
+
 def fit_on(
-    model: Classifier, splits: Splits, data: Config, checkpoint: Checkpoint, **callbacks: Any
+    model: Classifier, splits: Splits, config: Config, checkpoint: Checkpoint, **callbacks: Any
 ) -> None:
     """Fit, and tell the encoder where the file kept its columns, for later files without a
     header."""
     train = splits.train
-    if not (
-        are_images(train.x)
-        or getattr(model.features, "image_shape", None)
-        or model.features.in_colour
-    ):
-        _tell_of_image_settings(model.features)
-        model.set_params(features=_table_encoder(train, data))
-    with warnings.catch_warnings():
+    model.set_params(features=_features_for(train, model.features, config))
+    with warnings.catch_warnings(), repeatably():  # A transformer of the user's may draw.
         warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
         options = {
             "groups": train.groups,
@@ -82,6 +97,21 @@ def fit_on(
         model.fit(train.x, train.y, train.weights, **options)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
+
+
+def _features_for(train: Samples, features: Any, config: Config) -> Any:
+    """The config's `features`, unless the data is a table that needs its columns decided."""
+    if are_images(train.x) or getattr(features, "image_shape", None):
+        return features
+    if isinstance(features, PretrainedFeatures | TableEncoder):
+        return features
+    columns = _table_encoder(train, _of_the_run(config["data"]))
+    if not is_custom(config["features"]):
+        _tell_of_image_settings(features)
+        return columns
+    if is_custom(config["data"]):  # The user's own table has its types.
+        return features
+    return (FrozenModule if is_backbone(features) else WrappedTransformer)(features, columns)
 
 
 def _tell_of_image_settings(encoder: Encoder) -> None:
@@ -97,10 +127,10 @@ def _tell_of_image_settings(encoder: Encoder) -> None:
 
 def _tell_of_idle_settings(data: Config) -> None:
     """Warn of a setting that was changed for data which it cannot apply to."""
-    is_named = not data.get("path")
-    if data["test_fraction"] != TEST_FRACTION and (is_named or data["test_path"]):
+    is_from_files = bool(data.get("path"))
+    if data["test_fraction"] != TEST_FRACTION and data.get("test_path", True):
         log.warning("data.test_fraction has no effect: this data has test samples of its own.")
-    if data.get("max_rows") not in (None, STREAMED_ROWS) and is_named:
+    if data.get("max_rows") not in (None, STREAMED_ROWS) and not is_from_files:
         log.warning(
             "data.max_rows has no effect: only a table of your own is streamed. See data.per_class."
         )
@@ -154,10 +184,16 @@ def _split(
     is_guessed = bool(samples.layout and samples.layout.width and data["label"] is None)
     labels = check_classes(samples, is_guessed)
     test = _read_test(samples, data, query, reader) if data["test_path"] else None
+    return _apart(samples, labels, test, data, checkpoint)
 
+
+def _apart(
+    samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, checkpoint: Checkpoint
+) -> Splits:
+    """The training samples apart from the test's, which are a part of them if `test` is None."""
     split = checkpoint.restore_split(len(samples))
     if split is None:
-        split = _decide_split(samples, labels, test, data, reader)
+        split = _decide_split(samples, labels, test, data, checkpoint.reader)
         checkpoint.record_split(split)
     train = samples
     if split.left_out.any():
@@ -201,7 +237,7 @@ def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunRe
     overlap = reader.find_test_rows(train, test, duplicates, survey.numbers)
     if overlap.all():
         raise ValueError(
-            "Every sample of --data is in --test-data too, so none is left to train on."
+            "Every training sample is in the test data too, so none is left to train on."
         )
     if overlap.any():
         log.warning(
@@ -257,8 +293,12 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
     x = samples.x
     if not isinstance(x, pd.DataFrame):
         features = as_rows(x)
-        looks = thumbnails(x[:MAX_THUMBNAILS]) if isinstance(x, ImageFiles) else features
-        return Survey(x, features, features[:0] if test is None else as_rows(test.x), looks)
+        looks = features
+        if isinstance(x, ImageFiles) or x.dtype == object:
+            looks = thumbnails(x[:MAX_THUMBNAILS])
+        return Survey(
+            as_numpy(x), features, features[:0] if test is None else as_rows(test.x), looks
+        )
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
         encoder = reader.detect_columns(_table_encoder(samples, data), x, samples.groups)
     if samples.layout:
@@ -287,10 +327,14 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
 
 
 def as_rows(x: Any) -> np.ndarray:
-    """An array's samples as rows; or for image files, their digests."""
-    if not isinstance(x, ImageFiles):
-        return np.asarray(x).reshape(len(x), -1)
-    digests = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in x.paths)
+    """An array's samples as rows; or for image files and images of several sizes, their digests."""
+    if isinstance(x, ImageFiles):
+        contents = (Path(path).read_bytes() for path in x.paths)
+    elif (array := as_numpy(x)).dtype == object:
+        contents = (as_numpy(image).tobytes() for image in array)
+    else:
+        return array.reshape(len(x), -1)
+    digests = b"".join(hashlib.sha256(content).digest() for content in contents)
     return np.frombuffer(digests, np.uint64).reshape(len(x), -1)
 
 

@@ -27,9 +27,12 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from softmmp_torch.features import ENCODERS
+from softmmp_torch.readers.named import LOADERS
 from softmmp_torch.reports.comparison import Comparison
 from softmmp_torch.runs.config import refuse_unknown_keys, resolve
 from softmmp_torch.runs.logs import without_repeats
+from softmmp_torch.runs.targets import is_custom
 from softmmp_torch.runs.training import resume_run, start_run
 from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
@@ -40,6 +43,7 @@ Hydra = Any
 of it."""
 AUTOMATIC_FOLDER = "."
 """In train.yaml, this value of Hydra's folders leaves the choice to the run."""
+NEEDS_CUSTOM = "{0}._target_ goes with {0}=custom."
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +60,8 @@ class Request:
     costs: dict[str, dict[str, float]] | None = None
     rejection: dict[str, Any] = field(default_factory=dict)
     """The flags, for the report on the test samples."""
+    class_weight: dict[str, float] | None = None
+    """Weights that were given as JSON, for labels that Hydra's grammar cannot spell."""
 
 
 def compose(overrides: Sequence[str]) -> Config:
@@ -182,7 +188,8 @@ def _sweep_job(
 ) -> float | None:
     """Run one job of a sweep. Returns its validation loss, for the sweeper to minimise."""
     hydra = HydraConfig.get()
-    folder = Path(hydra.runtime.output_dir)
+    runtime: Any = OmegaConf.to_container(hydra.runtime, resolve=False)  # A path may hold "${".
+    folder = Path(runtime["output_dir"])
     varied = [override for override in hydra.overrides.task if override not in request.overrides]
     title = " ".join(
         [f"{hydra.job.num + 1} of {count}:" if count else f"{hydra.job.num + 1}:", *varied]
@@ -243,12 +250,22 @@ def _plain(composed: DictConfig, request: Request) -> Config:
         raise ValueError(
             f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
         )
+    for group in "data", "features":
+        _check_target(group, config[group], request)
     refuse_unknown_keys(config, OmegaConf.to_yaml(composed))
     config["data"] |= request.data
     config["model"] |= {"costs": request.costs} if request.costs else {}
+    config["model"] |= {"class_weight": request.class_weight} if request.class_weight else {}
     config |= {"rejection": request.rejection} if request.rejection else {}
     config["data"]["root"] = to_absolute_path(str(Path(config["data"]["root"]).expanduser()))
     return config
+
+
+def _check_target(group: str, settings: Config, request: Request) -> None:
+    """Refuse a `_target_` beside a choice of ours. A group with only a target is named "custom"."""
+    is_ours = settings.setdefault("name", "custom") in (*LOADERS, *ENCODERS)
+    if is_custom(settings) and (is_ours or (group == "data" and "path" in request.data)):
+        raise ValueError(NEEDS_CUSTOM.format(group))
 
 
 @contextmanager
@@ -279,6 +296,10 @@ def _application(request: Request) -> Iterator[Hydra]:
                 f"This model and optimizer have no setting {cause.full_key!r}. "
                 "--show lists those they have."
             )
+            if cause.full_key in ("data._target_", "features._target_"):
+                message = NEEDS_CUSTOM.format(cause.full_key.partition(".")[0])
+            elif cause.full_key.startswith(("data.", "features.")):
+                message += " A keyword of a _target_ takes a plus, as in +data.rows=170."
         raise ValueError(message) from None
     finally:
         GlobalHydra.instance().clear()

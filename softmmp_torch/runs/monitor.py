@@ -1,29 +1,22 @@
 """The callback of a run: the progress bar, the log, TensorBoard and the checkpoints."""
 
-import io
 import logging
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import rich.progress
-from PIL import Image
 from rich.console import Console
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard.summary import hparams
 
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.progress import Progress
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.terminal import percent
+from softmmp_torch.runs.board import TensorBoardLogger
 from softmmp_torch.storage.checkpoint import write_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME
 
-MAX_CLASS_CURVES = 64
 STAGE_TITLES = {
     "map": "Training the network map",
     "teacher": "Training the teacher",
@@ -31,56 +24,6 @@ STAGE_TITLES = {
 }
 
 log = logging.getLogger(__name__)
-
-
-class TensorBoardLogger:
-    """Appends to the file at once. `SummaryWriter` has a queue and a thread, which an interrupt can
-    hang."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        # TensorBoard reads the files in the order of their names.
-        self.path = folder / "events.out.tfevents.{}.{:09}".format(*divmod(time.time_ns(), 10**9))
-        # The start of a session purges what a killed run had logged from `first_step` on.
-        start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-        version = Event(step=first_step, file_version="brain.Event:2")
-        self._write([version, start])
-
-    def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        skipped = set([tag for tag in scalars if "_per_class/" in tag][MAX_CLASS_CURVES:])
-        self._write([_event(step, {tag: v for tag, v in scalars.items() if tag not in skipped})])
-
-    def log_curves(self, curves: Mapping[str, Sequence[float]], first_step: int = 0) -> None:
-        points = enumerate(zip(*curves.values(), strict=True), first_step)
-        self._write(
-            [_event(step, dict(zip(curves, values, strict=True))) for step, values in points]
-        )
-
-    def log_picture(self, name: str, png: bytes, step: int) -> None:
-        width, height = Image.open(io.BytesIO(png)).size
-        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
-        self._write(
-            [Event(step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))]
-        )
-
-    def log_result(self, settings: dict[str, Any], metrics: dict[str, float], step: int) -> None:
-        """The run's row in the HParams tab."""
-        plain = {k: v if isinstance(v, bool | int | float) else str(v) for k, v in settings.items()}
-        finals = {f"final/{name}": value for name, value in metrics.items()}
-        # The first summary would fix the tab's columns, and hide those of other optimizers.
-        rows = [Event(step=step, summary=summary) for summary in hparams(plain, finals)[1:]]
-        self._write([*rows, _event(step, finals)])
-
-    def _write(self, events: Sequence[Event]) -> None:
-        with self.path.open("ab") as file:
-            for event in events:
-                event.wall_time = time.time()
-                RecordWriter(file).write(event.SerializeToString())
-
-
-def _event(step: int, scalars: Mapping[str, float]) -> Event:
-    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-    return Event(step=step, summary=Summary(value=values))
 
 
 class Monitor:
@@ -147,6 +90,7 @@ class Monitor:
                 progress.generations, progress.steps.start
             )
         self._board("", progress.iteration).log_scalars(scalars, progress.iteration)
+        self.board.log_probabilities(progress.histograms, progress.iteration)
         self.matrices = progress.matrices
         # The last go with the run's other pictures.
         if progress.iteration == 0 and not progress.last:

@@ -16,7 +16,7 @@ import torch
 from softmmp_torch import distributed
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.readers.samples import Samples
-from softmmp_torch.runs.config import build_classifier
+from softmmp_torch.runs.config import build_classifier, build_features
 from softmmp_torch.runs.inputs import as_rows, fit_on, load_splits
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
@@ -60,9 +60,10 @@ def _digest(samples: Samples) -> bytes:
 
 def _assist(config: Config, checkpoint: Checkpoint) -> None:
     _check_device(config["device"])
-    splits = load_splits(config, checkpoint)
+    model = build_classifier(config).set_params(features=build_features(config))
+    splits = load_splits(config, model.features, checkpoint)
     check_same_data(splits.train)
-    fit_on(build_classifier(config), splits, config["data"], checkpoint)
+    fit_on(model, splits, config, checkpoint)
 
 
 def _check_device(name: str) -> None:

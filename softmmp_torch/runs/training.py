@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from softmmp_torch.checks import first_line
 from softmmp_torch.estimator.classifier import NO_PATIENCE, Classifier
+from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.evaluation import Evaluation, evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
@@ -16,17 +19,21 @@ from softmmp_torch.reports.rejection import Rejection, check_flags
 from softmmp_torch.reports.summary import run_metrics, summarise, summarise_job, warn_of_failure
 from softmmp_torch.reports.terminal import print_selection
 from softmmp_torch.runs import torchrun
-from softmmp_torch.runs.config import build_classifier, resolve, run_facts
+from softmmp_torch.runs.board import hyperparameters
+from softmmp_torch.runs.config import build_classifier, build_features, resolve, run_facts
 from softmmp_torch.runs.inputs import fit_on, load_splits
 from softmmp_torch.runs.logs import log_file, logging_to
 from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.targets import is_custom
 from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
 from softmmp_torch.storage.folders import CHECKPOINT_NAME, METRICS_NAME, Config, FolderTaken
 from softmmp_torch.storage.model_file import MODEL_NAME
+from softmmp_torch.storage.own_features import pickled, write_features
 
 HELD_OUT_NAME = "held_out.csv"
+PROJECTED_SAMPLES = 1000
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +90,9 @@ def _run_logged(config: Config, folder: Path, job: str | None) -> None:
 
 def _run(config: Config, folder: Path, job: str | None) -> None:
     config = resolve(config)
-    model = build_classifier(config)
+    model = build_classifier(config).set_params(features=build_features(config))
+    if is_custom(config["features"]):
+        pickled(model.features)  # Find out now if they cannot be saved.
     check_flags(config.get("rejection", {}))
     folders.write_config(folder, config)
     # Otherwise `fit` warns.
@@ -93,9 +102,9 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     seconds = 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
-    checkpoint.check_facts(run_facts(model))
+    checkpoint.check_facts(run_facts(model, config))
     torchrun.broadcast_job(config, checkpoint)
-    splits = load_splits(config, checkpoint)
+    splits = load_splits(config, model.features, checkpoint)
     torchrun.check_same_data(splits.train)
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
@@ -109,22 +118,27 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
         fit_on(
             model,
             splits,
-            config["data"],
+            config,
             checkpoint,
             callback=monitor,
             map_callback=monitor.before_rounds,
         )
         of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
+        if (code := model.encoder_.users_code) is not None:
+            model.encoder_.pickle_digest_ = write_features(code, folder)
         model.save(folder / MODEL_NAME)
 
         tested = None if test is None else evaluate(model, test, _policy(model, config))
         metrics = run_metrics(model, train, tested) | of_run
         with _dispensable("The pictures"):
-            _draw(model, tested or evaluate(model, train), metrics, monitor, folder)
+            shown = tested or evaluate(model, train)
+            _draw(model, shown, metrics, monitor, folder)
+            _project(model, shown, monitor)
         with _dispensable("TensorBoard's results"):
             monitor.board.log_curves({"metric/val": model.metric_history_})
             finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-            monitor.board.log_result(folders.dotted(config), finals, model.n_iter_)
+            is_table = not (are_images(train.x) or getattr(model.features, "image_shape", None))
+            monitor.board.log_result(hyperparameters(config, is_table), finals, model.n_iter_)
 
     with _dispensable(folders.HISTORY_NAME):
         write_history(model, folder / folders.HISTORY_NAME)
@@ -158,6 +172,14 @@ def _draw(
     pictures["training"] = figures.of_history(model.history_, model.best_iteration_)
     for name, png in figures.save_all(pictures, folder / "figures").items():
         monitor.board.log_picture(name, png, model.n_iter_)
+
+
+def _project(model: Classifier, shown: Evaluation, monitor: Monitor) -> None:
+    """Give the projector some of the samples, as the map gives them to the network."""
+    rows = np.arange(0, len(shown.truth), 1 + len(shown.truth) // PROJECTED_SAMPLES)
+    some = shown.samples[rows]
+    notes = {"label": shown.truth[rows], "prediction": shown.predicted[rows], "input": some.names}
+    monitor.board.log_points(model._mapped_features(some.x), notes)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import Folds
+from softmmp_torch.nn.soft_mmp import pseudo_probability
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.optim.base import Optimizer, State
 from softmmp_torch.optim.compiled import CompiledSteps
@@ -29,6 +30,7 @@ MIN_SELECTED = 384
 MAX_LIFTED_FLOATS = 2**29
 """The most statistics kept for the evaluator: 2 GiB."""
 BLOCK_PAIRS = 2**20
+HISTOGRAM_SAMPLES = 2000
 
 
 @dataclass
@@ -103,7 +105,9 @@ class SoftMMPTrainer:
         stopped = bool(state.stopped.all())
         scalars = self._scalars(state, model, counts)
         per_class = {"objective_per_class": objective}
-        return Review(by_fold, float(objective.mean()), stopped, evaluator, scalars, per_class)
+        histograms = _pseudo_probabilities(by_fold[0], folds.labels)
+        mean = float(objective.mean())
+        return Review(by_fold, mean, stopped, evaluator, scalars, per_class, histograms=histograms)
 
     def advance(
         self, state: State, review: Review, generator: Generator, steps: range, total: int
@@ -179,12 +183,27 @@ class SoftMMPTrainer:
     def _scalars(self, state: State, model: Candidates, counts: Tensor) -> dict[str, float]:
         """TensorBoard's curves, which are of fold 0."""
         classes = slice(self.folds.n_classes)
+        log_kappa, beta, high, low = model.scalars[classes, 0].mean(0).tolist()
         scalars = {
-            "soft_target/high": float(model.targets[classes, 0, 0].mean()),
-            "soft_target/low": float(model.targets[classes, 0, 1].mean()),
+            "pseudo_probability/log_kappa": log_kappa,
+            "pseudo_probability/beta": beta,
+            "soft_target/high": high,
+            "soft_target/low": low,
             "selected_share": float(counts[classes].sum() / self.folds.n_classes)
             / len(self.labels),
         }
         if (sigma := getattr(state, "sigma", None)) is not None:
             scalars["sigma"] = float(sigma[classes].mean())
         return scalars
+
+
+def _pseudo_probabilities(scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Eq. 1 of some samples, for their own class and for its best rival. The soft targets part the
+    two."""
+    step = 1 + len(labels) // HISTOGRAM_SAMPLES
+    scores = scores[::step]
+    labels = labels[::step, None]
+    own = scores.gather(1, labels)[:, 0]
+    rival = scores.scatter(1, labels, -torch.inf).amax(1)
+    by_tag = {"soft_target/own": own, "soft_target/rival": rival}
+    return {tag: pseudo_probability(each).nan_to_num() for tag, each in by_tag.items()}

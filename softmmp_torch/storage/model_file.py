@@ -62,16 +62,21 @@ def save_model(model: Any, path: Path) -> None:
     write_archive(path, "model", header, tensors)
 
 
+def model_file(path: Path) -> Path:
+    """`path`; or if it is a run folder, the model file in it."""
+    if not path.is_dir():
+        return path
+    if not (path / MODEL_NAME).exists():
+        raise FileNotFoundError(
+            f"{path} has no {MODEL_NAME}. Name one run's folder; "
+            "`softmmp train --resume` finishes a run that was interrupted."
+        )
+    return path / MODEL_NAME
+
+
 def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = None) -> Any:
     """Read a model file, or the one in a run folder, as one of `classifiers`."""
-    if path.is_dir():
-        if not (path / MODEL_NAME).exists():
-            raise FileNotFoundError(
-                f"{path} has no {MODEL_NAME}. Name one run's folder; "
-                "`softmmp train --resume` finishes "
-                "a run that was interrupted."
-            )
-        path /= MODEL_NAME
+    path = model_file(path)
     header, tensors, version = read_archive(path, "model")
 
     try:

@@ -59,6 +59,7 @@ class Review:
     scalars: dict[str, float] = field(default_factory=dict)
     per_class: dict[str, Tensor] = field(default_factory=dict)
     matrices: dict[str, Tensor] = field(default_factory=dict)
+    histograms: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Trainer(Protocol):
@@ -142,6 +143,8 @@ class Rounds:
         self.reviewed = self.trainer.review(self.state, self.generator)
         scalars = _measure(self.reviewed, self.folds, self.class_names)
         steps, generations = self._account_for_last_round()
+        totals = zip(SPENT, self.spent[-1].tolist(), strict=True)
+        scalars |= {f"spent/{name}": total for name, total in totals}
         self.total = max(done, self.schedule.budget.total(done, *self.spent[-1].tolist()))
 
         summary = {"iteration": done, **scalars}
@@ -152,7 +155,17 @@ class Rounds:
         last = done == self.total or self.reviewed.stopped or self._is_out_of_patience()
         matrices = self.kept.matrices if last else self.reviewed.matrices
         checkpoint = self._checkpoint(done)
-        return Progress(done, self.total, last, scalars, matrices, checkpoint, steps, generations)
+        return Progress(
+            done,
+            self.total,
+            last,
+            scalars,
+            matrices,
+            checkpoint,
+            steps,
+            generations,
+            histograms=self.reviewed.histograms,
+        )
 
     def advance(self, iterations: range) -> None:
         self.started = time.perf_counter()

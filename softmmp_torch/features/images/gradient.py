@@ -94,6 +94,7 @@ class GradientFeatures(Encoder):
 
     def seen(self, image: Any) -> np.ndarray:
         """One image as the features see it: cleaned, cropped and normalised."""
+        image = image[0] if np.ndim(image) == 3 else image  # Its one channel.
         ((_, ink),) = _ink_batches([image], self.clean_paper, torch.device("cpu"))
         return resample(ink, moment_transform(ink, self.deslant))[0].numpy()
 
@@ -154,6 +155,8 @@ class GradientFeatures(Encoder):
 
     def _as_images(self, images: Any) -> Any:
         if are_images(images):
+            if getattr(images, "ndim", None) == 4 and images.shape[1] == 1:  # As torch has them.
+                images = images[:, 0]
             if len(images) and np.ndim(images[0]) == 3:
                 raise ValueError(
                     "Gradient features take grey images [images, height, width], "

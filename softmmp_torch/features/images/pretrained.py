@@ -16,7 +16,7 @@ from torch.nn import functional
 from softmmp_torch.checks import check_number, first_line, require
 from softmmp_torch.devices import default_torch_state, exact_convolutions
 from softmmp_torch.features.cache import EmbeddingCache, weights_digest
-from softmmp_torch.features.encoder import Encoder, Graph, as_numpy
+from softmmp_torch.features.encoder import Encoder, Graph, NeedsOwnCode, as_numpy
 from softmmp_torch.features.images.gradient import are_images, refuse_lone_image
 from softmmp_torch.nn.tiling import slices
 
@@ -51,7 +51,6 @@ class PretrainedFeatures(Encoder):
     """
 
     KIND = "pretrained"
-    in_colour = True
 
     def __init__(
         self,
@@ -66,6 +65,14 @@ class PretrainedFeatures(Encoder):
         self.batch_size = batch_size
         self.cache = cache
         self.device = device
+
+    @property
+    def in_colour(self) -> bool:
+        return True
+
+    @property
+    def users_code(self) -> Any:
+        return None if isinstance(self.backbone, str) else self.backbone
 
     @property
     def shared_units(self) -> bool:
@@ -135,9 +142,11 @@ class PretrainedFeatures(Encoder):
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.cache = None
-        self.backbone = getattr(own, "backbone", own) or self.backbone
+        self.backbone = self.backbone if own is None else own
+        if isinstance(own, PretrainedFeatures):
+            self.backbone = own.backbone
         if self.backbone is None:
-            raise ValueError(
+            raise NeedsOwnCode(
                 "This model was trained on a backbone of your own, which a file cannot hold. "
                 "In Python, pass it: load(path, features=backbone)."
             )
@@ -218,16 +227,25 @@ class Backbone(nn.Module):
         return torch.from_numpy(np.array(square)).permute(2, 0, 1).float() / 255
 
     def forward(self, input: Tensor) -> Tensor:
-        with exact_convolutions(input):
-            embeddings = self.network((input - self.mean) / self.std)
-        if not isinstance(embeddings, Tensor):
-            raise ValueError(
-                f"The backbone must return a tensor, but returns a {type(embeddings).__name__}."
-            )
-        # A feature map `[images, channels, height, width]`, or a row of tokens.
-        if embeddings.ndim > 2:
-            embeddings = embeddings.mean((2, 3) if embeddings.ndim == 4 else 1)
+        embeddings = run_backbone(self.network, (input - self.mean) / self.std)
         return functional.normalize(embeddings, dim=1)
+
+
+def run_backbone(network: nn.Module, batch: Tensor) -> Tensor:
+    """The embeddings `[samples, features]`. A feature map, or a row of tokens, gives its mean."""
+    try:
+        with exact_convolutions(batch):
+            embeddings = network(batch)
+    except RuntimeError as error:
+        shape = list(batch.shape)
+        raise ValueError(f"The backbone failed on a batch {shape}: {first_line(error)}") from error
+    if not isinstance(embeddings, Tensor):
+        raise ValueError(
+            f"The backbone must return a tensor, but returns a {type(embeddings).__name__}."
+        )
+    if embeddings.ndim > 2:
+        return embeddings.mean((2, 3) if embeddings.ndim == 4 else 1)
+    return embeddings
 
 
 class TimmBackbone(Backbone):

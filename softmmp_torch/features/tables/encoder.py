@@ -22,6 +22,7 @@ from softmmp_torch.features.layout import Layout, find_column
 from softmmp_torch.features.sparse import SparseFeatures, to_sparse
 from softmmp_torch.features.tables import choose_kind, column_kind_named
 from softmmp_torch.features.tables.category import Category, hash_cells
+from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.features.tables.column import Column, ColumnKind, Table
 from softmmp_torch.features.tables.date import Date, is_in_order
 from softmmp_torch.features.tables.frames import as_table, is_texts, number_groups
@@ -290,6 +291,27 @@ class TableEncoder(Encoder):
             list(map(self.layout_.name, self.layout_.used)), axis=1
         )
         return table.loc[:, [not isinstance(kind, Vector) for kind in self._used]]
+
+    def typed(self, X: Any) -> pd.DataFrame | pd.Series:
+        """The columns in use for a transformer: numbers as floats, and NaN for every gap.
+
+        A lone column of text is a Series, as text vectorizers want it.
+        """
+        numbers = self.parse(X)
+        table = _as_frame(self._table(X))
+        starts = np.cumsum([0, *(kind.inputs for kind in self._used)])
+        columns = {}
+        for place, (column, kind) in enumerate(zip(self.layout_.used, self._used, strict=True)):
+            cells = table.iloc[:, place].astype(object)
+            if isinstance(kind, Number):
+                cells = pd.Series(numbers[:, starts[place]], cells.index)
+            elif not isinstance(kind, Vector):
+                cells = cells.mask(cells.isin(MISSING) | cells.isna(), np.nan)
+            columns[self.layout_.name(column)] = (
+                cells.fillna("") if isinstance(kind, Text) else cells
+            )
+        frame = pd.DataFrame(columns)
+        return frame.iloc[:, 0] if list(map(type, self._used)) == [Text] else frame
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """A name for each feature, as in `size`, `size_missing`, `colour_red` and

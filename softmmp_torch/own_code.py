@@ -1,0 +1,56 @@
+"""The user's own code, which a config or a flag names. No file that we read can name any."""
+
+import pkgutil
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def importing_from_here() -> Iterator[None]:
+    """Let modules be imported from the current folder, after the installed ones."""
+    here = str(Path.cwd())
+    sys.path.append(here)
+    try:
+        yield
+    finally:
+        sys.path.remove(here)
+
+
+def imported(setting: str, target: str) -> Any:
+    """What `target` names. Nothing is called."""
+    with importing_from_here():
+        try:
+            return pkgutil.resolve_name(target)
+        except Exception as error:  # Importing runs the user's module, which may raise anything.
+            raise ValueError(f"{setting}={target} cannot be imported: {cause_of(error)}") from None
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """Seed the global generators for a while. The user's code then gives the same data and weights
+    in every run, as resuming, comparing and predicting need."""
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def cause_of(error: BaseException) -> str:
+    """The first cause of an error, as the end of a sentence."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{' '.join(str(error).split()).rstrip('.') or type(error).__name__}."

@@ -1,0 +1,126 @@
+"""`data=custom` and `features=custom`: from a `_target_` and its keywords to samples or
+features."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from hydra.utils import instantiate
+from torch import nn
+from torch.utils.data import Dataset
+
+from softmmp_torch.data.inputs import read_labels
+from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.tables.frames import as_table
+from softmmp_torch.own_code import cause_of, imported, importing_from_here, repeatably
+from softmmp_torch.readers.datasets import read_dataset
+from softmmp_torch.readers.samples import Samples, numbered
+from softmmp_torch.storage.folders import Config
+
+TARGET = "_target_"
+OF_THE_RUN = "name", "root", "download", "test_fraction", "max_rows", "per_class", "test"
+"""The keys of `data` that are no keywords of its target."""
+SHARED = "root", "download"
+"""A target that has these keywords gets the run's, as torchvision's data sets need."""
+
+
+def is_custom(group: Config) -> bool:
+    return TARGET in group
+
+
+def custom_samples(data: Config) -> tuple[Samples, Samples | None]:
+    """The training samples, and the test samples if `data.test` names any."""
+    own = {key: value for key, value in data.items() if key not in OF_THE_RUN}
+    train = _samples("data", own, data)
+    test = data.get("test") or {}
+    if not any(value is not None for value in test.values()):
+        return train, None
+    return train, _samples("data.test", test, data)
+
+
+def custom_features(features: Config) -> Any:
+    """The unfitted transformer or the module."""
+    own = {key: value for key, value in features.items() if key != "name"}
+    _find("features", own)
+    with _running("features", own):
+        made = instantiate(own, _convert_="all")
+    if not (isinstance(made, nn.Module) or hasattr(made, "transform") or hasattr(made, "expand")):
+        raise ValueError(
+            f"features.{TARGET}={own[TARGET]} must give a transformer or an nn.Module, "
+            f"but gives a {type(made).__name__}."
+        )
+    return made
+
+
+def _samples(group: str, own: Config, data: Config) -> Samples:
+    parameters = _parameters(_find(group, own))
+    shared = {key: data[key] for key in SHARED if key in parameters and key not in own}
+    with _running(group, own):
+        made = instantiate(own | shared, _convert_="all")
+        x, y = read_dataset(made) if isinstance(made, Dataset) else _as_pair(made)
+        if y is None:
+            raise ValueError("Its items have no labels. Each must be (input, label).")
+        y = read_labels(y)
+        x = _indexable(x)
+        if len(x) != len(y):
+            raise ValueError(f"It gives {len(x):,} samples, but {len(y):,} labels.")
+    return Samples(x, y, numbered(group, range(len(y))))
+
+
+def _as_pair(made: Any) -> tuple[Any, Any]:
+    if not (isinstance(made, tuple | list) and len(made) == 2):
+        raise ValueError(f"It must give a Dataset or (X, y), but gives a {type(made).__name__}.")
+    return made[0], made[1]
+
+
+def _indexable(x: Any) -> Any:
+    """`x` as a frame, an array or a tensor, whose rows a mask can pick."""
+    if isinstance(x, torch.Tensor):
+        return x.detach().cpu()
+    if are_images(x):
+        return x if isinstance(x, np.ndarray) else read_dataset(_Items(x))[0]
+    table = as_table(x)
+    return table if isinstance(table, pd.DataFrame | np.ndarray) else table.toarray()
+
+
+class _Items(Dataset[Any]):
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.items[index],)
+
+
+def _find(group: str, own: Config) -> Any:
+    if not own.get(TARGET):
+        raise ValueError(f"Name your code, as in {group}.{TARGET}=my_package.MyClass.")
+    return imported(f"{group}.{TARGET}", str(own[TARGET]))
+
+
+def _parameters(target: Any) -> list[str]:
+    """The keywords that a target names. A class may pass the rest on to its parents."""
+    functions = [base.__init__ for base in getattr(target, "__mro__", ())] or [target]
+    names = []
+    for function in filter(inspect.isfunction, functions):
+        found = inspect.getfullargspec(function)
+        names += found.args + found.kwonlyargs
+        if not found.varkw:
+            break
+    return names
+
+
+@contextmanager
+def _running(group: str, own: Config) -> Iterator[None]:
+    """Run the user's code. Whatever it raises becomes one line that names it."""
+    try:
+        with importing_from_here(), repeatably():
+            yield
+    except Exception as error:
+        raise ValueError(f"{group}.{TARGET}={own[TARGET]} failed: {cause_of(error)}") from error
