@@ -32,6 +32,7 @@ class Size(NamedTuple):
     parameters: int
     """The count of numbers in the network's state dict."""
     build: Build
+    has_ramps: bool = True
 
 
 Sizes = Callable[[MapData, int], list[Size]]
@@ -45,7 +46,8 @@ class StudentPlan:
     ramps: list[Ramps]
     """Each fold's."""
     sizes: list[Size]
-    """For each count of features, the largest that leaves familiarity its share."""
+    """For each count of features, the largest that leaves familiarity its share; and one without
+    the ramps, if that has room for a larger network."""
     largest: Size | None
     """Where the budget limits the features: the most of them, with the least familiarity."""
 
@@ -67,11 +69,12 @@ def plan_student(sizes_of: Sizes, data: MapData, decision: Decision, budget: int
     wanted = min(data.n_features, max(STUDENT_FEATURES, 2 * min(columns, classes)))
     spare = NETWORK_SHARE * (budget - least)
     ramps = choose_ramps(data, int(RAMP_SHARE * spare / (wanted + Ramps.NUMBERS_EACH)))
-    inputs = columns + len(ramps[0].columns)
 
-    def fitting(features: int, room: float) -> list[Size]:
-        of_map = (inputs + 1) * features + count_numbers(ramps[0])
-        return [size for size in sizes_of(data, features) if of_map + size.parameters <= room]
+    def fitting(features: int, room: float, has_ramps: bool = True) -> list[Size]:
+        of_ramps = len(ramps[0].columns) * (features + Ramps.NUMBERS_EACH) if has_ramps else 0
+        left = room - (columns + 1) * features - of_ramps
+        sizes = (size for size in sizes_of(data, features) if size.parameters <= left)
+        return [size._replace(has_ramps=has_ramps) for size in sizes]
 
     def most_features(room: float) -> int:
         return next(count for count in range(wanted, 0, -1) if fitting(count, room))
@@ -80,6 +83,9 @@ def plan_student(sizes_of: Sizes, data: MapData, decision: Decision, budget: int
     most = most_features(room)
     counts = dict.fromkeys(max(1, most >> halvings) for halvings in range(CANDIDATES))
     sizes = [fitting(count, room)[-1] for count in counts]
+    for size in list(sizes):
+        if (bare := fitting(size.features, room, has_ramps=False)[-1]).parameters > size.parameters:
+            sizes.append(bare)
     utmost = most_features(budget - fixed)
     largest = fitting(utmost, budget - fixed)[-1] if utmost > most else None
     return StudentPlan(ramps, sizes, largest)

@@ -9,11 +9,11 @@ from torch.nn import functional
 from softmmp_torch import distributed
 from softmmp_torch.devices import seeded
 from softmmp_torch.distillation.sizes import Size, StudentPlan
-from softmmp_torch.distillation.student import Student, find_discriminants
+from softmmp_torch.distillation.student import Discriminants, Student, find_discriminants
 from softmmp_torch.distillation.transfer import TransferSet
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.maps.batches import shuffled
-from softmmp_torch.maps.linear import LinearMap
+from softmmp_torch.maps.linear import LinearMap, choose_ramps
 from softmmp_torch.maps.one_cycle import OneCycle
 from softmmp_torch.maps.pca import Projection
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
@@ -45,9 +45,20 @@ class Distillation:
             x = torch.stack([ramps.appended(own) for ramps, own in zip(plan.ramps, x, strict=True)])
         self.centres = x.mean(1, keepdim=True)
         self.transfer = replace(transfer, x=x.sub_(self.centres).mul_(self.scales))
-        self.discriminants = list(map(find_discriminants, x, transfer.targets))
+        self._discriminants: dict[bool, list[Discriminants]] = {}
         self.steps = max(MIN_STEPS, EPOCHS * x.shape[1] // BATCH_SIZE)
         self.unseen = list(map(self._held_out_inputs, range(data.folds.n_folds)))
+
+    def transfer_for(self, size: Size) -> TransferSet:
+        """The transfer set, without the ramps if this size has none."""
+        width = None if size.has_ramps else self.data.scalings[0].n_outputs
+        return replace(self.transfer, x=self.transfer.x[..., :width])
+
+    def discriminants_for(self, size: Size) -> list[Discriminants]:
+        if size.has_ramps not in self._discriminants:
+            own = self.transfer_for(size)
+            self._discriminants[size.has_ramps] = list(map(find_discriminants, own.x, own.targets))
+        return self._discriminants[size.has_ramps]
 
     def _held_out_inputs(self, fold: int) -> Tensor:
         scaled = self.data.scaled(fold, self.data.folds.held_out_by == fold, 1)[0]
@@ -58,7 +69,7 @@ class Distillation:
         """The students' maps, their networks as a start, and their validation errors."""
         can_validate = self.data.folds.n_folds > 1
         sizes = self.plan.sizes
-        size = self._choose_size() if can_validate else sizes[len(sizes) // 2]
+        size = self._choose_size() if can_validate else sizes[min(1, len(sizes) - 1)]
         lesson = Lesson(self, size, self.steps)
         record = dict(self.transfer.of_teacher)
         if can_validate:
@@ -67,7 +78,7 @@ class Distillation:
         if can_validate:
             record["taught_error"] = end.scalars["error/val"]
         student = distributed.broadcast(lesson.student.requires_grad_(False))
-        chosen = self._maps(student)
+        chosen = self._maps(student, size)
         return Setup(chosen, student.network.start(chosen.folds), record)
 
     def _choose_size(self) -> Size:
@@ -91,23 +102,24 @@ class Distillation:
         if folds.n_folds == 1:
             return {}
         padded = nn.utils.rnn.pad_sequence(self.unseen, batch_first=True)
+        padded = padded[..., : student.weights.shape[1]]
         logits = torch.cat([student(part) for part in padded.split(8 * BATCH_SIZE, dim=1)], dim=2)
         scores = torch.cat([own.T[: len(x)] for own, x in zip(logits, self.unseen, strict=True)])
         return distributed.broadcast(folds.validate(scores))
 
-    def _maps(self, student: Student) -> FoldMaps:
+    def _maps(self, student: Student, size: Size) -> FoldMaps:
         """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted
         copies do."""
-        matrices = student.matrices * self.scales.mT
+        width = student.weights.shape[1]
+        matrices = student.matrices * self.scales.mT[:, :width]
+        ramps = self.plan.ramps if size.has_ramps else choose_ramps(self.data, 0)
         maps: list[Map] = []
         for fold, matrix in enumerate(matrices):
-            projection = Projection(matrix=matrix, shift=self.centres[fold, 0] @ matrix)
+            projection = Projection(matrix=matrix, shift=self.centres[fold, 0, :width] @ matrix)
             scaling = self.data.scalings[fold]
-            maps.append(
-                LinearMap(scaling=scaling, ramps=self.plan.ramps[fold], projection=projection)
-            )
+            maps.append(LinearMap(scaling=scaling, ramps=ramps[fold], projection=projection))
         chosen = FoldMaps(maps, self.data)
-        z = self.transfer.x @ student.matrices
+        z = self.transfer_for(size).x @ student.matrices
         places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))
         made_up = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
         return replace(chosen, made_up=made_up.where(places[..., None] >= 0, chosen.folds.x[:, :1]))
@@ -117,13 +129,12 @@ class Lesson:
     """The `Training` of one student, on the cross-entropy with its teacher's probabilities."""
 
     def __init__(self, distillation: Distillation, size: Size, steps: int) -> None:
-        self.transfer = distillation.transfer
+        self.transfer = distillation.transfer_for(size)
+        discriminants = distillation.discriminants_for(size)
         self.validate = distillation.validate
         self.steps = steps
         generator = seeded(distillation.seed, "student")
-        self.student = Student(
-            self.transfer, distillation.discriminants, size.features, size.build, generator
-        )
+        self.student = Student(self.transfer, discriminants, size.features, size.build, generator)
         parameters = list(self.student.parameters())
         self.adam = OneCycle(parameters, steps, self.student.network.LEARNING_RATE)
         self.batches = shuffled(self.transfer.x.shape[1], BATCH_SIZE, distillation.seed, 0, steps)

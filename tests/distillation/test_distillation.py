@@ -183,3 +183,20 @@ def test_a_linear_map_is_the_same_behind_another_scaling():
     moved = map.on_scaling(fit_scaling(x[:20], labels[:20], False))
     assert not torch.equal(moved.scaling.widths, scaling.widths)
     torch.testing.assert_close(moved.double()(x), map.double()(x), rtol=0, atol=1e-3)
+
+
+def test_a_student_may_give_up_its_ramps_for_components(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(900, 6))
+    y = (x[:, 0] + x[:, 1] > 0).astype(int)
+    tried = []
+
+    def fewest_ramps_win(self, size):
+        tried.append(size)
+        return size.has_ramps
+
+    monkeypatch.setattr(teaching.Distillation, "_try", fewest_ramps_win)
+    model = SoftMMPClassifier(max_parameters=700, map="plain", **QUICK).fit(x, y)
+    assert {size.has_ramps for size in tried} == {False, True}
+    assert (len(model.chain_.map.ramps.columns), count(model) <= 700) == (0, True)
+    assert model.score(x, y) > 0.9
