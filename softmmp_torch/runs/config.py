@@ -44,9 +44,8 @@ def build_classifier(config: Config) -> Classifier:
     check_number(
         "data.max_rows", config["data"].get("max_rows"), integer=True, min=100, allow=[None]
     )
-    check_choice(
-        "features", config["features"]["name"], ("gradient", "raw", "pretrained", "custom")
-    )
+    if not is_custom(config["features"]):
+        check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
     optimizer, options = _optimizer(config)

@@ -298,7 +298,7 @@ def _application(request: Request) -> Iterator[Hydra]:
             )
             if cause.full_key in ("data._target_", "features._target_"):
                 message = NEEDS_CUSTOM.format(cause.full_key.partition(".")[0])
-            elif cause.full_key.startswith(("data.", "features.")):
+            elif str(cause.full_key).startswith(("data.", "features.")):
                 message += " A keyword of a _target_ takes a plus, as in +data.rows=170."
         raise ValueError(message) from None
     finally:
