@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 
 .PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers functions modules paper paper-ecoc
 
-train: $(VENV)/usable  ## Train on scikit-learn's digits. Give other overrides with ARGS="model=ecoc".
+train: $(VENV)/usable  ## Train on scikit-learn's digits. Give other overrides with ARGS="model=ecoc" or ARGS="experiment=short_code".
 	$(BIN)/softmmp train $(ARGS)
 
 test: install

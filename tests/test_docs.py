@@ -2,8 +2,11 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
+from sklearn.datasets import load_digits
 
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
@@ -115,3 +118,24 @@ def test_the_guide_to_modules_runs():
     names = run_examples("docs/modules.md")
     assert names["costs"][names["y"], names["model"](names["x"]).argmax(1)].mean() < 0.3
     assert {"generation/sigma", "generation/shift", "generation/loss"} <= names["figures"].keys()
+
+
+def test_the_guide_to_own_code_trains_a_torchvision_set_through_its_backbone(softmmp, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+    digits = load_digits()
+    Path("MNIST/raw").mkdir(parents=True)
+    for part, rows in ("train", slice(300)), ("t10k", slice(300, 400)):
+        images = (15 * digits.images[rows]).astype("u1").repeat(2, 1).repeat(2, 2)
+        for name, array in ("images", images), ("labels", digits.target[rows].astype("u1")):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            Path(f"MNIST/raw/{part}-{name}-idx{array.ndim}-ubyte").write_bytes(
+                header + array.tobytes()
+            )
+    Image.fromarray(images[0]).save("digit.png")
+
+    page = (ROOT / "docs/own_code.md").read_text("utf-8").replace("\\\n", "")
+    commands = re.findall(r"^softmmp ((?:train --out|predict) runs/own .*)", page, re.M)
+    train, predict = map(str.split, commands)
+    assert softmmp(*train, "data.root=.", "max_iter=0", "model.map=plain")[0] == 0
+    assert softmmp(*predict)[1].splitlines()[1].startswith(f"digit.png,{digits.target[300]},")

@@ -34,9 +34,10 @@ def test_a_study_has_one_start_one_budget_and_paired_differences(softmmp, table)
     assert adam["seconds"].is_monotonic_increasing
 
     curves = points(runs[2])
-    assert curves.keys() == {"best", "median", "sigma", "spread", "selected_step", "shift"}
+    of_descent = {"shift", "gradient_norm"}
+    assert curves.keys() == {"best", "median", "sigma", "spread", "selected_step", *of_descent}
     assert all([step for step, _ in curve] == [0, 1, 2] for curve in curves.values())
-    assert points(runs[0]).keys() == {"shift"}
+    assert points(runs[0]).keys() == of_descent
 
     assert "paired by seed" in softmmp("compare", "study", "--out", "t.csv", "--out", "t.png")[1]
     row = list(csv.DictReader(Path("t.csv").read_text().splitlines()))[1]

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from softmmp_torch import GradientFeatures, load
 from softmmp_torch.cli import main
 from softmmp_torch.loading import CLASSIFIERS
-from softmmp_torch.runs.config import build_classifier
+from softmmp_torch.runs.config import build_classifier, build_features
 from softmmp_torch.runs.launch import Request, compose, launch
 from softmmp_torch.runs.monitor import TensorBoardLogger
 from softmmp_torch.storage import folders
@@ -39,14 +39,15 @@ def events(folder):
     sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml")),
 )
 def test_every_config_builds_a_classifier(choice):
-    assert ("ecoc" if "ecoc" in choice else "softmmp") == build_classifier(compose([choice])).KIND
+    is_of_ecoc = "ecoc" in choice or "short_code" in choice
+    assert ("ecoc" if is_of_ecoc else "softmmp") == build_classifier(compose([choice])).KIND
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
 def test_the_yaml_and_the_python_defaults_are_equal(kind):
     config = compose([f"model={kind}"])
     from_yaml, from_python = (
-        build_classifier(config).get_params(),
+        build_classifier(config).set_params(features=build_features(config)).get_params(),
         CLASSIFIERS[kind](features=GradientFeatures(), random_state=0).get_params(),
     )
     assert from_yaml | {"features": None} == from_python | {"features": None}
