@@ -57,12 +57,23 @@ def load_splits(config: Config, features: Any, checkpoint: Checkpoint) -> Splits
     if is_custom(data):
         return _custom_splits(data, checkpoint)
     _tell_of_idle_settings(data)
+    if is_custom(config["features"]):
+        _refuse_idle_flags(data, features)
+        data = data | {"max_rows": None}  # Only our own encoder can be streamed.
     if data.get("path"):
         in_colour = is_backbone(features) or getattr(features, "in_colour", False)
         return _read_splits(data, Query(in_colour=in_colour), checkpoint)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
     train = _first_of_each_class(train, data["per_class"])
     return Splits(train, test)
+
+
+def _refuse_idle_flags(data: Config, features: Any) -> None:
+    """Refuse the flags on columns that the user's own features would not heed."""
+    of_encoder = "categorical", "numeric", "text", "decimal"
+    for key in ("text_model", *(of_encoder if isinstance(features, TableEncoder) else ())):
+        if data.get(key):
+            raise ValueError(f"--{key.replace('_', '-')} cannot apply to these custom features.")
 
 
 def _custom_splits(data: Config, checkpoint: Checkpoint) -> Splits:

@@ -173,6 +173,13 @@ def test_a_transformer_gets_a_files_numbers_and_its_pickle_is_opened_only_when_n
     assert softmmp("compare", "run 2", "run 3", "--data", "later.csv", *both)[0] == 0
 
 
+def test_a_table_past_max_rows_is_held_whole_for_a_transformer(softmmp, table):
+    train = "train", "--data", table, *PCA, "data.max_rows=100", *QUICK
+    softmmp(*train, "--out", "run")
+    assert (metrics("run")["train_samples"], metrics("run")["streamed_rows"]) == (240, None)
+    assert "--text-model cannot apply" in softmmp(*train, "--text-model", "any")[2]
+
+
 def test_a_transformer_of_rows_gets_images_flat(softmmp):
     softmmp("train", *PCA, "+features.n_components=8", "data.per_class=20", *QUICK, "--out", "run")
     assert metrics("run")["test_error"] < 0.25
