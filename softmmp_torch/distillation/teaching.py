@@ -52,7 +52,7 @@ class Distillation:
     def transfer_for(self, size: Size) -> TransferSet:
         """The transfer set, without the ramps if this size has none."""
         width = None if size.has_ramps else self.data.scalings[0].n_outputs
-        return replace(self.transfer, x=self.transfer.x[..., :width])
+        return replace(self.transfer, x=self.transfer.x[..., :width].contiguous())
 
     def discriminants_for(self, size: Size) -> list[Discriminants]:
         if size.has_ramps not in self._discriminants:
