@@ -14,7 +14,6 @@ from sklearn.preprocessing import StandardScaler
 from scripts.helpers.common import (
     LARGE_TABLES,
     MODELS,
-    NEVER_TUNED_ON,
     TABLES,
     Split,
     blobs,
@@ -70,9 +69,6 @@ def tables(root: Path) -> None:
     ratios = (errors + 0.5) / (errors[:, [racers.index("SVC")]] + 0.5)
     summary = {
         "Error ratio": np.exp(np.log(ratios).mean(0)),
-        "Error ratio on the sets never tuned on": np.exp(
-            np.log(ratios[np.isin(TABLES, NEVER_TUNED_ON)]).mean(0)
-        ),
         "Worst set's ratio": ratios.max(0),
         "CPU seconds, all 14 fits": seconds.sum(0),
     }

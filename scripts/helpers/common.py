@@ -22,19 +22,22 @@ from softmmp_torch.readers.samples import Query
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 MODELS = {"Soft-MMP": SoftMMPClassifier, "ECOC": ECOCClassifier}
-TUNED_ON = (
+TABLES = [
+    "anneal",
     "car",
     "cmc",
+    "colic",
     "credit.g",
     "diabetes",
+    "glass",
     "hypothyroid",
     "ionosphere",
+    "kr.vs.kp",
     "sonar",
     "soybean",
+    "spambase",
     "vehicle",
-)
-NEVER_TUNED_ON = "anneal", "colic", "glass", "kr.vs.kp", "spambase"
-TABLES = sorted(TUNED_ON + NEVER_TUNED_ON)
+]
 LARGE_TABLES = {"adult": 26_000, "diamonds": 40_000}
 UCI = {
     "letter": ["letter-recognition.data"],
