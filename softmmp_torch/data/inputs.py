@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import _safe_indexing, check_array, column_or_1d, indexable
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
@@ -101,6 +101,16 @@ def check_size(X: Any) -> None:
     if len(shape := list(getattr(X, "shape", ()))) == 2:
         check_limit("columns", shape[1], MAX_COLUMNS)
         check_limit("values", shape[0] * shape[1], MAX_VALUES)
+
+
+def without_weightless(X: Any, groups: Any, sample_weight: Any, samples: int) -> tuple[Any, Any]:
+    """`X` and `groups` without the samples of weight 0, from which no encoder may learn."""
+    rows = np.flatnonzero(_read_weights(sample_weight, samples))
+    if len(rows) == samples:
+        return X, groups
+    X, _ = indexable(X, np.arange(samples))
+    numbers = number_groups(groups, samples)
+    return _safe_indexing(X, rows), None if numbers is None else numbers[rows]
 
 
 def read_examples(

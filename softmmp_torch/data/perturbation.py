@@ -1,5 +1,4 @@
-"""Noise addition for the classes that have too few rows to hide each other, and the secret that
-seeds it.
+"""Noise addition for the rows that their class cannot hide, and the secret that seeds it.
 
 Every statistic of a class of one row is that row, and the other classes' statistics give it away
 too, since they are centred. So no link of the model sees such a row as it is.
@@ -30,6 +29,8 @@ from softmmp_torch.features.sparse import with_rows
 from softmmp_torch.features.tables.number import MAX_CODES
 from softmmp_torch.nn.tiling import part_size
 
+SHARE_TOLERANCE = 1e-6
+"""So that rounding gives a class of exactly ten no noise."""
 ROWS_PER_PATTERN = 4
 OUTLIER_SHARE = 0.01
 MAX_DESCRIBED_VALUES = 2**22
@@ -55,41 +56,57 @@ def secret_seed(examples: TrainingData) -> int:
     return int.from_bytes(hashlib.sha256(rises.tobytes()).digest()[:7])
 
 
-def perturb_rare_classes(examples: TrainingData, secret: int) -> TrainingData:
-    """The samples, with noise on the classes of fewer than `MIN_SUBJECTS` subjects.
+def perturb_dominant_subjects(examples: TrainingData, secret: int) -> TrainingData:
+    """The samples, with noise on each subject that is more than a tenth of its class.
 
-    A class of n subjects gets (1/n - 1/10) times the variance within classes. So a lone row moves
-    as far as a mean of ten lies from its rows, and more rows hide each other. Validation still gets
-    the rows as they are.
+    That is every subject of a class of fewer than ten, and any that is as large a part by its
+    weight or by its count of rows. A subject with the share s gets (s - 1/10) times the variance
+    within classes. So a lone row moves as far as a mean of ten lies from its rows, and more rows
+    hide each other. Validation still gets the rows as they are.
     """
     subjects = examples.subjects
     # So few groups are sites or sources, and cannot be hidden.
     if int(subjects.max()) + 1 < MIN_SUBJECTS:
         subjects = examples.duplicates
-    sizes = count_subjects(examples.labels, subjects)
-    is_rare = sizes < MIN_SUBJECTS
-    if not is_rare.any() or _has_few_patterns(examples):
+    excess = _shares_of_class(examples, subjects) - 1 / MIN_SUBJECTS
+    rows = (excess > SHARE_TOLERANCE).nonzero()[:, 0]
+    if not len(rows) or _has_few_patterns(examples):
         return examples
-    log.info(
-        "These classes have fewer than %d distinct rows or groups, "
-        "so noise is added to hide those: %s.",
-        MIN_SUBJECTS,
-        listed(examples.classes[is_rare.cpu().numpy()].tolist()),
-    )
-    rows = is_rare[examples.labels].nonzero()[:, 0]
     labels = examples.labels[rows]
+    log.info(
+        "In these classes a row or a group is more than a tenth of all, "
+        "so noise is added to hide those: %s.",
+        listed(examples.classes[labels.unique().cpu().numpy()].tolist()),
+    )
     owners = pair_numbers(labels, subjects[rows])
-    count = max(part_size(examples.features.shape[2], MAX_DESCRIBED_VALUES), 2 * len(sizes))
+    count = max(
+        part_size(examples.features.shape[2], MAX_DESCRIBED_VALUES), 2 * len(examples.classes)
+    )
     some = stratified_order(examples.labels)[:count]
     others = examples.features[0, some].double()
     deviations = _deviations_within_classes(others, examples.labels[some], subjects[some])
-    deviations = deviations * (1 / sizes[labels, None] - 1 / MIN_SUBJECTS).sqrt()
+    deviations = deviations * excess[rows, None].sqrt()
     x = examples.features[:, rows]
     perturbed = _add_noise(x, owners, deviations, others, secret_generator(secret, "rare classes"))
     # A category's number is no quantity, and n-grams must stay sparse.
     stays = (examples.roles == Role.CODE) | ((examples.roles == Role.N_GRAM) & (x == 0))
     features = with_rows(examples.features, rows, x.where(stays, perturbed))
     return replace(examples, features=features, left_out=examples.as_fresh)
+
+
+def _shares_of_class(examples: TrainingData, subjects: Tensor) -> Tensor:
+    """`[samples]`: the share that each one's subject has of its class, in a weighted mean or in a
+    plain one, whichever is more. A row's duplicates add nothing to its weight."""
+    labels = examples.labels
+    twins = pair_numbers(labels, examples.duplicates)
+    weights = examples.weights.double() / twins.bincount()[twins]
+    by_weight = _totals(weights, pair_numbers(labels, subjects)) / _totals(weights, labels)
+    return by_weight.maximum(1 / count_subjects(labels, subjects)[labels])
+
+
+def _totals(values: Tensor, numbers: Tensor) -> Tensor:
+    """For each sample, the sum of the values of all that have its number."""
+    return values.new_zeros(len(values)).index_add_(0, numbers, values)[numbers]
 
 
 def _add_noise(

@@ -15,7 +15,7 @@ from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
 from softmmp_torch.data.folds import MAX_BALANCED_UNITS, hold_out, keep_every_class
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.leaks import join_units, recur_by_chance
-from softmmp_torch.data.perturbation import perturb_rare_classes
+from softmmp_torch.data.perturbation import perturb_dominant_subjects
 from softmmp_torch.data.series import Series, find_series
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
@@ -91,7 +91,7 @@ class RunReader:
 
     def prepare(self, examples: TrainingData, secret: int) -> TrainingData:
         """The samples as a fit may see them."""
-        return perturb_rare_classes(examples, secret)
+        return perturb_dominant_subjects(examples, secret)
 
     def choose_test(
         self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float

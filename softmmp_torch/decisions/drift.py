@@ -15,6 +15,7 @@ from torch import Tensor
 
 from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.microaggregation import MIN_SUBJECTS
 from softmmp_torch.data.series import design_effect
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
@@ -60,10 +61,11 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
     groups = data.groups
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     count = min(MAX_REFERENCE_SAMPLES, part_size(x.shape[1], MAX_REFERENCE_VALUES), len(x))
-    rows = order[resample(data.weights.cpu()[order], count)]
+    weights = data.weights.cpu()
+    rows = order[resample(_top_coded(weights, groups)[order], count)]
     x = masked(x[rows.to(x.device)]).cpu()
     copies = data.duplicates.cpu()[rows].unique()
-    distinct = min(len(copies), effective_size(rows.bincount()))
+    distinct = min(len(copies), effective_size(rows.bincount()), effective_size(weights))
     ordered = np.sort(x.T.contiguous().numpy())  # Missing values come last.
     edges = torch.from_numpy(
         ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
@@ -81,6 +83,19 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
     return DriftReference(
         edges=edges, shares=_counts(x, edges) / len(x), size=size, group_size=group_size
     )
+
+
+def _top_coded(weights: Tensor, groups: Tensor | None) -> Tensor:
+    """The weights, lowered so that no row or group outweighs the tenth heaviest.
+
+    One that stood out would fill several quantiles of every feature, and could be read off them.
+    """
+    owners = torch.arange(len(weights)) if groups is None else groups.cpu()
+    totals = owners.bincount(weights)
+    if totals.count_nonzero() < MIN_SUBJECTS:
+        return weights
+    ceiling = totals.topk(MIN_SUBJECTS).values[-1]
+    return weights * (ceiling / totals[owners]).clamp(max=1)
 
 
 def _counts(x: Tensor, edges: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ from softmmp_torch.data.inputs import (
     draw_seed,
     read_examples,
     read_labels,
+    without_weightless,
 )
 from softmmp_torch.data.perturbation import secret_seed
 from softmmp_torch.data.seen_rows import SeenRows
@@ -207,7 +208,7 @@ class Classifier(Predictor, abc.ABC):
         checkpoint = self._begin(resume)
         X, y = with_labels(X, y)
         y = read_labels(y)
-        self._fit_encoder(X, groups, checkpoint)
+        self._fit_encoder(*without_weightless(X, groups, sample_weight, len(y)), checkpoint)
         examples = self._encode(X, y, sample_weight, groups, checkpoint)
         data = self._make_folds(examples, checkpoint, stream, map_callback)
         decision = self._first_decision(examples)

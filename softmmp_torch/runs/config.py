@@ -154,9 +154,11 @@ def register() -> None:
 
 
 def run_facts(model: Classifier, config: Config) -> dict[str, str]:
-    """What a resumed run must keep beyond what `fit` asks: its encoder, the seed and the budget."""
+    """What a resumed run must keep beyond what `fit` asks: its encoder, its test split, the
+    seed and the budget."""
     settings = model.get_params(deep=False) | {"max_iter": model.iterations()}
     facts = {name: str(settings[name]) for name in (*BUDGETS, "patience", "random_state")}
+    facts["data.test_fraction"] = str(config["data"]["test_fraction"])
     group = config["features"]
     of_features = _settings(group) if is_custom(group) else model.features.get_params()
     for name, value in of_features.items():

@@ -202,6 +202,7 @@ def _apart(
     samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, checkpoint: Checkpoint
 ) -> Splits:
     """The training samples apart from the test's, which are a part of them if `test` is None."""
+    checkpoint.check_facts({"the count of separate test samples": str(len(test or ()))})
     split = checkpoint.restore_split(len(samples))
     if split is None:
         split = _decide_split(samples, labels, test, data, checkpoint.reader)

@@ -35,9 +35,11 @@ def claim(out: Path | None, title: str) -> Path:
     """Make `out`, or else a folder under `runs/` that is named by the time and `title`."""
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        # A run that was killed before it had a config has left nothing worth keeping.
         names = {file.name for file in out.iterdir() if file.suffix != ".partial"}
-        if names - {*HYDRA_FILES, LOCK_NAME, LOG_NAME}:
+        # A run that was killed before it had a config has left nothing worth keeping. But a log
+        # without a lock is some other program's.
+        leftovers = {LOCK_NAME, LOG_NAME} if LOCK_NAME in names else set()
+        if names - leftovers - set(HYDRA_FILES):
             raise FolderTaken(
                 f"{out} is not empty. Choose another --out, or go on with a run there by --resume."
             )

@@ -53,7 +53,7 @@ def save_model(model: Any, path: Path) -> None:
         "chain": model.chain_.NAME,
         "map": model.chain_.map.NAME,
         "network": model.chain_.network.settings(),
-        "classes": model.classes_,
+        "classes": _plain_classes(model.classes_),
         "classes_dtype": model.classes_.dtype.str,
         "fitted": {name: getattr(model, name) for name in PLAIN_ATTRIBUTES},
     }
@@ -103,6 +103,11 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
     return model
+
+
+def _plain_classes(classes: np.ndarray) -> np.ndarray:
+    """The labels as JSON takes them: dates and durations become counts of their type's unit."""
+    return classes.astype(np.int64) if classes.dtype.kind in "mM" else classes
 
 
 def _with_text_keys(value: Any) -> Any:

@@ -119,7 +119,8 @@ def export(model: Any, path: Path, rules: Rules) -> ExportReport:
         "labels": model.classes_.tolist(),
         "thresholds": _thresholds(model),
     } | graph.description
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    for key, value in metadata.items():
+        program.model.metadata_props[key] = json.dumps(value, default=str)  # Labels may be dates.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # The exporter's stack traces, with this machine's paths.
         for value in (each for each in node.outputs if not each.is_graph_output()):

@@ -329,7 +329,25 @@ def test_a_full_disk_gets_one_line(softmmp, table, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Path("run").mkdir()
+    Path("run/.lock").touch()
     Path("run/train.log").symlink_to("/dev/full")
     monkeypatch.setattr("os.fsync", full)
     status, _, errors = softmmp("train", "--data", table, "--out", "run")
     assert (status, errors) == (1, "softmmp: error: run/config.yaml: No space left on device.\n")
+
+
+def test_another_programs_log_is_left_alone(softmmp, table):
+    Path("mine").mkdir()
+    Path("mine/train.log").write_text("epoch 1")
+    assert "not empty" in softmmp("train", "--data", table, "--label", "no", "--out", "mine")[2]
+    assert Path("mine/train.log").read_text() == "epoch 1"
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_resume_refuses_another_test_fraction(softmmp, table, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("softmmp_torch.runs.training.run_metrics", lambda *_: int("stop"))
+        softmmp("train", "--data", table, *QUICK, "--out", "run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("test_fraction: 0.2", "test_fraction: 0.5"))
+    assert "data.test_fraction was 0.2" in softmmp("train", "--resume", "run")[2]

@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from softmmp_torch import GradientFeatures, load
+from softmmp_torch import GradientFeatures, SoftMMPClassifier, load
 from softmmp_torch.storage import archive
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -101,3 +101,12 @@ def test_a_full_disk_leaves_the_old_file(monkeypatch, tmp_path):
         archive.write_archive(Path("file"), "checkpoint", {"n": 2}, {})
     assert archive.read_archive(Path("file"), "checkpoint")[0] == {"n": 1}
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("kind", ["datetime64[D]", "datetime64[ns]"])
+def test_dates_may_be_labels(kind, blobs):
+    x, y = blobs
+    labels = (y + 20_000).astype("datetime64[D]").astype(kind)
+    model = SoftMMPClassifier(map="plain", max_iter=0, validation_fraction=0.5).fit(x, labels)
+    model.save("model")
+    np.testing.assert_array_equal(load("model").predict(x), model.predict(x), strict=True)

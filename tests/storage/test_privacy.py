@@ -255,3 +255,37 @@ def test_an_earlier_model_knows_how_many_rows_it_holds(name, rows):
 def test_export_tells_of_an_earlier_models_rows(softmmp):
     shutil.copy(STORED / "v4-images.safetensors", "model")
     assert "holds at least 60 training rows" in softmmp("export", "model", "--out", "model.onnx")[1]
+
+
+@pytest.mark.parametrize("cause", ["balanced weights", "one weight", "one patient"])
+def test_the_quantiles_do_not_spell_out_a_heavy_row(cause):
+    y = np.append(2 * (cause == "balanced weights"), np.arange(119) % 2)
+    x = np.random.default_rng(0).normal(size=(120, 12)) + np.eye(12)[y]
+    weights, groups = np.append(40, np.ones(119)), None
+    if cause == "one patient":
+        x[:30], y[:30], weights, groups = x[0], 0, None, np.arange(120).clip(29)
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, y, weights, groups=groups)
+    edges = model.drift_reference_.edges.numpy()
+    assert np.isclose(edges, x[0, :, None], rtol=1e-5).sum(1).max() <= 1
+
+
+@pytest.mark.parametrize("cause", ["weight", "rows"])
+def test_no_point_is_a_subject_that_outweighs_its_class(cause):
+    rng, who = np.random.default_rng(0), np.arange(120)
+    centres = rng.normal(size=(120, 12)) + 2 * np.eye(12)[who % 2]
+    if cause == "rows":
+        who = np.append(who, np.zeros(900, int))
+    x = centres[who] + 0.01 * rng.normal(size=(len(who), 12))
+    options = {"groups": who} if cause == "rows" else {"sample_weight": 1 + 999 * (who == 0)}
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, who % 2, **options)
+    assert cdist(stored_points(model), centres[:1]).min() > 1
+
+
+def test_a_row_of_no_weight_leaves_no_trace():
+    rng, y = np.random.default_rng(0), np.arange(121) % 2
+    x = pd.DataFrame({"size": rng.normal(size=121) + y, "shop": rng.choice(["a", "b"], 121)})
+    x.loc[120] = np.nan, "Withdrawn Ltd"
+    weighted = SoftMMPClassifier(map="plain", **QUICK).fit(x, y, np.arange(121) < 120)
+    weighted.save("weighted")
+    SoftMMPClassifier(map="plain", **QUICK).fit(x[:120], y[:120]).save("without")
+    assert Path("weighted").read_bytes() == Path("without").read_bytes()
