@@ -25,12 +25,14 @@ from softmmp_torch.data.microaggregation import (
 )
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.sparse import with_rows
+from softmmp_torch.features.sparse import SparseFeatures, with_rows
 from softmmp_torch.features.tables.number import MAX_CODES
 from softmmp_torch.nn.tiling import part_size
 
 SHARE_TOLERANCE = 1e-6
 """So that rounding gives a class of exactly ten no noise."""
+MIN_TELLING_COLUMNS = 4
+"""In fewer columns, one row is often the extreme of most by chance."""
 ROWS_PER_PATTERN = 4
 OUTLIER_SHARE = 0.01
 MAX_DESCRIBED_VALUES = 2**22
@@ -62,19 +64,22 @@ def perturb_dominant_subjects(examples: TrainingData, secret: int) -> TrainingDa
     That is every subject of a class of fewer than ten, and any that is as large a part by its
     weight or by its count of rows. A subject with the share s gets (s - 1/10) times the variance
     within classes. So a lone row moves as far as a mean of ten lies from its rows, and more rows
-    hide each other. Validation still gets the rows as they are.
+    hide each other. A subject that is most columns' extreme counts as a lone one, since their
+    ranges would spell it out. Validation still gets the rows as they are.
     """
     subjects = examples.subjects
     # So few groups are sites or sources, and cannot be hidden.
     if int(subjects.max()) + 1 < MIN_SUBJECTS:
         subjects = examples.duplicates
-    excess = _shares_of_class(examples, subjects) - 1 / MIN_SUBJECTS
+    shares = _shares_of_class(examples, subjects)
+    shares = shares.masked_fill(_holds_most_extremes(examples, subjects), 1)
+    excess = shares - 1 / MIN_SUBJECTS
     rows = (excess > SHARE_TOLERANCE).nonzero()[:, 0]
     if not len(rows) or _has_few_patterns(examples):
         return examples
     labels = examples.labels[rows]
     log.info(
-        "In these classes a row or a group is more than a tenth of all, "
+        "In these classes a row or a group is over a tenth of all, or beyond all others, "
         "so noise is added to hide those: %s.",
         listed(examples.classes[labels.unique().cpu().numpy()].tolist()),
     )
@@ -102,6 +107,27 @@ def _shares_of_class(examples: TrainingData, subjects: Tensor) -> Tensor:
     weights = examples.weights.double() / twins.bincount()[twins]
     by_weight = _totals(weights, pair_numbers(labels, subjects)) / _totals(weights, labels)
     return by_weight.maximum(1 / count_subjects(labels, subjects)[labels])
+
+
+def _holds_most_extremes(examples: TrainingData, subjects: Tensor) -> Tensor:
+    """`[samples]`: whether a sample's subject alone has the greatest or the least value of most of
+    the columns that have such a lone extreme."""
+    x = examples.features[0]
+    x = x.others() if isinstance(x, SparseFeatures) else x
+    blocks = x.split(part_size(len(x)), dim=1)
+    greatest = torch.cat([_holders_of_greatest(block, subjects) for block in blocks])
+    least = torch.cat([_holders_of_greatest(-block, subjects) for block in blocks])
+    by_column = torch.stack([greatest, least])
+    columns = (by_column >= 0).any(0).sum()
+    held = by_column[by_column >= 0].bincount(minlength=len(subjects))[subjects]
+    return (2 * held > columns) & (held >= MIN_TELLING_COLUMNS)
+
+
+def _holders_of_greatest(x: Tensor, subjects: Tensor) -> Tensor:
+    """`[columns]`: the subject that has each one's greatest value, or -1 if several have it."""
+    greatest, rows = x.nan_to_num(-torch.inf).max(0)
+    is_shared = ((x == greatest) & (subjects[:, None] != subjects[rows])).any(0)
+    return subjects[rows].masked_fill(is_shared | greatest.isinf(), -1)
 
 
 def _totals(values: Tensor, numbers: Tensor) -> Tensor:

@@ -27,6 +27,9 @@ DISTANT_SHARE = 0.1
 SORTED_LAG = 8
 """In a file that is sorted by a measure, other columns follow it slowly. So distant is only this
 far."""
+SOURCES, MIN_ROWS_OF_SOURCES = 32, 300
+"""Where sources take turns, a row's neighbour is the nearest of so many next ones. It takes more
+rows to show that this is beyond chance."""
 MIN_TIES = 16
 """A column can be seen to break the ties of earlier sort keys only where so many rows tie."""
 GAP = 0.25
@@ -106,8 +109,8 @@ def design_effect(values: np.ndarray) -> int:
 
 
 def _neighbours_are_alike(x: np.ndarray, labels: np.ndarray) -> bool:
-    """Compare each row with the next of its class, and with a distant one, in all but the sort
-    keys."""
+    """Compare each row with the next ones of its class, and with as many distant ones, in all but
+    the sort keys."""
     rows = np.flatnonzero(~pd.DataFrame(x).duplicated())
     if len(rows) < MIN_ROWS:
         return False
@@ -117,19 +120,45 @@ def _neighbours_are_alike(x: np.ndarray, labels: np.ndarray) -> bool:
     is_measure = np.count_nonzero(np.diff(np.sort(ranks, axis=0), axis=0), axis=0) >= MAX_CODES
     is_key = _sort_keys(ranks, labels)
 
+    is_sorted = (is_key & is_measure).any()
     lags = (DISTANT_SHARE * np.bincount(labels)[labels]).astype(int).clip(min=SORTED_LAG)
-    if (is_key & is_measure).any():
+    if is_sorted:
         lags = np.full_like(lags, SORTED_LAG)
-    firsts = np.flatnonzero(
-        np.arange(len(rows)) + lags < np.searchsorted(labels, labels, side="right")
-    )
-    if len(firsts) < MIN_ROWS / 2:
-        return False
-    others = ranks[:, ~is_key]
-    near = np.square(others[firsts + 1] - others[firsts]).sum(0)
-    far = np.square(others[firsts + lags[firsts]] - others[firsts]).sum(0)
-    very_alike = np.count_nonzero((near < VERY_ALIKE * far) & is_measure[~is_key])
-    return bool(near.sum() < ALIKE * far.sum() or very_alike >= 2)
+    following = np.searchsorted(labels, labels, side="right") - np.arange(len(rows)) - 1
+
+    def are_alike(columns: np.ndarray, window: int, fewest: int) -> bool:
+        distant = lags.clip(min=window + 1)
+        firsts = np.flatnonzero(distant + window - 1 <= following)
+        if len(firsts) < fewest:
+            return False
+        firsts = firsts[:: 1 + len(firsts) * window // MAX_ROWS]
+        near = _to_nearest(ranks[:, columns], firsts, firsts + 1, window)
+        far = _to_nearest(ranks[:, columns], firsts, firsts + distant[firsts], window)
+        very_alike = np.count_nonzero((near < VERY_ALIKE * far) & is_measure[columns])
+        return bool(near.sum() < ALIKE * far.sum() or very_alike >= 2)
+
+    if are_alike(~is_key, 1, MIN_ROWS // 2):
+        return True
+    # Several sources may take turns. But so wide a window spans the trends of a sorted file.
+    has_trend = is_sorted & _have_trends(ranks, labels)
+    return are_alike(~is_key & ~has_trend, SOURCES, MIN_ROWS_OF_SOURCES)
+
+
+def _have_trends(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which columns have most of their variance within classes between stretches of the rows."""
+    table = pd.DataFrame(x)
+    stretches = np.arange(len(x)) // SOURCES
+    of_classes = table - table.groupby(labels).transform("mean")
+    of_stretches = table - table.groupby([labels, stretches]).transform("mean")
+    return (of_stretches.var() < ALIKE * of_classes.var()).to_numpy()
+
+
+def _to_nearest(x: np.ndarray, rows: np.ndarray, starts: np.ndarray, window: int) -> np.ndarray:
+    """`[columns]`: the summed squared differences between each of `rows` and the nearest of the
+    `window` rows from its own of `starts` on."""
+    squares = np.square(x[starts[:, None] + np.arange(window)] - x[rows, None])
+    nearest = squares.sum(2).argmin(1)
+    return squares[np.arange(len(rows)), nearest].sum(0)
 
 
 def _sort_keys(x: np.ndarray, labels: np.ndarray) -> np.ndarray:

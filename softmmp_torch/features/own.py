@@ -52,7 +52,7 @@ class WrappedTransformer(Encoder):
         if hasattr(self.transformer, "fit"):
             given = self._as_given(X)
             with self._blaming():
-                self.transformer.fit(given)
+                self.transformer.fit(_copy_of(given))
         return self
 
     def expand(
@@ -72,8 +72,8 @@ class WrappedTransformer(Encoder):
         self, X: Any, copies: int, generator: torch.Generator, device: torch.device
     ) -> Any:
         if writes_expand(self.transformer):
-            return self.transformer.expand(X, copies, generator, device)
-        return as_tensor(self.transformer.transform(X))[None]
+            return self.transformer.expand(_copy_of(X), copies, generator, device)
+        return as_tensor(self.transformer.transform(_copy_of(X)))[None]
 
     def _as_given(self, X: Any) -> Any:
         """`X` as the transformer gets it."""
@@ -218,6 +218,11 @@ def writes_expand(transformer: Any) -> bool:
         vars(c) for c in type(transformer).__mro__ if vars(c).keys() & {"expand", "transform"}
     )
     return "expand" in next(authors, {})
+
+
+def _copy_of(X: Any) -> Any:
+    """A copy for a transformer, which may work in place."""
+    return X.detach().clone() if isinstance(X, Tensor) else copy.deepcopy(X)
 
 
 def _takes_only_rows(transformer: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.optim import Result, minimize
-from softmmp_torch.optim.modules import FlatModule
+from softmmp_torch.optim.flat_module import FlatModule
 
 REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},
@@ -57,16 +57,19 @@ class Head(nn.Module, abc.ABC):
         features = features.detach()
 
         def losses(x: Tensor) -> Tensor:
-            return flat.call_each(lambda head: head.loss(features, labels), x[0])[None]
+            call = flat.call_batched if x.requires_grad else flat.call_each
+            return call(lambda head: head.loss(features, labels), x[0])[None]
 
         usual = REFINE_DEFAULTS.get(method, {}) if isinstance(method, str) else {}
         was_training = self.training
+        best = flat.read()
         try:
             self.eval()
-            result = minimize(losses, flat.read(), method, max_iter=max_iter, **usual | options)
+            result = minimize(losses, best, method, max_iter=max_iter, **usual | options)
+            best = result.x
         finally:
             self.train(was_training)
-        flat.write(result.x)
+            flat.write(best)
         return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -13,15 +13,17 @@ from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State
 from softmmp_torch.optim.cmaes import ranked
 from softmmp_torch.optim.domain import Domain
-from softmmp_torch.optim.search import Result, Search
+from softmmp_torch.optim.search import Result, Search, Stop
 
 DEFAULT_ITERATIONS = 1000
-NOISE_TOLERANCE = 1e-5
-"""Two losses of one point that differ by more than this share show a noisy objective."""
+NOISE_TOLERANCE = 100
+"""Losses of one point that differ by more than so many roundings show a noisy objective."""
+CHECKS = 8
+"""The evaluations of the best point that look for noise. Two counts may well agree by chance."""
 REPEATS = 32
 """The evaluations whose average is `fun` on a noisy objective."""
 MIN_BUDGET_TO_CHECK = 10
-"""The result's check takes at most one in so many of `max_evaluations`."""
+"""The result's check takes about one in so many of `max_evaluations` at most."""
 
 Callback = Callable[[int, State], bool | None]
 
@@ -82,7 +84,6 @@ def minimize(
         max_iter = DEFAULT_ITERATIONS
     run = _Run(fn, search, max_evaluations)
     with suppress(_Spent):
-        run.detect_noise()
         run.iterate(math.inf if max_iter is None else max_iter, check_every, callback)
     return run.finish()
 
@@ -94,23 +95,11 @@ class _Run:
         self.fn = fn
         self.search = search
         self.budget = math.inf if budget is None else budget
-        self.is_noisy = torch.zeros_like(search.lacks_gradient)
-        self.reserved = int(self.budget >= MIN_BUDGET_TO_CHECK)
-        """The evaluations that are kept for `finish`."""
+        self.reserved = 0
+        """The evaluations that are kept for `finish`: at least two checks and one more."""
+        if self.budget >= MIN_BUDGET_TO_CHECK:
+            self.reserved = int(min(CHECKS + REPEATS, max(3, self.budget / MIN_BUDGET_TO_CHECK)))
         self.offspring_losses: Tensor | None = None
-
-    def detect_noise(self) -> None:
-        """Evaluate the start twice. If the losses differ, keep evaluations to average at the
-        end."""
-        if not self.reserved:
-            return
-        start = self.search.domain.inside(self.search.domain.start())
-        with torch.no_grad():
-            first = self._evaluate(start)[1]
-            second = self._evaluate(start)[1]
-        self.is_noisy = ~torch.isclose(first, second, rtol=NOISE_TOLERANCE, atol=0)[:, 0]
-        if self.is_noisy.any():
-            self.reserved = int(min(REPEATS, self.budget / MIN_BUDGET_TO_CHECK))
 
     def iterate(self, max_iter: float, check_every: int, callback: Callback | None) -> None:
         search = self.search
@@ -134,14 +123,38 @@ class _Run:
         result = self.search.result()
         if not self.reserved or result.mean is None:
             return result
-        x = result.mean.where(self.is_noisy[:, None], result.x)
-        repeats = self.reserved
+        checks = max(2, self.reserved * CHECKS // (CHECKS + REPEATS))
+        repeats = self.reserved - checks
         self.reserved = 0
-        with torch.no_grad():
-            draws = torch.cat([self._evaluate(x[:, None])[1] for _ in range(repeats)], dim=1)
+
+        x = result.x
+        draws = self._draws(x, checks)
+        rounding = NOISE_TOLERANCE * torch.finfo(draws.dtype).eps
+        agrees = torch.isclose(draws, draws[:, :1], rtol=rounding, atol=0)
+        is_noisy = ~agrees.all(1)
+        reasons = result.reasons
+        if is_noisy.any():
+            x = result.mean.where(is_noisy[:, None], x)
+            draws = self._draws(x, repeats)
+            reasons = self._without_chance_ties(reasons, draws)
         average = draws.masked_fill(draws == torch.inf, torch.nan).nanmean(1)
-        fun = result.fun.where(average.isnan(), average)
-        return replace(result, x=x, fun=fun, evaluations=self.search.evaluations)
+        measured = average.where(is_noisy, draws[:, 0])
+        fun = result.fun.where(average.isnan(), measured)
+        return replace(result, x=x, fun=fun, reasons=reasons, evaluations=self.search.evaluations)
+
+    @torch.no_grad()
+    def _draws(self, x: Tensor, count: int) -> Tensor:
+        """`[problems, count]`: the losses at `x`, each from a call of its own."""
+        return torch.cat([self._evaluate(x[:, None])[1] for _ in range(count)], dim=1)
+
+    def _without_chance_ties(self, reasons: tuple[Stop, ...], draws: Tensor) -> tuple[Stop, ...]:
+        """The reasons, with `NOISY` where losses tied although one point's differ by far more."""
+        spreads = draws.amax(1) - draws.amin(1)
+        is_chance = (spreads > self.search.least_gain()).tolist()
+        return tuple(
+            Stop.NOISY if by_chance and reason in (Stop.CONVERGED, Stop.FLAT) else reason
+            for reason, by_chance in zip(reasons, is_chance, strict=True)
+        )
 
     def _step(self) -> None:
         search = self.search

@@ -41,6 +41,7 @@ class Stop(enum.Enum):
         "max_iter, max_evaluations or the callback ended the search. Allow more to go further."
     )
     NOT_FINITE = "The objective was never finite, or has long ceased to be. Check it at x."
+    NOISY = "The objective is noisy, and its losses tied by chance. Average more draws in it."
     NO_GRADIENT = "The gradient at x is not finite. Start elsewhere, or use 'cmaes'."
     FLAT = (
         "The objective had one value wherever it was tried. Use "
@@ -151,10 +152,12 @@ class Search:
 
     def note(self, points: Tensor, losses: Tensor) -> Tensor:
         """Remember the objective's answer for these points. Returns it with inf for NaN."""
-        if not isinstance(losses, Tensor) or losses.shape != points.shape[:2]:
+        if not isinstance(losses, Tensor):
+            raise ValueError(f"fn must return a tensor; it returned a {type(losses).__name__}.")
+        if losses.shape != points.shape[:2]:
             raise ValueError(
                 f"fn must map [problems, population, parameters] to [problems, population]; "
-                f"it mapped {list(points.shape)} to {list(getattr(losses, 'shape', ()))}."
+                f"it mapped {list(points.shape)} to {list(losses.shape)}."
             )
         self.evaluations += losses.shape[1]
         values = losses.detach().to(self.best_fun).nan_to_num(torch.inf, torch.inf, -torch.inf)
@@ -194,14 +197,17 @@ class Search:
             return True
         self.is_in_doubt = stopped  # It stays so if the budget ends the probe.
         x = self._leaders()
-        scale = self.safeguard.scale
-        tol = self.tol * self._by_problem(scale).amax(1) + getattr(self.optimizer, "tol", 0)
-        found = probe(objective, x, getattr(self.optimizer, "sigma", 1.0), PROBE_TOLERANCE * tol)
+        found = probe(objective, x, getattr(self.optimizer, "sigma", 1.0), self.least_gain())
         self.is_in_doubt = stopped & found.found_lower
         if not self.is_in_doubt.any():
             return True
         self.rescaling = x, found.steps
         return False
+
+    def least_gain(self) -> Tensor:
+        """`[problems]`: a difference of losses that is well beyond the stop rule's tolerance."""
+        scale = self._by_problem(self.safeguard.scale).amax(1)
+        return PROBE_TOLERANCE * (self.tol * scale + getattr(self.optimizer, "tol", 0))
 
     def begin_rescaled(self) -> None:
         """Begin again at the point that `check_convergence` probed, in the scales that it found."""

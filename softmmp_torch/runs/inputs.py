@@ -4,6 +4,7 @@ for."""
 import hashlib
 import logging
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.own import FrozenModule, WrappedTransformer
+from softmmp_torch.features.tables.cells import value_keys
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.own_code import repeatably
 from softmmp_torch.readers.images import ImageFiles, thumbnails
@@ -238,7 +240,27 @@ def _read_test(train: Samples, data: Config, query: Query, reader: RunReader) ->
     label = None if holds_idx(_paths(data["path"])[0]) else data["label"]
     paths = _paths(data["test_path"])
     query = replace(query, label=label, layout=train.layout)
-    return check_alike(train, reader.read(paths, query, reader.shards(paths, query)))
+
+    def read(query: Query) -> Samples:
+        return check_alike(train, reader.read(paths, query, reader.shards(paths, query)))
+
+    if train.groups is not None:
+        with suppress(ValueError):  # The test data need not name its groups.
+            test = read(replace(query, groups=data["groups"]))
+            _tell_of_shared_groups(train, test)
+            return test
+    return read(query)
+
+
+def _tell_of_shared_groups(train: Samples, test: Samples) -> None:
+    is_known = pd.Index(value_keys(test.groups)).isin(value_keys(train.groups))
+    if is_known.any():
+        log.warning(
+            "%d of the %d test samples are of groups that are trained on too. So the test error "
+            "is of known groups, and only the validation error is of new ones.",
+            is_known.sum(),
+            len(test),
+        )
 
 
 def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunReader) -> np.ndarray:

@@ -64,11 +64,22 @@ def _samples(group: str, own: Config, data: Config) -> Samples:
         x, y = read_dataset(made) if isinstance(made, Dataset) else _as_pair(made)
         if y is None:
             raise ValueError("Its items have no labels. Each must be (input, label).")
-        y = read_labels(y)
+        y = _folder_names(made, read_labels(y))
         x = _indexable(x)
         if len(x) != len(y):
             raise ValueError(f"It gives {len(x):,} samples, but {len(y):,} labels.")
     return Samples(x, y, numbered(group, range(len(y))))
+
+
+def _folder_names(dataset: Any, y: np.ndarray) -> np.ndarray:
+    """The labels; or for torchvision's `ImageFolder`, the names of the folders that they number.
+
+    Another folder of images has other numbers if it lacks a class.
+    """
+    if hasattr(dataset, "find_classes") and dataset.target_transform is None:
+        names = {number: name for name, number in dataset.class_to_idx.items()}
+        return np.array([names[number] for number in y.tolist()])
+    return y
 
 
 def _as_pair(made: Any) -> tuple[Any, Any]:

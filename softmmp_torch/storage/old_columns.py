@@ -14,7 +14,7 @@ from scipy import sparse
 
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables import COLUMN_KINDS, choose_kind
+from softmmp_torch.features.tables import COLUMN_KINDS, fit_kind
 from softmmp_torch.features.tables.category import UNSEEN, Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
@@ -125,7 +125,7 @@ def typed_cells_as_text(cells: pd.Series) -> pd.Series:
 
 
 def kind_in_version_4(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
-    return _as_in_version_4(choose_kind(column, wanted), column)
+    return _as_in_version_4(fit_kind(column, wanted), column)
 
 
 def _as_in_version_4(kind: ColumnKind, column: Column) -> ColumnKind:

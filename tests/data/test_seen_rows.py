@@ -195,3 +195,13 @@ def test_an_arrays_column_is_named_by_its_place_and_copies_give_nothing_away(rec
     x[:, 17] = y
     with pytest.warns(DataWarning, match="alone: '17'"):
         SoftMMPClassifier(**QUICK).fit(x, y)
+
+
+@pytest.mark.parametrize("names_groups", [True, False])
+def test_a_run_says_if_its_test_data_has_the_groups_that_it_trains_on(softmmp, blobs, names_groups):
+    table = pd.DataFrame(blobs[0]).add_prefix("x").assign(who=np.arange(300) // 10, label=blobs[1])
+    table[:195].to_csv("train.csv", index=False)
+    table[195:].drop(columns=[] if names_groups else "who").to_csv("test.csv", index=False)
+    files = "--data", "train.csv", "--test-data", "test.csv", "--groups", "who"
+    status, _, errors = softmmp("train", *files, "max_iter=0", "model.map=plain")
+    assert (status, "5 of the 105 test samples are of groups" in errors) == (0, names_groups)

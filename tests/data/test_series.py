@@ -73,6 +73,14 @@ def test_a_file_that_is_only_sorted_is_no_series(keys, ascending):
     assert not find_series(table.drop(columns="label").to_numpy(), table["label"].to_numpy(), False)
 
 
+@pytest.mark.parametrize("follow", [np.positive, np.square, np.sin])
+def test_columns_that_follow_the_sort_key_closely_make_no_series(follow):
+    rng = np.random.default_rng(0)
+    key = np.sort(rng.normal(size=1000))[:, None]
+    x = np.hstack([key, follow(2 * key) + 0.2 * rng.normal(size=(1000, 3))])
+    assert not find_series(x, rng.integers(2, size=1000), False)
+
+
 def test_all_combinations_in_order_and_copies_side_by_side_are_no_series():
     table = pd.DataFrame(itertools.product(["low", "mid", "high"], repeat=6))
     assert not find_series(
@@ -147,3 +155,16 @@ def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp
     report = json.loads(softmmp("evaluate", "run", "--data", "t.parquet", "--json")[1])
     assert report["seen_share"] == pytest.approx(0.8, abs=0.06)
     assert load("run").validation_.repeats > 1
+
+
+@pytest.mark.parametrize("sources", [3, 30])
+@pytest.mark.parametrize("in_turn", [True, False])
+def test_a_series_is_found_where_several_sensors_write_to_one_file(sources, in_turn):
+    logs = [sensors(200, seed=seed) for seed in range(sources)]
+    x, y = (np.concatenate(parts) for parts in zip(*logs, strict=True))
+    times = np.tile(np.arange(200), sources)
+    order = np.argsort(
+        times + (not in_turn) * np.random.default_rng(0).random(len(y)), kind="stable"
+    )
+    assert find_series(x[order], y[order], False)
+    assert find_series(np.column_stack([times, x])[order], y[order], False)

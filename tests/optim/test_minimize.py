@@ -306,3 +306,22 @@ def test_on_a_noisy_objective_x_is_the_mean_and_not_the_luckiest_draw(restarts):
     )
     assert torch.equal(result.x, result.mean)
     assert (result.x - 1).square().mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("mean", "draw"),
+    [
+        (lambda x: (x - 2).square().sum(2), lambda x, m: m + x.norm(dim=2) * torch.randn_like(m)),
+        (lambda x: 3 + (x - 1).square().sum(2), lambda x, m: torch.poisson(m)),
+        (lambda x: 1e6 + x.square().sum(2), lambda x, m: m + torch.randn_like(m)),
+    ],
+)
+def test_fun_is_true_of_x_though_the_noise_does_not_show_at_the_start(mean, draw):
+    result = minimize(lambda x: draw(x, mean(x)), torch.zeros(30, 3).double(), max_iter=60)
+    assert (result.fun - mean(result.x[:, None])[:, 0]).abs().max() < 2
+
+
+def test_losses_that_tie_by_chance_are_no_convergence():
+    result = minimize(lambda x: (torch.rand(x.shape[:2]) < 0.5).float(), torch.zeros(8, 2))
+    assert {reason.name for reason in result.reasons} <= {"NOISY", "UNFINISHED"}
+    assert (result.fun - 0.5).abs().max() < 0.3

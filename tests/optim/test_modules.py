@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from softmmp_torch.nn import SoftMMPHead
-from softmmp_torch.optim import ModuleOptimizer, modules
+from softmmp_torch.optim import ModuleOptimizer, flat_module
 
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > X[:, 1]).long()
@@ -76,18 +76,19 @@ def test_each_method_learns_resumes_exactly_and_shows_batchnorm_each_batch_once(
 @pytest.mark.parametrize("way", ["batch", "chunks", "loop"])
 def test_all_offspring_see_one_dropout(way, monkeypatch):
     if way == "chunks":
-        monkeypatch.setattr(modules, "CHUNK_BYTES", 20_000)
+        monkeypatch.setattr(flat_module, "CHUNK_BYTES", 20_000)
     model, calls = network(), []
 
     def closure(model):
         calls.append(1)
         return loss(model).item() if way == "loop" else loss(model)
 
-    flat = modules.FlatModule(model)
-    with torch.no_grad():
+    flat = flat_module.FlatModule(model)
+    for _ in range(2):  # The first call also finds out how to call.
+        calls.clear()
         losses = flat.call_each(closure, flat.read().expand(8, -1))
     torch.testing.assert_close(losses, losses[:1].expand(8))
-    assert len(calls) in {"batch": [2], "chunks": range(3, 9), "loop": [10]}[way]
+    assert len(calls) in {"batch": [1], "chunks": range(2, 8), "loop": [8]}[way]
     assert model[1].num_batches_tracked == 0
 
 
@@ -142,3 +143,46 @@ def test_mistakes_are_named():
         ModuleOptimizer(network()).step(errors)
     with pytest.raises(ValueError, match="another module"):
         ModuleOptimizer(network()).load_state_dict(ModuleOptimizer(nn.Linear(1, 1)).state_dict())
+
+
+@pytest.mark.parametrize("method", ["hybrid", "adam", "cmaes"])
+def test_a_parameter_that_the_closure_holds_itself_counts(method):
+    model = nn.Linear(4, 2)
+    weight, twin = model.weight, copy.deepcopy(model)
+    holding, asking = ModuleOptimizer(model, method), ModuleOptimizer(twin, method)
+    for _ in range(10):
+        holding.step(lambda model: loss(model) + 10 * weight.square().sum())
+        asking.step(lambda model: loss(model) + 10 * model.weight.square().sum())
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"sparse": True}, {"max_norm": 100}])
+def test_the_hybrid_leaves_alone_what_the_loss_does_not_read(options):
+    words = nn.Embedding(6, 2, padding_idx=0, **options)
+    model = nn.ModuleDict({"words": words, "unused": nn.Linear(2, 2)})
+    before, optimizer = copy.deepcopy(model), ModuleOptimizer(model)
+    for _ in range(5):
+        optimizer.step(lambda model: model["words"](torch.arange(3)).sum())
+    assert (words.weight != before["words"].weight).any(1).nonzero()[:, 0].tolist() == [1, 2]
+    assert torch.equal(model["unused"].weight, before["unused"].weight)
+
+
+def test_a_loss_may_take_gradients_itself():
+    def slope_error(model):
+        x = X[:, :1].clone().requires_grad_()
+        (slopes,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return (slopes - 2).square().mean()
+
+    model = nn.Linear(1, 1)
+    optimizer = ModuleOptimizer(model, lr=0.1)
+    for _ in range(80):
+        optimizer.step(slope_error)
+    assert model.weight.item() == pytest.approx(2, abs=0.1)
+
+
+def test_a_closure_that_fails_leaves_the_parameters_as_they_were():
+    model = nn.Linear(4, 2)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ZeroDivisionError):
+        ModuleOptimizer(model).step(lambda model: 1 / 0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

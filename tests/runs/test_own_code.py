@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.datasets import load_wine
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
@@ -238,3 +239,26 @@ def test_the_refusal_of_a_label_that_hydra_cannot_spell_shows_a_way_that_works(s
     assert softmmp(*train, *shlex.split(refusal.rpartition("labels: ")[2]))[0] == 0
     weights = load("run").chain_.decision.log_class_weights.exp()
     assert (weights[1] / weights[0]).item() == pytest.approx(3)
+
+
+def test_a_transformer_that_works_in_place_leaves_the_data_alone():
+    x, y = load_wine(return_X_y=True)
+    model = SoftMMPClassifier(features=StandardScaler(copy=False), **SETTINGS).fit(x, y)
+    assert model.score(x, y) > 0.9
+    np.testing.assert_array_equal(x, load_wine().data)
+
+
+def test_image_folders_agree_on_their_classes_by_name(softmmp, digits):
+    pytest.importorskip("torchvision")
+    for number, (image, label) in enumerate(zip(*digits, strict=True)):
+        if label < 3 and number < 600:
+            folder = Path("test" if label and number % 2 else "train", "abc"[label])
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray((15 * image).astype("uint8")).save(folder / f"{number}.png")
+    target = "torchvision.datasets.ImageFolder"
+    train = "data=custom", f"data._target_={target}", "data.root=train"
+    test = f"data.test._target_={target}", "+data.test.root=test"
+    grey = "transform._target_=torchvision.transforms.Grayscale"
+    softmmp("train", *train, *test, f"+data.{grey}", f"+data.test.{grey}", *QUICK, "--out", "run")
+    assert load("run").classes_.tolist() == ["a", "b", "c"]
+    assert metrics("run")["test_error"] < 0.1

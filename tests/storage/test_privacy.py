@@ -289,3 +289,31 @@ def test_a_row_of_no_weight_leaves_no_trace():
     weighted.save("weighted")
     SoftMMPClassifier(map="plain", **QUICK).fit(x[:120], y[:120]).save("without")
     assert Path("weighted").read_bytes() == Path("without").read_bytes()
+
+
+@pytest.mark.parametrize("form", ["struct keys", "few addresses", "one embedding", "one patient"])
+def test_what_few_rows_have_is_not_in_the_file(form):
+    y = np.arange(200) % 2
+    x = pd.DataFrame({"size": np.random.default_rng(0).normal(size=200) + y})
+    x["extra"] = {
+        "struct keys": [{f"person{n}" if n < 30 else "paid": 12345.0 + n} for n in range(200)],
+        "few addresses": [f"person{n}@example.org" if n < 8 else None for n in range(200)],
+        "one embedding": [np.arange(12345.0, 12349.0), *[None] * 199],
+        "one patient": [12345.0] * 8 + [np.nan] * 192,
+    }[form]
+    groups = np.arange(200) // 8 if form == "one patient" else None
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, y, groups=groups)
+    model.save("model")
+    assert b"person" not in Path("model").read_bytes()
+    assert not any((each == 12345).any() for each in safetensors.numpy.load_file("model").values())
+    np.testing.assert_array_equal(load("model").predict_proba(x), model.predict_proba(x))
+
+
+def test_the_ranges_do_not_spell_out_a_row_that_is_the_greatest_in_every_column():
+    rng, y = np.random.default_rng(0), np.arange(200) % 2
+    x = rng.normal(size=(200, 8)) + np.eye(8)[y]
+    x[0] = x.max(0) + 0.5
+    chain = SoftMMPClassifier(map="plain", **QUICK).fit(x, y).chain_
+    geometry, scaling = chain.geometry, chain.map.scaling
+    for highs in geometry.scaling.restore(geometry.highs), scaling.middles + scaling.widths / 2:
+        assert np.linalg.norm(highs.numpy() - x[0]) > 1

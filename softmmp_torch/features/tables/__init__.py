@@ -5,7 +5,7 @@ from softmmp_torch.features.tables.column import Column, ColumnKind
 from softmmp_torch.features.tables.date import Date
 from softmmp_torch.features.tables.number import Number
 from softmmp_torch.features.tables.text import Text
-from softmmp_torch.features.tables.unused import Unused
+from softmmp_torch.features.tables.unused import SCARCE, Unused, is_scarce
 from softmmp_torch.features.tables.vector import Vector
 
 __all__ = ["Column", "ColumnKind", "register_column_kind"]
@@ -30,6 +30,11 @@ def column_kind_named(name: str) -> type[ColumnKind]:
 
 def choose_kind(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
     """The fitted kind of a column. `wanted` is the user's own choice."""
+    return Unused(SCARCE) if is_scarce(column) else fit_kind(column, wanted)
+
+
+def fit_kind(column: Column, wanted: type[ColumnKind] | None) -> ColumnKind:
+    """The kind that is `wanted`, or else the first that detects the column, fitted on it."""
     if wanted:
         return wanted.fit(column)
     return next(filter(None, (kind.detect(column) for kind in COLUMN_KINDS)))

@@ -26,8 +26,10 @@ MIN_ONE_HOT_SHARE = 0.01
 each."""
 MAX_CATEGORIES = 50_000
 MIN_NAMED = 5
-"""Among more than `MAX_CODES` categories, one needs so many rows and groups to be named. A rarer
-one may be a person's, and would stand in the model file beside that person's label."""
+"""Unless its column holds a few codes, a category needs so many rows and groups to be named. A
+rarer one may be a person's, and would stand in the model file beside that person's label."""
+MIN_CODE_SHARE = 0.05
+"""In a small table, a value of this share of the rows is not rare, however few those are."""
 UNSEEN = -1
 
 
@@ -54,12 +56,12 @@ class Category(ColumnKind):
     @classmethod
     def fit(cls, column: Column) -> Self:
         counts = cls.count_rows(column, _names(column))
-        if len(counts) <= MAX_CODES:
-            return cls.of_counts(counts, len(column.cells))
         shared = _shared_by_groups(column)
         named = {
             name: count for name, count in counts.items() if count >= MIN_NAMED and name in shared
         }
+        if _are_codes(counts, named, len(column.cells)):
+            return cls.of_counts(counts, len(column.cells))
         kind = cls.of_counts(named, len(column.cells))
         if len(named) == len(counts):
             return kind
@@ -209,6 +211,12 @@ def hash_cells(column: Column) -> np.ndarray:
     names = np.array(_names(column), dtype=object)
     hashes = (pd.util.hash_array(names) >> 11).astype(float)
     return np.where(names == "", np.nan, hashes)[column.distinct[0]]
+
+
+def _are_codes(counts: dict[str, int], common: dict[str, int], rows: int) -> bool:
+    """Whether the values are few, and at most half of them rare."""
+    rare = [name for name in counts.keys() - common if counts[name] < MIN_CODE_SHARE * rows]
+    return len(counts) <= MAX_CODES and 2 * len(rare) <= len(counts)
 
 
 def _shared_by_groups(column: Column) -> set[str]:

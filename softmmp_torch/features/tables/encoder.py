@@ -387,7 +387,12 @@ class TableEncoder(Encoder):
             {"kind": c.NAME} | {f.name: getattr(c, f.name) for f in fields(c)}
             for c in self.columns_
         ]
-        return super().to_plain() | {"columns": columns}
+        plain: dict[str, Any] = super().to_plain() | {"columns": columns}
+        names = plain["layout"]["names"]
+        for place, kind in enumerate(self.columns_):
+            if names and isinstance(kind, Unused) and kind.hides_name:
+                names[place] = f"unnamed column {place}"
+        return plain
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.columns_ = [

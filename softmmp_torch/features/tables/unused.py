@@ -1,4 +1,4 @@
-"""Columns that are left out: empty ones, binary ones, and IDs."""
+"""Columns that are left out: empty or nearly empty ones, binary ones, and IDs."""
 
 import re
 from dataclasses import dataclass
@@ -8,12 +8,16 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.features.encoder import Role
+from softmmp_torch.features.tables.category import MIN_NAMED
+from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.features.tables.column import Column, ColumnKind
 from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
 
 MIN_ROWS = 20
 """In fewer rows, numbers may all differ by chance."""
 MIN_DISTINCT_SHARE, MIN_DISTINCT_IF_NAMED = 0.95, 0.8
+EMPTY = "empty"
+SCARCE = "too few rows have a value"
 YEARS = 1500, 2200
 ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uid|no|nr|key)\.?|index|idx|row|unnamed: 0|id[\W_].*)|.*[a-z]I[dD]"
@@ -41,19 +45,40 @@ class Unused(ColumnKind):
             return cls(
                 "IDs, as nearly all its values differ; --text or --categorical brings it back"
             )
-        return None if total else cls("empty")
+        return None if total else cls(EMPTY)
 
     @property
     def roles(self) -> list[Role]:
         return []
 
+    @property
+    def hides_name(self) -> bool:
+        """Whether a model file omits the column's name, which may be a key of one person's."""
+        return self.reason in (EMPTY, SCARCE)
+
     def summary(self) -> str:
         return f"Left out ({self.reason})"
 
 
+def is_scarce(column: Column) -> bool:
+    """Whether some rows or groups have a value, but fewer than `MIN_NAMED` and than half of all.
+
+    Every statistic of such a column would be their cells.
+    """
+    if column.is_declared_category:
+        return False
+    is_filled = column.cells.notna().to_numpy()
+    if column.is_text:
+        is_filled = is_filled & ~column.cells.isin(MISSING).to_numpy()
+    owners = column.table.groups
+    if owners is None:
+        return 0 < is_filled.sum() < min(MIN_NAMED, len(is_filled) / 2)
+    return 0 < len(pd.unique(owners[is_filled])) < min(MIN_NAMED, (owners.max() + 1) / 2)
+
+
 def _why_not_a_measure(values: np.ndarray, name: str) -> str | None:
     if len(values) < MIN_ROWS or not np.isfinite(values).all() or (values != values.round()).any():
-        return None if len(values) else "empty"
+        return None if len(values) else EMPTY
     distinct = len(pd.unique(values))
     if ID_NAME.fullmatch(name) and distinct > MIN_DISTINCT_IF_NAMED * len(values):
         return "IDs, by its name; --numeric brings it back"
