@@ -154,6 +154,8 @@ def test_refining_lowers_the_loss_in_place(kind, method):
         ("v3-ecoc", ECOCHead(5, make_code("one_per_class", 3), hidden=2, learn_code=True)),
         ("v4-softmmp", SoftMMPHead(5, 3, 2)),
         ("v4-ecoc", ECOCHead(5, make_code("one_per_class", 3), hidden=2, learn_code=True)),
+        ("v5-softmmp", SoftMMPHead(5, 3, 2)),
+        ("v5-ecoc", ECOCHead(5, make_code("one_per_class", 3), hidden=2, learn_code=True)),
     ],
 )
 def test_a_state_dict_of_a_released_head_gives_its_answers(name, head):

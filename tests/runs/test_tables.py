@@ -156,12 +156,18 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
         ("v4-small", 0.289),
         ("v4-teacher", 0.203),
         ("v4-stream", 0),
+        ("v5-softmmp", 0.203),
+        ("v5-ecoc", 0),
+        ("v5-series", 0.172),
+        ("v5-small", 0.188),
+        ("v5-teacher", 0.164),
+        ("v5-stream", 0),
     ],
 )
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, softmmp, monkeypatch):
     """The errors are those with which that release finished these runs."""
-    for name in "orders", "ledger", "points", "members", "transfers":
+    for name in "orders", "ledger", "points", "members", "transfers", "readings":
         runpy.run_path(str(STORED / "tables.py"))[name]().to_csv(f"{name}.csv", index=False)
     rows = (
         ",".join([str(i), *(f"{v:.4f}" for v in blobs[0][i]), ["1", "2", "10"][blobs[1][i]]])

@@ -1,4 +1,4 @@
-"""The generated tables that the stored runs and models of versions 2 to 4 were trained on."""
+"""The generated tables that the stored runs and models of versions 2 to 5 were trained on."""
 
 import numpy as np
 import pandas as pd
@@ -81,3 +81,11 @@ def transfers(rows=40):
         f"{words[n % 2]} {['to', 'for'][n % 4 // 2]} {77700 + n // 4} paid" for n in range(rows)
     ]
     return pd.DataFrame({"text": texts, "kind": np.array(words)[np.arange(rows) % 2]})
+
+
+def readings(rows=240):
+    """A series: each row is much like the one before."""
+    rng = np.random.default_rng(5)
+    y = np.arange(rows) // 10 % 2
+    x = np.cumsum(rng.normal(size=(rows, 3)), axis=0) / 4 + y[:, None]
+    return pd.DataFrame(x.round(3), columns=list("abc")).assign(kind=np.array(["off", "on"])[y])

@@ -1,0 +1,62 @@
+seed: 0
+device: auto
+max_iter: 4
+max_evaluations: null
+max_seconds: null
+checkpoint_seconds: 0
+data:
+  root: /tmp/tmplf3kwolw/scratch
+  download: true
+  test_fraction: 0.2
+  max_rows: 100000
+  per_class: null
+  name: transfers.csv
+  path: /tmp/tmplf3kwolw/transfers.csv
+  test_path: null
+  label: kind
+  groups: null
+  ignore: []
+  categorical: []
+  numeric: []
+  text:
+  - text
+  text_model: null
+  decimal: null
+features:
+  name: gradient
+  grid: 5
+  deslant: true
+  distortion: 0.06
+  image_shape: null
+  clean_paper: true
+optimizer:
+  name: adam
+  lr: 0.01
+model:
+  name: ecoc
+  code: learned
+  check_every: 1
+  patience: 5
+  keep: last
+  validation_fraction: 0.5
+  class_weight: null
+  metric: error
+  costs: null
+  map: plain
+  max_parameters: null
+  scaling: auto
+  n_features: auto
+  n_distortions: 4
+  start_code: class_means
+  n_bits: null
+  hidden: 4
+  decoding: euclidean
+  network: mlp
+  code_objective: margin
+  regularization: 0.8
+  flip_threshold: 0.0
+  variance: 1.5
+  code_share: 0.5
+  epoch_size: null
+  batch_size: 256
+  weight_decay: 1.0e-05

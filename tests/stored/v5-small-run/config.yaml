@@ -1,0 +1,73 @@
+seed: 0
+device: auto
+max_iter: 4
+max_evaluations: null
+max_seconds: null
+checkpoint_seconds: 0
+data:
+  root: /tmp/tmplf3kwolw/scratch
+  download: true
+  test_fraction: 0.2
+  max_rows: 100000
+  per_class: null
+  name: members.csv
+  path: /tmp/tmplf3kwolw/members.csv
+  test_path: null
+  label: kind
+  groups: null
+  ignore: []
+  categorical: []
+  numeric: []
+  text: []
+  text_model: null
+  decimal: null
+features:
+  name: gradient
+  grid: 5
+  deslant: true
+  distortion: 0.06
+  image_shape: null
+  clean_paper: true
+optimizer:
+  name: hybrid
+  sigma: 0.004
+  population: 10
+  covariance: diagonal
+  constants: current
+  decompose_every: auto
+  tol: 1.0e-12
+  shift: lbfgs
+  lr: 0.02
+  shift_in_paths: false
+  lbfgs_steps: 3
+model:
+  name: softmmp
+  check_every: 2
+  patience: 4
+  keep: last
+  validation_fraction: 0.5
+  class_weight: null
+  metric: error
+  costs: null
+  map: auto
+  max_parameters: 900
+  scaling: auto
+  n_features: auto
+  n_distortions: 4
+  n_components: auto
+  covariance: auto
+  variance_floor: auto
+  n_restarts: auto
+  priors: empirical
+  kappa: auto
+  beta: auto
+  omega: 0.01
+  rival_weight: 1.0
+  beta_penalty: 0.01
+  start_penalty: 1.0e-05
+  damping: 0.5
+  scaled_search: true
+  data_selection: true
+  kernel: auto
+  compile: false
+  cuda_graph: false
