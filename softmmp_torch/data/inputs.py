@@ -1,5 +1,6 @@
 """Turn what users pass to `fit` into checked tensors, within stated limits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -31,7 +32,7 @@ from softmmp_torch.features.sparse import SparseFeatures, select
 from softmmp_torch.features.tables.cells import value_key
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import number_groups
-from softmmp_torch.nn.tiling import part_size
+from softmmp_torch.nn.tiling import BLOCK_ROWS, part_size
 from softmmp_torch.readers.labels import class_number
 
 MIN_LEAK_ROWS, MAX_LEAK_ROWS, MAX_LEAK_VALUES = 100, 20_000, 2**20
@@ -57,9 +58,9 @@ class TrainingData:
     """The user's own, as numbers."""
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
-    left_out: Any = None
-    """`[samples, columns]`: each sample's features had the encoder not learned from it, if they
-    differ."""
+    fresh_features: Any = None
+    """`[samples, columns]`: each sample's features without noise, and had the encoder not learned
+    from it. None if those are its `features`."""
     sources: list[str] | None = None
     """In a table, the user's column that each feature comes from."""
     roles: Tensor = field(default_factory=Tensor)
@@ -72,7 +73,11 @@ class TrainingData:
     @property
     def as_fresh(self) -> Any:
         """The samples as fresh ones like them would look. Every promise rests on this."""
-        return self.features[0] if self.left_out is None else self.left_out
+        return self.features[0] if self.fresh_features is None else self.fresh_features
+
+    def fresh_blocks(self, is_chosen: Tensor) -> Iterator[Tensor]:
+        """The chosen samples `as_fresh`, `BLOCK_ROWS` at a time."""
+        return (self.as_fresh[rows] for rows in is_chosen.nonzero()[:, 0].split(BLOCK_ROWS))
 
     @cached_property
     def subjects(self) -> Tensor:
@@ -139,7 +144,7 @@ def read_examples(
             f"The data has only one class ({data.classes[0]}); training needs at least two."
         )
     if left_out is not None:
-        data = replace(data, left_out=select(left_out, data.rows))
+        data = replace(data, fresh_features=select(left_out, data.rows))
     _warn_of_unlabelled(data)
     if isinstance(encoder, TableEncoder):
         _warn_of_leaks(encoder, X, data)
@@ -214,11 +219,20 @@ def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any
         features.fingerprints() if is_sparse else features[0].cpu().numpy()
     )
     relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
-    arrays = labels, relative, duplicates, leaks.join_units(duplicates, groups), groups
-    tensors = (
-        None if each is None else torch.from_numpy(each).to(features.device) for each in arrays
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(features.device)
+
+    return TrainingData(
+        features,
+        classes,
+        labels=on_device(labels),
+        weights=on_device(relative),
+        duplicates=on_device(duplicates),
+        units=on_device(leaks.join_units(duplicates, groups)),
+        groups=None if groups is None else on_device(groups),
+        rows=torch.from_numpy(rows),
     )
-    return TrainingData(features, classes, *tensors, rows=torch.from_numpy(rows))  # type: ignore[misc, arg-type]
 
 
 def read_labels(y: Any) -> np.ndarray:

@@ -96,7 +96,7 @@ def perturb_dominant_subjects(examples: TrainingData, secret: int) -> TrainingDa
     # A category's number is no quantity, and n-grams must stay sparse.
     stays = (examples.roles == Role.CODE) | ((examples.roles == Role.N_GRAM) & (x == 0))
     features = with_rows(examples.features, rows, x.where(stays, perturbed))
-    return replace(examples, features=features, left_out=examples.as_fresh)
+    return replace(examples, features=features, fresh_features=examples.as_fresh)
 
 
 def _shares_of_class(examples: TrainingData, subjects: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -96,8 +96,8 @@ def _lowest(samples: Samples, size: int, classes: int) -> tuple[Samples, np.ndar
 
 @dataclass
 class Stream:
-    """All the rows that a run's samples were drawn from. `fit` calls it, and the network map opens
-    it."""
+    """All the rows that a run's samples were drawn from. `fit` attaches what it has learned, and
+    the network map opens it."""
 
     shards: Shards
     rows: int
@@ -110,12 +110,12 @@ class Stream:
     seen: Tensor | None = None
     """Once it has been opened: the Bloom filter of the rows that it gave."""
 
-    def __call__(self, encoder: Encoder, sample: TrainingData, class_weights: Tensor) -> Self:
+    def attach(self, encoder: Encoder, sample: TrainingData, class_weights: Tensor) -> None:
+        """Take the fitted encoder, the encoded sample and the class weights, for `open`."""
         assert isinstance(encoder, TableEncoder)
         self.encoder = encoder
         self.sample = sample
         self.class_weights = class_weights.cpu()
-        return self
 
     @contextmanager
     def open(self, held_out_by: Tensor, middles: Tensor) -> Iterator["ScratchFile"]:

@@ -71,6 +71,12 @@ class RejectRule:
 
 
 class Chain(nn.Module):
+    """A fitted model after its encoder. Calling it on features gives an `Answer`.
+
+    It can score once it is built. For the rest it must be given a `geometry`, and a `familiarity`,
+    which `fit_scale` fits on held-out samples.
+    """
+
     NAME: ClassVar[str] = "familiarity"
     """The chain's name in model files. It says where the confidence comes from."""
 
@@ -191,7 +197,7 @@ class Chain(nn.Module):
         between = first.lerp(second, torch.linspace(0, 0.5, count)[:, None])
         return self.geometry.scaling.restore(between @ self.geometry.axes.T + self.geometry.centre)
 
-    def like(self, features: Tensor) -> "Chain":
+    def placed_like(self, features: Tensor) -> "Chain":
         """This chain on the device and in the precision of `features`. A copy lasts till a weight
         changes."""
         if (features.device.type, features.dtype) == ("cpu", torch.float32):

@@ -20,6 +20,8 @@ from softmmp_torch.maps.scaling import Scaling, may_have_gaps
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
+DISTANCES, EXCESS, NOVELTIES = slice(4), 4, slice(5, None)
+"""The columns of the measures that a `Geometry` gives."""
 MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones
 tell."""
@@ -400,17 +402,17 @@ class Familiarity(FittedModule):
     def is_gibberish(self, measures: Tensor) -> Tensor:
         """`[samples, texts]`: the texts that are all but unknown. They tell nothing of any
         class."""
-        return measures[:, 5:].nan_to_num(1.0) > self.novelty_scales[2]
+        return measures[:, NOVELTIES].nan_to_num(1.0) > self.novelty_scales[2]
 
     def novelty_scores(self, measures: Tensor) -> Tensor:
         """`[samples, texts]`: the unknown shares, standardised. An empty text has the usual one."""
         means, deviations, _ = self.novelty_scales
-        return ((measures[:, 5:] - means) / deviations).nan_to_num(0.0)
+        return ((measures[:, NOVELTIES] - means) / deviations).nan_to_num(0.0)
 
     def largest(self, measures: Tensor) -> Tensor:
-        standard = (measures[:, :4] - self.medians) / self.deviations
+        standard = (measures[:, DISTANCES] - self.medians) / self.deviations
         from_class, from_prototype, from_span, from_centre = (standard[:, i] for i in range(4))
-        excess = measures[:, 4]
+        excess = measures[:, EXCESS]
         out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
         # An ordinary sample near the centre is also near its class. Noise is not.
         distance = (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu()
@@ -442,13 +444,15 @@ def fit_familiarity(measures: Tensor, only_text: bool) -> Familiarity:
 
     `only_text` says that one text is all that the model has to go by.
     """
-    low, medians, high = measures[:, :4].quantile(measures.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    low, medians, high = measures[:, DISTANCES].quantile(
+        measures.new_tensor([0.16, 0.5, 0.84]), dim=0
+    )
     deviations = (
         ((high - low) / 2)
-        .maximum(measures[:, :4].std(0, correction=0) / 2)
+        .maximum(measures[:, DISTANCES].std(0, correction=0) / 2)
         .clamp(min=MIN_DEVIATION)
     )
-    novelty_scales = _novelty_scales(measures[:, 5:], only_text)
+    novelty_scales = _novelty_scales(measures[:, NOVELTIES], only_text)
     scale = Familiarity(
         medians=medians,
         deviations=deviations,

@@ -22,7 +22,7 @@ class HeldOut:
     copies: Tensor
     """How often each sample occurs, times a series' design effect. Copies add no evidence."""
     fresh: Tensor
-    """Whether the final model itself saw the samples, and none of its settings was chosen on
+    """Whether the final model itself scored the samples, and none of its settings was chosen on
     them."""
     # A model that was saved without the rest gets it from `recalibrate`.
     rows: Tensor | None = None
@@ -37,11 +37,6 @@ class HeldOut:
     @property
     def error(self) -> float:
         return float((self.weights * self.wrong).double().sum() / self.weights.double().sum())
-
-    @property
-    def repeats(self) -> Tensor:
-        """How often a typical sample occurs."""
-        return self.copies.mean()
 
     def weightings(self) -> np.ndarray:
         """`[2, samples]`: the weights with every row counted, and with duplicates counted once.

@@ -65,8 +65,8 @@ class Student(nn.Module):
             matrices.append(normalised(whitening @ axes, x[fold], targets[fold].argmax(1)).matrix)
         self.lr_scale = MAP_LR_SCALE * x.shape[2] ** -0.5
         self.weights = nn.Parameter(torch.stack(matrices) / self.lr_scale)
-        made_up = slice(transfer.n_made_up)
-        self.network = build(x[:, made_up] @ self.matrices, targets[:, made_up], generator)
+        synthetic = slice(transfer.n_synthetic)
+        self.network = build(x[:, synthetic] @ self.matrices, targets[:, synthetic], generator)
 
     @property
     def matrices(self) -> Tensor:

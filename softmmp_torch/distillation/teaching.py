@@ -121,8 +121,10 @@ class Distillation:
         chosen = FoldMaps(maps, self.data)
         z = self.transfer_for(size).x @ student.matrices
         places = self.transfer.places_by_label(self.data.folds, seeded(self.seed, "copies"))
-        made_up = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
-        return replace(chosen, made_up=made_up.where(places[..., None] >= 0, chosen.folds.x[:, :1]))
+        synthetic = torch.stack([own[rows] for own, rows in zip(z, places, strict=True)])
+        return replace(
+            chosen, synthetic=synthetic.where(places[..., None] >= 0, chosen.folds.x[:, :1])
+        )
 
 
 class Lesson:

@@ -1,4 +1,4 @@
-"""The transfer set of knowledge distillation: real and made-up rows, with the teacher's
+"""The transfer set of knowledge distillation: real and synthetic rows, with the teacher's
 probabilities.
 
 Rows are made up much as in MUNGE (Bucilă, Caruana and Niculescu-Mizil, 2006), from a real row and
@@ -24,7 +24,7 @@ from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.validation import held_out_scores
 
-MADE_UP_PER_REAL = 4
+SYNTHETIC_PER_REAL = 4
 MIN_ROWS = 1500
 """Fewer real rows are repeated, so that enough are made up."""
 MAX_ROWS, MAX_VALUES = 100_000, 2**27
@@ -38,22 +38,22 @@ classes."""
 @dataclass(frozen=True)
 class TransferSet:
     x: Tensor
-    """`[folds, rows, columns]`, scaled. The made-up rows come first."""
+    """`[folds, rows, columns]`, scaled. The synthetic rows come first."""
     targets: Tensor
     """`[folds, rows, classes]`."""
-    n_made_up: int
+    n_synthetic: int
     of_teacher: dict[str, Any]
     """The name of the teacher's map, and its validation error."""
 
     def places_by_label(self, folds: Folds, generator: torch.Generator) -> Tensor:
-        """`[folds, copies, samples]`: for each sample, the places in `x` of made-up rows with its
+        """`[folds, copies, samples]`: for each sample, the places in `x` of synthetic rows with its
         label.
 
         The place is -1 where the teacher gives that label to none.
         """
-        copies = max(1, min(MADE_UP_PER_REAL, self.n_made_up // len(folds.labels)))
+        copies = max(1, min(SYNTHETIC_PER_REAL, self.n_synthetic // len(folds.labels)))
         places = []
-        for labels in self.targets[:, : self.n_made_up].argmax(2):
+        for labels in self.targets[:, : self.n_synthetic].argmax(2):
             sizes = labels.bincount(minlength=folds.n_classes)
             size = sizes[folds.labels]
             first = (sizes.cumsum(0) - sizes)[folds.labels]
@@ -97,8 +97,8 @@ def make_transfer_set(
         [columns, columns[encoding.columns].repeat_interleave(encoding.table.shape[1])]
     )
     most = min(MAX_ROWS, MAX_VALUES // (folds.n_folds * max(len(columns), folds.n_classes)))
-    n_real = min(max(MIN_ROWS, samples), max(1, most // (augmentations + MADE_UP_PER_REAL)))
-    n_made_up = MADE_UP_PER_REAL * n_real
+    n_real = min(max(MIN_ROWS, samples), max(1, most // (augmentations + SYNTHETIC_PER_REAL)))
+    n_synthetic = SYNTHETIC_PER_REAL * n_real
 
     x = []
     targets = []
@@ -106,17 +106,19 @@ def make_transfer_set(
         rows, drawn = rows[resample(folds.weights[fold, rows], n_real)].unique(return_inverse=True)
         real = data.scaled(fold, rows, augmentations).flatten(0, 1)
         drawn = torch.cat([drawn + copy * len(rows) for copy in range(augmentations)])
-        bases = torch.randperm(MADE_UP_PER_REAL * len(drawn), generator=generator)[:n_made_up]
-        made_up = _make_up(real, drawn[bases.to(drawn.device) % len(drawn)], columns, generator)
-        of_made_up, of_real = (
-            decision(network(map.transform(each))).exp() for each in (made_up, real)
+        bases = torch.randperm(SYNTHETIC_PER_REAL * len(drawn), generator=generator)[:n_synthetic]
+        synthetic = _synthesise(
+            real, drawn[bases.to(drawn.device) % len(drawn)], columns, generator
         )
-        x.append(torch.cat([made_up, real[drawn]]))
-        targets.append(torch.cat([of_made_up, of_real[drawn]]))
-    return TransferSet(torch.stack(x), torch.stack(targets), n_made_up, of_teacher)
+        of_synthetic, of_real = (
+            decision(network(map.transform(each))).exp() for each in (synthetic, real)
+        )
+        x.append(torch.cat([synthetic, real[drawn]]))
+        targets.append(torch.cat([of_synthetic, of_real[drawn]]))
+    return TransferSet(torch.stack(x), torch.stack(targets), n_synthetic, of_teacher)
 
 
-def _make_up(real: Tensor, bases: Tensor, columns: Tensor, generator: torch.Generator) -> Tensor:
+def _synthesise(real: Tensor, bases: Tensor, columns: Tensor, generator: torch.Generator) -> Tensor:
     """Each base row takes up to half its columns from a neighbour, and goes up to half way in the
     rest.
 

@@ -22,7 +22,7 @@ from softmmp_torch.nn.code_learning import CodeLearning
 from softmmp_torch.nn.codes import DECODINGS, check_code
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.training.racing import contenders, gain_by_training, trial
+from softmmp_torch.training.racing import contenders, margin_for_training, trial
 
 STARTS = "class_means", *DESIGNS
 SEARCHES = "cmaes", "cmaes_reference"
@@ -182,7 +182,7 @@ class ECOCClassifier(Classifier):
             return min(trial(trainer, entrants[place].folds, epochs, seed))
 
         def margin(rival: int, leader: int) -> float:
-            return gain_by_training(entrants[rival], entrants[leader])
+            return margin_for_training(entrants[rival], entrants[leader])
 
         finalists = contenders(range(len(entrants)), partial(tried, epochs=TRIAL_EPOCHS), margin)
         (best,) = contenders(finalists, partial(tried, epochs=FINALIST_EPOCHS))
@@ -224,18 +224,28 @@ class ECOCClassifier(Classifier):
         wider = [size(lengths[-1], hidden) for hidden in range(first + 1, self.hidden + 1)]
         return [size(bits, first) for bits in lengths] + wider
 
+    def _record_start(self, folds: Folds, start: Mapping[str, Tensor]) -> None:
+        self.first_code_ = start["code"].cpu().long().numpy()
+        self.structure_ = {"n_bits": start["code"].shape[1]}
+        if "parameters" in start:
+            self.structure_["hidden"] = self._hidden(folds, start)
+
+    def _hidden(self, folds: Folds, start: Mapping[str, Tensor]) -> int:
+        """The hidden units of each bit's network: a student's own, or else the setting."""
+        if "parameters" not in start:
+            return self.hidden
+        return start["parameters"].shape[1] // (folds.x.shape[3] + 2)
+
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> ECOCTrainer:
         code = start["code"]
         taught = start.get("parameters")
         samples, features = folds.x.shape[2:]
-        hidden = self.hidden if taught is None else taught.shape[1] // (features + 2)
+        hidden = self._hidden(folds, start)
         if (weights := code.shape[1] * hidden * features) > MAX_WEIGHTS:
             raise ValueError(
                 f"The networks would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}. "
                 "Lower n_bits, hidden or n_features."
             )
-        self.first_code_ = code.cpu().long().numpy()
-        self.structure_ = {"n_bits": code.shape[1]} | ({} if taught is None else {"hidden": hidden})
         batch_size = min(self.batch_size, self.epoch_size or samples)
         plan = Plan(
             epochs=self.iterations() or 1,

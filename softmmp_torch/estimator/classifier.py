@@ -2,7 +2,7 @@
 
 import abc
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -23,7 +23,7 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds, assign_folds, find_gaps
+from softmmp_torch.data.folds import Folds, find_gaps
 from softmmp_torch.data.inputs import (
     TrainingData,
     check_size,
@@ -51,7 +51,6 @@ from softmmp_torch.distillation.teaching import Distillation
 from softmmp_torch.distillation.transfer import make_transfer_set
 from softmmp_torch.estimator.predictor import Predictor
 from softmmp_torch.features import check_encoder, choose_encoder
-from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.optim.base import Optimizer
@@ -64,10 +63,10 @@ from softmmp_torch.storage.checkpoint import Checkpoint, Setup
 from softmmp_torch.storage.folders import BUDGETS
 from softmmp_torch.training.racing import fit_maps
 from softmmp_torch.training.rounds import Budget, Rounds, Schedule, Trainer
-from softmmp_torch.training.validation import assemble, calibrate, record
+from softmmp_torch.training.validation import assemble, calibrate, record_held_out
 
 HARDWARE = "device", "kernel", "compile", "cuda_graph"
-CHANGEABLE_ON_RESUME = (
+NOT_FIXED_SETTINGS = (
     *HARDWARE,
     *BUDGETS,
     "patience",
@@ -76,17 +75,15 @@ CHANGEABLE_ON_RESUME = (
     "features",
     "random_state",
 )
+"""A resumed fit may change these, but for `features` and `random_state`: the checkpoint itself
+checks the one, and overrules the other."""
 USUAL_FEATURES = 100
 NO_PATIENCE = (
-    "patience has no effect with keep=last or without validation, so the fit uses its whole budget"
+    "patience has no effect with keep=last or without validation, so the fit uses its whole budget."
 )
-
 VALIDATING_A_SERIES = (
     "%s, so validation holds out whole runs of rows. Groups (--groups) would overrule that."
 )
-
-StreamFactory = Callable[[Encoder, TrainingData, Tensor], Stream]
-"""Makes the stream of further rows from the encoder, the samples and the class weights."""
 
 log = logging.getLogger(__name__)
 
@@ -109,8 +106,8 @@ class Classifier(Predictor, abc.ABC):
     its own labels. Settings take effect in the next `fit`, `device` at once.
 
     Args:
-        max_evaluations: The most losses and gradients that the optimizer may ask for, of each class
-            or bit.
+        max_evaluations: The most losses and gradients that the optimizer may ask for, in each of
+            its problems. A problem is one class's mixture, or one bit's network.
         max_seconds: The most time for the rounds, their reviews included. With either of these
             budgets, `max_iter` has no default.
         patience: Stop after this many iterations without a 1% gain in the validation score; None
@@ -194,26 +191,35 @@ class Classifier(Predictor, abc.ABC):
         callback: Callback | None = None,
         resume: Mapping[str, Tensor] | Checkpoint | None = None,
         map_callback: Callback | None = None,
-        stream: StreamFactory | None = None,
+        stream: Stream | None = None,
     ) -> Self:
         """Train, calling `callback` after each round.
 
-        `groups` names each sample's writer, patient or source. Validation holds a group out whole.
-        Without them, it holds out runs of neighbours if the samples are a series.
-        `resume` is a `Progress.checkpoint` from a fit with the same data and settings, but for
-        those in `CHANGEABLE_ON_RESUME`. The fit keeps the seed that it began with.
-        `map_callback` is called before the first round: while the network map, a teacher or a
-        student trains. `stream` gives that map more rows than `X`.
+        A row or a group that is over a tenth of its class gets noise first, so that the model
+        cannot give it away.
+
+        Args:
+            X: The samples, as the class describes them.
+            y: Their labels, unless `X` is a `Dataset`.
+            sample_weight: How much each sample counts. One of weight 0 is left out altogether.
+            groups: Each sample's writer, patient or source. Validation holds a group out whole.
+                Without them, it holds out runs of neighbours if the samples are a series.
+            callback: Is given the `Progress` after each round.
+            resume: A `Progress.checkpoint` from a fit with the same data and settings. The budgets,
+                `patience`, `metric`, `costs` and the hardware may differ. The fit keeps the seed
+                that it began with, whatever `random_state` is now.
+            map_callback: As `callback`, but before the first round: while the network map, a
+                teacher or a student trains.
+            stream: For a run on a table too large for memory, of which `X` is a sample. The
+                network map trains on all its rows.
         """
         checkpoint = self._begin(resume)
-        X, y = with_labels(X, y)
-        y = read_labels(y)
-        self._fit_encoder(*without_weightless(X, groups, sample_weight, len(y)), checkpoint)
-        examples = self._encode(X, y, sample_weight, groups, checkpoint)
-        data = self._make_folds(examples, checkpoint, stream, map_callback)
+        examples = self._examples(X, y, sample_weight, groups, checkpoint)
+        data = self._map_data(examples, checkpoint, stream, map_callback)
         decision = self._first_decision(examples)
-        budget = self.max_parameters
-        plan = plan_student(self._student_sizes, data, decision, budget) if budget else None
+        plan = None
+        if self.max_parameters:
+            plan = plan_student(self._student_sizes, data, decision, self.max_parameters)
 
         setup = checkpoint.restore_setup(data) or self._set_up(data, checkpoint.seed)
         if plan and not setup.is_of_student:
@@ -222,18 +228,16 @@ class Classifier(Predictor, abc.ABC):
 
         self.chain_ = self._validate(examples, setup, networks, decision, checkpoint.seed)
         self.seen_rows_ = SeenRows.of(examples.keys, checkpoint.streamed.get("streamed"))
+        self.recoverable_rows_ = 0
         return self
 
     @default_torch_state()
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The `Trainer` that `fit` would drive, for tests and benchmarks that take rounds by
         hand."""
-        self.check_settings()
-        checkpoint = Checkpoint(draw_seed(self.random_state))
-        y = read_labels(y)
-        self._fit_encoder(X, None, checkpoint)
-        examples = self._encode(X, y, sample_weight, None, checkpoint)
-        setup = self._set_up(self._make_folds(examples, checkpoint, None, None), checkpoint.seed)
+        checkpoint = self._begin(None)
+        examples = self._examples(X, y, sample_weight, None, checkpoint)
+        setup = self._set_up(self._map_data(examples, checkpoint, None, None), checkpoint.seed)
         return self._make_trainer(setup.chosen.folds, setup.start, checkpoint.seed)
 
     def make_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
@@ -318,14 +322,6 @@ class Classifier(Predictor, abc.ABC):
         """Whether the optimizer is what trains this model."""
         return True
 
-    @property
-    def has_usual_patience(self) -> bool:
-        return self.pace().patience == self._usual_pace().patience
-
-    @property
-    def ignores_patience(self) -> bool:
-        return self.patience is not None and (self.keep == "last" or not self.validation_fraction)
-
     def fixed_settings(self) -> dict[str, str]:
         """The settings that a resumed fit must keep."""
         settings = self.get_params(deep=False) | {
@@ -345,7 +341,7 @@ class Classifier(Predictor, abc.ABC):
                 np.asarray(value).tolist() if isinstance(value, np.ndarray | Tensor) else value
             )
             for name, value in settings.items()
-            if name not in CHANGEABLE_ON_RESUME
+            if name not in NOT_FIXED_SETTINGS
         }
 
     def __sklearn_tags__(self) -> Tags:
@@ -370,7 +366,11 @@ class Classifier(Predictor, abc.ABC):
 
     @abc.abstractmethod
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> Trainer:
-        """Prepare the rounds, and set `structure_`."""
+        """Prepare the rounds."""
+
+    @abc.abstractmethod
+    def _record_start(self, folds: Folds, start: Mapping[str, Tensor]) -> None:
+        """Set `structure_`, and any other attribute that tells of the networks' start."""
 
     @abc.abstractmethod
     def _empty_network(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Network:
@@ -379,8 +379,10 @@ class Classifier(Predictor, abc.ABC):
     def _begin(self, resume: Mapping[str, Tensor] | Checkpoint | None) -> Checkpoint:
         """Check the settings, and return the checkpoint that this fit records itself in."""
         self.check_settings()
-        if self.ignores_patience and not self.has_usual_patience:
-            warn(f"{NO_PATIENCE}.")
+        if self.patience is not None and (self.keep == "last" or not self.validation_fraction):
+            is_usual = self.pace().patience == self._usual_pace().patience
+            tell = log.info if is_usual else warn
+            tell(NO_PATIENCE)
         self.__dict__.pop("chain_", None)  # No previous fit may answer, even if this one fails.
         checkpoint = (
             Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
@@ -388,34 +390,43 @@ class Classifier(Predictor, abc.ABC):
         checkpoint.check_facts(self.fixed_settings())
         return checkpoint
 
+    def _examples(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, checkpoint: Checkpoint
+    ) -> TrainingData:
+        """Fit the encoder, and put the samples through it."""
+        X, y = with_labels(X, y)
+        y = read_labels(y)
+        weighty_x, weighty_groups = without_weightless(X, groups, sample_weight, len(y))
+        self._fit_encoder(weighty_x, weighty_groups, checkpoint)
+        return self._encode(X, y, sample_weight, groups, checkpoint)
+
     def _fit_encoder(self, X: Any, groups: Any, checkpoint: Checkpoint) -> None:
         """Set `encoder_`, which never sees the labels."""
         check_size(X)
         unfitted = choose_encoder(self.features, X)
         encoder = checkpoint.restore_encoder(unfitted)
         if encoder is None:
-            encoder = checkpoint.reader.fit_encoder(unfitted, X, groups)
+            encoder = checkpoint.rules.fit_encoder(unfitted, X, groups)
             checkpoint.record_encoder(encoder)
         self.encoder_ = encoder
 
     def _encode(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, checkpoint: Checkpoint
     ) -> TrainingData:
-        """The samples as features, with the noise that hides those of rare classes."""
+        """The samples as features, with the noise that hides those that stand out."""
         device = resolve_device(self.device)
         generator = seeded(checkpoint.seed, "distortions")
         examples = read_examples(
             self.encoder_, X, y, sample_weight, groups, self.n_distortions, generator, device
         )
         self.classes_ = examples.classes
-        self.training_rows_ = 0
         layout = self.encoder_.layout_
         self.n_features_in_ = len(layout.positions) if layout else examples.features.shape[2]
         self._check_metric(device)
         checkpoint.check_data(examples.sketches())
         if not checkpoint.secret:  # It is kept, since another device may round features otherwise.
             checkpoint.secret = distributed.broadcast(secret_seed(examples))
-        return checkpoint.reader.prepare(examples, checkpoint.secret)
+        return checkpoint.rules.hide_rows(examples, checkpoint.secret)
 
     def _check_metric(self, device: torch.device) -> None:
         """Find out before the training if the metric does not suit the classes."""
@@ -426,37 +437,35 @@ class Classifier(Predictor, abc.ABC):
             grades = listed(self.classes_.tolist())
             warn(f"quadratic_kappa takes the grades in this order: {grades}.")
 
-    def _make_folds(
-        self,
-        examples: TrainingData,
-        checkpoint: Checkpoint,
-        stream: StreamFactory | None,
-        map_callback: Callback | None,
-    ) -> MapData:
-        """The samples in their folds, with all else that the maps are fitted on."""
+    def _make_folds(self, examples: TrainingData, checkpoint: Checkpoint) -> Folds:
+        """The samples' weights, and the validation folds that hold them out."""
         labels = examples.labels
         fraction = self.validation_fraction
         held_out_by = checkpoint.restore_folds(labels, fraction)
         if held_out_by is None:
             generator = seeded(checkpoint.seed, "folds")
-            held_out_by = assign_folds(
-                labels,
-                fraction,
-                generator,
-                examples.units,
-                examples.series,
-                checkpoint.reader.balanced_units,
-            )
+            held_out_by = checkpoint.rules.assign_folds(examples, fraction, generator)
         checkpoint.record_folds(held_out_by)
 
-        class_weights = self._class_weights(examples)
-        weights = _relative(examples.weights * class_weights[labels])
+        weights = _relative(examples.weights * self._class_weights(examples)[labels])
         gaps = find_gaps(held_out_by, labels, fraction, examples.series)
         folds = Folds(labels, weights, held_out_by, gaps=gaps)
         if examples.series and folds.n_folds > 1:
             log.info(VALIDATING_A_SERIES, examples.series.evidence)
-        _check_size(folds, examples.features.shape, self._n_features)
+        _check_size_of_folds(folds, examples.features.shape, self._n_features)
+        return folds
 
+    def _map_data(
+        self,
+        examples: TrainingData,
+        checkpoint: Checkpoint,
+        stream: Stream | None,
+        map_callback: Callback | None,
+    ) -> MapData:
+        """The samples in their folds, with all else that the maps are fitted on."""
+        folds = self._make_folds(examples, checkpoint)
+        if stream:
+            stream.attach(self.encoder_, examples, self._class_weights(examples))
         is_shared_by_default = self.scaling == "auto" and self.encoder_.shared_units
         data = MapData(
             examples.features,
@@ -469,7 +478,7 @@ class Classifier(Predictor, abc.ABC):
             generator=seeded(checkpoint.seed, "maps"),
             subjects=examples.subjects,
             secret=checkpoint.secret,
-            stream=stream(self.encoder_, examples, class_weights) if stream else None,
+            stream=stream,
             callback=checkpoint.recording(map_callback),
             resume=checkpoint.network_map,
         )
@@ -521,6 +530,7 @@ class Classifier(Predictor, abc.ABC):
         checkpoint.record_setup(setup)
         folds = setup.chosen.folds
         trainer = self._make_trainer(folds, setup.start, checkpoint.seed)
+        self._record_start(folds, setup.start)
         self.structure_["map"] = setup.chosen.maps[0].NAME
         if setup.is_of_student:
             self.structure_["n_features"] = folds.x.shape[-1]
@@ -549,23 +559,24 @@ class Classifier(Predictor, abc.ABC):
         """Join fold 0's map and network into the chain, and calibrate it on the other folds'
         predictions."""
         chosen = setup.chosen
-        budget = self.max_parameters
         roles = chosen.data.roles if self.encoder_.roles() else None
         used = count_numbers(chosen.maps[0], networks[0], decision)
-        room = None if budget is None else room_for_familiarity(budget, used)
+        room = None
+        if self.max_parameters:
+            room = room_for_familiarity(self.max_parameters, used)
         chain, unseen = assemble(examples, chosen, networks, roles, seeded(seed, "geometry"), room)
         self.validation_ = None
         self.metric_history_ = []
         if unseen:
             chain.decision = decision
             self.metric_history_ = calibrate(chain, unseen, self.metric, seed)
-            self.validation_ = record(chain, unseen, fresh=False)
+            self.validation_ = record_held_out(chain, unseen, fresh=False)
         elif self.metric != "error" or self.costs is not None:
             raise ValueError("No sample could be held out, and metric and costs need some.")
         self.drift_reference_ = fit_drift_reference(examples, chain.for_drift)
-        self.distillation_ = setup.distillation and setup.distillation | {
-            "parameters": count_numbers(chain)
-        }
+        self.distillation_ = None
+        if setup.distillation is not None:
+            self.distillation_ = setup.distillation | {"parameters": count_numbers(chain)}
         return chain
 
     def _first_decision(self, examples: TrainingData) -> Decision:
@@ -596,7 +607,7 @@ class Classifier(Predictor, abc.ABC):
         return examples.weights.new_tensor([named.get(k, 1.0) for k in range(len(classes))])
 
 
-def _check_size(folds: Folds, shape: tuple[int, ...], n_features: int) -> None:
+def _check_size_of_folds(folds: Folds, shape: tuple[int, ...], n_features: int) -> None:
     """Refuse folds too many for memory. The limits allow for the model and one validation fold."""
     augmentations, samples, columns = shape
     rows = folds.n_folds * augmentations * samples

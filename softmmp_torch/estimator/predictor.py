@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from softmmp_torch.checks import check_number, listed, warn
-from softmmp_torch.data.inputs import read_fresh, with_series
+from softmmp_torch.data.inputs import TrainingData, read_fresh, with_series
 from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.chain import REASONS, Chain, RejectRule
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
@@ -31,6 +32,12 @@ from softmmp_torch.decisions.thresholds import (
     warn_if_unsupported,
 )
 from softmmp_torch.devices import default_torch_state, resolve_device
+from softmmp_torch.estimator.explanation import (
+    Explanation,
+    Verdicts,
+    judge_block,
+    permutation_importance,
+)
 from softmmp_torch.features.encoder import Encoder, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.own import WrappedTransformer
@@ -40,32 +47,15 @@ from softmmp_torch.nn.tiling import BLOCK_ROWS, slices
 from softmmp_torch.readers.datasets import inputs_of, with_labels
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
-from softmmp_torch.training.validation import Unseen, calibrate, record
+from softmmp_torch.training.validation import Unseen, calibrate, record_held_out
 
-MAX_SHUFFLED_ROWS, MAX_PREDICTIONS = 1000, 20_000
-"""The most rows that measure a column's importance, and the most predictions for all the
-columns."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """What `explain` says of each sample."""
-
-    probabilities: np.ndarray
-    confidence: np.ndarray
-    reason: np.ndarray
-    """"" if accepted, else "ambiguous" or "unfamiliar"."""
-    column: np.ndarray
-    """For an unfamiliar row of a table, the column most to blame; else ""."""
-    label: np.ndarray
-    """The label that `predict` gives; or with `max_miss`, the one class that is left, if one is."""
-    sets: np.ndarray | None
-    """With `max_miss`, the sets that `predict_set` gives."""
-    unknown_words: list[list[str]]
-    """Where that column is a text, its words that training did not have."""
+MAX_SHUFFLED_ROWS = 1000
+"""The most rows that measure a column's importance."""
 
 
 class Predictor(ClassifierMixin, BaseEstimator):
+    """All that a classifier does once it is fitted or loaded. `Classifier` adds the fitting."""
+
     device: str
     metric: Any
     classes_: np.ndarray
@@ -78,8 +68,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
     validation_: HeldOut | None
     drift_reference_: DriftReference | None
     seen_rows_: SeenRows
-    training_rows_: int
-    """At least so many training rows can be recovered from the model. A fit leaves none."""
+    recoverable_rows_: int
+    """At least so many training rows can be read out of the model. It is 0 but in old files."""
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label, or the one that serves `metric` or `costs` best."""
@@ -112,7 +102,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """`predict_proba` and `confidence` for the price of one."""
-        probabilities, confidence = self._answer(X, lambda chain, x: chain(x)[1:3])
+        _, probabilities, confidence, _ = self._answer(X, lambda chain, x: chain(x))
         return probabilities, confidence
 
     def predict_set(
@@ -142,50 +132,24 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         X = inputs_of(X)
-        sources = self.encoder_.sources()
         rule = RejectRule(threshold)
-        places, names = pd.factorize(np.array(sources or [], dtype=object))
-        columns = torch.from_numpy(places)
         if max_miss is not None:
             rule = replace(self._rule_of_sets(max_miss, certainty), threshold=threshold)
+        elif certainty is not None:
+            raise ValueError("certainty goes with max_miss. Give it to reject_threshold instead.")
+        places, names = pd.factorize(np.array(self.encoder_.sources() or [], dtype=object))
+        explain_block = partial(judge_block, rule, torch.from_numpy(places), monitor)
 
-        def judge(chain: Chain, x: Tensor) -> list[Tensor]:
-            label, probabilities, confidence, familiarity = answer = chain(x)
-            reason, sets = chain.judge(answer, rule)
-            unfamiliar = reason == REASONS.index("unfamiliar")
-            culprit = torch.full_like(label, -1)
-            if sources and unfamiliar.any():
-                blame = chain.blame(x[unfamiliar], probabilities[unfamiliar].argmax(1))
-                by_column = blame.new_zeros(len(blame), len(names)).index_add_(
-                    1, columns.to(x.device), blame
-                )
-                culprit[unfamiliar] = by_column.argmax(1).where(by_column.any(1), -1)
-            if sets is not None:
-                label = torch.where(reason > 0, label, sets.byte().argmax(1))
-                confidence = chain.confidences(answer).gather(1, label[:, None])[:, 0]
-            if monitor:
-                monitor.update(chain.for_drift(x), familiarity)
-            return [
-                probabilities,
-                confidence,
-                reason,
-                culprit,
-                label,
-                label if sets is None else sets,
-            ]
-
-        probabilities, confidence, reason, culprit, label, kept = self._answer(X, judge)
-        blamed = np.array([*names, ""], dtype=object)[culprit]
-        sets = None if max_miss is None else kept
-        words = self.encoder_.unknown_words(X, blamed)
+        found = Verdicts(*self._answer(X, explain_block))
+        blamed = np.array([*names, ""], dtype=object)[found.culprit]
         return Explanation(
-            probabilities,
-            confidence,
-            np.array(REASONS)[reason],
-            blamed,
-            self.classes_[label],
-            sets,
-            words,
+            probabilities=found.probabilities,
+            confidence=found.confidence,
+            reason=np.array(REASONS)[found.reason],
+            column=blamed,
+            label=self.classes_[found.label],
+            sets=None if max_miss is None else found.sets,
+            unknown_words=self.encoder_.unknown_words(X, blamed),
         )
 
     def class_thresholds(self, max_miss: MaxMiss, certainty: float | None = None) -> Tensor:
@@ -232,6 +196,21 @@ class Predictor(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         X, y = with_labels(X, y)
+        data = self._fresh_data(X, y, sample_weight, groups)
+        unseen = self._scored(data)
+        model = copy.copy(self)
+        chain = model.chain_ = copy.deepcopy(self.chain_)
+        # Of a metric that is the user's function, a model file keeps only the name.
+        has_metric = callable(self.metric) or self.metric in ("error", *METRICS)
+        model.metric_history_ = calibrate(chain, unseen, self.metric if has_metric else "error", 0)
+        if not has_metric:
+            self._keep_labels(chain, unseen)
+        model.validation_ = record_held_out(chain, unseen, fresh=True)
+        model.drift_reference_ = fit_drift_reference(data, chain.for_drift)
+        return model
+
+    def _fresh_data(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> TrainingData:
+        """The samples to recalibrate on: without any that may have been trained on."""
         features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
         data = read_fresh(features, y, sample_weight, groups, self.classes_)
         overlap = self.seen_rows_.overlap(self.encoder_.row_keys(X)[data.rows.numpy()])
@@ -239,7 +218,6 @@ class Predictor(ClassifierMixin, BaseEstimator):
             weights = np.zeros(len(features))
             weights[data.rows] = data.weights.numpy() * overlap.fresh_rows("The model", MIN_SAMPLES)
             data = read_fresh(features, y, weights, groups, self.classes_)
-        data = with_series(data, self.encoder_, X)
         if (count := len(data.labels)) < MIN_SAMPLES:
             raise ValueError(
                 f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}."
@@ -249,31 +227,31 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 "With no sample here, these count as very rare: "
                 f"{listed(self.classes_[absent].tolist())}."
             )
-        with torch.no_grad():
-            old = self.chain_.like(features)
-            blocks = data.features[0].split(BLOCK_ROWS)
-            parts = []
-            for x in blocks:
-                own = old.scores(x)
-                parts.append((own, old.measure(x, own.argmax(1))))
-        scores, measures = (torch.cat(part).float() for part in zip(*parts, strict=True))
-        unseen = Unseen(data, torch.arange(count), scores, measures)
-        model = copy.copy(self)
-        chain = copy.deepcopy(self.chain_)
-        is_known = callable(self.metric) or self.metric in ("error", *METRICS)
-        model.metric_history_ = calibrate(chain, unseen, self.metric if is_known else "error", 0)
-        if not is_known:  # A model file only names a function.
-            warn(
-                "The labels are chosen as before, "
-                f"since the {self.metric} is not at hand to tune them by."
-            )
-            before = self.chain_.decision.label(self.chain_.decision(scores))
-            offsets, _ = tune_offsets(accuracy, chain.decision(scores), before, data.weights, 0)
-            chain.decision = chain.decision.replace(offsets=offsets)
-        model.chain_ = chain
-        model.validation_ = record(chain, unseen, fresh=True)
-        model.drift_reference_ = fit_drift_reference(data, chain.for_drift)
-        return model
+        return with_series(data, self.encoder_, X)
+
+    @torch.no_grad()
+    def _scored(self, data: TrainingData) -> Unseen:
+        """The samples with this model's scores and measures."""
+        chain = self.chain_.placed_like(data.features)
+        scores = []
+        measures = []
+        for x in data.features[0].split(BLOCK_ROWS):
+            scores.append(chain.scores(x))
+            measures.append(chain.measure(x, scores[-1].argmax(1)))
+        places = torch.arange(len(data.labels))
+        return Unseen(data, places, torch.cat(scores).float(), torch.cat(measures).float())
+
+    def _keep_labels(self, chain: Chain, unseen: Unseen) -> None:
+        """Tune the offsets of a recalibrated chain so that it chooses the labels as this model
+        does."""
+        warn(
+            "The labels are chosen as before, "
+            f"since the {self.metric} is not at hand to tune them by."
+        )
+        before = self.chain_.decision.label(self.chain_.decision(unseen.scores))
+        log_proba = chain.decision(unseen.scores)
+        offsets, _ = tune_offsets(accuracy, log_proba, before, unseen.weights, 0)
+        chain.decision = chain.decision.replace(offsets=offsets)
 
     @default_torch_state()
     def column_importance(self, X: Any) -> pd.Series:
@@ -289,7 +267,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         rows = torch.randperm(table.shape[0], generator=torch.Generator().manual_seed(0)).numpy()
         some = _safe_indexing(table, rows[:MAX_SHUFFLED_ROWS])
         x = self.encoder_.encode(some, resolve_device(self.device))
-        return permutation_importance(self.chain_.like(x), x, sources)
+        return permutation_importance(self.chain_.placed_like(x), x, sources)
 
     def _mapped_features(self, X: Any) -> np.ndarray:
         """`[samples, features]`: the samples as the network sees them."""
@@ -383,7 +361,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
         parts = []
         with torch.no_grad():
             for x in self._blocks(X, resolve_device(self.device)):
-                chain = self.chain_.like(x)
+                chain = self.chain_.placed_like(x)
                 with torch.inference_mode():
                     parts.append(ask(chain, x))
         return [torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)]
@@ -391,9 +369,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def _blocks(self, X: Any, device: torch.device) -> Iterator[Tensor]:
         width = len(self.chain_.map.scaling.middles)
         step = max(1, min(BLOCK_ROWS, 2**22 // width)) * (1 if device.type == "cpu" else 16)
-        if (
-            X.shape[0] if getattr(X, "shape", None) else len(X) if isinstance(X, Sequence) else None
-        ) == 0:
+        if _is_empty(X):
             yield torch.zeros(0, width, device=device)
             return
         pieces = [X]
@@ -409,15 +385,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 yield features
 
 
-def permutation_importance(chain: Chain, x: Tensor, sources: list[str]) -> pd.Series:
-    """For each column, the probability that moves to other classes when it is shuffled among the
-    rows."""
-    columns = pd.Series(sources).groupby(sources, sort=False).indices
-    x = x[: max(32, MAX_PREDICTIONS // len(columns))]
-    usual = chain.log_proba(x).exp()
-    effects = {}
-    for name, features in columns.items():
-        shuffled = x.clone()
-        shuffled[:, features] = x[:, features].roll(1, 0)
-        effects[name] = float((chain.log_proba(shuffled).exp() - usual).relu().sum(1).mean())
-    return pd.Series(effects).sort_values(ascending=False, kind="stable")
+def _is_empty(X: Any) -> bool:
+    if shape := getattr(X, "shape", None):
+        return shape[0] == 0
+    return isinstance(X, Sequence) and len(X) == 0

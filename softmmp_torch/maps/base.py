@@ -239,7 +239,7 @@ class FoldMaps:
     cross_fitted: Tensor | None = None
     """`[folds, augmentations, samples, ...]`: what a map that learns from the labels would give
     each sample, had it not trained on that one."""
-    made_up: Tensor | None = None
+    synthetic: Tensor | None = None
     """`[folds, copies, samples, features]`: for a student, rows that the teacher labels as each
     sample."""
 
@@ -264,5 +264,5 @@ class FoldMaps:
             [torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds]
         )
         return replace(
-            data.folds, x=real if self.made_up is None else torch.cat([real, self.made_up], 1)
+            data.folds, x=real if self.synthetic is None else torch.cat([real, self.synthetic], 1)
         )

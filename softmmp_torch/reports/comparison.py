@@ -16,17 +16,15 @@ from scipy.special import ndtri, stdtrit
 
 from softmmp_torch.readers.labels import natural_order
 from softmmp_torch.reports.terminal import CsvFile, as_text, print_table, printable
-from softmmp_torch.storage.archive import read_archive
 from softmmp_torch.storage.folders import (
     BUDGETS,
     CONFIG_NAME,
-    HISTORY_NAME,
     MISTAKES_NAME,
     dotted,
     read_config,
     read_metrics,
 )
-from softmmp_torch.storage.model_file import MODEL_NAME
+from softmmp_torch.storage.model_file import read_history
 
 FIGURES = {
     "train error (%)": ("train_error", 100, ".2f"),
@@ -97,10 +95,7 @@ class Run:
         )
 
     def history(self) -> pd.DataFrame:
-        if (self.folder / HISTORY_NAME).exists():
-            return pd.read_csv(self.folder / HISTORY_NAME)
-        rows = read_archive(self.folder / MODEL_NAME, "model")[0]["fitted"]["history_"]
-        return pd.DataFrame(rows).assign(evaluations=math.nan, seconds=math.nan)
+        return read_history(self.folder)
 
 
 class Comparison:

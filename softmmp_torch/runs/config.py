@@ -38,7 +38,7 @@ DATA_KEYS = (
 def build_classifier(config: Config) -> Classifier:
     """The unfitted classifier that `config` describes, without its features."""
     check_number("checkpoint_seconds", config["checkpoint_seconds"], min=0)
-    check_number("seed", config["seed"], integer=True, min=0, max=2**32)
+    check_number("seed", config["seed"], integer=True, min=0, max=2**32 - 1)
     check_number("data.test_fraction", config["data"]["test_fraction"], min=0, max=0.5)
     check_number("data.per_class", config["data"]["per_class"], integer=True, min=1, allow=[None])
     check_number(

@@ -14,8 +14,9 @@ import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
 from softmmp_torch.data.leaks import find_duplicates
+from softmmp_torch.data.rules import DataRules
 from softmmp_torch.data.series import MAX_ROWS, Series
-from softmmp_torch.data.splits import RunReader, Split, check_alike, check_classes, end_of_series
+from softmmp_torch.data.splits import Split, check_alike, check_classes, end_of_series
 from softmmp_torch.data.streaming import Stream, draw_sample
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import is_backbone
@@ -84,7 +85,7 @@ def _custom_splits(data: Config, checkpoint: Checkpoint) -> Splits:
     test = test and check_alike(samples, test)
     data = _of_the_run(data)
     _tell_of_idle_settings(data | {"test_path": test is not None})
-    return _apart(samples, labels, test, data, checkpoint)
+    return _split_train_test(samples, labels, test, data, checkpoint)
 
 
 def _of_the_run(data: Config) -> Config:
@@ -159,10 +160,10 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
     paths = _paths(data["path"])
     max_rows = data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
-    shards = checkpoint.reader.shards(paths, labelled)
+    shards = checkpoint.rules.shards(paths, labelled)
     n_files = len(shards.stamps) if shards else 1
     if not (shards and max_rows and shards.count_rows(max_rows) > max_rows):
-        samples = checkpoint.reader.read(paths, labelled, shards)
+        samples = checkpoint.rules.read(paths, labelled, shards)
         return _split(samples, n_files, data, query, checkpoint)
 
     checkpoint.check_facts({"stream": shards.digest()})
@@ -191,23 +192,23 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
 def _split(
     samples: Samples, n_files: int, data: Config, query: Query, checkpoint: Checkpoint
 ) -> Splits:
-    reader = checkpoint.reader
+    rules = checkpoint.rules
     if samples.layout:
-        samples = reader.respell(samples, n_files)
+        samples = rules.respell(samples, n_files)
     is_guessed = bool(samples.layout and samples.layout.width and data["label"] is None)
     labels = check_classes(samples, is_guessed)
-    test = _read_test(samples, data, query, reader) if data["test_path"] else None
-    return _apart(samples, labels, test, data, checkpoint)
+    test = _read_test(samples, data, query, rules) if data["test_path"] else None
+    return _split_train_test(samples, labels, test, data, checkpoint)
 
 
-def _apart(
+def _split_train_test(
     samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, checkpoint: Checkpoint
 ) -> Splits:
     """The training samples apart from the test's, which are a part of them if `test` is None."""
     checkpoint.check_facts({"the count of separate test samples": str(len(test or ()))})
     split = checkpoint.restore_split(len(samples))
     if split is None:
-        split = _decide_split(samples, labels, test, data, checkpoint.reader)
+        split = _decide_split(samples, labels, test, data, checkpoint.rules)
         checkpoint.record_split(split)
     train = samples
     if split.left_out.any():
@@ -217,9 +218,9 @@ def _apart(
 
 
 def _decide_split(
-    samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, reader: RunReader
+    samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, rules: DataRules
 ) -> Split:
-    survey = _survey(samples, test, data, reader)
+    survey = _survey(samples, test, data, rules)
     duplicates = find_duplicates(survey.features)
     if count := len(duplicates) - 1 - duplicates.max():
         assurance = "Validation never tests on a copy of what it trained on."
@@ -227,22 +228,22 @@ def _decide_split(
 
     series = None
     if samples.groups is None:
-        series = reader.find_series(survey.looks, labels, survey.in_date_order)
+        series = rules.find_series(survey.series_features, labels, survey.in_date_order)
     if test is not None:
-        left_out = _in_test_data(samples, test, survey, reader)
+        left_out = _in_test_data(samples, test, survey, rules)
     else:
-        left_out = _choose_test(samples, labels, duplicates, series, data["test_fraction"], reader)
+        left_out = _choose_test(samples, labels, duplicates, series, data["test_fraction"], rules)
     return Split(left_out, series is not None)
 
 
-def _read_test(train: Samples, data: Config, query: Query, reader: RunReader) -> Samples:
+def _read_test(train: Samples, data: Config, query: Query, rules: DataRules) -> Samples:
     # For IDX data, --label is the training labels' file, which the test data must not get.
     label = None if holds_idx(_paths(data["path"])[0]) else data["label"]
     paths = _paths(data["test_path"])
     query = replace(query, label=label, layout=train.layout)
 
     def read(query: Query) -> Samples:
-        return check_alike(train, reader.read(paths, query, reader.shards(paths, query)))
+        return check_alike(train, rules.read(paths, query, rules.shards(paths, query)))
 
     if train.groups is not None:
         with suppress(ValueError):  # The test data need not name its groups.
@@ -263,12 +264,12 @@ def _tell_of_shared_groups(train: Samples, test: Samples) -> None:
         )
 
 
-def _in_test_data(train: Samples, test: Samples, survey: "Survey", reader: RunReader) -> np.ndarray:
+def _in_test_data(train: Samples, test: Samples, survey: "Survey", rules: DataRules) -> np.ndarray:
     """A mask of the training samples that the test data has too."""
     duplicates = np.arange(len(train) + len(test))
     if survey.features.shape[1] == survey.test_features.shape[1]:
         duplicates = find_duplicates(np.concatenate([survey.features, survey.test_features]))
-    overlap = reader.find_test_rows(train, test, duplicates, survey.numbers)
+    overlap = rules.find_test_rows(train, test, duplicates, survey.numbers)
     if overlap.all():
         raise ValueError(
             "Every training sample is in the test data too, so none is left to train on."
@@ -288,14 +289,14 @@ def _choose_test(
     duplicates: np.ndarray,
     series: Series | None,
     fraction: float,
-    reader: RunReader,
+    rules: DataRules,
 ) -> np.ndarray:
     """A mask of the samples to test on."""
     if series:
         held = end_of_series(series, labels, duplicates, fraction)
         how = "from the end of the series"
     else:
-        held = reader.choose_test(labels, duplicates, samples.groups, fraction)
+        held = rules.choose_test(labels, duplicates, samples.groups, fraction)
         how = "evenly by class" if samples.groups is None else "as whole groups"
     if held.any():
         message = "No --test-data: holding out %d of the %d samples for testing, %s."
@@ -317,24 +318,27 @@ class Survey:
     features: np.ndarray
     """Rows that are equal where a model would see the same input, whatever the IDs."""
     test_features: np.ndarray
-    looks: np.ndarray
+    series_features: np.ndarray
     """Rows that are alike where the samples are, for at least the first of them."""
     in_date_order: bool = False
 
 
-def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunReader) -> Survey:
+def _survey(samples: Samples, test: Samples | None, data: Config, rules: DataRules) -> Survey:
     """Say what a table's columns are taken for, and refuse bad cells before any training."""
     x = samples.x
     if not isinstance(x, pd.DataFrame):
         features = as_rows(x)
-        looks = features
+        series_features = features
         if isinstance(x, ImageFiles) or x.dtype == object:
-            looks = thumbnails(x[:MAX_THUMBNAILS])
+            series_features = thumbnails(x[:MAX_THUMBNAILS])
         return Survey(
-            as_numpy(x), features, features[:0] if test is None else as_rows(test.x), looks
+            as_numpy(x),
+            features,
+            features[:0] if test is None else as_rows(test.x),
+            series_features,
         )
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = reader.detect_columns(_table_encoder(samples, data), x, samples.groups)
+        encoder = rules.detect_columns(_table_encoder(samples, data), x, samples.groups)
     if samples.layout:
         encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
     for line in encoder.summary():
@@ -356,8 +360,8 @@ def _survey(samples: Samples, test: Samples | None, data: Config, reader: RunRea
     features, test_features = (
         encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test)
     )
-    looks = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
-    return Survey(numbers, features, test_features, looks, encoder.in_date_order(x))
+    series_features = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
+    return Survey(numbers, features, test_features, series_features, encoder.in_date_order(x))
 
 
 def as_rows(x: Any) -> np.ndarray:

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Goes on after `seconds` of fitting, and writes a checkpoint every `interval`."""
+    """A fit's callback in a run. It shows the progress, and writes a checkpoint every `interval`
+    seconds. A resumed fit has already taken `seconds`."""
 
     def __init__(self, model: Classifier, folder: Path, seconds: float, interval: float) -> None:
         self.model = model

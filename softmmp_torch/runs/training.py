@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from softmmp_torch.checks import first_line
-from softmmp_torch.estimator.classifier import NO_PATIENCE, Classifier
+from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.readers.samples import Samples
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.evaluation import Evaluation, evaluate
 from softmmp_torch.reports.prediction import write_held_out, write_history, write_mistakes
@@ -39,8 +40,10 @@ log = logging.getLogger(__name__)
 
 
 def start_run(config: Config, out: Path | None, job: str | None = None) -> float | None:
-    """Returns the validation loss, if the run has one. In a sweep it prints one line, titled
-    `job`."""
+    """Train in a new folder, and return the validation loss if the run has one.
+
+    In a sweep it prints one line, titled `job`.
+    """
     existed = out is not None and out.exists()
     title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
     folder = folders.claim(out, title)
@@ -58,6 +61,7 @@ def start_run(config: Config, out: Path | None, job: str | None = None) -> float
 
 
 def resume_run(folder: Path, job: str | None = None) -> float | None:
+    """Finish the run in `folder` from its checkpoint, or anew without one. As `start_run`."""
     config = folders.read_config(folder)
     with folders.locked(folder):
         if (folder / METRICS_NAME).exists():
@@ -95,51 +99,81 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
         pickled(model.features)  # Find out now if they cannot be saved.
     check_flags(config.get("rejection", {}))
     folders.write_config(folder, config)
-    # Otherwise `fit` warns.
-    if model.ignores_patience and model.has_usual_patience:
-        log.info("%s.", NO_PATIENCE.capitalize())
+
+    checkpoint, seconds = _open_checkpoint(model, config, folder)
+    torchrun.broadcast_job(config, checkpoint)
+    splits = load_splits(config, model.features, checkpoint)
+    torchrun.check_same_data(splits.train)
+    _tell_of_resuming(checkpoint)
+
+    with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
+        callbacks = {"callback": monitor, "map_callback": monitor.before_rounds}
+        fit_on(model, splits, config, checkpoint, **callbacks)
+        of_fit: Config = {"fit_seconds": monitor.seconds}
+        of_fit["streamed_rows"] = splits.stream.rows if splits.stream else None
+        _save(model, folder)
+        tested = None
+        if splits.test is not None:
+            tested = evaluate(model, splits.test, _rejection(model, config))
+        metrics = run_metrics(model, splits.train, tested) | of_fit
+        _show(model, splits.train, tested, metrics, config, monitor)
+
+    _write_tables(model, splits.train, tested, folder)
+    with replacing(folder / METRICS_NAME, "w") as file:  # It marks the run as finished.
+        json.dump(metrics, file, indent=2)
+    (folder / CHECKPOINT_NAME).unlink()
+    _print_summary(config, metrics, folder, job)
+    if tested:
+        tested.warn()
+    warn_of_failure(model)
+
+
+def _open_checkpoint(model: Classifier, config: Config, folder: Path) -> tuple[Checkpoint, float]:
+    """The folder's checkpoint or a new one, and the seconds that its fit has taken so far."""
     checkpoint = Checkpoint(config["seed"])
     seconds = 0.0
     if (folder / CHECKPOINT_NAME).exists():
         checkpoint, seconds = read_checkpoint(folder / CHECKPOINT_NAME)
     checkpoint.check_facts(run_facts(model, config))
-    torchrun.broadcast_job(config, checkpoint)
-    splits = load_splits(config, model.features, checkpoint)
-    torchrun.check_same_data(splits.train)
+    return checkpoint, seconds
+
+
+def _tell_of_resuming(checkpoint: Checkpoint) -> None:
     if checkpoint.map_step is not None:
         log.info("Resuming the network map at step %d.", checkpoint.map_step)
     if checkpoint.iteration is not None:
         log.info("Resuming at iteration %d.", checkpoint.iteration)
 
-    train = splits.train
-    test = splits.test
-    stream = splits.stream
-    with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
-        fit_on(
-            model,
-            splits,
-            config,
-            checkpoint,
-            callback=monitor,
-            map_callback=monitor.before_rounds,
-        )
-        of_run: Config = {"fit_seconds": monitor.seconds, "streamed_rows": stream and stream.rows}
-        if (code := model.encoder_.users_code) is not None:
-            model.encoder_.pickle_digest_ = write_features(code, folder)
-        model.save(folder / MODEL_NAME)
 
-        tested = None if test is None else evaluate(model, test, _policy(model, config))
-        metrics = run_metrics(model, train, tested) | of_run
-        with _dispensable("The pictures"):
-            shown = tested or evaluate(model, train)
-            _draw(model, shown, metrics, monitor, folder)
-            _project(model, shown, monitor)
-        with _dispensable("TensorBoard's results"):
-            monitor.board.log_curves({"metric/val": model.metric_history_})
-            finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
-            is_table = not (are_images(train.x) or getattr(model.features, "image_shape", None))
-            monitor.board.log_result(hyperparameters(config, is_table), finals, model.n_iter_)
+def _save(model: Classifier, folder: Path) -> None:
+    if (code := model.encoder_.users_code) is not None:
+        model.encoder_.pickle_digest_ = write_features(code, folder)
+    model.save(folder / MODEL_NAME)
 
+
+def _show(
+    model: Classifier,
+    train: Samples,
+    tested: Evaluation | None,
+    metrics: Config,
+    config: Config,
+    monitor: Monitor,
+) -> None:
+    """Draw the pictures, and give TensorBoard the results."""
+    with _dispensable("The pictures"):
+        shown = tested or evaluate(model, train)
+        _draw(model, shown, metrics, monitor, monitor.folder)
+        _project(model, shown, monitor)
+    with _dispensable("TensorBoard's results"):
+        monitor.board.log_curves({"metric/val": model.metric_history_})
+        finals = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        is_table = not (are_images(train.x) or getattr(model.features, "image_shape", None))
+        monitor.board.log_result(hyperparameters(config, is_table), finals, model.n_iter_)
+
+
+def _write_tables(
+    model: Classifier, train: Samples, tested: Evaluation | None, folder: Path
+) -> None:
     with _dispensable(folders.HISTORY_NAME):
         write_history(model, folder / folders.HISTORY_NAME)
     with _dispensable(folders.MISTAKES_NAME):
@@ -148,19 +182,15 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     with _dispensable(HELD_OUT_NAME):
         if model.validation_:
             write_held_out(model, train.names, folder / HELD_OUT_NAME)
-    # Written last: it marks the run as finished.
-    with replacing(folder / METRICS_NAME, "w") as file:
-        json.dump(metrics, file, indent=2)
-    (folder / CHECKPOINT_NAME).unlink()
+
+
+def _print_summary(config: Config, metrics: Config, folder: Path, job: str | None) -> None:
     summary = summarise(config, metrics, folder)
     log.debug("Finished.\n%s", summary)
     print(summarise_job(job, metrics) if job else summary, flush=True)
     if metrics["accepted"] and not job:
         print("\nOn the test samples:")
         print_selection(metrics["accepted"])
-    if tested:
-        tested.warn()
-    warn_of_failure(model)
 
 
 def _draw(
@@ -196,7 +226,7 @@ def _dispensable(report: str) -> Iterator[None]:
         log.debug("The cause:", exc_info=True)
 
 
-def _policy(model: Classifier, config: Config) -> Rejection:
+def _rejection(model: Classifier, config: Config) -> Rejection:
     try:
         return Rejection.of(model, config.get("rejection", {}))
     except ValueError as error:  # The model is worth keeping all the same.

@@ -11,7 +11,7 @@ from torch import Tensor
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
-from softmmp_torch.devices import seeded
+from softmmp_torch.devices import resolve_device, seeded
 from softmmp_torch.distillation.sizes import Size
 from softmmp_torch.estimator.classifier import Classifier, Pace
 from softmmp_torch.maps.base import FoldMaps, MapData
@@ -27,11 +27,13 @@ from softmmp_torch.softmmp.start import Mixtures
 from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
 from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
+from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.training.racing import contenders, trial
 
 PACE = Pace(max_iter=200, check_every=20, patience=40)
 QUICK_PACE = Pace(max_iter=30, check_every=2, patience=4)
-"""The hybrid's. It gets as far in two generations as Adam in twenty steps, and overfits as soon."""
+"""The pace with the hybrid's L-BFGS shift. That gets as far in two generations as Adam in twenty
+steps, and overfits as soon."""
 TRIAL_STEPS = 20
 MAX_FULL = 64
 """The most features for covariance="full", whose statistics grow with their square."""
@@ -74,17 +76,18 @@ class SoftMMPClassifier(Classifier):
         optimizer: "hybrid", "cmaes", "adam", "gd" or "cmaes_reference"; a class of
             `torch.optim`; or an `Optimizer` of your own.
         optimizer_options: Its settings, such as `{"sigma": 0.02}`, laid over `OPTIMIZER_DEFAULTS`.
-        max_iter: The most steps or generations. None takes `PACE`'s or `QUICK_PACE`'s; 0 gives the
-            EM start.
+        max_iter: The most steps or generations. None is 30 for the hybrid, and 200 for most others;
+            0 gives the EM start.
         n_components: A count for all classes, "autoclass" for each class's most probable count, or
             "auto" for whichever of these validates best.
         covariance: "diagonal" in each class's own axes, "full", or "auto" to validate both.
         variance_floor: τ, as a share of the mean variance within a class, or "auto" to validate it.
         n_restarts: EM fits averaged into each mixture. "auto" is 4 with full covariances, else 1.
         priors: "empirical" weighs the classes by their sizes at the start, "uniform" does not.
-        kappa: The first κ of Eq. 1, or "auto" to fit it to the data.
+        kappa: The first κ of the pseudo-probability 1 - exp(-κ·p^β) of a density p (Eq. 1), or
+            "auto" to fit it to the data.
         beta: The first β, likewise.
-        omega: ω of Eq. 6.
+        omega: ω of Eq. 6: the weight of keeping the two soft targets far apart.
         rival_weight: The weight of the term that compares a class with its best rival.
         beta_penalty: Holds log β near its start, so that the classes' scores stay comparable.
         start_penalty: Holds the mixtures near the EM start.
@@ -168,6 +171,19 @@ class SoftMMPClassifier(Classifier):
         for name in "scaled_search", "data_selection", "compile", "cuda_graph":
             check_choice(name, getattr(self, name), (False, True))
 
+    def _begin(self, resume: Any) -> Checkpoint:
+        checkpoint = super()._begin(resume)
+        # Not in `check_settings`: a launcher may check them on a machine without the job's GPU.
+        if resolve_device(self.device).type != "cuda":
+            self._refuse_what_needs_a_gpu()
+        return checkpoint
+
+    def _refuse_what_needs_a_gpu(self) -> None:
+        if self.cuda_graph:
+            raise ValueError("cuda_graph needs a GPU.")
+        if self.kernel == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError("kernel='triton' needs a GPU.")
+
     def _usual_pace(self) -> Pace:
         optimizer = self.make_optimizer()
         if isinstance(optimizer, Hybrid) and optimizer.shift == "lbfgs":
@@ -212,32 +228,25 @@ class SoftMMPClassifier(Classifier):
     def _student_sizes(self, data: MapData, features: int) -> list[Size]:
         return student_sizes(data, self.n_components, (self.kappa, self.beta), features)
 
+    def _record_start(self, folds: Folds, start: Mapping[str, Tensor]) -> None:
+        frames = Frames(start["centres"], start["axes"])
+        self.structure_ = {
+            "n_components": start["counts"].tolist(),
+            "n_restarts": start["means"].shape[1] // int(start["counts"].max()),
+            "covariance": "diagonal" if frames.shared else "full",
+            "variance_floor": float(start["floor"]),
+        }
+
     def _make_trainer(self, folds: Folds, start: Mapping[str, Tensor], seed: int) -> SoftMMPTrainer:
         frames = Frames(start["centres"], start["axes"])
         floor = float(start["floor"])
         fits = Mixtures(frames, start["logits"], start["means"], start["variances"])
-        self.structure_ = {
-            "n_components": start["counts"].tolist(),
-            "n_restarts": fits.means.shape[1] // int(start["counts"].max()),
-            "covariance": "diagonal" if frames.shared else "full",
-            "variance_floor": floor,
-        }
         scale = start["log_kappa"], start["log_beta"], start["pivot"]
         space = SearchSpace(fits, floor, *scale, self.scaled_search)
         loss = Loss(self.omega, self.rival_weight, self.beta_penalty, self.start_penalty)
-        if self.cuda_graph and not folds.x.is_cuda:
-            raise ValueError("cuda_graph needs a GPU.")
-        if (
-            self.kernel == "triton"
-            and not folds.x.is_cuda
-            and os.environ.get("TRITON_INTERPRET") != "1"
-        ):
-            raise ValueError("kernel='triton' needs a GPU.")
-        compiled = (
-            CompiledSteps(self.compile, self.cuda_graph)
-            if self.compile or self.cuda_graph
-            else None
-        )
+        compiled = None
+        if self.compile or self.cuda_graph:
+            compiled = CompiledSteps(self.compile, self.cuda_graph)
         optimizer = self.make_optimizer()
         return SoftMMPTrainer(
             folds, space, loss, optimizer, self.data_selection, self.damping, self.kernel, compiled

@@ -17,7 +17,7 @@ from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.evaluator.densities import densities
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures, most_components
-from softmmp_torch.training.racing import MARGIN, contenders, gain_by_training, has_many_samples
+from softmmp_torch.training.racing import MARGIN, contenders, has_many_samples, margin_for_training
 
 DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
 VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
@@ -107,22 +107,25 @@ class StructureSearch:
 
     def add_components(self) -> None:
         """Try more components, until that stops helping."""
-        kinds = [self.request.covariance == "full"]
-        simple = self.candidate.maps[0].SEPARATES_CLASSES
-        if (
-            self.request.covariance == "auto"
-            and self.features <= MAX_AUTO_FULL_FEATURES
-            and not simple
-        ):
-            kinds.append(True)
-        for full in kinds if self.folds.n_folds > 1 else ():
-            last = self._try(self.first, full)
-            counts = FULL_COUNTS if full else (2,) if simple else DIAGONAL_COUNTS
-            for count in counts if self.request.n_components == "auto" else ():
-                score = self._try(self._affordable(full).clamp(max=count), full)
-                if score > last * (1 - TIE_TOLERANCE):
-                    break
-                last = score
+        if self.folds.n_folds == 1:
+            return
+        is_separated = self.candidate.maps[0].SEPARATES_CLASSES
+        covariance = self.request.covariance
+        if covariance != "full":
+            self._grow((2,) if is_separated else DIAGONAL_COUNTS, full=False)
+        full_may_pay = self.features <= MAX_AUTO_FULL_FEATURES and not is_separated
+        if covariance == "full" or (covariance == "auto" and full_may_pay):
+            self._grow(FULL_COUNTS, full=True)
+
+    def _grow(self, counts: tuple[int, ...], full: bool) -> None:
+        last = self._try(self.first, full)
+        if self.request.n_components != "auto":
+            return
+        for count in counts:
+            score = self._try(self._affordable(full).clamp(max=count), full)
+            if score > last * (1 - TIE_TOLERANCE):
+                return
+            last = score
 
     def best(self) -> Structure:
         """The cheapest structure of those that validate about equally; with plenty of data, the
@@ -157,9 +160,8 @@ class StructureSearch:
         folds = self.folds
         floors = VARIANCE_FLOORS if isinstance(wanted, str) else (float(wanted),)
         if folds.n_folds == 1:
-            return WORST_SCORE, shape if isinstance(wanted, str) else replace(
-                shape, floor=floors[0]
-            )
+            floor = UNVALIDATED_FLOOR if isinstance(wanted, str) else float(wanted)
+            return WORST_SCORE, replace(shape, floor=floor)
         validating = range(1, folds.n_folds)
         fits = self.samples.fit(
             validating, shape.counts, shape.restarts, shape.full, self.generator
@@ -187,17 +189,19 @@ def find_finalists(
         searches.append(StructureSearch(request, candidate, log_priors, generator))
         searches[-1].try_simplest()
 
-    def gain_by_components(rival: StructureSearch, leader: StructureSearch) -> float:
+    def margin_for_components(rival: StructureSearch, leader: StructureSearch) -> float:
         # In many features, the mixed map holds all that the plain one does, and is no more costly.
         if rival is searches[0] and rival.features <= MAX_AUTO_FULL_FEATURES:
             return math.inf
         return MARGIN if has_many_samples(rival.folds) else 1
 
     score = attrgetter("score")
-    semifinalists = contenders(searches, score, gain_by_components)
+    semifinalists = contenders(searches, score, margin_for_components)
     for search in semifinalists:
         search.add_components()
-    return contenders(semifinalists, score, lambda a, b: gain_by_training(a.candidate, b.candidate))
+    return contenders(
+        semifinalists, score, lambda a, b: margin_for_training(a.candidate, b.candidate)
+    )
 
 
 def tempered(log_priors: Tensor, floor: float) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @contextmanager

@@ -26,7 +26,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.splits import RunReader, Split
+from softmmp_torch.data.rules import DataRules
+from softmmp_torch.data.splits import Split
 from softmmp_torch.devices import make_generator, seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.sparse import select
@@ -82,7 +83,11 @@ class Setup:
 
 @dataclass
 class Checkpoint:
-    """A fit's record of itself. A stage's tensors are empty until the fit has come so far."""
+    """A fit's record of itself. A stage's tensors are empty until the fit has come so far.
+
+    Every fit has one, resumed or not. Its `check_…` methods record what they see for the first
+    time. In a file, `facts` are called `settings` and `sketches` are called `data`.
+    """
 
     seed: int
     facts: dict[str, str] = field(default_factory=dict)
@@ -134,9 +139,9 @@ class Checkpoint:
         return int(self.rounds["iteration"]) if self.rounds else None
 
     @property
-    def reader(self) -> RunReader:
-        """What reads and splits data as the format version did in which this fit began."""
-        return old_runs.READERS.get(self.first_version, RunReader)()
+    def rules(self) -> DataRules:
+        """The rules for data of the format version in which this fit began."""
+        return old_runs.RULES.get(self.first_version, DataRules)()
 
     def check_facts(self, facts: dict[str, str]) -> None:
         """Refuse facts that differ from the recorded ones of the same name, and record the rest."""
@@ -209,12 +214,13 @@ class Checkpoint:
         maps = [kind.from_state_dict(state or states[0]) for state in states]
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(DATA_CHANGED)
-        names = self.setup.keys() & {"cross_fitted", "made_up"}
-        extras = {name: self.setup[name].to(device) for name in names}
-        chosen = old_runs.without_rows(FoldMaps(maps, data, **extras))
+        cross_fitted, synthetic = (
+            self.setup[name].to(device) if name in self.setup else None
+            for name in ("cross_fitted", "made_up")
+        )
+        saved = FoldMaps(maps, data, cross_fitted, synthetic)
         record = decode_json(self.setup.get("distillation", encode_json(None)))
-        if record is not None:
-            chosen = old_runs.as_student(chosen)
+        chosen = old_runs.upgrade_maps(saved, record is not None)
         return Setup(chosen, group(self.setup, "start", device), record)
 
     def record_setup(self, setup: Setup) -> None:
@@ -227,7 +233,7 @@ class Checkpoint:
             "distillation": encode_json(setup.distillation),
             **flatten(setup.start, "start"),
             **flatten(chosen.cross_fitted, "cross_fitted"),
-            **flatten(chosen.made_up, "made_up"),
+            **flatten(chosen.synthetic, "made_up"),
         }
         for fold, each in enumerate(chosen.maps):
             self.setup |= each.state_dict(prefix=f"maps.{fold}.")

@@ -21,7 +21,7 @@ from softmmp_torch.storage.old_columns import (
     TextOfVersion3,
     TextOfVersion4,
 )
-from softmmp_torch.storage.old_encoders import SquareCropFeatures
+from softmmp_torch.storage.old_encoders import SquareCropFeatures, encoder_5_to_6
 
 Header = dict[str, Any]
 
@@ -39,7 +39,8 @@ RENAMED = {
 
 
 def upgrade_model(header: Header, tensors: Tensors, version: int) -> tuple[Header, Tensors]:
-    for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5)[version - 1 :]:
+    steps = _model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5, _model_5_to_6
+    for step in steps[version - 1 :]:
         header, tensors = step(header, tensors)
     return header, tensors
 
@@ -189,6 +190,11 @@ def _count_training_rows(tensors: Tensors) -> int:
         len(tensors.get("validation.wrong", ())), round(float(tensors.get("drift.size", 0)))
     )
     return max(exemplars, min(samples, len(tensors.get("map.ensemble.landmarks", ()))))
+
+
+def _model_5_to_6(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
+    fitted = header["fitted"] | {"recoverable_rows_": header["fitted"]["training_rows_"]}
+    return header | {"fitted": fitted, "encoder": encoder_5_to_6(header["encoder"])}, tensors
 
 
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:

@@ -6,17 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from softmmp_torch.data.seen_rows import SeenRows
+from softmmp_torch.decisions.chain import Chain, Network
+from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import DriftReference
+from softmmp_torch.decisions.familiarity import Familiarity, Geometry
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features import ENCODERS, restore_encoder
+from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.maps import map_named
+from softmmp_torch.maps.base import Map
 from softmmp_torch.optim.choice import describe
-from softmmp_torch.states import flatten, group
+from softmmp_torch.states import Tensors, flatten, group
 from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, with_tensors, without_tensors, write_archive
-from softmmp_torch.storage.old_chains import restore_chain
+from softmmp_torch.storage.folders import HISTORY_NAME
+from softmmp_torch.storage.migrations import Header
+from softmmp_torch.storage.old_chains import FamiliarityOfVersion3, ResemblanceChain
 from softmmp_torch.storage.old_encoders import OLD_ENCODERS
 
 MODEL_NAME = "model.safetensors"
@@ -28,7 +36,7 @@ PLAIN_ATTRIBUTES = (
     "history_",
     "metric_history_",
     "distillation_",
-    "training_rows_",
+    "recoverable_rows_",
 )
 
 
@@ -74,6 +82,14 @@ def model_file(path: Path) -> Path:
     return path / MODEL_NAME
 
 
+def read_history(folder: Path) -> pd.DataFrame:
+    """A run's reviews. Without its history.csv they come from its model, with nothing spent."""
+    if (folder / HISTORY_NAME).exists():
+        return pd.read_csv(folder / HISTORY_NAME)
+    rows = read_archive(folder / MODEL_NAME, "model").header["fitted"]["history_"]
+    return pd.DataFrame(rows).assign(evaluations=np.nan, seconds=np.nan)
+
+
 def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = None) -> Any:
     """Read a model file, or the one in a run folder, as one of `classifiers`."""
     path = model_file(path)
@@ -81,28 +97,54 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
 
     try:
         header, tensors = migrations.upgrade_model(header, tensors, version)
-        plain = header["parameters"]["features"]
-        features: Any = ENCODERS[plain["kind"]](**plain["parameters"]) if plain else own_encoder
-        model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
-        vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
-        plain = with_tensors(header["encoder"], tensors)
-        model.encoder_ = restore_encoder(plain, own_encoder, ENCODERS | OLD_ENCODERS)
-        if getattr(features, "backbone", "") is None:
-            features.backbone = model.encoder_.backbone
-        model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
-        model.validation_ = (
-            HeldOut(**held_out) if (held_out := group(tensors, "validation")) else None
-        )
-        model.seen_rows_ = SeenRows(**group(tensors, "seen"))
-        model.drift_reference_ = (
-            DriftReference(**drift) if (drift := group(tensors, "drift")) else None
-        )
+        model = _restore_estimator(header, tensors, classifiers, own_encoder)
+        _restore_records(model, header, tensors)
         map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
         network = model.make_network(group(tensors, "network"), header["network"])
-        model.chain_ = restore_chain(header["chain"], map, network, tensors)
+        model.chain_ = _restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from None
+        raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from error
     return model
+
+
+def _restore_estimator(
+    header: Header, tensors: Tensors, classifiers: Mapping[str, Any], own_encoder: Any
+) -> Any:
+    """The classifier with its settings and its fitted encoder."""
+    features: Any = own_encoder
+    if named := header["parameters"]["features"]:
+        features = ENCODERS[named["kind"]](**named["parameters"])
+    model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
+    fitted = with_tensors(header["encoder"], tensors)
+    model.encoder_ = restore_encoder(fitted, own_encoder, ENCODERS | OLD_ENCODERS)
+    if isinstance(features, PretrainedFeatures) and features.backbone is None:
+        features.backbone = model.encoder_.backbone  # The user's module, which no file holds.
+    return model
+
+
+def _restore_records(model: Any, header: Header, tensors: Tensors) -> None:
+    """Set the fitted attributes besides the encoder and the chain."""
+    vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
+    model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
+    model.seen_rows_ = SeenRows(**group(tensors, "seen"))
+    held_out = group(tensors, "validation")
+    model.validation_ = HeldOut(**held_out) if held_out else None
+    drift = group(tensors, "drift")
+    model.drift_reference_ = DriftReference(**drift) if drift else None
+
+
+def _restore_chain(name: str, map: Map, network: Network, tensors: Tensors) -> Chain:
+    decision = Decision.from_state_dict(group(tensors, "decision"))
+    if name == ResemblanceChain.NAME:
+        return ResemblanceChain(map, network, decision)
+    chain = Chain(map, network, decision)
+    of_map = map.scaling.state_dict(prefix="scaling.")
+    chain.geometry = Geometry.from_state_dict(of_map | group(tensors, "geometry"))
+    if "geometry.scaling.middles" not in tensors:  # A small model holds one scaling.
+        chain.geometry.borrow_scaling(map.scaling)
+    kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
+    chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
+    return chain
 
 
 def _plain_classes(classes: np.ndarray) -> np.ndarray:

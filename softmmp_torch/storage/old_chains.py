@@ -1,20 +1,15 @@
 """The confidence of earlier versions' models, which each of them keeps."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from softmmp_torch.decisions import thresholds
-from softmmp_torch.decisions.chain import Answer, Chain, Network
-from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.decisions.chain import Answer, Chain
+from softmmp_torch.decisions.familiarity import Familiarity
 from softmmp_torch.decisions.held_out import HeldOut
-from softmmp_torch.maps.base import Map
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.soft_mmp import pseudo_probability
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.states import group
 
 
 class ResemblanceChain(Chain):
@@ -76,17 +71,3 @@ class FamiliarityOfVersion3(Familiarity):
         nearness = (self.medians[3] - measures[:, 3]) / self.deviations[3]
         of_centre = torch.where(nearness > self.centre_onset, nearness - 1, -torch.inf)
         return super().largest(measures).maximum(of_centre)
-
-
-def restore_chain(name: str, map: Map, network: Network, tensors: Mapping[str, Tensor]) -> Chain:
-    decision = Decision.from_state_dict(group(tensors, "decision"))
-    if name == ResemblanceChain.NAME:
-        return ResemblanceChain(map, network, decision)
-    chain = Chain(map, network, decision)
-    of_map = map.scaling.state_dict(prefix="scaling.")
-    chain.geometry = Geometry.from_state_dict(of_map | group(tensors, "geometry"))
-    if "geometry.scaling.middles" not in tensors:  # A small model holds one scaling.
-        chain.geometry.borrow_scaling(map.scaling)
-    kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
-    chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
-    return chain

@@ -17,3 +17,8 @@ class SquareCropFeatures(PretrainedFeatures):
 
 
 OLD_ENCODERS: dict[str, Any] = {SquareCropFeatures.KIND: SquareCropFeatures}
+
+
+def encoder_5_to_6(encoder: dict[str, Any]) -> dict[str, Any]:
+    """Restate the plain data of an encoder of format version 5 as version 6 holds it."""
+    return encoder

@@ -14,10 +14,11 @@ from pyarrow import parquet
 from torch import Tensor
 
 from softmmp_torch.checks import warn
-from softmmp_torch.data.folds import hold_out
+from softmmp_torch.data.folds import assign_folds, hold_out
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.leaks import join_units
-from softmmp_torch.data.splits import RunReader, hold_out_for_testing
+from softmmp_torch.data.rules import DataRules
+from softmmp_torch.data.splits import hold_out_for_testing
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
@@ -68,7 +69,7 @@ class ShardsOfVersion3(Shards):
         return self.heads[self.files[0]].width
 
 
-class Version4Reader(RunReader):
+class RulesOfVersion4(DataRules):
     """Version 4 named every category, took n-grams of any digits, and added no noise to rare
     classes.
 
@@ -76,7 +77,6 @@ class Version4Reader(RunReader):
     files.
     """
 
-    balanced_units = None
     choose_kind = staticmethod(kind_in_version_4)
 
     def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
@@ -106,7 +106,7 @@ class Version4Reader(RunReader):
     def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> None:
         return None
 
-    def prepare(self, examples: TrainingData, secret: int) -> TrainingData:
+    def hide_rows(self, examples: TrainingData, secret: int) -> TrainingData:
         warn(
             "This fit began under an earlier release, "
             "so its model may name rare values and hold means of a "
@@ -114,8 +114,14 @@ class Version4Reader(RunReader):
         )
         return replace(examples, series=None)
 
+    def assign_folds(
+        self, examples: TrainingData, fraction: float, generator: torch.Generator
+    ) -> Tensor:
+        """It placed every group one by one."""
+        return assign_folds(examples.labels, fraction, generator, examples.units, balanced=None)
 
-class Version3Reader(Version4Reader):
+
+class RulesOfVersion3(RulesOfVersion4):
     """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as
     text."""
 
@@ -145,7 +151,7 @@ class Version3Reader(Version4Reader):
         return [field.name for field in schema if pa.types.is_struct(field.type)]
 
 
-class Version2Reader(Version3Reader):
+class RulesOfVersion2(RulesOfVersion3):
     """Version 2 cropped every photograph square, and let one group be most of the test samples."""
 
     choose_kind = staticmethod(kind_in_version_2)
@@ -161,7 +167,7 @@ class Version2Reader(Version3Reader):
         return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
 
 
-class Version1Reader(Version2Reader):
+class RulesOfVersion1(RulesOfVersion2):
     """Version 1 left labels as text, kept a named index, and knew no duplicates or totals."""
 
     choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
@@ -191,10 +197,15 @@ class Version1Reader(Version2Reader):
         return samples[np.flatnonzero(is_known)]
 
 
-READERS = {1: Version1Reader, 2: Version2Reader, 3: Version3Reader, 4: Version4Reader}
+RULES = {1: RulesOfVersion1, 2: RulesOfVersion2, 3: RulesOfVersion3, 4: RulesOfVersion4}
 
 
-def without_rows(saved: FoldMaps) -> FoldMaps:
+def upgrade_maps(saved: FoldMaps, is_of_student: bool) -> FoldMaps:
+    """A checkpoint's maps as today's. Those of this version come back as they are."""
+    return _as_student(saved) if is_of_student else _without_rows(saved)
+
+
+def _without_rows(saved: FoldMaps) -> FoldMaps:
     """Kernel maps with training rows for landmarks get new ensembles. Their evidence has the same
     scale, so the projections and the networks go on from where they were."""
     if not isinstance(first := saved.maps[0], EvidenceMap) or first.ensemble.landmarks.ndim == 3:
@@ -211,7 +222,7 @@ def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generat
     return hold_out(labels, fraction, count, generator)
 
 
-def as_student(saved: FoldMaps) -> FoldMaps:
+def _as_student(saved: FoldMaps) -> FoldMaps:
     """A student's maps as today's. Up to version 4 they were plain ones, without ramps."""
     if isinstance(saved.maps[0], LinearMap):
         return saved

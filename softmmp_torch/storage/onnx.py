@@ -98,7 +98,7 @@ def to_module(model: Any, rules: Rules) -> tuple[ExportedModel, Tensor, Answer]:
     inputs, features = graph.sample(
         chain.typical_features(CHECKED_SAMPLES, torch.Generator().manual_seed(0))
     )
-    wanted = chain.like(features)(features)
+    wanted = chain.placed_like(features)(features)
     narrow = ExportedModel(graph.module, chain, rules, torch.float32)
     if (
         inputs.dtype == torch.float32
@@ -144,7 +144,7 @@ def export(model: Any, path: Path, rules: Rules) -> ExportReport:
         file.write(content)
     kind = str(inputs.numpy().dtype)
     outputs = (*OUTPUTS, *rules)
-    return ExportReport(len(inputs), largest, len(content), kind, outputs, model.training_rows_)
+    return ExportReport(len(inputs), largest, len(content), kind, outputs, model.recoverable_rows_)
 
 
 def _judgements(chain: Chain, answer: Answer, rules: Rules) -> list[Tensor]:

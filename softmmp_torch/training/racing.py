@@ -50,22 +50,23 @@ def contenders(
     """
     if len(entrants) == 1:
         return list(entrants)
-    (best, leader), *others = sorted(((score(each), each) for each in entrants), key=itemgetter(0))
-    hopes = [(own / margin(each, leader), each) for own, each in others] if margin else []
-    return [
-        leader,
-        *(each for hope, each in sorted(hopes, key=itemgetter(0))[:MAX_RIVALS] if hope < best),
-    ]
+    scored = [(score(each), each) for each in entrants]
+    (best, leader), *others = sorted(scored, key=itemgetter(0))
+    if margin is None:
+        return [leader]
+    best_cases = [(own / margin(each, leader), each) for own, each in others]
+    closest = sorted(best_cases, key=itemgetter(0))[:MAX_RIVALS]
+    return [leader] + [each for best_case, each in closest if best_case < best]
 
 
 def has_many_samples(folds: Folds) -> bool:
     return folds.x.shape[1] * len(folds.labels) >= MIN_SAMPLES_FOR_TRIALS
 
 
-def gain_by_training(rival: FoldMaps, leader: FoldMaps) -> float:
-    """A map that has learned to separate the classes leads early, and leaves training little to
-    gain.
+def margin_for_training(rival: FoldMaps, leader: FoldMaps) -> float:
+    """The factor by which a rival's score may trail the leader's, and still win after training.
 
+    A map that has learned to separate the classes leads early, and leaves training little to gain.
     Any other gains about as much as the rest, so its lead holds. The network map separates them
     too, but EM does not find the Gaussians that it was trained under, and training gains that back.
     """

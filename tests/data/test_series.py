@@ -103,7 +103,7 @@ def test_independent_rows_in_the_order_of_their_dates_are_kept_in_runs_and_lose_
         SoftMMPClassifier(**QUICK).fit(table.iloc[r], y[r]) for r in (slice(None), order)
     )
     assert in_order.validation_.error == pytest.approx(shuffled.validation_.error, abs=0.03)
-    assert in_order.validation_.repeats == 1
+    assert in_order.validation_.copies.mean() == 1
 
 
 @pytest.mark.parametrize("length", [1, 10])
@@ -154,7 +154,7 @@ def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp
     assert len(folds) == pytest.approx(3200, abs=150)
     report = json.loads(softmmp("evaluate", "run", "--data", "t.parquet", "--json")[1])
     assert report["seen_share"] == pytest.approx(0.8, abs=0.06)
-    assert load("run").validation_.repeats > 1
+    assert load("run").validation_.copies.mean() > 1
 
 
 @pytest.mark.parametrize("sources", [3, 30])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -91,8 +93,8 @@ def test_splits_that_old_checkpoints_do_not_hold_are_drawn_as_they_were():
     rng = np.random.default_rng(0)
     units = np.unique(rng.integers(2000, size=3000), return_inverse=True)[1]
     labels = rng.integers(3, size=3000)
-    balanced = Checkpoint(0, first_version=4).reader.balanced_units
+    examples = SimpleNamespace(labels=torch.tensor(labels), units=torch.tensor(units))
     generator = torch.Generator().manual_seed(0)
-    folds = assign_folds(torch.tensor(labels), 0.2, generator, torch.tensor(units), None, balanced)
+    folds = Checkpoint(0, first_version=4).rules.assign_folds(examples, 0.2, generator)
     assert folds.numpy() @ np.arange(3000) == 8092292
     assert hold_out_for_testing(labels, units, 0.2) @ np.arange(3000) == 896850

@@ -249,7 +249,7 @@ def test_no_n_gram_is_a_long_number_or_one_groups_word():
 )
 def test_an_earlier_model_knows_how_many_rows_it_holds(name, rows):
     load(STORED / f"{name}.safetensors").save("again")
-    assert load("again").training_rows_ == pytest.approx(rows, abs=1)
+    assert load("again").recoverable_rows_ == pytest.approx(rows, abs=1)
 
 
 def test_export_tells_of_an_earlier_models_rows(softmmp):
