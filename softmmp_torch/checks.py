@@ -18,6 +18,9 @@ MAX_CLASSES = 2000
 MAX_FEATURES = 1024
 """Principal components kept."""
 
+MIN_SUBJECTS = 10
+"""A model holds no spread of fewer subjects than this, and no mean but that of a whole class."""
+
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):

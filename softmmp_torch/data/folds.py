@@ -14,8 +14,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.microaggregation import MIN_SUBJECTS, ranks_in_class
-from softmmp_torch.data.series import Series
+from softmmp_torch.checks import MIN_SUBJECTS
+from softmmp_torch.data.microaggregation import ranks_in_class
 from softmmp_torch.nn.tiling import part_size
 
 ENOUGH_HELD_OUT = 2000
@@ -43,9 +43,6 @@ class Folds:
     x: Tensor = field(default_factory=Tensor)
     """`[folds, augmentations, samples, features]`: the samples and their copies, through each
     map."""
-    gaps: Tensor | None = None
-    """`[folds, samples]`: in a series, the samples that a fold leaves out for being next to its
-    own."""
 
     @cached_property
     def n_classes(self) -> int:
@@ -61,7 +58,7 @@ class Folds:
         sample."""
         folds = torch.arange(self.n_folds, device=self.labels.device)
         trains = self.held_out_by != folds[:, None]
-        return self.sample_weights * (trains if self.gaps is None else trains & ~self.gaps)
+        return self.sample_weights * trains
 
     @cached_property
     def class_weights(self) -> Tensor:
@@ -95,33 +92,27 @@ def assign_folds(
     labels: Tensor,
     fraction: float,
     generator: torch.Generator,
-    units: Tensor | None = None,
-    series: Series | None = None,
-    balanced: int | None = MAX_BALANCED_UNITS,
+    units: Tensor,
+    blocks: Tensor | None = None,
 ) -> Tensor:
-    """`held_out_by`, with as many disjoint folds as scarce data calls for."""
+    """Return `held_out_by`, with as many disjoint folds as scarce data calls for.
+
+    Samples with the same number in `units` stay together, or in a series those of one of `blocks`.
+    """
     most = min(MAX_FOLDS, int(1 / fraction)) if fraction else 0
-    if series and most and units is not None:
-        runs = series.runs(fraction, units.cpu().numpy())
-        runs = keep_every_class(
-            np.where(runs <= most, runs, -1), labels.cpu().numpy(), units.cpu().numpy()
-        )
-        parts = torch.from_numpy(runs).to(labels.device)
-    else:
-        parts = hold_out(labels, fraction, most, generator, units, balanced)
+    together = units if blocks is None else blocks
+    parts = hold_out(labels, fraction, most, generator, together, MAX_BALANCED_UNITS)
+    n_classes_held = len(labels[parts > 0].unique())
     sizes = labels.bincount()
     rare = (sizes >= MIN_RARE_SAMPLES) & (sizes < RARE_SHARE * len(labels) / len(sizes))
     for count in range(1, int(parts.max())):
         held = (parts > 0) & (parts <= count)
         samples = int(held.sum())
         of_rare = labels[held].bincount(minlength=len(sizes))[rare]
-        independent = (
-            samples if units is None else samples**2 / int(units[held].bincount().square().sum())
-        )
-        if (
-            samples >= ENOUGH_HELD_OUT
-            and min([independent, *of_rare.tolist()]) >= ENOUGH_INDEPENDENT
-        ):
+        independent = samples**2 / int(units[held].bincount().square().sum())
+        is_enough = min([independent, *of_rare.tolist()]) >= ENOUGH_INDEPENDENT
+        has_every_class = len(labels[held].unique()) == n_classes_held
+        if samples >= ENOUGH_HELD_OUT and is_enough and has_every_class:
             return parts.where(held, -1)
     return parts
 
@@ -211,21 +202,6 @@ def keep_every_class(parts: np.ndarray, labels: np.ndarray, units: np.ndarray) -
     for label in by_class.min().index[by_class.min() == by_class.max()]:
         parts[np.isin(units, units[labels == label])] = -1
     return np.where(parts > 0, np.searchsorted(np.unique(parts[parts > 0]), parts) + 1, -1)
-
-
-def find_gaps(
-    held_out_by: Tensor, labels: Tensor, fraction: float, series: Series | None
-) -> Tensor | None:
-    """`Folds.gaps`. A class that a fold would lose to its gap stays in it."""
-    if series is None or not series.neighbours_are_alike:
-        return None
-    parts = held_out_by.cpu().numpy()
-    classes = labels.cpu().numpy()
-    gaps = [np.zeros(len(parts), dtype=bool)]
-    for fold in range(1, parts.max() + 1):
-        near = series.is_near(parts == fold, fraction)
-        gaps.append(near & np.isin(classes, classes[~near & (parts != fold)]))
-    return torch.from_numpy(np.stack(gaps)).to(labels.device)
 
 
 def resample(weights: Tensor, count: int | None = None) -> Tensor:

@@ -17,15 +17,18 @@ from softmmp_torch.checks import (
     MAX_COLUMNS,
     MAX_PAIRS,
     MAX_VALUES,
+    MIN_SUBJECTS,
     check_limit,
     check_number,
     listed,
     warn,
 )
 from softmmp_torch.data import leaks
+from softmmp_torch.data.duplicates import find_twins
 from softmmp_torch.data.folds import stratified_order
+from softmmp_torch.data.interpolation import INTERPOLATED, find_interpolated, with_weight_of
 from softmmp_torch.data.microaggregation import is_first, pair_numbers
-from softmmp_torch.data.series import Series, find_series
+from softmmp_torch.data.series import cut_into_blocks, find_series
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Encoder, Role, as_numpy
 from softmmp_torch.features.sparse import SparseFeatures, select
@@ -50,7 +53,9 @@ class TrainingData:
     labels: Tensor
     weights: Tensor
     duplicates: Tensor
-    """A number that equal samples share."""
+    """A number that the copies of one observation share."""
+    recurrence: float
+    """The share of fresh samples that would equal one of these."""
     units: Tensor
     """A number shared by samples that stay on one side of every split: duplicates, and a
     group's."""
@@ -67,8 +72,16 @@ class TrainingData:
     """`[columns]`: each feature's `Role`."""
     keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     """`[samples]`: their `Encoder.row_keys`."""
-    series: Series | None = None
-    """Their order, if they may depend on their neighbours and have no `groups`."""
+    series: str | None = None
+    """What shows that the samples may depend on their neighbours, if they have no `groups`."""
+
+    @cached_property
+    def blocks(self) -> Tensor | None:
+        """In a series, each sample's block of neighbours."""
+        if self.series is None:
+            return None
+        blocks = cut_into_blocks(self.labels.cpu().numpy(), self.duplicates.cpu().numpy())
+        return torch.from_numpy(blocks).to(self.labels.device)
 
     @property
     def as_fresh(self) -> Any:
@@ -81,11 +94,21 @@ class TrainingData:
 
     @cached_property
     def subjects(self) -> Tensor:
-        """A number shared by the samples of one person or thing. No mean in a model is of a few of
-        those."""
-        return (
-            self.duplicates if self.groups is None else self.groups.unique(return_inverse=True)[1]
-        )
+        """A number shared by the samples of one person or thing: a group's, or a row's copies.
+
+        Fewer than `MIN_SUBJECTS` groups in all are sites or sources, which cannot be hidden.
+        """
+        if self.groups is not None:
+            names, numbers = self.groups.unique(return_inverse=True)
+            if len(names) >= MIN_SUBJECTS:
+                return numbers
+        return self.duplicates
+
+    @cached_property
+    def class_sizes(self) -> Tensor:
+        """`[classes]` on the CPU: each class's weight, in units of the average sample."""
+        weights = self.weights.cpu().double()
+        return self.labels.cpu().bincount(weights / weights.mean(), minlength=len(self.classes))
 
     def sketches(self) -> dict[str, Tensor]:
         """What a resumed fit must find unchanged, besides the features."""
@@ -208,16 +231,24 @@ def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any
         raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
     weights = _read_weights(sample_weight, len(y))
     groups = number_groups(groups, len(y))
-    if len(rows := np.flatnonzero(weights)) < len(y):
+    is_sparse = isinstance(features, SparseFeatures)
+    values = features.fingerprints() if is_sparse else features[0].cpu().numpy()
+    rows = np.flatnonzero(weights)
+    classes, labels = np.unique(y[rows], return_inverse=True)
+    is_interpolated = find_interpolated(values[rows], labels)
+    if is_interpolated.any():
+        warn(INTERPOLATED.format(is_interpolated.sum()))
+        weights = weights.copy()
+        weights[rows] = with_weight_of(is_interpolated, labels, weights[rows])
+        rows = rows[~is_interpolated]
+        labels = labels[~is_interpolated]
+    if len(rows) < len(y):
         features = select(features, torch.from_numpy(rows))
-        y = y[rows]
+        values = values[rows]
         weights = weights[rows]
         groups = None if groups is None else groups[rows]
-    classes, labels = np.unique(y, return_inverse=True)
-    is_sparse = isinstance(features, SparseFeatures)
-    duplicates = leaks.find_duplicates(
-        features.fingerprints() if is_sparse else features[0].cpu().numpy()
-    )
+    twins = find_twins(values, labels)
+    duplicates = twins.copies
     relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
 
     def on_device(array: np.ndarray) -> Tensor:
@@ -229,6 +260,7 @@ def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any
         labels=on_device(labels),
         weights=on_device(relative),
         duplicates=on_device(duplicates),
+        recurrence=twins.recurrence,
         units=on_device(leaks.join_units(duplicates, groups)),
         groups=None if groups is None else on_device(groups),
         rows=torch.from_numpy(rows),

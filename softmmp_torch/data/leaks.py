@@ -1,4 +1,4 @@
-"""Data leakage: duplicates, near-duplicates, and columns that give the label away."""
+"""Data leakage: groups, near-duplicates, and columns that give the label away."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 from scipy.sparse import coo_array, csgraph
 
 from softmmp_torch.data.folds import Folds
-from softmmp_torch.data.seen_rows import estimate_recurrence
 from softmmp_torch.features.tables.frames import number_groups
 
 MIN_ROWS, MIN_OTHERS = 20, 5
@@ -18,45 +17,6 @@ MIN_TIED_SHARE = 0.5
 N_NEIGHBOURS = 10
 MAX_NEAR_DUPLICATES = 0.3
 """A larger share of near-duplicates is warned of."""
-
-
-def find_duplicates(rows: np.ndarray) -> np.ndarray:
-    """A number for each of `[samples, columns]`, from 0 up, that equal rows share.
-
-    A few columns of few values repeat by chance, and will in fresh data too. Holding such rows out
-    together would hide whole patterns from a fold, so they do not count.
-    """
-    if rows.dtype.kind == "f":
-        # One spelling for NaN, and one for zero.
-        rows = np.where(np.isnan(rows), np.inf, rows + 0.0)
-    numbers = pd.factorize(np.array([row.tobytes() for row in rows], dtype=object))[0]
-    if 4 * numbers.max() < len(rows):
-        by_chance = np.prod([_collisions(pd.factorize(column)[0]) for column in rows.T])
-        if 10 * by_chance > _collisions(numbers):
-            return np.arange(len(rows))
-    return numbers
-
-
-def recur_by_chance(of_train: np.ndarray, of_test: np.ndarray, table: Any) -> bool:
-    """Whether chance explains the test rows that equal a training row. Equal rows share a number in
-    `of_*`.
-
-    The training rows must repeat each other as often, and the `table` must have few enough values
-    for that.
-    """
-    found = np.isin(np.unique(of_test), of_train)
-    if not found.any() or getattr(table, "ndim", None) != 2:
-        return False
-    rows = len(table)
-    twins = rows * np.prod(
-        [_collisions(pd.factorize(c, use_na_sentinel=False)[0]) - 1 / rows for c in table.T]
-    )
-    usual = estimate_recurrence(of_train) + 1.5 / len(found) ** 0.5
-    return bool(found.mean() <= min(2 * twins, usual))
-
-
-def _collisions(numbers: np.ndarray) -> float:
-    return float(np.square(np.bincount(numbers) / len(numbers)).sum())
 
 
 def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.linalg import class_means, matmul
 
-MIN_SUBJECTS = 10
-"""No mean in a model is of fewer subjects than this."""
 K_MEANS_STEPS = 3
 TILE_ROWS = 1024
 INDEPENDENT_SHARE = 0.1
@@ -30,6 +29,8 @@ class Clusters:
     """`[rows]`: each row's cluster, from 0 up."""
     shares: Tensor
     """`[rows]`: each row's share of its cluster."""
+    is_small: Tensor
+    """`[clusters]`: whether it has so few subjects that its spread would give them away."""
 
     @classmethod
     def of(cls, members: Tensor, subjects: Tensor, noise: np.random.Generator) -> "Clusters":
@@ -41,23 +42,27 @@ class Clusters:
         weights = torch.from_numpy(noise.uniform(0.5, 1.5, len(members))).float().to(members.device)
         weights /= pairs.bincount()[pairs]
         totals = weights.new_zeros(int(members.max()) + 1).index_add_(0, members, weights)
-        return cls(members, weights / totals[members])
+        return cls(
+            members, weights / totals[members], count_subjects(members, subjects) < MIN_SUBJECTS
+        )
 
     def means(self, x: Tensor) -> Tensor:
         """`[clusters, columns]`, from the rows `[rows, columns]`."""
         return class_means(x, self.members, int(self.members.max()) + 1, self.shares)
 
     def draw(self, x: Tensor, clusters: Tensor, noise: np.random.Generator) -> Tensor:
-        """A point from the Gaussian of each of `clusters`. Whoever knows `noise` can solve for the
-        rows."""
+        """Draw a point from the Gaussian of each of `clusters`. A small one has the pooled spread.
+
+        Whoever knows `noise` can solve for the rows.
+        """
         means = self.means(x)
         residuals = x - means[self.members]
-        deviations = self.means(residuals.square()).sqrt()
-        draws, rows = (clusters[:, None] == self.members).nonzero().T
-        mixing = x.new_zeros(len(clusters), len(x))
-        mixing[draws, rows] = normal(noise, x, len(rows)) * self.shares[rows].sqrt()
+        own_shares = (clusters[:, None] == self.members) * self.shares
+        shares = own_shares.masked_fill_(self.is_small[clusters, None], 1 / len(x))
+        deviations = matmul(shares, residuals.square()).sqrt()
+        mixing = normal(noise, x, *shares.shape).mul_(shares.sqrt_())
         correlated = matmul(mixing, residuals)
-        independent = normal(noise, x, *correlated.shape) * deviations[clusters]
+        independent = normal(noise, x, *correlated.shape) * deviations
         offsets = (1 - INDEPENDENT_SHARE) ** 0.5 * correlated + INDEPENDENT_SHARE**0.5 * independent
         return means[clusters] + offsets
 
@@ -98,6 +103,20 @@ def microaggregate(x: Tensor, labels: Tensor, subjects: Tensor, size: int) -> Te
     kept[by_size[ranks_in_class(classes[by_size]) == 0]] = True
     members = members.where(kept[members], nearest(centres, kept))
     return members.unique(return_inverse=True)[1]
+
+
+def smoothed_quantiles(ordered: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Return `[columns, shares]` quantiles of sorted `[columns, rows]`, each a mean of ten values.
+
+    Plain quantiles are cells. Where the columns rise together, they would add up to whole rows.
+    """
+    rows = ordered.shape[1]
+    width = min(MIN_SUBJECTS, rows)
+    firsts = (shares * rows - width / 2).round().astype(int).clip(0, rows - width)
+    windows = ordered[:, firsts[:, None] + np.arange(width)]
+    # Clipping keeps a value that the whole window shares from being rounded.
+    means = windows.mean(2, dtype=float).astype(ordered.dtype)
+    return means.clip(windows[..., 0], windows[..., -1])
 
 
 def count_subjects(labels: Tensor, subjects: Tensor, n_classes: int = 0) -> Tensor:

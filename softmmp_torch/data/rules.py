@@ -13,11 +13,18 @@ import pandas as pd
 import torch
 from numpy import ndarray
 
+from softmmp_torch.data.duplicates import (
+    exceeds_chance,
+    find_twins,
+    highest_recurrence,
+    is_discrete,
+    number_rows,
+)
 from softmmp_torch.data.folds import assign_folds
 from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.leaks import join_units, recur_by_chance
-from softmmp_torch.data.perturbation import perturb_dominant_subjects
-from softmmp_torch.data.series import Series, find_series
+from softmmp_torch.data.leaks import join_units
+from softmmp_torch.data.perturbation import hide_lone_subjects
+from softmmp_torch.data.series import find_series
 from softmmp_torch.data.splits import hold_out_for_testing
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.tables.encoder import TableEncoder
@@ -48,24 +55,22 @@ class DataRules:
         return replace(unified, y=typed(np.asarray(unified.y)))
 
     def find_test_rows(
-        self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any
+        self, train: ndarray, labels: ndarray, test: ndarray, is_table: bool
     ) -> ndarray:
-        """Which training samples are test samples too: the same line of one file, or an equal row.
+        """Mark the training rows that are test rows too. Both are `[rows, columns]`."""
+        of_train, of_test = np.split(number_rows(np.concatenate([train, test])), [len(train)])
+        twins = find_twins(train, labels)
+        in_test = np.bincount(of_test, minlength=len(train) + len(test))[of_train]
+        one_for_each = pd.Series(of_train).groupby(of_train).cumcount().to_numpy() < in_test
+        if twins.by_chance or (is_table and is_discrete(train)):
+            chance = highest_recurrence(max(twins.recurrence, 1 / len(train)), len(train))
+            if not exceeds_chance(np.isin(of_test, of_train), of_test, chance):
+                return np.zeros(len(train), bool)
+        # A row that is a large part of the test recurs anywhere, so it is no copy.
+        is_copy = (in_test > 0) & (in_test <= COMMON_SHARE * len(test)) & (not twins.by_chance)
+        return one_for_each | is_copy
 
-        `duplicates` numbers the training samples and then the test's. `numbers` are the training
-        samples.
-        """
-        of_train, of_test = np.split(duplicates, [len(train)])
-        same_lines = pd.Index(train.names).isin(test.names)
-        if recur_by_chance(of_train, of_test, numbers):
-            return same_lines
-        # A row that is a large part of the test recurs anywhere, so both sides keep their share of
-        # it.
-        in_test = np.bincount(of_test, minlength=duplicates.max() + 1)
-        is_stray = (in_test > 0) & (in_test <= max(1, COMMON_SHARE * len(test)))
-        return same_lines | is_stray[of_train]
-
-    def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> Series | None:
+    def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> str | None:
         return find_series(x, labels, in_date_order)
 
     def choose_test(
@@ -94,10 +99,10 @@ class DataRules:
 
     def hide_rows(self, examples: TrainingData, secret: int) -> TrainingData:
         """The samples with noise on those that the model would otherwise give away."""
-        return perturb_dominant_subjects(examples, secret)
+        return hide_lone_subjects(examples, secret)
 
     def assign_folds(
         self, examples: TrainingData, fraction: float, generator: torch.Generator
     ) -> torch.Tensor:
         """The validation fold that holds each sample out, or -1."""
-        return assign_folds(examples.labels, fraction, generator, examples.units, examples.series)
+        return assign_folds(examples.labels, fraction, generator, examples.units, examples.blocks)

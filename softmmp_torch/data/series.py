@@ -1,11 +1,10 @@
 """Serial dependence: rows that come in order, as sensor readings, transactions and video frames do.
 
-A random split would test such a row on its own neighbours. So a series is cut into contiguous runs,
-and a fold does not train on the rows next to its run: blocked cross-validation with a gap.
+A random split would test such a row on its own neighbours. So a series is cut into contiguous
+blocks, which every split treats as groups: blocked cross-validation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,49 +31,17 @@ SOURCES, MIN_ROWS_OF_SOURCES = 32, 300
 rows to show that this is beyond chance."""
 MIN_TIES = 16
 """A column can be seen to break the ties of earlier sort keys only where so many rows tie."""
-GAP = 0.25
-"""The gap on each side of a held-out run, as a share of its length."""
+BLOCKS = 30
+"""Fewer blocks would be far too harsh on a file that is only sorted, and more would flatter noise
+that drifts."""
+BLOCKS_OF_A_BURST = 5
 BATCHES = 25
-
-
-@dataclass(frozen=True)
-class Series:
-    """The order of rows that depend on their neighbours, or may."""
-
-    times: np.ndarray
-    """`[rows]`, from 0 to 1: each row's place in the file, or in its class if the file is sorted by
-    label."""
-    neighbours_are_alike: bool
-    """If not, only a date column shows that the rows are in order."""
-
-    @property
-    def evidence(self) -> str:
-        if self.neighbours_are_alike:
-            return "Neighbouring rows are far more alike than chance"
-        return "The rows are in the order of their dates"
-
-    def runs(self, fraction: float, units: np.ndarray) -> np.ndarray:
-        """Each row's run, from 1 up. A run has `fraction` of the rows."""
-        return (self.unit_times(units) / fraction).astype(np.int64) + 1
-
-    def unit_times(self, units: np.ndarray) -> np.ndarray:
-        """`times`, with the rows that share a number in `units` at the time of the first."""
-        _, firsts, places = np.unique(units, return_index=True, return_inverse=True)
-        return self.times[firsts][places]
-
-    def is_near(self, run: np.ndarray, fraction: float) -> np.ndarray:
-        """Which rows are in the run, given as a mask, or so near it that they would give it
-        away."""
-        start = np.median(self.times[run]) // fraction
-        places = self.times / fraction - start
-        return (places > -GAP) & (places < 1 + GAP)
 
 
 def find_series(
     x: Any, labels: np.ndarray, in_date_order: bool, roles: Sequence[Role] | None = None
-) -> Series | None:
-    """The series that the rows `[samples, columns]` are, or None if they are independent or merely
-    sorted.
+) -> str | None:
+    """Say what shows the rows `[samples, columns]` to be a series, or return None if nothing does.
 
     The parts of a date do not count: in its order they are alike, however independent the rows.
     """
@@ -83,13 +50,25 @@ def find_series(
     )
     columns = columns[:: 1 + len(columns) // MAX_COLUMNS]
     rows = min(MAX_ROWS, part_size(x.shape[1]))
-    are_alike = len(columns) > 0 and _neighbours_are_alike(as_numpy(x[:rows, columns]), labels)
-    if not (are_alike or in_date_order):
-        return None
-    is_sorted = np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
-    stretches = pd.Series(labels).groupby(labels if is_sorted else np.zeros_like(labels))
-    times = (stretches.cumcount() + 0.5) / stretches.transform("size")
-    return Series(times.to_numpy(), are_alike)
+    if len(columns) > 0 and _neighbours_are_alike(as_numpy(x[:rows, columns]), labels):
+        return "Neighbouring rows are far more alike than chance"
+    return "The rows are in the order of their dates" if in_date_order else None
+
+
+def cut_into_blocks(labels: np.ndarray, duplicates: np.ndarray) -> np.ndarray:
+    """Number each row's block of neighbours from 0 up. A copy goes with the first of its kind.
+
+    A class that lies mostly in one block gets blocks of its own, or it could not be held out.
+    """
+    blocks = np.arange(len(labels)) * BLOCKS // len(labels)
+    rows = pd.Series(blocks)
+    sizes = np.bincount(labels)[labels]
+    in_fullest = rows.groupby([labels, blocks]).transform("size").groupby(labels).transform("max")
+    places = rows.groupby(labels).cumcount() * BLOCKS_OF_A_BURST // sizes
+    own = BLOCKS + BLOCKS_OF_A_BURST * labels + places
+    blocks = np.where(2 * in_fullest > sizes, own, blocks)
+    _, firsts, kinds = np.unique(duplicates, return_index=True, return_inverse=True)
+    return pd.factorize(blocks[firsts][kinds])[0]
 
 
 def design_effect(values: np.ndarray) -> int:

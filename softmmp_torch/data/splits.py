@@ -10,8 +10,7 @@ import torch
 from numpy import ndarray
 
 from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
-from softmmp_torch.data.folds import hold_out, keep_every_class
-from softmmp_torch.data.series import Series
+from softmmp_torch.data.folds import hold_out
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import MISSING
@@ -28,12 +27,8 @@ class Split(NamedTuple):
     left_out: ndarray
     """A mask of those that are not trained on: the test's own, or those that `--test-data` has."""
     is_series: bool
-
-
-def end_of_series(series: Series, labels: ndarray, duplicates: ndarray, fraction: float) -> ndarray:
-    """A mask of the last rows, which the model meets as it will meet later ones."""
-    is_late = series.unit_times(duplicates) >= 1 - fraction
-    return keep_every_class(np.where(is_late, 1, -1), labels, duplicates) > 0
+    is_interpolated: ndarray
+    """A mask of the rows from oversampling, which are neither trained nor tested on."""
 
 
 def hold_out_for_testing(labels: ndarray, units: ndarray, fraction: float) -> ndarray:

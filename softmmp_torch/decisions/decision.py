@@ -43,15 +43,25 @@ def calibrated_log_proba(scores: Tensor, calibration: Tensor, biases: Tensor) ->
 
 @torch.enable_grad()
 def fit_calibration(
-    scores: Tensor, labels: Tensor, weights: Tensor, covariates: Tensor, design_effect: int = 1
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    covariates: Tensor,
+    is_judged: Tensor,
+    design_effect: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """The temperature and the power, and the classes' biases, with the least log-loss.
 
     A class has few mistakes to learn its bias from. So the biases are mostly a linear function of
-    `covariates`, `[classes, any]`, such as the log of each class's share. It takes `design_effect`
+    `covariates`, `[classes, any]`, such as the log of each class's share. A class that could not
+    be held out is not `is_judged`: it takes no part, and gets no bias. It takes `design_effect`
     samples to be worth an independent one.
     """
-    scores = scores.double()
+    if is_judged.sum() < 2:
+        is_judged = torch.ones_like(is_judged)
+    scores = scores[:, is_judged].double()
+    labels = (is_judged.cumsum(0) - 1)[labels]
+    covariates = covariates[is_judged]
     weights = weights.double() / weights.sum()
     size = 1 / float(weights.square().sum()) / design_effect
     covariates = covariates.double() - covariates.double().mean(0)
@@ -73,7 +83,8 @@ def fit_calibration(
     bounds = [(typical - 12, typical + 6), tuple(np.log(POWERS)), *[(None, None)] * basis.shape[1]]
     start = np.append([typical - 2, 0.0], np.zeros(basis.shape[1]))
     x = torch.from_numpy(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x)
-    return x[:2].exp(), (basis @ x[2:]).float()
+    biases = torch.zeros(len(is_judged)).masked_scatter(is_judged, (basis @ x[2:]).float())
+    return x[:2].exp(), biases
 
 
 def log_loss(log_proba: Tensor, labels: Tensor, weights: Tensor) -> float:
@@ -106,14 +117,20 @@ class Decision(FittedModule):
         return cls(calibration=torch.ones(2), costs=no_costs, doubling_score=usual, **zeros)
 
     def calibrated(
-        self, scores: Tensor, labels: Tensor, weights: Tensor, design_effect: int = 1
+        self, scores: Tensor, labels: Tensor, weights: Tensor, sizes: Tensor, design_effect: int = 1
     ) -> Self:
-        """This decision with the calibration and the biases that suit held-out scores."""
-        shares = (
-            torch.zeros_like(self.biases).index_add_(0, labels, weights / weights.mean()).log1p()
+        """Return this decision with the calibration and the biases that suit held-out scores.
+
+        `sizes` are the classes' weights among all the samples, in units of the average sample.
+        Those give the classes' shares, whichever samples happened to be held out.
+        """
+        held = labels.bincount(weights.double(), minlength=len(sizes))
+        is_judged = (held > 0) | (sizes == 0)
+        covariates = torch.stack([sizes.log1p(), self.log_class_weights, self.biases], dim=1)
+        weights = weights * (sizes / held)[labels]
+        calibration, biases = fit_calibration(
+            scores, labels, weights, covariates, is_judged, design_effect
         )
-        covariates = torch.stack([shares, self.log_class_weights, self.biases], dim=1)
-        calibration, biases = fit_calibration(scores, labels, weights, covariates, design_effect)
         return self.replace(calibration=calibration, biases=biases)
 
     def forward(self, scores: Tensor) -> Tensor:

@@ -13,9 +13,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.folds import effective_size, resample
 from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.microaggregation import MIN_SUBJECTS
+from softmmp_torch.data.microaggregation import is_first, smoothed_quantiles
 from softmmp_torch.data.series import design_effect
 from softmmp_torch.decisions.familiarity import FAMILIARITY_FRACTION
 from softmmp_torch.decisions.held_out import HeldOut
@@ -45,7 +46,8 @@ class Drift:
 
 class DriftReference(FittedModule):
     edges: Tensor
-    """`[features, quantiles]`. The last is infinite, so that only missing values lie above it."""
+    """`[features, quantiles]`, each a mean of ten subjects' values. The last is infinite, so that
+    only missing values lie above it."""
     shares: Tensor
     """The share of the reference samples at or below each edge."""
     size: Tensor
@@ -64,12 +66,12 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
     weights = data.weights.cpu()
     rows = order[resample(_top_coded(weights, groups)[order], count)]
     x = masked(x[rows.to(x.device)]).cpu()
-    copies = data.duplicates.cpu()[rows].unique()
-    distinct = min(len(copies), effective_size(rows.bincount()), effective_size(weights))
-    ordered = np.sort(x.T.contiguous().numpy())  # Missing values come last.
-    edges = torch.from_numpy(
-        ordered[:, np.arange(1, QUANTILES + 2) * (len(x) - 1) // (QUANTILES + 1)]
-    )
+    is_distinct = is_first(data.subjects.cpu()[rows])
+    n_copies = len(data.duplicates.cpu()[rows].unique())
+    distinct = min(n_copies, effective_size(rows.bincount()), effective_size(weights))
+    ordered = np.sort(x[is_distinct].T.contiguous().numpy())  # Missing values come last.
+    levels = np.arange(1, QUANTILES + 2) / (QUANTILES + 1)
+    edges = torch.from_numpy(smoothed_quantiles(ordered, levels))
     edges = edges.double().contiguous().nan_to_num(1e300)
     # A value that many rows share must stay below its edge in any precision.
     edges += 1e-6 * edges.abs()
@@ -88,7 +90,7 @@ def fit_drift_reference(data: TrainingData, masked: Callable[[Tensor], Tensor]) 
 def _top_coded(weights: Tensor, groups: Tensor | None) -> Tensor:
     """The weights, lowered so that no row or group outweighs the tenth heaviest.
 
-    One that stood out would fill several quantiles of every feature, and could be read off them.
+    One that stood out would fill a bin of every feature, and could be read off the shares.
     """
     owners = torch.arange(len(weights)) if groups is None else groups.cpu()
     totals = owners.bincount(weights)

@@ -16,7 +16,7 @@ from softmmp_torch.data.microaggregation import Clusters, count_subjects, microa
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import column_variances, select
 from softmmp_torch.linalg import pooled_covariance, principal_axes
-from softmmp_torch.maps.scaling import Scaling, may_have_gaps
+from softmmp_torch.maps.scaling import RESOLUTION, Scaling, may_have_gaps
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
@@ -52,6 +52,8 @@ SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
 """The distance from the span counts from this many deviations on, less this many."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """A value counts from this many column widths out of range; and its score at one width."""
+RANGE_STEP = 0.125
+"""A range is rounded outwards to this share of a column's width, so that its ends are no cells."""
 NOVELTY_SHARE = 0.5
 """The weight of a text's unknown n-grams beside the distances, which take an unknown text for a
 short one."""
@@ -283,7 +285,9 @@ def fit_geometry(
     scaled = scaling.replace(widths=widths, fills=scaling.fills.masked_fill(ignored, 0)).in_blocks(
         x
     )
-    lows, highs = scaled.aminmax(dim=0)
+    least, greatest = scaled.aminmax(dim=0)
+    lows = (least / RANGE_STEP + RESOLUTION).floor() * RANGE_STEP
+    highs = (greatest / RANGE_STEP - RESOLUTION).ceil() * RANGE_STEP
     scaled = select(scaled, slice(MAX_SAMPLES))
     labels = labels[:MAX_SAMPLES]
     subjects = subjects[:MAX_SAMPLES]
@@ -291,7 +295,8 @@ def fit_geometry(
     centre = scaled.mean(0)
     axes = principal_axes(scaled, size.axes)
     turned = scaled @ axes - centre @ axes
-    means = Clusters.of(labels, subjects, noise).means(turned)
+    classes = Clusters.of(labels, subjects, noise)
+    means = classes.means(turned)
     residuals = turned - means[labels]
     variances, turn = pooled_covariance(turned, labels)
     total = column_variances(scaled).sum().clamp(min=1e-12)
@@ -299,7 +304,7 @@ def fit_geometry(
         variances + VARIANCE_RIDGE * variances.mean().maximum(1e-3 * total / len(variances))
     ).sqrt()
     class_axes, class_scales = _class_shapes(
-        residuals @ turn / spreads, labels, len(means), size.class_axes
+        residuals @ turn / spreads, labels, classes.is_small, size.class_axes
     )
     rank = total.square() / (turned.square().mean(0).square().sum() + 1e-24)
     floors = [share * total for share in DISTANCE_FLOORS]
@@ -341,35 +346,35 @@ def _prototypes(
 
 
 def _class_shapes(
-    white: Tensor, labels: Tensor, n_classes: int, most: int
+    white: Tensor, labels: Tensor, is_small: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
-    """Each class's covariance, shrunk towards the pooled one, as a few axes and a level rest."""
+    """Return each class's `_shape`. A small class gets that of all the classes together."""
+    by_class = white[labels.argsort(stable=True)].split(labels.bincount().tolist())
+    pooled = _shape(white, most)
+    pairs = zip(by_class, is_small.tolist(), strict=True)
+    shapes = [pooled if small else _shape(rows, most) for rows, small in pairs]
+    axes, scales = zip(*shapes, strict=True)
+    return torch.stack(axes), torch.stack(scales)
+
+
+def _shape(white: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Describe the rows' covariance, shrunk to the pooled one, by a few axes and a level rest."""
     size = white.shape[1]
     own = min(most, size - 1)
-    axes = white.new_zeros(n_classes, max(1, own), size)
-    scales = white.new_ones(n_classes)
-    for k, rows in enumerate(white[labels.argsort(stable=True)].split(labels.bincount().tolist())):
-        if len(rows) < 2:
-            continue
-        rows = rows[:MAX_CLASS_SAMPLES].double() / min(len(rows), MAX_CLASS_SAMPLES) ** 0.5
-        if len(rows) < size:  # The smaller of the two products has the same eigenvalues.
-            variances, vectors = torch.linalg.eigh(rows @ rows.T)
-            vectors = functional.normalize(rows.T @ vectors, dim=0)
-        else:
-            variances, vectors = torch.linalg.eigh(rows.T @ rows)
-        variances = variances.flip(0).relu()
-        widest = vectors.flip(1)[:, :own].T
-        rest = (
-            1
-            - CLASS_COVARIANCE_SHARE
-            + CLASS_COVARIANCE_SHARE * variances[own:].sum() / (size - own)
-        )
-        explained = 1 - rest / (
-            1 - CLASS_COVARIANCE_SHARE + CLASS_COVARIANCE_SHARE * variances[:own]
-        )
-        axes[k, : len(widest)] = widest * explained.relu().sqrt()[:, None]
-        scales[k] = 1 / rest
-    return axes, scales
+    rows = white[:MAX_CLASS_SAMPLES].double() / min(len(white), MAX_CLASS_SAMPLES) ** 0.5
+    if len(rows) < size:  # The smaller of the two products has the same eigenvalues.
+        variances, vectors = torch.linalg.eigh(rows @ rows.T)
+        vectors = functional.normalize(rows.T @ vectors, dim=0)
+    else:
+        variances, vectors = torch.linalg.eigh(rows.T @ rows)
+    variances = CLASS_COVARIANCE_SHARE * variances.flip(0).relu()
+    widest = vectors.flip(1)[:, :own].T
+    pooled = 1 - CLASS_COVARIANCE_SHARE
+    rest = pooled + variances[own:].sum() / (size - own)
+    explained = 1 - rest / (pooled + variances[:own])
+    axes = white.new_zeros(max(1, own), size)
+    axes[: len(widest)] = widest * explained.relu().sqrt()[:, None]
+    return axes, (1 / rest).to(white)
 
 
 class Familiarity(FittedModule):

@@ -22,7 +22,7 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import matmul
 from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.tiling import in_tiles
-from softmmp_torch.training.validation import held_out_scores
+from softmmp_torch.training.validation import Unseen, held_out_scores
 
 SYNTHETIC_PER_REAL = 4
 MIN_ROWS = 1500
@@ -79,9 +79,7 @@ def make_transfer_set(
     if folds.n_folds > 1:
         scores = held_out_scores(examples, fitted, networks)
         rows = folds.held_out
-        decision = decision.calibrated(
-            scores, examples.labels[rows].cpu(), examples.weights[rows].cpu()
-        )
+        decision = Unseen(examples, rows.cpu(), scores, torch.empty(0)).calibrated(decision)
         of_teacher["teacher_error"] = folds.validate(decision(scores).to(rows.device))["error/val"]
     else:  # The scores have the class weights in them already.
         decision = Decision.neutral(folds.n_classes)

@@ -23,7 +23,7 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.folds import Folds, find_gaps
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.inputs import (
     TrainingData,
     check_size,
@@ -82,7 +82,7 @@ NO_PATIENCE = (
     "patience has no effect with keep=last or without validation, so the fit uses its whole budget."
 )
 VALIDATING_A_SERIES = (
-    "%s, so validation holds out whole runs of rows. Groups (--groups) would overrule that."
+    "%s, so validation holds out whole blocks of rows. Groups (--groups) would overrule that."
 )
 
 log = logging.getLogger(__name__)
@@ -195,15 +195,15 @@ class Classifier(Predictor, abc.ABC):
     ) -> Self:
         """Train, calling `callback` after each round.
 
-        A row or a group that is over a tenth of its class gets noise first, so that the model
-        cannot give it away.
+        A row or a group that is most of its class gets noise first, so that the model cannot give
+        it away.
 
         Args:
             X: The samples, as the class describes them.
             y: Their labels, unless `X` is a `Dataset`.
             sample_weight: How much each sample counts. One of weight 0 is left out altogether.
             groups: Each sample's writer, patient or source. Validation holds a group out whole.
-                Without them, it holds out runs of neighbours if the samples are a series.
+                Without them, it holds out blocks of neighbours if the samples are a series.
             callback: Is given the `Progress` after each round.
             resume: A `Progress.checkpoint` from a fit with the same data and settings. The budgets,
                 `patience`, `metric`, `costs` and the hardware may differ. The fit keeps the seed
@@ -227,7 +227,9 @@ class Classifier(Predictor, abc.ABC):
         networks = self._train(setup, checkpoint, callback)
 
         self.chain_ = self._validate(examples, setup, networks, decision, checkpoint.seed)
-        self.seen_rows_ = SeenRows.of(examples.keys, checkpoint.streamed.get("streamed"))
+        self.seen_rows_ = SeenRows.of(
+            examples.keys, examples.recurrence, checkpoint.streamed.get("streamed")
+        )
         self.recoverable_rows_ = 0
         return self
 
@@ -448,10 +450,9 @@ class Classifier(Predictor, abc.ABC):
         checkpoint.record_folds(held_out_by)
 
         weights = _relative(examples.weights * self._class_weights(examples)[labels])
-        gaps = find_gaps(held_out_by, labels, fraction, examples.series)
-        folds = Folds(labels, weights, held_out_by, gaps=gaps)
+        folds = Folds(labels, weights, held_out_by)
         if examples.series and folds.n_folds > 1:
-            log.info(VALIDATING_A_SERIES, examples.series.evidence)
+            log.info(VALIDATING_A_SERIES, examples.series)
         _check_size_of_folds(folds, examples.features.shape, self._n_features)
         return folds
 

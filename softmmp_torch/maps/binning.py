@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.microaggregation import smoothed_quantiles
 from softmmp_torch.maps.scaling import RESOLUTION
 from softmmp_torch.states import FittedModule
 
@@ -52,8 +53,10 @@ def fit_ramps(scaled: Any, labels: Tensor, own_units: Tensor) -> Ramps:
     for column, cells in zip(columns, x, strict=True) if most >= 0 else ():
         values, places = np.unique(cells, return_inverse=True)
         if len(values) > 2:
-            quantiles = np.quantile(cells, np.linspace(0, 1, QUANTILE_BINS + 1), method="nearest")
-            edges = np.unique([*quantiles, *_splits(values, places, y, most)])
+            ordered = np.sort(cells)[None]
+            quantiles = smoothed_quantiles(ordered, np.linspace(0, 1, QUANTILE_BINS + 1))[0]
+            steps = _steps_at(_splits(values, places, y, most), ordered[0])
+            edges = np.unique([*quantiles, *steps])
             wide = [
                 (low, high) for low, high in itertools.pairwise(edges) if high - low > RESOLUTION
             ]
@@ -64,9 +67,20 @@ def fit_ramps(scaled: Any, labels: Tensor, own_units: Tensor) -> Ramps:
     )
 
 
+def _steps_at(splits: list[float], ordered: np.ndarray) -> list[float]:
+    """Return the two edges of a steep bin at each split. Neither is a cell of the sorted column."""
+    edges = []
+    for place in np.searchsorted(ordered, splits):
+        below = ordered[max(0, place - MIN_LEAF) : place]
+        above = ordered[place : place + MIN_LEAF]
+        middle = (below[-1] + above[0]) / 2
+        half_width = (above.mean() - below.mean()) / MIN_LEAF
+        edges += [middle - half_width, middle + half_width]
+    return edges
+
+
 def _splits(values: np.ndarray, places: np.ndarray, labels: np.ndarray, most: int) -> list[float]:
-    """The best first, by the gain in log-likelihood. Each gives the two values beside it: a
-    step."""
+    """Find where a tree on one column would split. Returns the least value above each split."""
     cuts = np.arange(1, len(values))
     most_places = min(MAX_PLACES, MAX_COUNTS // (labels.max() + 1))
     if len(cuts) > most_places:
@@ -85,9 +99,9 @@ def _splits(values: np.ndarray, places: np.ndarray, labels: np.ndarray, most: in
 
     leaves = [best(0, len(cuts) + 1)]
     edges = list[float]()
-    while len(edges) < 2 * most and -leaves[0][0] > needed:
+    while len(edges) < most and -leaves[0][0] > needed:
         _, first, middle, last = heapq.heappop(leaves)
-        edges += values[cuts[middle - 1] - 1 :][:2].tolist()
+        edges.append(values[cuts[middle - 1]])
         for part in (first, middle), (middle, last):
             heapq.heappush(leaves, best(*part))
     return edges

@@ -9,10 +9,12 @@ the others interact. A skewed column also enters as its rank.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmmp_torch.data.microaggregation import smoothed_quantiles
 from softmmp_torch.linalg import inverse_root, matmul
 from softmmp_torch.maps.scaling import RESOLUTION
 from softmmp_torch.nn.tiling import in_tiles, slices
@@ -103,8 +105,8 @@ def fit_warp(scaled: Tensor, own_units: Tensor) -> Warp:
         .values
     )
     ordered = ordered[ranked].contiguous()
-    places = torch.linspace(0, ordered.shape[1] - 1, QUANTILE_KNOTS + 1).round().long()
-    knots = ordered[:, places.to(scaled.device)].contiguous()
+    quantiles = smoothed_quantiles(ordered.cpu().numpy(), np.linspace(0, 1, QUANTILE_KNOTS + 1))
+    knots = torch.from_numpy(quantiles).to(scaled.device).contiguous()
     ranks = (
         torch.searchsorted(ordered, knots) + torch.searchsorted(ordered, knots, right=True)
     ) / 2

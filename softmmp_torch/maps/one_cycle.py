@@ -94,8 +94,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     """
     if matrices.shape[1] < matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
+    # A momentum that has decayed for long is so small that its squares would underflow.
+    matrices = matrices / (matrices.abs().amax((1, 2), keepdim=True) + 1e-30)
     gram = matrices.mT @ matrices
-    size = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30
+    size = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1)
     gram /= size
     identity = torch.eye(gram.shape[1], device=gram.device)
     inverse_root = identity * size.rsqrt()

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.microaggregation import (
-    MIN_SUBJECTS,
     Clusters,
     is_first,
     microaggregate,

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softmmp_torch.data.microaggregation import smoothed_quantiles
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import SparseFeatures
+from softmmp_torch.features.tables.number import MAX_CODES
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.states import FittedModule
@@ -21,6 +23,8 @@ values."""
 RESOLUTION = 1e-5
 """Scaled values that lie closer may differ only by rounding, as the sines of 5 and of 7 o'clock do.
 A map must not tell them apart, since another runtime rounds otherwise."""
+MAX_DESCRIBED = 1000
+"""About so many values give a column's mean and deviation."""
 SCALING_BLOCK = 2**18
 """Values scaled at a time."""
 
@@ -101,7 +105,7 @@ def fit_scaling(x: Any, labels: Tensor, shared_units: bool, roles: Tensor | None
     missing = np.isnan(columns)
     for column in np.flatnonzero(missing.any(1)):
         known = columns[column, ~missing[column]]
-        columns[column, missing[column]] = np.median(known) if len(known) else 0
+        columns[column, missing[column]] = _medians(np.sort(known)[None])[0] if len(known) else 0
     ordered = np.sort(columns)
     ends = _usual_ranges(ordered)
     if len(trimmed := np.flatnonzero((ends != ordered[:, [0, -1]]).any(1))):
@@ -111,7 +115,7 @@ def fit_scaling(x: Any, labels: Tensor, shared_units: bool, roles: Tensor | None
         spans = np.column_stack([ends[trimmed], *medians])
         ends[trimmed] = np.column_stack([spans.min(1), spans.max(1)])
 
-    low, high = torch.from_numpy(ends).T
+    low, high = torch.from_numpy(_widened(ends, ordered)).T
     middles = (low + high) / 2
     widths = high - low
     widths = torch.where(widths > 1e-14 * middles.abs(), widths, torch.inf)
@@ -121,13 +125,31 @@ def fit_scaling(x: Any, labels: Tensor, shared_units: bool, roles: Tensor | None
     widths[hidden] = torch.inf
     if (shared & widths.isfinite()).any():
         widths[shared & ~hidden] = widths[shared].nan_to_num(posinf=0).max()
-    fills = (torch.from_numpy(ordered[:, len(x) // 2]) - middles) / widths
+    fills = (torch.from_numpy(_medians(ordered)) - middles) / widths
     parts = {"middles": (middles, 0), "widths": (widths, 1), "fills": (fills.float(), 0)}
     whole = {
         name: own.new_full(measured.shape, of_n_grams).masked_scatter(measured, own)
         for name, (own, of_n_grams) in parts.items()
     }
     return Scaling(**whole, targets=TargetEncoding.none()).to(x.device)
+
+
+def _medians(ordered: np.ndarray) -> np.ndarray:
+    return smoothed_quantiles(ordered, np.array([0.5]))[:, 0]
+
+
+def _widened(ends: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Move the ends `[columns, 2]` out to whole mean deviations from the mean, but for codes.
+
+    The ends would otherwise be cells, and spell out a row that is the extreme of most columns.
+    """
+    has_many_values = np.count_nonzero(np.diff(ordered), axis=1) >= MAX_CODES
+    values = ordered[:, :: 1 + ordered.shape[1] // MAX_DESCRIBED].clip(*np.hsplit(ends, 2))
+    means = values.mean(1, keepdims=True)
+    steps = np.abs(values - means).mean(1, keepdims=True)
+    is_widened = has_many_values[:, None] & (steps > 0)
+    counts = np.ceil(np.abs(ends - means) / np.where(is_widened, steps, 1))
+    return np.where(is_widened, means + counts * steps * [-1, 1], ends)
 
 
 def _usual_ranges(ordered: np.ndarray) -> np.ndarray:

@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
-from softmmp_torch.data.leaks import find_duplicates
+from softmmp_torch.data.duplicates import find_twins
+from softmmp_torch.data.interpolation import INTERPOLATED, find_interpolated, with_weight_of
 from softmmp_torch.data.rules import DataRules
-from softmmp_torch.data.series import MAX_ROWS, Series
-from softmmp_torch.data.splits import Split, check_alike, check_classes, end_of_series
+from softmmp_torch.data.series import MAX_ROWS, cut_into_blocks
+from softmmp_torch.data.splits import Split, check_alike, check_classes, hold_out_for_testing
 from softmmp_torch.data.streaming import Stream, draw_sample
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import is_backbone
@@ -211,9 +212,14 @@ def _split_train_test(
         split = _decide_split(samples, labels, test, data, checkpoint.rules)
         checkpoint.record_split(split)
     train = samples
-    if split.left_out.any():
-        train = samples[~split.left_out]
-        test = samples[split.left_out] if test is None else test
+    is_trained = ~(split.left_out | split.is_interpolated)
+    if split.is_interpolated.any():
+        weights = np.ones(len(samples)) if samples.weights is None else samples.weights
+        train = replace(samples, weights=with_weight_of(~is_trained, labels, weights))
+    if not is_trained.all():
+        train = train[is_trained]
+    if test is None and split.left_out.any():
+        test = samples[split.left_out]
     return Splits(_first_of_each_class(train, data["per_class"]), test, is_series=split.is_series)
 
 
@@ -221,19 +227,26 @@ def _decide_split(
     samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, rules: DataRules
 ) -> Split:
     survey = _survey(samples, test, data, rules)
-    duplicates = find_duplicates(survey.features)
+    is_interpolated = find_interpolated(survey.features, labels)
+    if is_interpolated.any():
+        log.warning(INTERPOLATED.format(is_interpolated.sum()))
+    real = np.flatnonzero(~is_interpolated)
+    duplicates = find_twins(survey.features[real], labels[real]).copies
     if count := len(duplicates) - 1 - duplicates.max():
         assurance = "Validation never tests on a copy of what it trained on."
-        log.info("%d samples are duplicates of others. %s", count, assurance)
+        log.info("%d of the %d samples repeat an earlier one. %s", count, len(samples), assurance)
 
     series = None
     if samples.groups is None:
         series = rules.find_series(survey.series_features, labels, survey.in_date_order)
+    left_out = np.zeros(len(samples), bool)
     if test is not None:
-        left_out = _in_test_data(samples, test, survey, rules)
+        left_out = _in_test_data(samples, labels, test, survey, rules)
     else:
-        left_out = _choose_test(samples, labels, duplicates, series, data["test_fraction"], rules)
-    return Split(left_out, series is not None)
+        groups = None if samples.groups is None else samples.groups[real]
+        fraction = data["test_fraction"]
+        left_out[real] = _choose_test(labels[real], duplicates, groups, series, fraction, rules)
+    return Split(left_out, series is not None, is_interpolated)
 
 
 def _read_test(train: Samples, data: Config, query: Query, rules: DataRules) -> Samples:
@@ -264,12 +277,17 @@ def _tell_of_shared_groups(train: Samples, test: Samples) -> None:
         )
 
 
-def _in_test_data(train: Samples, test: Samples, survey: "Survey", rules: DataRules) -> np.ndarray:
-    """A mask of the training samples that the test data has too."""
-    duplicates = np.arange(len(train) + len(test))
-    if survey.features.shape[1] == survey.test_features.shape[1]:
-        duplicates = find_duplicates(np.concatenate([survey.features, survey.test_features]))
-    overlap = rules.find_test_rows(train, test, duplicates, survey.numbers)
+def _in_test_data(
+    train: Samples, labels: np.ndarray, test: Samples, survey: "Survey", rules: DataRules
+) -> np.ndarray:
+    """Mark the training samples that the test data has too, by their file's line or as equals."""
+    overlap = pd.Index(train.names).isin(test.names)
+    rest = np.flatnonzero(~overlap)
+    if survey.features.shape[1] == survey.test_features.shape[1] and len(rest):
+        is_table = not are_images(train.x)
+        overlap[rest] = rules.find_test_rows(
+            survey.features[rest], labels[rest], survey.test_features, is_table
+        )
     if overlap.all():
         raise ValueError(
             "Every training sample is in the test data too, so none is left to train on."
@@ -284,23 +302,23 @@ def _in_test_data(train: Samples, test: Samples, survey: "Survey", rules: DataRu
 
 
 def _choose_test(
-    samples: Samples,
     labels: np.ndarray,
     duplicates: np.ndarray,
-    series: Series | None,
+    groups: np.ndarray | None,
+    series: str | None,
     fraction: float,
     rules: DataRules,
 ) -> np.ndarray:
-    """A mask of the samples to test on."""
+    """Mark the samples to test on."""
     if series:
-        held = end_of_series(series, labels, duplicates, fraction)
-        how = "from the end of the series"
+        held = hold_out_for_testing(labels, cut_into_blocks(labels, duplicates), fraction)
+        how = "in blocks of neighbours"
     else:
-        held = rules.choose_test(labels, duplicates, samples.groups, fraction)
-        how = "evenly by class" if samples.groups is None else "as whole groups"
+        held = rules.choose_test(labels, duplicates, groups, fraction)
+        how = "evenly by class" if groups is None else "as whole groups"
     if held.any():
         message = "No --test-data: holding out %d of the %d samples for testing, %s."
-        log.info(message, held.sum(), len(samples), how)
+        log.info(message, held.sum(), len(labels), how)
     return held
 
 
@@ -313,8 +331,6 @@ def _first_of_each_class(samples: Samples, count: int | None) -> Samples:
 class Survey:
     """A first look at the samples, before they are split."""
 
-    numbers: Any
-    """The samples, with a table's cells parsed."""
     features: np.ndarray
     """Rows that are equal where a model would see the same input, whatever the IDs."""
     test_features: np.ndarray
@@ -332,7 +348,6 @@ def _survey(samples: Samples, test: Samples | None, data: Config, rules: DataRul
         if isinstance(x, ImageFiles) or x.dtype == object:
             series_features = thumbnails(x[:MAX_THUMBNAILS])
         return Survey(
-            as_numpy(x),
             features,
             features[:0] if test is None else as_rows(test.x),
             series_features,
@@ -361,7 +376,7 @@ def _survey(samples: Samples, test: Samples | None, data: Config, rules: DataRul
         encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test)
     )
     series_features = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
-    return Survey(numbers, features, test_features, series_features, encoder.in_date_order(x))
+    return Survey(features, test_features, series_features, encoder.in_date_order(x))
 
 
 def as_rows(x: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.microaggregation import MIN_SUBJECTS
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.linalg import k_means, matmul
 from softmmp_torch.nn.mixture import ABSENT, diagonal_coefficients, pack, statistics
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
-from softmmp_torch.data.microaggregation import MIN_SUBJECTS, count_subjects, pair_numbers
-from softmmp_torch.linalg import eigh, k_means
+from softmmp_torch.checks import MIN_SUBJECTS
+from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.microaggregation import count_subjects, pair_numbers
+from softmmp_torch.linalg import eigh, k_means, within_class
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
@@ -69,6 +71,11 @@ class ClassSamples:
         firsts = len(labels) * torch.arange(folds.n_folds, device=labels.device)
         self.indices = (firsts[:, None, None] + indices).flatten(0, 1)
         self.n_classes = folds.n_classes
+        # Kish's size of each class, in subjects. A small one's own spread would give them away.
+        squares = (self.weights * self.subject_weights)[: self.n_classes].sum(1)
+        self.is_small = (length**2 / squares < MIN_SUBJECTS - 0.01).repeat(folds.n_folds)
+        self.has_small = bool(self.is_small.any())
+        self.pooled = _pooled_covariances(folds)
         self.frames = self._principal_frames() if rotate else Frames.none(len(self.indices), self.x)
 
     def _principal_frames(self) -> Frames:
@@ -80,7 +87,9 @@ class ClassSamples:
             centre = (x * weights).mean(1)
             centred = x - centre[:, None]
             centres.append(centre)
-            axes.append(eigh((centred * weights).mT @ centred)[1])
+            covariances = (centred * weights).mT @ centred
+            covariances = self._pooled(batch).where(self.is_small[batch, None, None], covariances)
+            axes.append(eigh(covariances)[1])
         return Frames(torch.cat(centres), distributed.broadcast(torch.cat(axes))[:, None])
 
     def fit(
@@ -108,7 +117,7 @@ class ClassSamples:
                 subject_weights=subject_weights,
             )
             means = estimate.means.flatten(1, 2)
-            variances = estimate.covariances.flatten(1, 2)
+            variances = self._pooled_if_small(estimate.covariances.flatten(1, 2), batch)
             if full:
                 variances, turns = eigh(variances)
                 means = (means[:, :, None] @ turns)[:, :, 0]
@@ -118,6 +127,23 @@ class ClassSamples:
                 Mixtures(frames, estimate.logits.flatten(1), means, variances.clamp(min=0))
             )
         return Mixtures.joined(parts)
+
+    def _pooled_if_small(self, covariances: Tensor, batch: slice) -> Tensor:
+        """Give each small class the pooled covariance, whole or diagonal, in its own frame."""
+        if not self.has_small:
+            return covariances
+        pooled = self._pooled(batch)[:, None]
+        if self.frames.rotates:
+            axes = self.frames.axes[batch]
+            pooled = axes.mT @ pooled @ axes
+        is_small = self.is_small[batch, None, None]
+        if covariances.ndim == 3:
+            return pooled.diagonal(dim1=2, dim2=3).where(is_small, covariances)
+        return pooled.where(is_small[..., None], covariances)
+
+    def _pooled(self, batch: slice) -> Tensor:
+        problems = torch.arange(batch.start, batch.stop, device=self.x.device)
+        return self.pooled[problems // self.n_classes]
 
     def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
         """Each class's component count by AutoClass's rule, up to `most`."""
@@ -143,6 +169,15 @@ class ClassSamples:
 def most_components(data: MapData) -> Tensor:
     """`[classes]`: the components that each class has enough subjects for."""
     return (count_subjects(data.folds.labels, data.subjects) // MIN_SUBJECTS).clamp(min=1)
+
+
+def _pooled_covariances(folds: Folds) -> Tensor:
+    """`[folds, features, features]`: the covariance within the classes that each fold trains on."""
+    covariances = []
+    for x, weights in zip(folds.x[:, 0], folds.weights, strict=True):
+        residuals = within_class(x[weights > 0], folds.labels[weights > 0])
+        covariances.append(residuals.T @ residuals / len(residuals))
+    return torch.stack(covariances)
 
 
 def _subject_totals(weights: Tensor, subjects: Tensor) -> Tensor:

@@ -124,6 +124,7 @@ class Checkpoint:
 
     def to_tensors(self) -> Tensors:
         tensors = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
+        tensors["version"] = torch.tensor(FORMAT_VERSION)
         tensors["settings"] = encode_json(self.facts)
         tensors |= flatten(self.sketches, "data")
         for stage in STAGES:
@@ -168,7 +169,8 @@ class Checkpoint:
         left_out = self.split["split.left_out"].numpy()
         if len(left_out) != n_samples:
             raise ValueError(DATA_CHANGED)
-        return Split(left_out, bool(self.split["split.is_series"]))
+        is_interpolated = self.split["split.is_interpolated"].numpy()
+        return Split(left_out, bool(self.split["split.is_series"]), is_interpolated)
 
     def record_split(self, split: Split) -> None:
         parts = {name: torch.tensor(value) for name, value in split._asdict().items()}

@@ -20,6 +20,7 @@ from softmmp_torch.storage.old_columns import (
     NumberOfVersion3,
     TextOfVersion3,
     TextOfVersion4,
+    TextOfVersion5,
 )
 from softmmp_torch.storage.old_encoders import SquareCropFeatures, encoder_5_to_6
 
@@ -194,7 +195,16 @@ def _count_training_rows(tensors: Tensors) -> int:
 
 def _model_5_to_6(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     fitted = header["fitted"] | {"recoverable_rows_": header["fitted"]["training_rows_"]}
-    return header | {"fitted": fitted, "encoder": encoder_5_to_6(header["encoder"])}, tensors
+    encoder = encoder_5_to_6(_columns_5_to_6(header["encoder"]))
+    return header | {"fitted": fitted, "encoder": encoder}, tensors
+
+
+def _columns_5_to_6(encoder: Header) -> Header:
+    if "columns" not in encoder:
+        return encoder
+    old_text = {"kind": TextOfVersion5.NAME}
+    columns = [each | old_text if each["kind"] == "text" else each for each in encoder["columns"]]
+    return encoder | {"columns": columns}
 
 
 def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
@@ -219,13 +229,38 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
         tensors["map_step"] = tensors["map_step"] // 4
         if decode_json(tensors["settings"]).get("max_parameters", "None") != "None":
             tensors.pop("data.scaled", None)  # A budget limits the target encoding now.
+    if "version" not in tensors:
+        tensors = _checkpoint_5_to_6(tensors)
     tensors = _renamed(_with_target_encodings(tensors))
     if (landmarks := tensors.get("maps.0.ensemble.landmarks")) is not None and landmarks.ndim == 2:
-        # The ensembles will be fitted again, so the last review will not find the errors that it
-        # had.
-        tensors["history"] = tensors["history"].clone()
-        tensors["history"][-1, 1:] = torch.nan
+        # The ensembles will be fitted again.
+        tensors["history"] = _without_last_errors(tensors["history"])
     return tensors
+
+
+def _checkpoint_5_to_6(tensors: Tensors) -> Tensors:
+    """Version 6 finds other duplicates, adds other noise and widens the columns' ranges.
+
+    The sketches that those enter can no longer be compared.
+    """
+    outdated = ["data.units", "data.scaled"]
+    if tensors["first_version"] == 5:
+        outdated.append("data.features")
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in outdated}
+    if "split.left_out" in tensors:
+        tensors["split.is_interpolated"] = torch.zeros_like(tensors["split.left_out"])
+    if "encoder" in tensors:
+        tensors["encoder"] = encode_json(_columns_5_to_6(decode_json(tensors["encoder"])))
+    if "history" in tensors and tensors["first_version"] == 5:
+        tensors["history"] = _without_last_errors(tensors["history"])
+    return tensors
+
+
+def _without_last_errors(history: Tensor) -> Tensor:
+    """Forget what the last validation step found, where repeating it will find something else."""
+    history = history.clone()
+    history[-1, 1:] = torch.nan
+    return history
 
 
 def upgrade_facts(facts: dict[str, str], header: Header) -> dict[str, str]:

@@ -19,9 +19,9 @@ from softmmp_torch.features.tables.category import UNSEEN, Category, value_text
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, Percent, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed
 from softmmp_torch.features.tables.date import MONTH, UNITS_PER_DAY, Date, unix_unit
-from softmmp_torch.features.tables.n_grams import BUCKETS
+from softmmp_torch.features.tables.n_grams import BUCKETS, count_n_grams
 from softmmp_torch.features.tables.number import Number, holds_numbers
-from softmmp_torch.features.tables.text import MIN_WORDS, Text
+from softmmp_torch.features.tables.text import LONG_NUMBER, MIN_WORDS, Text
 from softmmp_torch.features.tables.unused import Unused
 
 ID_NAME = re.compile(
@@ -75,6 +75,15 @@ class DateOfVersion3(Date):
         return times / self.per_day
 
 
+class TextOfVersion5(Text):
+    """Version 5 left long numbers out."""
+
+    NAME = "text of version 5"
+
+    def count(self, texts: Iterable[str]) -> sparse.csr_array:
+        return count_n_grams([LONG_NUMBER.sub(" ", text) for text in texts])
+
+
 class TextOfVersion4(Text):
     """Version 4 hashed its n-grams by scikit-learn, long numbers too, and had no share of unknown
     ones."""
@@ -88,6 +97,9 @@ class TextOfVersion4(Text):
         words = HashingVectorizer(**usual, ngram_range=(1, 2), token_pattern=r"\w+")
         runs = HashingVectorizer(**usual, ngram_range=(3, 5), analyzer="char_wb")
         return sparse.csr_array(sparse.hstack([words.transform(texts), runs.transform(texts)]))
+
+    def may_know(self, counts: sparse.csr_array, column: Column) -> np.ndarray:
+        return np.bincount(counts.indices, minlength=counts.shape[1]) > 1
 
     @property
     def roles(self) -> list[Role]:
@@ -116,7 +128,7 @@ class TextOfVersion3(TextOfVersion4):
 
 # After `Category`, which takes any column: so files can name them, but no new column gets one.
 COLUMN_KINDS.extend([CategoryOfVersion2, NumberOfVersion3, DateOfVersion3])
-COLUMN_KINDS.extend([TextOfVersion3, TextOfVersion4])
+COLUMN_KINDS.extend([TextOfVersion3, TextOfVersion4, TextOfVersion5])
 
 
 def typed_cells_as_text(cells: pd.Series) -> pd.Series:

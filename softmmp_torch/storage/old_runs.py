@@ -99,7 +99,7 @@ class RulesOfVersion4(DataRules):
         return replace(samples, y=labels.to_numpy(str), groups=groups)
 
     def find_test_rows(
-        self, train: Samples, test: Samples, duplicates: ndarray, numbers: Any
+        self, train: ndarray, labels: ndarray, test: ndarray, is_table: bool
     ) -> ndarray:
         return np.zeros(len(train), dtype=bool)
 
@@ -118,7 +118,7 @@ class RulesOfVersion4(DataRules):
         self, examples: TrainingData, fraction: float, generator: torch.Generator
     ) -> Tensor:
         """It placed every group one by one."""
-        return assign_folds(examples.labels, fraction, generator, examples.units, balanced=None)
+        return assign_folds(examples.labels, fraction, generator, examples.units)
 
 
 class RulesOfVersion3(RulesOfVersion4):

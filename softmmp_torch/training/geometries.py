@@ -55,7 +55,7 @@ class FoldGeometries:
         self.order = torch.randperm(samples, generator=generator).to(examples.labels.device)
         if self.folds.n_folds == 1:  # Familiarity needs unseen samples even without validation.
             held_out_by = assign_folds(
-                examples.labels, FAMILIARITY_FRACTION, generator, examples.units, examples.series
+                examples.labels, FAMILIARITY_FRACTION, generator, examples.units, examples.blocks
             )
             self.folds = Folds(examples.labels, self.folds.sample_weights, held_out_by)
 

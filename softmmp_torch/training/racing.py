@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from softmmp_torch import distributed
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.folds import Folds, brier_score
-from softmmp_torch.data.microaggregation import MIN_SUBJECTS
 from softmmp_torch.devices import seeded
 from softmmp_torch.linalg import class_means, pooled_covariance
 from softmmp_torch.maps import MAPS

@@ -45,6 +45,13 @@ class Unseen:
         wrong = (self.scores.argmax(1) != self.labels)[self.places.argsort()]
         return design_effect(wrong[:, None].double().numpy())
 
+    def calibrated(self, decision: Decision) -> Decision:
+        """Return the decision, calibrated on these scores."""
+        sizes = self.examples.class_sizes
+        return decision.calibrated(
+            self.scores, self.labels, self.weights, sizes, self.design_effect
+        )
+
 
 def assemble(
     examples: TrainingData,
@@ -97,7 +104,7 @@ def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> 
     """
     labels = unseen.labels
     weights = unseen.weights
-    chain.decision = chain.decision.calibrated(unseen.scores, labels, weights, unseen.design_effect)
+    chain.decision = unseen.calibrated(chain.decision)
     log_proba = chain.decision(unseen.scores)
     typical = resample(weights)
     chain.fit_scale(unseen.measures[typical], log_proba[typical], labels[typical])

@@ -48,11 +48,14 @@ def test_noise_in_a_series_gets_no_fine_figure_and_no_promise():
     assert overruled.validation_.error < 0.2
 
 
-def test_a_fold_holds_out_one_run_and_trains_on_none_of_its_neighbours():
-    folds = SoftMMPClassifier(**QUICK).make_trainer(*sensors()).folds
-    assert folds.held_out_by.tolist() == (np.arange(800) // 160 + 1).tolist()
-    assert np.flatnonzero(folds.weights[2] == 0).tolist() == list(range(120, 360))
-    assert folds.weights[0].all()
+def test_the_folds_hold_out_whole_blocks_and_every_class():
+    x, y = sensors(900)
+    y[500:520] = 2
+    folds = SoftMMPClassifier(**QUICK).make_trainer(x, y).folds
+    by_block = pd.Series(folds.held_out_by)[y < 2].groupby(np.flatnonzero(y < 2) // 30)
+    assert (by_block.nunique() == 1).all()
+    assert sorted(set(folds.held_out_by[y == 2].tolist())) == [1, 2, 3, 4, 5]
+    assert ((folds.weights == 0).sum(0) == 1).all()
 
 
 @pytest.mark.parametrize("among_noise", [0, 10])
@@ -90,14 +93,14 @@ def test_all_combinations_in_order_and_copies_side_by_side_are_no_series():
     assert not find_series(x.repeat(4, axis=0), y.repeat(4), False)
 
 
-def test_independent_rows_in_the_order_of_their_dates_are_kept_in_runs_and_lose_nothing():
+def test_independent_rows_in_the_order_of_their_dates_are_kept_in_blocks_and_lose_nothing():
     x, y = independent()
     table = (
         pd.DataFrame(x).add_prefix("x").assign(day=pd.date_range("2024", periods=600, freq="31h"))
     )
     order = np.random.default_rng(0).permutation(600)
     folds = SoftMMPClassifier(**QUICK).make_trainer(table, y).folds
-    assert (folds.held_out_by.diff() >= 0).all()
+    assert not folds.held_out_by.view(30, 20).diff().any()
     assert (folds.weights > 0).sum(1).tolist() == [600] + [480] * 5
     in_order, shuffled = (
         SoftMMPClassifier(**QUICK).fit(table.iloc[r], y[r]) for r in (slice(None), order)
@@ -112,18 +115,18 @@ def test_the_design_effect_is_the_length_of_a_burst(length):
     assert design_effect(bursts) == pytest.approx(length, rel=0.3)
 
 
-def test_a_run_tests_on_the_end_of_a_series_and_says_so(softmmp):
+def test_a_run_tests_on_blocks_of_a_series_and_says_so(softmmp):
     x, y = sensors()
     pd.DataFrame(x).add_prefix("s").assign(label=y).to_csv("t.csv", index=False)
     errors = softmmp("train", "--data", "t.csv", "--out", "run", *OVERRIDES)[2]
-    assert "from the end of the series" in errors
-    assert "holds out whole runs" in errors
+    assert "in blocks of neighbours" in errors
+    assert "holds out whole blocks" in errors
     rows = pd.read_csv("run/mistakes.csv")["input"].str.rpartition(":")[2].astype(int)
-    assert rows.min() > 640
+    assert ((rows - 2) * 30 // 800).nunique() <= 6
     assert len(rows) > 0.25 * 160
 
 
-def test_each_classs_frames_are_split_in_their_order(softmmp):
+def test_a_videos_frames_are_split_in_blocks(softmmp):
     pixels = lfilter([0.2], [1, -0.98], np.random.default_rng(0).normal(size=(200, 8, 8)), axis=0)
     for number, frame in enumerate((128 + 40 * pixels).clip(0, 255).astype(np.uint8)):
         Path(f"frames/{number // 100}").mkdir(parents=True, exist_ok=True)
@@ -132,7 +135,7 @@ def test_each_classs_frames_are_split_in_their_order(softmmp):
         "train", "--data", "frames", "--out", "run", "features=raw", "model.map=plain", *OVERRIDES
     )
     trained = pd.read_csv("run/held_out.csv")["input"].str[-7:-4].astype(int)
-    assert sorted(trained) == [*range(80), *range(100, 180)]
+    assert set((trained * 30 // 200).value_counts()) == {6, 7}
 
 
 def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp, monkeypatch):
@@ -150,7 +153,7 @@ def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp
         "model.validation_fraction=0.5",
     )
     softmmp("train", "--data", "t.parquet", "--out", "run", *settings, *OVERRIDES)
-    assert (folds == sorted(folds), set(folds)) == (True, {1, 2})
+    assert (np.count_nonzero(np.diff(folds)) < 30, set(folds)) == (True, {1, 2})
     assert len(folds) == pytest.approx(3200, abs=150)
     report = json.loads(softmmp("evaluate", "run", "--data", "t.parquet", "--json")[1])
     assert report["seen_share"] == pytest.approx(0.8, abs=0.06)

@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import PolynomialFeatures
 
-from softmmp_torch import SoftMMPClassifier, load
+from softmmp_torch import RawPixels, SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.data.microaggregation import microaggregate
 from softmmp_torch.distillation import teaching, transfer
 from softmmp_torch.features.tables.n_grams import count_n_grams
@@ -161,7 +161,7 @@ def test_no_point_is_one_patients(settings):
     assert cdist(stored_points(model), centres).min() > 1
 
 
-def test_a_table_of_a_few_patterns_and_one_of_a_few_sites_get_no_noise(caplog):
+def test_a_few_patterns_a_few_sites_and_a_class_of_two_get_no_noise(caplog):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"deck": rng.choice(list("abc"), 600), "sex": rng.choice(list("fm"), 600)})
     numbers, y = sphere()
@@ -169,8 +169,10 @@ def test_a_table_of_a_few_patterns_and_one_of_a_few_sites_get_no_noise(caplog):
         SoftMMPClassifier(map="plain", **QUICK).fit(x, x["deck"] == "a")
         SoftMMPClassifier(map="plain", **QUICK).fit(numbers, y, groups=np.arange(300) % 4)
         assert "noise" not in caplog.text
-        SoftMMPClassifier(map="plain", **QUICK).fit(numbers, np.arange(300) < 9)
-    assert "noise is added to hide those: True" in caplog.text
+        SoftMMPClassifier(map="plain", **QUICK).fit(numbers, np.arange(300) < 2)
+        assert "noise" not in caplog.text
+        SoftMMPClassifier(map="plain", **QUICK).fit(numbers, np.arange(300) < 1)
+    assert "noise is added to hide it: True" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -221,7 +223,6 @@ def test_only_the_addresses_that_many_share_are_named(people, rows_each, by_grou
     description = json.dumps(model.encoder_.graph().description).encode()
     for content in Path("model").read_bytes(), description:
         assert (content.count(b"team"), content.count(b"person")) == (2, 0)
-    assert not model.chain_.map.scaling.targets.table.numel()
 
 
 def knows(model, word):
@@ -229,11 +230,11 @@ def knows(model, word):
     return np.isin(as_a_word, model.encoder_.columns_[0].buckets).any()
 
 
-def test_no_n_gram_is_a_long_number_or_one_groups_word():
-    who = np.arange(120) // 3
+def test_no_n_gram_is_one_groups_word_or_part_of_a_long_number():
+    who = np.arange(240) // 6
     notes = [
         f"{['rent', 'food'][n % 2]} form 1099 to 7770{n:02} card 4111 50{n:02} of name{n}x, "
-        f"part {row % 3}"
+        f"part {row % 6}"
         for row, n in enumerate(who)
     ]
     by_rows, by_groups = (
@@ -242,6 +243,86 @@ def test_no_n_gram_is_a_long_number_or_one_groups_word():
     words = "rent", "1099", "777007", "5007", "name7x"
     assert [knows(by_rows, word) for word in words] == [True, True, False, False, True]
     assert [knows(by_groups, word) for word in words] == [True, True, False, False, False]
+    assert not np.isin(
+        count_n_grams(["777007"]).indices, by_rows.encoder_.columns_[0].buckets
+    ).any()
+    for model, unknown in (by_rows, []), (by_groups, ["777007"]):
+        assert model.encoder_.columns_[0].unknown_words(pd.Series(["777007"])) == [unknown]
+
+
+def test_a_text_that_comes_twice_with_a_small_change_keeps_its_words_to_itself():
+    notes = [f"{['rent', 'food'][n % 2]} was paid on day {n % 9} by {n % 7}" for n in range(60)]
+    secret = "my neighbour zebulon quarrington keeps ferrets under the stairs"
+    notes += [secret, f"{secret} again", "a kumquat for lunch", "they sold me no kumquat at all"]
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(notes, np.arange(64) % 2)
+    assert [knows(model, word) for word in ("quarrington", "kumquat")] == [False, True]
+
+
+def test_one_subjects_value_is_dropped_even_among_a_few_codes():
+    y = np.arange(200) % 2
+    x = pd.DataFrame(
+        {"owner": np.where(np.arange(200) == 5, "Ada Okoro", np.array(["us", "them"])[y])}
+    )
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, y)
+    assert model.encoder_.columns_[0].categories == ["them", "us"]
+
+
+def test_a_rare_values_hash_is_too_short_to_confirm_a_guess():
+    x = pd.DataFrame({"who": [f"person{n // 2}" for n in range(120)]})
+    encoder = TableEncoder().fit(x)
+    guesses = pd.DataFrame({"who": [f"stranger{n}" for n in range(20_000)]})
+    assert (encoder.parse(x) >= 0).all()
+    assert (encoder.parse(guesses) >= 0).mean() == pytest.approx(1 / 256, rel=0.3)
+
+
+def test_no_statistic_of_running_totals_is_a_row():
+    rng = np.random.default_rng(3)
+    x = rng.permutation(rng.gamma(1, 30, (300, 6)).cumsum(0))
+    model = SoftMMPClassifier(map="evidence", **QUICK).fit(x, x[:, 0] > x[:, 0].mean())
+    scaling, geometry = model.chain_.map.scaling, model.chain_.geometry
+    scaled = [model.chain_.map.warp.knots.T, scaling.fills[None], torch.full((1, 6), 0.5)]
+    points = [
+        scaling.restore(torch.cat([*scaled, -scaled[-1]])),
+        geometry.scaling.restore(torch.stack([geometry.lows, geometry.highs])),
+        model.drift_reference_.edges[:, :-1].T,
+    ]
+    assert cdist(torch.cat(points), x, "chebyshev").min() > 3
+
+
+def test_a_class_of_one_is_hidden_in_a_table_of_few_patterns():
+    x = np.random.default_rng(0).integers(3, size=(900, 4))
+    y = np.append(2, x[1:, 0] > 0)
+    model = SoftMMPClassifier(map="plain", **QUICK).fit(x, y)
+    geometry = model.chain_.geometry
+    mean = (geometry.means[2] * geometry.spreads) @ geometry.axes.T + geometry.centre
+    assert np.linalg.norm(geometry.scaling.restore(mean).numpy() - x[0]) > 1
+
+
+@pytest.mark.parametrize("is_a_digit", [True, False])
+def test_the_image_of_a_class_of_one_cannot_be_read_back(is_a_digit, digits):
+    images, y = digits[0][:300].copy(), np.append(10, digits[1][1:300])
+    if not is_a_digit:
+        images[0] = 16 * np.eye(8)
+    model = SoftMMPClassifier(map="plain", features=RawPixels(), **QUICK).fit(images, y)
+    row = model.encoder_.transform(images[:1])
+    likeness = np.corrcoef(row, stored_points(model))[0, 1:]
+    others = np.corrcoef(row, model.encoder_.transform(images[1:]))[0, 1:]
+    assert likeness.max() < max(0.9, others.max())
+
+
+@pytest.mark.parametrize("settings", MODELS[:3])
+def test_a_class_of_two_has_no_spread_along_the_line_between_its_rows(settings):
+    rng, y = np.random.default_rng(0), np.append(np.arange(300) % 2, [2, 2])
+    x = rng.normal(size=(302, 10)) + 3 * np.eye(10)[y]
+    x[300, 5] += 4
+    x[301, 5] -= 4
+    model = SoftMMPClassifier(**QUICK | settings).fit(x, y)
+    chain = model.chain_
+    assert cdist(stored_points(model), x[300:]).min() > 2.5
+    axes = chain.geometry.class_axes[2] @ chain.geometry.axes.T
+    assert axes[:, 5].square().sum() < 0.6
+    if settings["map"] == "plain":
+        assert chain.network.mixture.log_variances[2, 0].exp().max() < 3
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Columns of categories: one-hot encoded, and where they are many, target encoded too."""
 
+import hashlib
 import math
 import re
 import unicodedata
@@ -14,6 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import BOOLEANS, MISSING, as_text, one_spelling, value_key
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
@@ -26,10 +28,14 @@ MIN_ONE_HOT_SHARE = 0.01
 each."""
 MAX_CATEGORIES = 50_000
 MIN_NAMED = 5
-"""Unless its column holds a few codes, a category needs so many rows and groups to be named. A
-rarer one may be a person's, and would stand in the model file beside that person's label."""
+"""A category needs so many subjects to be named. A rarer one may be a person's, and would stand in
+the model file beside that person's label."""
 MIN_CODE_SHARE = 0.05
-"""In a small table, a value of this share of the rows is not rare, however few those are."""
+"""Among a few codes, a value of this share of the subjects is not rare, however few those are."""
+MIN_SHARED = 2
+"""A rare value of so many subjects keeps its effect under a short hash. One subject's is lost."""
+BUCKETS_PER_HASH = 256
+"""One unseen value in so many passes for a hashed one. So a hash cannot confirm a guess."""
 UNSEEN = -1
 
 
@@ -47,7 +53,10 @@ class Category(ColumnKind):
     min_rows: int = 1
     """The rows that a category needed to get a feature."""
     has_unnamed: bool = False
-    """Whether some values were too rare to be named. They count as unseen."""
+    """Whether some values were too rare to be named."""
+    salt: str = ""
+    buckets: int = 0
+    """If above 0, the rare values stand in the lists as their `hashed_name`."""
 
     @classmethod
     def detect(cls, column: Column) -> Self:
@@ -56,16 +65,24 @@ class Category(ColumnKind):
     @classmethod
     def fit(cls, column: Column) -> Self:
         counts = cls.count_rows(column, _names(column))
-        shared = _shared_by_groups(column)
-        named = {
-            name: count for name, count in counts.items() if count >= MIN_NAMED and name in shared
-        }
-        if _are_codes(counts, named, len(column.cells)):
-            return cls.of_counts(counts, len(column.cells))
-        kind = cls.of_counts(named, len(column.cells))
-        if len(named) == len(counts):
-            return kind
-        return replace(kind, min_rows=max(kind.min_rows, MIN_NAMED), has_unnamed=True)
+        subjects = _count_subjects(column)
+        needed = float(MIN_NAMED)
+        if len(counts) <= MAX_CODES:
+            needed = min(needed, MIN_CODE_SHARE * len(np.unique(subjects_of(column))))
+        kept = Counter(
+            {name: n for name, n in counts.items() if subjects[name] >= needed or not name}
+        )
+        if len(kept) == len(counts):
+            return cls.of_counts(kept, len(column.cells))
+
+        shared = [name for name in counts if name not in kept and subjects[name] >= MIN_SHARED]
+        salt = salt_of(column)
+        buckets = BUCKETS_PER_HASH * len(shared)
+        for name in shared:
+            kept[hashed_name(name, salt, buckets)] += counts[name]
+        kind = cls.of_counts(kept, len(column.cells))
+        min_rows = max(kind.min_rows, MIN_SHARED)
+        return replace(kind, min_rows=min_rows, has_unnamed=True, salt=salt, buckets=buckets)
 
     @staticmethod
     def count_rows(column: Column, names: list[str]) -> dict[str, int]:
@@ -130,8 +147,12 @@ class Category(ColumnKind):
         loose = _loose(text)
         # It may have lost its leading zeros.
         if not isinstance(cell, str) and loose not in self._alike:
-            return self._padded.get(loose, UNSEEN)
-        return self._alike.get(loose, UNSEEN)
+            place = self._padded.get(loose, UNSEEN)
+        else:
+            place = self._alike.get(loose, UNSEEN)
+        if place == UNSEEN and self.buckets:
+            return self._places.get(hashed_name(text, self.salt, self.buckets), UNSEEN)
+        return place
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -171,11 +192,12 @@ class Category(ColumnKind):
         return torch.where(places < len(self.categories), places, others).double()
 
     def metadata(self) -> dict[str, Any]:
-        return {"categories": self.categories + self.rare}
+        hashes = {"hashes": {"salt": self.salt, "buckets": self.buckets}} if self.buckets else {}
+        return {"categories": self.categories + self.rare} | hashes
 
     def summary(self) -> str:
         title = "Many categories" if self.rare else "Categories"
-        return f"{title}, the rarest pooled" if self.has_unnamed else title
+        return f"{title}, the rarest unnamed" if self.has_unnamed else title
 
 
 class OneHot(FittedModule):
@@ -213,19 +235,35 @@ def hash_cells(column: Column) -> np.ndarray:
     return np.where(names == "", np.nan, hashes)[column.distinct[0]]
 
 
-def _are_codes(counts: dict[str, int], common: dict[str, int], rows: int) -> bool:
-    """Whether the values are few, and at most half of them rare."""
-    rare = [name for name in counts.keys() - common if counts[name] < MIN_CODE_SHARE * rows]
-    return len(counts) <= MAX_CODES and 2 * len(rare) <= len(counts)
+def hashed_name(text: str, salt: str, buckets: int) -> str:
+    """Return the stand-in for a rare value's name. Model files hold it, so it must never change."""
+    return f"#{salt}:{short_hash(value_key(text), salt, buckets)}"
 
 
-def _shared_by_groups(column: Column) -> set[str]:
-    """The categories that `MIN_NAMED` groups have, or half of all the groups if those are few."""
+def short_hash(text: str, salt: str, buckets: int) -> int:
+    digest = hashlib.sha256(f"{salt}{text}".encode(errors="replace")).digest()
+    return int.from_bytes(digest[:8]) % buckets
+
+
+def salt_of(column: Column) -> str:
+    """Derive a salt from all the column's cells, so that no two tables' hashes can be matched."""
+    return hashlib.sha256(hash_cells(column).tobytes()).hexdigest()[:4]
+
+
+def _count_subjects(column: Column) -> dict[str, int]:
+    """Count the subjects that have each category."""
     keys, names = pd.factorize(np.array(_names(column), dtype=object))
-    if (groups := column.table.groups) is None:
-        return set(names)
-    counts = column.count_groups(keys[column.distinct[0]])
-    return set(names[np.flatnonzero(counts >= min(MIN_NAMED, (groups.max() + 1) / 2))])
+    of_rows = keys[column.distinct[0]]
+    pairs = pd.DataFrame({"key": of_rows, "subject": subjects_of(column)}).drop_duplicates()
+    return dict(zip(names, np.bincount(pairs["key"], minlength=len(names)).tolist(), strict=True))
+
+
+def subjects_of(column: Column) -> np.ndarray:
+    """Number each row's subject: its group, or the row itself unless there are ten groups."""
+    groups = column.table.groups
+    if groups is None or len(np.unique(groups)) < MIN_SUBJECTS:
+        return np.arange(len(column.cells))
+    return groups
 
 
 def _loose(text: str) -> str:

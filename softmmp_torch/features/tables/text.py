@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, Self
@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from softmmp_torch.checks import first_line, require
 from softmmp_torch.features.cache import EmbeddingCache, weights_digest
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.category import MAX_ONE_HOT
+from softmmp_torch.features.tables.category import MAX_ONE_HOT, salt_of, short_hash, subjects_of
 from softmmp_torch.features.tables.cells import MISSING, as_text
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.features.tables.n_grams import BUCKETS, FAMILIES, count_n_grams
 from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
+from softmmp_torch.features.tables.vocabulary import is_shared
 from softmmp_torch.states import FittedModule
 
 WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|[^\W\d_]+(?!\w)")
@@ -58,6 +59,8 @@ class Text(ColumnKind):
     ranks: Tensor | None = None
     """Their ranks by frequency. They take the dimensions in turn, so the commonest never share
     one."""
+    salt: str = ""
+    """The salt of the long numbers' hashes."""
 
     @classmethod
     def detect(cls, column: Column) -> Self | None:
@@ -87,18 +90,40 @@ class Text(ColumnKind):
                 self, dimensions=network.encode([""]).shape[1], model=model, digest=digest
             )
         texts = _texts(column)
-        counts = self.count(texts)
+        salted = replace(self, salt=salt_of(column))
+        counts = salted.count(texts)
         frequencies = np.bincount(counts.indices, minlength=counts.shape[1])
-        frequencies[~_is_shared(counts, column)] = 0
+        frequencies[~self.may_know(counts, column)] = 0
         known = int(np.clip(np.count_nonzero(frequencies), 1, MAX_N_GRAMS))
         buckets, ranks = torch.from_numpy(np.argsort(-frequencies, kind="stable")[:known]).sort()
         idf = np.log((1 + len(texts)) / (1 + np.append(frequencies[buckets.numpy()], 0))) + 1
-        vocabulary = buckets.int(), torch.from_numpy(idf).float(), ranks.int()
-        return type(self)(min(known, MAX_DIMENSIONS), None, None, *vocabulary)
+        return replace(
+            salted,
+            dimensions=min(known, MAX_DIMENSIONS),
+            buckets=buckets.int(),
+            idf=torch.from_numpy(idf).float(),
+            ranks=ranks.int(),
+        )
 
-    def count(self, texts: Iterable[str]) -> sparse.csr_array:
-        """The texts' n-grams by bucket, without the long numbers."""
-        return count_n_grams([LONG_NUMBER.sub(" ", text) for text in texts])
+    def may_know(self, counts: sparse.csr_array, column: Column) -> np.ndarray:
+        """Tell for each bucket of the column's `counts` whether the vocabulary may have it."""
+        return is_shared(counts, column.distinct[0], subjects_of(column))
+
+    def count(self, texts: Sequence[str]) -> sparse.csr_array:
+        """Count the texts' n-grams by bucket.
+
+        A long number is one salted word. Its runs of digits, or its pairs, would spell it out.
+        """
+        counts = count_n_grams([LONG_NUMBER.sub(" ", text) for text in texts])
+        numbers = [
+            (row, short_hash(re.sub(r"\D", "", number), self.salt, BUCKETS))
+            for row, text in enumerate(texts)
+            for number in LONG_NUMBER.findall(text)
+        ]
+        if not numbers:
+            return counts
+        ones = np.ones(len(numbers), np.float32)
+        return counts + sparse.csr_array((ones, tuple(np.transpose(numbers))), counts.shape)
 
     @property
     def roles(self) -> list[Role]:
@@ -250,16 +275,6 @@ def _texts(column: Column) -> list[str]:
         "" if text in MISSING else text[:MAX_CHARACTERS]
         for text in map(as_text, column.distinct[1])
     ]
-
-
-def _is_shared(counts: sparse.csr_array, column: Column) -> np.ndarray:
-    """For each bucket, whether two distinct texts have it; and two groups, if there are groups."""
-    shared = np.bincount(counts.indices, minlength=counts.shape[1]) > 1
-    if (groups := column.table.groups) is not None:
-        texts_of_groups = sparse.csr_matrix((np.ones(len(groups)), (groups, column.distinct[0])))
-        of_groups = texts_of_groups @ counts[: texts_of_groups.shape[1]]
-        shared &= np.bincount(of_groups.indices, minlength=counts.shape[1]) > 1
-    return shared
 
 
 @lru_cache(2)

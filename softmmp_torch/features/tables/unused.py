@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.category import MIN_NAMED
+from softmmp_torch.features.tables.category import MIN_NAMED, subjects_of
 from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.features.tables.column import Column, ColumnKind
 from softmmp_torch.features.tables.number import MAX_CODES, holds_numbers
@@ -70,10 +70,8 @@ def is_scarce(column: Column) -> bool:
     is_filled = column.cells.notna().to_numpy()
     if column.is_text:
         is_filled = is_filled & ~column.cells.isin(MISSING).to_numpy()
-    owners = column.table.groups
-    if owners is None:
-        return 0 < is_filled.sum() < min(MIN_NAMED, len(is_filled) / 2)
-    return 0 < len(pd.unique(owners[is_filled])) < min(MIN_NAMED, (owners.max() + 1) / 2)
+    subjects = subjects_of(column)
+    return 0 < len(pd.unique(subjects[is_filled])) < min(MIN_NAMED, len(pd.unique(subjects)) / 2)
 
 
 def _why_not_a_measure(values: np.ndarray, name: str) -> str | None:
