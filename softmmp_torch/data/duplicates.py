@@ -16,6 +16,8 @@ FALSE_ALARMS = 0.001
 """The share of fresh batches that are taken to hold training rows."""
 MIN_MIXED_SHARE = 0.05
 """Copies keep their label. Twins come by chance if this share of their sets has several labels."""
+MIN_PATTERNS = 20
+"""Fewer distinct rows are the patterns that a table can have, and not its observations."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,8 @@ class Twins:
 def find_twins(rows: np.ndarray, labels: np.ndarray) -> Twins:
     """Find the equal ones among `[rows, columns]`, and decide whether they are copies."""
     numbers = number_rows(rows)
-    by_chance = _labels_differ(numbers, labels) or (
-        _recur_like_draws(numbers, labels) and is_discrete(rows)
-    )
+    may_recur = numbers.max() < MIN_PATTERNS or _recur_like_draws(numbers, labels)
+    by_chance = _labels_differ(numbers, labels) or (may_recur and is_discrete(rows))
     return Twins(numbers, by_chance)
 
 

@@ -9,8 +9,8 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import roc_auc_score
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.data.duplicates import find_twins
 from softmmp_torch.data.folds import assign_folds
-from softmmp_torch.data.leaks import find_duplicates
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.held_out import HeldOut
@@ -145,8 +145,9 @@ def test_an_outlier_score_multiplies_the_odds_of_a_mistake():
 
 def test_rows_of_a_few_values_that_repeat_by_chance_are_no_duplicates():
     rng = np.random.default_rng(0)
-    assert len(set(find_duplicates(rng.integers(2, size=(400, 3))))) == 400
-    assert len(set(find_duplicates(np.tile(rng.integers(2, size=(40, 30)), (10, 1))))) == 40
+    for x, count in (rng.integers(2, size=(400, 6)), 400), (rng.integers(2, size=(40, 30)), 40):
+        x = np.tile(x, (400 // count, 1))
+        assert len(set(find_twins(x, x[:, 0]).copies)) == count
 
 
 def test_the_least_confident_are_rejected_at_any_error_rate():
