@@ -4,14 +4,23 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from softmmp_torch.checks import MAX_CLASSES, check_limit, listed
-from softmmp_torch.features.tables.cells import one_spelling, value_key
+from softmmp_torch.checks import MAX_CLASSES, check_limit, listed, warn
+from softmmp_torch.features.tables.cells import (
+    LETTERED_MISSING,
+    looks_numeric,
+    one_spelling,
+    value_key,
+)
+
+SIGNS = re.compile(r"\W+|\.\w+")
+"""A label of punctuation, or the suffix of a file."""
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +70,50 @@ def unified(labels: np.ndarray) -> np.ndarray:
     """Labels as text, with one spelling for each value: files may differ in 1, 1.0 and True."""
     distinct, which = np.unique(labels, return_inverse=True)
     return np.array(one_spelling(distinct.tolist()))[which]
+
+
+def with_one_accent_form(labels: np.ndarray, classes: Collection[Any] = ()) -> np.ndarray:
+    """Give one spelling to the labels that differ only in whether their accents are composed.
+
+    That is the spelling of the `classes`, or else the shortest. Other labels stay as they are.
+    """
+    if labels.dtype.kind not in "OU":
+        return labels
+    texts = [label for label in pd.unique(labels.ravel()) if isinstance(label, str)]
+    known = [name for name in classes if isinstance(name, str)]
+    spellings: dict[str, str] = {}
+    for text in known + sorted(texts, key=len):
+        spellings.setdefault(unicodedata.normalize("NFC", text), text)
+    respelled = labels.astype(object)
+    for text in set(texts).difference(known, spellings.values()):
+        respelled[labels == text] = spellings[unicodedata.normalize("NFC", text)]
+    return respelled if labels.dtype == object else respelled.astype(str)
+
+
+def missing_marks(labels: np.ndarray, classes: Collection[Any] = ()) -> list[str]:
+    """Find the labels that are SAS's or Stata's missing values: `.`, and `.a` to `.z`.
+
+    A model's `classes` are never such. Without a model, the marks are classes if fewer than two
+    others would be left, or if another is of their kind, as `,` and `.py` are.
+    """
+    if labels.dtype.kind not in "OU":
+        return []
+    texts = set(map(str, pd.unique(labels)))
+    marks = {text for text in texts if text == "." or text.lower() in LETTERED_MISSING}
+    if len(classes):
+        return sorted(marks.difference(classes))
+    others = texts - marks
+    has_signs = any(SIGNS.fullmatch(text) and not looks_numeric(text) for text in others)
+    return [] if has_signs or len(others) < 2 else sorted(marks)
+
+
+def warn_of_missing_marks(labels: np.ndarray) -> None:
+    """Warn of labels from Python that a file's reader would take for missing values."""
+    if marks := missing_marks(labels):
+        warn(
+            f"These labels are learned as classes: {listed(marks)}. "
+            "If they are SAS's or Stata's missing values, leave those samples out."
+        )
 
 
 def typed(labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One way in for all kinds of file."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.checks import MAX_VALUES, check_limit
+from softmmp_torch.checks import MAX_VALUES, check_limit, listed
 from softmmp_torch.readers.arrays import is_idx, read_idx, read_npy, read_npz
 from softmmp_torch.readers.files import format_suffix, naming, open_bytes
 from softmmp_torch.readers.images import SUFFIXES, ImageFiles, once_each, read_folder
-from softmmp_torch.readers.labels import label_value, unified
+from softmmp_torch.readers.labels import label_value, missing_marks, unified, with_one_accent_form
 from softmmp_torch.readers.libsvm import is_libsvm, read_libsvm
 from softmmp_torch.readers.samples import PER_SAMPLE, Query, Samples, numbered
 from softmmp_torch.readers.shards import Shards, table_files
@@ -21,12 +22,14 @@ from softmmp_torch.readers.typed import JSON_SUFFIXES, is_parquet
 
 Reader = Callable[[Path, Query], Iterator[Samples]]
 
+log = logging.getLogger(__name__)
+
 
 def read_labelled(paths: Sequence[Path], query: Query) -> Samples:
     """All the samples of some files or folders, with one spelling for each label."""
     is_one_file = len(paths) == 1 and not paths[0].is_dir()
     shards = None if is_one_file or query.images_only else find_shards(paths, query)
-    return with_unified_labels(read_as_written(paths, query, shards))
+    return with_unified_labels(read_as_written(paths, query, shards), query.classes)
 
 
 def find_shards(paths: Sequence[Path], query: Query) -> Shards | None:
@@ -42,8 +45,33 @@ def find_shards(paths: Sequence[Path], query: Query) -> Shards | None:
     return Shards(once_each(files), query, paths)
 
 
-def with_unified_labels(samples: Samples) -> Samples:
-    return replace(samples, y=unified(np.asarray(samples.y))) if samples.layout else samples
+def with_unified_labels(samples: Samples, classes: Collection[Any] = ()) -> Samples:
+    """Return the samples of a table that have a label, with one spelling for each label."""
+    if not samples.layout:
+        return samples
+    samples = without_missing_labels(samples, classes)
+    return replace(samples, y=unified(np.asarray(samples.y)))
+
+
+def without_missing_labels(samples: Samples, classes: Collection[Any] = ()) -> Samples:
+    """Leave out the rows of a table whose label is a missing value of SAS or Stata.
+
+    It takes all the labels to tell, so the reader of one block cannot.
+    """
+    labels = np.asarray(samples.y)
+    if not (isinstance(samples.x, pd.DataFrame) and (marks := missing_marks(labels, classes))):
+        return samples
+    is_missing = np.isin(labels, marks)
+    if is_missing.all():
+        raise ValueError(f"Every label is a missing value: {listed(marks)}.")
+    log.warning(
+        "%d rows, such as %s, are left out, as their labels mark missing values: %s. "
+        "If one is a class, give it another name.",
+        is_missing.sum(),
+        samples.names[is_missing][0],
+        listed(marks),
+    )
+    return samples[~is_missing]
 
 
 def read_as_written(paths: Sequence[Path], query: Query, shards: Shards | None) -> Samples:
@@ -73,7 +101,7 @@ def read_as_written(paths: Sequence[Path], query: Query, shards: Shards | None) 
         )
     if query.layout is None and samples.layout and samples.layout.width:
         refuse_header_as_sample(samples)
-    return samples
+    return replace(samples, y=with_one_accent_form(np.asarray(samples.y), query.classes))
 
 
 def _blocks_of_each(paths: Sequence[Path], query: Query) -> Iterator[Samples]:

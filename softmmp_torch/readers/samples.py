@@ -30,6 +30,8 @@ class Query:
     """The column, or the array, that names each sample's group."""
     keep: Sequence[str] = ()
     """Columns to hand over as text, beside the features."""
+    classes: Sequence[str] = ()
+    """The model's labels, which are never taken for missing values."""
 
 
 @dataclass(frozen=True)

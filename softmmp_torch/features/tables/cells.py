@@ -2,6 +2,8 @@
 
 import datetime
 import re
+import string
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -14,7 +16,9 @@ import pyarrow as pa
 
 MISSING = {"", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 """pandas' and ARFF's marks for a missing value. A file and its DataFrame must agree on these."""
-MISSING_AMONG_NUMBERS = set(map(str.lower, MISSING))
+LETTERED_MISSING = {f".{letter}" for letter in string.ascii_lowercase + "_"}
+"""Stata's and SAS's further missing values, which SAS writes in capitals."""
+MISSING_AMONG_NUMBERS = set(map(str.lower, MISSING)) | LETTERED_MISSING
 MISSING_AMONG_NUMBERS |= {"-", "--", "\N{EN DASH}", ".", "n.a.", "missing", "unknown"}
 """Among numbers, these mark a missing value too, in any case. Among categories they are values."""
 BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -27,6 +31,8 @@ NUMBER = re.compile(
 )
 """With marks between its thousands, a decimal comma, a currency, a unit, or an accountant's
 brackets."""
+CENSORED = re.compile(r"(?:(?P<below><=?|≤)|>=?|≥)\s*(?P<limit>[^<>≤≥]+)")
+"""A value that is only known to lie beyond a limit, such as a laboratory's `<0.5`."""
 WHOLE = re.compile(r"\d*|[1-9]\d{0,2}(?:\D\d{2,3})*\D\d{3}")
 WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9]\d*)\.0")
 DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)")
@@ -49,6 +55,8 @@ class Reading(NamedTuple):
     with_point: float | None
     with_comma: float | None
     unit: str = ""
+    side: int = 0
+    """For a censored value, -1 or 1: it lies below or above this number."""
 
     @property
     def mark(self) -> str:
@@ -74,9 +82,10 @@ def value_key(cell: Any) -> str:
     """What the spellings of one value share, in a label, a group or a category alike.
 
     A whole number becomes 17.0 wherever its column has a gap, and tools write booleans in several
-    ways. Any other difference counts: 007 is not 7, and 250.00 is not 250.0.
+    ways. An accent may be composed or not. Any other difference counts: 007 is not 7, and 250.00 is
+    not 250.0.
     """
-    text = as_text(cell)
+    text = unicodedata.normalize("NFC", as_text(cell))
     if text.lower() in BOOLEANS:
         return f"{BOOLEANS[text.lower()]:g}"
     whole = WHOLE_AS_FLOAT.fullmatch(text)
@@ -108,6 +117,9 @@ def read_number(cell: Any) -> Reading | None:
     text = as_text(cell).replace("\N{MINUS SIGN}", "-")
     if text.lower() in BOOLEANS or text.lower().lstrip("+-") in ("inf", "infinity"):
         return read_number(BOOLEANS[text.lower()] if text.lower() in BOOLEANS else float(text))
+    if censored := CENSORED.fullmatch(text):
+        limit = read_number(censored["limit"])
+        return limit and limit._replace(side=-1 if censored["below"] else 1)
     if not (match := NUMBER.fullmatch(text)):
         return read_number(pd.Timedelta(text)) if DURATION.fullmatch(text) else None
     sign = "-" if match["open"] or "-" in match["sign"] + match["late_sign"] else ""
@@ -125,6 +137,18 @@ def _value(sign: str, digits: str, mark: str, exponent: str) -> float | None:
     return float(f"{sign}{''.join(filter(str.isdecimal, whole))}.{fraction}{exponent}")
 
 
+def beyond(limit: float, side: int) -> float:
+    """Return the number that stands for a censored value: half a last digit past its limit.
+
+    So it is in order with the measured values, and is no outlier on any scale.
+
+    >>> beyond(0.5, -1), beyond(90.0, 1)
+    (0.45, 90.5)
+    """
+    decimals = np.format_float_positional(limit).partition(".")[2]
+    return limit + side * 10.0 ** -len(decimals) / 2
+
+
 def same_unit(unit: str) -> str:
     """One name for "month" and "months"."""
     return unit.rstrip(".").removesuffix("s") if len(unit) > 2 else unit
@@ -136,6 +160,12 @@ def looks_numeric(cell: Any) -> bool:
         return isinstance(cell, Real | Decimal | Percent)
     match = NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-"))
     return match is not None and not any(map(str.isalpha, match["after"] or ""))
+
+
+def looks_censored(cell: Any) -> bool:
+    """Tell whether a cell is such as `<0.5`, with a limit that `looks_numeric`."""
+    match = CENSORED.fullmatch(cell) if isinstance(cell, str) else None
+    return match is not None and looks_numeric(match["limit"])
 
 
 def is_number_type(kind: pa.DataType) -> bool:

@@ -1,6 +1,7 @@
 """A table's column, and what a kind of column is: it owns its detection, parsing, features and
 summary."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.tables.cells import (
+    LETTERED_MISSING,
     MISSING,
     MISSING_AMONG_NUMBERS,
     Reading,
@@ -29,6 +31,7 @@ Parsed = tuple[np.ndarray, dict[int, str]]
 """A float for each cell, with NaN for a missing one; and what is wrong with the bad cells, by
 position."""
 
+DIGIT = re.compile(r"\d")
 AMBIGUOUS_PER_PROOF = 20
 """With more ambiguous cells than this for each that proves a decimal mark, those may be typing
 mistakes."""
@@ -83,10 +86,12 @@ class Column:
     def counts(self) -> Counter[Any]:
         """How often each cell occurs, missing ones aside."""
         places, cells = self.distinct
+        missing = MISSING_AMONG_NUMBERS
+        # Far from any number, .c and .h are the suffixes of files.
+        if not any(DIGIT.search(as_text(cell)) for cell in cells):
+            missing = missing - LETTERED_MISSING
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
-        return Counter(
-            {cell: n for cell, n in pairs if as_text(cell).lower() not in MISSING_AMONG_NUMBERS}
-        )
+        return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in missing})
 
     def count_groups(self, keys: np.ndarray) -> np.ndarray:
         """For each key from 0 up, the groups that have it, from a key for each row."""

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from softmmp_torch.features.encoder import Role
-from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, Percent, as_text, same_unit
+from softmmp_torch.features.tables.cells import (
+    MISSING_AMONG_NUMBERS,
+    Percent,
+    as_text,
+    beyond,
+    same_unit,
+)
 from softmmp_torch.features.tables.column import Column, ColumnKind, Parsed, feature_sources
 from softmmp_torch.states import FittedModule
 
@@ -116,7 +122,7 @@ class Number(ColumnKind):
                 raise ValueError(
                     f"{text!r} may be a share, but the column is in percent. Add the % sign"
                 )
-            return value
+            return beyond(value, reading.side) if reading.side else value
 
         return column.parse_each(parse)
 
@@ -178,13 +184,21 @@ def holds_numbers(column: Column) -> bool:
     # Seats: 13B.
     if 2 * strays >= total or sum(len(unit) == 1 and unit.isupper() for unit in units) > 1:
         return False
+    measured = sum(not reading.side for reading in column.readings.values())
+    # Bands: <18 and >=18.
+    if 2 * measured < len(column.readings) <= MAX_CODES and _has_both_sides(column):
+        return False
     # Many kinds of words or of units make codes, such as tickets.
-    if len(column.readings) > MAX_CODES:
+    if measured > MAX_CODES:
         words = len(column.counts) - len(column.readings)
         return (words <= MAX_CODES or strays <= MAX_STRAY_SHARE * total) and len(
             units
         ) <= MAX_CODES // 2
     return total - max(units.values()) <= max(1, MAX_TYPO_SHARE * total)
+
+
+def _has_both_sides(column: Column) -> bool:
+    return {-1, 1} <= {reading.side for reading in column.readings.values()}
 
 
 def _units(column: Column) -> Counter[str]:
