@@ -112,7 +112,8 @@ class Delimited(Grid):
             is_regular = (
                 regular.fullmatch(text) if '"' in text else text.count(delimiter) == width - 1
             )
-            if not text.strip(f'{delimiter} \t\r\n"'):
+            # A lone quotation mark opens a cell that starts with a line break.
+            if not text.strip(f'{delimiter} \t\r\n"') and text.count('"') % 2 == 0:
                 if self.keeps_empty_rows and text.strip(" \r\n"):
                     yield number, []
             elif may_pass and is_regular:
@@ -215,8 +216,14 @@ def _as_frame(columns: Iterable[pa.ChunkedArray]) -> pd.DataFrame:
 
 def _parse(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
     if delimiter == " ":
-        lines = (line.replace("\t", " ").strip(" ") for line in lines)
+        lines = map(_without_margins, lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _without_margins(line: str) -> str:
+    """Return a space-separated line with spaces for its tabs, and with none at either end."""
+    text = line.rstrip("\r\n")
+    return text.replace("\t", " ").strip(" ") + line[len(text) :]
 
 
 def _splits(lines: list[str], delimiter: str) -> bool:

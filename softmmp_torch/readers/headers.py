@@ -15,7 +15,8 @@ from softmmp_torch.features.layout import (
     is_position,
     refuse_twins,
 )
-from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, looks_numeric
+from softmmp_torch.features.tables.cells import MISSING_AMONG_NUMBERS, looks_censored, looks_numeric
+from softmmp_torch.readers.dialects import find_survey_header, has_row_names
 from softmmp_torch.readers.grid import Row, filled
 from softmmp_torch.readers.samples import Query
 
@@ -82,24 +83,29 @@ def find_head(preview: list[Row], query: Query) -> TableStart:
     known = _known_names(query)
     numeric = _numeric_columns(later, width)
 
-    header = _header_by_names(rows, known, width)
+    if survey := find_survey_header(rows):
+        return _with_survey_header(preview, survey, width)
+    header = _header_by_names(preview, known, width)
     if header is not None:
-        return _with_header(rows, header, width)
+        return _with_header(preview, header, width)
     if not numeric:
         first = next(index for index, (_, cells) in enumerate(rows) if len(cells) > width / 2)
         if _names_words(rows[first:], known, query):
-            return _with_header(rows, first, width)
+            return _with_header(preview, first, width)
         return _without_header(preview, first, width, query)
 
+    rows = _uncensored(rows)
     first = _first_row_of_numbers(rows, numeric, width)
     if query.layout is None and _counts_columns(rows[first][1]):
         log.warning(
             "Row %d just numbers the columns, so it is taken for the header.", rows[first][0]
         )
-        return _with_header(rows, first, width)
+        return _with_header(preview, first, width)
     header = _header_above_numbers(rows[:first], numeric, width)
     if header is not None:
-        return _with_header(rows, header, width)
+        return _with_header(preview, header, width)
+    if first == 1 and _is_wide(rows[0][1], width) and has_row_names(preview):
+        return _with_header(preview, 0, width)
     are_titles = all(_is_title(cells, width) for _, cells in rows[:first])
     return _without_header(preview, first if are_titles else 0, width, query)
 
@@ -118,12 +124,26 @@ def _numeric_columns(rows: list[list[Any]], width: int) -> list[int]:
     return [place for place, column in enumerate(columns) if is_numeric(column)]
 
 
-def _header_by_names(rows: list[Row], known: set[str], width: int) -> int | None:
+def _uncensored(rows: list[Row]) -> list[Row]:
+    """Put a number in the place of each cell such as `<0.5`.
+
+    In the first row it may be a column's name, unless that column has more of them.
+    """
+    places = {p for _, cells in rows[1:] for p, cell in enumerate(cells) if looks_censored(cell)}
+
+    def uncensored(cells: list[Any]) -> list[Any]:
+        return [0.5 if p in places and looks_censored(c) else c for p, c in enumerate(cells)]
+
+    return [(number, uncensored(cells)) for number, cells in rows]
+
+
+def _header_by_names(preview: list[Row], known: set[str], width: int) -> int | None:
     """The index of a row that the format declares a header, or that has all the `known` names."""
-    for index, (number, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
+    for index, (number, cells) in enumerate(preview[:MAX_TITLE_ROWS]):
         if number == 0:
             return index
-        if known and len(cells) > width / 2 and known <= set(map(folded, _names(cells))):
+        has_names = known and cells and known <= set(map(folded, _names(cells)))
+        if has_names and (len(filled(cells)) > width / 2 or has_row_names(preview[index:])):
             return index
     return None
 
@@ -182,8 +202,18 @@ def _without_header(preview: list[Row], first: int, width: int, query: Query) ->
     return TableStart(None, rows, width, rows[0][0] if first else 1)
 
 
-def _with_header(rows: list[Row], index: int, width: int) -> TableStart:
+def _with_survey_header(preview: list[Row], header: range, width: int) -> TableStart:
+    """Take the names from the first of the `header` rows, and skip the others."""
+    rows = preview[: header.start + 1] + preview[header.stop :]
+    head = _with_header(rows, header.start, width)
+    return replace(head, first_row=preview[header.stop - 1][0] + 1)
+
+
+def _with_header(preview: list[Row], index: int, width: int) -> TableStart:
+    rows = [(number, filled(cells)) for number, cells in preview]
     names = _names(rows[index][1])
+    if has_row_names(preview[index:]):
+        names = ["", *names]  # As R's write.csv and pandas have it.
     if index:
         log.info("The header is row %d. The rows above it are skipped.", rows[index][0])
     width = max(width, len(names)) if rows[index + 1 :] else len(names)
@@ -204,7 +234,16 @@ def _is_missing(cell: Any) -> bool:
 
 
 def is_numeric(cells: list[Any]) -> bool:
-    return 2 * sum(map(looks_numeric, cells)) > sum(not _is_missing(cell) for cell in cells)
+    """Tell whether most cells are numbers. Such as `<18` do not count, as they may be bands."""
+    telling = [cell for cell in cells if not (_is_missing(cell) or looks_censored(cell))]
+    return 2 * sum(map(looks_numeric, telling)) > len(telling)
+
+
+def _holds_text(cells: list[Any]) -> bool:
+    """Tell words from numbers, also from numbers that are all missing or all below one limit."""
+    values = set(map(str, cells)) - {"", "."}
+    is_never_measured = len(values) <= 1 and all(map(looks_censored, values))
+    return not (is_numeric(cells) or is_never_measured)
 
 
 def _is_data(cells: list[Any], numeric: list[int]) -> bool:
@@ -300,7 +339,7 @@ def _guess_label(head: TableStart, columns: Sequence[int]) -> int:
     """The column named like a label; or the only one of text, if it repeats itself; or the last."""
     named = [p for p in columns if head.name(p).lower() in LABEL_NAMES]
     columns = [p for p in columns if p < head.width - head.partitions] or columns
-    text = [p for p in columns if not is_numeric(head.column(p)) and head.is_filled(p)]
+    text = [p for p in columns if _holds_text(head.column(p))]
     text = [p for p in text if len(set(map(str, head.column(p))) - {""}) < len(head.body)]
     if len(named) > 1:
         raise ValueError("several columns are named like a label. Choose one with --label")
