@@ -1,5 +1,6 @@
 """The user's own code, which a config or a flag names. No file that we read can name any."""
 
+import copy
 import pkgutil
 import random
 import sys
@@ -47,6 +48,13 @@ def repeatably() -> Iterator[None]:
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+def deep_copy(code: Any) -> Any:
+    """Copy the user's transformer or module. Torch cannot deep-copy a compressed sparse tensor."""
+    buffers = code.buffers() if isinstance(code, torch.nn.Module) else ()
+    clones = {id(each): each.clone() for each in buffers if each.layout != torch.strided}
+    return copy.deepcopy(code, clones)
 
 
 def cause_of(error: BaseException) -> str:

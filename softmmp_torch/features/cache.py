@@ -19,8 +19,18 @@ def weights_digest(network: nn.Module, settings: str = "", without: str | None =
     digest = hashlib.sha256(settings.encode())
     for name, tensor in network.state_dict().items():
         if not (without and without in name):
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+            digest.update(_as_bytes(tensor))
     return digest.hexdigest()
+
+
+def _as_bytes(tensor: Any) -> bytes:
+    """Return the bytes of a state dict's entry, of any type and layout."""
+    if not isinstance(tensor, Tensor):  # A module's extra state, which holds no weights.
+        return b""
+    if tensor.layout != torch.strided:
+        entries = tensor.cpu().to_sparse_coo().coalesce()
+        return _as_bytes(entries.indices()) + _as_bytes(entries.values())
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
 
 
 class EmbeddingCache:

@@ -11,17 +11,20 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import get_tags
 from torch import Tensor
 
-from softmmp_torch.checks import first_line
+from softmmp_torch.checks import MAX_COLUMNS, MAX_VALUES, check_limit, first_line
 from softmmp_torch.features.cache import weights_digest
 from softmmp_torch.features.encoder import Encoder, as_numpy, as_tensor
 from softmmp_torch.features.images.gradient import are_images
-from softmmp_torch.features.images.pretrained import run_backbone
+from softmmp_torch.features.images.levels import has_levels, in_eight_bits
+from softmmp_torch.features.images.pretrained import as_picture, run_backbone
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.own_code import deep_copy
 
 BATCH_SIZE = 64
 
@@ -45,7 +48,7 @@ class WrappedTransformer(Encoder):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         super().fit(X)
-        self.transformer = copy.deepcopy(self.transformer)
+        self.transformer = deep_copy(self.transformer)
         if self.columns is not None:
             self.columns = copy.copy(self.columns).detect(X)
             self.layout_ = self.columns.layout_
@@ -58,9 +61,29 @@ class WrappedTransformer(Encoder):
     def expand(
         self, X: Any, copies: int, generator: torch.Generator, device: torch.device
     ) -> Tensor:
+        return self._checked(self._made_of(X, copies, generator, device), device)
+
+    def encode_slices(self, X: Any, step: int, device: torch.device) -> Iterator[Tensor]:
+        made = self._made_of(X, 0, torch.Generator(), device)
+        if not sparse.issparse(made):
+            return iter(self._checked(made, device)[0].split(step))
+        matrix = made.tocsr()
+        parts = (as_tensor(matrix[rows]) for rows in slices(matrix.shape[0], step))
+        return (self._checked(part[None], device)[0] for part in parts)
+
+    def _made_of(
+        self, X: Any, copies: int, generator: torch.Generator, device: torch.device
+    ) -> Any:
+        """Run the user's code. A sparse matrix stays one, and all else becomes a tensor."""
         given = self._as_given(X)
         with self._blaming():
-            features = as_tensor(self._features(given, copies, generator, device))
+            made = self._features(given, copies, generator, device)
+            return made if sparse.issparse(made) else as_tensor(made)
+
+    def _checked(self, features: Any, device: torch.device) -> Tensor:
+        """Return what the user's code made as `[augmentations, samples, features]`."""
+        if sparse.issparse(features):
+            features = as_tensor(densified(features, f"the features of {self.name}"))[None]
         if features.ndim != 3 or features.isinf().any():
             raise ValueError(
                 f"{self.name} must give finite features in the shape [samples, features]."
@@ -73,7 +96,8 @@ class WrappedTransformer(Encoder):
     ) -> Any:
         if writes_expand(self.transformer):
             return self.transformer.expand(_copy_of(X), copies, generator, device)
-        return as_tensor(self.transformer.transform(_copy_of(X)))[None]
+        features = self.transformer.transform(_copy_of(X))
+        return features if sparse.issparse(features) else as_tensor(features)[None]
 
     def _as_given(self, X: Any) -> Any:
         """`X` as the transformer gets it."""
@@ -182,6 +206,9 @@ class FrozenModule(WrappedTransformer):
                 f"It was trained on tensors of the shape {self.shape_}, "
                 "so give it a Dataset with the same transform."
             )
+        if has_levels(sample):
+            rgb = np.array(as_picture(in_eight_bits(sample)), np.float32)
+            array = rgb[..., : self.shape_[0]] / np.float32(255)
         channels_first = torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
         if list(channels_first.shape) != self.shape_:
             raise ValueError(
@@ -206,10 +233,18 @@ class FrozenModule(WrappedTransformer):
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         if weights_digest(self.transformer) != plain["digest"]:
             raise ValueError(f"This {self.name} has other weights than the model was trained on.")
-        self.transformer = copy.deepcopy(self.transformer).eval()
+        self.transformer = deep_copy(self.transformer).eval()
         self.shape_ = plain["shape"]
         self.were_pictures_ = plain["were_pictures"]
         return super().restore(plain)
+
+
+def densified(matrix: Any, name: str) -> np.ndarray:
+    """Make a sparse matrix dense, unless it is past the limits on size."""
+    rows, columns = matrix.shape
+    check_limit(f"columns in {name}", columns, MAX_COLUMNS)
+    check_limit(f"values, zeros included, in {name}", rows * columns, MAX_VALUES)
+    return matrix.toarray()
 
 
 def writes_expand(transformer: Any) -> bool:

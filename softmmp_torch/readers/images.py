@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from softmmp_torch.checks import listed
-from softmmp_torch.features.images.pretrained import in_eight_bits
+from softmmp_torch.features.images.levels import Levels, has_levels
 from softmmp_torch.readers.samples import Query, Samples
 
 FORMATS = [
@@ -53,7 +53,7 @@ class ImageFiles(Sequence[np.ndarray]):
 
 
 def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
-    """One image, upright: grey levels `[height, width]`, or bytes `[height, width, 3]`."""
+    """Read one image, and return its `pixels_of`, upright."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
@@ -74,7 +74,12 @@ def read_image(path: Path, in_colour: bool = False) -> np.ndarray:
 
 
 def pixels_of(image: Image.Image, in_colour: bool) -> np.ndarray:
-    """Grey levels `[height, width]`, or bytes `[height, width, 3]`."""
+    """Return grey levels `[height, width]`, or bytes `[height, width, 3]`.
+
+    A picture of more than 8 bits stays grey, as only the model knows its scale.
+    """
+    if has_levels(image):
+        return np.asarray(image, dtype=np.float32).view(Levels)
     return _to_colour(image) if in_colour else _to_grey(image)
 
 
@@ -97,15 +102,12 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _to_colour(image: Image.Image) -> np.ndarray:
-    image = in_eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
 
 
 def _to_grey(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):  # Converting would clip these to 8 bits.
-        return np.asarray(image, dtype=np.float32)
     if not image.has_transparency_data:
         return np.asarray(image.convert("L"), dtype=np.float32)
     grey, alpha = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(

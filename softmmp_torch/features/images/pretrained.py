@@ -1,6 +1,5 @@
 """`PretrainedFeatures`: photographs through a frozen backbone, from timm or from the user."""
 
-import copy
 import json
 from functools import cached_property
 from typing import Any, Self
@@ -18,7 +17,9 @@ from softmmp_torch.devices import default_torch_state, exact_convolutions
 from softmmp_torch.features.cache import EmbeddingCache, weights_digest
 from softmmp_torch.features.encoder import Encoder, Graph, NeedsOwnCode, as_numpy
 from softmmp_torch.features.images.gradient import are_images, refuse_lone_image
+from softmmp_torch.features.images.levels import find_range, in_eight_bits
 from softmmp_torch.nn.tiling import slices
+from softmmp_torch.own_code import deep_copy
 
 IMAGENET = {
     "input_size": (3, 224, 224),
@@ -38,7 +39,8 @@ class PretrainedFeatures(Encoder):
     """The embeddings of colour images, scaled to length 1.
 
     Images are PIL images, or arrays or tensors with their channels first or last, of any sizes.
-    They run from 0 to 255, or from 0 to 1 if they are floats. Grey ones will do too.
+    They run from 0 to 255, or from 0 to 1 if they are floats. Grey ones will do too. Images of
+    16 bits share one scale, from the lowest to the highest level that `fit` has seen.
 
     Args:
         backbone: The name of one of timm's models, or any `nn.Module` from
@@ -51,6 +53,9 @@ class PretrainedFeatures(Encoder):
     """
 
     KIND = "pretrained"
+
+    level_range_: list[float] | None = None
+    """The levels that become black and white, if training had images of more than 8 bits."""
 
     def __init__(
         self,
@@ -80,7 +85,13 @@ class PretrainedFeatures(Encoder):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self.__dict__.pop("backbone_", None)
+        images = (X[i] for i in range(len(X))) if are_images(X) else ()
+        self.level_range_ = find_range(images)
         return self
+
+    def picture(self, image: Any) -> Image.Image:
+        """Return one image in 8-bit colour, as the backbone's transform takes it."""
+        return as_picture(in_eight_bits(image, self.level_range_))
 
     @cached_property
     def backbone_(self) -> "Backbone":
@@ -113,7 +124,7 @@ class PretrainedFeatures(Encoder):
         for rows in track(
             batches, "Embedding the images", console=console, transient=True, disable=hidden
         ):
-            crops = [backbone.crop(as_picture(X[i])) for i in range(len(X))[rows]]
+            crops = [backbone.crop(self.picture(X[i])) for i in range(len(X))[rows]]
             embeddings.append(
                 cache.embed(crops, [crop.numpy().tobytes() for crop in crops], network)
             )
@@ -130,7 +141,8 @@ class PretrainedFeatures(Encoder):
             crops = torch.stack([backbone.crop(as_picture(image)) for image in images])
             return crops, self.encode(images, torch.device("cpu"))
 
-        return Graph(backbone, backbone.preprocessing, sample)
+        levels = {"level_range": self.level_range_} if self.level_range_ else {}
+        return Graph(backbone, backbone.preprocessing | levels, sample)
 
     def plain_parameters(self) -> dict[str, Any]:
         """A file holds no module, and no path of the machine that wrote it."""
@@ -138,10 +150,12 @@ class PretrainedFeatures(Encoder):
         return super().plain_parameters() | {"backbone": name, "cache": None}
 
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"digest": self.backbone_.digest}
+        fitted = {"digest": self.backbone_.digest, "level_range": self.level_range_}
+        return super().to_plain() | fitted
 
     def restore(self, plain: dict[str, Any], own: Any = None) -> Self:
         self.cache = None
+        self.level_range_ = plain["level_range"]
         self.backbone = self.backbone if own is None else own
         if isinstance(own, PretrainedFeatures):
             self.backbone = own.backbone
@@ -158,19 +172,9 @@ class PretrainedFeatures(Encoder):
         return super().restore(plain)
 
 
-def in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit and float levels, and leave the picture white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    levels = np.asarray(image, dtype=np.float32)
-    return Image.fromarray(
-        (255 * (levels - levels.min()) / max(np.ptp(levels), 1e-30)).astype(np.uint8)
-    )
-
-
 def as_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
-        return in_eight_bits(image).convert("RGB")
+        return image.convert("RGB")
     pixels = np.asarray(as_numpy(image))
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
@@ -273,7 +277,7 @@ class TimmBackbone(Backbone):
 def load_network(backbone: str | nn.Module, size: int | None) -> nn.Module:
     """A copy of the user's module, or timm's model of this name with its weights."""
     if isinstance(backbone, nn.Module):
-        return copy.deepcopy(backbone)
+        return deep_copy(backbone)
     timm = require("timm", "A pretrained backbone", INSTALL)
     # A name may come from a model file. So it must be one that timm lists, never a source to fetch
     # from.
