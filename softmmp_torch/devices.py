@@ -122,10 +122,22 @@ def exact_convolutions(x: Tensor) -> Iterator[None]:
     it."""
     with ExitStack() as stack:
         if x.is_cuda:
-            flags = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-            flags.fp32_precision = "ieee"
+            cudnn: Any = torch.backends.cudnn
+            for flags in cudnn.conv, cudnn.rnn:
+                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+            stack.callback(setattr, cudnn, "allow_tf32", _cudnn_allows_tf32())
+            # Where torch's two interfaces disagree, `cudnn.flags()` and reading `allow_tf32` raise.
+            cudnn.allow_tf32 = False
+            cudnn.conv.fp32_precision = "ieee"
+            cudnn.rnn.fp32_precision = "ieee"
         yield
+
+
+def _cudnn_allows_tf32() -> bool:
+    try:
+        return torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # The caller has used the newer interface, and left this one alone.
+        return True
 
 
 def seeded(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:

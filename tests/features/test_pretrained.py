@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,13 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-from softmmp_torch import GradientFeatures, PretrainedFeatures, load
-from softmmp_torch.features.images.pretrained import as_picture
+from softmmp_torch import GradientFeatures, PretrainedFeatures, SoftMMPClassifier, load
+from softmmp_torch.devices import exact_convolutions
+from softmmp_torch.features import restore_encoder
+from softmmp_torch.features.cache import weights_digest
+from softmmp_torch.readers.datasets import read_dataset
+from softmmp_torch.readers.images import ImageFiles
+from softmmp_torch.storage.old_encoders import OLD_ENCODERS, encoder_5_to_6
 
 
 def small_backbone(seed=0):
@@ -126,7 +132,80 @@ def test_gradient_features_point_out_photographs(photos):
 
 def test_a_16_bit_picture_from_python_is_not_white():
     levels = np.arange(256, dtype=np.uint16).reshape(16, 16)
-    assert np.array_equal(np.asarray(as_picture(Image.fromarray(levels * 257)))[..., 0], levels)
+    picture = PretrainedFeatures().picture(Image.fromarray(levels * 257))
+    assert np.array_equal(np.asarray(picture)[..., 0], levels)
+
+
+def thermal_images(dtype=np.uint16):
+    """Only their brightness tells the classes apart. The first has a hot pixel."""
+    labels = np.arange(40) % 2
+    noise = np.random.default_rng(0).integers(0, 100, (40, 16, 16))
+    levels = (7000 + 155 * labels[:, None, None] + noise).astype(dtype)
+    levels[:, 0, :4] = 7000 + 155 * labels[:, None] + [0, 0, 100, 100]
+    levels[0, 5, 5] = 65535
+    return levels, labels
+
+
+@pytest.mark.parametrize("form", ["png", "tif", "pictures", "array", "tensor", "dataset"])
+def test_deep_images_share_one_scale_that_the_model_keeps(form):
+    levels, labels = thermal_images(np.float32 if form == "tif" else np.uint16)
+    pictures = list(map(Image.fromarray, levels))
+    images = {"pictures": pictures, "array": levels, "tensor": torch.from_numpy(levels)}.get(form)
+    if form == "dataset":
+        images = read_dataset(pictures)[0]
+    elif images is None:
+        images = ImageFiles([f"{n}.{form}" for n in range(40)], in_colour=True)
+        for picture, path in zip(pictures, images.paths, strict=True):
+            picture.save(path)
+    settings = {"max_iter": 0, "map": "plain", "validation_fraction": 0.5, "random_state": 0}
+    features = PretrainedFeatures(small_backbone())
+    SoftMMPClassifier(features=features, **settings).fit(images, labels).save("model")
+    model = load("model", features=small_backbone())
+    for row in 1, 2:
+        seen = np.asarray(model.encoder_.picture(images[row]))[..., 0]
+        np.testing.assert_array_equal(seen, levels[row] - 7000)
+        assert model.predict(images[row : row + 1]) == labels[row]
+
+
+def test_a_model_of_version_5_still_stretches_as_it_was_trained_to():
+    network = small_backbone()
+    plain = PretrainedFeatures(network).to_plain()
+    del plain["level_range"]
+    encoder = restore_encoder(encoder_5_to_6(plain), network, OLD_ENCODERS)
+    picture = encoder.picture(Image.fromarray(thermal_images()[0][1]))
+    assert picture.getextrema()[0] == (0, 255)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.Tensor.bfloat16]
+)
+def test_a_buffer_of_any_layout_and_type_counts_in_the_digest(convert):
+    def digest(matrix):
+        network = small_backbone()
+        network.register_buffer("graph", convert(matrix))
+        return weights_digest(network), PretrainedFeatures(network).backbone_.digest
+
+    first, same, *others = map(
+        digest, [torch.eye(3), torch.eye(3), 2 * torch.eye(3), torch.eye(3).flip(0)]
+    )
+    assert first == same
+    assert not set(first) & {each for other in others for each in other}
+
+
+@pytest.mark.parametrize("conv", [None, "ieee", "none"])
+def test_a_backbone_may_use_cudnns_flags_while_tf32_is_off(conv, request):
+    cudnn = torch.backends.cudnn
+    request.addfinalizer(lambda: setattr(cudnn, "allow_tf32", True))
+    if conv:
+        cudnn.conv.fp32_precision = conv
+    with exact_convolutions(SimpleNamespace(is_cuda=True)):
+        assert (cudnn.allow_tf32, cudnn.conv.fp32_precision) == (False, "ieee")
+        with cudnn.flags(enabled=False):
+            pass
+        assert not cudnn.allow_tf32
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == (conv or "tf32", "tf32")
+    assert conv or cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(
