@@ -14,7 +14,7 @@ from softmmp_torch.features import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.own_code import imported
-from softmmp_torch.runs.targets import custom_features, is_custom
+from softmmp_torch.runs.targets import built_options, custom_features, is_custom
 from softmmp_torch.storage.folders import BUDGETS, Config
 
 RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
@@ -50,22 +50,28 @@ def build_classifier(config: Config) -> Classifier:
 
     optimizer, options = _optimizer(config)
     model = CLASSIFIERS[config["model"]["name"]](
-        optimizer=optimizer, optimizer_options=options or None
+        optimizer=optimizer, optimizer_options=built_options("optimizer", options) or None
     )
-    if foreign := sorted(
-        (settings := _settings(config["model"])).keys() - model.get_params().keys()
-    ):
-        raise ValueError(
-            f"model={model.KIND} has no setting {foreign[0]!r}. If an experiment set it, "
-            "that is for the "
-            "other model: ECOC's are optimizer_study_ecoc and paper_ecoc."
-        )
+    settings = _settings(config["model"])
+    if foreign := sorted(settings.keys() - model.get_params().keys()):
+        raise ValueError(f"model={model.KIND} has no setting {foreign[0]!r}. {_hint(foreign[0])}")
     model.set_params(device=config["device"], random_state=config["seed"]).set_params(**settings)
     if isinstance(model.metric, str) and ":" in model.metric:  # The user's own, as module:function.
         model.set_params(metric=imported("model.metric", model.metric))
     model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
     model.check_settings()
     return model
+
+
+def _hint(setting: str) -> str:
+    """Say where a setting that the model lacks may come from."""
+    for name, classifier in CLASSIFIERS.items():
+        if setting in defaults_of(classifier):
+            return (
+                f"It belongs to model={name}, as does any experiment that sets it. "
+                "ECOC's experiments are optimizer_study_ecoc, paper_ecoc and short_code."
+            )
+    return "--show lists those it has."
 
 
 def build_features(config: Config) -> Any:
@@ -107,7 +113,7 @@ def resolve(config: Config) -> Config:
         }
         name = "torch" if issubclass(model.optimizer, torch.optim.Optimizer) else "custom"
         resolved["optimizer"] = {"name": name, "_target_": config["optimizer"]["_target_"]}
-        resolved["optimizer"] |= usual | dict(model.optimizer_options or {})
+        resolved["optimizer"] |= usual | _optimizer(config)[1]  # Its targets stay unbuilt.
     elif model.has_optimizer:
         resolved["optimizer"] = {"name": model.optimizer} | asdict(model.make_optimizer())  # type: ignore[call-overload]
     return resolved

@@ -27,6 +27,7 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from softmmp_torch.checks import first_line
 from softmmp_torch.features import ENCODERS
 from softmmp_torch.readers.named import LOADERS
 from softmmp_torch.reports.comparison import Comparison
@@ -198,13 +199,24 @@ def _sweep_job(
         name = re.sub(r"[^\w=.-]+", "-", "_".join([str(hydra.job.num), *varied]))
         shortened = name[:92] + hashlib.sha256(name.encode()).hexdigest()[:8]
         folder = sweep / (name if len(name) <= 100 else shortened)
-    if (folder / folders.CONFIG_NAME).exists():
+    with _telling_of_failure(title):
+        if not (folder / folders.CONFIG_NAME).exists():
+            return start_run(_plain(composed, request), folder, title)
         if not resuming:
             raise ValueError(
                 f"Two jobs would share {folder}. Give hydra.sweep.subdir a name for each."
             )
         return resume_run(folder, title)
-    return start_run(_plain(composed, request), folder, title)
+
+
+@contextmanager
+def _telling_of_failure(title: str) -> Iterator[None]:
+    """Print why a job failed. A sweeper may go on without a word, or give another cause."""
+    try:
+        yield
+    except Exception as error:
+        log.error("%s failed: %s", title, first_line(error))
+        raise
 
 
 def _chosen(out: Path | None, of_hydra: str, key: str, request: Request) -> Path | None:

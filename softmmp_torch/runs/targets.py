@@ -1,9 +1,8 @@
-"""`data=custom` and `features=custom`: from a `_target_` and its keywords to samples or
-features."""
+"""From a `_target_` and its keywords to samples, features, or an option of an optimizer."""
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,15 @@ import pandas as pd
 import torch
 from hydra.utils import instantiate
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from softmmp_torch.data.inputs import read_labels
 from softmmp_torch.features.images.gradient import are_images
+from softmmp_torch.features.own import densified
 from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.own_code import cause_of, imported, importing_from_here, repeatably
-from softmmp_torch.readers.datasets import read_dataset
+from softmmp_torch.readers.datasets import is_dataset, read_dataset
+from softmmp_torch.readers.reading import without_missing_labels
 from softmmp_torch.readers.samples import Samples, numbered
 from softmmp_torch.storage.folders import Config
 
@@ -35,7 +36,7 @@ def is_custom(group: Config) -> bool:
 def custom_samples(data: Config) -> tuple[Samples, Samples | None]:
     """The training samples, and the test samples if `data.test` names any."""
     own = {key: value for key, value in data.items() if key not in OF_THE_RUN}
-    train = _samples("data", own, data)
+    train = without_missing_labels(_samples("data", own, data))
     test = data.get("test") or {}
     if not any(value is not None for value in test.values()):
         return train, None
@@ -46,8 +47,7 @@ def custom_features(features: Config) -> Any:
     """The unfitted transformer or the module."""
     own = {key: value for key, value in features.items() if key != "name"}
     _find("features", own)
-    with _running("features", own):
-        made = instantiate(own, _convert_="all")
+    made = _built("features", own)
     if not (isinstance(made, nn.Module) or hasattr(made, "transform") or hasattr(made, "expand")):
         raise ValueError(
             f"features.{TARGET}={own[TARGET]} must give a transformer or an nn.Module, "
@@ -56,12 +56,55 @@ def custom_features(features: Config) -> Any:
     return made
 
 
+def built_options(group: str, options: Any) -> Any:
+    """Return an optimizer's options, with each `_target_` among them built."""
+    if isinstance(options, list):
+        return [built_options(f"{group}.{place}", each) for place, each in enumerate(options)]
+    if not isinstance(options, dict):
+        return options
+    if is_custom(options):
+        return _built(group, options)
+    return {key: built_options(f"{group}.{key}", each) for key, each in options.items()}
+
+
+def _built(group: str, own: Config) -> Any:
+    """Call the target with its keywords."""
+    prepared = _with_tuples(group, own)
+    with _running(group, own):
+        return instantiate(prepared, _convert_="all")
+
+
+def _with_tuples(group: str, node: Any) -> Any:
+    """Let Hydra, which knows only lists, build a tuple for each keyword that must be one."""
+    if isinstance(node, list):
+        return [_with_tuples(f"{group}.{place}", each) for place, each in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    tuples = _tuple_keywords(_find(group, node)) if is_custom(node) else set()
+    prepared = {key: _with_tuples(f"{group}.{key}", each) for key, each in node.items()}
+    for key in tuples & prepared.keys():
+        if isinstance(prepared[key], list):
+            prepared[key] = {TARGET: "builtins.tuple", "_args_": [prepared[key]]}
+    return prepared
+
+
+def _tuple_keywords(target: Any) -> set[str]:
+    """Find the keywords whose default is a tuple, or for which scikit-learn asks for one."""
+    constraints = getattr(target, "_parameter_constraints", {})
+    keywords = {name for name, kinds in constraints.items() if any(k is tuple for k in kinds)}
+    with suppress(TypeError, ValueError):  # A built-in may have no signature.
+        parameters = inspect.signature(target).parameters.values()
+        keywords |= {each.name for each in parameters if isinstance(each.default, tuple)}
+    return keywords
+
+
 def _samples(group: str, own: Config, data: Config) -> Samples:
     parameters = _parameters(_find(group, own))
     shared = {key: data[key] for key in SHARED if key in parameters and key not in own}
+    prepared = _with_tuples(group, own | shared)
     with _running(group, own):
-        made = instantiate(own | shared, _convert_="all")
-        x, y = read_dataset(made) if isinstance(made, Dataset) else _as_pair(made)
+        made = instantiate(prepared, _convert_="all")
+        x, y = read_dataset(made) if is_dataset(made) else _as_pair(made)
         if y is None:
             raise ValueError("Its items have no labels. Each must be (input, label).")
         y = _folder_names(made, read_labels(y))
@@ -76,6 +119,7 @@ def _folder_names(dataset: Any, y: np.ndarray) -> np.ndarray:
 
     Another folder of images has other numbers if it lacks a class.
     """
+    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if hasattr(dataset, "find_classes") and dataset.target_transform is None:
         names = {number: name for name, number in dataset.class_to_idx.items()}
         return np.array([names[number] for number in y.tolist()])
@@ -95,7 +139,7 @@ def _indexable(x: Any) -> Any:
     if are_images(x):
         return x if isinstance(x, np.ndarray) else read_dataset(_Items(x))[0]
     table = as_table(x)
-    return table if isinstance(table, pd.DataFrame | np.ndarray) else table.toarray()
+    return table if isinstance(table, pd.DataFrame | np.ndarray) else densified(table, "X")
 
 
 class _Items(Dataset[Any]):
@@ -112,7 +156,11 @@ class _Items(Dataset[Any]):
 def _find(group: str, own: Config) -> Any:
     if not own.get(TARGET):
         raise ValueError(f"Name your code, as in {group}.{TARGET}=my_package.MyClass.")
-    return imported(f"{group}.{TARGET}", str(own[TARGET]))
+    target = str(own[TARGET])
+    if ":" in target:
+        dotted = target.replace(":", ".")
+        raise ValueError(f"A target is written with dots alone: {group}.{TARGET}={dotted}")
+    return imported(f"{group}.{TARGET}", target)
 
 
 def _parameters(target: Any) -> list[str]:

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import runpy
@@ -96,6 +97,19 @@ def test_a_job_returns_its_validation_error(softmmp, table, monkeypatch):
     assert (
         [job.return_value for job in returned] == [metrics["val_error"]] != [metrics["test_error"]]
     )
+
+
+def test_each_failed_job_tells_its_cause_whatever_the_sweeper_does(softmmp, monkeypatch):
+    multirun = Hydra.multirun
+
+    def with_a_vague_error(*arguments):
+        with contextlib.suppress(ValueError):
+            multirun(*arguments)
+        raise ValueError("No trials are completed yet.")
+
+    monkeypatch.setattr(Hydra, "multirun", with_a_vague_error)
+    errors = softmmp("train", "-m", "optimizer=adam", "optimizer.lr=-1,-2")[2]
+    assert "2 of 2: optimizer.lr=-2 failed: lr must be a number, above 0; got -2.\n" in errors
 
 
 def test_an_interrupted_sweep_resumes_as_a_whole(softmmp, table, interrupt):

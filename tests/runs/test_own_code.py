@@ -10,13 +10,17 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy import sparse
 from sklearn.datasets import load_wine
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from softmmp_torch import SoftMMPClassifier, load
+from softmmp_torch.features import own
+from softmmp_torch.readers.images import read_image
 from softmmp_torch.runs.monitor import Monitor
+from softmmp_torch.runs.targets import custom_features
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 QUICK = "max_iter=2", "model.map=plain", "model.validation_fraction=0.5"
@@ -24,6 +28,7 @@ SETTINGS = {"max_iter": 0, "map": "plain", "validation_fraction": 0.5, "random_s
 WINES = "data=custom", "data._target_=mine.Wines"
 PCA = "features=custom", "features._target_=sklearn.decomposition.PCA"
 MINE = """
+import csv
 import numpy as np
 import torch
 from PIL import Image
@@ -54,6 +59,23 @@ class Backbone(nn.Sequential):
         super().__init__(nn.Conv2d(channels, 2, 3), nn.Dropout(), pooling, nn.Flatten())
 
 def pair(path): return load_wine(return_X_y=True, as_frame=True)
+def records():
+    with open("table.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return rows, [row.pop("kind") for row in rows]
+
+class Keeper:
+    def fit(self, table): self.table = table
+    def transform(self, table): return table.to_numpy(float)
+
+class Halving:
+    def __init__(self, start): self.start = start
+    def __call__(self, step): return self.start / 2**step
+
+class Scheduled(torch.optim.SGD):
+    def __init__(self, parameters, schedule): super().__init__(parameters, lr=schedule(1))
+
+def loader(): return torch.utils.data.DataLoader(Wines(), 16, shuffle=True)
 def three(): return 3
 def unsaveable(): return FunctionTransformer(lambda x: x)
 """
@@ -174,6 +196,52 @@ def test_a_transformer_gets_a_files_numbers_and_its_pickle_is_opened_only_when_n
     assert softmmp("compare", "run 2", "run 3", "--data", "later.csv", *both)[0] == 0
 
 
+def test_a_transformer_gets_the_same_table_from_a_file_and_from_own_code(softmmp, table):
+    features = "features=custom", "features._target_=mine.Keeper", *QUICK
+    softmmp("train", "--data", table, *features, "--out", "a")
+    softmmp("train", "data=custom", "data._target_=mine.records", *features, "--out", "b")
+    kept = (pickle.loads(Path(run, "features.pickle").read_bytes()).table for run in "ab")
+    pd.testing.assert_frame_equal(*(each.reset_index(drop=True) for each in kept))
+
+
+def test_a_run_takes_a_loader(softmmp):
+    softmmp("train", "data=custom", "data._target_=mine.loader", *QUICK, "--out", "run")
+    assert metrics("run")["train_samples"] + metrics("run")["test_samples"] == 178
+
+
+def test_a_list_becomes_a_tuple_where_the_target_takes_one():
+    scaler = {"_target_": "sklearn.preprocessing.RobustScaler", "quantile_range": [10, 90]}
+    patches = {"_target_": "sklearn.feature_extraction.image.PatchExtractor", "patch_size": [2, 2]}
+    pipeline = {"_target_": "sklearn.pipeline.Pipeline", "steps": [["scaler", scaler]]}
+    assert custom_features(scaler).quantile_range == (10, 90)
+    assert custom_features(patches).patch_size == (2, 2)
+    assert custom_features(pipeline).fit(np.arange(11.0)[:, None])[0].scale_ == 8
+
+
+def test_a_target_among_an_optimizers_settings_is_built(softmmp, table):
+    train = "train", "--data", table, "optimizer=torch", *QUICK
+    schedule = "+optimizer.schedule._target_=mine.Halving", "+optimizer.schedule.start=0.5"
+    softmmp(*train, "optimizer._target_=mine.Scheduled", *schedule, "--out", "a")
+    softmmp(*train, "optimizer._target_=torch.optim.SGD", "optimizer.lr=0.25", "--out", "b")
+    assert load("a").history_ == load("b").history_
+    assert "_target_: mine.Halving" in Path("a/config.yaml").read_text()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(300, 2**20), (20_000, 2**16)])
+def test_wide_sparse_features_are_refused_while_they_are_sparse(rows, columns, monkeypatch):
+    monkeypatch.setattr(sparse.csr_array, "toarray", pytest.fail)
+    features = FunctionTransformer(lambda x: sparse.csr_array((len(x), columns)))
+    with pytest.raises(ValueError, match="in the features of FunctionTransformer, over the limit"):
+        SoftMMPClassifier(features=features).fit(np.zeros((rows, 1)), np.arange(rows) % 2)
+
+
+def test_sparse_features_are_made_dense_a_slice_at_a_time(blobs, monkeypatch):
+    encoder = own.WrappedTransformer(FunctionTransformer(sparse.coo_array)).fit(blobs[0])
+    monkeypatch.setattr(own, "MAX_VALUES", 400)  # The whole would be refused.
+    parts = encoder.encode_slices(blobs[0], 100, torch.device("cpu"))
+    np.testing.assert_array_equal(torch.cat(list(parts)), blobs[0])
+
+
 def test_a_table_past_max_rows_is_held_whole_for_a_transformer(softmmp, table):
     train = "train", "--data", table, *PCA, "data.max_rows=100", *QUICK
     softmmp(*train, "--out", "run")
@@ -190,8 +258,8 @@ def test_a_transformer_of_rows_gets_images_flat(softmmp):
 def test_a_backbone_trained_on_a_dataset_reads_image_files(as_tensors, softmmp, digits):
     data = "data=custom", "data._target_=mine.Digits", "data.root=sets"
     features = "features=custom", "features._target_=mine.Backbone"
-    own = "+data.transform._target_=torchvision.transforms.ToTensor"
-    extra = own if as_tensors else "+features.channels=3"
+    to_tensor = "+data.transform._target_=torchvision.transforms.ToTensor"
+    extra = to_tensor if as_tensors else "+features.channels=3"
     assert softmmp("train", *data, *features, extra, *QUICK, "--out", "run")[0] == 0
     for row in np.flatnonzero(digits[1] < 3)[200:240]:
         Path(f"images/{digits[1][row]}").mkdir(parents=True, exist_ok=True)
@@ -200,6 +268,16 @@ def test_a_backbone_trained_on_a_dataset_reads_image_files(as_tensors, softmmp, 
     named = "--features", "run/features.pickle"
     report = json.loads(softmmp("evaluate", "run", "--data", "images", "--json", *named)[1])
     assert report["error"] < 0.3
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_backbone_of_8_bit_tensors_reads_a_16_bit_file(channels):
+    pixels = np.arange(16, dtype=np.uint16).reshape(4, 4)
+    tensors = torch.tensor(pixels / 255).expand(2, channels, 4, 4)
+    encoder = own.FrozenModule(nn.Flatten()).fit(tensors)
+    Image.fromarray(257 * pixels).save("deep.png")
+    features = encoder.transform([read_image(Path("deep.png"), encoder.in_colour)])
+    np.testing.assert_allclose(features[0], tensors[0].flatten(), atol=1e-6)
 
 
 def test_files_are_refused_by_a_backbone_that_saw_normalised_tensors(digits):
@@ -217,6 +295,10 @@ def test_files_are_refused_by_a_backbone_that_saw_normalised_tensors(digits):
         ("data=custom data._target_=mine.three", "mine.three failed: It must give a Dataset"),
         ("data=custom data._target_=mine.Wines +data.row=3", "mine.Wines failed.*'row'"),
         ("data=custom data._target_=mine.Wines data.rows=3", "takes a plus"),
+        ("data=custom data._target_=mine:Wines", "data._target_=mine.Wines"),
+        ("optimizer=torch +optimizer.lr2._target_=mine:three", "lr2._target_=mine.three"),
+        ("+model.foo=3", r"no setting 'foo'\. --show lists those it has\.$"),
+        ("+model.n_bits=3", "belongs to model=ecoc"),
         ("data._target_=mine.Wines", "goes with data=custom"),
         ("+features._target_=mine.Backbone", "goes with features=custom"),
         ("features=custom features._target_=mine.three", "mine.three must give a transformer"),
