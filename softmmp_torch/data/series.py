@@ -82,7 +82,7 @@ def find_series(
         np.flatnonzero(np.not_equal(roles, Role.AUXILIARY)) if roles else np.arange(x.shape[1])
     )
     columns = columns[:: 1 + len(columns) // MAX_COLUMNS]
-    rows = min(MAX_ROWS, part_size(x.shape[1]))
+    rows = min(MAX_ROWS, part_size(max(1, x.shape[1])))
     are_alike = len(columns) > 0 and _neighbours_are_alike(as_numpy(x[:rows, columns]), labels)
     if not (are_alike or in_date_order):
         return None
