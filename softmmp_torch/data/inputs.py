@@ -33,7 +33,7 @@ from softmmp_torch.features.tables.cells import value_key
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import number_groups
 from softmmp_torch.nn.tiling import BLOCK_ROWS, part_size
-from softmmp_torch.readers.labels import class_number
+from softmmp_torch.readers.labels import class_number, warn_of_missing_marks, with_one_accent_form
 
 MIN_LEAK_ROWS, MAX_LEAK_ROWS, MAX_LEAK_VALUES = 100, 20_000, 2**20
 """The search for a column that gives the label away looks at this much of a table."""
@@ -147,6 +147,7 @@ def read_examples(
         data = replace(data, fresh_features=select(left_out, data.rows))
     _warn_of_unlabelled(data)
     if isinstance(encoder, TableEncoder):
+        warn_of_missing_marks(data.classes)
         _warn_of_leaks(encoder, X, data)
     return with_series(data, encoder, X)
 
@@ -250,7 +251,7 @@ def read_labels(y: Any) -> np.ndarray:
         labels = pd.Series(labels).infer_objects().to_numpy()
     check_limit("classes (are these the labels?)", len(pd.unique(labels)), MAX_CLASSES)
     check_classification_targets(labels)
-    return labels
+    return with_one_accent_form(labels)
 
 
 def _read_weights(sample_weight: Any, samples: int) -> np.ndarray:

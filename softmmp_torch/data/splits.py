@@ -17,6 +17,7 @@ from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.tables.cells import MISSING
 from softmmp_torch.readers.images import ImageFiles
 from softmmp_torch.readers.labels import look_alikes, match_labels
+from softmmp_torch.readers.reading import without_missing_labels
 from softmmp_torch.readers.samples import Samples
 
 log = logging.getLogger(__name__)
@@ -78,4 +79,6 @@ def check_alike(train: Samples, test: Samples) -> Samples:
         raise ValueError(f"The training data has {trained_on}, but the test data has {tested_on}.")
     if isinstance(test.x, ImageFiles):
         deque(test.x, maxlen=0)  # Reads every image.
-    return replace(test, y=match_labels(np.asarray(test.y), np.unique(np.asarray(train.y))))
+    classes = np.unique(np.asarray(train.y))
+    test = without_missing_labels(test, classes)
+    return replace(test, y=match_labels(np.asarray(test.y), classes))

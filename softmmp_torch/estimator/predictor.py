@@ -38,13 +38,14 @@ from softmmp_torch.estimator.explanation import (
     judge_block,
     permutation_importance,
 )
-from softmmp_torch.features.encoder import Encoder, warn_of
+from softmmp_torch.features.encoder import Encoder, as_numpy, warn_of
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.own import WrappedTransformer
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import as_table
 from softmmp_torch.nn.tiling import BLOCK_ROWS, slices
 from softmmp_torch.readers.datasets import inputs_of, with_labels
+from softmmp_torch.readers.labels import with_one_accent_form
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
 from softmmp_torch.training.validation import Unseen, calibrate, record_held_out
@@ -81,7 +82,10 @@ class Predictor(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy. A `Dataset` brings its own labels."""
-        return super().score(*with_labels(X, y), sample_weight=sample_weight)
+        check_is_fitted(self)
+        X, y = with_labels(X, y)
+        y = with_one_accent_form(np.asarray(as_numpy(y)), self.classes_)
+        return super().score(X, y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities, calibrated on the held-out samples. Each row sums to 1."""

@@ -261,7 +261,8 @@ def query_for(model: Classifier, labelled: bool = True, label: str | None = None
     if layout is None and shape:
         layout = Layout(list(range(int(np.prod(shape)))))
     options: dict[str, Any] = {"images_only": layout is None, "in_colour": encoder.in_colour}
-    return Query(labelled, label, layout=layout, **options)
+    classes = model.classes_.astype(str).tolist()
+    return Query(labelled, label, layout=layout, classes=classes, **options)
 
 
 def _without_bytes(cells: pd.Series) -> pd.Series:
