@@ -123,7 +123,7 @@ def _features_for(train: Samples, features: Any, config: Config) -> Any:
     if not is_custom(config["features"]):
         _tell_of_image_settings(features)
         return columns
-    if is_custom(config["data"]):  # The user's own table has its types.
+    if is_custom(config["data"]) and not isinstance(train.x, pd.DataFrame):  # It holds numbers.
         return features
     return (FrozenModule if is_backbone(features) else WrappedTransformer)(features, columns)
 
