@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch.utils._pytree import tree_map
 
 from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.chain import Chain, Network
@@ -44,6 +45,7 @@ def save_model(model: Any, path: Path) -> None:
     parameters = model.get_params(deep=False) | {"device": "auto"}
     parameters["features"] = _plain_features(model.features)
     parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
+    parameters["optimizer_options"] = tree_map(_plain_option, model.optimizer_options)
     if callable(model.metric):
         parameters["metric"] = (
             f"function {getattr(model.metric, '__name__', type(model.metric).__name__)}"
@@ -145,6 +147,12 @@ def _restore_chain(name: str, map: Map, network: Network, tensors: Tensors) -> C
     kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
     chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
     return chain
+
+
+def _plain_option(value: Any) -> Any:
+    """Return an optimizer's option for JSON. An object of the user's becomes mere text."""
+    is_plain = isinstance(value, str | int | float | Mapping | None) or hasattr(value, "tolist")
+    return value if is_plain else describe(value)
 
 
 def _plain_classes(classes: np.ndarray) -> np.ndarray:
