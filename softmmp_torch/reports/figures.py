@@ -267,7 +267,8 @@ def _listing(names: np.ndarray, captions: list[str], values: pd.DataFrame) -> Fi
 def _draw(axes: Axes, image: Any, left: float, cmap: str) -> None:
     """Draw an image in the middle of a unit square."""
     pixels = np.asarray(image, np.float32)
-    if pixels.ndim == 3 and pixels.min() < 0:  # A Dataset's transform has normalised it.
+    # A Dataset's transform may have normalised it, or it may have 16 bits.
+    if pixels.ndim == 3 and (pixels.min() < 0 or pixels.max() > 255):
         pixels = (pixels - pixels.min()) / max(np.ptp(pixels), 1e-30)
     picture = as_picture(pixels) if pixels.ndim == 3 else Image.fromarray(pixels)
     picture.thumbnail((128, 128))
