@@ -49,7 +49,7 @@ def find_series(
         np.flatnonzero(np.not_equal(roles, Role.AUXILIARY)) if roles else np.arange(x.shape[1])
     )
     columns = columns[:: 1 + len(columns) // MAX_COLUMNS]
-    rows = min(MAX_ROWS, part_size(x.shape[1]))
+    rows = min(MAX_ROWS, part_size(max(1, x.shape[1])))
     if len(columns) > 0 and _neighbours_are_alike(as_numpy(x[:rows, columns]), labels):
         return "Neighbouring rows are far more alike than chance"
     return "The rows are in the order of their dates" if in_date_order else None
