@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -24,10 +24,10 @@ from softmmp_torch.checks import (
     warn,
 )
 from softmmp_torch.data import leaks
-from softmmp_torch.data.duplicates import find_twins
 from softmmp_torch.data.folds import stratified_order
-from softmmp_torch.data.interpolation import INTERPOLATED, find_interpolated, with_weight_of
+from softmmp_torch.data.interpolation import with_weight_of
 from softmmp_torch.data.microaggregation import is_first, pair_numbers
+from softmmp_torch.data.relations import Relations, find_relations
 from softmmp_torch.data.series import cut_into_blocks, find_series
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Encoder, Role, as_numpy
@@ -36,10 +36,62 @@ from softmmp_torch.features.tables.cells import value_key
 from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.features.tables.frames import number_groups
 from softmmp_torch.nn.tiling import BLOCK_ROWS, part_size
+from softmmp_torch.readers.datasets import with_labels
 from softmmp_torch.readers.labels import class_number, warn_of_missing_marks, with_one_accent_form
 
 MIN_LEAK_ROWS, MAX_LEAK_ROWS, MAX_LEAK_VALUES = 100, 20_000, 2**20
 """The search for a column that gives the label away looks at this much of a table."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the user gave to `fit`, checked. Only the samples of a weight above zero count."""
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None
+    """A number for each sample's group."""
+
+    @classmethod
+    def read(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        X, y = with_labels(X, y)
+        y = read_labels(y)
+        check_size(X)
+        return cls(X, y, _read_weights(sample_weight, len(y)), number_groups(groups, len(y)))
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The positions of the samples that count."""
+        return np.flatnonzero(self.weights)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The class number of each of `rows`."""
+        return np.unique(self.y[self.rows], return_inverse=True)[1]
+
+    def sketches(self) -> dict[str, Tensor]:
+        """Return what a resumed fit must find unchanged, besides the features."""
+        groups = self.rows if self.groups is None else self.groups[self.rows]
+        arrays = {
+            "labels": self.labels,
+            "weights": np.log(_relative(self.weights[self.rows])),
+            "groups": np.bincount(groups)[groups],
+        }
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class Decided:
+    """What is settled before a fit looks at its data: by its run, or by the fit that it resumes."""
+
+    seed: int
+    encoder: Encoder | None = None
+    relations: Relations | None = None
+    """Of the samples that count."""
+    held_out_by: Tensor | None = None
+    secret: int = 0
+    """The seed of the noise that hides the training rows, or 0 if there is none yet."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +106,6 @@ class TrainingData:
     weights: Tensor
     duplicates: Tensor
     """A number that the copies of one observation share."""
-    recurrence: float
-    """The share of fresh samples that would equal one of these."""
     units: Tensor
     """A number shared by samples that stay on one side of every split: duplicates, and a
     group's."""
@@ -63,6 +113,8 @@ class TrainingData:
     """The user's own, as numbers."""
     rows: Tensor
     """Each sample's position in the user's `X`, on the CPU."""
+    relations: Relations
+    """Of these samples, and of the interpolated ones that have left them their weight."""
     fresh_features: Any = None
     """`[samples, columns]`: each sample's features without noise, and had the encoder not learned
     from it. None if those are its `features`."""
@@ -72,8 +124,10 @@ class TrainingData:
     """`[columns]`: each feature's `Role`."""
     keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     """`[samples]`: their `Encoder.row_keys`."""
-    series: str | None = None
-    """What shows that the samples may depend on their neighbours, if they have no `groups`."""
+
+    @property
+    def series(self) -> str | None:
+        return self.relations.series
 
     @cached_property
     def blocks(self) -> Tensor | None:
@@ -110,11 +164,6 @@ class TrainingData:
         weights = self.weights.cpu().double()
         return self.labels.cpu().bincount(weights / weights.mean(), minlength=len(self.classes))
 
-    def sketches(self) -> dict[str, Tensor]:
-        """What a resumed fit must find unchanged, besides the features."""
-        unit_sizes = self.units.bincount()[self.units]
-        return {"labels": self.labels, "weights": self.weights.log(), "units": unit_sizes}
-
 
 def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
@@ -131,37 +180,39 @@ def check_size(X: Any) -> None:
         check_limit("values", shape[0] * shape[1], MAX_VALUES)
 
 
-def without_weightless(X: Any, groups: Any, sample_weight: Any, samples: int) -> tuple[Any, Any]:
-    """`X` and `groups` without the samples of weight 0, from which no encoder may learn."""
-    rows = np.flatnonzero(_read_weights(sample_weight, samples))
-    if len(rows) == samples:
-        return X, groups
-    X, _ = indexable(X, np.arange(samples))
-    numbers = number_groups(groups, samples)
-    return _safe_indexing(X, rows), None if numbers is None else numbers[rows]
+def fit_encoder(encoder: Encoder, inputs: Inputs) -> Encoder:
+    """Fit the encoder on the samples that count. It never sees their labels."""
+    X = inputs.X
+    groups = inputs.groups
+    if len(inputs.rows) < len(inputs.y):
+        X = _safe_indexing(indexable(X, inputs.y)[0], inputs.rows)
+        groups = None if groups is None else groups[inputs.rows]
+    if isinstance(encoder, TableEncoder) and type(encoder).fit is TableEncoder.fit:
+        return encoder.detect(X, groups).learn(X, groups)
+    encoder.fit(X)  # A subclass's `fit` may return nothing.
+    return encoder
 
 
 def read_examples(
     encoder: Encoder,
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    groups: Any,
+    inputs: Inputs,
     copies: int,
     generator: torch.Generator,
     device: torch.device,
+    relations: Relations | None = None,
 ) -> TrainingData:
-    """Put the samples through the fitted `encoder`."""
+    """Put the samples through the fitted `encoder`, and find their `relations` unless given."""
+    X = inputs.X
     with_copies = " with the distorted copies" if encoder.distorts and copies else ""
     check_limit(f"values{with_copies}", encoder.values_needed(X, copies), MAX_VALUES)
-    pairs = (1 + copies * encoder.distorts) * len(y) * len(pd.unique(y))
+    pairs = (1 + copies * encoder.distorts) * len(inputs.y) * len(pd.unique(inputs.y))
     check_limit(f"pairs of a sample and a class{with_copies}", pairs, MAX_PAIRS)
 
     features, left_out = encoder.encode_training(X, copies, generator, device)
-    data = _training_data(features, y, sample_weight, groups)
+    data = _training_data(encoder, features, inputs, relations)
     roles = data.labels.new_tensor(encoder.roles() or [Role.VALUE] * features.shape[2])
-    data = replace(data, sources=encoder.sources(), roles=roles)
-    data = replace(data, keys=encoder.row_keys(X)[data.rows.numpy()])
+    keys = encoder.row_keys(X)[data.rows.numpy()]
+    data = replace(data, sources=encoder.sources(), roles=roles, keys=keys)
     if len(data.classes) < 2:
         raise ValueError(
             f"The data has only one class ({data.classes[0]}); training needs at least two."
@@ -172,27 +223,18 @@ def read_examples(
     if isinstance(encoder, TableEncoder):
         warn_of_missing_marks(data.classes)
         _warn_of_leaks(encoder, X, data)
-    return with_series(data, encoder, X)
+    return data
 
 
 def read_fresh(
-    features: Tensor, y: Any, weights: Any, groups: Any, classes: np.ndarray
+    encoder: Encoder, features: Tensor, inputs: Inputs, classes: np.ndarray
 ) -> TrainingData:
-    """Labelled samples for a fitted model, with its own classes and their numbers."""
-    data = _training_data(features[None], read_labels(y), weights, groups)
+    """Read labelled samples for a fitted model, which has its own classes and their numbers."""
+    data = _training_data(encoder, features[None], inputs, relations=None)
     numbers = data.labels.new_tensor(
         [class_number(label, classes, "y") for label in data.classes.tolist()]
     )
     return replace(data, classes=classes, labels=numbers[data.labels])
-
-
-def with_series(data: TrainingData, encoder: Encoder, X: Any) -> TrainingData:
-    """The samples with their `series`, if they are one. The user's groups overrule it."""
-    if data.groups is not None:
-        return data
-    labels = data.labels.cpu().numpy()
-    series = find_series(data.features[0], labels, encoder.in_date_order(X), encoder.roles())
-    return replace(data, series=series)
 
 
 def _warn_of_unlabelled(data: TrainingData) -> None:
@@ -227,45 +269,53 @@ def _warn_of_leaks(encoder: TableEncoder, X: Any, data: TrainingData) -> None:
         )
 
 
-def _training_data(features: Any, y: np.ndarray, sample_weight: Any, groups: Any) -> TrainingData:
-    if features.shape[1] != len(y):
-        raise ValueError(f"X has {features.shape[1]:,} samples, but y has {len(y):,} labels.")
-    weights = _read_weights(sample_weight, len(y))
-    groups = number_groups(groups, len(y))
-    is_sparse = isinstance(features, SparseFeatures)
-    values = features.fingerprints() if is_sparse else features[0].cpu().numpy()
-    rows = np.flatnonzero(weights)
-    classes, labels = np.unique(y[rows], return_inverse=True)
-    is_interpolated = find_interpolated(values[rows], labels)
-    if is_interpolated.any():
-        warn(INTERPOLATED.format(is_interpolated.sum()))
-        weights = weights.copy()
-        weights[rows] = with_weight_of(is_interpolated, labels, weights[rows])
-        rows = rows[~is_interpolated]
-        labels = labels[~is_interpolated]
-    if len(rows) < len(y):
-        features = select(features, torch.from_numpy(rows))
-        values = values[rows]
-        weights = weights[rows]
-        groups = None if groups is None else groups[rows]
-    twins = find_twins(values, labels)
-    duplicates = twins.copies
-    relative = (weights / weights.max()).astype(np.float32).clip(1e-12)
+def _training_data(
+    encoder: Encoder, features: Any, inputs: Inputs, relations: Relations | None
+) -> TrainingData:
+    if features.shape[1] != len(inputs.y):
+        raise ValueError(
+            f"X has {features.shape[1]:,} samples, but y has {len(inputs.y):,} labels."
+        )
+    if len(inputs.rows) < len(inputs.y):
+        features = select(features, torch.from_numpy(inputs.rows))
+    relations = relations or _find_relations(encoder, features[0], inputs)
+    weights = inputs.weights[inputs.rows]
+    real = np.flatnonzero(~relations.is_interpolated)
+    if len(real) < len(weights):
+        weights = with_weight_of(relations.is_interpolated, inputs.labels, weights)
+        features = select(features, torch.from_numpy(real))
+    rows = inputs.rows[real]
+    groups = None if inputs.groups is None else inputs.groups[rows]
+    duplicates = relations[real].twins.copies
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(features.device)
 
     return TrainingData(
         features,
-        classes,
-        labels=on_device(labels),
-        weights=on_device(relative),
+        np.unique(inputs.y[rows]),
+        labels=on_device(inputs.labels[real]),
+        weights=on_device(_relative(weights[real])),
         duplicates=on_device(duplicates),
-        recurrence=twins.recurrence,
         units=on_device(leaks.join_units(duplicates, groups)),
         groups=None if groups is None else on_device(groups),
         rows=torch.from_numpy(rows),
+        relations=relations,
     )
+
+
+def _find_relations(encoder: Encoder, x: Any, inputs: Inputs) -> Relations:
+    """Look at the features of the samples that count. The user's groups overrule a series."""
+    is_sparse = isinstance(x, SparseFeatures)
+    x = x if is_sparse else x.cpu().numpy()
+    series = None
+    if inputs.groups is None:
+        series = find_series(x, inputs.labels, encoder.in_date_order(inputs.X), encoder.roles())
+    return find_relations(x.fingerprints() if is_sparse else x, inputs.labels, series)
+
+
+def _relative(weights: np.ndarray) -> np.ndarray:
+    return (weights / weights.max()).astype(np.float32).clip(1e-12)
 
 
 def read_labels(y: Any) -> np.ndarray:

@@ -23,10 +23,6 @@ MIN_REAL_ROWS = 5
 CHANCE, MAX_ANGLE = 1e-5, 0.02
 """The chance that two neighbours pass for opposite, and the most radians by which they may miss."""
 TILE_ROWS = 512
-INTERPOLATED = (
-    "{:,} rows lie between two others of their class, as rows from SMOTE do. "
-    "They are no samples, and count only as their class's weight."
-)
 
 
 def find_interpolated(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:

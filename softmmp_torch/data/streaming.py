@@ -104,7 +104,6 @@ class Stream:
     train: Samples
     test: Samples | None
     scratch: Path
-    is_series: bool = False
     tests_elsewhere: bool = False
     """Whether the test samples are the user's own, and not drawn from the same files."""
     seen: Tensor | None = None
@@ -173,8 +172,7 @@ class Stream:
         twins = _by_first(
             pd.concat(pd.Series(side, self.encoder.row_keys(own.x)) for own, side in parts)
         )
-        # Rows of a few values repeat by chance, and are no relatives.
-        if len(np.unique(self.sample.keys)) < len(self.sample.duplicates.unique()) / 2:
+        if self.sample.relations.twins.by_chance:  # Such twins are no relatives.
             twins = twins[:0]
         drawn = parts[-1:] if self.tests_elsewhere else parts
         relatives = None
@@ -182,7 +180,7 @@ class Stream:
             relatives = _by_first(
                 pd.concat(pd.Series(side, value_keys(own.groups)) for own, side in drawn)
             )
-        elif self.is_series or self.sample.series:
+        elif self.sample.series:
             relatives = pd.concat(
                 pd.Series(side, self._places(own)) for own, side in drawn
             ).sort_index()

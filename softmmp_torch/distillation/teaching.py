@@ -1,6 +1,7 @@
 """Teaching a student its teacher's probabilities, by Adam. Validation chooses among the sizes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from softmmp_torch.maps.linear import LinearMap, choose_ramps
 from softmmp_torch.maps.one_cycle import OneCycle
 from softmmp_torch.maps.pca import Projection
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
-from softmmp_torch.storage.checkpoint import Setup
+from softmmp_torch.states import Tensors
 from softmmp_torch.training.racing import contenders
 
 BATCH_SIZE = 128
@@ -65,7 +66,7 @@ class Distillation:
         return (self.plan.ramps[fold].appended(scaled) - self.centres[fold]) * self.scales[fold]
 
     @torch.no_grad()
-    def run(self, callback: Callback) -> Setup:
+    def run(self, callback: Callback | None) -> tuple[FoldMaps, Tensors, dict[str, Any]]:
         """The students' maps, their networks as a start, and their validation errors."""
         can_validate = self.data.folds.n_folds > 1
         sizes = self.plan.sizes
@@ -79,7 +80,7 @@ class Distillation:
             record["taught_error"] = end.scalars["error/val"]
         student = distributed.broadcast(lesson.student.requires_grad_(False))
         chosen = self._maps(student, size)
-        return Setup(chosen, student.network.start(chosen.folds), record)
+        return chosen, student.network.start(chosen.folds), record
 
     def _choose_size(self) -> Size:
         """The size that validates best. The largest must clearly gain by what familiarity loses."""

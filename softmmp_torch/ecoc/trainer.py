@@ -32,7 +32,6 @@ MEANS_RIDGE = 0.1
 class Plan:
     """The schedule of the epochs and of the code's learning, in the classifier's terms."""
 
-    epochs: int
     epoch_size: int
     batch_size: int
     code_share: float
@@ -98,16 +97,16 @@ class ECOCTrainer:
     def advance(
         self, state: ECOCState, review: Review, generator: Generator, steps: range, total: int
     ) -> ECOCState:
-        plan = self.plan = replace(self.plan, epochs=total)
+        plan = self.plan
         batches = range(steps.start * plan.batches, steps.stop * plan.batches)
         self.trace = Trace(self.networks.optimizer, batches, self.bits)
         state = replace(state, flips=torch.zeros_like(state.flips))
         for epoch in steps:
             targets = state.code[self.folds.labels]
-            if 0 < epoch <= plan.code_share * plan.epochs:
+            if 0 < epoch <= plan.code_share * total:
                 state, targets = self._learn_code(state, generator)
             state = replace(
-                state, search=self._fit_networks(state.search, targets, generator, epoch)
+                state, search=self._fit_networks(state.search, targets, generator, epoch, total)
             )
         return state
 
@@ -174,7 +173,7 @@ class ECOCTrainer:
         return ECOCState(state.search, code, priors, state.flips + moved.sum()), targets
 
     def _fit_networks(
-        self, search: State, targets: Tensor, generator: Generator, epoch: int
+        self, search: State, targets: Tensor, generator: Generator, epoch: int, epochs: int
     ) -> State:
         """One epoch of batches, each sample in a random one of its augmentations."""
         plan = self.plan
@@ -194,7 +193,7 @@ class ECOCTrainer:
                 weights=self.weights[:, rows].repeat_interleave(self.bits, dim=0),
             )
             # Steps shrink to nothing over the second half, which averages the batches' noise out.
-            share = min(1.0, 2 * (1 - step / (plan.epochs * plan.batches)))
+            share = min(1.0, 2 * (1 - step / (epochs * plan.batches)))
             search = networks.learn(search, batch, generator, step, share)
         return search
 

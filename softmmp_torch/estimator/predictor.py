@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from softmmp_torch.checks import check_number, listed, warn
-from softmmp_torch.data.inputs import TrainingData, read_fresh, with_series
+from softmmp_torch.data.inputs import Inputs, TrainingData, read_fresh
 from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.chain import REASONS, Chain, RejectRule
 from softmmp_torch.decisions.drift import Drift, DriftMonitor, DriftReference, fit_drift_reference
@@ -48,7 +48,7 @@ from softmmp_torch.readers.datasets import inputs_of, with_labels
 from softmmp_torch.readers.labels import with_one_accent_form
 from softmmp_torch.storage.model_file import save_model
 from softmmp_torch.storage.onnx import ExportReport, export, to_module
-from softmmp_torch.training.validation import Unseen, calibrate, record_held_out
+from softmmp_torch.training.validation import Unseen, calibrate_chain, record_held_out
 
 MAX_SHUFFLED_ROWS = 1000
 """The most rows that measure a column's importance."""
@@ -69,7 +69,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     validation_: HeldOut | None
     drift_reference_: DriftReference | None
     seen_rows_: SeenRows
-    recoverable_rows_: int
+    recoverable_rows_: int = 0
     """At least so many training rows can be read out of the model. It is 0 but in old files."""
 
     def predict(self, X: Any) -> np.ndarray:
@@ -199,29 +199,32 @@ class Predictor(ClassifierMixin, BaseEstimator):
         include training rows, all that may be such are left out.
         """
         check_is_fitted(self)
-        X, y = with_labels(X, y)
-        data = self._fresh_data(X, y, sample_weight, groups)
+        data = self._fresh_data(Inputs.read(X, y, sample_weight, groups))
         unseen = self._scored(data)
         model = copy.copy(self)
         chain = model.chain_ = copy.deepcopy(self.chain_)
         # Of a metric that is the user's function, a model file keeps only the name.
         has_metric = callable(self.metric) or self.metric in ("error", *METRICS)
-        model.metric_history_ = calibrate(chain, unseen, self.metric if has_metric else "error", 0)
+        model.metric_history_ = calibrate_chain(
+            chain, unseen, self.metric if has_metric else "error", 0
+        )
         if not has_metric:
             self._keep_labels(chain, unseen)
         model.validation_ = record_held_out(chain, unseen, fresh=True)
         model.drift_reference_ = fit_drift_reference(data, chain.for_drift)
         return model
 
-    def _fresh_data(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> TrainingData:
-        """The samples to recalibrate on: without any that may have been trained on."""
-        features = torch.cat(list(self._blocks(X, resolve_device(self.device)))).cpu()
-        data = read_fresh(features, y, sample_weight, groups, self.classes_)
-        overlap = self.seen_rows_.overlap(self.encoder_.row_keys(X)[data.rows.numpy()])
+    def _fresh_data(self, inputs: Inputs) -> TrainingData:
+        """Read the samples to recalibrate on, without any that may have been trained on."""
+        features = torch.cat(list(self._blocks(inputs.X, resolve_device(self.device)))).cpu()
+        data = read_fresh(self.encoder_, features, inputs, self.classes_)
+        overlap = self.seen_rows_.overlap(self.encoder_.row_keys(inputs.X)[data.rows.numpy()])
         if overlap.share:
             weights = np.zeros(len(features))
             weights[data.rows] = data.weights.numpy() * overlap.fresh_rows("The model", MIN_SAMPLES)
-            data = read_fresh(features, y, weights, groups, self.classes_)
+            data = read_fresh(
+                self.encoder_, features, replace(inputs, weights=weights), self.classes_
+            )
         if (count := len(data.labels)) < MIN_SAMPLES:
             raise ValueError(
                 f"Recalibration takes at least {MIN_SAMPLES} labelled samples; got {count}."
@@ -231,7 +234,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
                 "With no sample here, these count as very rare: "
                 f"{listed(self.classes_[absent].tolist())}."
             )
-        return with_series(data, self.encoder_, X)
+        return data
 
     @torch.no_grad()
     def _scored(self, data: TrainingData) -> Unseen:

@@ -63,18 +63,15 @@ def of_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
 
 
 def of_code(
-    matrices: Tensors, model: Any, evaluation: Evaluation | None = None
+    matrices: Tensors, first: np.ndarray, classes: list[str], evaluation: Evaluation | None = None
 ) -> dict[str, Figure]:
     """The code, its distances (Eq. 20) beside any confusions, and its bits' joint error rates
     (Eq. 21)."""
-    if not matrices:
-        return {}
     names = ("code", "code_distances", "bit_error_correlations")
-    classes = model.classes_.astype(str).tolist()
     code, distances, errors = (matrices[name].cpu().numpy() for name in names)
 
     of_bits, (axes,) = _for_matrices(len(code))
-    flipped = np.argwhere(code != model.first_code_)
+    flipped = np.argwhere(code != first)
     flips = f"{len(flipped)} bits flipped, marked in red" if len(flipped) else "no bits flipped"
     _matrix(axes, code, f"Code (dark is +1); {flips}", cmap="Greys", vmin=-1.2, vmax=1.4)
     axes.scatter(flipped[:, 1], flipped[:, 0], s=min(30, 2e4 / code.size), color="red")

@@ -1,7 +1,6 @@
 """A run's data: its training and test samples, and the encoder that its flags on columns ask
 for."""
 
-import hashlib
 import logging
 import warnings
 from contextlib import suppress
@@ -12,36 +11,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from softmmp_torch.checks import MAX_VALUES, DataWarning, check_limit
-from softmmp_torch.data.duplicates import find_twins
-from softmmp_torch.data.interpolation import INTERPOLATED, find_interpolated, with_weight_of
-from softmmp_torch.data.rules import DataRules
-from softmmp_torch.data.series import MAX_ROWS, cut_into_blocks
-from softmmp_torch.data.splits import Split, check_alike, check_classes, hold_out_for_testing
+from softmmp_torch.checks import DataWarning
+from softmmp_torch.data.interpolation import with_weight_of
+from softmmp_torch.data.relations import Relations
+from softmmp_torch.data.splits import Split, check_alike, check_classes, choose_test, find_test_rows
 from softmmp_torch.data.streaming import Stream, draw_sample
+from softmmp_torch.data.survey import Survey, take_survey
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import is_backbone
-from softmmp_torch.features.encoder import Encoder, Role, as_numpy, as_tensor
+from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures, are_images
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.features.layout import Layout, find_column, folded, is_position
 from softmmp_torch.features.own import FrozenModule, WrappedTransformer
 from softmmp_torch.features.tables.cells import value_keys
-from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
+from softmmp_torch.features.tables.encoder import TableEncoder
 from softmmp_torch.own_code import repeatably
-from softmmp_torch.readers.images import ImageFiles, thumbnails
 from softmmp_torch.readers.named import load_named
 from softmmp_torch.readers.reading import holds_idx
 from softmmp_torch.readers.samples import Query, Samples
 from softmmp_torch.runs.targets import OF_THE_RUN, custom_samples, is_custom
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
+from softmmp_torch.storage.reading import Reader
 
 TEST_FRACTION, STREAMED_ROWS = 0.2, 100_000
 """The defaults of `data.test_fraction` and `data.max_rows`."""
 STREAMING = "%s has %s rows. Only the network map sees them all; all else works on a sample of %s."
-MAX_THUMBNAILS = 1000
-"""So many image files show whether they are the frames of a video."""
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +48,8 @@ class Splits:
     test: Samples | None
     stream: Stream | None = None
     """All the rows, where `train` is only a sample of them."""
-    is_series: bool = False
+    columns: TableEncoder | None = None
+    """A table's columns, if this run has decided their kinds and not an earlier one."""
 
 
 def load_splits(config: Config, features: Any, checkpoint: Checkpoint) -> Splits:
@@ -68,7 +65,8 @@ def load_splits(config: Config, features: Any, checkpoint: Checkpoint) -> Splits
         in_colour = is_backbone(features) or getattr(features, "in_colour", False)
         return _read_splits(data, Query(in_colour=in_colour), checkpoint)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
-    train = _first_of_each_class(train, data["per_class"])
+    if data["per_class"]:
+        train = train[_first_of_each_class(train.y, data["per_class"])]
     return Splits(train, test)
 
 
@@ -102,7 +100,9 @@ def fit_on(
     train = splits.train
     model.set_params(features=_features_for(train, model.features, config))
     with warnings.catch_warnings(), repeatably():  # A transformer of the user's may draw.
-        warnings.filterwarnings("ignore", "Left out", DataWarning)  # `_survey` has told.
+        warnings.filterwarnings("ignore", "Left out", DataWarning)  # The summary has told.
+        if splits.columns is not None and _are_alike(model.features, splits.columns):
+            checkpoint.record_encoder(splits.columns.narrow(train.x, train.groups))
         options = {
             "groups": train.groups,
             "resume": checkpoint,
@@ -112,6 +112,11 @@ def fit_on(
         model.fit(train.x, train.y, train.weights, **options)
     if train.layout and model.encoder_.layout_:
         model.encoder_.layout_ = replace(train.layout, unused=model.encoder_.layout_.unused)
+
+
+def _are_alike(features: Any, columns: TableEncoder) -> bool:
+    """Tell whether the model's features are the very encoder that the run has surveyed with."""
+    return type(features) is TableEncoder and features.get_params() == columns.get_params()
 
 
 def _features_for(train: Samples, features: Any, config: Config) -> Any:
@@ -161,10 +166,10 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
     paths = _paths(data["path"])
     max_rows = data.get("max_rows")
     labelled = replace(query, label=data["label"], ignore=data["ignore"], groups=data.get("groups"))
-    shards = checkpoint.rules.shards(paths, labelled)
+    shards = checkpoint.reader.shards(paths, labelled)
     n_files = len(shards.stamps) if shards else 1
     if not (shards and max_rows and shards.count_rows(max_rows) > max_rows):
-        samples = checkpoint.rules.read(paths, labelled, shards)
+        samples = checkpoint.reader.read(paths, labelled, shards)
         return _split(samples, n_files, data, query, checkpoint)
 
     checkpoint.check_facts({"stream": shards.digest()})
@@ -184,79 +189,94 @@ def _read_splits(data: Config, query: Query, checkpoint: Checkpoint) -> Splits:
             splits.train,
             splits.test,
             scratch=Path(data["root"]),
-            is_series=splits.is_series,
             tests_elsewhere=bool(data["test_path"]),
         )
-    return Splits(splits.train, test, stream)
+    return replace(splits, test=test, stream=stream)
 
 
 def _split(
     samples: Samples, n_files: int, data: Config, query: Query, checkpoint: Checkpoint
 ) -> Splits:
-    rules = checkpoint.rules
     if samples.layout:
-        samples = rules.respell(samples, n_files)
+        samples = checkpoint.reader.respell(samples, n_files)
     is_guessed = bool(samples.layout and samples.layout.width and data["label"] is None)
     labels = check_classes(samples, is_guessed)
-    test = _read_test(samples, data, query, rules) if data["test_path"] else None
+    test = _read_test(samples, data, query, checkpoint.reader) if data["test_path"] else None
     return _split_train_test(samples, labels, test, data, checkpoint)
 
 
 def _split_train_test(
     samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, checkpoint: Checkpoint
 ) -> Splits:
-    """The training samples apart from the test's, which are a part of them if `test` is None."""
+    """Part the training samples from the test's, which are some of them if `test` is None."""
     checkpoint.check_facts({"the count of separate test samples": str(len(test or ()))})
-    split = checkpoint.restore_split(len(samples))
-    if split is None:
-        split = _decide_split(samples, labels, test, data, checkpoint.rules)
-        checkpoint.record_split(split)
-    train = samples
-    is_trained = ~(split.left_out | split.is_interpolated)
-    if split.is_interpolated.any():
-        weights = np.ones(len(samples)) if samples.weights is None else samples.weights
-        train = replace(samples, weights=with_weight_of(~is_trained, labels, weights))
-    if not is_trained.all():
-        train = train[is_trained]
+    columns = _table_encoder(samples, data) if isinstance(samples.x, pd.DataFrame) else None
+    fraction = data["test_fraction"] if test is None else 0
+    if split := checkpoint.restore_split(samples, labels, columns, fraction):
+        return _apply(split, samples, labels, test, data["per_class"])
+
+    if columns is not None:
+        _detect_columns(columns, samples)
+    survey = take_survey(samples, labels, test, columns)
+    _tell_of_copies(survey.relations)
+    if test is None:
+        left_out = _choose_test(samples, labels, survey.relations, fraction)
+    else:
+        left_out = _in_test_data(samples, labels, test, survey)
+    split = Split(left_out, survey.relations.is_interpolated)
+    checkpoint.record_split(split)
+    checkpoint.record_relations(survey.relations[_trained_rows(split, labels, data["per_class"])])
+    return replace(_apply(split, samples, labels, test, data["per_class"]), columns=columns)
+
+
+def _apply(
+    split: Split, samples: Samples, labels: np.ndarray, test: Samples | None, per_class: int | None
+) -> Splits:
     if test is None and split.left_out.any():
         test = samples[split.left_out]
-    return Splits(_first_of_each_class(train, data["per_class"]), test, is_series=split.is_series)
+    if split.is_interpolated.any():
+        weights = np.ones(len(samples)) if samples.weights is None else samples.weights
+        is_dropped = split.left_out | split.is_interpolated
+        samples = replace(samples, weights=with_weight_of(is_dropped, labels, weights))
+    rows = _trained_rows(split, labels, per_class)
+    return Splits(samples[rows] if len(rows) < len(samples) else samples, test)
 
 
-def _decide_split(
-    samples: Samples, labels: np.ndarray, test: Samples | None, data: Config, rules: DataRules
-) -> Split:
-    survey = _survey(samples, test, data, rules)
-    is_interpolated = find_interpolated(survey.features, labels)
-    if is_interpolated.any():
-        log.warning(INTERPOLATED.format(is_interpolated.sum()))
-    real = np.flatnonzero(~is_interpolated)
-    duplicates = find_twins(survey.features[real], labels[real]).copies
-    if count := len(duplicates) - 1 - duplicates.max():
+def _trained_rows(split: Split, labels: np.ndarray, per_class: int | None) -> np.ndarray:
+    rows = np.flatnonzero(~(split.left_out | split.is_interpolated))
+    return rows[_first_of_each_class(labels[rows], per_class)]
+
+
+def _first_of_each_class(y: Any, count: int | None) -> np.ndarray:
+    labels = pd.Series(y)
+    return np.flatnonzero(labels.groupby(labels).cumcount() < (count or len(labels)))
+
+
+def _detect_columns(columns: TableEncoder, samples: Samples) -> None:
+    """Decide what a table's columns are, and say so."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
+        columns.detect(samples.x, samples.groups)
+    if samples.layout:
+        columns.layout_ = replace(samples.layout, unused=columns.layout_.unused)
+    for line in columns.summary():
+        log.info("%s", line)
+
+
+def _tell_of_copies(relations: Relations) -> None:
+    copies = relations.twins.copies
+    if count := len(copies) - 1 - copies.max():
         assurance = "Validation never tests on a copy of what it trained on."
-        log.info("%d of the %d samples repeat an earlier one. %s", count, len(samples), assurance)
-
-    series = None
-    if samples.groups is None:
-        series = rules.find_series(survey.series_features, labels, survey.in_date_order)
-    left_out = np.zeros(len(samples), bool)
-    if test is not None:
-        left_out = _in_test_data(samples, labels, test, survey, rules)
-    else:
-        groups = None if samples.groups is None else samples.groups[real]
-        fraction = data["test_fraction"]
-        left_out[real] = _choose_test(labels[real], duplicates, groups, series, fraction, rules)
-    return Split(left_out, series is not None, is_interpolated)
+        log.info("%d of the %d samples repeat an earlier one. %s", count, len(copies), assurance)
 
 
-def _read_test(train: Samples, data: Config, query: Query, rules: DataRules) -> Samples:
+def _read_test(train: Samples, data: Config, query: Query, reader: Reader) -> Samples:
     # For IDX data, --label is the training labels' file, which the test data must not get.
     label = None if holds_idx(_paths(data["path"])[0]) else data["label"]
     paths = _paths(data["test_path"])
     query = replace(query, label=label, layout=train.layout)
 
     def read(query: Query) -> Samples:
-        return check_alike(train, rules.read(paths, query, rules.shards(paths, query)))
+        return check_alike(train, reader.read(paths, query, reader.shards(paths, query)))
 
     if train.groups is not None:
         with suppress(ValueError):  # The test data need not name its groups.
@@ -277,17 +297,14 @@ def _tell_of_shared_groups(train: Samples, test: Samples) -> None:
         )
 
 
-def _in_test_data(
-    train: Samples, labels: np.ndarray, test: Samples, survey: "Survey", rules: DataRules
-) -> np.ndarray:
+def _in_test_data(train: Samples, labels: np.ndarray, test: Samples, survey: Survey) -> np.ndarray:
     """Mark the training samples that the test data has too, by their file's line or as equals."""
+    assert survey.test_rows is not None
     overlap = pd.Index(train.names).isin(test.names)
     rest = np.flatnonzero(~overlap)
-    if survey.features.shape[1] == survey.test_features.shape[1] and len(rest):
+    if survey.rows.shape[1] == survey.test_rows.shape[1] and len(rest):
         is_table = not are_images(train.x)
-        overlap[rest] = rules.find_test_rows(
-            survey.features[rest], labels[rest], survey.test_features, is_table
-        )
+        overlap[rest] = find_test_rows(survey.rows[rest], labels[rest], survey.test_rows, is_table)
     if overlap.all():
         raise ValueError(
             "Every training sample is in the test data too, so none is left to train on."
@@ -302,93 +319,20 @@ def _in_test_data(
 
 
 def _choose_test(
-    labels: np.ndarray,
-    duplicates: np.ndarray,
-    groups: np.ndarray | None,
-    series: str | None,
-    fraction: float,
-    rules: DataRules,
+    samples: Samples, labels: np.ndarray, relations: Relations, fraction: float
 ) -> np.ndarray:
-    """Mark the samples to test on."""
-    if series:
-        held = hold_out_for_testing(labels, cut_into_blocks(labels, duplicates), fraction)
+    """Mark the samples to test on, and say how they were chosen."""
+    real = np.flatnonzero(~relations.is_interpolated)
+    groups = None if samples.groups is None else samples.groups[real]
+    held = np.zeros(len(samples), bool)
+    held[real] = choose_test(labels[real], relations[real], groups, fraction)
+    how = "evenly by class" if groups is None else "as whole groups"
+    if relations.series:
         how = "in blocks of neighbours"
-    else:
-        held = rules.choose_test(labels, duplicates, groups, fraction)
-        how = "evenly by class" if groups is None else "as whole groups"
     if held.any():
         message = "No --test-data: holding out %d of the %d samples for testing, %s."
-        log.info(message, held.sum(), len(labels), how)
+        log.info(message, held.sum(), len(real), how)
     return held
-
-
-def _first_of_each_class(samples: Samples, count: int | None) -> Samples:
-    y = pd.Series(samples.y)
-    return samples[np.flatnonzero(y.groupby(y).cumcount() < count)] if count else samples
-
-
-@dataclass(frozen=True)
-class Survey:
-    """A first look at the samples, before they are split."""
-
-    features: np.ndarray
-    """Rows that are equal where a model would see the same input, whatever the IDs."""
-    test_features: np.ndarray
-    series_features: np.ndarray
-    """Rows that are alike where the samples are, for at least the first of them."""
-    in_date_order: bool = False
-
-
-def _survey(samples: Samples, test: Samples | None, data: Config, rules: DataRules) -> Survey:
-    """Say what a table's columns are taken for, and refuse bad cells before any training."""
-    x = samples.x
-    if not isinstance(x, pd.DataFrame):
-        features = as_rows(x)
-        series_features = features
-        if isinstance(x, ImageFiles) or x.dtype == object:
-            series_features = thumbnails(x[:MAX_THUMBNAILS])
-        return Survey(
-            features,
-            features[:0] if test is None else as_rows(test.x),
-            series_features,
-        )
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # The summary tells.
-        encoder = rules.detect_columns(_table_encoder(samples, data), x, samples.groups)
-    if samples.layout:
-        encoder.layout_ = replace(samples.layout, unused=encoder.layout_.unused)
-    for line in encoder.summary():
-        log.info("%s", line)
-
-    def parse(part: Samples) -> np.ndarray:
-        try:
-            return encoder.parse(part.x)
-        except BadCells as error:
-            raise ValueError(
-                f"{part.describe_fault(*min(error.faults.items()))} Mend it, "
-                "or give the column to --numeric "
-                "(such cells become gaps), --categorical or --ignore."
-            ) from None
-
-    numbers = parse(samples)
-    of_test = numbers[:0] if test is None else parse(test)
-    check_limit("values, each category's included", len(numbers) * encoder.width, MAX_VALUES)
-    features, test_features = (
-        encoder.module_(as_tensor(each)).numpy() for each in (numbers, of_test)
-    )
-    series_features = features[:MAX_ROWS, np.not_equal(encoder.roles(), Role.AUXILIARY)]
-    return Survey(features, test_features, series_features, encoder.in_date_order(x))
-
-
-def as_rows(x: Any) -> np.ndarray:
-    """An array's samples as rows; or for image files and images of several sizes, their digests."""
-    if isinstance(x, ImageFiles):
-        contents = (Path(path).read_bytes() for path in x.paths)
-    elif (array := as_numpy(x)).dtype == object:
-        contents = (as_numpy(image).tobytes() for image in array)
-    else:
-        return array.reshape(len(x), -1)
-    digests = b"".join(hashlib.sha256(content).digest() for content in contents)
-    return np.frombuffer(digests, np.uint64).reshape(len(x), -1)
 
 
 def _table_encoder(samples: Samples, data: Config) -> TableEncoder:

@@ -9,7 +9,6 @@ import rich.progress
 from rich.console import Console
 from torch import Tensor
 
-from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.progress import Progress
 from softmmp_torch.reports import figures
 from softmmp_torch.reports.terminal import percent
@@ -30,8 +29,8 @@ class Monitor:
     """A fit's callback in a run. It shows the progress, and writes a checkpoint every `interval`
     seconds. A resumed fit has already taken `seconds`."""
 
-    def __init__(self, model: Classifier, folder: Path, seconds: float, interval: float) -> None:
-        self.model = model
+    def __init__(self, classes: list[str], folder: Path, seconds: float, interval: float) -> None:
+        self.classes = classes
         self.folder = folder
         self.interval = interval
         self.started = time.perf_counter() - seconds
@@ -94,8 +93,9 @@ class Monitor:
         self.board.log_probabilities(progress.histograms, progress.iteration)
         self.matrices = progress.matrices
         # The last go with the run's other pictures.
-        if progress.iteration == 0 and not progress.last:
-            for name, figure in figures.of_code(progress.matrices, self.model).items():
+        if self.matrices and progress.iteration == 0 and not progress.last:
+            first = self.matrices["code"].cpu().numpy()
+            for name, figure in figures.of_code(self.matrices, first, self.classes).items():
                 self.board.log_picture(name, figures.render(figure), 0)
         self._checkpoint(progress.checkpoint)
 

@@ -14,10 +14,11 @@ import pandas as pd
 import torch
 
 from softmmp_torch import distributed
+from softmmp_torch.data.survey import as_rows
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.readers.samples import Samples
 from softmmp_torch.runs.config import build_classifier, build_features
-from softmmp_torch.runs.inputs import as_rows, fit_on, load_splits
+from softmmp_torch.runs.inputs import fit_on, load_splits
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from softmmp_torch.checks import first_line
+from softmmp_torch.ecoc.classifier import ECOCClassifier
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.readers.samples import Samples
@@ -106,7 +107,8 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
     torchrun.check_same_data(splits.train)
     _tell_of_resuming(checkpoint)
 
-    with Monitor(model, folder, seconds, config["checkpoint_seconds"]) as monitor:
+    classes = np.unique(np.asarray(splits.train.y)).astype(str).tolist()
+    with Monitor(classes, folder, seconds, config["checkpoint_seconds"]) as monitor:
         callbacks = {"callback": monitor, "map_callback": monitor.before_rounds}
         fit_on(model, splits, config, checkpoint, **callbacks)
         of_fit: Config = {"fit_seconds": monitor.seconds}
@@ -196,7 +198,9 @@ def _print_summary(config: Config, metrics: Config, folder: Path, job: str | Non
 def _draw(
     model: Classifier, shown: Evaluation, metrics: Config, monitor: Monitor, folder: Path
 ) -> None:
-    pictures = figures.of_evaluation(shown) | figures.of_code(monitor.matrices, model, shown)
+    pictures = figures.of_evaluation(shown)
+    if isinstance(model, ECOCClassifier):
+        pictures |= figures.of_code(monitor.matrices, model.first_code_, monitor.classes, shown)
     if metrics["columns"]:
         pictures["columns"] = figures.of_columns(metrics["columns"])
     pictures["training"] = figures.of_history(model.history_, model.best_iteration_)

@@ -6,6 +6,7 @@ stage does its work, and has the checkpoint `record_…` the result.
 | Stage                | Holds                                                      |
 | -------------------- | ---------------------------------------------------------- |
 | A run's test split   | Which samples are left out                                 |
+| The relations        | Which samples are twins or interpolated; any series        |
 | The encoder          | A table's columns. Other encoders decide nothing           |
 | The folds            | Which fold holds each sample out                           |
 | The network map      | That network and its optimizer, until there is a set-up    |
@@ -26,9 +27,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.data.rules import DataRules
+from softmmp_torch.data.duplicates import Twins
+from softmmp_torch.data.inputs import Decided, Inputs
+from softmmp_torch.data.relations import Relations
 from softmmp_torch.data.splits import Split
-from softmmp_torch.devices import make_generator, seeded
+from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.sparse import select
 from softmmp_torch.features.tables.encoder import TableEncoder
@@ -36,7 +39,8 @@ from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.progress import Callback, Progress
-from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group, unflatten
+from softmmp_torch.readers.samples import Samples
+from softmmp_torch.states import Tensors, decode_json, encode_json, flatten, group
 from softmmp_torch.storage import migrations, old_runs
 from softmmp_torch.storage.archive import (
     FORMAT_VERSION,
@@ -45,6 +49,7 @@ from softmmp_torch.storage.archive import (
     without_tensors,
     write_archive,
 )
+from softmmp_torch.storage.reading import Reader
 
 CHANGED = "changed after the checkpoint was written, so the fit cannot go on"
 DATA_CHANGED = f"The data {CHANGED}."
@@ -53,6 +58,7 @@ SKETCH_TOLERANCE = 0.01
 NUMBERS = "seed", "secret", "first_version"
 STAGES = {
     "split": ("split",),
+    "relations": ("relations",),
     "encoder": ("encoder",),
     "folds": ("held_out_by",),
     "network_map": ("learner", "moments", "map_step", "map_loss"),
@@ -61,24 +67,6 @@ STAGES = {
     "rounds": ("state", "kept", "iteration", "history", "spent"),
 }
 """How the names of each stage's tensors begin."""
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a fit works out before its first round.
-
-    On other hardware PCA and EM could end elsewhere, so a resumed fit reads their results back.
-    """
-
-    chosen: FoldMaps
-    start: Tensors
-    """The network's own start: the EM fit, or the first code."""
-    distillation: dict[str, Any] | None = None
-    """For a student, the record of its teaching so far."""
-
-    @property
-    def is_of_student(self) -> bool:
-        return self.distillation is not None
 
 
 @dataclass
@@ -95,6 +83,7 @@ class Checkpoint:
     sketches: Tensors = field(default_factory=dict)
     """A few numbers for each sample, which change if the sample does."""
     split: Tensors = field(default_factory=dict)
+    relations: Tensors = field(default_factory=dict)
     encoder: Tensors = field(default_factory=dict)
     folds: Tensors = field(default_factory=dict)
     network_map: Tensors = field(default_factory=dict)
@@ -140,9 +129,14 @@ class Checkpoint:
         return int(self.rounds["iteration"]) if self.rounds else None
 
     @property
-    def rules(self) -> DataRules:
-        """The rules for data of the format version in which this fit began."""
-        return old_runs.RULES.get(self.first_version, DataRules)()
+    def is_old(self) -> bool:
+        """Whether an earlier release began this fit."""
+        return self.first_version < FORMAT_VERSION
+
+    @property
+    def reader(self) -> Reader:
+        """What reads files as the release did that began this fit."""
+        return old_runs.release(self.first_version) if self.is_old else Reader()
 
     def check_facts(self, facts: dict[str, str]) -> None:
         """Refuse facts that differ from the recorded ones of the same name, and record the rest."""
@@ -163,21 +157,60 @@ class Checkpoint:
                 raise ValueError(DATA_CHANGED)
         self.sketches = self.sketches | sketches
 
-    def restore_split(self, n_samples: int) -> Split | None:
+    def restore_split(
+        self, samples: Samples, labels: np.ndarray, columns: TableEncoder | None, fraction: float
+    ) -> Split | None:
+        """Return the recorded split. An early release recorded none, so it is drawn again."""
+        if self.is_old and not self.split:
+            old = old_runs.release(self.first_version)
+            self.record_split(old.split(samples, labels, columns, fraction))
         if not self.split:
             return None
-        left_out = self.split["split.left_out"].numpy()
-        if len(left_out) != n_samples:
+        split = Split(*(self.split[f"split.{name}"].numpy() for name in Split._fields))
+        if len(split.left_out) != len(samples):
             raise ValueError(DATA_CHANGED)
-        is_interpolated = self.split["split.is_interpolated"].numpy()
-        return Split(left_out, bool(self.split["split.is_series"]), is_interpolated)
+        return split
 
     def record_split(self, split: Split) -> None:
         parts = {name: torch.tensor(value) for name, value in split._asdict().items()}
         self.split = flatten(parts, "split")
 
-    def restore_encoder(self, unfitted: Encoder) -> Encoder | None:
-        """`unfitted` with the recorded columns, if it is a `TableEncoder` and there are any."""
+    def restore_decided(self, inputs: Inputs, unfitted: Encoder, fraction: float) -> Decided:
+        """Return what is settled about these inputs. Refuses others than were seen."""
+        self.check_data(inputs.sketches())
+        encoder = self._restore_encoder(unfitted)
+        held_out_by = self.folds.get("held_out_by")
+        decided = Decided(self.seed, encoder, self._restore_relations(), held_out_by, self.secret)
+        if not self.is_old:
+            return decided
+        old = old_runs.release(self.first_version)
+        return old.complete(decided, inputs, unfitted, fraction if self.setup else None)
+
+    def record_decided(self, decided: Decided) -> None:
+        assert decided.encoder and decided.relations and decided.held_out_by is not None
+        self.record_encoder(decided.encoder)
+        self.record_relations(decided.relations)
+        self.folds = {"held_out_by": decided.held_out_by}
+        self.secret = decided.secret  # Another device may round the features otherwise.
+
+    def _restore_relations(self) -> Relations | None:
+        if not self.relations:
+            return None
+        saved = group(self.relations, "relations", "cpu")
+        twins = Twins(saved["twins"].numpy(), bool(saved["by_chance"]))
+        return Relations(twins, saved["is_interpolated"].numpy(), decode_json(saved["series"]))
+
+    def record_relations(self, relations: Relations) -> None:
+        parts = {
+            "twins": torch.tensor(relations.twins.numbers),
+            "by_chance": torch.tensor(relations.twins.by_chance),
+            "is_interpolated": torch.tensor(relations.is_interpolated),
+            "series": encode_json(relations.series),
+        }
+        self.relations = flatten(parts, "relations")
+
+    def _restore_encoder(self, unfitted: Encoder) -> Encoder | None:
+        """Give `unfitted` the recorded columns, if it is a `TableEncoder` and there are any."""
         if not self.encoder or type(unfitted) is not TableEncoder:
             return None
         self.check_facts({"features": str(_plain_lists(unfitted.plain_parameters()))})
@@ -192,21 +225,12 @@ class Checkpoint:
             self.encoder = {}
             self.encoder["encoder"] = encode_json(without_tensors(plain, self.encoder))
 
-    def restore_folds(self, labels: Tensor, fraction: float) -> Tensor | None:
-        """The fold that holds each sample out, on the device of `labels`."""
-        if self.folds:
-            return self.folds["held_out_by"].to(labels.device)
-        if self.setup:
-            return old_runs.folds_of_version_1(labels, fraction, seeded(self.seed, "folds"))
-        return None
+    def restore_setup(self, data: MapData) -> tuple[FoldMaps, Tensors, Any] | None:
+        """Return the maps, the head's start and any record of a distillation, on `data`'s device.
 
-    def record_folds(self, held_out_by: Tensor) -> None:
-        self.folds = {"held_out_by": held_out_by}
-
-    def restore_setup(self, data: MapData) -> Setup | None:
-        """The recorded set-up, on the device of `data`. Refuses other features than were seen."""
+        On other hardware PCA and EM could end elsewhere, so they are not done again.
+        """
         if not self.setup:
-            old_runs.check_width(self.network_map, data, DATA_CHANGED)
             self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
             return None
         device = data.features.device
@@ -222,18 +246,18 @@ class Checkpoint:
         )
         saved = FoldMaps(maps, data, cross_fitted, synthetic)
         record = decode_json(self.setup.get("distillation", encode_json(None)))
-        chosen = old_runs.upgrade_maps(saved, record is not None)
-        return Setup(chosen, group(self.setup, "start", device), record)
+        if self.is_old:
+            saved = old_runs.upgrade_maps(saved, record is not None)
+        return saved, group(self.setup, "start", device), record
 
-    def record_setup(self, setup: Setup) -> None:
+    def record_setup(self, chosen: FoldMaps, start: Tensors, distillation: Any) -> None:
         """Record the set-up in the place of the network map's training, which it follows from."""
-        chosen = setup.chosen
         self.check_data({"features": chosen.data.cached(_sketch, chosen.maps[0].scaling)})
         self.network_map = {}
         self.setup = {
             "map": encode_json(chosen.maps[0].NAME),
-            "distillation": encode_json(setup.distillation),
-            **flatten(setup.start, "start"),
+            "distillation": encode_json(distillation),
+            **flatten(start, "start"),
             **flatten(chosen.cross_fitted, "cross_fitted"),
             **flatten(chosen.synthetic, "made_up"),
         }
@@ -242,10 +266,9 @@ class Checkpoint:
         if chosen.data.stream and chosen.data.stream.seen is not None:
             self.streamed = {"streamed": chosen.data.stream.seen}
 
-    def restore_state(self, fresh: Any, device: torch.device) -> Any:
-        """The recorded state of the optimizer, in the structure of a `fresh` one."""
-        tensors = migrations.complete_state(self.rounds, flatten(fresh, "state"))
-        return unflatten(fresh, tensors, "state", device)
+    def restore_rounds(self, fresh: Tensors) -> Tensors:
+        """Return the tensors of the last validation step, given the optimizer's `fresh` state."""
+        return migrations.complete_state(self.rounds, fresh)
 
     def forget_rounds(self) -> None:
         self.rounds = {}
@@ -257,7 +280,8 @@ class Checkpoint:
             if progress.stage == "map":
                 self.network_map = progress.checkpoint
             elif progress.checkpoint:
-                old_runs.check_training_error(self.rounds, progress.checkpoint, DATA_CHANGED)
+                if self.is_old:
+                    old_runs.check_training_error(self.rounds, progress.checkpoint, DATA_CHANGED)
                 self.rounds = progress.checkpoint
             if callback:
                 callback(replace(progress, checkpoint=self.to_tensors()))

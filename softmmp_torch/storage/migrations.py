@@ -243,9 +243,7 @@ def _checkpoint_5_to_6(tensors: Tensors) -> Tensors:
 
     The sketches that those enter can no longer be compared.
     """
-    outdated = ["data.units", "data.scaled"]
-    if tensors["first_version"] == 5:
-        outdated.append("data.features")
+    outdated = "data.units", "data.scaled", "data.features", "split.is_series"
     tensors = {name: tensor for name, tensor in tensors.items() if name not in outdated}
     if "split.left_out" in tensors:
         tensors["split.is_interpolated"] = torch.zeros_like(tensors["split.left_out"])

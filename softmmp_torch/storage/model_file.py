@@ -37,7 +37,6 @@ PLAIN_ATTRIBUTES = (
     "history_",
     "metric_history_",
     "distillation_",
-    "recoverable_rows_",
 )
 
 
@@ -67,6 +66,8 @@ def save_model(model: Any, path: Path) -> None:
         "classes_dtype": model.classes_.dtype.str,
         "fitted": {name: getattr(model, name) for name in PLAIN_ATTRIBUTES},
     }
+    if model.recoverable_rows_:
+        header["fitted"]["recoverable_rows_"] = model.recoverable_rows_
     if model.drift_reference_:
         tensors |= model.drift_reference_.state_dict(prefix="drift.")
     write_archive(path, "model", header, tensors)
@@ -102,7 +103,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         model = _restore_estimator(header, tensors, classifiers, own_encoder)
         _restore_records(model, header, tensors)
         map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
-        network = model.make_network(group(tensors, "network"), header["network"])
+        network = model.family().load_network(group(tensors, "network"), header["network"])
         model.chain_ = _restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from error
@@ -127,6 +128,8 @@ def _restore_estimator(
 def _restore_records(model: Any, header: Header, tensors: Tensors) -> None:
     """Set the fitted attributes besides the encoder and the chain."""
     vars(model).update({name: header["fitted"][name] for name in PLAIN_ATTRIBUTES})
+    if rows := header["fitted"].get("recoverable_rows_"):
+        model.recoverable_rows_ = rows
     model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
     model.seen_rows_ = SeenRows(**group(tensors, "seen"))
     held_out = group(tensors, "validation")

@@ -1,6 +1,9 @@
-"""How earlier versions read, split and encoded their data. A fit that began then must go on that
-way."""
+"""How earlier releases read, split and encoded their data.
 
+Their checkpoints lack some of what they decided, so that is decided again here, in their way.
+"""
+
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +17,25 @@ from pyarrow import parquet
 from torch import Tensor
 
 from softmmp_torch.checks import warn
-from softmmp_torch.data.folds import assign_folds, hold_out
-from softmmp_torch.data.inputs import TrainingData
+from softmmp_torch.data.duplicates import find_twins, number_rows
+from softmmp_torch.data.folds import hold_out
+from softmmp_torch.data.inputs import Decided, Inputs, fit_encoder
 from softmmp_torch.data.leaks import join_units
-from softmmp_torch.data.rules import DataRules
-from softmmp_torch.data.splits import hold_out_for_testing
+from softmmp_torch.data.relations import Relations
+from softmmp_torch.data.series import find_series
+from softmmp_torch.data.splits import Split, hold_out_for_testing, hold_out_small_units
+from softmmp_torch.data.survey import comparable_rows
+from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.images.gradient import GradientFeatures
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
+from softmmp_torch.features.sparse import SparseFeatures, select, to_sparse
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.base import FoldMaps, Map
 from softmmp_torch.maps.evidence import EvidenceMap
 from softmmp_torch.maps.feature_weights import fit_ensemble
 from softmmp_torch.maps.linear import LinearMap, choose_ramps
+from softmmp_torch.nn.tiling import BLOCK_ROWS
 from softmmp_torch.readers.images import SUFFIXES, is_litter
 from softmmp_torch.readers.labels import typed
 from softmmp_torch.readers.reading import join, read_blocks
@@ -42,6 +51,7 @@ from softmmp_torch.storage.old_columns import (
     typed_cells_as_text,
 )
 from softmmp_torch.storage.old_encoders import SquareCropFeatures
+from softmmp_torch.storage.reading import Reader
 
 TRAIN_ERROR = 2
 """The column of the training error in the rounds' history."""
@@ -69,9 +79,55 @@ class ShardsOfVersion3(Shards):
         return self.heads[self.files[0]].width
 
 
-class RulesOfVersion4(DataRules):
-    """Version 4 named every category, took n-grams of any digits, and added no noise to rare
-    classes.
+class Version5(Reader):
+    """Version 5 recorded all but the rows' relations, and took no row for an interpolated one."""
+
+    def split(
+        self, samples: Samples, labels: ndarray, columns: TableEncoder | None, fraction: float
+    ) -> Split:
+        """Draw a run's test split again."""
+        if columns is not None:
+            with warnings.catch_warnings(action="ignore"):
+                self.detect_columns(columns, samples.x)
+        duplicates = _find_duplicates(comparable_rows(samples, columns))
+        left_out = self.choose_test(labels, duplicates, samples.groups, fraction)
+        return Split(left_out, np.zeros_like(left_out))
+
+    def complete(
+        self, decided: Decided, inputs: Inputs, unfitted: Encoder, fraction: float | None
+    ) -> Decided:
+        """Add what the checkpoint lacks. With a `fraction`, it had come as far as its folds."""
+        encoder = decided.encoder or self.fit_encoder(unfitted, inputs)
+        held_out_by = decided.held_out_by
+        if held_out_by is None and fraction is not None:
+            held_out_by = _folds_of_version_1(inputs.labels, fraction, decided.seed)
+        relations = decided.relations or self.find_relations(encoder, inputs)
+        return replace(decided, encoder=encoder, relations=relations, held_out_by=held_out_by)
+
+    def find_relations(self, encoder: Encoder, inputs: Inputs) -> Relations:
+        blocks = encoder.encode_slices(inputs.X, BLOCK_ROWS, torch.device("cpu"))
+        x = SparseFeatures.of(list(map(to_sparse, blocks)), torch.device("cpu"), np.arange(0))
+        x = select(x, torch.from_numpy(inputs.rows))
+        series = None
+        if inputs.groups is None:
+            series = find_series(x, inputs.labels, encoder.in_date_order(inputs.X), encoder.roles())
+        twins = find_twins(x.fingerprints(), inputs.labels)
+        return Relations(twins, np.zeros(len(x), bool), series)
+
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
+        return encoder.detect(X)
+
+    def fit_encoder(self, encoder: Encoder, inputs: Inputs) -> Encoder:
+        return fit_encoder(encoder, inputs)
+
+    def choose_test(
+        self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
+    ) -> ndarray:
+        return hold_out_small_units(labels, duplicates, groups, fraction)
+
+
+class Version4(Version5):
+    """Version 4 named every category, and took n-grams of any digits.
 
     It knew no series, trained on test rows, and told 17 from 17.0 but in the labels of several
     files.
@@ -79,11 +135,20 @@ class RulesOfVersion4(DataRules):
 
     choose_kind = staticmethod(kind_in_version_4)
 
-    def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
         return encoder.detect(X, None, self.choose_kind)
 
-    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
-        return super().fit_encoder(encoder, X, None)
+    def fit_encoder(self, encoder: Encoder, inputs: Inputs) -> Encoder:
+        if isinstance(encoder, TableEncoder) and type(encoder).fit is TableEncoder.fit:
+            return self.detect_columns(encoder, inputs.X).learn(inputs.X)
+        return super().fit_encoder(encoder, inputs)
+
+    def find_relations(self, encoder: Encoder, inputs: Inputs) -> Relations:
+        warn(
+            "This fit began under an earlier release, so its model may name rare values and hold "
+            "means of a few rows. Train it again before you share it."
+        )
+        return replace(super().find_relations(encoder, inputs), series=None)
 
     def respell(self, samples: Samples, n_files: int) -> Samples:
         spelled = self.spelled_alike(samples, n_files)
@@ -98,38 +163,16 @@ class RulesOfVersion4(DataRules):
         )
         return replace(samples, y=labels.to_numpy(str), groups=groups)
 
-    def find_test_rows(
-        self, train: ndarray, labels: ndarray, test: ndarray, is_table: bool
-    ) -> ndarray:
-        return np.zeros(len(train), dtype=bool)
 
-    def find_series(self, x: Any, labels: ndarray, in_date_order: bool) -> None:
-        return None
-
-    def hide_rows(self, examples: TrainingData, secret: int) -> TrainingData:
-        warn(
-            "This fit began under an earlier release, "
-            "so its model may name rare values and hold means of a "
-            "few rows. Train it again before you share it."
-        )
-        return replace(examples, series=None)
-
-    def assign_folds(
-        self, examples: TrainingData, fraction: float, generator: torch.Generator
-    ) -> Tensor:
-        """It placed every group one by one."""
-        return assign_folds(examples.labels, fraction, generator, examples.units)
-
-
-class RulesOfVersion3(RulesOfVersion4):
+class Version3(Version4):
     """Version 3 knew fewer kinds of file, no partitions and no structs. It read typed cells as
     text."""
 
     choose_kind = staticmethod(kind_in_version_3)
 
-    def detect_columns(self, encoder: TableEncoder, X: Any, groups: Any) -> TableEncoder:
+    def detect_columns(self, encoder: TableEncoder, X: Any) -> TableEncoder:
         table = X.apply(typed_cells_as_text) if isinstance(X, pd.DataFrame) else X
-        return super().detect_columns(encoder, table, groups)
+        return super().detect_columns(encoder, table)
 
     def shards(self, paths: list[Path], query: Query) -> Shards | None:
         (path,) = paths
@@ -151,15 +194,15 @@ class RulesOfVersion3(RulesOfVersion4):
         return [field.name for field in schema if pa.types.is_struct(field.type)]
 
 
-class RulesOfVersion2(RulesOfVersion3):
+class Version2(Version3):
     """Version 2 cropped every photograph square, and let one group be most of the test samples."""
 
     choose_kind = staticmethod(kind_in_version_2)
 
-    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
+    def fit_encoder(self, encoder: Encoder, inputs: Inputs) -> Encoder:
         if isinstance(encoder, PretrainedFeatures):
             encoder = SquareCropFeatures(**encoder.get_params(deep=False))
-        return super().fit_encoder(encoder, X, groups)
+        return super().fit_encoder(encoder, inputs)
 
     def choose_test(
         self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
@@ -167,15 +210,15 @@ class RulesOfVersion2(RulesOfVersion3):
         return hold_out_for_testing(labels, join_units(duplicates, groups), fraction)
 
 
-class RulesOfVersion1(RulesOfVersion2):
+class Version1(Version2):
     """Version 1 left labels as text, kept a named index, and knew no duplicates or totals."""
 
     choose_kind = staticmethod(lambda column, wanted: number_in_version_2(column))
 
-    def fit_encoder(self, encoder: Encoder, X: Any, groups: Any) -> Encoder:
+    def fit_encoder(self, encoder: Encoder, inputs: Inputs) -> Encoder:
         if isinstance(encoder, GradientFeatures):
             encoder.set_params(clean_paper=False)
-        return super().fit_encoder(encoder, X, groups)
+        return super().fit_encoder(encoder, inputs)
 
     def choose_test(
         self, labels: ndarray, duplicates: ndarray, groups: Any, fraction: float
@@ -197,7 +240,23 @@ class RulesOfVersion1(RulesOfVersion2):
         return samples[np.flatnonzero(is_known)]
 
 
-RULES = {1: RulesOfVersion1, 2: RulesOfVersion2, 3: RulesOfVersion3, 4: RulesOfVersion4}
+def release(version: int) -> Version5:
+    """Return the ways of the release that had this format version."""
+    return (Version1, Version2, Version3, Version4, Version5)[version - 1]()
+
+
+def _find_duplicates(rows: ndarray) -> ndarray:
+    """Number equal rows alike, unless independent columns would repeat them about as often."""
+
+    def collisions(numbers: ndarray) -> float:
+        return float(np.square(np.bincount(numbers) / len(numbers)).sum())
+
+    numbers = number_rows(rows)
+    if 4 * numbers.max() < len(rows):
+        columns = (pd.factorize(cells, use_na_sentinel=False)[0] for cells in rows.T)
+        if 10 * np.prod(list(map(collisions, columns))) > collisions(numbers):
+            return np.arange(len(rows))
+    return numbers
 
 
 def upgrade_maps(saved: FoldMaps, is_of_student: bool) -> FoldMaps:
@@ -216,10 +275,10 @@ def _without_rows(saved: FoldMaps) -> FoldMaps:
     return replace(saved, maps=maps, cross_fitted=torch.stack([new.evidence for new in fitted]))
 
 
-def folds_of_version_1(labels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:
+def _folds_of_version_1(labels: ndarray, fraction: float, seed: int) -> Tensor:
     """Draw the folds again as version 1 did, since its checkpoints did not keep them."""
     count = min(int(1 / fraction), int(-(-2000 // (fraction * len(labels))))) if fraction else 0
-    return hold_out(labels, fraction, count, generator)
+    return hold_out(torch.from_numpy(labels), fraction, count, seeded(seed, "folds"))
 
 
 def _as_student(saved: FoldMaps) -> FoldMaps:
@@ -232,13 +291,6 @@ def _as_student(saved: FoldMaps) -> FoldMaps:
         for plain, own in zip(saved.maps, ramps, strict=True)
     ]
     return replace(saved, maps=maps)
-
-
-def check_width(network_map: Tensors, data: MapData, message: str) -> None:
-    """Version 3 kept no sketch while its network map trained, so only the width can be checked."""
-    centres = network_map.get("learner.network.centres")
-    if centres is not None and centres.shape[-1] != data.scalings[0].n_outputs:
-        raise ValueError(message)
 
 
 def check_training_error(saved: Tensors, reviewed: Tensors, message: str) -> None:

@@ -5,6 +5,7 @@ holds all there is to know, and a resumed run repeats an unbroken one bit for bi
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,13 +18,15 @@ from softmmp_torch.devices import seeded
 from softmmp_torch.optim.base import Objective
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.progress import Progress
-from softmmp_torch.states import flatten, unflatten
-from softmmp_torch.storage.checkpoint import Checkpoint
+from softmmp_torch.states import Tensors, flatten, unflatten
 
 MIN_GAIN = 0.01
 """Training goes on while the validation score falls by this share within `patience` iterations."""
 SUMMARY = "iteration", "objective/mean", "error/train", "error/val", "brier/val"
 SPENT = "evaluations", "seconds"
+
+Resume = Callable[[Tensors], Tensors]
+"""Returns the tensors of the last `Progress.checkpoint`, given those of a fresh state."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,9 @@ class Trainer(Protocol):
 @dataclass(frozen=True)
 class Schedule:
     budget: Budget
+    check_every: int
     patience: int | None
     keep_best: bool
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -115,11 +118,12 @@ class Rounds:
     """
 
     def __init__(
-        self, trainer: Trainer, folds: Folds, schedule: Schedule, class_names: list[str]
+        self, trainer: Trainer, folds: Folds, schedule: Schedule, seed: int, class_names: list[str]
     ) -> None:
         self.trainer = trainer
         self.folds = folds
         self.schedule = schedule
+        self.seed = seed
         self.class_names = class_names
         self.state = trainer.init()
         no_score = torch.tensor(torch.inf, dtype=torch.float64)
@@ -128,18 +132,17 @@ class Rounds:
         self.spent = self.history.new_zeros(1, len(SPENT))
         self.started: float | None = None
 
-    def restore(self, checkpoint: Checkpoint) -> int:
-        """Go on from the checkpoint's last review, if it has any. Returns the iterations done."""
-        if checkpoint.iteration is None:
-            return 0
-        self.state = checkpoint.restore_state(self.state, self.folds.x.device)
-        self.kept = unflatten(self.kept, checkpoint.rounds, "kept")
-        self.history = checkpoint.rounds["history"][:-1]  # The last review is repeated.
-        self.spent = checkpoint.rounds["spent"].cpu()
-        return checkpoint.iteration
+    def restore(self, resume: Resume) -> int:
+        """Go on from an earlier validation step, and return the iterations done."""
+        saved = resume(flatten(self.state, "state"))
+        self.state = unflatten(self.state, saved, "state", self.folds.x.device)
+        self.kept = unflatten(self.kept, saved, "kept")
+        self.history = saved["history"][:-1]  # That step is repeated.
+        self.spent = saved["spent"].cpu()
+        return int(saved["iteration"])
 
     def review(self, done: int) -> Progress:
-        self.generator = seeded(self.schedule.seed, f"round {done}", self.folds.x.device)
+        self.generator = seeded(self.seed, f"round {done}", self.folds.x.device)
         self.reviewed = self.trainer.review(self.state, self.generator)
         scalars = _measure(self.reviewed, self.folds, self.class_names)
         steps, generations = self._account_for_last_round()

@@ -96,7 +96,7 @@ def held_out_scores(
     return torch.cat(scores).cpu()
 
 
-def calibrate(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
+def calibrate_chain(chain: Chain, unseen: Unseen, metric: str | Metric, seed: int) -> list[float]:
     """Fit the chain's calibration, its familiarity's scale and the offsets that serve `metric`, in
     place.
 

@@ -93,11 +93,6 @@ class Column:
         pairs = zip(cells, np.bincount(places).tolist(), strict=False)
         return Counter({cell: n for cell, n in pairs if as_text(cell).lower() not in missing})
 
-    def count_groups(self, keys: np.ndarray) -> np.ndarray:
-        """For each key from 0 up, the groups that have it, from a key for each row."""
-        pairs = pd.DataFrame({"key": keys, "group": self.table.groups}).drop_duplicates()
-        return np.bincount(pairs["key"])
-
     @cached_property
     def first(self) -> Any:
         """The first cell that is not missing, or None."""

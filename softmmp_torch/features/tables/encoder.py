@@ -108,6 +108,12 @@ class TableEncoder(Encoder):
         warn_of(self.remarks(X, Text))
         return self
 
+    def narrow(self, X: Any, groups: Any = None) -> Self:
+        """Keep each column's kind, but learn its values from these rows alone."""
+        for place, column in self._columns_of(Category, X, groups):
+            self.columns_[place] = self.columns_[place].fit(column)
+        return self.learn(X, groups)
+
     def detect(
         self, X: Any, groups: Any = None, choose: Callable[[Column, Any], ColumnKind] = choose_kind
     ) -> Self:
