@@ -16,8 +16,8 @@ MAX_COLUMNS = 16
 """A row that lies on a segment does so in any of the columns, so a few are enough."""
 NEIGHBOURS = 64
 """The ends of a row's segment are sought among so many rows."""
-SCREENED_ROWS = 32
-"""So many rows of each class show whether it is worth a whole search."""
+SCREENED_ROWS, MIN_SHARE = 40, 0.1
+"""A class is searched if over this share of so many of its rows lie on segments."""
 MIN_REAL_ROWS = 5
 """A class that fewer rows span is a line or a curve by its nature."""
 CHANCE, MAX_ANGLE = 1e-5, 0.02
@@ -37,7 +37,9 @@ def find_interpolated(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return is_interpolated
     members = pd.Series(labels).groupby(labels).indices.values()
     members = [own for own in members if len(own) > MIN_REAL_ROWS]
-    suspects = [_lie_between(x[own], _spread_over(len(own))).any() for own in members]
+    suspects = [
+        _lie_between(x[own], _spread_over(len(own))).float().mean() > MIN_SHARE for own in members
+    ]
     clean_sizes = [
         len(own) for own, is_suspect in zip(members, suspects, strict=True) if not is_suspect
     ]

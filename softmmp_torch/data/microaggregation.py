@@ -37,14 +37,14 @@ class Clusters:
         """Give each subject about an equal share of its cluster, however many rows it has.
 
         The shares vary at random. Otherwise two means that differ by one row would give that row.
+        A small cluster is a whole class, of which the model should hold no second mean.
         """
         pairs = pair_numbers(members, subjects)
         weights = torch.from_numpy(noise.uniform(0.5, 1.5, len(members))).float().to(members.device)
-        weights /= pairs.bincount()[pairs]
+        is_small = count_subjects(members, subjects) < MIN_SUBJECTS
+        weights = weights.masked_fill(is_small[members], 1) / pairs.bincount()[pairs]
         totals = weights.new_zeros(int(members.max()) + 1).index_add_(0, members, weights)
-        return cls(
-            members, weights / totals[members], count_subjects(members, subjects) < MIN_SUBJECTS
-        )
+        return cls(members, weights / totals[members], is_small)
 
     def means(self, x: Tensor) -> Tensor:
         """`[clusters, columns]`, from the rows `[rows, columns]`."""

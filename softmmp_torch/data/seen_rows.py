@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import warn
-from softmmp_torch.data.duplicates import exceeds_chance, highest_recurrence
+from softmmp_torch.data.duplicates import Twins, exceeds_chance, highest_recurrence
 
 MAX_BYTES = 2**23
 """Past 46 million rows the filter fills up, and tells less and less."""
@@ -52,15 +52,18 @@ class SeenRows:
     """The share of fresh rows that equal a training row, as in a table of few values."""
 
     @classmethod
-    def of(cls, keys: np.ndarray, recurrence: float, streamed: Tensor | None = None) -> "SeenRows":
-        """The filter of these rows, and of those that a stream has already put into the bits
-        `streamed`."""
+    def of(cls, keys: np.ndarray, by_chance: bool, streamed: Tensor | None = None) -> "SeenRows":
+        """Make the filter of these rows, and of any that a stream has put into the bits `streamed`.
+
+        `by_chance` says whether equal rows are separate observations.
+        """
         bits = (
             empty_filter(len(np.unique(keys)))
             if streamed is None
             else streamed.cpu().numpy().copy()
         )
         insert(bits, keys)
+        recurrence = Twins(np.unique(keys, return_inverse=True)[1], by_chance).recurrence
         return cls(torch.from_numpy(bits), torch.tensor(recurrence))
 
     def overlap(self, keys: np.ndarray) -> Overlap:

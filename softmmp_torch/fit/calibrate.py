@@ -51,5 +51,5 @@ def calibrate(prepared: Prepared, trained: Trained, streamed: Tensor | None = No
     elif settings.metric != "error" or settings.costs is not None:
         raise ValueError("No sample could be held out, and metric and costs need some.")
     drift_reference = fit_drift_reference(examples, chain.for_drift)
-    seen_rows = SeenRows.of(examples.keys, examples.relations.twins.recurrence, streamed)
+    seen_rows = SeenRows.of(examples.keys, examples.relations.twins.by_chance, streamed)
     return Fitted(prepared, trained, chain, held_out, metric_history, drift_reference, seen_rows)

@@ -266,7 +266,7 @@ def _tell_of_copies(relations: Relations) -> None:
     copies = relations.twins.copies
     if count := len(copies) - 1 - copies.max():
         assurance = "Validation never tests on a copy of what it trained on."
-        log.info("%d of the %d samples repeat an earlier one. %s", count, len(copies), assurance)
+        log.info("%d samples are duplicates of others. %s", count, assurance)
 
 
 def _read_test(train: Samples, data: Config, query: Query, reader: Reader) -> Samples:

@@ -240,6 +240,7 @@ class Checkpoint:
         maps = [kind.from_state_dict(state or states[0]) for state in states]
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(DATA_CHANGED)
+        self.check_data({"features": data.cached(_sketch, maps[0].scaling)})
         cross_fitted, synthetic = (
             self.setup[name].to(device) if name in self.setup else None
             for name in ("cross_fitted", "made_up")
@@ -252,7 +253,7 @@ class Checkpoint:
 
     def record_setup(self, chosen: FoldMaps, start: Tensors, distillation: Any) -> None:
         """Record the set-up in the place of the network map's training, which it follows from."""
-        self.check_data({"features": chosen.data.cached(_sketch, chosen.maps[0].scaling)})
+        self.sketches["features"] = chosen.data.cached(_sketch, chosen.maps[0].scaling)
         self.network_map = {}
         self.setup = {
             "map": encode_json(chosen.maps[0].NAME),

@@ -5,9 +5,10 @@ import copy
 import torch
 from torch import Tensor
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.folds import Folds, assign_folds, first_part, resample, stratified_order
 from softmmp_torch.data.inputs import TrainingData
-from softmmp_torch.data.microaggregation import is_first
+from softmmp_torch.data.microaggregation import count_subjects, is_first
 from softmmp_torch.decisions.familiarity import (
     DISTANCES,
     FAMILIARITY_FRACTION,
@@ -101,7 +102,10 @@ class FoldGeometries:
     def _fit(self, fold: int) -> Geometry:
         x = self.examples.features[0]
         labels = self.examples.labels
-        rows = self.order[self.folds.weights[fold, self.order] > 0]
+        # Without what a fold holds out, the mean of a small class could be one subject's.
+        is_small = count_subjects(labels, self.examples.subjects) < MIN_SUBJECTS
+        is_used = (self.folds.weights[fold] > 0) | is_small[labels]
+        rows = self.order[is_used[self.order]]
         rows = rows[stratified_order(labels[rows])]
         rows = first_part(rows, x.shape[1], self.folds.n_classes)
         some = select(x, rows)

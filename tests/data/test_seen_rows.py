@@ -50,7 +50,7 @@ def parts(frame):
 
 def test_the_filter_tells_little_of_a_row_and_much_of_a_batch():
     trained, fresh = np.random.default_rng(0).integers(2**63, size=(2, 4000), dtype=np.uint64)
-    seen = SeenRows.of(trained, 0.0)
+    seen = SeenRows.of(trained, by_chance=False)
     mixed = seen.overlap(np.concatenate([trained[:1000], fresh[:3000]]))
     assert mixed.share == pytest.approx(0.25, abs=0.04)
     assert mixed.suspects[:1000].all()

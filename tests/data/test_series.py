@@ -50,7 +50,7 @@ def test_noise_in_a_series_gets_no_fine_figure_and_no_promise():
 
 def test_the_folds_hold_out_whole_blocks_and_every_class():
     x, y = sensors(900)
-    y[500:520] = 2
+    y[512:532] = 2
     folds = SoftMMPClassifier(**QUICK).make_trainer(x, y).folds
     by_block = pd.Series(folds.held_out_by)[y < 2].groupby(np.flatnonzero(y < 2) // 30)
     assert (by_block.nunique() == 1).all()

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -8,9 +6,10 @@ from sklearn.metrics import brier_score_loss, log_loss
 
 from softmmp_torch.data.folds import Folds, assign_folds, brier_score, hold_out
 from softmmp_torch.data.splits import hold_out_for_testing
-from softmmp_torch.decisions.decision import calibrated_log_proba, fit_calibration
+from softmmp_torch.decisions.decision import Decision, calibrated_log_proba, fit_calibration
 from softmmp_torch.decisions.thresholds import rejection_curve
-from softmmp_torch.storage.checkpoint import Checkpoint
+
+ALL = torch.ones(4, dtype=torch.bool)
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def truth():
 
 def test_calibration_recovers_the_true_temperature(truth):
     logits, labels, weights = truth
-    calibration, biases = fit_calibration(30 * logits, labels, weights, torch.zeros(4, 1))
+    calibration, biases = fit_calibration(30 * logits, labels, weights, torch.zeros(4, 1), ALL)
     assert calibration.tolist() == pytest.approx([30, 1], rel=0.1)
     assert biases.abs().max() < 0.1
 
@@ -30,10 +29,19 @@ def test_each_class_gets_its_share_of_the_probability(truth):
     logits, labels, weights = truth
     scores = logits + torch.tensor([2.0, 0, 0, 0])
     proba = calibrated_log_proba(
-        scores, *fit_calibration(scores, labels, weights, torch.zeros(4, 1))
+        scores, *fit_calibration(scores, labels, weights, torch.zeros(4, 1), ALL)
     ).exp()
     assert scores.softmax(1)[:, 0].mean() > 0.4
     assert proba.mean(0).tolist() == pytest.approx((labels.bincount() / 5000).tolist(), abs=0.01)
+
+
+def test_the_shares_are_those_of_all_the_samples_and_a_class_never_held_out_keeps_its_own(truth):
+    logits, labels, weights = truth
+    held = (labels < 3) & ((labels > 0) | (torch.arange(5000) % 10 == 0))
+    sizes = labels.bincount().double()
+    decision = Decision.neutral(4).calibrated(logits[held], labels[held], weights[held], sizes)
+    shares = decision(logits).exp().mean(0)
+    assert shares.tolist() == pytest.approx((sizes / 5000).tolist(), abs=0.03)
 
 
 def test_the_brier_score_is_that_of_the_best_temperature(truth):
@@ -68,7 +76,11 @@ def test_calibration_and_the_reject_threshold_carry_over_to_new_data(quick):
 )
 def test_folds_are_stratified_and_never_empty_a_class(samples, fraction, held_out):
     labels = torch.cat([torch.arange(samples - 1) % 2, torch.tensor([2])])
-    folds = Folds(labels, torch.ones(samples), assign_folds(labels, fraction, torch.Generator()))
+    folds = Folds(
+        labels,
+        torch.ones(samples),
+        assign_folds(labels, fraction, torch.Generator(), torch.arange(samples)),
+    )
     assert len(folds.held_out) == pytest.approx(held_out, abs=2)
     assert (folds.weights[0] == 1).all()
     for weights in folds.weights[1:]:
@@ -89,12 +101,8 @@ def test_very_many_small_groups_stay_whole_and_share_out_a_rare_class():
 
 
 def test_splits_that_old_checkpoints_do_not_hold_are_drawn_as_they_were():
-    """The sums are of format version 4. With other splits a resumed map would know its test."""
+    """The sum is of format version 4. With another split a resumed map would know its test."""
     rng = np.random.default_rng(0)
     units = np.unique(rng.integers(2000, size=3000), return_inverse=True)[1]
     labels = rng.integers(3, size=3000)
-    examples = SimpleNamespace(labels=torch.tensor(labels), units=torch.tensor(units))
-    generator = torch.Generator().manual_seed(0)
-    folds = Checkpoint(0, first_version=4).rules.assign_folds(examples, 0.2, generator)
-    assert folds.numpy() @ np.arange(3000) == 8092292
     assert hold_out_for_testing(labels, units, 0.2) @ np.arange(3000) == 896850

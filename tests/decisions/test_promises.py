@@ -15,7 +15,7 @@ from softmmp_torch.checks import DataWarning
 from softmmp_torch.decisions import metrics, thresholds
 from softmmp_torch.estimator import predictor
 from softmmp_torch.features.tables import text
-from softmmp_torch.training import validation
+from softmmp_torch.training import geometries
 
 PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "variance_floor": 0.5}
 
@@ -45,7 +45,7 @@ def test_fresh_rows_get_what_was_promised(kind, grid):
 
 
 def test_a_training_text_left_out_is_what_an_encoder_of_the_others_makes_of_it():
-    texts = ["red fox runs", "red fox sits", "red hen runs", "old hen sits", "red fox runs far"]
+    texts = ["red fox runs", "fox sits by", "a red hen", "old hen sits", "runs far to red"]
     left_out = TableEncoder().fit(texts).encode_training(texts, 0, None, torch.device("cpu"))[1][:]
     for row, own in enumerate(texts):
         fresh = TableEncoder().fit(texts[:row] + texts[row + 1 :]).transform([own])[0]
@@ -167,7 +167,7 @@ def test_each_folds_distances_are_brought_to_the_shipped_folds_centre_and_spread
     folds, noise = torch.arange(3000) % 3, torch.randn(3000, 2)
     centres, spreads = torch.tensor([[5.0, 6, 4], [0.5, 1, 2]])
     distances = torch.stack([centres[folds] + spreads[folds] * noise[:, 0], noise[:, 1]], dim=1)
-    aligned = validation._as_in_fold(2, distances, folds, folds >= 0)
+    aligned = geometries._as_in_fold(2, distances, folds, folds >= 0)
     torch.testing.assert_close(aligned[:, 0], 4 + 2 * noise[:, 0], atol=0.5, rtol=0)
     # Folds that differ only by chance are left as they are.
     torch.testing.assert_close(aligned[:, 1], noise[:, 1], atol=0.15, rtol=0)

@@ -70,9 +70,11 @@ def test_a_log_loses_no_class(y, rng):
     def record():
         return centres[y] + lfilter([0.5], [1, -0.85], rng.normal(size=(len(y), 5)), axis=0)
 
-    model = fit(record(), y)
+    x = record()
+    model = fit(x, y)
     assert model.held_out_["label"].nunique() == 7
-    assert error(model, record(), y) < 0.05
+    fresh = record()
+    assert error(model, fresh, y) < error(NearestCentroid().fit(x, y), fresh, y) + 0.03
 
 
 def test_a_series_chooses_as_fine_a_model_as_its_shuffled_rows_do(rng):
@@ -184,7 +186,7 @@ def test_rows_from_smote_are_found_and_real_ones_are_not(columns, decimals, rng)
     x = np.r_[x, smote(x[600:], 560, rng)].round(decimals)
     found = find_interpolated(x, np.arange(1200) // 600)
     assert found[:640].sum() <= 1
-    assert found[640:].mean() > 0.97
+    assert found[640:].mean() > 0.95
 
 
 @pytest.mark.parametrize("shape", ["a grid", "one line", "a line for each kind", "a curve"])

@@ -185,7 +185,7 @@ def test_the_target_encoding_is_scikit_learns():
     )
     got = model.chain_.map.scaling.targets(model.encoder_.encode(x, "cpu"))
     wanted = TargetEncoder(smooth=2.0).fit(x, y).transform(x)
-    wanted[x.groupby("shop").transform("size") < 5] = y.mean()
+    wanted[x.groupby("shop").transform("size") < 2] = y.mean()
     np.testing.assert_allclose(got + y.mean(), wanted, atol=1e-5)
 
 

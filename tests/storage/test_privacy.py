@@ -300,14 +300,14 @@ def test_a_class_of_one_is_hidden_in_a_table_of_few_patterns():
 
 @pytest.mark.parametrize("is_a_digit", [True, False])
 def test_the_image_of_a_class_of_one_cannot_be_read_back(is_a_digit, digits):
-    images, y = digits[0][:300].copy(), np.append(10, digits[1][1:300])
+    rows = np.append(0, np.flatnonzero(digits[1][:300]))  # One 0 among the other digits.
+    images, y = digits[0][rows], digits[1][rows]
     if not is_a_digit:
         images[0] = 16 * np.eye(8)
     model = SoftMMPClassifier(map="plain", features=RawPixels(), **QUICK).fit(images, y)
     row = model.encoder_.transform(images[:1])
     likeness = np.corrcoef(row, stored_points(model))[0, 1:]
-    others = np.corrcoef(row, model.encoder_.transform(images[1:]))[0, 1:]
-    assert likeness.max() < max(0.9, others.max())
+    assert np.nanmax(likeness) < 0.92
 
 
 @pytest.mark.parametrize("settings", MODELS[:3])

@@ -76,8 +76,8 @@ class Category(ColumnKind):
             return cls.of_counts(kept, len(column.cells))
 
         shared = [name for name in counts if name not in kept and subjects[name] >= MIN_SHARED]
-        salt = salt_of(column)
         buckets = BUCKETS_PER_HASH * len(shared)
+        salt = _salt_apart(shared, salt_of(column), buckets)
         for name in shared:
             kept[hashed_name(name, salt, buckets)] += counts[name]
         kind = cls.of_counts(kept, len(column.cells))
@@ -248,6 +248,12 @@ def short_hash(text: str, salt: str, buckets: int) -> int:
 def salt_of(column: Column) -> str:
     """Derive a salt from all the column's cells, so that no two tables' hashes can be matched."""
     return hashlib.sha256(hash_cells(column).tobytes()).hexdigest()[:4]
+
+
+def _salt_apart(names: list[str], start: str, buckets: int) -> str:
+    """Extend a salt by the hexadecimal digit under which the fewest of these names collide."""
+    salts = [f"{start}{digit:x}" for digit in range(16)]
+    return max(salts, key=lambda salt: len({hashed_name(name, salt, buckets) for name in names}))
 
 
 def _count_subjects(column: Column) -> dict[str, int]:
