@@ -5,6 +5,7 @@ problems in the same batch, without the samples that it holds out. What those fo
 settings, the stopping point, the calibration) is carried over to fold 0.
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,7 +51,7 @@ class Folds:
 
     @cached_property
     def n_folds(self) -> int:
-        return 1 + max(0, int(self.held_out_by.max()))
+        return len(self.rows_of)
 
     @cached_property
     def weights(self) -> Tensor:
@@ -69,8 +70,19 @@ class Folds:
     @cached_property
     def held_out(self) -> Tensor:
         """The indices of the samples that some fold holds out, fold after fold."""
-        order = self.held_out_by.argsort(stable=True)
-        return order[self.held_out_by[order] > 0]
+        return torch.cat([self.labels[:0], *self.rows_of[1:]])
+
+    @cached_property
+    def rows_of(self) -> tuple[Tensor, ...]:
+        """The samples that each fold holds out. For fold 0, those that no fold holds out."""
+        folds = self.held_out_by.relu()
+        return folds.argsort(stable=True).split(folds.bincount().tolist())
+
+    def with_features(self, x: Tensor) -> "Folds":
+        """Return these folds with `x`, and with all that is already worked out about them."""
+        folds = copy.copy(self)
+        object.__setattr__(folds, "x", x)
+        return folds
 
     def out_of_fold(self, values: Tensor) -> Tensor:
         """From `[folds, samples, ...]`, each held-out sample's value in the fold that never saw
@@ -82,10 +94,10 @@ class Folds:
         TensorBoard."""
         labels = self.labels[self.held_out]
         weights = self.sample_weights[self.held_out]
-        return {
-            "error/val": error_rate(scores, labels, weights),
-            "brier/val": brier_score(scores, labels, weights),
-        }
+        both = torch.stack(
+            [error_rate(scores, labels, weights), brier_score(scores, labels, weights)]
+        )
+        return dict(zip(("error/val", "brier/val"), both.tolist(), strict=True))
 
 
 def assign_folds(
@@ -228,8 +240,8 @@ def stratified_order(labels: Tensor) -> Tensor:
     return by_class[progress.argsort(stable=True)]
 
 
-def error_rate(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
-    return float((weights * (scores.argmax(1) != labels)).sum() / weights.sum())
+def error_rate(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    return (weights * (scores.argmax(1) != labels)).sum() / weights.sum()
 
 
 def first_part(rows: Tensor, columns: int, classes: int) -> Tensor:
@@ -237,7 +249,7 @@ def first_part(rows: Tensor, columns: int, classes: int) -> Tensor:
     return rows[: max(part_size(columns), MIN_SUBJECTS * classes)]
 
 
-def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
+def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """The Brier score of `[samples, classes]` at their best temperature.
 
     Models are chosen by this. It follows the error rate closely, but is far less noisy, and unlike
@@ -250,4 +262,4 @@ def brier_score(scores: Tensor, labels: Tensor, weights: Tensor) -> float:
     sharpness = 2 ** torch.arange(-2, 7, 0.25, device=scores.device)[:, None, None]
     p = (-sharpness * deficits).clamp_(min=-30).softmax(1)
     losses = 1 + (p * (p - 2 * truth)).sum(1)
-    return float((losses @ weights).min() / weights.sum())
+    return (losses @ weights).min() / weights.sum()

@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.sparse import coo_array, csgraph
+from torch import Tensor
 
-from softmmp_torch.data.folds import Folds
+from softmmp_torch.data.duplicates import number_rows
 from softmmp_torch.features.tables.frames import number_groups
 
 MIN_ROWS, MIN_OTHERS = 20, 5
 """A column cannot be seen to give the label away in fewer rows, or fewer outside the largest
 class."""
 MIN_TIED_SHARE = 0.5
-N_NEIGHBOURS = 10
+N_NEIGHBOURS, MAX_ASKED = 10, 200
 MAX_NEAR_DUPLICATES = 0.3
 """A larger share of near-duplicates is warned of."""
 
@@ -36,25 +37,23 @@ def join_units(duplicates: np.ndarray, groups: Any) -> np.ndarray:
     return units
 
 
-def share_of_near_duplicates(folds: Folds) -> float:
-    """Of the first fold's held-out samples: those with a training sample far nearer than chance
-    allows."""
-    if folds.n_folds == 1:
-        return 0.0
-    x = folds.x[1, 0].double()
-    trained = folds.weights[1] > 0
-    asked = (folds.held_out_by == 1).nonzero()[:, 0]
+def share_of_near_duplicates(
+    asked: Tensor, asked_labels: Tensor, trained: Tensor, trained_labels: Tensor
+) -> float:
+    """Return the share of held-out rows with a training row far nearer than chance allows."""
     # A common row counts once.
-    firsts = np.unique(x[asked].cpu().numpy(), axis=0, return_index=True)[1]
-    asked = asked[torch.from_numpy(np.sort(firsts)[:200]).to(asked.device)]
-    if trained.sum() < 4 * N_NEIGHBOURS or len(asked) < N_NEIGHBOURS:
+    firsts = asked_labels.new_tensor(
+        np.unique(number_rows(asked.cpu().numpy()), return_index=True)[1]
+    )
+    if len(trained) < 4 * N_NEIGHBOURS or len(firsts) < N_NEIGHBOURS:
         return 0.0
-    distances, places = torch.cdist(x[asked], x[trained]).topk(2 * N_NEIGHBOURS, largest=False)
+    between = torch.cdist(asked[firsts], trained)
+    distances, places = between.topk(2 * N_NEIGHBOURS, largest=False)
     nearest, near, far = distances[:, [0, N_NEIGHBOURS - 1, -1]].clamp(min=1e-9).T
     # In d dimensions, the count of samples within a distance grows with its d-th power.
     dimensions = np.log(2) / (far / near).log().mean().clamp(min=1e-3)
     by_chance = N_NEIGHBOURS * (nearest / near) ** dimensions
-    same_class = folds.labels[trained][places[:, 0]] == folds.labels[asked]
+    same_class = trained_labels[places[:, 0]] == asked_labels[firsts]
     return float(((by_chance < 0.01) & (nearest < near / 4) & same_class).float().mean())
 
 

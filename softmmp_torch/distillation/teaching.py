@@ -1,6 +1,7 @@
 """Teaching a student its teacher's probabilities, by Adam. Validation chooses among the sizes."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,24 +20,33 @@ from softmmp_torch.maps.one_cycle import OneCycle
 from softmmp_torch.maps.pca import Projection
 from softmmp_torch.progress import Callback, Progress, train_in_rounds
 from softmmp_torch.states import Tensors
-from softmmp_torch.training.racing import contenders
+from softmmp_torch.training.search import Candidate, Rule, search
 
 BATCH_SIZE = 128
-MIN_STEPS = 500
-EPOCHS = 5
-TRIAL_SHARE = 0.2
-"""Each size is tried for this share of the steps."""
 REVIEWS = 10
-CLEAR_GAIN = 1.05
-"""The ratio of two Brier scores that is taken for more than chance."""
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """How much a student is taught."""
+
+    epochs: int = 5
+    min_steps: int = 500
+    trial_share: float = 0.2
+    """Each size is tried for this share of the steps."""
+    min_rows: int = 1500
+    """Fewer real rows are repeated in the transfer set, so that it has enough synthetic ones."""
 
 
 class Distillation:
     """Trains students on one transfer set, with the ramps appended and all standardised."""
 
-    def __init__(self, data: MapData, transfer: TransferSet, plan: StudentPlan, seed: int) -> None:
+    def __init__(
+        self, data: MapData, transfer: TransferSet, plan: StudentPlan, teaching: Teaching, seed: int
+    ) -> None:
         self.data = data
         self.plan = plan
+        self.teaching = teaching
         self.seed = seed
         scales = torch.stack([data.standardising_scales(rows) for rows in transfer.x])
         n_ramps = len(plan.ramps[0].columns)
@@ -47,7 +57,7 @@ class Distillation:
         self.centres = x.mean(1, keepdim=True)
         self.transfer = replace(transfer, x=x.sub_(self.centres).mul_(self.scales))
         self._discriminants: dict[bool, list[Discriminants]] = {}
-        self.steps = max(MIN_STEPS, EPOCHS * x.shape[1] // BATCH_SIZE)
+        self.steps = max(teaching.min_steps, teaching.epochs * x.shape[1] // BATCH_SIZE)
         self.unseen = list(map(self._held_out_inputs, range(data.folds.n_folds)))
 
     def transfer_for(self, size: Size) -> TransferSet:
@@ -66,11 +76,13 @@ class Distillation:
         return (self.plan.ramps[fold].appended(scaled) - self.centres[fold]) * self.scales[fold]
 
     @torch.no_grad()
-    def run(self, callback: Callback | None) -> tuple[FoldMaps, Tensors, dict[str, Any]]:
+    def run(
+        self, rule: Rule, callback: Callback | None
+    ) -> tuple[FoldMaps, Tensors, dict[str, Any]]:
         """The students' maps, their networks as a start, and their validation errors."""
         can_validate = self.data.folds.n_folds > 1
         sizes = self.plan.sizes
-        size = self._choose_size() if can_validate else sizes[min(1, len(sizes) - 1)]
+        size = self._choose_size(rule) if can_validate else sizes[min(1, len(sizes) - 1)]
         lesson = Lesson(self, size, self.steps)
         record = dict(self.transfer.of_teacher)
         if can_validate:
@@ -82,18 +94,18 @@ class Distillation:
         chosen = self._maps(student, size)
         return chosen, student.network.start(chosen.folds), record
 
-    def _choose_size(self) -> Size:
-        """The size that validates best. The largest must clearly gain by what familiarity loses."""
-        largest = self.plan.largest
+    def _choose_size(self, rule: Rule) -> Size:
+        """Search the sizes. The largest comes last, since it leaves the least for familiarity."""
+        sizes = [*self.plan.sizes, *filter(None, [self.plan.largest])]
+        return search([[self._candidate(size)] for size in sizes], rule).winner
 
-        def score(size: Size) -> float:
-            return self._try(size) * (CLEAR_GAIN if size is largest else 1)
-
-        return contenders([*self.plan.sizes, *filter(None, [largest])], score)[0]
+    def _candidate(self, size: Size) -> Candidate[Size]:
+        name = f"{size.features} features, {size.parameters} parameters"
+        return Candidate(name, partial(self._try, size), lambda: size)
 
     def _try(self, size: Size) -> float:
         """The validation score of a student of this size, after a short lesson."""
-        steps = int(TRIAL_SHARE * self.steps)
+        steps = int(self.teaching.trial_share * self.steps)
         end = train_in_rounds(Lesson(self, size, steps), steps, callback=None)
         return end.scalars["brier/val"]
 

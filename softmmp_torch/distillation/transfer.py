@@ -25,8 +25,6 @@ from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.training.validation import Unseen, held_out_scores
 
 SYNTHETIC_PER_REAL = 4
-MIN_ROWS = 1500
-"""Fewer real rows are repeated, so that enough are made up."""
 MAX_ROWS, MAX_VALUES = 100_000, 2**27
 """The most rows of a fold, and the most values of all folds."""
 NEIGHBOURS, NEIGHBOUR_POOL = 10, 4000
@@ -68,6 +66,7 @@ def make_transfer_set(
     fitted: FoldMaps,
     networks: Sequence[Network],
     decision: Decision,
+    min_rows: int,
     seed: int,
 ) -> TransferSet:
     """Each fold's teacher is its map, its network and the decision, which is calibrated if it can
@@ -95,7 +94,7 @@ def make_transfer_set(
         [columns, columns[encoding.columns].repeat_interleave(encoding.table.shape[1])]
     )
     most = min(MAX_ROWS, MAX_VALUES // (folds.n_folds * max(len(columns), folds.n_classes)))
-    n_real = min(max(MIN_ROWS, samples), max(1, most // (augmentations + SYNTHETIC_PER_REAL)))
+    n_real = min(max(min_rows, samples), max(1, most // (augmentations + SYNTHETIC_PER_REAL)))
     n_synthetic = SYNTHETIC_PER_REAL * n_real
 
     x = []

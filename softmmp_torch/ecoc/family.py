@@ -23,12 +23,12 @@ from softmmp_torch.nn.tiling import in_tiles
 from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.optim.reference import ReferenceCMAES
 from softmmp_torch.states import Tensors
-from softmmp_torch.training.racing import contenders, margin_for_training, trial
+from softmmp_torch.training.search import Candidate, Rule
 
 PACE = Pace(max_iter=30, check_every=1, patience=5)
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
-TRIAL_EPOCHS, FINALIST_EPOCHS = 2, 6
+TRIAL_EPOCHS = 3
 MIN_STUDENT_HIDDEN = 4
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""
@@ -72,29 +72,26 @@ class ECOC(Family):
     def usual_pace(self) -> Pace:
         return PACE
 
-    def find_start(
-        self, candidates: list[FoldMaps], seed: int
-    ) -> tuple[FoldMaps, dict[str, Tensor]]:
-        """Each map gets a short training, whose steps shrink as in a whole one. Finalists get a
-        longer."""
-        entrants = [
-            each for each in candidates if each.maps[0].NAME != "pooled" or len(candidates) < 3
-        ]
-        starts = [
-            {"code": self._first_code(self.n_bits, seed, whitened_means(e.folds))} for e in entrants
-        ]
+    def candidates(
+        self, fitted: list[FoldMaps], seed: int, rule: Rule
+    ) -> list[list[Candidate[tuple[FoldMaps, Tensors]]]]:
+        """Offer each map with its first code, scored after a short training."""
+        return [[self._candidate(maps, seed)] for maps in fitted]
 
-        def tried(place: int, epochs: int) -> float:
-            trainer = self.trainer(entrants[place].folds, starts[place], seed)
-            trainer.plan = replace(trainer.plan, code_share=0)
-            return min(trial(trainer, entrants[place].folds, epochs, seed))
+    def _candidate(self, maps: FoldMaps, seed: int) -> Candidate[tuple[FoldMaps, Tensors]]:
+        start = {"code": self._first_code(self.n_bits, seed, whitened_means(maps.folds))}
+        validate = partial(self._try, maps.folds, start, seed)
+        return Candidate(maps.maps[0].NAME, validate, lambda: (maps, start))
 
-        def margin(rival: int, leader: int) -> float:
-            return margin_for_training(entrants[rival], entrants[leader])
-
-        finalists = contenders(range(len(entrants)), partial(tried, epochs=TRIAL_EPOCHS), margin)
-        (best,) = contenders(finalists, partial(tried, epochs=FINALIST_EPOCHS))
-        return entrants[best], starts[best]
+    def _try(self, folds: Folds, start: Tensors, seed: int) -> float:
+        """Return the validation score after a few epochs with the code held fixed."""
+        trainer = replace(self, code_share=0).trainer(folds, start, seed)
+        generator = seeded(seed, "trial", folds.x.device)
+        state = trainer.init()
+        review = trainer.review(state, generator)
+        state = trainer.advance(state, review, generator, range(TRIAL_EPOCHS), TRIAL_EPOCHS)
+        scores = trainer.review(state, generator).scores
+        return folds.validate(folds.out_of_fold(scores))["brier/val"]
 
     def _first_code(self, n_bits: int | None, seed: int, means: Tensor) -> Tensor:
         """The code to start from, given the classes' means `[classes, features]`."""

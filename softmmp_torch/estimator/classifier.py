@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -51,6 +51,7 @@ NOT_FIXED_SETTINGS = (
 )
 """A resumed fit may change these, but for `features` and `random_state`: the checkpoint itself
 checks the one, and overrules the other."""
+SHARED_SETTINGS = [field.name for field in fields(Settings) if field.default_factory is MISSING]
 NO_PATIENCE = (
     "patience has no effect with keep=last or without validation, so the fit uses its whole budget."
 )
@@ -202,7 +203,7 @@ class Classifier(Predictor):
 
     def fit_settings(self) -> Settings:
         """Return the settings that do not depend on the family of models."""
-        own = {field.name: getattr(self, field.name) for field in fields(Settings)}
+        own = {name: getattr(self, name) for name in SHARED_SETTINGS}
         return replace(Settings(**own), device=resolve_device(self.device))
 
     def family(self) -> Family:

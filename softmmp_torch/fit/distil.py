@@ -15,5 +15,9 @@ def distil(
     """Teach a student, which then is the start of a second training."""
     maps = teacher.selected.maps
     seed = prepared.seed
-    transfer = make_transfer_set(prepared.examples, maps, teacher.networks, prepared.decision, seed)
-    return Selected(*Distillation(maps.data, transfer, plan, seed).run(callback))
+    teaching = prepared.settings.teaching
+    transfer = make_transfer_set(
+        prepared.examples, maps, teacher.networks, prepared.decision, teaching.min_rows, seed
+    )
+    distillation = Distillation(maps.data, transfer, plan, teaching, seed)
+    return Selected(*distillation.run(prepared.settings.rule, callback))

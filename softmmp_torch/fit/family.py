@@ -15,6 +15,7 @@ from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.states import Tensors
 from softmmp_torch.training.rounds import Trainer
+from softmmp_torch.training.search import Candidate, Rule
 
 
 class Pace(NamedTuple):
@@ -41,8 +42,10 @@ class Family(abc.ABC):
         """Return the defaults that suit this head with its optimizer."""
 
     @abc.abstractmethod
-    def find_start(self, candidates: list[FoldMaps], seed: int) -> tuple[FoldMaps, Tensors]:
-        """Choose the map that suits this head, and work out what its training starts from."""
+    def candidates(
+        self, fitted: list[FoldMaps], seed: int, rule: Rule
+    ) -> list[list[Candidate[tuple[FoldMaps, Tensors]]]]:
+        """Return ladders of candidates for the search. Each builds a map and the head's start."""
 
     @abc.abstractmethod
     def student_sizes(self, data: MapData, features: int) -> list[Size]:

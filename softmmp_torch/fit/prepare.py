@@ -1,7 +1,7 @@
 """The first stage: from the user's inputs to features, folds and weights."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,10 +17,13 @@ from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.metrics import apply_metric, cost_matrix
 from softmmp_torch.devices import seeded
 from softmmp_torch.distillation.sizes import TARGET_ENCODING_SHARE
+from softmmp_torch.distillation.teaching import Teaching
 from softmmp_torch.features import choose_encoder
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.maps.base import MapData
+from softmmp_torch.maps.recipes import KernelRecipe, NetworkRecipe
 from softmmp_torch.readers.labels import find_label
+from softmmp_torch.training.search import Rule
 
 USUAL_FEATURES = 100
 VALIDATING_A_SERIES = (
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings that both classifiers have. `Classifier` describes them."""
+    """The settings that both classifiers have. `Classifier` describes those that users set."""
 
     device: torch.device
     features: Any
@@ -45,6 +48,10 @@ class Settings:
     scaling: str
     n_features: int | str | None
     max_parameters: int | None
+    rule: Rule = field(default_factory=Rule)
+    networks: NetworkRecipe = field(default_factory=NetworkRecipe)
+    kernel_ridge: KernelRecipe = field(default_factory=KernelRecipe)
+    teaching: Teaching = field(default_factory=Teaching)
 
 
 @dataclass(frozen=True)
@@ -91,10 +98,12 @@ def prepare(
         generator=seeded(seed, "maps"),
         subjects=examples.subjects,
         secret=secret,
+        networks=settings.networks,
+        kernel=settings.kernel_ridge,
         stream=stream,
     )
     if settings.n_features != "auto":
-        data = replace(data, n_network_features=most_features(settings.n_features))
+        data = replace(data, n_class_features=most_features(settings.n_features))
     if settings.max_parameters:
         data = replace(data, max_target_values=int(TARGET_ENCODING_SHARE * settings.max_parameters))
     decision = _first_decision(class_weights, settings.costs, examples)

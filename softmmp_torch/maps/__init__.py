@@ -4,14 +4,16 @@ name."""
 from softmmp_torch.maps.base import Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
 from softmmp_torch.maps.linear import LinearMap
-from softmmp_torch.maps.network import NetworkMap
+from softmmp_torch.maps.network import CombinedMap, NetworkMap
 from softmmp_torch.maps.pca import PlainMap, PooledMap
 
 __all__ = ["Map", "MapData", "register_map"]
 
 MAPS: dict[str, type[Map]] = {
-    kind.NAME: kind for kind in (PlainMap, PooledMap, MixedMap, EvidenceMap, NetworkMap)
+    kind.NAME: kind
+    for kind in (CombinedMap, NetworkMap, PlainMap, PooledMap, MixedMap, EvidenceMap)
 }
+"""In the order in which `auto` prefers them."""
 
 
 def register_map(kind: type[Map]) -> type[Map]:

@@ -7,7 +7,7 @@ fold's model as a fresh one looks to the final model.
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -20,6 +20,7 @@ from softmmp_torch.data.streaming import Stream
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import SparseFeatures, column_variances, select
+from softmmp_torch.maps.recipes import KernelRecipe, NetworkRecipe
 from softmmp_torch.maps.scaling import Scaling, fit_scaling
 from softmmp_torch.maps.target_encoding import cross_fit, fit_target_encoding
 from softmmp_torch.nn.tiling import CPU_TILE, part_size, slices
@@ -53,10 +54,10 @@ class MapData:
     """A number shared by the samples of one person or thing."""
     secret: int
     """The seed of all noise that hides the training rows. No model file holds it."""
-    n_network_features: int = 256
-    """The network map wants one for each class, and may have more than the others by default."""
-    max_kernel_rows: int = 120_000
-    """Distorted copies included."""
+    n_class_features: int = 256
+    """A map of probabilities wants a feature for each class, and may have more by default."""
+    networks: NetworkRecipe = field(default_factory=NetworkRecipe)
+    kernel: KernelRecipe = field(default_factory=KernelRecipe)
     max_target_values: int = sys.maxsize
     """The most numbers in a target encoding's table."""
     stream: Stream | None = None
@@ -82,23 +83,29 @@ class MapData:
         return self.rows[0][self.folds.held_out_by[self.rows[0]] == 1][:most]
 
     @property
+    def kernel_samples(self) -> int:
+        """The most samples that the kernel learns from."""
+        return (
+            self.kernel.max_rows_with_copies if len(self.features) > 1 else self.kernel.max_samples
+        )
+
+    @property
     def scalings(self) -> list[Scaling]:
-        """Each fold's scaling."""
+        """Each fold's scaling. They share the columns' ranges, but not what the labels tell."""
         return self.cached(MapData._fit_scalings)
 
     def _fit_scalings(self) -> list[Scaling]:
         x = self.features[0]
         labels = self.folds.labels
-        scalings = []
-        for fold, weights in enumerate(self.folds.weights):
-            own = self.rows[fold] if isinstance(x, Tensor) else self.some_rows(fold)
-            scaling = fit_scaling(select(x, own), labels[own], self.shared_units, self.roles)
-            scalings.append(scaling)
-            if len(self._codes):
-                scaling.targets = fit_target_encoding(
-                    x, labels, weights, self._codes, self.max_target_values
-                )
-        return scalings
+        rows = self.rows[0] if isinstance(x, Tensor) else self.some_rows(0)
+        ranges = fit_scaling(select(x, rows), labels[rows], self.shared_units, self.roles)
+        if not len(self._codes):
+            return [ranges] * self.folds.n_folds
+        tables = (
+            fit_target_encoding(x, labels, weights, self._codes, self.max_target_values)
+            for weights in self.folds.weights
+        )
+        return [ranges.replace(targets=table) for table in tables]
 
     @cached_property
     def _codes(self) -> Tensor:
@@ -141,20 +148,15 @@ class MapData:
         rows = self.some_rows(fold)
         return self.scaled(fold, rows, 1)[0], self.folds.labels[rows]
 
-    def blocks(self) -> list[slice]:
-        """All the samples, in slices that are quick to work on."""
-        augmentations, samples, columns = self.features.shape
-        return slices(samples, part_size(augmentations * columns, CPU_TILE))
+    @property
+    def block_size(self) -> int:
+        """So many samples, with their copies, are quick to work on."""
+        augmentations, _, columns = self.features.shape
+        return part_size(augmentations * columns, CPU_TILE)
 
-    def part(self, rows: Tensor) -> "MapData":
-        """These samples alone, with no validation fold but the first."""
-        whole = self.folds
-        features = self.features[:, rows]
-        names = "duplicates", "units", "subjects"
-        numbers = {name: getattr(self, name)[rows].unique(return_inverse=True)[1] for name in names}
-        held_out_by = torch.where(whole.held_out_by[rows] == 1, 1, -1)
-        folds = Folds(whole.labels[rows], whole.sample_weights[rows], held_out_by)
-        return replace(self, features=features, folds=folds, _results={}, **numbers)
+    def blocks(self) -> list[slice]:
+        """Cut all the samples into slices of `block_size`."""
+        return slices(self.features.shape[1], self.block_size)
 
     @property
     def embedded(self) -> Tensor:
@@ -189,11 +191,8 @@ class Map(FittedModule):
 
     NAME: ClassVar[str]
     """The map's name, as the setting `map` and in files."""
-    SEPARATES_CLASSES: ClassVar[bool] = False
-    """Whether it leaves each class as one lump, so that large mixtures would only cost time."""
-    ALIGNS_AXES: ClassVar[bool] = False
-    """Whether it was trained under diagonal Gaussians, so that the mixtures can do without
-    rotations."""
+    GIVES_PROBABILITIES: ClassVar[bool] = False
+    """Whether each class is one lump on an axis of its own, so that one Gaussian serves it."""
     TAKES_SPARSE: ClassVar[bool] = False
     """Whether `transform` takes `SparseFeatures` too."""
 
@@ -217,10 +216,15 @@ class Map(FittedModule):
         """From `[samples, columns]` to `[samples, features]`."""
         raise NotImplementedError
 
-    def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
-        """`transform` for the samples that it was fitted on, given its fold's
-        `FoldMaps.cross_fitted`."""
-        return self.transform(scaled)
+    def training_features(self, data: MapData, fold: int, cross_fitted: Tensor | None) -> Tensor:
+        """`[augmentations, samples, features]`: all the samples, as this fold's head trains on them.
+
+        `cross_fitted` is this fold's part of `FoldMaps.cross_fitted`.
+        """
+        copies = len(data.features)
+        blocks = (data.scaled(fold, rows, copies, self.scaling) for rows in data.blocks())
+        mapped = [self.transform(x.flatten(0, 1)).unflatten(0, (copies, -1)) for x in blocks]
+        return torch.cat(mapped, dim=1)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.transform(self.scaling(features))
@@ -246,23 +250,13 @@ class FoldMaps:
     @cached_property
     def folds(self) -> Folds:
         """The folds, with the samples as each fold's map shows them."""
-        data = self.data
-        copies = len(self.data.features)
-
-        def mapped(fold: int, rows: slice) -> Tensor:
-            map = self.maps[fold]
-            if map.TAKES_SPARSE and copies == 1:
-                return map.transform(data.scaled_rows(fold, rows, map.scaling))[None]
-            own = None
-            if self.cross_fitted is not None:
-                own = self.cross_fitted[fold, :, rows].flatten(0, 1)
-            scaled = data.scaled(fold, rows, copies, map.scaling).flatten(0, 1)
-            return map.transform_training(scaled, own).unflatten(0, (copies, -1))
-
-        folds = range(len(self.maps))
-        real = torch.stack(
-            [torch.cat([mapped(fold, rows) for rows in data.blocks()], 1) for fold in folds]
-        )
-        return replace(
-            data.folds, x=real if self.synthetic is None else torch.cat([real, self.synthetic], 1)
-        )
+        parts = [
+            own.training_features(
+                self.data, fold, None if self.cross_fitted is None else self.cross_fitted[fold]
+            )
+            for fold, own in enumerate(self.maps)
+        ]
+        x = torch.stack(parts)
+        if self.synthetic is not None:
+            x = torch.cat([x, self.synthetic], dim=1)
+        return self.data.folds.with_features(x)

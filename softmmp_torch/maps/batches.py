@@ -59,7 +59,7 @@ def input_reader(data: MapData, network: Perceptron, rows: Any) -> Callable[[Ten
     """
     folds = range(data.folds.n_folds)
     if isinstance(data.features, SparseFeatures):
-        blocks = [network.of_fold(fold).inputs(data.scaled_rows(fold, rows)) for fold in folds]
+        blocks = [network.members(fold).inputs(data.scaled_rows(fold, rows)) for fold in folds]
         whole = sparse.csr_array(sparse.block_diag(blocks))
         starts = blocks[0].shape[0] * torch.tensor(folds)[:, None]
         return lambda places: whole[(starts + places).flatten().numpy()]

@@ -14,30 +14,18 @@ from torch.nn import functional
 
 from softmmp_torch.linalg import principal_axes
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.maps.feature_weights import MAX_LANDMARKS, fit_ensemble
+from softmmp_torch.maps.feature_weights import fit_ensemble
 from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
 from softmmp_torch.maps.pca import PlainMap, normalised, principal_components
-
-MAX_KERNEL_CLASSES = 256
-MAX_LANDMARK_VALUES = 4096 * MAX_LANDMARKS
-"""With more classes or values than these, the evidence would cost more than the rest of the
-model."""
 
 
 class EvidenceMap(PlainMap):
     """A map to the evidence for each class, which a kernel ridge ensemble gives."""
 
     NAME = "evidence"
-    SEPARATES_CLASSES = True
 
     warp: Warp
     ensemble: KernelRidgeEnsemble
-
-    @classmethod
-    def suits(cls, data: MapData) -> bool:
-        _, samples, columns = data.features.shape
-        values = min(samples, MAX_LANDMARKS) * columns
-        return data.folds.n_classes <= MAX_KERNEL_CLASSES and values <= MAX_LANDMARK_VALUES
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
@@ -68,10 +56,15 @@ class EvidenceMap(PlainMap):
             torch.cat([scaled, evidence_of(scaled, self.warp, self.ensemble)], dim=1)
         )
 
-    def transform_training(self, scaled: Tensor, cross_fitted: Tensor | None) -> Tensor:
+    def training_features(self, data: MapData, fold: int, cross_fitted: Tensor | None) -> Tensor:
         assert cross_fitted is not None
-        of_scaled, of_evidence = self.projection.matrix.tensor_split([scaled.shape[1]])
-        return scaled @ of_scaled - self.projection.shift + cross_fitted.float() @ of_evidence
+        blocks = []
+        for rows in data.blocks():
+            scaled = data.scaled(fold, rows, len(data.features), self.scaling)
+            blocks.append(
+                self.projection(torch.cat([scaled, cross_fitted[:, rows].float()], dim=2))
+            )
+        return torch.cat(blocks, dim=1)
 
     def multiply_adds(self) -> int:
         matrices = self.projection.matrix, self.ensemble.landmarks, self.ensemble.coefficients
@@ -82,7 +75,6 @@ class MixedMap(EvidenceMap):
     """A map to the evidence for each class, beside the principal components."""
 
     NAME = "mixed"
-    SEPARATES_CLASSES = False
 
     @classmethod
     def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:

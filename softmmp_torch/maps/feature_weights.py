@@ -2,7 +2,6 @@
 shares."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.data.folds import error_rate
-from softmmp_torch.data.microaggregation import pair_numbers
+from softmmp_torch.data.microaggregation import count_subjects
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
@@ -24,25 +22,21 @@ from softmmp_torch.maps.kernel_ridge import (
     Warp,
     evidence_of,
     fit_warp,
+    group_rows,
     kernel,
     solve,
     squared_distances,
 )
 from softmmp_torch.maps.pseudo_inputs import draw_pseudo_inputs
+from softmmp_torch.maps.recipes import KernelRecipe
 from softmmp_torch.nn.tiling import in_tiles
 
-MAX_MEMBERS = 4
+MAX_CLASSES, MAX_LANDMARK_VALUES = 256, 2**22
+"""With more classes, or more values in its landmarks, the kernel costs more than all the rest."""
 FALSE_DISCOVERIES = 0.05
-PENALTIES = 0.003, 0.03, 0.3, 2.0
-LANDMARKS_PER_ROOT = 14
-"""A member has so many landmarks for the square root of its samples, up to `USUAL_LANDMARKS`."""
-USUAL_LANDMARKS, LANDMARKS_PER_CLASS, MAX_LANDMARKS = 700, 12, 1600
-PILOT_LANDMARKS = 200
-"""With more samples than `MAX_LANDMARKS`, a small regression first shows which of them are hard."""
-LANDMARK_GAIN = 0.02
-"""If the first member lowers the pilot's error rate by this much, the most landmarks are taken."""
 EASY_IMPORTANCE = 0.1
 """A sample draws landmarks by its squared error, and by this share of the mean squared error."""
+PILOT_LANDMARKS = 200
 WIDE_COLUMNS = 100
 """A table of more columns than this gets one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
@@ -60,6 +54,12 @@ class FoldEnsemble:
     ensemble: KernelRidgeEnsemble
     evidence: Tensor
     """`[augmentations, samples, classes]` in float16: leave-one-out predictions."""
+
+
+def kernel_is_affordable(data: MapData) -> bool:
+    _, samples, columns = data.features.shape
+    values = min(samples, data.kernel.max_landmarks) * columns
+    return data.folds.n_classes <= MAX_CLASSES and values <= MAX_LANDMARK_VALUES
 
 
 def screen(x: Tensor, labels: Tensor) -> Tensor:
@@ -107,7 +107,9 @@ class EnsembleBuilder:
         targets: Tensor,
         weights: Tensor,
         subjects: Tensor,
+        units: Tensor,
         own_units: Tensor,
+        recipe: KernelRecipe,
         noise: np.random.Generator,
     ) -> None:
         """`scaled` is `[augmentations, samples, columns]`, in a random order, with their
@@ -118,6 +120,8 @@ class EnsembleBuilder:
         self.weights = weights / weights.mean()
         self.subjects = subjects
         self.noise = noise
+        self.recipe = recipe
+        self.groups = group_rows(units)
         self.warp = fit_warp(scaled[0], own_units)
         self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(
             0, scaled.shape[:2]
@@ -131,16 +135,13 @@ class EnsembleBuilder:
             self.feature_weights[:columns] = screen(scaled[0], self.labels).where(own_units, 1)
         self.members: list[Member] = []
         self.importance = self.weights
-        usual = min(USUAL_LANDMARKS, int(LANDMARKS_PER_ROOT * (augmentations * samples) ** 0.5))
-        self.n_landmarks = min(MAX_LANDMARKS, max(usual, LANDMARKS_PER_CLASS * targets.shape[1]))
-        self.pilot_error = 0.0
-        if samples > MAX_LANDMARKS:
-            self.pilot_error = self._error_rate(
-                self._fit(self.x[:1], PILOT_LANDMARKS, PENALTIES[1:2])
-            )
-
-    def _error_rate(self, member: Member) -> float:
-        return error_rate(self.targets - member.solution.left_out, self.labels, self.weights)
+        by_size = int(recipe.landmarks_per_root * (augmentations * samples) ** 0.5)
+        by_classes = recipe.landmarks_per_class * targets.shape[1]
+        self.n_landmarks = min(
+            recipe.max_landmarks, max(min(recipe.usual_landmarks, by_size), by_classes)
+        )
+        if samples > recipe.max_landmarks and PILOT_LANDMARKS:
+            self._fit(self.x[:1], PILOT_LANDMARKS, recipe.penalties[1:2])
 
     def _fit(self, x: Tensor, n_landmarks: int, penalties: tuple[float, ...]) -> Member:
         """Fit the next member's regression, and note which samples it finds hard."""
@@ -152,16 +153,11 @@ class EnsembleBuilder:
         landmarks = self.warp.reconciled(drawn)
         kind = len(self.members)
         solution = solve(
-            kind, x * scales, landmarks * scales, self.targets, self.weights, penalties
+            kind, x * scales, landmarks * scales, self.targets, self.weights, self.groups, penalties
         )
         errors = solution.left_out.square().sum(1)
         self.importance = self.weights * (errors + EASY_IMPORTANCE * errors.mean())
         return Member(scales, landmarks, solution)
-
-    def wants_more_landmarks(self) -> bool:
-        """Once the first member is fitted: whether its count of landmarks is what holds it back."""
-        gain = self.pilot_error - self._error_rate(self.members[0])
-        return gain > LANDMARK_GAIN and self.n_landmarks < MAX_LANDMARKS
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:
         """Add a member with the penalty of least leave-one-out error, and return that penalty."""
@@ -196,39 +192,25 @@ class EnsembleBuilder:
         before = scales.square() * self.variances
         return float((before @ squares).square() / (before @ squares.square()).clamp(min=1e-30))
 
-    def fit_as_leader(self, most: int, wide: bool) -> "Recipe":
+    def fit_as_leader(self, most: int, wide: bool) -> tuple[float, ...]:
         """Fit up to `most` members. Choose their penalties, and whether each is worth its cost."""
-        penalties: tuple[float, ...] = PENALTIES
+        penalties: tuple[float, ...] = self.recipe.penalties
         chosen = []
         for member in range(most):
             similarity = distributed.broadcast(self.update_feature_weights()) if member else 0
             if wide and member == 1 and similarity > MAX_WEIGHT_SIMILARITY:
                 break
             penalty = distributed.broadcast(self.fit_next(penalties))
-            if not member and distributed.broadcast(self.wants_more_landmarks()):
-                self.n_landmarks = MAX_LANDMARKS
-                self.members = []
-                penalty = distributed.broadcast(self.fit_next(penalties))
             chosen.append(penalty)
-            penalties = PENALTIES[max(0, PENALTIES.index(penalty) - 1) :]
-        return Recipe(tuple(chosen), self.n_landmarks == MAX_LANDMARKS)
+            penalties = self.recipe.penalties[max(0, self.recipe.penalties.index(penalty) - 1) :]
+        return tuple(chosen)
 
-    def follow(self, recipe: "Recipe") -> None:
+    def follow(self, penalties: tuple[float, ...]) -> None:
         """Fit the members that another fold has chosen."""
-        if recipe.has_most_landmarks:
-            self.n_landmarks = MAX_LANDMARKS
-        for penalty in recipe.penalties:
+        for penalty in penalties:
             if self.members:
                 self.update_feature_weights()
             self.fit_next((penalty,))
-
-
-class Recipe(NamedTuple):
-    """What the first validation fold chooses for all folds."""
-
-    penalties: tuple[float, ...]
-    """One for each member."""
-    has_most_landmarks: bool
 
 
 @dataclass(frozen=True)
@@ -237,7 +219,8 @@ class FoldMembers:
 
     warp: Warp
     members: list[Member]
-    recipe: Recipe
+    penalties: tuple[float, ...]
+    """One for each member. The first validation fold chooses them for all folds."""
     evidence: Tensor
     """`[members, augmentations, samples, classes]` in float16: leave-one-out predictions."""
 
@@ -254,28 +237,28 @@ def fit_members(data: MapData, fold: int) -> FoldMembers:
     """A fold needs no other but the first validation fold. So a race can stop after that one."""
     folds = data.folds
     targets = _centred_indicators(folds.labels)
-    first = _first_twins(data)
-    weights = torch.zeros_like(folds.sample_weights).index_add_(0, first, folds.sample_weights)
-    rows = [own[first[own] == own][: data.max_kernel_rows] for own in data.rows]
-    augmentations = min(len(data.features), data.max_kernel_rows // len(rows[0]))
-    own = rows[fold]
+    own = data.rows[fold][: data.kernel_samples]
+    most_rows = min(data.kernel_samples, len(folds.labels))
+    augmentations = min(len(data.features), data.kernel_samples // most_rows)
 
     leader = min(1, folds.n_folds - 1)
-    recipe = None if fold == leader else data.cached(fit_members, leader).recipe
+    penalties = None if fold == leader else data.cached(fit_members, leader).penalties
     scaled = data.scaled(fold, slice(None), len(data.features))
     builder = EnsembleBuilder(
         scaled[:augmentations, own],
         targets[own],
-        weights[own],
+        folds.sample_weights[own],
         data.subjects[own],
+        data.units[own],
         data.own_units(scaled.shape[2]),
+        data.kernel,
         secret_generator(data.secret, f"landmarks {fold}"),
     )
-    if recipe:
-        builder.follow(recipe)
+    if penalties:
+        builder.follow(penalties)
     else:
-        most = 1 if data.shared_units else MAX_MEMBERS
-        recipe = builder.fit_as_leader(most, wide=data.features.shape[2] > WIDE_COLUMNS)
+        most = 1 if data.shared_units else data.kernel.members
+        penalties = builder.fit_as_leader(most, wide=data.features.shape[2] > WIDE_COLUMNS)
 
     members = builder.members
     residuals = torch.stack([member.solution.residuals for member in members])
@@ -290,25 +273,17 @@ def fit_members(data: MapData, fold: int) -> FoldMembers:
         evidence[place, unknown] = evidence_of(others, builder.warp, _weighted_mean(members, alone))
     corrections = torch.zeros_like(evidence[:, 0])
     corrections[:, own] = residuals - left_out
-    # A class of one or two samples could not be known by the rest of them.
-    numerous = folds.labels[own].bincount()[folds.labels, None] > 2
-    evidence += (corrections[:, first] * numerous)[:, None]
-    return FoldMembers(builder.warp, members, recipe, evidence.nan_to_num_().clamp_(-4, 4).half())
+    # A class of one or two groups could not be known by the rest of them.
+    numerous = count_subjects(folds.labels[own], data.units[own])[folds.labels, None] > 2
+    evidence += (corrections * numerous)[:, None]
+    return FoldMembers(
+        builder.warp, members, penalties, evidence.nan_to_num_().clamp_(-4, 4).half()
+    )
 
 
 def _centred_indicators(labels: Tensor) -> Tensor:
     indicators = functional.one_hot(labels).float()
     return indicators - indicators.mean(0)
-
-
-def _first_twins(data: MapData) -> Tensor:
-    """For each sample, the first that has its features and its label.
-
-    Left out alone, a sample would still be known by its duplicates. So the first stands for all.
-    """
-    twins = pair_numbers(data.duplicates, data.folds.labels)
-    numbers = torch.arange(len(twins), device=twins.device)
-    return torch.full_like(twins, len(twins)).scatter_reduce_(0, twins, numbers, "amin")[twins]
 
 
 def _weighted_mean(members: list[Member], shares: list[float]) -> KernelRidgeEnsemble:

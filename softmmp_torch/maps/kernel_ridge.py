@@ -6,6 +6,7 @@ recursive feature machines (2024). So columns that do not matter fade, and the k
 the others interact. A skewed column also enters as its rank.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ JITTER = 1e-4
 """Added to the diagonal of the landmarks' kernel. It keeps the coefficients small enough for
 float32."""
 MAX_LEVERAGE = 0.999
+MAX_GROUP = 512
 PENALTY_SAMPLES = 1500
 """About this many samples choose among the penalties."""
 
@@ -163,13 +165,14 @@ def solve(
     landmarks: Tensor,
     targets: Tensor,
     weights: Tensor,
+    groups: Sequence[Tensor],
     penalties: Sequence[float],
 ) -> Solution:
     """Kernel ridge regression by Nyström's method, for `[augmentations, samples, features]`.
 
     With L·Lᵀ the kernel among the landmarks, this is ridge regression on the features
     L⁻¹·k(landmarks, x). A constant feature makes the offset. The penalty is the one of least
-    leave-one-out error.
+    leave-one-out error. The `groups`, as `group_rows` gives them, are left out whole.
     """
     augmentations, samples, _ = x.shape
     size = len(landmarks)
@@ -190,17 +193,47 @@ def solve(
     def solution(penalty: float, rows: slice) -> Solution:
         inverse = _inverse_root(gram.float(), penalty)
         solved = inverse.T @ (inverse @ moments)
-        leverages = (
-            _lower_product(inverse, means[:, rows]).square_().sum(0).clamp_(max=MAX_LEVERAGE)
-        )
+        factors = _lower_product(inverse, means[:, rows])
         residuals = targets[rows] - (solved.T @ means[:, rows] / roots[rows]).T
-        left_out = residuals / (1 - leverages[:, None])
-        error = float(left_out.square().sum(1) @ weights[rows])
+        scaled = _left_out(factors, residuals * roots[rows, None], groups)
+        error = float(scaled.square().sum())
+        left_out = scaled / roots[rows, None]
         return Solution(penalty, whitening.T @ solved[:-1], solved[-1], residuals, left_out, error)
 
-    step = 1 + samples // PENALTY_SAMPLES if len(penalties) > 1 else 1
+    step = 1 + samples // PENALTY_SAMPLES if len(penalties) > 1 and not groups else 1
     best = _best(solution(penalty, slice(None, None, step)) for penalty in penalties)
     return best if step == 1 else solution(best.penalty, slice(None))
+
+
+def group_rows(numbers: Tensor) -> list[Tensor]:
+    """Gather the rows that share a number, as one `[groups, size]` for each size above 1.
+
+    A group of more than `MAX_GROUP` rows is cut into pieces.
+    """
+    order = numbers.cpu().argsort(stable=True)
+    sizes = numbers.cpu()[order].unique_consecutive(return_counts=True)[1]
+    starts = sizes.cumsum(0) - sizes
+    by_size = defaultdict(list)
+    for start, size in zip(starts[sizes > 1].tolist(), sizes[sizes > 1].tolist(), strict=True):
+        for piece in order[start : start + size].tensor_split(-(-size // MAX_GROUP)):
+            by_size[len(piece)].append(piece)
+    return [torch.stack(pieces).to(numbers.device) for pieces in by_size.values()]
+
+
+def _left_out(factors: Tensor, residuals: Tensor, groups: Sequence[Tensor]) -> Tensor:
+    """Return the residuals that the samples would have, had each one's group been left out.
+
+    With the hat matrix H = `factors`ᵀ·`factors`, a group's are (I - H)⁻¹ times its own, over its
+    block of H.
+    """
+    leverages = factors.square().sum(0).clamp_(max=MAX_LEVERAGE)
+    left_out = residuals / (1 - leverages[:, None])
+    for rows in groups:
+        own = factors.T[rows]
+        identity = torch.eye(rows.shape[1], device=rows.device)
+        system = identity - MAX_LEVERAGE * own @ own.mT
+        left_out[rows] = torch.linalg.solve_ex(system, residuals[rows]).result
+    return left_out
 
 
 def _best(solutions: Iterator[Solution]) -> Solution:

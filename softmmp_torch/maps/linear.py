@@ -8,7 +8,8 @@ from torch.nn import functional
 from softmmp_torch.features.sparse import column_variances
 from softmmp_torch.linalg import within_class
 from softmmp_torch.maps.base import Map, MapData
-from softmmp_torch.maps.binning import Ramps, fit_ramps
+from softmmp_torch.maps.binning import Ramps
+from softmmp_torch.maps.network_training import fit_fold_ramps
 from softmmp_torch.maps.pca import Projection
 from softmmp_torch.maps.scaling import Scaling
 
@@ -64,7 +65,7 @@ def choose_ramps(data: MapData, most: int) -> list[Ramps]:
 def _ranked_ramps(data: MapData, fold: int) -> Ramps:
     """A fold's ramps, by the share of their variance that lies between the classes."""
     scaled, labels = data.training_set(fold)
-    ramps = fit_ramps(scaled, labels, data.own_units(scaled.shape[1]))
+    ramps = data.cached(fit_fold_ramps)[fold]
     values = ramps(scaled)
     between = 1 - within_class(values, labels).square().mean(0) / column_variances(values)
     order = between.nan_to_num().argsort(descending=True, stable=True)

@@ -1,234 +1,143 @@
-"""The network map: a small multilayer perceptron with a linear shortcut, trained through the
-Soft-MMP head.
+"""Maps to class probabilities: small networks' alone, or their mean with the kernel's evidence.
 
-It holds no training samples, and learns in mini-batches. So it alone can use more rows than fit in
-memory.
+The model's map averages all folds' networks. The head trains on out-of-fold probabilities, as in
+stacking (Wolpert, 1992), or it would trust them too much.
 """
 
-import math
-from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
-from softmmp_torch import distributed
-from softmmp_torch.data.folds import brier_score
-from softmmp_torch.devices import seeded
-from softmmp_torch.features.encoder import Role
+from softmmp_torch.devices import make_generator
 from softmmp_torch.features.sparse import SparseFeatures
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
-from softmmp_torch.maps.batches import Batch, batches, input_reader
-from softmmp_torch.maps.binning import Ramps, fit_ramps
-from softmmp_torch.maps.feature_weights import MAX_LANDMARKS
-from softmmp_torch.maps.one_cycle import OneCycle
-from softmmp_torch.maps.pca import normalised
-from softmmp_torch.maps.perceptron import Perceptron, Product
-from softmmp_torch.nn.soft_mmp_head import SoftMMPHead
-from softmmp_torch.nn.tiling import in_tiles, part_size
-from softmmp_torch.progress import Progress, train_in_rounds
-from softmmp_torch.states import flatten, group
-
-MIN_ROWS = 10_000
-"""With fewer, a kernel does as well, unless the features are a text's."""
-HIDDEN, MIN_OUTPUTS = 64, 16
-LEARNING_RATE = 0.015
-FIRST_DECAY, DECAY_GROWTH = 1.5, 2.0
-"""The first weight decay, times the learning rate and the steps: so a short cycle forgets its start
-as a long one does. It grows at each review that finds the network overfitting."""
-EPOCHS, MIN_STEPS, MAX_STEPS = 6, 75, 1500
-"""Past `MAX_STEPS`, there are only as many as it takes to see every row once."""
-BATCH_SIZE, STREAM_BATCH_SIZE, MAX_BATCH_VALUES = 512, 1024, 2**19
-"""A long stream gets larger batches before it gets more steps: ranks wait for each other at every
-step."""
-REVIEW_EVERY, MAX_REVIEWS, REVIEW_SAMPLES = 50, 50, 4000
+from softmmp_torch.maps.feature_weights import fit_ensemble, kernel_is_affordable
+from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
+from softmmp_torch.maps.network_training import train_networks
+from softmmp_torch.maps.pca import Projection, normalised
+from softmmp_torch.maps.perceptron import Perceptron
+from softmmp_torch.nn.tiling import in_tiles
 
 
 class NetworkMap(Map):
-    NAME = "network"
-    SEPARATES_CLASSES = ALIGNS_AXES = TAKES_SPARSE = True
+    """A map to the mean probabilities of a few small networks."""
 
-    perceptron: Perceptron
+    NAME = "network"
+    GIVES_PROBABILITIES = TAKES_SPARSE = True
+
+    perceptrons: Perceptron
+    """Each tensor has a leading axis of networks."""
+    projection: Projection
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
-        augmentations, samples, _ = data.features.shape
-        enough = MAX_LANDMARKS if data.embedded.any() else MIN_ROWS
-        return augmentations == 1 and (bool(data.stream) or samples >= enough)
+        """Try the networks alone where the kernel would see only some of the rows, or none."""
+        has_further_rows = len(data.folds.labels) > data.kernel_samples or bool(data.stream)
+        return has_further_rows or not kernel_is_affordable(data)
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:
-        trained = _train(data)
-        maps = []
+        networks = data.cached(train_networks)
+        maps: list[Map] = []
+        cross_fitted = []
         for fold, scaling in enumerate(data.scalings):
-            network = trained.of_fold(fold)
+            scores = cls._training_scores(data, fold)
             rows = data.some_rows(fold)
-            labels = data.folds.labels[rows]
-            z = cls(scaling=scaling, perceptron=network).transform(data.scaled_rows(fold, rows))
-            # The usual centring and scaling of a map's output go into the last layers.
-            projection = normalised(torch.eye(z.shape[1], device=z.device), z, labels)
-            for weights in (
-                network.last,
-                network.first[:, HIDDEN:],
-                network.first_biases[:, HIDDEN:],
-            ):
-                weights *= projection.matrix[0, 0]
-            network.first_biases[:, HIDDEN:] -= projection.shift
-            maps.append(cls(scaling=scaling, perceptron=network))
-        return FoldMaps(list(maps), data)
+            projection = normalised(_axes(data), scores[0, rows].float(), data.folds.labels[rows])
+            cross_fitted.append(torch.stack([projection(copy.float()) for copy in scores]))
+            own = networks.members(slice(fold, fold + 1)) if fold else networks
+            parts = {"scaling": scaling, "perceptrons": own, "projection": projection}
+            maps.append(cls(**parts | cls._further_parts(data, fold)))
+        return FoldMaps(maps, data, torch.stack(cross_fitted))
+
+    @classmethod
+    def _training_scores(cls, data: MapData, fold: int) -> Tensor:
+        """`[augmentations, samples, classes]`: `scores`, had the map not trained on each sample."""
+        return data.cached(_out_of_fold_probabilities)
+
+    @classmethod
+    def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
+        return {}
+
+    def scores(self, scaled: Any) -> Tensor:
+        """`[samples, classes]`: what the projection takes."""
+        return mean_probabilities(self.perceptrons, scaled)
 
     def transform(self, scaled: Any) -> Tensor:
-        if isinstance(scaled, SparseFeatures):
-            return self.perceptron(scaled)
-        return in_tiles(self.perceptron, scaled, 4 * len(self.perceptron.first))
+        return self.projection(self.scores(scaled))
+
+    def training_features(self, data: MapData, fold: int, cross_fitted: Tensor | None) -> Tensor:
+        assert cross_fitted is not None
+        return cross_fitted
 
 
-class Learner(nn.Module):
-    """All folds' networks as one batch, each with its own head. Calling it gives the losses."""
+class CombinedMap(NetworkMap):
+    """A map to the mean of the networks' probabilities and the kernel's evidence.
 
-    decay: Tensor
-    best: Tensor
+    The two err on different samples, so their mean beats a choice between them.
+    """
 
-    def __init__(self, data: MapData, steps: int) -> None:
-        super().__init__()
-        classes = data.folds.n_classes
-        outputs = min(data.n_network_features, max(MIN_OUTPUTS, classes))
-        saved = group(data.resume or {}, "learner.network")
-        self.network = (
-            Perceptron.from_state_dict(saved) if saved else _initial_network(data, outputs)
-        )
-        for name in "first", "first_biases", "second", "second_biases", "last":
-            setattr(self.network, name, nn.Parameter(getattr(self.network, name)))
-        with torch.random.fork_rng(devices=[]):
-            self.head = SoftMMPHead(outputs, classes).stacked(data.folds.n_folds)
-        self.head.product = Product.apply
-        # Any other process group is the user's.
-        self.head.sums_across_ranks = distributed.world_size() > 1
-        self.register_buffer("decay", torch.tensor(FIRST_DECAY / LEARNING_RATE / steps))
-        self.register_buffer("best", torch.full((2,), torch.inf))
+    NAME = "combined"
+    TAKES_SPARSE = False
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.head.loss(self.network.of_inputs(batch.x), batch.labels, batch.weights)
+    warp: Warp
+    ensemble: KernelRidgeEnsemble
 
-    def review(self, x: Any, labels: Tensor, weights: Tensor) -> float:
-        """The Brier score of samples that fold 1 holds out, given as every fold's inputs.
+    @classmethod
+    def suits(cls, data: MapData) -> bool:
+        return kernel_is_affordable(data)
 
-        Fold 0 trains on them. If it does better on them than ever while fold 1 does not, both
-        overfit.
-        """
-        scores = self.head(self.network.of_inputs(x))
-        brier = distributed.broadcast(
-            torch.tensor([brier_score(s, labels, weights) for s in scores[:2]])
-        )
-        seen, unseen = (brier < self.best.cpu()).tolist()
-        self.decay *= DECAY_GROWTH if seen and not unseen else 1
-        self.best.copy_(self.best.cpu().minimum(brier))
-        return float(brier[1])
+    @classmethod
+    def _training_scores(cls, data: MapData, fold: int) -> Tensor:
+        evidence = data.cached(fit_ensemble, fold).evidence
+        return (super()._training_scores(data, fold) + evidence) / 2
+
+    @classmethod
+    def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
+        fitted = data.cached(fit_ensemble, fold)
+        return {"warp": fitted.warp, "ensemble": fitted.ensemble}
+
+    def scores(self, scaled: Any) -> Tensor:
+        return (super().scores(scaled) + evidence_of(scaled, self.warp, self.ensemble)) / 2
 
 
-def _initial_network(data: MapData, outputs: int) -> Perceptron:
-    ramps = []
-    centres = []
-    scales = []
-    for fold in range(data.folds.n_folds):
-        rows = data.some_rows(fold)
-        scaled = data.scaled_rows(fold, rows)
-        columns = scaled.shape[1]
-        is_n_gram = functional.pad(data.roles == Role.N_GRAM, (0, columns - len(data.roles)))
-        own_ramps = fit_ramps(scaled, data.folds.labels[rows], data.own_units(columns))
-        ramps.append(own_ramps.state_dict())
-        centres.append(scaled.mean(0).masked_fill(is_n_gram, 0)[None])
-        scales.append(data.standardising_scales(scaled)[None])
-    stacked = {
-        name: pad_sequence([own[name] for own in ramps], batch_first=True) for name in ramps[0]
-    }
-    inputs = columns + stacked["columns"].shape[1]
-    generator = seeded(data.generator.initial_seed(), "network")
+def mean_probabilities(networks: Perceptron, scaled: Any) -> Tensor:
+    """`[samples, classes]`: the mean over the networks, of rows that may be `SparseFeatures`."""
+    count, inputs, width = networks.first.shape
+    if isinstance(scaled, SparseFeatures):
+        logits = torch.stack([networks.members(each)(scaled) for each in range(count)])
+        return logits.softmax(2).mean(0)
 
-    def layer(inputs: int, width: int, deviation: float) -> Tensor:
-        weights = deviation * torch.randn(inputs, width, generator=generator)
-        return weights.to(scaled.device).repeat(len(ramps), 1, 1)
+    def of_tile(rows: Tensor) -> Tensor:
+        return networks(rows.expand(count, -1, -1)).softmax(2).mean(0)
 
-    return Perceptron(
-        ramps=Ramps(**stacked),
-        centres=torch.stack(centres),
-        scales=torch.stack(scales),
-        first=layer(inputs, HIDDEN + outputs, inputs**-0.5),
-        first_biases=layer(1, HIDDEN + outputs, 0),
-        second=layer(HIDDEN, HIDDEN, HIDDEN**-0.5),
-        second_biases=layer(1, HIDDEN, 0),
-        last=layer(HIDDEN, outputs, HIDDEN**-0.5),
-    )
+    return in_tiles(of_tile, scaled, 4 * count * (inputs + width))
 
 
-class MapTraining:
-    """The `Training` of the network map, on mini-batches."""
-
-    def __init__(self, data: MapData) -> None:
-        device = data.features.device
-        self.folds = data.folds
-        batch_size, self.steps = _schedule(data)
-        self.learner = Learner(data, self.steps).to(device)
-        network = self.learner.network
-        self.matrices = [network.first, network.second, network.last]
-        parameters = list(self.learner.parameters())
-        self.optimizer = OneCycle(parameters, self.steps, LEARNING_RATE, self.matrices)
-        self.first_step = 0
-        self.loss = torch.tensor(torch.nan)
-        if data.resume:
-            self.learner.load_state_dict(group(data.resume, "learner"))
-            self.optimizer.moments |= group(data.resume, "moments", device)
-            self.first_step = int(data.resume["map_step"])
-            self.loss = data.resume.get("map_loss", self.loss)
-
-        self.held = data.held_out_rows(min(REVIEW_SAMPLES, part_size(data.features.shape[2]) // 4))
-        self.unseen = input_reader(data, network, self.held)(torch.arange(len(self.held)))
-        self.batches = batches(data, network, batch_size, self.first_step, self.steps)
-
-    def review(self, done: int) -> Progress:
-        scalars = {"map/weight_decay": float(self.learner.decay)}
-        if done:
-            scalars["map/loss"] = float(self.loss)
-        if done and len(self.held):
-            labels = self.folds.labels[self.held]
-            weights = self.folds.sample_weights[self.held]
-            scalars["map/brier"] = self.learner.review(self.unseen, labels, weights)
-        state = self.learner.state_dict(prefix="learner.")
-        state |= flatten(self.optimizer.moments, "moments")
-        state |= {"map_step": torch.tensor(done), "map_loss": self.loss}
-        last = done == self.steps
-        return Progress(done, self.steps, last, scalars, checkpoint=state, stage="map")
-
-    def advance(self, iterations: range) -> None:
-        decay = float(self.learner.decay)
-        for done, batch in zip(iterations, self.batches, strict=False):
-            with torch.enable_grad(), distributed.connected():
-                losses = self.learner(batch)
-                loss = losses.sum() * batch.share
-            self.loss = losses[0].detach()  # Of fold 0, which becomes the model.
-            self.optimizer.step(loss, done + 1)
-            torch._foreach_mul_(self.matrices, math.exp(-self.optimizer.rate(done + 1) * decay))
+def _out_of_fold_probabilities(data: MapData) -> Tensor:
+    """`[augmentations, samples, classes]`, by the network that held each sample out, or fold 0's."""
+    networks = data.cached(train_networks)
+    folds = data.folds
+    copies, samples, _ = data.features.shape
+    probabilities = folds.sample_weights.new_empty(copies, samples, folds.n_classes)
+    for fold, held_out in enumerate(folds.rows_of):
+        network = networks.members(slice(fold, fold + 1))
+        for rows in held_out.split(data.block_size) if len(held_out) else ():
+            x = (
+                data.scaled_rows(fold, rows)
+                if copies == 1
+                else data.scaled(fold, rows, copies).flatten(0, 1)
+            )
+            probabilities[:, rows] = mean_probabilities(network, x).unflatten(0, (copies, -1))
+    return probabilities
 
 
-def _schedule(data: MapData) -> tuple[int, int]:
-    """The batch size, and the count of steps."""
-    rows = len(data.folds.labels)
-    size = BATCH_SIZE
-    if data.stream:
-        rows = data.stream.rows
-        largest = MAX_BATCH_VALUES // data.features.shape[2]
-        size = max(STREAM_BATCH_SIZE, min(rows // MAX_STEPS, largest))
-    one_epoch = math.ceil(rows / size)
-    return size, max(min(MAX_STEPS, EPOCHS * rows // size), MIN_STEPS, one_epoch)
-
-
-@torch.no_grad()
-def _train(data: MapData) -> Perceptron:
-    training = MapTraining(data)
-    review_every = max(REVIEW_EVERY, training.steps // MAX_REVIEWS)
-    with closing(training.batches):  # A stream's scratch files go with it.
-        train_in_rounds(training, review_every, data.callback, training.first_step)
-        next(training.batches, None)  # A fit resumed at the last step must still read its stream.
-    return training.learner.network
+def _axes(data: MapData) -> Tensor:
+    """Give each class an axis; or if they are too many, a random direction, which keeps them apart."""
+    classes = data.folds.n_classes
+    axes = torch.eye(classes)
+    if classes > data.n_class_features:
+        random = torch.randn(classes, data.n_class_features, generator=make_generator(0))
+        axes = torch.nn.functional.normalize(random, dim=1)
+    return axes.to(data.features.device)

@@ -10,6 +10,7 @@ from softmmp_torch.linalg import pooled_covariance, principal_axes, within_class
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
 from softmmp_torch.states import FittedModule
 
+MIN_SAMPLES, MIN_SAMPLES_PER_CLASS = 2000, 100
 WHITENING_RIDGE = 0.01
 """The ridge as a share of the mean variance. The ratio of features to samples is added to it."""
 MIN_WITHIN_CLASS_SHARE = 1e-3
@@ -59,6 +60,13 @@ class PlainMap(Map):
     NAME = "plain"
 
     projection: Projection
+
+    @classmethod
+    def suits(cls, data: MapData) -> bool:
+        """Mixtures on principal components can win only where the classes are well sampled."""
+        augmentations, samples, _ = data.features.shape
+        is_well_sampled = samples >= max(MIN_SAMPLES, MIN_SAMPLES_PER_CLASS * data.folds.n_classes)
+        return cls is PlainMap and is_well_sampled and isinstance(data.features, Tensor)
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:

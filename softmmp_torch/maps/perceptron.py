@@ -29,11 +29,9 @@ class Perceptron(FittedModule):
     def forward(self, scaled: Any) -> Tensor:
         return self.of_inputs(self.inputs(scaled))
 
-    def of_fold(self, fold: int) -> Self:
-        """A copy of one fold's perceptron."""
-        return self.from_state_dict(
-            {name: t[fold].clone() for name, t in self.state_dict().items()}
-        )
+    def members(self, index: int | slice) -> Self:
+        """Index the leading axis of every tensor."""
+        return self.from_state_dict({name: t[index] for name, t in self.state_dict().items()})
 
     def inputs(self, scaled: Any) -> Any:
         """What the first layer takes: the standardised columns, and the ramps.
@@ -46,10 +44,13 @@ class Perceptron(FittedModule):
         x = (scaled - self.centres).mul_(self.scales)
         return torch.cat([x, self.ramps(scaled)], dim=-1) if self.ramps.columns.shape[-1] else x
 
-    def of_inputs(self, x: Any) -> Tensor:
-        """The outputs. Several folds' sparse inputs are the diagonal blocks of one matrix."""
+    def of_inputs(self, x: Any, gains: Tensor | None = None) -> Tensor:
+        """Return the outputs, with each input times its own of any `gains`.
+
+        Several folds' sparse inputs are the diagonal blocks of one matrix.
+        """
         product = Product.apply if self.first.requires_grad else _product
-        sums = product(x, self.first) + self.first_biases
+        sums = product(x, self.first if gains is None else self.first * gains) + self.first_biases
         hidden, shortcut = sums.tensor_split([self.second.shape[-1]], dim=-1)
         hidden = (hidden.relu() @ self.second + self.second_biases).relu()
         return hidden @ self.last + shortcut

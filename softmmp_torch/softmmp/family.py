@@ -1,7 +1,7 @@
 """Soft-MMP as a `Family`: its EM start, its trainer and its head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,24 +15,21 @@ from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability
 from softmmp_torch.optim.compiled import CompiledSteps
-from softmmp_torch.optim.descent import Adam
 from softmmp_torch.optim.hybrid import Hybrid
 from softmmp_torch.optim.reference import ReferenceCMAES
 from softmmp_torch.softmmp.loss import Loss
-from softmmp_torch.softmmp.scale import make_start
 from softmmp_torch.softmmp.space import SearchSpace
 from softmmp_torch.softmmp.start import Mixtures
-from softmmp_torch.softmmp.structure import StructureSearch, find_finalists, tempered
+from softmmp_torch.softmmp.structure import Request, Structures
 from softmmp_torch.softmmp.student import student_sizes
 from softmmp_torch.softmmp.trainer import SoftMMPTrainer
 from softmmp_torch.states import Tensors
-from softmmp_torch.training.racing import contenders, trial
+from softmmp_torch.training.search import Candidate, Rule
 
 PACE = Pace(max_iter=200, check_every=20, patience=40)
 QUICK_PACE = Pace(max_iter=30, check_every=2, patience=4)
 """The pace with the hybrid's L-BFGS shift. That gets as far in two generations as Adam in twenty
 steps, and overfits as soon."""
-TRIAL_STEPS = 20
 MAX_FULL = 64
 """The most features for covariance="full", whose statistics grow with their square."""
 
@@ -86,40 +83,25 @@ class SoftMMP(Family):
             return QUICK_PACE
         return PACE._replace(max_iter=100) if isinstance(optimizer, ReferenceCMAES) else PACE
 
-    def find_start(
-        self, candidates: list[FoldMaps], seed: int
-    ) -> tuple[FoldMaps, dict[str, Tensor]]:
+    def candidates(
+        self, fitted: list[FoldMaps], seed: int, rule: Rule
+    ) -> list[list[Candidate[tuple[FoldMaps, Tensors]]]]:
+        """Offer ever more components on each map, scored as EM fits them."""
         if self.covariance == "full":
-            candidates = [c for c in candidates if c.folds.x.shape[-1] <= MAX_FULL]
-            if not candidates:
+            fitted = [maps for maps in fitted if maps.folds.x.shape[-1] <= MAX_FULL]
+            if not fitted:
                 raise ValueError(f"covariance='full' needs n_features of at most {MAX_FULL}.")
-        split = candidates[0].data.folds
-        generator = seeded(seed, "start", split.labels.device)
-        shares = split.class_weights[0].float() / split.sample_weights.sum()
-        log_priors = (shares * split.n_classes).log() * (self.priors == "empirical")
-
-        finalists = find_finalists(self, candidates, log_priors, generator)
-        starts = [(search.candidate, self._start_of(search, log_priors)) for search in finalists]
-
-        def tried(candidate: FoldMaps, start: dict[str, Tensor]) -> float:
-            """A start's score by a trial of Adam, which gains about as much as a whole fit."""
-            adam = Adam(0.02)
-            trainer = replace(
-                self.trainer(candidate.folds, start, seed), optimizer=adam, compiled=None
-            )
-            return min(trial(trainer, candidate.folds, TRIAL_STEPS, seed))
-
-        return contenders(starts, lambda pair: tried(*pair))[0]
-
-    def _start_of(self, search: StructureSearch, log_priors: Tensor) -> dict[str, Tensor]:
-        folds = search.folds
-        chosen = search.best()
-        own = search.samples.fit(
-            range(1), chosen.counts, chosen.restarts, chosen.full, search.generator
+        request = Request(
+            self.n_components,
+            self.covariance,
+            self.variance_floor,
+            self.n_restarts,
+            self.priors,
+            scale=(self.kappa, self.beta),
         )
-        fits = Mixtures.joined([own, *chosen.fits])
-        biases = tempered(log_priors, chosen.floor).repeat(folds.n_folds)
-        return make_start(fits, chosen.floor, chosen.counts, biases, folds, (self.kappa, self.beta))
+        generator = seeded(seed, "start", fitted[0].folds.labels.device)
+        by_map = (Structures(request, maps, rule, generator).ladders() for maps in fitted)
+        return [ladder for ladders in by_map for ladder in ladders]
 
     def student_sizes(self, data: MapData, features: int) -> list[Size]:
         return student_sizes(data, self.n_components, (self.kappa, self.beta), features)

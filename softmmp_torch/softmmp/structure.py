@@ -1,11 +1,7 @@
-"""Choose the map and the mixtures' structure by how well their EM fits classify held-out
-samples."""
+"""The mixtures' structures on one map, as candidates that EM fits and held-out samples score."""
 
-import math
-from dataclasses import dataclass, replace
-from functools import partial
-from operator import attrgetter
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,216 +12,169 @@ from softmmp_torch.maps.base import FoldMaps
 from softmmp_torch.nn.mixture import count_statistics, diagonal_coefficients
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.softmmp.evaluator.densities import densities
+from softmmp_torch.softmmp.scale import Scale, make_start
 from softmmp_torch.softmmp.start import ClassSamples, Mixtures, most_components
-from softmmp_torch.training.racing import MARGIN, contenders, has_many_samples, margin_for_training
+from softmmp_torch.states import Tensors
+from softmmp_torch.training.search import Candidate, Rule
 
-DIAGONAL_COUNTS, FULL_COUNTS = (3, 8, 16), (4, 8, 16)
-VARIANCE_FLOORS = 0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
+COUNTS = 4, 8, 16
+VARIANCE_FLOORS = 16.0, 4.0, 2.0, 1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01, 0.003
+"""The highest comes first, and wins a tie: it leaves training less to overfit."""
 UNVALIDATED_FLOOR = 0.25
 MAX_AUTO_FULL_FEATURES = 48
 """With more features than this, full covariances cost much and were no better."""
 FULL_RESTARTS = 4
 MAX_AUTO_MODEL = 4_000_000
 """Multiply-adds a sample, past which more components are not tried."""
-TIE_TOLERANCE = 0.02
-"""Brier scores within this share of each other count as equal."""
-WORST_SCORE = 1e3
-"""Worse than any Brier score."""
 
 
 @dataclass(frozen=True)
-class Structure:
-    counts: Tensor
-    """`[classes]`: the components of each EM fit."""
-    restarts: int
-    full: bool
-    floor: float = UNVALIDATED_FLOOR
-    fits: tuple[Mixtures, ...] = ()
-    """The EM fits of the validation folds, if there are any."""
-
-    def cost(self, features: int) -> int:
-        """Multiply-adds a sample, less the rotations."""
-        components = len(self.counts) * int(self.counts.max()) * self.restarts
-        return components * count_statistics(features, full=self.full)
-
-
-class StructureSettings(Protocol):
-    """The user's wishes: the classifier's parameters of these names."""
+class Request:
+    """The user's wishes, by the names of the classifier's settings."""
 
     n_components: int | str
     covariance: str
     variance_floor: float | str
     n_restarts: int | str
+    priors: str
+    scale: Scale
 
 
-class StructureSearch:
-    """The structures tried on one map: ever more components, for as long as that helps."""
+@dataclass(frozen=True)
+class Structure:
+    counts: tuple[int, ...]
+    """The components of each class in one EM fit."""
+    restarts: int
+    full: bool
+
+    def cost(self, features: int) -> int:
+        """Count the multiply-adds for a sample, less the rotations."""
+        components = len(self.counts) * max(self.counts) * self.restarts
+        return components * count_statistics(features, full=self.full)
+
+
+class Structures:
+    """The candidates on one map. Each builds that map with the start of its training."""
 
     def __init__(
-        self,
-        request: StructureSettings,
-        candidate: FoldMaps,
-        log_priors: Tensor,
-        generator: torch.Generator,
+        self, request: Request, maps: FoldMaps, rule: Rule, generator: torch.Generator
     ) -> None:
         self.request = request
-        self.candidate = candidate
-        self.log_priors = log_priors
+        self.maps = maps
+        self.rule = rule
         self.generator = generator
-        folds = candidate.folds
-        self.folds = folds
-        self.features = folds.x.shape[-1]
-        self.sizes = folds.labels.bincount()
-        self.most = most_components(candidate.data)
-        # In many features, rotations would be most of the model, and an aligned map can do without.
-        # But full covariances and AutoClass's priors are worked out in each class's own frame.
-        is_plain = (
-            request.covariance != "full"
-            and request.n_components != "autoclass"
-            and folds.n_folds > 1
-        )
-        is_aligned = candidate.maps[0].ALIGNS_AXES and self.features > MAX_AUTO_FULL_FEATURES
-        self.samples = ClassSamples(candidate, generator, rotate=not (is_plain and is_aligned))
-        self.trials: dict[tuple[int, ...], tuple[float, Structure]] = {}
+        self.folds = folds = maps.folds
+        self.most = most_components(maps.data)
+        shares = folds.class_weights[0].float() / folds.sample_weights.sum()
+        self.log_priors = (shares * folds.n_classes).log() * (request.priors == "empirical")
+        # Full covariances and AutoClass's priors are worked out in each class's own frame.
+        needs_frames = request.covariance == "full" or request.n_components == "autoclass"
+        rotate = needs_frames or not maps.maps[0].GIVES_PROBABILITIES
+        self.samples = ClassSamples(maps, generator, rotate)
+        self._validated = cache(self._validate)
 
-    def try_simplest(self) -> None:
-        """Fit the first structure by EM: one component, the count asked for, or AutoClass's."""
+    def ladders(self) -> list[list[Candidate[tuple[FoldMaps, Tensors]]]]:
+        """Return a ladder of diagonal mixtures and one of full ones, as far as the request allows."""
+        request = self.request
+        features = self.folds.x.shape[-1]
+        gives_probabilities = self.maps.maps[0].GIVES_PROBABILITIES
+        can_validate = self.folds.n_folds > 1
+        kinds = [request.covariance == "full"]
+        if request.covariance == "auto" and can_validate and not gives_probabilities:
+            kinds += [True] * (features <= MAX_AUTO_FULL_FEATURES)
+        grows = request.n_components == "auto" and can_validate and not gives_probabilities
+
+        first = self._first_counts()
+        candidate = cache(self._candidate)
+        ladders = []
+        for full in kinds:
+            counts = [self._affordable(full).clamp(max=count) for count in COUNTS] if grows else []
+            larger = [self._structure(each, full) for each in counts]
+            larger = [each for each in larger if each.cost(features) <= MAX_AUTO_MODEL]
+            rungs = dict.fromkeys([self._structure(first, full), *larger])
+            ladders.append(list(map(candidate, rungs)))
+        return ladders
+
+    def _first_counts(self) -> Tensor:
+        """Return one component a class, the count asked for, or without validation AutoClass's."""
         count = self.request.n_components
-        full = self.request.covariance == "full"
-        if count == "autoclass" or (count == "auto" and self.folds.n_folds == 1):
-            most = self.most if count == "autoclass" else self._affordable(full)
-            self.first = self.samples.autoclass_counts(int(most.max()), self.generator).minimum(
-                most
-            )
-        else:
-            self.first = self.most.clamp(max=1 if isinstance(count, str) else count)
-        self._try(self.first, full)
-
-    @property
-    def score(self) -> float:
-        return min(score for score, _ in self.trials.values())
-
-    def add_components(self) -> None:
-        """Try more components, until that stops helping."""
-        if self.folds.n_folds == 1:
-            return
-        is_separated = self.candidate.maps[0].SEPARATES_CLASSES
-        covariance = self.request.covariance
-        if covariance != "full":
-            self._grow((2,) if is_separated else DIAGONAL_COUNTS, full=False)
-        full_may_pay = self.features <= MAX_AUTO_FULL_FEATURES and not is_separated
-        if covariance == "full" or (covariance == "auto" and full_may_pay):
-            self._grow(FULL_COUNTS, full=True)
-
-    def _grow(self, counts: tuple[int, ...], full: bool) -> None:
-        last = self._try(self.first, full)
-        if self.request.n_components != "auto":
-            return
-        for count in counts:
-            score = self._try(self._affordable(full).clamp(max=count), full)
-            if score > last * (1 - TIE_TOLERANCE):
-                return
-            last = score
-
-    def best(self) -> Structure:
-        """The cheapest structure of those that validate about equally; with plenty of data, the
-        largest."""
-        good_enough = self.score * (1 + TIE_TOLERANCE) + 1e-6
-        equals = [structure for score, structure in self.trials.values() if score <= good_enough]
-        # Training gains by more diagonal components, but cannot turn the axes of full ones.
-        trainable = has_many_samples(self.folds) and not any(each.full for each in equals)
-        costs = [each.cost(self.features) for each in equals]
-        wanted = max(costs) if trainable else min(costs)
-        return equals[costs.index(wanted)]
+        if not isinstance(count, str):
+            return self.most.clamp(max=count)
+        if count == "auto" and (self.folds.n_folds > 1 or not self.samples.frames.rotates):
+            return torch.ones_like(self.most)
+        is_full = self.request.covariance == "full"
+        most = self.most if count == "autoclass" else self._affordable(is_full)
+        return self.samples.autoclass_counts(int(most.max()), self.generator).minimum(most)
 
     def _affordable(self, full: bool) -> Tensor:
-        """Training overfits many diagonal components, however well their EM fits validate."""
-        return self.most if full else self.most.minimum(self.sizes // self.features).clamp(min=1)
+        """Limit diagonal components by the features, as training would overfit many of them."""
+        if full:
+            return self.most
+        return self.most.minimum(self.folds.labels.bincount() // self.folds.x.shape[-1]).clamp(
+            min=1
+        )
 
-    def _try(self, counts: Tensor, full: bool) -> float:
+    def _structure(self, counts: Tensor, full: bool) -> Structure:
+        numbers = tuple(counts.tolist())
+        if max(numbers) == 1:  # One Gaussian in its own axes is full already.
+            return Structure(numbers, 1, full=False)
         restarts = self.request.n_restarts
         if isinstance(restarts, str):
             restarts = FULL_RESTARTS if full else 1
-        shape = (
-            Structure(counts, restarts, full) if counts.max() > 1 else Structure(counts, 1, False)
-        )
-        if self.trials and shape.cost(self.features) > MAX_AUTO_MODEL:
-            return WORST_SCORE
-        if (key := (shape.full, *counts.tolist())) not in self.trials:
-            self.trials[key] = self._validate(shape)
-        return self.trials[key][0]
+        return Structure(numbers, restarts, full)
 
-    def _validate(self, shape: Structure) -> tuple[float, Structure]:
+    def _candidate(self, structure: Structure) -> Candidate[tuple[FoldMaps, Tensors]]:
+        covariance = "full" if structure.full else "diagonal"
+        name = f"{self.maps.maps[0].NAME}, {max(structure.counts)} {covariance}"
+        return Candidate(
+            name, lambda: self._validated(structure)[0], partial(self._start, structure)
+        )
+
+    def _fit(self, structure: Structure, folds: range) -> Mixtures:
+        counts = self.most.new_tensor(structure.counts)
+        return self.samples.fit(folds, counts, structure.restarts, structure.full, self.generator)
+
+    def _validate(self, structure: Structure) -> tuple[float, float, Mixtures]:
+        """Fit the validation folds by EM. Returns their score, the floor for it, and the fits."""
         wanted = self.request.variance_floor
-        folds = self.folds
         floors = VARIANCE_FLOORS if isinstance(wanted, str) else (float(wanted),)
-        if folds.n_folds == 1:
-            floor = UNVALIDATED_FLOOR if isinstance(wanted, str) else float(wanted)
-            return WORST_SCORE, replace(shape, floor=floor)
-        validating = range(1, folds.n_folds)
-        fits = self.samples.fit(
-            validating, shape.counts, shape.restarts, shape.full, self.generator
-        )
-        scores = _held_out_brier(fits, floors, folds, self.log_priors)
-        # Of equal floors the highest, which leaves training less to overfit.
-        bar = min(scores) * (1 + TIE_TOLERANCE) + 1e-6
-        floor = max(floor for floor, score in zip(floors, scores, strict=True) if score <= bar)
-        return max(min(scores), 0) + 1e-4, replace(shape, floor=floor, fits=(fits,))
+        fits = self._fit(structure, range(1, self.folds.n_folds))
+        scores = _held_out_brier(fits, floors, self.folds, self.log_priors)
+        best = min(scores)
+        pairs = zip(floors, scores, strict=True)
+        floor = next(floor for floor, score in pairs if not self.rule.beats(best, score))
+        return best, floor, fits
+
+    def _start(self, structure: Structure) -> tuple[FoldMaps, Tensors]:
+        wanted = self.request.variance_floor
+        floor = UNVALIDATED_FLOOR if isinstance(wanted, str) else float(wanted)
+        of_folds = []
+        if self.folds.n_folds > 1:
+            _, floor, validated = self._validated(structure)
+            of_folds = [validated]
+        fits = Mixtures.joined([self._fit(structure, range(1)), *of_folds])
+        biases = _tempered(self.log_priors, floor).repeat(self.folds.n_folds)
+        counts = self.most.new_tensor(structure.counts)
+        return self.maps, make_start(fits, floor, counts, biases, self.folds, self.request.scale)
 
 
-def find_finalists(
-    request: StructureSettings,
-    candidates: list[FoldMaps],
-    log_priors: Tensor,
-    generator: torch.Generator,
-) -> list[StructureSearch]:
-    """The best map with its structure; and others, if training may well reverse their order.
-
-    Every map is tried with the simplest mixtures. The best go on to more components, and so does
-    the plain one, which may need them most.
-    """
-    searches = []
-    for candidate in candidates:
-        searches.append(StructureSearch(request, candidate, log_priors, generator))
-        searches[-1].try_simplest()
-
-    def margin_for_components(rival: StructureSearch, leader: StructureSearch) -> float:
-        # In many features, the mixed map holds all that the plain one does, and is no more costly.
-        if rival is searches[0] and rival.features <= MAX_AUTO_FULL_FEATURES:
-            return math.inf
-        return MARGIN if has_many_samples(rival.folds) else 1
-
-    score = attrgetter("score")
-    semifinalists = contenders(searches, score, margin_for_components)
-    for search in semifinalists:
-        search.add_components()
-    return contenders(
-        semifinalists, score, lambda a, b: margin_for_training(a.candidate, b.candidate)
-    )
-
-
-def tempered(log_priors: Tensor, floor: float) -> Tensor:
-    """A floor widens every class, which flattens the densities. The priors must not gain by
-    that."""
+def _tempered(log_priors: Tensor, floor: float) -> Tensor:
+    """Weaken the priors as much as a floor flattens the densities."""
     return log_priors / (1 + floor)
 
 
 def _held_out_brier(
     fits: Mixtures, floors: tuple[float, ...], folds: Folds, log_priors: Tensor
 ) -> list[float]:
-    """One score for each floor. The floors are the candidates of one batched evaluation."""
+    """Return one score for each floor. The floors are the candidates of one batched evaluation."""
     variances = fits.variances[:, None] + fits.means.new_tensor(floors)[:, None, None]
     coefficients = diagonal_coefficients(fits.logits[:, None], fits.means[:, None], variances)
     by_fold = []
     for fold, classes in enumerate(slices(len(coefficients), folds.n_classes), start=1):
         of_samples = partial(densities, fits.frames[classes], coefficients[classes])
-        by_fold.append(
-            distributed.map_samples(of_samples, folds.x[fold, 0, folds.held_out_by == fold])
-        )
+        by_fold.append(distributed.map_samples(of_samples, folds.x[fold, 0, folds.rows_of[fold]]))
     labels = folds.labels[folds.held_out]
     weights = folds.sample_weights[folds.held_out]
     by_floor = zip(torch.cat(by_fold, dim=2).permute(1, 2, 0), floors, strict=True)
-    return [
-        brier_score(scores + tempered(log_priors, floor), labels, weights)
-        for scores, floor in by_floor
-    ]
+    tempered = [scores + _tempered(log_priors, floor) for scores, floor in by_floor]
+    return torch.stack([brier_score(scores, labels, weights) for scores in tempered]).tolist()

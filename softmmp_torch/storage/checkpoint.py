@@ -35,7 +35,6 @@ from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.features.sparse import select
 from softmmp_torch.features.tables.encoder import TableEncoder
-from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.maps.scaling import Scaling
 from softmmp_torch.progress import Callback, Progress
@@ -49,6 +48,7 @@ from softmmp_torch.storage.archive import (
     without_tensors,
     write_archive,
 )
+from softmmp_torch.storage.old_maps import restore_map
 from softmmp_torch.storage.reading import Reader
 
 CHANGED = "changed after the checkpoint was written, so the fit cannot go on"
@@ -234,10 +234,10 @@ class Checkpoint:
             self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
             return None
         device = data.features.device
-        kind = map_named(decode_json(self.setup["map"]))
+        name = decode_json(self.setup["map"])
         states = [group(self.setup, f"maps.{fold}", device) for fold in range(data.folds.n_folds)]
         # Version 1's folds shared one map.
-        maps = [kind.from_state_dict(state or states[0]) for state in states]
+        maps = [restore_map(name, state or states[0]) for state in states]
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(DATA_CHANGED)
         self.check_data({"features": data.cached(_sketch, maps[0].scaling)})

@@ -223,12 +223,6 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
     for old, new in ("evidence", "cross_fitted"), ("labels", "data.labels"):
         if old in tensors:
             tensors[new] = tensors.pop(old)
-    if "moments.v.0" in tensors:
-        # Adam moved the network map's matrices, in a cycle of up to four times today's steps.
-        del tensors["moments.v.0"]
-        tensors["map_step"] = tensors["map_step"] // 4
-        if decode_json(tensors["settings"]).get("max_parameters", "None") != "None":
-            tensors.pop("data.scaled", None)  # A budget limits the target encoding now.
     if "version" not in tensors:
         tensors = _checkpoint_5_to_6(tensors)
     tensors = _renamed(_with_target_encodings(tensors))
@@ -245,6 +239,10 @@ def _checkpoint_5_to_6(tensors: Tensors) -> Tensors:
     """
     outdated = "data.units", "data.scaled", "data.features", "split.is_series"
     tensors = {name: tensor for name, tensor in tensors.items() if name not in outdated}
+    if "map_step" in tensors:  # Its network gave no probabilities, so the training begins again.
+        of_network = "learner.", "moments."
+        tensors = {name: t for name, t in tensors.items() if not name.startswith(of_network)}
+        tensors["map_step"] = torch.tensor(0)
     if "split.left_out" in tensors:
         tensors["split.is_interpolated"] = torch.zeros_like(tensors["split.left_out"])
     if "encoder" in tensors:

@@ -17,7 +17,6 @@ from softmmp_torch.decisions.familiarity import Familiarity, Geometry
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features import ENCODERS, restore_encoder
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
-from softmmp_torch.maps import map_named
 from softmmp_torch.maps.base import Map
 from softmmp_torch.optim.choice import describe
 from softmmp_torch.states import Tensors, flatten, group
@@ -27,6 +26,7 @@ from softmmp_torch.storage.folders import HISTORY_NAME
 from softmmp_torch.storage.migrations import Header
 from softmmp_torch.storage.old_chains import FamiliarityOfVersion3, ResemblanceChain
 from softmmp_torch.storage.old_encoders import OLD_ENCODERS
+from softmmp_torch.storage.old_maps import restore_map
 
 MODEL_NAME = "model.safetensors"
 PLAIN_ATTRIBUTES = (
@@ -102,7 +102,7 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         header, tensors = migrations.upgrade_model(header, tensors, version)
         model = _restore_estimator(header, tensors, classifiers, own_encoder)
         _restore_records(model, header, tensors)
-        map = map_named(header["map"]).from_state_dict(group(tensors, "map"))
+        map = restore_map(header["map"], group(tensors, "map"))
         network = model.family().load_network(group(tensors, "network"), header["network"])
         model.chain_ = _restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:

@@ -230,7 +230,7 @@ def _has_stalled(history: Tensor, patience: int) -> bool:
 def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, float]:
     scalars = {
         "objective/mean": review.objective_value,
-        "error/train": error_rate(review.scores[0], folds.labels, folds.sample_weights),
+        "error/train": float(error_rate(review.scores[0], folds.labels, folds.sample_weights)),
     }
     if folds.n_folds > 1:
         scalars |= folds.validate(folds.out_of_fold(review.scores))
