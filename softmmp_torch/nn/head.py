@@ -13,6 +13,7 @@ from softmmp_torch.optim.flat_module import FlatModule
 REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},
     "adam": {"lr": 0.005},
+    "lbfgs": {"lr": 0.005},
     "cmaes": {"sigma": 0.005},
     "hybrid": {"sigma": 0.0005, "lr": 0.005, "population": 6},
     "cmaes_reference": {"sigma": 0.005},

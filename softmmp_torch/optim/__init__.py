@@ -3,7 +3,7 @@
 from softmmp_torch.optim.base import Optimizer, State, gradient
 from softmmp_torch.optim.minimizing import AskTell, minimize
 from softmmp_torch.optim.modules import ModuleOptimizer
-from softmmp_torch.optim.search import Result, Stop
+from softmmp_torch.optim.result import Result, Stop
 
 __all__ = [
     "AskTell",

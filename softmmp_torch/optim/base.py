@@ -10,7 +10,7 @@ An objective may offer two short cuts as methods: `gradient(x)` in the place of 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
@@ -36,8 +36,12 @@ class State:
         return True
 
     def on_new_objective(self) -> Self:
-        """The state to go on from when the objective has changed, as after a review."""
+        """The state to go on from when the objective has changed, as after a validation step."""
         return self
+
+    def shortened(self, before: Tensor, share: float) -> Self:
+        """Return the state with only this share of its last step, which began at `before`."""
+        return replace(self, x=before.lerp(self.x, share))
 
     def describe(self, problems: slice) -> dict[str, Tensor]:
         """The `sigma` and the `spread` of these problems' search distributions, if they have
@@ -67,10 +71,21 @@ def gradient(objective: Objective, x: Tensor) -> Tensor:
     """Each problem's gradient at `x`, or zero where it is not finite."""
     if hasattr(objective, "gradient"):
         return objective.gradient(x).nan_to_num(0.0, 0.0, 0.0)
+    return loss_and_gradient(objective, x)[1]
+
+
+def loss_and_gradient(objective: Objective, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each problem's loss at `x`, `[problems, 1]`, and its `gradient`, from one call."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         losses = objective(x[:, None])
         if not losses.requires_grad:
             raise ValueError("The objective has no gradient. Use 'cmaes', which needs none.")
         (grad,) = torch.autograd.grad(losses.sum(), x)
-    return grad.nan_to_num(0.0, 0.0, 0.0)
+    return losses.detach(), grad.nan_to_num(0.0, 0.0, 0.0)
+
+
+def rounding_of(losses: Tensor, x: Tensor) -> float:
+    """Return the relative rounding error of the losses at `x`, taken as float32's at the most."""
+    is_double = losses.dtype == x.dtype == torch.float64
+    return torch.finfo(torch.float64 if is_double else torch.float32).eps

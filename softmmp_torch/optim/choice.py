@@ -10,11 +10,13 @@ from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.optim.descent import Adam, FromTorch, GradientDescent
 from softmmp_torch.optim.hybrid import Hybrid
+from softmmp_torch.optim.quasi_newton import QuasiNewton
 from softmmp_torch.optim.reference import ReferenceCMAES
 
 OPTIMIZERS: dict[str, Any] = {
     "gd": GradientDescent,
     "adam": Adam,
+    "lbfgs": QuasiNewton,
     "cmaes": CMAES,
     "hybrid": Hybrid,
     "cmaes_reference": ReferenceCMAES,

@@ -93,7 +93,7 @@ class CMAES:
         size = x0.shape[1]
         population = population_size(self.population, size)
         paper = self.constants == "paper"
-        diagonal = self._is_diagonal(x0)
+        diagonal = self.is_diagonal(x0)
         # In few parameters C changes fast. In many, it changes by about 10% in this interval.
         interval = self.decompose_every
         if isinstance(interval, str):
@@ -193,7 +193,8 @@ class CMAES:
             stopped=state.stopped | (offspring.losses[:, -1] - offspring.losses[:, 0] <= self.tol),
         )
 
-    def _is_diagonal(self, x0: Tensor) -> bool:
+    def is_diagonal(self, x0: Tensor) -> bool:
+        """Say whether these problems get a diagonal covariance."""
         needed = FullCovariance.bytes_needed(x0)
         if self.covariance == "auto":
             return x0.shape[1] > MAX_AUTO_FULL or needed > COVARIANCE_BYTES

@@ -3,7 +3,7 @@
 
 import inspect
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -70,6 +70,7 @@ class Adam:
     scale."""
 
     lr: float = 0.01
+    betas: ClassVar[tuple[float, float]] = 0.9, 0.999
 
     def __post_init__(self) -> None:
         check_number("lr", self.lr, above=0)
@@ -82,8 +83,7 @@ class Adam:
     def step(
         self, objective: Objective, state: AdamState, generator: torch.Generator, iteration: int
     ) -> AdamState:
-        beta1 = 0.9
-        beta2 = 0.999
+        beta1, beta2 = self.betas
         grad = state.free * gradient(objective, state.x)
         steps = state.steps + 1
         mean_gradient = state.mean_gradient.lerp(grad, 1 - beta1)

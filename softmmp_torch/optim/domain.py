@@ -4,6 +4,7 @@ variable."""
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Box:
     low: Tensor
     high: Tensor
     """`[problems, 1, parameters]`, infinite where there is no bound."""
-    step: Tensor | float = 1.0
+    step: Tensor
     """The search's first step. A bend any wider would blur what lies near a wall."""
 
     @classmethod
@@ -71,32 +72,43 @@ class Box:
         # Rounding a bound must not widen the box.
         low = low.where(low >= exact[0], low.nextafter(high))
         high = high.where(high <= exact[1], high.nextafter(low))
-        return cls(at_least_float32(low[:, None]), at_least_float32(high[:, None]))
+        low = at_least_float32(low[:, None])
+        return cls(low, at_least_float32(high[:, None]), torch.ones_like(low))
 
-    @property
+    def __getitem__(self, problems: Tensor) -> "Box":
+        return Box(self.low[problems], self.high[problems], self.step[problems])
+
+    @cached_property
     def margin(self) -> Tensor:
         width = self.high - self.low
         bend = BEND_SHARE * width.where(width.isfinite(), 1).clamp(min=1e-12)
-        return bend.clamp(max=torch.as_tensor(self.step).to(width))
+        return bend.clamp(max=self.step)
+
+    @cached_property
+    def _mirrors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The lower and the upper mirror, whether a variable has both, and its period if so."""
+        floor = (self.low - self.margin).nan_to_num(neginf=-1e30)
+        ceiling = (self.high + self.margin).nan_to_num(posinf=1e30)
+        is_closed = (self.high - self.low).isfinite()
+        return floor, ceiling, is_closed, (2 * (ceiling - floor)).where(is_closed, 1)
 
     def inside(self, x: Tensor) -> Tensor:
-        """Where the points `[problems, population, parameters]` of the search lie in the box."""
-        margin = self.margin
+        """Return where the search's points `[problems, population, parameters]` lie in the box."""
+        return _Folding.apply(x, self) if x.requires_grad else self.fold(x)[0]
+
+    def fold(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return `inside`, how far past its mirror each value was, and its distance from one."""
+        floor, ceiling, is_closed, period = self._mirrors
         x = x.nan_to_num()
-        floor = (self.low - margin).nan_to_num(neginf=-1e30)
-        ceiling = (self.high + margin).nan_to_num(posinf=1e30)
-        closed = (self.high - self.low).isfinite()
-        period = (2 * (ceiling - floor)).where(closed, 1)
-        x = x.where(
-            ~closed | ((floor <= x) & (x <= ceiling)), floor + (x - floor).remainder(period)
-        )
-        x = x.where(x <= ceiling, 2 * ceiling - x)
-        x = x.where(x >= floor, 2 * floor - x)
-        from_floor = (x - floor).minimum(2 * margin)
-        from_ceiling = (ceiling - x).minimum(2 * margin)
-        x = x.where(from_floor >= 2 * margin, floor + margin + from_floor**2 / (4 * margin))
-        x = x.where(from_ceiling >= 2 * margin, ceiling - margin - from_ceiling**2 / (4 * margin))
-        return x.clamp(self.low, self.high)
+        turns = (x - floor).div_(period).floor_().nan_to_num_(0.0, 0.0, 0.0).mul_(is_closed)
+        x = x.addcmul_(turns, period, value=-1)
+        excess = x - x.clamp(floor, ceiling)
+        x = x.sub_(excess, alpha=2)
+        distance = (x - floor).minimum(ceiling - x)
+        depth = distance.square().div_(self.margin).div_(4)
+        # The parabola lies further from the wall than the line does, up to where they meet.
+        depth = depth.mul_(distance < 2 * self.margin).nan_to_num_(0.0)
+        return x.clamp_(self.low + depth, self.high - depth), excess, distance
 
     def outside(self, x: Tensor) -> Tensor:
         """Undo `inside`. A point on a wall is moved a little off it, where the map has no
@@ -106,6 +118,21 @@ class Box:
         above, below = ((each.where(each > 0, 1e-6 * margin) * margin).sqrt() for each in distances)
         x = x.where(above >= margin, self.low - margin + 2 * above)
         return x.where(below >= margin, self.high + margin - 2 * below)
+
+
+class _Folding(torch.autograd.Function):
+    """`Box.fold` with its slope written out, which spares autograd a dozen operations."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, box: Box) -> Tensor:
+        folded, excess, distance = box.fold(x)
+        slope = distance.div_(box.margin).div_(2).clamp_(0, 1)
+        context.slope = slope.where(excess == 0, -slope)
+        return folded
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.slope, None
 
 
 def _are_pairs(bounds: Any, variables: int) -> bool:
@@ -120,11 +147,23 @@ def _are_pairs(bounds: Any, variables: int) -> bool:
     )
 
 
+@dataclass(frozen=True)
 class Domain:
     """The user's variables: where they start, their units, their bounds, and which of them are
     searched."""
 
-    def __init__(self, x0: Any, free: Tensor | None, bounds: Any) -> None:
+    x0: Tensor
+    free: Tensor
+    units: Tensor
+    """`[problems, 1, parameters]`: the length of the optimizer's unit in each variable."""
+    box: Box | None
+    dtype: torch.dtype
+    """The type of the objective's argument."""
+    is_all_free: bool
+
+    @classmethod
+    def of(cls, x0: Any, free: Tensor | None, bounds: Any) -> "Domain":
+        """Check the user's arguments, and return their domain."""
         x0 = torch.as_tensor(x0).detach()
         if x0.ndim != 2 or not x0.numel() or not x0.is_floating_point() or not x0.isfinite().all():
             raise ValueError("x0 must hold finite floats in the shape [problems, parameters].")
@@ -132,38 +171,49 @@ class Domain:
             raise ValueError(
                 "The optimizers need float64, which Apple's MPS lacks. Move x0 to the CPU."
             )
-        self.box = None if bounds is None else Box.of(bounds, x0)
-        self.dtype = x0.dtype
-        x0 = at_least_float32(x0)
-        self.x0 = x0
-        self.free = torch.ones_like(x0) if free is None else free.bool().to(x0).expand_as(x0)
-        self.units = torch.ones_like(x0[:, None])
+        box = None if bounds is None else Box.of(bounds, x0)
+        wide = at_least_float32(x0)
+        mask = torch.ones_like(wide) if free is None else free.bool().to(wide).expand_as(wide)
+        return cls(wide, mask, torch.ones_like(wide[:, None]), box, x0.dtype, free is None)
 
-    def scale(self, sigma: float, first_steps: Any = None, by_box: bool = False) -> None:
+    def __getitem__(self, problems: Tensor) -> "Domain":
+        return replace(
+            self,
+            x0=self.x0[problems],
+            free=self.free[problems],
+            units=self.units[problems],
+            box=self.box and self.box[problems],
+        )
+
+    def scaled(self, sigma: float, first_steps: Any = None, by_box: bool = False) -> "Domain":
         """Choose the units in which the optimizer's `sigma` makes these steps, or a quarter of the
         box."""
+        units = self.units
         if first_steps is not None:
-            self.units = _sigmas(first_steps, self.x0) / sigma
+            units = _sigmas(first_steps, self.x0) / sigma
         elif by_box and self.box:
             width = self.box.high - self.box.low
-            self.units = (width / 4 / sigma).where(width.isfinite() & (width > 0), 1)
-        self.box = self.box and replace(self.box, step=self.units * sigma)
+            units = (width / 4 / sigma).where(width.isfinite() & (width > 0), 1)
+        return replace(self, units=units, box=self.box and replace(self.box, step=units * sigma))
 
-    def start(self) -> Tensor:
-        """`x0` as the optimizer sees it."""
-        return (
-            (self.box.outside(self.x0[:, None]) if self.box else self.x0[:, None]) / self.units
-        )[:, 0]
+    def outside(self, x: Tensor) -> Tensor:
+        """Return the user's points, one or more for each problem, as rows of the optimizer's."""
+        points = x.reshape(len(self.x0), -1, x.shape[-1]).to(self.x0)
+        if self.box:
+            points = self.box.outside(points)
+        return (points / self.units).flatten(0, 1)
 
     def inside(self, points: Tensor) -> Tensor:
-        """The optimizer's points as the user's objective gets them,
+        """Return the optimizer's points as the objective gets them,
         `[problems, population, parameters]`."""
         points = points.reshape(len(self.x0), -1, points.shape[-1]) * self.units
-        fixed = self.x0[:, None]
         if self.box:
             points = self.box.inside(points)
-            fixed = fixed.clamp(self.box.low, self.box.high)
-        return points.where(self.free[:, None] > 0, fixed).to(self.dtype)
+        if not self.is_all_free:
+            fixed = self.x0[:, None]
+            fixed = fixed.clamp(self.box.low, self.box.high) if self.box else fixed
+            points = points.where(self.free[:, None] > 0, fixed)
+        return points.to(self.dtype)
 
 
 def _sigmas(sigma: Any, x0: Tensor) -> Tensor:

@@ -38,6 +38,9 @@ class HybridState(EvolutionState):
     def on_new_objective(self) -> Self:
         return replace(self, shift=self.shift.on_new_objective())
 
+    def shortened(self, before: Tensor, share: float) -> Self:
+        return replace(super().shortened(before, share), shift=self.shift.shortened(before, share))
+
 
 @dataclass(frozen=True)
 class Hybrid(CMAES):
@@ -50,22 +53,24 @@ class Hybrid(CMAES):
             known.
         shift_in_paths: Whether the evolution paths see the shift, as in Eqs. 19 and 21.
         lbfgs_steps: The quasi-Newton steps of one shift. More suit a smooth objective.
+        memory: The curvature pairs that L-BFGS keeps.
     """
 
     shift: str = "lbfgs"
     lr: float = 0.01
     shift_in_paths: bool = False
     lbfgs_steps: int = 1
+    memory: int | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("shift", self.shift, SHIFTS)
-        check_number("lr", self.lr, above=0)
+        QuasiNewton(self.lr, self.memory)  # It checks the settings.
         check_number("lbfgs_steps", self.lbfgs_steps, integer=True, min=1, max=100)
         check_choice("shift_in_paths", self.shift_in_paths, (False, True))
 
     def init(self, x0: Tensor, free: Tensor) -> HybridState:
-        shift = SHIFTS[self.shift](self.lr).init(x0, free)
+        shift = self.descent().init(x0, free)
         return HybridState(
             **vars(super().init(x0, free)),
             shift=shift,
@@ -81,7 +86,7 @@ class Hybrid(CMAES):
         step, white_step = recombine(offspring)
         selected = state.detour.addcmul(state.sigma, step)
 
-        descent = SHIFTS[self.shift](self.lr)
+        descent = self.descent()
         if isinstance(descent, QuasiNewton):
             shifted = replace(state.shift, x=state.x)
             detour = selected
@@ -104,6 +109,12 @@ class Hybrid(CMAES):
         length = torch.linalg.vector_norm(selected - state.detour, dim=1)
         state = replace(state, shift=shifted, detour=detour, selected_step=length)
         return self.adapt(state, offspring, shifted.x, step, white_step, iteration)
+
+    def descent(self) -> Any:
+        """Return the optimizer that takes the gradient step."""
+        if self.shift == "lbfgs":
+            return QuasiNewton(self.lr, self.memory)
+        return SHIFTS[self.shift](self.lr)
 
 
 def _plausible_share(state: EvolutionState, white_shift: Tensor) -> Tensor:

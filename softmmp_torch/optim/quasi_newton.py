@@ -1,8 +1,11 @@
-"""L-BFGS (Nocedal, 1980) on a batch of independent problems: the hybrid's default shift.
+"""L-BFGS (Nocedal, 1980) on a batch of independent problems: a method, and the hybrid's shift.
 
 It needs no step size. Each step takes one gradient, and tries a few lengths along the quasi-Newton
 direction in one call of the objective. Each problem has its own curvature pairs and its own choice
 of length, and no value is read back from the device.
+
+No loss is compared with an earlier step's, so the objective may change between steps, as it does in
+training. `backtracking.py` has the cheaper line search that a fixed objective allows.
 """
 
 import math
@@ -13,10 +16,11 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from softmmp_torch.checks import check_number
 from softmmp_torch.optim.base import Objective, State, gradient
 
 MEMORY = 8
-"""The curvature pairs that are kept."""
+"""The curvature pairs that are kept by default."""
 LENGTHS = 0.0, 0.25, 1.0, 2.0, 1.0
 """The lengths that are tried, in quasi-Newton steps. The last is tried with the detour added."""
 MAGNITUDE_RATE = 0.02
@@ -32,7 +36,7 @@ MAX_FAILURES = 4
 @dataclass(frozen=True)
 class QuasiNewtonState(State):
     moves: Tensor
-    """`[problems, MEMORY, parameters]`: the s of each pair, the oldest first. An unused one is
+    """`[problems, memory, parameters]`: the s of each pair, the oldest first. An unused one is
     0."""
     changes: Tensor
     """The y of each pair: how the gradient changed over that move."""
@@ -51,6 +55,9 @@ class QuasiNewtonState(State):
         """The gradients of two objectives make no pair. The older pairs are still a fair guide."""
         return replace(self, last_move=torch.zeros_like(self.last_move))
 
+    def shortened(self, before: Tensor, share: float) -> Self:
+        return replace(super().shortened(before, share), last_move=share * self.last_move)
+
 
 @dataclass(frozen=True)
 class QuasiNewton:
@@ -58,18 +65,25 @@ class QuasiNewton:
 
     Attributes:
         lr: About how far each parameter moves in the first step, before any curvature is known.
+        memory: The curvature pairs that are kept. "auto" is `MEMORY`.
     """
 
     lr: float = 0.01
+    memory: int | str = "auto"
+
+    def __post_init__(self) -> None:
+        check_number("lr", self.lr, above=0)
+        check_number("memory", self.memory, integer=True, min=1, max=1000, allow=["auto"])
 
     def init(self, x0: Tensor, free: Tensor) -> QuasiNewtonState:
         problems, size = x0.shape
+        memory = MEMORY if isinstance(self.memory, str) else self.memory
         return QuasiNewtonState(
             x=x0,
             free=free,
             stopped=x0.new_zeros(problems, dtype=torch.bool),
-            moves=x0.new_zeros(problems, MEMORY, size),
-            changes=x0.new_zeros(problems, MEMORY, size),
+            moves=x0.new_zeros(problems, memory, size),
+            changes=x0.new_zeros(problems, memory, size),
             last_move=torch.zeros_like(x0),
             last_gradient=torch.zeros_like(x0),
             magnitudes=torch.zeros_like(x0),
@@ -85,7 +99,8 @@ class QuasiNewton:
         generator: torch.Generator,
         iteration: int,
     ) -> QuasiNewtonState:
-        return self.descend(objective, state, torch.zeros_like(state.x))[0]
+        state, moves = self._moves(objective, state)
+        return self._take_best(objective, state, moves[:, :-1])[0]
 
     def descend(
         self, objective: Objective, state: QuasiNewtonState, detour: Tensor
@@ -94,23 +109,30 @@ class QuasiNewton:
 
         Also returns a mask `[problems, 1]` of the problems that took their detour.
         """
-        grad = state.free * gradient(objective, state.x)
-        with torch.no_grad():
-            state, diagonal = _with_new_pair(state, grad)
-            direction = -inverse_hessian_times(grad, state.moves, state.changes, diagonal)
-            moves = state.lengths[:, None] * direction.nan_to_num_(0.0, 0.0, 0.0)[:, None]
-            moves[:, -1] += detour
-            losses = objective(state.x[:, None] + moves).nan_to_num(math.inf, math.inf)
-            return self._take_best(state, moves, losses)
+        state, moves = self._moves(objective, state)
+        moves[:, -1] += detour
+        return self._take_best(objective, state, moves)
 
-    def _take_best(
-        self, state: QuasiNewtonState, moves: Tensor, losses: Tensor
+    def _moves(
+        self, objective: Objective, state: QuasiNewtonState
     ) -> tuple[QuasiNewtonState, Tensor]:
+        """Return the state after a new gradient, and a move for each of `LENGTHS`."""
+        grad = state.free * gradient(objective, state.x)
+        state, diagonal = _with_new_pair(state, grad)
+        direction = -inverse_hessian_times(grad, state.moves, state.changes, diagonal)
+        return state, state.lengths[:, None] * direction.nan_to_num_(0.0, 0.0, 0.0)[:, None]
+
+    @torch.no_grad()
+    def _take_best(
+        self, objective: Objective, state: QuasiNewtonState, moves: Tensor
+    ) -> tuple[QuasiNewtonState, Tensor]:
+        losses = objective(state.x[:, None] + moves).nan_to_num(math.inf, math.inf)
         with_detour = len(state.lengths) - 1
         best = losses.argmin(1, keepdim=True)  # The first of equals, so a tie is no move.
         failures = (state.failures + 1).mul_(best == 0)
         is_stuck = (failures >= MAX_FAILURES) & (losses[:, -1:] < math.inf)
-        best.masked_fill_(is_stuck, with_detour)
+        if moves.shape[1] > with_detour:
+            best.masked_fill_(is_stuck, with_detour)
         move = moves.take_along_dim(best[..., None], dim=1)[:, 0]
         # This scale serves if the move gives no pair, as on a slope that does not curve upwards.
         scale = state.scale * state.lengths[best].clamp_(min=BACKTRACK)
@@ -135,7 +157,8 @@ def _with_new_pair(state: QuasiNewtonState, grad: Tensor) -> tuple[QuasiNewtonSt
     scale = secant_scale.where(is_pair, state.scale)
 
     # The oldest pair makes room. After a failure all go, as they have misled.
-    kept = torch.cat([(state.failures == 0).expand(-1, MEMORY - 1), is_pair], dim=1)[..., None]
+    are_trusted = (state.failures == 0).expand(-1, state.moves.shape[1] - 1)
+    kept = torch.cat([are_trusted, is_pair], dim=1)[..., None]
     moves = torch.cat([state.moves[:, 1:], state.last_move[:, None]], dim=1).mul_(kept)
     changes = torch.cat([state.changes[:, 1:], change[:, None]], dim=1).mul_(kept)
     seen = replace(

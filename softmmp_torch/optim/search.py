@@ -1,284 +1,322 @@
-"""A search on the user's problems: its restarts, its safeguards, and the result that it found."""
+"""A multistart search on the user's problems: which searches run, and when they begin again.
 
-import enum
-from collections import deque
-from dataclasses import dataclass, replace
-from numbers import Real
+A `Search` holds all that its next step depends on, and no function of the user's. So it can be
+pickled between any two steps, and goes on exactly as it would have.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softmmp_torch.checks import check_number
 from softmmp_torch.devices import make_generator
-from softmmp_torch.optim.base import Objective, State
-from softmmp_torch.optim.choice import make_optimizer
+from softmmp_torch.optim.backtracking import Backtracking
+from softmmp_torch.optim.base import Optimizer, State
+from softmmp_torch.optim.batch import SearchBatch
 from softmmp_torch.optim.cmaes import CMAES
-from softmmp_torch.optim.descent import Adam, FromTorch, GradientDescent
 from softmmp_torch.optim.domain import Domain
-from softmmp_torch.optim.probing import probe
+from softmmp_torch.optim.ledger import Evaluate, Ledger
+from softmmp_torch.optim.plan import make_plan
+from softmmp_torch.optim.probing import MAX_VARIABLES, Probe, probe, probe_cost
 from softmmp_torch.optim.rates import population_size
+from softmmp_torch.optim.result import Result
+from softmmp_torch.optim.starts import ScreenedStarts, Starts
 
-MAX_SIGMA_EXPANSIONS = 12
-"""How often σ grows tenfold on a flat landscape before the search gives up."""
-MAX_FAILURES = 200
-"""So many generations in a row without a finite loss end a search."""
-MIN_SIGMA_SHARE = 1e-12
-"""Failures shrink σ no further than this."""
 PROBE_TOLERANCE = 100
 """A probe overrules the stop rule only if it gains this many times `tol`."""
+PROBE_SHARE = 0.02
+"""With restarts="auto", a probe costs at most this share of the evaluations before it."""
 MAX_POPULATION = 2**14
-STAGNATION_SHARE = 0.03
-"""IPOP gives up a run whose losses vary by less than this share of their lag behind an earlier
-run's best."""
-
-
-class Stop(enum.Enum):
-    """Why a problem's search ended."""
-
-    CONVERGED = "The offspring's losses lie within tol of each other."
-    UNFINISHED = (
-        "max_iter, max_evaluations or the callback ended the search. Allow more to go further."
-    )
-    NOT_FINITE = "The objective was never finite, or has long ceased to be. Check it at x."
-    NOISY = "The objective is noisy, and its losses tied by chance. Average more draws in it."
-    NO_GRADIENT = "The gradient at x is not finite. Start elsewhere, or use 'cmaes'."
-    FLAT = (
-        "The objective had one value wherever it was tried. Use "
-        "float64, or start nearer the minimum."
-    )
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a search found: a point `x` for each problem, its loss `fun`, and why it ended.
-
-    `x` is the best point that was tried. On a noisy objective, that would be only the luckiest.
-    There `minimize` gives the search's `mean`, and the average of fresh evaluations of it.
-    """
-
-    x: Tensor
-    fun: Tensor
-    iterations: int
-    reasons: tuple[Stop, ...]
-    evaluations: int = 0
-    """The count of points that the objective was asked about, for each problem."""
-    mean: Tensor | None = None
-    """Where the search itself ended."""
-
-
-class Safeguard:
-    """Mends σ after a generation with nothing to learn from, and applies `tol` in the objective's
-    scale."""
-
-    def __init__(self, state: State, tol: float) -> None:
-        self.tol = tol
-        self.failures = torch.zeros_like(state.stopped, dtype=torch.long)
-        # The first spread of a problem's losses, at most 1. It is 0 until its offspring have
-        # differed.
-        self.scale = torch.zeros_like(state.x[:, 0])
-        self.shrinkage = torch.ones_like(self.scale)  # The share of σ that failures have left.
-
-    def __call__(self, before: State, state: Any, losses: Tensor, generations: int) -> State:
-        least, most = losses.aminmax(dim=1)
-        spread = most - least
-        lost = least == torch.inf
-        finite = losses.where(losses.isfinite(), least[:, None]).amax(1) - least
-        self.scale = self.scale.where(self.scale > 0, finite.nan_to_num(0, 0).clamp(max=1))
-        self.failures = (self.failures + 1) * lost
-        close = state.stopped | (spread <= self.tol * self.scale)
-        flat = (spread == 0) & (self.scale == 0) & (generations <= MAX_SIGMA_EXPANSIONS)
-        # The mean was fine, so the steps were too long. But steps made short prove no convergence.
-        shrink = lost & (self.shrinkage > MIN_SIGMA_SHARE)
-        regrow = close & ~lost & (self.shrinkage < 1)
-        factor = torch.where(flat | regrow, 10.0, torch.where(shrink, 0.5, 1.0)).to(self.scale)
-        self.shrinkage = (self.shrinkage * factor).clamp(max=1)
-        return replace(
-            state,
-            x=before.x.where((flat | lost)[:, None], state.x),
-            sigma=state.sigma * factor[:, None].to(state.sigma),
-            stopped=(close & ~flat & ~regrow) | (self.failures >= MAX_FAILURES),
-        )
+RENEW_EVERY = 5
+"""The steps between looks for searches that have settled. Each look waits for the device."""
 
 
 class Search:
-    """The restarts and the best points of `minimize` and `AskTell`, round an optimizer in a
-    `Domain`."""
+    """The state of `minimize` and `AskTell`.
 
-    state: State
-    age: int
-    """The steps since the last restart."""
-    last: Tensor | None
-    """The last generation's losses."""
+    Attributes:
+        main: The method's searches; for the hybrid, those of CMA-ES.
+        descents: The hybrid's searches by L-BFGS.
+        can_leave: Whether the objective can be asked about some of the problems alone.
+    """
 
     def __init__(
-        self, domain: Domain, method: Any, seed: int, restarts: int | str, options: dict[str, Any]
+        self,
+        domain: Domain,
+        method: Any,
+        seed: int,
+        restarts: int | str,
+        options: dict[str, Any],
+        can_leave: bool = False,
     ) -> None:
-        first_steps = None if isinstance(options.get("sigma"), Real | str) else options.get("sigma")
-        options = options if first_steps is None else options | {"sigma": 1.0}
-        self.optimizer = make_optimizer(method, **options)
-        check_number("restarts", restarts, integer=True, min=1, allow=["ipop"])
-        if restarts != 1 and isinstance(self.optimizer, GradientDescent | Adam | FromTorch):
-            raise ValueError(
-                f"{method} is not random, so its restarts would be alike. Give x0 several starts."
-            )
-        if restarts == "ipop" and not isinstance(self.optimizer, CMAES):
-            raise ValueError("restarts='ipop' needs the method 'cmaes' or 'hybrid'.")
-        self.ipop = restarts == "ipop"
+        self.plan = plan = make_plan(domain, method, restarts, options)
+        self.restarts = restarts
         self.copies = 1 if isinstance(restarts, str) else restarts
-
-        # The defaults of a CMA-ES that is given by name adapt to the box and to the objective's
-        # scale.
-        self.tol = 0.0
-        by_box = False
-        if isinstance(method, str) and isinstance(self.optimizer, CMAES):
-            by_box = not options.keys() & {"sigma", "lr"}
-            if "tol" not in options:
-                self.tol = self.optimizer.tol
-                self.optimizer = replace(self.optimizer, tol=0.0)
-        domain.scale(getattr(self.optimizer, "sigma", 1.0), first_steps, by_box)
-
-        self.domain = domain
-        self.x0 = domain.x0
+        self.can_leave = can_leave
         self.generator = make_generator(seed, domain.x0.device)
-        self.best_x = self.x0
-        self.best_fun = torch.full_like(self.x0[:, 0], torch.inf)
-        self.worst_fun = -self.best_fun
-        self.converged = False
-        self.lacks_gradient = torch.zeros_like(self.best_fun, dtype=torch.bool)
-        self.iterations = 0
-        self.evaluations = 0
-        self._begin(self.domain.start())
+        self.ledger = Ledger(plan.domain)
+        self.probed_at = 0
+        self.main = self._make_batch(plan.optimizer, seed, isinstance(restarts, str))
+        self.descents = plan.descent and self._make_batch(plan.descent, seed, restarts == "auto")
+        self.batches = [self.main, self.descents] if self.descents else [self.main]
 
-    def note(self, points: Tensor, losses: Tensor) -> Tensor:
-        """Remember the objective's answer for these points. Returns it with inf for NaN."""
-        if not isinstance(losses, Tensor):
-            raise ValueError(f"fn must return a tensor; it returned a {type(losses).__name__}.")
-        if losses.shape != points.shape[:2]:
-            raise ValueError(
-                f"fn must map [problems, population, parameters] to [problems, population]; "
-                f"it mapped {list(points.shape)} to {list(losses.shape)}."
-            )
-        self.evaluations += losses.shape[1]
-        values = losses.detach().to(self.best_fun).nan_to_num(torch.inf, torch.inf, -torch.inf)
-        fun, place = values.min(1)
-        found = points.detach()[torch.arange(len(points), device=place.device), place]
-        self.best_x = found.where((fun < self.best_fun)[:, None], self.best_x)
-        self.best_fun = fun.minimum(self.best_fun)
-        self.worst_fun = values.amax(1).maximum(self.worst_fun)
-        return values
+    @property
+    def iterations(self) -> int:
+        return self.main.steps
 
-    def stepped(self, state: State, losses: Tensor | None) -> None:
-        """Take the optimizer's new state, and its offspring's losses if it had offspring."""
-        self.iterations += 1
-        self.age += 1
-        self.last = None if losses is None else losses.reshape(len(state.x), -1)
-        if self.last is not None and hasattr(state, "sigma"):
-            state = self.safeguard(self.state, state, self.last, self.age)
-            self.history.append(self.last.amin(1))
-        self.state = state
-
-    def renew_if_settled(self) -> None:
-        """IPOP's restart: once every problem has settled, begin again with twice the population."""
-        if not (self.ipop and isinstance(self.optimizer, CMAES) and self._settled().all()):
+    def step(self, evaluate: Evaluate) -> None:
+        """Take one step or generation. The hybrid's descents then get their share of evaluations."""
+        main = self.main
+        descents = self.descents
+        self._step(main, evaluate)
+        if not descents:
             return
-        doubled = 2 * population_size(self.optimizer.population, self.x0.shape[1])
-        self.optimizer = replace(self.optimizer, population=min(doubled, MAX_POPULATION))
-        self.converged = True
-        self._begin(self.domain.start())
+        if descents.state.stopped.all():
+            self._renew(descents)
+        while descents.evaluations < self.plan.descent_share * main.evaluations:
+            if self.restarts != "auto" and descents.state.stopped.all():
+                return
+            self._step(descents, evaluate)
 
-    def check_convergence(self, objective: Objective) -> bool:
-        """Probe the problems that have stopped. Returns whether all of them were at a minimum.
+    def look(self, evaluate: Evaluate) -> None:
+        """Evaluate the iterates, which may be better than any point that their steps tried."""
+        if not (self.main.is_lbfgs and self.iterations):
+            self.ledger.measure(evaluate, self.main.iterates())
 
-        Otherwise the search begins again from where it is, with each variable in its own scale.
-        """
-        stopped = self._by_problem(self.state.stopped).any(1)
-        if self.ipop or not hasattr(self.state, "sigma") or not stopped.any():
+    def renew(self, batch: SearchBatch) -> None:
+        """After every few steps, restart those of the batch's searches that have settled."""
+        if batch.steps % RENEW_EVERY == 0 and (self.restarts == "auto" or batch is self.descents):
+            self._renew(batch)
+
+    def double_population(self) -> None:
+        """With restarts="ipop", begin again with twice the population once all have settled."""
+        main = self.main
+        if self.restarts != "ipop" or not main.settled().all():
+            return
+        assert isinstance(main.optimizer, CMAES)
+        self._note_iterates()
+        domain = self.ledger.domain
+        found = self.ledger.found
+        doubled = 2 * population_size(main.optimizer.population, domain.x0.shape[1])
+        main.optimizer = replace(main.optimizer, population=min(doubled, MAX_POPULATION))
+        main.record = found.fun
+        found.is_verified = torch.ones_like(found.is_verified)
+        main.begin(domain.outside(domain.x0), domain.free)
+
+    def is_finished(self) -> bool:
+        """Say whether no problem has a search left to go on with."""
+        if isinstance(self.restarts, str):
+            return False
+        is_stuck = self.ledger.found.lacks_gradient & (self.copies == 1)
+        return bool((self._stopped() | is_stuck).all())
+
+    def release(self) -> None:
+        """Let the problems whose searches have all stopped leave, unless none would be left."""
+        if not self.can_leave or isinstance(self.restarts, str):
+            return
+        running = self.ledger.running
+        staying = (~self._stopped()).nonzero()[:, 0]
+        if 0 < len(staying) < len(running):
+            self._conclude()
+            for batch in self.batches:
+                batch.keep(staying)
+            self.ledger.select(running[staying])
+
+    def verify(self, evaluate: Evaluate) -> bool:
+        """Probe the problems that have stopped, and return whether all of them are at a minimum."""
+        ledger = self.ledger
+        main = self.main
+        is_small = ledger.domain.x0.shape[1] <= MAX_VARIABLES
+        if isinstance(self.restarts, str) or not (
+            main.is_evolution or (main.is_lbfgs and is_small)
+        ):
             return True
-        self.is_in_doubt = stopped  # It stays so if the budget ends the probe.
-        x = self._leaders()
-        found = probe(objective, x, getattr(self.optimizer, "sigma", 1.0), self.least_gain())
-        self.is_in_doubt = stopped & found.found_lower
-        if not self.is_in_doubt.any():
+        self._conclude()
+        found = ledger.found
+        found.is_in_doubt = self._descents_lead() if is_small else found.is_in_doubt
+        whole = ledger.all_found()
+        is_due = (whole.has_stopped | whole.is_in_doubt) & ~whole.is_verified & ~whole.has_failed
+        if not is_due.any():
             return True
-        self.rescaling = x, found.steps
-        return False
-
-    def least_gain(self) -> Tensor:
-        """`[problems]`: a difference of losses that is well beyond the stop rule's tolerance."""
-        scale = self._by_problem(self.safeguard.scale).amax(1)
-        return PROBE_TOLERANCE * (self.tol * scale + getattr(self.optimizer, "tol", 0))
+        running = ledger.running
+        if self.can_leave:
+            ledger.select(is_due.nonzero()[:, 0])
+        try:
+            found = ledger.found
+            found.is_in_doubt = is_due[ledger.running]  # It stays so if the budget ends the probe.
+            probed = self._probe(evaluate)
+            found.is_verified = found.is_verified | found.is_in_doubt & ~probed.found_lower
+            found.is_in_doubt = found.is_in_doubt & probed.found_lower
+            found.units = probed.steps
+        finally:
+            ledger.select(running)
+        return not ledger.all_found().is_in_doubt.any()
 
     def begin_rescaled(self) -> None:
-        """Begin again at the point that `check_convergence` probed, in the scales that it found."""
-        x, steps = self.rescaling
-        scale = self.safeguard.scale
-        self.domain.units = self.domain.units * steps[:, None]
-        self._begin(x / steps)
-        self.safeguard.scale = scale
+        """Begin again at the best points that `verify` doubts, with each variable in its scale."""
+        ledger = self.ledger
+        if self.can_leave:
+            ledger.select(ledger.all_found().is_in_doubt.nonzero()[:, 0])
+        found = ledger.found
+        start = ledger.domain.outside(found.x)
+        by_problem = start, ledger.domain.free, found.units, found.scale, ~found.is_in_doubt
+        x, free, units, scale, is_done = (t.repeat_interleave(self.copies, 0) for t in by_problem)
+        for batch in self.batches:
+            batch.begin(x, free, units)
+            batch.course.safeguard.scale = scale
+            batch.record = found.fun
+            batch.stop(is_done)
+        found.level = found.level.masked_fill(found.is_in_doubt, torch.inf)
+        found.is_in_doubt = torch.zeros_like(found.is_in_doubt)
+
+    def rescue(self, evaluate: Evaluate) -> None:
+        """With restarts="auto", probe the best points ever more rarely, and go on from those that
+        only seemed to be minima."""
+        ledger = self.ledger
+        due = max(probe_cost(ledger.domain.x0.shape[1]) / PROBE_SHARE, 2 * self.probed_at)
+        if self.restarts != "auto" or ledger.evaluations < due:
+            return
+        self.probed_at = ledger.evaluations
+        has_settled = self._is_best(ledger.found.ends[:, 0])
+        if not has_settled.any():
+            return
+        probed = self._probe(evaluate)
+        rows = (has_settled & probed.found_lower).nonzero()[:, 0]
+        if len(rows):
+            lower = ledger.domain.outside(ledger.found.x)
+            self.batches[-1].restart(rows, lower[rows], probed.steps[rows])
+
+    def least_gain(self, scale: Tensor) -> Tensor:
+        """Return a difference of losses that is well beyond `tol`, for losses of this `scale`."""
+        absolute = getattr(self.main.optimizer, "tol", None) or 0
+        return PROBE_TOLERANCE * (self.plan.relative_tol * scale + absolute)
+
+    def shown_state(self) -> State:
+        """Return the state for a callback, with the iterates in the user's variables."""
+        ledger = self.ledger
+        state = self.main.state
+        x = ledger.domain.inside(self.main.iterates())
+        if not self.can_leave:
+            return replace(state, x=x.view_as(state.x))
+        means = ledger.all_found().mean[:, None].repeat(1, self.copies, 1).to(x)
+        stopped = torch.ones_like(means[..., 0], dtype=torch.bool)
+        means[ledger.running] = x
+        stopped[ledger.running] = self.main.by_problem(state.stopped)
+        free = ledger.whole_domain.free.repeat_interleave(self.copies, 0)
+        return State(means.flatten(0, 1), free, stopped.flatten())
 
     def result(self) -> Result:
-        stopped = self._by_problem(self.state.stopped).any(1) & ~self.is_in_doubt
-        stopped |= self.converged
-        failed = self._by_problem(self.safeguard.failures >= MAX_FAILURES).all(1)
-        outcomes = {  # The first that holds is the reason.
-            Stop.NOT_FINITE: failed | (self.best_fun == torch.inf),
-            Stop.NO_GRADIENT: self.lacks_gradient,
-            Stop.FLAT: (self.best_fun == self.worst_fun) & stopped & (self.iterations > 0),
-            Stop.CONVERGED: stopped,
-            Stop.UNFINISHED: torch.ones_like(stopped),
-        }
-        rows = torch.stack(list(outcomes.values()), dim=1).tolist()
-        reasons = tuple(list(outcomes)[row.index(True)] for row in rows)
-        mean = self.domain.inside(self._leaders())[:, 0]
-        x = self.best_x.to(self.domain.dtype)
-        return Result(x, self.best_fun, self.iterations, reasons, self.evaluations, mean)
+        """Return what has been found so far. It leaves the search as it was."""
+        before = replace(self.ledger.found)
+        self._conclude()
+        result = self.ledger.result(self.iterations)
+        self.ledger.found = before
+        return result
 
-    def _by_problem(self, values: Tensor) -> Tensor:
-        """From a row for each copy of each problem to `[problems, copies, ...]`."""
-        return values.unflatten(0, (len(self.x0), self.copies))
+    def _make_batch(self, optimizer: Optimizer, seed: int, restarts: bool) -> SearchBatch:
+        domain = self.plan.domain
+        is_screened = restarts and isinstance(optimizer, Backtracking)
+        starts = (ScreenedStarts if is_screened else Starts)(domain, self.plan.spread, seed)
+        batch = SearchBatch(optimizer, starts, self.plan.relative_tol, restarts)
+        x = domain.outside(starts.first(self.copies) if self.copies > 1 else domain.x0)
+        batch.begin(x, domain.free.repeat_interleave(self.copies, 0))
+        return batch
 
-    def _leaders(self) -> Tensor:
-        """Each problem's iterate, in the copy whose last generation had the lowest median loss."""
-        x = self._by_problem(self.state.x)
-        if self.last is None:
-            return x[:, 0]
-        medians = self.last.sort().values[:, self.last.shape[1] // 2]
-        best = self._by_problem(medians).argmin(1)
-        return x.take_along_dim(best[:, None, None], 1)[:, 0]
+    def _step(self, batch: SearchBatch, evaluate: Evaluate) -> None:
+        ledger = self.ledger
+        before = ledger.evaluations
+        needs_gradient = batch is self.main and not batch.is_evolution
+        batch.step(ledger, evaluate, self.generator, needs_gradient)
+        if batch.steps % RENEW_EVERY == 0:
+            batch.starts.screen(ledger, evaluate, RENEW_EVERY)
+        batch.evaluations += ledger.evaluations - before
+        self.renew(batch)
 
-    def _begin(self, start: Tensor) -> None:
-        x = start.repeat_interleave(self.copies, 0)
-        self.state = self.optimizer.init(x, self.domain.free.repeat_interleave(self.copies, 0))
-        self.is_in_doubt = torch.zeros_like(self.best_fun, dtype=torch.bool)
-        self.age = 0
-        self.safeguard = Safeguard(self.state, self.tol)
-        self.last = None
-        self.earlier_best = self.best_fun.repeat_interleave(self.copies)
-        self.history: deque[Tensor] = deque(maxlen=2000)
+    def _renew(self, batch: SearchBatch) -> None:
+        """Restart the searches that have settled.
 
-    def _settled(self) -> Tensor:
-        """Which searches IPOP may give up.
-
-        Those have converged; or their generations' best losses have stood still, beside their lag
-        behind an earlier run; or those losses have stopped falling.
+        L-BFGS goes to the best point if no descent has been there. Otherwise a search gets a fresh
+        start with restarts="auto", and waits without.
         """
-        state: Any = self.state
-        _, size = state.x.shape
-        population = len(state.rates.weights)
-        short = 10 + 30 * size // population
-        long = min(1000, 100 + int(50 * size**1.5 / population))
-        settled = state.stopped
-        if len(self.history) >= short:
-            history = torch.stack(list(self.history), dim=1)
-            least, most = history[:, -short:].aminmax(dim=1)
-            rounding = 1e-11 * least.abs().maximum(self.safeguard.scale)
-            still = rounding.maximum(STAGNATION_SHARE * (least - self.earlier_best))
-            settled = settled | (most - least <= still)
-            if history.shape[1] >= 2 * long:
-                earlier = history[:, -2 * long : -long]
-                later = history[:, -long:]
-                settled = settled | (later.amin(1) >= earlier.amin(1)) & (
-                    later.mean(1) >= earlier.mean(1)
-                )
-        return settled
+        is_settled = batch.by_problem(batch.settled())[:, 0]
+        if not is_settled.any():
+            return
+        found = self.ledger.found
+        lowest = batch.by_problem(batch.course.lowest).amin(1)
+        takes_best = is_settled & (found.fun < batch.record.minimum(lowest)) & batch.is_lbfgs
+        is_renewed = is_settled if self.restarts == "auto" else takes_best
+        problems = is_renewed.nonzero()[:, 0]
+        if not len(problems):
+            return
+        # The best point counts as reached, lest a rounding of its loss offer it again and again.
+        reached = found.fun.where(takes_best, lowest)
+        batch.record = reached.minimum(batch.record).where(is_renewed, batch.record)
+        starts = found.x
+        if self.restarts == "auto":
+            is_minimum = is_settled & ~batch.stalled(self.ledger.rounding)
+            found.note_ends(lowest.where(is_minimum, torch.inf))
+            starts = starts.where(takes_best[:, None], batch.starts.take(is_settled & ~takes_best))
+        if batch is self.main:
+            self._note_iterates(is_settled)
+        batch.restart(problems * self.copies, self.ledger.domain.outside(starts)[problems])
+
+    def _probe(self, evaluate: Evaluate) -> Probe:
+        ledger = self.ledger
+        found = ledger.found
+        probed = probe(
+            lambda x: ledger.measure(evaluate, x, is_probe=True),
+            ledger.domain.outside(found.x),
+            self.plan.sigma,
+            self.least_gain(found.scale),
+        )
+        found.worst = found.worst.maximum(probed.highest)
+        return probed
+
+    def _conclude(self) -> None:
+        """Bring the findings up to date with the state of the searches."""
+        found = self.ledger.found
+        main = self.main
+        self._note_iterates()
+        if self.restarts == "auto":  # A second search must have confirmed the best loss.
+            found.has_stopped = self._is_best(found.ends[:, 1])
+            return
+        stopped = main.by_problem(main.state.stopped)
+        leader = main.by_problem(main.course.lowest).argmin(1, keepdim=True)
+        has_stalled = main.by_problem(main.stalled(self.ledger.rounding)).gather(1, leader)[:, 0]
+        has_failed = main.by_problem(main.course.safeguard.has_failed).all(1)
+        found.has_stopped = stopped.gather(1, leader)[:, 0]
+        found.has_stalled = found.has_stalled.where(found.is_verified, has_stalled)
+        found.has_failed = found.has_failed | has_failed
+
+    def _note_iterates(self, which: Tensor | None = None) -> None:
+        """Offer the iterates of these searches, or of all, as the problems' means."""
+        main = self.main
+        found = self.ledger.found
+        levels = main.levels() if which is None else main.levels().where(which, torch.inf)
+        found.note_iterates(self.ledger.domain.inside(main.iterates()), main.by_problem(levels))
+        if main.is_evolution:
+            scale = main.by_problem(main.course.safeguard.scale).amax(1)
+        else:
+            scale = (found.worst - found.fun).nan_to_num(0).clamp(0, 1)
+        found.scale = found.scale.maximum(scale)
+
+    def _stopped(self) -> Tensor:
+        """Say which problems' searches have all stopped."""
+        stopped = [batch.by_problem(batch.state.stopped) for batch in self.batches]
+        return torch.cat(stopped, dim=1).all(1)
+
+    def _descents_lead(self) -> Tensor:
+        """Say where a descent of the hybrid has stopped at the best loss, ahead of CMA-ES."""
+        descents = self.descents
+        if not descents:
+            return self.ledger.found.is_in_doubt
+        is_minimum = descents.state.stopped & ~descents.stalled(self.ledger.rounding)
+        ends = descents.course.lowest.where(is_minimum, torch.inf)
+        return self._is_best(descents.by_problem(ends).amin(1))
+
+    def _is_best(self, losses: Tensor) -> Tensor:
+        """Say which of these losses, one for each problem, are as good as its best."""
+        found = self.ledger.found
+        tolerance = self.least_gain(found.scale) + self.ledger.rounding**0.5 * found.fun.abs()
+        return losses - found.fun <= tolerance

@@ -44,23 +44,10 @@ class Trace:
         self, objective: Objective, state: State, generator: torch.Generator, iteration: int
     ) -> tuple[State, Row]:
         """Take a step, and return its row rather than keep it."""
-        first = slice(self.problems)
-        before = state.x[first].clone()
+        before = state.x[: self.problems].clone()
         watched = WatchedObjective(objective)
         state = self.optimizer.step(watched, state, generator, iteration)
-
-        row = {"evaluations": before.new_full((), max(1, watched.evaluations))}
-        selected = after = state.x[first]
-        if watched.descended_from is not None:
-            selected = watched.descended_from[first]
-            row["shift"] = torch.linalg.vector_norm(after - selected, dim=1)
-        if watched.first_gradient is not None:
-            row["gradient_norm"] = torch.linalg.vector_norm(watched.first_gradient[first], dim=1)
-        if watched.losses is not None:
-            losses = watched.losses[first].nan_to_num(torch.inf).sort().values
-            row |= {"best": losses[:, 0], "median": losses[:, losses.shape[1] // 2]}
-            row["selected_step"] = torch.linalg.vector_norm(selected - before, dim=1)
-        return state, row | state.describe(first)
+        return state, watched.row(before, state)
 
     def read(self) -> tuple[int, dict[str, list[float]]]:
         """The evaluations of each problem, at least one a step; and each figure's mean over the
@@ -103,6 +90,22 @@ class WatchedObjective:
             self.descended_from = x.detach()
             self.first_gradient = found.clone()  # An optimizer may work in place.
         return found
+
+    def row(self, before: Tensor, state: State) -> Row:
+        """Return the figures of the step from `before` to `state`, for the problems of `before`."""
+        first = slice(len(before))
+        row = {"evaluations": before.new_full((), max(1, self.evaluations))}
+        selected = after = state.x[first]
+        if self.descended_from is not None:
+            selected = self.descended_from[first]
+            row["shift"] = torch.linalg.vector_norm(after - selected, dim=1)
+        if self.first_gradient is not None:
+            row["gradient_norm"] = torch.linalg.vector_norm(self.first_gradient[first], dim=1)
+        if self.losses is not None:
+            losses = self.losses[first].nan_to_num(torch.inf).sort().values
+            row |= {"best": losses[:, 0], "median": losses[:, losses.shape[1] // 2]}
+            row["selected_step"] = torch.linalg.vector_norm(selected - before, dim=1)
+        return row | state.describe(first)
 
     def _note(self, losses: Tensor) -> Tensor:
         self.evaluations = self.evaluations + losses.shape[1]

@@ -99,7 +99,7 @@ def test_frozen_parameters_stay_and_tied_ones_stay_tied():
     before, optimizer = copy.deepcopy(model), ModuleOptimizer(model, lr=0.03)
     for _ in range(30):
         optimizer.step(loss)
-    assert optimizer.state.x.shape == (1, 16 + 4 + 4)
+    assert optimizer.search.x.shape == (1, 16 + 4 + 4)
     assert model[2].weight is model[0].weight
     assert torch.equal(model[3].weight, before[3].weight)
     assert loss(model) < loss(before) - 0.1

@@ -1,0 +1,170 @@
+"""`minimize` with fresh starts: its methods side by side, and on curve fits beside SciPy and
+optimistix. optimistix comes with the extra `bench`."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from scripts.helpers.common import on_each_core, print_table, run_parts
+from scripts.helpers.curves import FAMILIES, POINTS, Family
+from scripts.helpers.problems import PROBLEMS, Problem
+from softmmp_torch.optim import minimize
+
+RUNS = 20
+CURVES = 2000
+PEER_CURVES = 100
+"""The peers fit only so many of the curves, as their time is in proportion."""
+SOLVED_SHARE = 0.95
+MAX_EVALUATIONS = 4000
+LEVENBERG_STARTS = 24
+
+
+def solved_runs(name: str, method: str, factor: int) -> int:
+    problem = PROBLEMS[name]
+    if method == "scipy":
+        return sum(_scipy_solves(problem, x0) for x0 in problem.starts(RUNS))
+    budget = factor * problem.evaluations
+    settings: dict[str, Any] = {"restarts": "auto", "max_evaluations": budget}
+    result = minimize(
+        problem.function, problem.starts(RUNS), method, bounds=problem.bounds, **settings
+    )
+    return int((result.fun <= problem.target).sum())
+
+
+def _scipy_solves(problem: Problem, x0: Tensor) -> bool:
+    """Restart SciPy's L-BFGS-B from uniform points until it succeeds or has spent the budget."""
+    losses = list[float]()
+
+    def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
+        point = torch.tensor(x, requires_grad=True)
+        loss = problem.function(point)
+        losses.append(loss.item())
+        if len(losses) == problem.evaluations or losses[-1] <= problem.target:
+            raise StopAsyncIteration
+        return losses[-1], torch.autograd.grad(loss, point)[0].numpy()
+
+    bounds = problem.bounds and [problem.bounds] * problem.size
+    options = {"ftol": 1e-12, "gtol": 1e-9, "maxcor": 32}
+    rng = np.random.default_rng(x0.numpy().view("u8"))
+    start = x0.numpy()
+    with suppress(StopAsyncIteration):
+        while True:
+            optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds, options=options)
+            start = rng.uniform(*problem.bounds or (-1, 1), problem.size)
+    return losses[-1] <= problem.target
+
+
+def methods(root: Path) -> None:
+    racers = {
+        "CMA-ES": ("cmaes", 1),
+        "L-BFGS": ("lbfgs", 1),
+        "SciPy's L-BFGS-B": ("scipy", 1),
+        "Hybrid": ("hybrid", 1),
+        "Hybrid, twice the evaluations": ("hybrid", 2),
+    }
+    jobs = [(name, *racer) for name in PROBLEMS for racer in racers.values()]
+    counts = np.reshape(list(on_each_core(solved_runs, jobs).values()), (len(PROBLEMS), -1))
+    rows = [
+        [problem.kind, name, problem.size, f"{problem.evaluations:,}", *own]
+        for (name, problem), own in zip(PROBLEMS.items(), counts, strict=True)
+    ]
+    rows.append(["All", "", "", "", *counts.sum(0)])
+    header = "Kind", "Problem", "Parameters", "Evaluations", *racers
+    print_table(f"Runs solved, of {RUNS}", header, rows)
+
+
+def ours(family: Family, curves: Tensor, targets: Tensor, method: str) -> tuple[float, float, int]:
+    """Return the share solved and the seconds, with the first budget that the history shows to
+    solve enough of them; and that budget."""
+    low, high = family.bounds
+    x0 = low.lerp(high, 0.5).expand(len(curves), -1)
+
+    def fit(count: int, budget: int) -> Any:
+        settings: dict[str, Any] = {"bounds": (low, high), "restarts": "auto"}
+        data = (curves[:count],)
+        return minimize(
+            family.loss, x0[:count], method, args=data, max_evaluations=budget, **settings
+        )
+
+    # A trial on a part of the curves chooses the budget, as a user's would.
+    history = fit(2 * PEER_CURVES, MAX_EVALUATIONS).history
+    shares = (history.fun <= targets[: 2 * PEER_CURVES]).float().mean(1)
+    enough = history.evaluations[shares >= (1 + SOLVED_SHARE) / 2].tolist()
+    budget = 100 * (1 + enough[0] // 100) if enough else MAX_EVALUATIONS
+    started = time.perf_counter()
+    result = fit(len(curves), budget)
+    return float((result.fun <= targets).float().mean()), time.perf_counter() - started, budget
+
+
+def evolution(family: Family, curves: Tensor) -> Callable[[], Any]:
+    t = np.linspace(0, 1, POINTS)
+    bounds = list(zip(family.low, family.high, strict=True))
+
+    def loss(parameters: np.ndarray, curve: np.ndarray) -> np.ndarray:
+        return np.square(family.model(np, t, *parameters[..., None]) - curve).mean(-1)
+
+    def fit(curve: np.ndarray) -> float:
+        settings = {"vectorized": True, "updating": "deferred", "seed": 0}
+        return optimize.differential_evolution(loss, bounds, (curve,), **settings).fun
+
+    return lambda: [fit(curve) for curve in curves.numpy()]
+
+
+def levenberg_marquardt(family: Family, curves: Tensor) -> Callable[[], Any]:
+    """optimistix has no bounds, so a sine maps its variables into them. Compiling is not timed."""
+    import jax
+    import jax.numpy as jnp
+    import optimistix
+
+    t = jnp.linspace(0, 1, POINTS)
+    low, high = jnp.array(family.low), jnp.array(family.high)
+
+    def residuals(angles: jax.Array, curve: jax.Array) -> jax.Array:
+        return family.model(jnp, t, *(low + (high - low) * (1 + jnp.sin(angles)) / 2)) - curve
+
+    def fit(start: jax.Array, curve: jax.Array) -> jax.Array:
+        solver = optimistix.LevenbergMarquardt(rtol=1e-4, atol=1e-4)
+        found = optimistix.least_squares(residuals, solver, start, curve, max_steps=40, throw=False)
+        return jnp.square(residuals(found.value, curve)).mean()
+
+    shape = len(curves), LEVENBERG_STARTS, len(low)
+    data = (
+        jnp.arcsin(jax.random.uniform(jax.random.key(0), shape, minval=-1)),
+        jnp.array(curves.numpy()),
+    )
+    fits = jax.jit(jax.vmap(jax.vmap(fit, (0, None)))).lower(*data).compile()
+    return lambda: np.nanmin(fits(*data), axis=1)
+
+
+def curves(root: Path) -> None:
+    rows = []
+    for name, family in FAMILIES.items():
+        data, targets = family.draw(CURVES)
+        results = {}
+        peers = {"differential_evolution": evolution, "optimistix": levenberg_marquardt}
+        for title, peer in peers.items():
+            work = peer(family, data[:PEER_CURVES])
+            started = time.perf_counter()
+            losses = np.array(work())
+            seconds = time.perf_counter() - started
+            results[title] = np.mean(losses <= targets[:PEER_CURVES].numpy()), seconds / PEER_CURVES
+        for method in "lbfgs", "hybrid":
+            share, seconds, budget = ours(family, data, targets, method)
+            results[f"{method}, {budget:,} evaluations"] = share, seconds / CURVES
+        _, slowest = results["differential_evolution"]
+        for title, (share, seconds) in results.items():
+            figures = f"{100 * share:.1f}", f"{1000 * seconds:.1f}", f"{slowest / seconds:.0f}×"
+            rows.append([name, title, *figures])
+    header = "Curves", "Method", "Solved (%)", "ms a curve", "Speed"
+    print_table(f"{CURVES:,} fits, {torch.get_num_threads()} threads", header, rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [methods, curves])
