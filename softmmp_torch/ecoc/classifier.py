@@ -94,6 +94,7 @@ class ECOCClassifier(Classifier):
     OPTIMIZER_DEFAULTS: ClassVar = {
         "gd": {"lr": 0.2},
         "adam": {"lr": 0.01},
+        "lbfgs": {"lr": 0.01},
         "cmaes": {"sigma": 0.02, "covariance": "diagonal"},
         "hybrid": {
             "sigma": 0.001,

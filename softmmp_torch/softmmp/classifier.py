@@ -96,7 +96,8 @@ class SoftMMPClassifier(Classifier):
         scaled_search: Whether the search's coordinates are scaled to have like effects.
         data_selection: Whether a round skips the samples that are well past their targets.
         kernel: How a GPU evaluates offspring: in "float32", as "auto" does; as differences in
-            "bfloat16"; or fused by "triton". The CPU has one compiled kernel, in float32.
+            "bfloat16"; or fused by "triton". A CPU that has AVX-512's bfloat16 uses it for
+            "bfloat16", and for "auto" from 50 features on.
         compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits
             long runs.
         cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real card.
@@ -110,6 +111,7 @@ class SoftMMPClassifier(Classifier):
     OPTIMIZER_DEFAULTS: ClassVar = {
         "gd": {"lr": 30.0, "adaptive": True},
         "adam": {"lr": 0.02},
+        "lbfgs": {"lr": 0.02},
         "cmaes": {"sigma": 0.04, "covariance": "diagonal"},
         "hybrid": {
             "sigma": 0.004,
@@ -188,6 +190,8 @@ class SoftMMPClassifier(Classifier):
         optimizer = self.make_optimizer()
         if isinstance(optimizer, Hybrid) and optimizer.shift == "lbfgs":
             return QUICK_PACE
+        if self.optimizer == "lbfgs":  # As many steps as the hybrid's three to an iteration.
+            return Pace(max_iter=90, check_every=6, patience=12)
         return PACE._replace(max_iter=100) if self.optimizer == "cmaes_reference" else PACE
 
     def _find_start(
