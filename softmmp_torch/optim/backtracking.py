@@ -52,7 +52,7 @@ class Backtracking:
 
     Attributes:
         lr: How far the steepest parameter moves in the first step.
-        memory: The curvature pairs that are kept. "auto" is half as many again as the parameters,
+        memory: The curvature pairs that are kept. "auto" is a quarter of the Hessian's entries,
             between `MEMORY` and `MAX_AUTO_MEMORY`.
         tol: A problem stops when its next trial would gain less than this, or than a rounding of
             its loss. None is `RELATIVE_TOL`.
@@ -69,7 +69,7 @@ class Backtracking:
         problems, size = x0.shape
         memory = self.memory
         if isinstance(memory, str):
-            memory = min(max(MEMORY, 3 * size // 2), MAX_AUTO_MEMORY)
+            memory = min(max(MEMORY, size**2 // 4), MAX_AUTO_MEMORY)
         return BacktrackingState(
             x=x0,
             free=free,

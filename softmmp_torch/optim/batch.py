@@ -174,7 +174,7 @@ class SearchBatch:
         """Say which searches may be given up.
 
         Those have stopped; or their losses have stood still, beside their lag behind the record; or
-        those losses have stopped falling.
+        those losses have stopped falling, or are not finite.
         """
         if not self.restarts:
             return self.state.stopped
@@ -186,7 +186,7 @@ class SearchBatch:
         earlier = recent[:, -2 * long : -long]
         later = recent[:, -long:]
         is_no_lower = (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
-        return self.state.stopped | is_still | is_no_lower
+        return self.state.stopped | is_still | is_no_lower | (least == torch.inf)
 
     def _fresh(self, x: Tensor, free: Tensor, units: Tensor | None) -> tuple[State, Course]:
         units = torch.ones_like(x) if units is None else units

@@ -87,7 +87,7 @@ class Findings:
         contrast = self.worst - self.fun
         is_coarse = contrast < MIN_CONTRAST * rounding * self.fun.abs()
         outcomes = {  # The first that holds is the reason.
-            Stop.NOT_FINITE: self.has_failed | (self.fun == torch.inf),
+            Stop.NOT_FINITE: self.has_failed | ~self.fun.isfinite(),
             Stop.NO_GRADIENT: self.lacks_gradient,
             Stop.FLAT: has_converged & (contrast == 0),
             Stop.ROUNDING: has_converged & is_coarse,

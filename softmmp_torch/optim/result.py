@@ -11,12 +11,12 @@ class Stop(enum.Enum):
 
     CONVERGED = "The search reached a minimum, to within tol."
     UNFINISHED = "The budget or the callback ended the search. Allow more to go further."
-    NOT_FINITE = "The objective was never finite, or has long ceased to be. Check it at x."
+    NOT_FINITE = "The objective was never finite, or has ceased to be. Check it at x."
     NOISY = "The objective is noisy, and its losses tied by chance. Average more draws in it."
     NO_GRADIENT = "The gradient at x is not finite. Start elsewhere, or use 'cmaes'."
     FLAT = (
-        "The objective had one value wherever it was tried. Use "
-        "float64, or start nearer the minimum."
+        "The objective had one value wherever the search went. Use float64, start nearer the "
+        "minimum, or use 'hybrid' if it changes in steps."
     )
     ROUNDING = (
         "The losses tied by rounding, as they vary so little beside their size. Subtract the "

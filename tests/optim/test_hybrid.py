@@ -8,9 +8,9 @@ import torch
 from scipy.optimize import LbfgsInvHessProduct
 
 from softmmp_torch.optim import AskTell, Stop, minimize
-from softmmp_torch.optim.quasi_newton import inverse_hessian_times
+from softmmp_torch.optim.quasi_newton import QuasiNewton, inverse_hessian_times
 
-METHODS = "cmaes", "hybrid", "adam", "gd"
+METHODS = "cmaes", "hybrid", "lbfgs", "adam", "gd"
 
 
 def rosenbrock(x):
@@ -39,10 +39,15 @@ def test_the_shift_needs_no_step_size(lr):
 
 
 def test_lr_is_the_first_steps_length():
-    result = minimize(
-        lambda x: x.sum(2), torch.zeros(1, 3), "hybrid", max_iter=1, lr=0.1, sigma=1e-9
-    )
-    torch.testing.assert_close(result.x, torch.full((1, 3), -0.2), rtol=0.02, atol=0)  # Doubled.
+    def slope(x):
+        return x.sum(2)
+
+    x0 = torch.zeros(1, 3)
+    first_trial = minimize(slope, x0, "lbfgs", max_iter=2, lr=0.1).x
+    torch.testing.assert_close(first_trial, torch.full((1, 3), -0.1))
+    shift = QuasiNewton(lr=0.1)
+    doubled = shift.step(slope, shift.init(x0, torch.ones_like(x0)), torch.Generator(), 1).x
+    torch.testing.assert_close(doubled, torch.full((1, 3), -0.2), rtol=0.02, atol=0)
 
 
 def test_the_hybrid_leaves_local_minima_as_cmaes_does():
@@ -87,7 +92,7 @@ def test_on_a_noisy_objective_fun_is_true_of_x(method, budget):
     assert result.evaluations <= budget.get("max_evaluations", math.inf)
 
 
-@pytest.mark.parametrize("method", ["cmaes", "hybrid"])
+@pytest.mark.parametrize("method", ["cmaes", "hybrid", "lbfgs"])
 def test_variables_of_unlike_scales_are_solved_in_float32(method):
     scales = torch.tensor([1, 1e-6, 100])
     result = minimize(lambda x: (x / scales - 1).square().sum(2), torch.zeros(4, 3), method)

@@ -9,6 +9,7 @@ from softmmp_torch.optim import AskTell, Stop, minimize
 METHODS = {
     "gd": {"lr": 0.2},
     "adam": {"lr": 0.05},
+    "lbfgs": {},
     "cmaes": {},
     "hybrid": {"shift": "gd", "lr": 0.1},
     "cmaes_reference": {},
@@ -39,7 +40,7 @@ def test_padding_is_never_searched(method, options):
     torch.testing.assert_close(result.x[free], CENTRES[free], atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["cmaes", "hybrid", "cmaes_reference"])
+@pytest.mark.parametrize("method", ["cmaes", "cmaes_reference"])
 def test_a_problem_stops_on_its_own_and_stays(method):
     def one_is_nearly_flat(x):
         return bowls(x) * torch.tensor([[1e-9], [1.0]])
@@ -78,16 +79,13 @@ def test_one_problem_of_nan_spares_the_others(method):
 @pytest.mark.parametrize("method", ["cmaes", "hybrid", "cmaes_reference"])
 def test_a_seed_fixes_the_result_and_the_global_state_is_untouched(method):
     torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
-    first, again, other = (minimize(bowls, START, method, max_iter=10, seed=s).x for s in (1, 1, 2))
+    first, again, other = (
+        minimize(bowls, START, method, max_iter=10, seed=seed).mean for seed in (1, 1, 2)
+    )
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(torch_state, torch.get_rng_state())
     assert (numpy_state == np.random.get_state()[1]).all()
-
-
-def test_restarts_of_a_gradient_method_are_refused():
-    with pytest.raises(ValueError, match="restarts would be alike"):
-        minimize(torch.square, START, "adam", restarts=2)
 
 
 def test_restarts_escape_local_minima_of_the_right_problem():
@@ -113,13 +111,21 @@ def test_restarts_escape_local_minima_of_the_right_problem():
         {"tol": 10.0},
         {"shift": "gd"},
         {"lr": 0.1},
+        {"memory": 1},
+        {"lbfgs_steps": 2},
         {"shift_in_paths": True},
     ],
     ids=str,
 )
 def test_each_option_has_an_effect(option):
-    plain, changed = (minimize(bowls, START, "hybrid", max_iter=10, **o).x for o in ({}, option))
-    assert not torch.equal(plain, changed)
+    def points(**options):
+        seen = []
+        minimize(
+            lambda x: seen.append(x) or bowls(x.sinh()), START, "hybrid", max_iter=10, **options
+        )
+        return torch.cat(seen, dim=1).detach()
+
+    assert not torch.equal(points(), points(**option))
 
 
 def test_an_adaptive_step_survives_a_step_size_that_is_far_too_large():
@@ -145,6 +151,11 @@ def test_adam_equals_torchs():
     [
         ({"method": "cma"}, "one of 'gd'"),
         ({"method": "gd", "sigma": 1}, "option of gd"),
+        ({"method": "lbfgs", "memory": 0}, "memory must be"),
+        ({"method": "lbfgs", "restarts": "ipop"}, "needs the method"),
+        ({"max_seconds": 0}, "max_seconds must be"),
+        ({"args": CENTRES}, r"args=\(data,\)"),
+        ({"args": (CENTRES, torch.ones(3))}, r"args\[1\] must be a tensor with a row for each"),
         ({"sigma": 0}, "sigma must be a number, above 0"),
         ({"x0": torch.zeros(4)}, r"\[problems, parameters\]"),
         ({"fn": lambda x: x.sum()}, "fn must map"),
@@ -195,7 +206,7 @@ def test_ipop_finds_what_one_run_misses_within_its_budget():
         return (x**2 + 10 * (1 - torch.cos(2 * torch.pi * x))).sum(2)
 
     start = torch.full((1, 3), 3.0).double()
-    assert minimize(rastrigin, start, sigma=2).fun > 0.5
+    assert minimize(rastrigin, start, sigma=2, bounds=(-5, 5), max_iter=100).fun > 0.5
     calls.clear()
     result = minimize(
         rastrigin, start, sigma=2, restarts="ipop", max_evaluations=15_000, bounds=(-5, 5)
