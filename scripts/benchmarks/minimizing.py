@@ -124,7 +124,7 @@ def levenberg_marquardt(family: Family, curves: Tensor) -> Callable[[], Any]:
     import optimistix
 
     t = jnp.linspace(0, 1, POINTS)
-    low, high = jnp.array(family.low), jnp.array(family.high)
+    low, high = jnp.array([family.low, family.high])
 
     def residuals(angles: jax.Array, curve: jax.Array) -> jax.Array:
         return family.model(jnp, t, *(low + (high - low) * (1 + jnp.sin(angles)) / 2)) - curve

@@ -61,12 +61,13 @@ class FlatModule:
 
     def movable(self) -> Tensor:
         """Return a mask `[parameters]` without the frozen ones and the embeddings' padding."""
-        masks = {each: each.new_full(each.shape, each.requires_grad) for each in self.trained}
+        masks = {id(each): each.new_full(each.shape, each.requires_grad) for each in self.trained}
         for layer in self.module.modules():
-            is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            if not isinstance(layer, nn.Embedding | nn.EmbeddingBag) or layer.padding_idx is None:
+                continue
             # A table that is also an output layer's weight gets a gradient for that row there.
-            if is_table and layer.padding_idx is not None and self._is_only_in(layer):
-                masks[layer.weight][layer.padding_idx] = 0
+            if self._is_only_in(layer):
+                masks[id(layer.weight)][layer.padding_idx] = 0
         return torch.cat([mask.flatten() for mask in masks.values()]) > 0
 
     def call(self, closure: Closure, point: Tensor) -> Tensor:

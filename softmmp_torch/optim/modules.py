@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from softmmp_torch.devices import make_generator
 from softmmp_torch.optim.autocasting import autocast_suspended
-from softmmp_torch.optim.base import Optimizer, State
+from softmmp_torch.optim.base import Optimizer
 from softmmp_torch.optim.blind_spots import BlindSpots
 from softmmp_torch.optim.choice import make_optimizer
 from softmmp_torch.optim.flat_module import Closure, FlatModule
@@ -31,7 +31,7 @@ MUTATION_LENGTH = 0.1
 TEST_EVERY = 10
 """The hybrid's steps between tests of whether the loss reads what has no gradient."""
 BLIND_SIGMA = 0.5
-"""The default σ for layers without a gradient, in their typical weight. Less would flip few signs."""
+"""The default σ for layers without a gradient, in their typical weight. Less flips few signs."""
 
 
 class ModuleOptimizer(torch.optim.Optimizer):

@@ -66,7 +66,7 @@ class Search:
         return self.main.steps
 
     def step(self, evaluate: Evaluate) -> None:
-        """Take one step or generation. The hybrid's descents then get their share of evaluations."""
+        """Take one step or generation. The hybrid's descents then catch up in evaluations."""
         main = self.main
         descents = self.descents
         self._step(main, evaluate)

@@ -37,7 +37,9 @@ def make_evaluator(
     if uses_numba(pairs):
         from softmmp_torch.softmmp.evaluator.numba_kernel import Chunks, NumbaEvaluator
 
-        return NumbaEvaluator(space, loss, Chunks.of(pairs, z))
+        is_mostly_product = 2 * space.shape[1] >= kernels.LOSS_COST
+        rounds_moves = kernel == "bfloat16" or (kernel == "auto" and is_mostly_product)
+        return NumbaEvaluator(space, loss, Chunks.of(pairs, z), rounds_moves=rounds_moves)
     samples = SampleBatch.of(pairs, z)
     if kernel == "bfloat16":
         samples = replace(samples, rounded=samples.lifted.bfloat16())

@@ -60,6 +60,8 @@ class Chunks:
 @dataclass(frozen=True)
 class NumbaEvaluator(Evaluator):
     samples: Any
+    rounds_moves: bool = False
+    """Whether mirrored offspring's differences from their mean are multiplied in bfloat16."""
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad:
@@ -69,7 +71,7 @@ class NumbaEvaluator(Evaluator):
 
     def mirrored(self, x: Tensor, steps: Tensor, population: int) -> Tensor:
         *candidates, of_model = numba_mirror(x, steps, *self._space_arguments(population))
-        return self.losses(CandidateBatch(*candidates)).add_(of_model)
+        return self.losses(CandidateBatch(*candidates), self.rounds_moves).add_(of_model)
 
     def _space_arguments(self, population: int) -> tuple[list[Tensor], list[int], float, float]:
         """What the loops that make a `CandidateBatch` must know of the search space and the
@@ -79,8 +81,8 @@ class NumbaEvaluator(Evaluator):
         constants = [space.origin, space.units, *bounds, space.pivot.flatten(), self.penalties]
         return constants, [population, *space.shape], space.floor, self.loss.omega
 
-    def losses(self, candidates: CandidateBatch) -> Tensor:
-        return numba_losses(*candidates, self.samples.z, self.samples.pairs)
+    def losses(self, candidates: CandidateBatch, rounds: bool = False) -> Tensor:
+        return numba_losses(*candidates, rounds, self.samples.z, self.samples.pairs)
 
     def gradient_sums(self, centre: CandidateBatch) -> Tensor:
         return numba_gradient_sums(centre.rows, centre.scalars, self.samples.z, self.samples.pairs)
@@ -117,9 +119,10 @@ def numba_decode(
 
 @as_operator(lambda rows, offsets, scalars, *_: scalars.new_empty(scalars.shape[:2]))
 def numba_losses(
-    rows: Tensor, offsets: Tensor, scalars: Tensor, z: Tensor, pairs: Tensor
+    rows: Tensor, offsets: Tensor, scalars: Tensor, rounds: bool, z: Tensor, pairs: Tensor
 ) -> Tensor:
-    return _summed(numba_loops.losses, (rows, offsets, scalars, z, pairs), scalars.shape[1])
+    inputs = rows, offsets, scalars, int(rounds and numba_loops.HAS_BFLOAT16), z, pairs
+    return _summed(numba_loops.losses, inputs, scalars.shape[1])
 
 
 @as_operator(lambda rows, *_: rows.new_empty(len(rows), 4 + rows[0].numel()))
@@ -138,7 +141,7 @@ def numba_log_densities(rows: Tensor, z: Tensor) -> Tensor:
     return out
 
 
-def _summed(loop: Any, inputs: tuple[Tensor, ...], width: int) -> Tensor:
+def _summed(loop: Any, inputs: tuple[Any, ...], width: int) -> Tensor:
     """`[problems, width]`: what a loop adds up over the samples."""
     rows = inputs[0]
     chunks = inputs[-1].shape[1]

@@ -16,13 +16,15 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, codegen
-from numpy import float32, int32, ndarray
+from numpy import float32, int32, ndarray, uint32
 
 _ASKED_FOR = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR
 HEIGHT, WIDTH = 6, 64 if "+avx512f" in _FEATURES else 16
 """The rows and the samples of the product that stay in registers: 24 of AVX-512's or NEON's 32, or
 12 of AVX2's 16."""
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES and "+avx512f" in _FEATURES
+"""Whether one instruction multiplies and adds pairs of bfloat16, for twice float32's rate."""
 CHUNK = 128
 """The samples lie in chunks of this many, and each chunk is finished while it is in the cache."""
 
@@ -33,6 +35,8 @@ LOG_SERIES = tuple(float32(2 / n) for n in (7, 5, 3, 1))
 power. The library's exp and log would stop LLVM from vectorising a loop."""
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 ROOT_HALF = int(float32(0.5**0.5).view(int32))
+ROUNDING = uint32(0x8000)
+"""Half of bfloat16's last place, among the bits of a float32."""
 ZERO = float32(0)
 HALF = float32(0.5)
 ONE = float32(1)
@@ -113,17 +117,45 @@ def _tanh(x: float32) -> float32:
     return (ONE - decayed if x > 0 else decayed - ONE) / (ONE + decayed)
 
 
+def _add_paired_products(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """Emit `total` + `left` · `right`, where each lane of those two holds a pair of bfloat16."""
+    lanes = 16
+    floats = ir.VectorType(ir.FloatType(), lanes)
+    pairs = ir.VectorType(cgutils.int32_t, lanes)
+    kind = ir.FunctionType(floats, [floats, pairs, pairs])
+    dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+
+    def picked(first: Any, second: Any, places: range) -> Any:
+        mask = ir.VectorType(cgutils.int32_t, len(places))(list(places))
+        return builder.shuffle_vector(first, second, mask)
+
+    parts = []
+    for start in range(0, WIDTH, lanes):
+        sums, *factors = (picked(v, v, range(start, start + lanes)) for v in (total, left, right))
+        parts.append(builder.call(dot, [sums, *(builder.bitcast(f, pairs) for f in factors)]))
+    while len(parts) > 1:
+        lanes *= 2
+        parts = [picked(parts[i], parts[i + 1], range(lanes)) for i in range(0, len(parts), 2)]
+    return parts[0]
+
+
 @numba.extending.intrinsic
-def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
+def _multiply(typing: Any, rows: Any, z: Any, terms: Any, chunk: Any) -> Any:
     """`terms = rows @ [z², z, 1]`, for up to `HEIGHT` rows, and one chunk's z, `[features, CHUNK]`.
 
     LLVM does not find this blocking by itself, so the vectors are spelled out. Each row has one
     accumulator, which stays in registers across the features.
+
+    If z is of integers, it and the rows hold the two terms of each feature as `_paired` does.
+    `chunk` is z's place among the samples, and the one after it is fetched meanwhile.
     """
+    is_paired = z.dtype == numba.int32
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        if is_paired and not HAS_BFLOAT16:  # It is never called then.
+            return
         pairs = zip(signature.args, arguments, strict=True)
-        rows, z, terms = (
+        rows, z, terms, chunk = (
             context.make_array(kind)(context, builder, array) for kind, array in pairs
         )
         vector = ir.VectorType(ir.FloatType(), WIDTH)
@@ -150,7 +182,29 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
             first = builder.insert_element(vector(ir.Undefined), value, cgutils.int32_t(0))
             return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, WIDTH)(None))
 
+        def fetch_next(feature: Any, first: Any) -> None:
+            for line in range(0, WIDTH, 16 if is_paired else WIDTH):
+                sample = builder.add(first, index(line))
+                ahead = address(chunk, builder.add(features, feature), sample)
+                # Read, into L2, data.
+                builder.call(prefetch, [ahead, *map(cgutils.int32_t, (0, 2, 1))])
+
+        def add_pairs(sums: list[Any], feature: Any, first: Any) -> None:
+            both = builder.load(samples(z, feature, first), align=4)
+            for row, total in enumerate(sums):
+                operands = builder.load(total), coefficient(row, feature), both
+                builder.store(_add_paired_products(builder, *operands), total)
+
+        def add_powers(sums: list[Any], feature: Any, first: Any) -> None:
+            power = builder.load(samples(z, feature, first), align=4)
+            for column in builder.add(features, feature), feature:  # z, and then z².
+                for row, total in enumerate(sums):
+                    operands = coefficient(row, column), power, builder.load(total)
+                    builder.store(builder.call(fma, operands), total)
+                power = builder.fmul(power, power)
+
         features = builder.extract_value(z.shape, 0)
+        last = builder.sub(builder.extract_value(rows.shape, 1), index(1))
         starts = (index(0), index(CHUNK), index(WIDTH))
         for height in range(1, HEIGHT + 1):
             is_this_high = builder.icmp_signed(
@@ -160,29 +214,19 @@ def _multiply(typing: Any, rows: Any, z: Any, terms: Any) -> Any:
                 builder.if_then(is_this_high),
                 cgutils.for_range_slice(builder, *starts) as (first, _),
             ):
-                constants = (
-                    coefficient(row, builder.add(features, features)) for row in range(height)
-                )
+                constants = (coefficient(row, last) for row in range(height))
                 sums = [cgutils.alloca_once_value(builder, constant) for constant in constants]
                 with cgutils.for_range(builder, features) as loop:
-                    power = builder.load(samples(z, loop.index, first), align=4)
-                    # In the next chunk.
-                    ahead = address(z, builder.add(features, loop.index), first)
-                    # Read, into L2, data.
-                    builder.call(prefetch, [ahead, *map(cgutils.int32_t, (0, 2, 1))])
-                    for column in builder.add(features, loop.index), loop.index:  # z, and then z².
-                        for row, total in enumerate(sums):
-                            operands = coefficient(row, column), power, builder.load(total)
-                            builder.store(builder.call(fma, operands), total)
-                        power = builder.fmul(power, power)
+                    fetch_next(loop.index, first)
+                    (add_pairs if is_paired else add_powers)(sums, loop.index, first)
                 for row, total in enumerate(sums):
                     builder.store(builder.load(total), samples(terms, index(row), first), align=4)
 
-    return numba.void(rows, z, terms), emit
+    return numba.void(rows, z, terms, chunk), emit
 
 
 @jit
-def _product(rows: ndarray, z: ndarray, terms: ndarray) -> None:
+def _product(rows: ndarray, z: ndarray, terms: ndarray, chunk: ndarray) -> None:
     """`kernels.product` for one problem and one chunk, in blocks of rows that are as even as can
     be."""
     sets = len(z)
@@ -194,7 +238,38 @@ def _product(rows: ndarray, z: ndarray, terms: ndarray) -> None:
         for block in range(blocks):
             top = height * block // blocks
             bottom = height * (block + 1) // blocks
-            _multiply(rows[axes, top:bottom], z[axes], terms[axes, top:bottom])  # type: ignore[call-arg]
+            some = slice(top, bottom)
+            _multiply(rows[axes, some], z[axes], terms[axes, some], chunk[axes])  # type: ignore[call-arg]
+
+
+@jit
+def _paired(square: float32, linear: float32) -> int32:
+    """Round two numbers to bfloat16, and return them as the halves of one word."""
+    low = uint32(float32(square).view(uint32) + ROUNDING) >> uint32(16)
+    high = uint32(float32(linear).view(uint32) + ROUNDING) & uint32(0xFFFF0000)
+    return int32(low | high)
+
+
+@jit
+def _pair_moves(rows: ndarray, paired: ndarray) -> None:
+    """Fill `paired` with one problem's rows but the centre's. Their constants stay in float32."""
+    words = paired.view(int32)
+    components, moves, width = paired.shape
+    features = width - 1
+    for k in range(components):
+        for m in range(moves):
+            row = rows[k, 1 + m]
+            for f in range(features):
+                words[k, m, f] = _paired(row[f], row[features + f])
+            paired[k, m, features] = row[-1]
+
+
+@jit
+def _pair_samples(z: ndarray, paired: ndarray) -> None:
+    values = z.ravel()
+    words = paired.ravel()
+    for i in range(len(values)):
+        words[i] = _paired(values[i] * values[i], values[i])
 
 
 @jit
@@ -267,7 +342,7 @@ def log_densities(rows: Array4, z: Array4, out: Array3, start: int, stop: int) -
         for axes in range(sets):
             for f in range(features):
                 _copy(z[p, axes, f, first:], chunk[axes, f], count)
-        _product(rows[p], chunk, terms)
+        _product(rows[p], chunk, terms, chunk)
         for c in range(candidates):
             for k in range(components):
                 _copy(terms[k, c], joint[k], CHUNK)
@@ -280,6 +355,7 @@ def losses(
     rows: Array4,
     offsets: Array3,
     scalars: Array3,
+    rounds: int,
     z: Array5,
     pairs: Array4,
     margin: float32,
@@ -287,26 +363,41 @@ def losses(
     start: int,
     stop: int,
 ) -> None:
-    """Add to `out`, `[problems, parts, candidates]`."""
+    """Add to `out`, `[problems, parts, candidates]`. If it `rounds`, that is as
+    `kernels.in_bfloat16` does."""
     _, components, height, _ = rows.shape
-    terms = np.empty((components, height, CHUNK), float32)
+    # Without rounding, one product gives the centre's terms and the moves' after them.
+    first_move = 0 if rounds else 1
+    of_moves = np.empty((components, first_move + height - 1, CHUNK), float32)
+    of_centre = np.empty((components, 1, CHUNK), float32) if rounds else of_moves
+    paired_moves = np.empty((components, height - 1, z.shape[3] + 1), float32)
+    paired_z = np.empty(z.shape[2:], int32)
     joint = np.empty((components, CHUNK), float32)
     scored = np.empty((4, CHUNK), float32)
     for number in range(start, stop):
         p, part = divmod(number, out.shape[1])
+        centre = rows[p, :, :1].copy()
+        if rounds:
+            _pair_moves(rows[p], paired_moves)
         for chunk in _chunks_of(part, out.shape[1], z.shape[1]):
             pair = pairs[p, chunk]
             # The padding of a problem that selected fewer samples than the others.
             if not pair[2:].any():
                 continue
-            _product(rows[p], z[p, chunk], terms)
+            own = z[p, chunk]
+            if rounds:
+                _pair_samples(own, paired_z)
+                _product(paired_moves, paired_z, of_moves, own)
+                _product(centre, own, of_centre, own)
+            else:
+                _product(rows[p], own, of_moves, own)
             for c in range(out.shape[2]):
-                row = 1 + c % (height - 1)
+                row = first_move + c % (height - 1)
                 side = ONE if c < height - 1 else -ONE
                 for k in range(components):
                     offset = offsets[p, k, c]
                     for s in range(CHUNK):
-                        joint[k, s] = terms[k, 0, s] + side * terms[k, row, s] + offset
+                        joint[k, s] = of_centre[k, 0, s] + side * of_moves[k, row, s] + offset
                 log_kappa, beta, high, low = scalars[p, c]
                 _score(joint, log_kappa, beta, scored)
                 loss = ZERO
@@ -343,7 +434,7 @@ def gradient_sums(
             pair = pairs[p, chunk]
             if not pair[2:].any():
                 continue
-            _product(rows[p], z[p, chunk], shares.reshape(components, 1, CHUNK))
+            _product(rows[p], z[p, chunk], shares.reshape(components, 1, CHUNK), z[p, chunk])
             _score(shares, log_kappa, beta, scored)
             by_scores = by_product = by_high = by_low = ZERO
             for s in range(CHUNK):

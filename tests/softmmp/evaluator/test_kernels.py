@@ -46,6 +46,7 @@ def in_numba(batch):
 
 KERNELS = {
     "numba": lambda candidates, batch: in_numba(batch).losses(candidates),
+    "numba in bfloat16": lambda c, batch: in_numba(batch).losses(c, rounds=True),
     "bfloat16": lambda c, batch: kernels.in_bfloat16(
         c, replace(batch, rounded=batch.lifted.bfloat16())
     ),
@@ -63,7 +64,9 @@ def check(kernel, seeds, tolerance):
         assert 1 <= plain.isnan().sum() <= 2
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("numba", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("numba", 1e-4), ("numba in bfloat16", 0.05), ("bfloat16", 0.05)]
+)
 def test_each_kernel_equals_the_plain_one(name, tolerance):
     check(KERNELS[name], range(40), tolerance)
 
@@ -152,7 +155,7 @@ def test_the_product_is_right_with_the_block_for_avx_512(monkeypatch):
             rng.standard_normal((height, 11), np.float32),
             np.empty((height, z.shape[1]), np.float32),
         )
-        product(rows, z, terms)
+        product(rows, z, terms, z)
         np.testing.assert_allclose(terms, rows @ np.vstack([z * z, z, z[:1] ** 0]), atol=1e-4)
 
 
@@ -220,7 +223,11 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
         )
         for kernel in (KERNELS["bfloat16"], exactly)
     )
-    assert min(kendalltau(*pair).statistic for pair in zip(coarse, exact, strict=True)) > 0.96
+    compiled = review.objective.mirrored(state.x, moves, 23)
+    for losses in coarse, compiled:
+        assert min(kendalltau(*pair).statistic for pair in zip(losses, exact, strict=True)) > 0.96
+    unrounded = replace(review.objective, rounds_moves=False).mirrored(state.x, moves, 23)
+    assert torch.equal(compiled, unrounded) != numba_loops.HAS_BFLOAT16
 
 
 if __name__ == "__main__":
