@@ -4,7 +4,7 @@ ARGS ?= experiment=compact
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers functions modules paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers functions minimizing modules paper paper-ecoc
 
 train: $(VENV)/usable  ## Train on scikit-learn's digits. Give other overrides with ARGS="model=ecoc" or ARGS="experiment=short_code".
 	$(BIN)/softmmp train $(ARGS)
@@ -55,9 +55,9 @@ small: install
 ablation rejection promises decisions text stream images heads optimizers functions: install
 	$(BIN)/python -m scripts.benchmarks.$@ --data-root $(DATA_ROOT)
 
-modules: install
+minimizing modules: install
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	$(BIN)/python -m scripts.benchmarks.modules --data-root $(DATA_ROOT)
+	$(BIN)/python -m scripts.benchmarks.$@ --data-root $(DATA_ROOT)
 
 paper: install
 	$(BIN)/python -m scripts.papers.softmmp --data-root $(DATA_ROOT)

@@ -140,7 +140,7 @@ TRUE_WEIGHTS = (2 * _normal(12)).round()
 def integer_weights(x: Tensor) -> Tensor:
     """Return the error of a linear model on correlated inputs whose weights are rounded."""
     errors = straight_through(x.round(), x) - TRUE_WEIGHTS
-    return (errors @ INPUTS.cumsum(1).T).square().mean(-1)
+    return (errors @ (INPUTS + 2 * INPUTS[:, :1]).T).square().mean(-1)
 
 
 def sign_units(x: Tensor) -> Tensor:

@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from softmmp_torch.checks import first_line
@@ -94,9 +93,10 @@ class FlatModule:
         if not self.can_batch or len(points) == 1:
             return self._call_in_turn(closure, points)
         try:
-            if self.chunk_size is None:
-                return self._call_first_batch(closure, points)
-            return self._call_in_chunks(closure, points)
+            with _unfused_transformers():
+                if self.chunk_size is None:
+                    return self._call_first_batch(closure, points)
+                return self._call_in_chunks(closure, points)
         except Exception as error:  # A closure's own fault is raised again by the loop.
             reason = first_line(error)
         values = self._call_in_turn(closure, points)
@@ -115,7 +115,7 @@ class FlatModule:
                 return _one_number(closure(self.module), points)
 
         copies = [buffer.expand(len(points), *buffer.shape).clone() for buffer in buffers]
-        with _same_draws(points.device), _plain_attention():
+        with _same_draws(points.device):
             return vmap(call, randomness="same")(*self._parameters_at(points), *copies)
 
     def _call_in_turn(self, closure: Closure, points: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class FlatModule:
             sizes.extend(each.nbytes for each in found)
             kinds.update(each.dtype for each in found if each.is_floating_point())
 
-        with nn.modules.module.register_module_forward_hook(note), _plain_attention():
+        with nn.modules.module.register_module_forward_hook(note):
             self.call_aside(closure, points[0])
         in_turn = self._call_in_turn(closure, points)
         self.chunk_size = max(1, CHUNK_BYTES // sum(sizes))
@@ -198,13 +198,11 @@ def _same_draws(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _plain_attention() -> Iterator[None]:
-    """Turn off the fused kernels of attention and of transformer layers, which `vmap` cannot
-    batch."""
-    with ExitStack() as stack:
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+def _unfused_transformers() -> Iterator[None]:
+    """Turn off the fused kernel of a transformer in evaluation mode, which `vmap` cannot batch."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
         yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -154,7 +154,7 @@ class ModuleOptimizer(torch.optim.Optimizer):
         )
         self._masked_for = None
         self._last = None
-        self.param_groups[0] |= self.settings if "initial_lr" not in self.param_groups[0] else {}
+        self.param_groups[0] |= self.settings
         for name, value in group(saved, "group").items():
             self.param_groups[0][name] = tuple(value.tolist()) if value.ndim else value.item()
         generator = saved["generator"].cpu()

@@ -97,7 +97,8 @@ class ScreenedStarts(Starts):
         return starts
 
     def screen(self, ledger: Ledger, evaluate: Evaluate, count: int) -> None:
-        if self.tried.min() >= CANDIDATES:
+        # The first descent may be all that is needed, and the second has a plain start.
+        if not ((self.tried < CANDIDATES) & (self.counts > 0)).any():
             return
         number = self._screened_from(self.counts + 1)
         lots = self._uniform(number)[..., :-1] * self.domain.free[:, None]

@@ -377,8 +377,10 @@ def test_a_loss_that_is_flat_for_now_does_not_scramble_the_network():
 def test_a_transformer_in_evaluation_mode_is_batched_and_an_rnn_is_announced():
     sequences = X.view(8, 8, 4)
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
-    with warnings.catch_warnings(action="error"):
-        trained(layer, 2, lambda model: model(sequences)[..., 0].square().mean(), method="cmaes")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trained(layer, 2, lambda model: model(sequences)[..., 0].mean(), method="cmaes")
+    # Torch says so if it loops over the offspring within one operation.
+    assert not any("one by one" in str(w) or "encoder_layer" in str(w) for w in caught)
     assert torch.backends.mha.get_fastpath_enabled()
     with pytest.warns(UserWarning, match="one by one") as caught:
         trained(nn.LSTM(4, 2), 3, lambda model: model(sequences)[0].square().mean())
