@@ -15,25 +15,40 @@ from torch import Tensor
 from scripts.helpers.common import on_each_core, print_table, run_parts
 from scripts.helpers.curves import FAMILIES, POINTS, Family
 from scripts.helpers.problems import PROBLEMS, Problem
-from softmmp_torch.optim import minimize
+from softmmp_torch.optim import Result, minimize
 
 RUNS = 20
+SECONDS = 0.5
 CURVES = 2000
 PEER_CURVES = 100
 """The peers fit only so many of the curves, as their time is in proportion."""
-SOLVED_SHARE = 0.95
-MAX_EVALUATIONS = 4000
+TRIAL_CURVES = 300
+SOLVED_SHARE = 0.96
+"""The trial aims a little above 95%."""
+MAX_EVALUATIONS = 3500
 LEVENBERG_STARTS = 24
+
+
+class _Over(Exception):
+    """SciPy's run has reached the target or its budget."""
 
 
 def solved_runs(name: str, method: str, factor: int) -> int:
     problem = PROBLEMS[name]
     if method == "scipy":
         return sum(_scipy_solves(problem, x0) for x0 in problem.starts(RUNS))
-    budget = factor * problem.evaluations
-    settings: dict[str, Any] = {"restarts": "auto", "max_evaluations": budget}
+    return _solved(problem, method, max_evaluations=factor * problem.evaluations)
+
+
+def solved_in_time(name: str, method: str) -> int:
+    _solved(PROBLEMS[name], method, max_iter=2)  # The first call's imports are not timed.
+    return _solved(PROBLEMS[name], method, max_seconds=SECONDS)
+
+
+def _solved(problem: Problem, method: str, **budget: Any) -> int:
+    x0 = problem.starts(RUNS)
     result = minimize(
-        problem.function, problem.starts(RUNS), method, bounds=problem.bounds, **settings
+        problem.function, x0, method, bounds=problem.bounds, restarts="auto", **budget
     )
     return int((result.fun <= problem.target).sum())
 
@@ -47,16 +62,17 @@ def _scipy_solves(problem: Problem, x0: Tensor) -> bool:
         loss = problem.function(point)
         losses.append(loss.item())
         if len(losses) == problem.evaluations or losses[-1] <= problem.target:
-            raise StopAsyncIteration
+            raise _Over
         return losses[-1], torch.autograd.grad(loss, point)[0].numpy()
 
     bounds = problem.bounds and [problem.bounds] * problem.size
     options = {"ftol": 1e-12, "gtol": 1e-9, "maxcor": 32}
+    settings = {"method": "L-BFGS-B", "jac": True, "bounds": bounds, "options": options}
     rng = np.random.default_rng(x0.numpy().view("u8"))
     start = x0.numpy()
-    with suppress(StopAsyncIteration):
+    with suppress(_Over):
         while True:
-            optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds, options=options)
+            optimize.minimize(loss_and_gradient, start, **settings)
             start = rng.uniform(*problem.bounds or (-1, 1), problem.size)
     return losses[-1] <= problem.target
 
@@ -80,27 +96,35 @@ def methods(root: Path) -> None:
     print_table(f"Runs solved, of {RUNS}", header, rows)
 
 
-def ours(family: Family, curves: Tensor, targets: Tensor, method: str) -> tuple[float, float, int]:
-    """Return the share solved and the seconds, with the first budget that the history shows to
-    solve enough of them; and that budget."""
+def seconds(root: Path) -> None:
+    racers = {"CMA-ES": "cmaes", "L-BFGS": "lbfgs", "Hybrid": "hybrid"}
+    counts = on_each_core(solved_in_time, [(n, m) for n in PROBLEMS for m in racers.values()])
+    rows = []
+    for kind in dict.fromkeys(problem.kind for problem in PROBLEMS.values()):
+        names = [name for name, problem in PROBLEMS.items() if problem.kind == kind]
+        sums = [sum(counts[name, method] for name in names) for method in racers.values()]
+        rows.append([kind, RUNS * len(names), *sums])
+    print_table(f"Runs solved in {SECONDS} s for {RUNS}", ["Kind", "Runs", *racers], rows)
+
+
+def fit(family: Family, curves: Tensor, method: str, budget: int) -> Result:
     low, high = family.bounds
     x0 = low.lerp(high, 0.5).expand(len(curves), -1)
+    settings: dict[str, Any] = {"bounds": (low, high), "restarts": "auto"}
+    return minimize(family.loss, x0, method, args=(curves,), max_evaluations=budget, **settings)
 
-    def fit(count: int, budget: int) -> Any:
-        settings: dict[str, Any] = {"bounds": (low, high), "restarts": "auto"}
-        data = (curves[:count],)
-        return minimize(
-            family.loss, x0[:count], method, args=data, max_evaluations=budget, **settings
-        )
 
-    # A trial on a part of the curves chooses the budget, as a user's would.
-    history = fit(2 * PEER_CURVES, MAX_EVALUATIONS).history
-    shares = (history.fun <= targets[: 2 * PEER_CURVES]).float().mean(1)
-    enough = history.evaluations[shares >= (1 + SOLVED_SHARE) / 2].tolist()
+def ours(family: Family, curves: Tensor, targets: Tensor, method: str) -> tuple[int, float, float]:
+    """Return the budget that a trial on some of the curves suggests, and with it the share solved
+    and the seconds for each curve."""
+    history = fit(family, curves[:TRIAL_CURVES], method, MAX_EVALUATIONS).history
+    shares = (history.fun <= targets[:TRIAL_CURVES]).float().mean(1)
+    enough = history.evaluations[shares >= SOLVED_SHARE].tolist()
     budget = 100 * (1 + enough[0] // 100) if enough else MAX_EVALUATIONS
     started = time.perf_counter()
-    result = fit(len(curves), budget)
-    return float((result.fun <= targets).float().mean()), time.perf_counter() - started, budget
+    result = fit(family, curves, method, budget)
+    spent = time.perf_counter() - started
+    return budget, float((result.fun <= targets).float().mean()), spent / len(curves)
 
 
 def evolution(family: Family, curves: Tensor) -> Callable[[], Any]:
@@ -153,18 +177,18 @@ def curves(root: Path) -> None:
             work = peer(family, data[:PEER_CURVES])
             started = time.perf_counter()
             losses = np.array(work())
-            seconds = time.perf_counter() - started
-            results[title] = np.mean(losses <= targets[:PEER_CURVES].numpy()), seconds / PEER_CURVES
+            spent = time.perf_counter() - started
+            results[title] = np.mean(losses <= targets[:PEER_CURVES].numpy()), spent / PEER_CURVES
         for method in "lbfgs", "hybrid":
-            share, seconds, budget = ours(family, data, targets, method)
-            results[f"{method}, {budget:,} evaluations"] = share, seconds / CURVES
+            budget, share, spent = ours(family, data, targets, method)
+            results[f"{method}, {budget:,} evaluations"] = share, spent
         _, slowest = results["differential_evolution"]
-        for title, (share, seconds) in results.items():
-            figures = f"{100 * share:.1f}", f"{1000 * seconds:.1f}", f"{slowest / seconds:.0f}×"
+        for title, (share, spent) in results.items():
+            figures = f"{100 * share:.1f}", f"{1000 * spent:.1f}", f"{slowest / spent:.0f}×"
             rows.append([name, title, *figures])
     header = "Curves", "Method", "Solved (%)", "ms a curve", "Speed"
     print_table(f"{CURVES:,} fits, {torch.get_num_threads()} threads", header, rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [methods, curves])
+    run_parts(__doc__, [methods, seconds, curves])

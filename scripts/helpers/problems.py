@@ -168,7 +168,7 @@ PROBLEMS = {
     "Schaffer F7": Problem("Rugged", moved(schaffer, 5), 5, 1e-3, 3000),
     "Sharp ridge": Problem("Misleading", moved(sharp_ridge, 8, True), 8, 1e-3, 4000),
     "Chaotic rollout": Problem("Misleading", chaotic_rollout, 8, 1e-6, 2000),
-    "Integer weights, straight through": Problem("Misleading", integer_weights, 12, 1e-9, 3000),
+    "Integer weights, straight through": Problem("Misleading", integer_weights, 12, 1e-9, 6000),
     "Sign units, straight through": Problem("Misleading", sign_units, 8, 1e-9, 2000, None),
     "Staircase": Problem("Misleading", moved(staircase, 10, True), 10, 1e-9, 2000),
 }

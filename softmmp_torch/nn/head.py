@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from softmmp_torch.optim import Result, minimize
 from softmmp_torch.optim.flat_module import FlatModule
 
+REFINE_STEPS = 100
 REFINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "gd": {"lr": 1.0, "adaptive": True},
     "adam": {"lr": 0.005},
     "lbfgs": {"lr": 0.005},
     "cmaes": {"sigma": 0.005},
-    "hybrid": {"sigma": 0.0005, "lr": 0.005, "population": 6},
+    "hybrid": {"sigma": 0.0005, "lr": 0.005, "population": 6, "max_iter": 10},
     "cmaes_reference": {"sigma": 0.005},
 }
 """Steps small enough not to undo the training."""
@@ -46,13 +47,14 @@ class Head(nn.Module, abc.ABC):
         features: Tensor,
         labels: Tensor,
         method: Any = "hybrid",
-        max_iter: int = 100,
+        max_iter: int | None = None,
         **options: Any,
     ) -> Result:
         """Lower the loss on frozen `features` with one of our optimizers, and keep the best
         parameters.
 
-        `method`, `max_iter` and `options` are those of `minimize`.
+        `method`, `max_iter` and `options` are those of `minimize`. By default it takes 100 steps,
+        or 10 generations of the hybrid, each of which has six steps of L-BFGS.
         """
         flat = FlatModule(self)
         features = features.detach()
@@ -62,11 +64,13 @@ class Head(nn.Module, abc.ABC):
             return call(lambda head: head.loss(features, labels), x[0])[None]
 
         usual = REFINE_DEFAULTS.get(method, {}) if isinstance(method, str) else {}
+        options = {"max_iter": REFINE_STEPS} | usual | options
+        options |= {} if max_iter is None else {"max_iter": max_iter}
         was_training = self.training
         best = flat.read()
         try:
             self.eval()
-            result = minimize(losses, best, method, max_iter=max_iter, **usual | options)
+            result = minimize(losses, best, method, **options)
             best = result.x
         finally:
             self.train(was_training)

@@ -7,6 +7,7 @@ of `quasi_newton.py`, whose line search costs five evaluations but may be given 
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from softmmp_torch.optim.base import Objective, State, loss_and_gradient, roundi
 from softmmp_torch.optim.quasi_newton import MEMORY, inverse_hessian_times
 
 MAX_AUTO_MEMORY = 32
+"""A step's work grows with the square of the pairs."""
 ARMIJO = 1e-4
 """A trial is accepted if it gains this share of what the slope predicts."""
 SHORTEST, LONGEST = 0.1, 0.5
@@ -23,7 +25,7 @@ SHORTEST, LONGEST = 0.1, 0.5
 EXPANSION = 4.0
 """A step along which the loss did not curve upwards is followed by one so many times as long."""
 FIRST_ROUNDINGS = 100
-"""The first step is long enough to gain so many roundings of the loss."""
+"""The first step is long enough to change the point and its loss by so many roundings."""
 RELATIVE_TOL = 1e-16
 """The default `tol`, as a share of what the descent has gained, or of 1 if that is less."""
 
@@ -44,6 +46,14 @@ class BacktrackingState(State):
     """The curvature pairs, `[problems, memory, parameters]`, as in `QuasiNewtonState`."""
     diagonal: Tensor
     """`[problems, parameters]`: the first estimate of the inverse Hessian."""
+    is_misled: Tensor
+    """`[problems, 1]`: whether the losses have contradicted the gradient in this line search."""
+
+
+class _Trial(NamedTuple):
+    x: Tensor
+    loss: Tensor
+    gradient: Tensor
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Backtracking:
             moves=x0.new_zeros(problems, memory, size),
             changes=x0.new_zeros(problems, memory, size),
             diagonal=torch.ones_like(x0),
+            is_misled=x0.new_zeros(problems, 1, dtype=torch.bool),
         )
 
     def step(
@@ -92,41 +103,40 @@ class Backtracking:
         generator: torch.Generator,
         iteration: int,
     ) -> BacktrackingState:
-        trial = state.x.addcmul(state.length, state.direction)
-        loss, grad = loss_and_gradient(objective, trial)
-        rounding = rounding_of(loss, trial)
-        loss = loss.to(trial).nan_to_num(math.inf, math.inf)
-        grad = grad * state.free
+        x = state.x.addcmul(state.length, state.direction)
+        loss, grad = loss_and_gradient(objective, x)
+        rounding = rounding_of(loss, x)
+        trial = _Trial(x, loss.to(x).nan_to_num(math.inf, math.inf), grad * state.free)
 
         predicted = state.length * state.slope
-        is_accepted = (loss < state.loss.add(predicted, alpha=ARMIJO)) & ~state.stopped[:, None]
-        moved, is_pair = _moved(state, is_accepted, trial, loss, grad)
-        direction = inverse_hessian_times(
-            moved.gradient, moved.moves, moved.changes, moved.diagonal
-        )
+        is_accepted = trial.loss < state.loss.add(predicted, alpha=ARMIJO)
+        is_accepted &= ~state.stopped[:, None]
+        moved, is_pair = _moved(state, is_accepted, trial)
+        pairs = moved.moves, moved.changes
+        direction = inverse_hessian_times(moved.gradient, *pairs, moved.diagonal)
         direction = direction.neg_().nan_to_num_(0.0, 0.0, 0.0)
-        slope = _dot(direction, moved.gradient)
-        resolution = rounding * moved.loss.abs()
+        moved = replace(moved, direction=direction, slope=_dot(direction, moved.gradient))
 
         # The minimum of the parabola through both losses and the first slope.
-        share = (predicted / (predicted + state.loss - loss) / 2).nan_to_num_(SHORTEST)
+        share = (predicted / (predicted + state.loss - trial.loss) / 2).nan_to_num_(SHORTEST)
         factor = share.clamp_(SHORTEST, LONGEST).masked_fill_(is_accepted, EXPANSION)
         length = (state.length * factor).masked_fill_(is_pair, 1)
-        by_lr = self.lr / direction.abs().amax(1, keepdim=True)
-        first_length = by_lr.maximum(-FIRST_ROUNDINGS * resolution / slope)
-        length = first_length.where(state.loss == math.inf, length).nan_to_num_(0.0, 0.0, 0.0)
+        length = self._first_length(moved, rounding).where(state.loss == math.inf, length)
+        length = length.nan_to_num_(0.0, 0.0, 0.0)
 
-        can_gain = -length * slope > resolution + self._tolerance(moved)
+        can_gain = -length * moved.slope > rounding * moved.loss.abs() + self._tolerance(moved)
         can_move = (moved.x.addcmul(length, direction) != moved.x).any(1)
         stopped = state.stopped | ~(can_gain[:, 0] & can_move)
+        is_misled = (state.is_misled | _contradicts(state, trial, rounding)) & ~is_accepted
         length = length.masked_fill_(stopped[:, None], 0)
-        return replace(moved, direction=direction, slope=slope, length=length, stopped=stopped)
+        return replace(moved, length=length, stopped=stopped, is_misled=is_misled)
 
-    def has_stalled(self, state: BacktrackingState, rounding: float) -> Tensor:
-        """Say which problems stopped although their full step should have clearly gained."""
-        gain = state.first_loss - state.loss
-        is_promising = -state.slope > rounding**0.5 * (state.loss.abs() + gain) + (self.tol or 0)
-        return state.stopped & is_promising[:, 0]
+    def _first_length(self, state: BacktrackingState, rounding: float) -> Tensor:
+        """Return the length that moves by `lr`, or further if rounding would hide that."""
+        visible = FIRST_ROUNDINGS * rounding
+        move = (visible * state.x.abs().amax(1, keepdim=True)).clamp_(min=self.lr)
+        by_move = move / state.direction.abs().amax(1, keepdim=True)
+        return by_move.maximum(-visible * state.loss.abs() / state.slope)
 
     def _tolerance(self, state: BacktrackingState) -> Tensor | float:
         if self.tol is not None:
@@ -135,11 +145,11 @@ class Backtracking:
 
 
 def _moved(
-    state: BacktrackingState, is_accepted: Tensor, trial: Tensor, loss: Tensor, grad: Tensor
+    state: BacktrackingState, is_accepted: Tensor, trial: _Trial
 ) -> tuple[BacktrackingState, Tensor]:
     """Move the problems whose trial is accepted. Also return which of them got a curvature pair."""
-    move = trial - state.x
-    change = grad - state.gradient
+    move = trial.x - state.x
+    change = trial.gradient - state.gradient
     diagonal = _updated_diagonal(state.diagonal, move, change)
     least, most = diagonal.aminmax(dim=1, keepdim=True)
     is_pair = is_accepted & (least > 0) & (most < math.inf)
@@ -149,15 +159,22 @@ def _moved(
 
     moved = replace(
         state,
-        x=trial.where(is_accepted, state.x),
-        loss=loss.where(is_accepted, state.loss),
-        first_loss=loss.where(state.loss == math.inf, state.first_loss),
-        gradient=grad.where(is_accepted, state.gradient),
+        x=trial.x.where(is_accepted, state.x),
+        loss=trial.loss.where(is_accepted, state.loss),
+        first_loss=trial.loss.where(state.loss == math.inf, state.first_loss),
+        gradient=trial.gradient.where(is_accepted, state.gradient),
         moves=pushed(state.moves, move),
         changes=pushed(state.changes, change),
         diagonal=diagonal.where(is_pair, state.diagonal),
     )
     return moved, is_pair
+
+
+def _contradicts(state: BacktrackingState, trial: _Trial, rounding: float) -> Tensor:
+    """Say where the gradients at both ends of a step point downhill, and promise a clear gain."""
+    slope = _dot(trial.gradient, state.direction).maximum(state.slope)
+    size = state.loss.abs() + state.first_loss - state.loss
+    return -state.length * slope > rounding**0.5 * size
 
 
 def _updated_diagonal(diagonal: Tensor, move: Tensor, change: Tensor) -> Tensor:

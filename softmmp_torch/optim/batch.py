@@ -1,7 +1,7 @@
 """One optimizer's searches, each of which can settle, begin again or leave on its own."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -163,11 +163,10 @@ class SearchBatch:
         latest = self.course.latest
         return latest.sort().values[:, latest.shape[1] // 2]
 
-    def stalled(self, rounding: float) -> Tensor:
-        """Say which searches have stopped because their line search failed."""
-        optimizer: Any = self.optimizer
-        if self.is_lbfgs:
-            return optimizer.has_stalled(self.state, rounding)
+    def stalled(self) -> Tensor:
+        """Say which searches have stopped because their gradient misled the line search."""
+        if isinstance(self.state, BacktrackingState):
+            return self.state.stopped & self.state.is_misled[:, 0]
         return torch.zeros_like(self.state.stopped)
 
     def settled(self) -> Tensor:

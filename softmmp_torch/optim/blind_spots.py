@@ -22,13 +22,15 @@ class BlindSpots:
     """Masks `[1, parameters]` of what is known so far."""
 
     had_gradient: Tensor
+    had_lately: Tensor
+    """Those that had a gradient since the last test."""
     is_read: Tensor
-    """The tensors in which the loss depends on entries that have never had a gradient."""
+    """The tensors in which the loss depends on entries that have had none."""
 
     @classmethod
     def of(cls, x0: Tensor) -> "BlindSpots":
         no = torch.zeros_like(x0, dtype=torch.bool)
-        return cls(no, no)
+        return cls(no, no, no)
 
     @property
     def entries(self) -> Tensor:
@@ -36,7 +38,16 @@ class BlindSpots:
         return self.is_read & ~self.had_gradient
 
     def after(self, has_gradient: Tensor) -> "BlindSpots":
-        return replace(self, had_gradient=self.had_gradient | has_gradient)
+        return BlindSpots(
+            self.had_gradient | has_gradient, self.had_lately | has_gradient, self.is_read
+        )
+
+    def refreshed(self, sizes: list[int]) -> "BlindSpots":
+        """Forget the gradients of the tensors that have ceased to get any while others do, as when
+        a smooth activation has been swapped for a hard one."""
+        has_ceased = _whole_tensors(~self.had_lately, sizes) & self.had_lately.any()
+        nothing = torch.zeros_like(has_ceased)
+        return BlindSpots(self.had_gradient & ~has_ceased, nothing, self.is_read)
 
     def tested(self, loss: Callable[[Tensor], Tensor], x: Tensor, sizes: list[int]) -> "BlindSpots":
         """Look for more blind spots at `x`, whose tensors have these sizes."""
@@ -63,8 +74,13 @@ class BlindSpots:
     def layers(self, sizes: list[int]) -> Tensor:
         """Return a mask of the tensors that are blind spots as a whole, while others have a
         gradient. Where none has, the loss may only be flat for now, as a hinge's can be."""
-        is_whole = torch.stack([part.all() for part in self.entries[0].split(sizes)])
-        return is_whole[_owners(sizes, is_whole.device)][None] & self.had_gradient.any()
+        return _whole_tensors(self.entries, sizes) & self.had_gradient.any()
+
+
+def _whole_tensors(mask: Tensor, sizes: list[int]) -> Tensor:
+    """Return the part of a mask `[1, parameters]` that covers whole tensors."""
+    is_whole = torch.stack([part.all() for part in mask[0].split(sizes)])
+    return is_whole[_owners(sizes, mask.device)][None]
 
 
 def _owners(sizes: list[int], device: torch.device) -> Tensor:

@@ -148,10 +148,8 @@ class ModuleOptimizer(torch.optim.Optimizer):
                 )
         self.search = unflatten(self.search, saved, "state", self.search.x.device)
         self.steps = int(saved["steps"])
-        unknown = BlindSpots.of(self.search.x)
-        self.blind_spots = unflatten(
-            unknown, flatten(unknown, "blind_spots") | dict(saved), "blind_spots"
-        )
+        known = group(saved, "blind_spots", self.search.x.device)
+        self.blind_spots = replace(BlindSpots.of(self.search.x), **known)
         self._masked_for = None
         self._last = None
         self.param_groups[0] |= self.settings
@@ -180,6 +178,7 @@ class ModuleOptimizer(torch.optim.Optimizer):
         if seeks_blind_spots:  # Selection would move what the loss does not read at random.
             spots = self.blind_spots.after(objective.has_gradient)
             if self.steps % TEST_EVERY == 0:
+                spots = spots.refreshed(self.flat.sizes)
                 spots = spots.tested(objective.loss_aside, before, self.flat.sizes)
             self.blind_spots = spots
             x = x.where(objective.has_gradient | spots.entries, before)

@@ -19,7 +19,6 @@ from softmmp_torch.optim.cmaes import CMAES
 from softmmp_torch.optim.domain import Domain
 from softmmp_torch.optim.hybrid import Hybrid
 from softmmp_torch.optim.quasi_newton import QuasiNewton
-from softmmp_torch.optim.reference import ReferenceCMAES
 
 
 @dataclass(frozen=True)
@@ -65,19 +64,23 @@ def make_plan(domain: Domain, method: Any, restarts: int | str, options: dict[st
         relative_tol = CMAES.tol
         optimizer = replace(optimizer, tol=0.0) if isinstance(optimizer, CMAES) else optimizer
     spread = sigma * domain.units[:, 0]
-    if "sigma" not in given and (kind or not isinstance(optimizer, CMAES | ReferenceCMAES)):
+    if "sigma" not in given:  # Then the start is the only hint of each variable's size.
         spread = spread.maximum(sigma * domain.x0.abs())
 
-    descent = None
-    descent_share = 0
-    if type(optimizer) is QuasiNewton:
-        optimizer = Backtracking(optimizer.lr, optimizer.memory, tol)
-    elif type(optimizer) is Hybrid and optimizer.shift == "lbfgs" and not optimizer.shift_in_paths:
-        descent = Backtracking(optimizer.lr, optimizer.memory, tol)
-        descent_share = optimizer.lbfgs_steps
-        optimizer = CMAES(**{each.name: getattr(optimizer, each.name) for each in fields(CMAES)})
     if isinstance(optimizer, CMAES):  # The choice must hold as problems leave the batch.
         copies = 1 if isinstance(restarts, str) else restarts
         is_diagonal = optimizer.is_diagonal(domain.x0.repeat(copies, 1))
         optimizer = replace(optimizer, covariance="diagonal" if is_diagonal else "full")
-    return Plan(optimizer, descent, descent_share, domain, sigma, spread, relative_tol)
+    return Plan(*_for_fixed_objective(optimizer, tol), domain, sigma, spread, relative_tol)
+
+
+def _for_fixed_objective(
+    optimizer: Any, tol: float | None
+) -> tuple[Optimizer, Backtracking | None, int]:
+    """Return the first three fields of the plan. A hybrid with another shift stays the paper's."""
+    if type(optimizer) is QuasiNewton:
+        return Backtracking(optimizer.lr, optimizer.memory, tol), None, 0
+    if type(optimizer) is Hybrid and optimizer.shift == "lbfgs" and not optimizer.shift_in_paths:
+        evolution = CMAES(**{each.name: getattr(optimizer, each.name) for each in fields(CMAES)})
+        return evolution, Backtracking(optimizer.lr, optimizer.memory, tol), optimizer.lbfgs_steps
+    return optimizer, None, 0

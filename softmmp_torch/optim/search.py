@@ -254,7 +254,7 @@ class Search:
         batch.record = reached.minimum(batch.record).where(is_renewed, batch.record)
         starts = found.x
         if self.restarts == "auto":
-            is_minimum = is_settled & ~batch.stalled(self.ledger.rounding)
+            is_minimum = is_settled & ~batch.stalled()
             found.note_ends(lowest.where(is_minimum, torch.inf))
             starts = starts.where(takes_best[:, None], batch.starts.take(is_settled & ~takes_best))
         if batch is self.main:
@@ -283,7 +283,7 @@ class Search:
             return
         stopped = main.by_problem(main.state.stopped)
         leader = main.by_problem(main.course.lowest).argmin(1, keepdim=True)
-        has_stalled = main.by_problem(main.stalled(self.ledger.rounding)).gather(1, leader)[:, 0]
+        has_stalled = main.by_problem(main.stalled()).gather(1, leader)[:, 0]
         has_failed = main.by_problem(main.course.safeguard.has_failed).all(1)
         found.has_stopped = stopped.gather(1, leader)[:, 0]
         found.has_stalled = found.has_stalled.where(found.is_verified, has_stalled)
@@ -311,7 +311,7 @@ class Search:
         descents = self.descents
         if not descents:
             return self.ledger.found.is_in_doubt
-        is_minimum = descents.state.stopped & ~descents.stalled(self.ledger.rounding)
+        is_minimum = descents.state.stopped & ~descents.stalled()
         ends = descents.course.lowest.where(is_minimum, torch.inf)
         return self._is_best(descents.by_problem(ends).amin(1))
 

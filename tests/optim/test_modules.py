@@ -367,6 +367,15 @@ def test_the_hybrid_trains_a_layer_whose_gradient_is_0(step):
     assert torch.equal(vector(twin), vector(model))
 
 
+def test_a_layer_that_loses_its_gradient_later_goes_on_learning():
+    model = nn.Sequential(nn.Linear(4, 2), Apply(torch.tanh), nn.Linear(2, 2))
+    optimizer = trained(model, 2, lr=0.03)
+    model[1].function = torch.sign
+    for _ in range(100):
+        optimizer.step(loss)
+    assert errors(model) <= 4
+
+
 def test_a_loss_that_is_flat_for_now_does_not_scramble_the_network():
     model = nn.Linear(4, 1)
     before, targets = vector(model), model(X).detach()

@@ -234,6 +234,14 @@ def test_lbfgs_says_when_the_gradient_misleads():
     assert result.reasons == (Stop.STALLED,)
 
 
+def test_lbfgs_has_converged_at_a_steep_minimum_that_it_is_given():
+    def steep(x):
+        return 1 + 1e5 * rosenbrock(x / 3.3)
+
+    found = minimize(steep, torch.randn(20, 2), "lbfgs").x
+    assert minimize(steep, found, "lbfgs").reasons == (Stop.CONVERGED,) * 20
+
+
 def test_a_loss_that_falls_to_minus_infinity_has_not_converged():
     assert minimize(lambda x: x.sum(2), torch.zeros(1, 3), "lbfgs").reasons == (Stop.NOT_FINITE,)
 
