@@ -23,7 +23,7 @@ CURVES = 2000
 PEER_CURVES = 100
 """The peers fit only so many of the curves, as their time is in proportion."""
 TRIAL_CURVES = 300
-SOLVED_SHARE = 0.96
+SOLVED_SHARE = 0.97
 """The trial aims a little above 95%."""
 MAX_EVALUATIONS = 3500
 LEVENBERG_STARTS = 24
