@@ -378,6 +378,8 @@ def test_a_layer_that_loses_its_gradient_later_goes_on_learning():
 
 def test_a_loss_that_is_flat_for_now_does_not_scramble_the_network():
     model = nn.Linear(4, 1)
+    model.unused = nn.Parameter(torch.zeros(1))
+    nn.init.constant_(model.weight, 3)
     before, targets = vector(model), model(X).detach()
     trained(model, 12, lambda model: ((model(X) - targets).abs() - 1).relu().mean())
     assert (vector(model) - before).norm() < 0.3

@@ -130,21 +130,26 @@ def test_the_hybrid_polishes_what_cmaes_finds():
     assert hybrid.median() < 1e-3 * cmaes.median()
 
 
-def test_screened_starts_solve_more_fits_than_plain_ones_in_as_many_evaluations():
-    def two_tones(x, curves):
-        waves = (
-            2 * torch.pi * x[..., :2, None] * torch.linspace(0, 1, 48) + x[..., 2:, None]
-        ).sin()
-        return (waves.sum(2) - curves[:, None]).square().mean(2) if curves.numel() else waves.sum(2)
+def test_screened_starts_solve_more_fits_than_plain_ones_in_as_many_evaluations(monkeypatch):
+    def two_tones(x):
+        amplitudes, frequencies, phases = x[..., None].chunk(3, dim=2)
+        angles = 2 * torch.pi * frequencies * torch.linspace(0, 1, 48) + phases
+        return (amplitudes * angles.sin()).sum(2)
 
-    high = torch.tensor([12, 12, 6.3, 6.3])
-    curves = two_tones(high * torch.rand(100, 1, 4), torch.empty(0))[:, 0]
-    settings = {"args": (curves,), "bounds": (0, high), "max_evaluations": 800}
-    screened, plain = (
-        minimize(two_tones, torch.ones(100, 4), "lbfgs", restarts=restarts, **settings).fun < 1e-3
-        for restarts in ("auto", 30)
-    )
-    assert screened.sum() > plain.sum() + 15
+    def loss(x, curves):
+        return (two_tones(x) - curves).square().mean(2)
+
+    def solved():
+        settings = {"bounds": (low, high), "restarts": "auto", "max_evaluations": 700}
+        return (
+            minimize(loss, low.expand(150, 6), "lbfgs", args=(curves,), **settings).fun < 1e-3
+        ).sum()
+
+    low, high = torch.tensor([[0.5, 0.5, 1, 1, 0, 0], [2, 2, 12, 12, 6.3, 6.3]])
+    curves = two_tones(low.lerp(high, torch.rand(150, 1, 6)))
+    screened = solved()
+    monkeypatch.setattr("softmmp_torch.optim.starts.CANDIDATES", 0)
+    assert screened > solved() + 10
 
 
 @pytest.mark.parametrize("restarts", [1, 3])
