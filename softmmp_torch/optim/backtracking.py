@@ -46,6 +46,10 @@ class BacktrackingState(State):
     """The curvature pairs, `[problems, memory, parameters]`, as in `QuasiNewtonState`."""
     diagonal: Tensor
     """`[problems, parameters]`: the first estimate of the inverse Hessian."""
+    steepest: Tensor
+    """`[problems, parameters]`: the largest absolute gradient so far."""
+    rescaled_at: Tensor
+    """`[problems, 1]`: the loss at which the diagonal was last taken from `steepest`."""
     is_misled: Tensor
     """`[problems, 1]`: whether the losses have contradicted the gradient in this line search."""
 
@@ -93,6 +97,8 @@ class Backtracking:
             moves=x0.new_zeros(problems, memory, size),
             changes=x0.new_zeros(problems, memory, size),
             diagonal=torch.ones_like(x0),
+            steepest=torch.zeros_like(x0),
+            rescaled_at=x0.new_full((problems, 1), math.inf),
             is_misled=x0.new_zeros(problems, 1, dtype=torch.bool),
         )
 
@@ -124,12 +130,19 @@ class Backtracking:
         length = self._first_length(moved, rounding).where(state.loss == math.inf, length)
         length = length.nan_to_num_(0.0, 0.0, 0.0)
 
-        can_gain = -length * moved.slope > rounding * moved.loss.abs() + self._tolerance(moved)
-        can_move = (moved.x.addcmul(length, direction) != moved.x).any(1)
-        stopped = state.stopped | ~(can_gain[:, 0] & can_move)
         is_misled = (state.is_misled | _contradicts(state, trial, rounding)) & ~is_accepted
-        length = length.masked_fill_(stopped[:, None], 0)
-        return replace(moved, length=length, stopped=stopped, is_misled=is_misled)
+        moved = replace(moved, length=length, is_misled=is_misled)
+
+        gained = moved.rescaled_at - moved.loss > rounding**0.5 * moved.loss.abs()
+        moved = _rescaled(moved, gained & ~self._can_go_on(moved, rounding))
+        stopped = state.stopped | ~self._can_go_on(moved, rounding)[:, 0]
+        return replace(moved, length=moved.length.masked_fill(stopped[:, None], 0), stopped=stopped)
+
+    def _can_go_on(self, state: BacktrackingState, rounding: float) -> Tensor:
+        """Say whose next trial moves the point, and should gain more than the tolerance."""
+        least_gain = rounding * state.loss.abs() + self._tolerance(state)
+        trial = state.x.addcmul(state.length, state.direction)
+        return (-state.length * state.slope > least_gain) & (trial != state.x).any(1, keepdim=True)
 
     def _first_length(self, state: BacktrackingState, rounding: float) -> Tensor:
         """Return the length that moves by `lr`, or further if rounding would hide that."""
@@ -157,17 +170,43 @@ def _moved(
     def pushed(pairs: Tensor, new: Tensor) -> Tensor:
         return torch.cat([pairs[:, 1:], new[:, None]], dim=1).where(is_pair[..., None], pairs)
 
+    grad = trial.gradient.where(is_accepted, state.gradient)
     moved = replace(
         state,
         x=trial.x.where(is_accepted, state.x),
         loss=trial.loss.where(is_accepted, state.loss),
         first_loss=trial.loss.where(state.loss == math.inf, state.first_loss),
-        gradient=trial.gradient.where(is_accepted, state.gradient),
+        gradient=grad,
+        steepest=state.steepest.maximum(grad.abs()),
         moves=pushed(state.moves, move),
         changes=pushed(state.changes, change),
         diagonal=diagonal.where(is_pair, state.diagonal),
     )
     return moved, is_pair
+
+
+def _rescaled(state: BacktrackingState, is_due: Tensor) -> BacktrackingState:
+    """Give these problems a second chance, with each variable in the scale of its gradients.
+
+    A variable in far larger units than the others has a tiny gradient. No step moves it enough to
+    show its curvature, so the descent seems to converge. At a true minimum this changes nothing.
+    """
+    if not is_due.any():
+        return state
+    size = state.first_loss - state.loss + state.loss.abs()
+    diagonal = size / state.steepest / state.steepest
+    diagonal = diagonal.where(is_due & (diagonal > 0) & (diagonal < math.inf), state.diagonal)
+    direction = (-diagonal * state.gradient).where(is_due, state.direction)
+    return replace(
+        state,
+        direction=direction,
+        slope=_dot(direction, state.gradient),
+        length=state.length.masked_fill(is_due, 1),
+        moves=state.moves.masked_fill(is_due[..., None], 0),
+        changes=state.changes.masked_fill(is_due[..., None], 0),
+        diagonal=diagonal,
+        rescaled_at=state.loss.where(is_due, state.rescaled_at),
+    )
 
 
 def _contradicts(state: BacktrackingState, trial: _Trial, rounding: float) -> Tensor:

@@ -26,13 +26,13 @@ class Patience(NamedTuple):
     share: float
     """Over `short` steps, its losses must vary by this share of their lag behind the record."""
     long: int
-    """And over so many steps they must fall below those of as many before."""
+    """And over so many steps they must fall below those of as many before. This is 0 for L-BFGS,
+    whose loss stands still during a line search, and which knows by itself when to stop."""
 
     @classmethod
     def of(cls, optimizer: Optimizer, size: int) -> "Patience":
         if isinstance(optimizer, Backtracking):  # It learns the curvature in a step a parameter.
-            steps = min(size, MAX_WINDOW)
-            return cls(short=max(5, steps), share=0.1, long=5 + steps)
+            return cls(short=min(max(5, size), MAX_WINDOW), share=0.1, long=0)
         population = population_size(getattr(optimizer, "population", "auto"), size)
         long = min(MAX_WINDOW, 100 + int(50 * size**1.5 / population))
         return cls(short=10 + 30 * size // population, share=0.03, long=long)
@@ -180,12 +180,15 @@ class SearchBatch:
         short, share, long = Patience.of(self.optimizer, self.state.x.shape[1])
         recent = self.course.recent.roll(-self.age, dims=1)
         least, most = recent[:, -short:].aminmax(dim=1)
-        stillness = STILLNESS * least.abs().maximum(self.course.safeguard.scale)
-        is_still = most - least <= stillness.maximum(share * (least - self.record))
+        is_behind = most - least < share * (least - self.record)
+        is_settled = self.state.stopped | is_behind | (least == torch.inf)
+        if not long:
+            return is_settled
+        is_still = most - least <= STILLNESS * least.abs().maximum(self.course.safeguard.scale)
         earlier = recent[:, -2 * long : -long]
         later = recent[:, -long:]
         is_no_lower = (later.amin(1) >= earlier.amin(1)) & (later.mean(1) >= earlier.mean(1))
-        return self.state.stopped | is_still | is_no_lower | (least == torch.inf)
+        return is_settled | is_still | is_no_lower
 
     def _fresh(self, x: Tensor, free: Tensor, units: Tensor | None) -> tuple[State, Course]:
         units = torch.ones_like(x) if units is None else units

@@ -133,10 +133,10 @@ class Search:
         ):
             return True
         self._conclude()
-        found = ledger.found
-        found.is_in_doubt = self._descents_lead() if is_small else found.is_in_doubt
+        if self.descents and is_small:
+            ledger.found.has_stopped = ledger.found.has_stopped | self._leads(self.descents)
         whole = ledger.all_found()
-        is_due = (whole.has_stopped | whole.is_in_doubt) & ~whole.is_verified & ~whole.has_failed
+        is_due = whole.has_stopped & ~whole.is_verified & ~whole.has_failed
         if not is_due.any():
             return True
         running = ledger.running
@@ -306,11 +306,8 @@ class Search:
         stopped = [batch.by_problem(batch.state.stopped) for batch in self.batches]
         return torch.cat(stopped, dim=1).all(1)
 
-    def _descents_lead(self) -> Tensor:
+    def _leads(self, descents: SearchBatch) -> Tensor:
         """Say where a descent of the hybrid has stopped at the best loss, ahead of CMA-ES."""
-        descents = self.descents
-        if not descents:
-            return self.ledger.found.is_in_doubt
         is_minimum = descents.state.stopped & ~descents.stalled()
         ends = descents.course.lowest.where(is_minimum, torch.inf)
         return self._is_best(descents.by_problem(ends).amin(1))

@@ -12,6 +12,8 @@ from softmmp_torch.optim.ledger import Evaluate, Ledger
 
 TAIL = 1e-4
 """Normal deviates come from quantiles at least this far from 0 and 1."""
+MAX_BITS = 12
+"""The sequence has 2 to this power of points, and then repeats with another shift."""
 CANDIDATES = 32
 """A screened start is the best of at least so many, if its descent waits that long."""
 PLAIN_EVERY = 3
@@ -53,8 +55,10 @@ class Starts:
         """Spend up to `count` evaluations on choosing the next starts. These need none."""
 
     def _uniform(self, numbers: Tensor) -> Tensor:
-        sequence = _sobol(self.shifts.shape[2], int(numbers.max()).bit_length())
-        return (sequence[numbers.cpu()].to(self.shifts) + self.shifts).frac()
+        sequence = _sobol(self.shifts.shape[2], min(int(numbers.max()).bit_length(), MAX_BITS))
+        points = sequence[numbers.cpu() % len(sequence)].to(self.shifts)
+        rounds = 1 + numbers[..., None].to(self.shifts) // len(sequence)
+        return (points + rounds * self.shifts).frac()
 
     def _points(self, uniform: Tensor, numbers: Tensor) -> Tensor:
         """Turn the Sobol points of these starts into the user's variables."""
@@ -120,7 +124,7 @@ class ScreenedStarts(Starts):
         return numbers + (numbers % PLAIN_EVERY == 1)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=4)
 def _sobol(size: int, bits: int) -> Tensor:
     """Return the first 2^bits points. Variables beyond the engine's limit repeat earlier ones."""
     with torch.device("cpu"):

@@ -247,6 +247,21 @@ def test_lbfgs_has_converged_at_a_steep_minimum_that_it_is_given():
     assert minimize(steep, found, "lbfgs").reasons == (Stop.CONVERGED,) * 20
 
 
+def test_unbounded_parameters_of_unlike_units_are_fitted_under_fresh_starts():
+    def decay(x):
+        amplitude, lifetime, level = x[..., None].unbind(-2)
+        return amplitude * (-torch.linspace(0, 1e-3, 30) / lifetime).exp() + level
+
+    def loss(x, curves):
+        return (decay(x) - curves).square().mean(2)
+
+    truth = torch.tensor([3e4, 2e-4, 5]) * (0.5 + torch.rand(20, 1, 3))
+    curves = decay(truth) + 20 * torch.randn(20, 1, 30)
+    x0 = torch.tensor([1e4, 1e-3, 0]).expand(20, 3)
+    result = minimize(loss, x0, "lbfgs", args=(curves,), restarts="auto", max_evaluations=200)
+    assert (result.fun <= loss(truth, curves)[:, 0]).all()
+
+
 def test_a_loss_that_falls_to_minus_infinity_has_not_converged():
     assert minimize(lambda x: x.sum(2), torch.zeros(1, 3), "lbfgs").reasons == (Stop.NOT_FINITE,)
 
