@@ -15,8 +15,8 @@ from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import DiagonalMixture, Frames
 from softmmp_torch.nn.soft_mmp import PseudoProbability
 from softmmp_torch.optim.compiled import CompiledSteps
-from  import LBFGS
 from softmmp_torch.optim.hybrid import Hybrid
+from softmmp_torch.optim.quasi_newton import QuasiNewton
 from softmmp_torch.optim.reference import ReferenceCMAES
 from softmmp_torch.softmmp.loss import Loss
 from softmmp_torch.softmmp.space import SearchSpace
@@ -82,7 +82,9 @@ class SoftMMP(Family):
         optimizer = self.optimizer
         if isinstance(optimizer, Hybrid) and optimizer.shift == "lbfgs":
             return QUICK_PACE
-        if isinstance(optimizer, LBFGS):  # As many steps as the hybrid's three to an iteration.
+        if isinstance(
+            optimizer, QuasiNewton
+        ):  # As many steps as the hybrid's three to an iteration.
             return Pace(max_iter=90, check_every=6, patience=12)
         return PACE._replace(max_iter=100) if isinstance(optimizer, ReferenceCMAES) else PACE
 
