@@ -217,7 +217,7 @@ class Map(FittedModule):
         raise NotImplementedError
 
     def training_features(self, data: MapData, fold: int, cross_fitted: Tensor | None) -> Tensor:
-        """`[augmentations, samples, features]`: all the samples, as this fold's head trains on them.
+        """`[augmentations, samples, features]`: the samples, as this fold's head trains on them.
 
         `cross_fitted` is this fold's part of `FoldMaps.cross_fitted`.
         """

@@ -116,7 +116,7 @@ def mean_probabilities(networks: Perceptron, scaled: Any) -> Tensor:
 
 
 def _out_of_fold_probabilities(data: MapData) -> Tensor:
-    """`[augmentations, samples, classes]`, by the network that held each sample out, or fold 0's."""
+    """`[augmentations, samples, classes]`, by the network that held a sample out, or fold 0's."""
     networks = data.cached(train_networks)
     folds = data.folds
     copies, samples, _ = data.features.shape
@@ -134,7 +134,7 @@ def _out_of_fold_probabilities(data: MapData) -> Tensor:
 
 
 def _axes(data: MapData) -> Tensor:
-    """Give each class an axis; or if they are too many, a random direction, which keeps them apart."""
+    """Give each class an axis; or if they are too many, a random direction."""
     classes = data.folds.n_classes
     axes = torch.eye(classes)
     if classes > data.n_class_features:

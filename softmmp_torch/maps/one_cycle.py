@@ -26,8 +26,9 @@ ADAM: Any = {
     "amsgrad": False,
     "maximize": False,
 }
-MUON_STEP = 0.7
-"""The root mean square of a matrix's move, in learning rates."""
+MUON_STEP, FULL_STEP_INPUTS = 0.7, 50
+"""The root mean square of a matrix's move, in learning rates. With more inputs the move shrinks in
+proportion, as they would all push a unit the same way."""
 MAX_BLOCK = 80
 """Muon takes so many outputs at a time, as its work grows with their square."""
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
@@ -78,7 +79,8 @@ class OneCycle:
             matrix = self.parameters[i]
             momentum = self.moments[f"m.{i}"].lerp_(gradients[i], 1 - MOMENTUM)
             nesterov = gradients[i].lerp_(momentum, MOMENTUM)
-            length = self.rate(step) * MUON_STEP * math.sqrt(max(matrix.shape[1:]))
+            size = self.rate(step) * MUON_STEP * min(1, FULL_STEP_INPUTS / matrix.shape[1])
+            length = size * math.sqrt(max(matrix.shape[1:]))
             count = math.ceil(matrix.shape[2] / MAX_BLOCK)
             blocks = zip(
                 matrix.tensor_split(count, 2), nesterov.tensor_split(count, 2), strict=True

@@ -64,7 +64,7 @@ class PlainMap(Map):
     @classmethod
     def suits(cls, data: MapData) -> bool:
         """Mixtures on principal components can win only where the classes are well sampled."""
-        augmentations, samples, _ = data.features.shape
+        samples = len(data.folds.labels)
         is_well_sampled = samples >= max(MIN_SAMPLES, MIN_SAMPLES_PER_CLASS * data.folds.n_classes)
         return cls is PlainMap and is_well_sampled and isinstance(data.features, Tensor)
 

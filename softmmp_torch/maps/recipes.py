@@ -8,12 +8,12 @@ class NetworkRecipe:
     """How the small networks are trained."""
 
     hidden: int = 64
-    learning_rate: float = 0.02
-    decay: float = 1.0
+    learning_rate: float = 0.04
+    decay: float = 2.0
     """Over the whole training, the weights would shrink by e to this power."""
-    label_smoothing: float = 0.05
+    label_smoothing: float = 0.03
     epochs: int = 6
-    min_steps: int = 75
+    min_steps: int = 110
     max_steps: int = 1500
     """Past this, there are only as many steps as it takes to see every row once."""
     batch_sizes: tuple[int, int] = 128, 512
@@ -27,7 +27,7 @@ class KernelRecipe:
     members: int = 4
     penalties: tuple[float, ...] = 0.003, 0.03, 0.3, 2.0
     landmarks_per_root: int = 14
-    """A member has so many landmarks for the square root of its samples, up to `usual_landmarks`."""
+    """A member's landmarks for the square root of its samples, up to `usual_landmarks`."""
     usual_landmarks: int = 700
     landmarks_per_class: int = 12
     max_landmarks: int = 1600

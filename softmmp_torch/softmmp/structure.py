@@ -74,7 +74,7 @@ class Structures:
         self._validated = cache(self._validate)
 
     def ladders(self) -> list[list[Candidate[tuple[FoldMaps, Tensors]]]]:
-        """Return a ladder of diagonal mixtures and one of full ones, as far as the request allows."""
+        """Return a ladder of diagonal mixtures and one of full ones, if the request allows."""
         request = self.request
         features = self.folds.x.shape[-1]
         gives_probabilities = self.maps.maps[0].GIVES_PROBABILITIES

@@ -13,7 +13,7 @@ from softmmp_torch.states import Tensors
 
 
 class EmbeddingMap(Map):
-    """Up to version 5, the network map was one perceptron, trained under Gaussians of its outputs."""
+    """Up to version 5, the network map was one perceptron, trained under Gaussians."""
 
     NAME = "network"
     TAKES_SPARSE = True
