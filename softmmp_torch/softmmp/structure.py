@@ -17,7 +17,7 @@ from softmmp_torch.softmmp.start import ClassSamples, Mixtures, most_components
 from softmmp_torch.states import Tensors
 from softmmp_torch.training.search import Candidate, Rule
 
-COUNTS = 4, 8, 16
+COUNTS = 3, 8, 16
 VARIANCE_FLOORS = 16.0, 4.0, 2.0, 1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01, 0.003
 """The highest comes first, and wins a tie: it leaves training less to overfit."""
 UNVALIDATED_FLOOR = 0.25
@@ -69,7 +69,9 @@ class Structures:
         self.log_priors = (shares * folds.n_classes).log() * (request.priors == "empirical")
         # Full covariances and AutoClass's priors are worked out in each class's own frame.
         needs_frames = request.covariance == "full" or request.n_components == "autoclass"
-        rotate = needs_frames or not maps.maps[0].GIVES_PROBABILITIES
+        # With an axis for each of many classes, rotations would be most of the model.
+        is_aligned = maps.maps[0].GIVES_PROBABILITIES and folds.x.shape[-1] > MAX_AUTO_FULL_FEATURES
+        rotate = needs_frames or not is_aligned
         self.samples = ClassSamples(maps, generator, rotate)
         self._validated = cache(self._validate)
 
@@ -82,7 +84,7 @@ class Structures:
         kinds = [request.covariance == "full"]
         if request.covariance == "auto" and can_validate and not gives_probabilities:
             kinds += [True] * (features <= MAX_AUTO_FULL_FEATURES)
-        grows = request.n_components == "auto" and can_validate and not gives_probabilities
+        grows = request.n_components == "auto" and can_validate
 
         first = self._first_counts()
         candidate = cache(self._candidate)
@@ -100,7 +102,7 @@ class Structures:
         count = self.request.n_components
         if not isinstance(count, str):
             return self.most.clamp(max=count)
-        if count == "auto" and (self.folds.n_folds > 1 or not self.samples.frames.rotates):
+        if count == "auto" and (self.folds.n_folds > 1 or self.maps.maps[0].GIVES_PROBABILITIES):
             return torch.ones_like(self.most)
         is_full = self.request.covariance == "full"
         most = self.most if count == "autoclass" else self._affordable(is_full)
