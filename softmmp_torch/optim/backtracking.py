@@ -193,8 +193,8 @@ def _rescaled(state: BacktrackingState, is_due: Tensor) -> BacktrackingState:
     """
     if not is_due.any():
         return state
-    size = state.first_loss - state.loss + state.loss.abs()
-    diagonal = size / state.steepest / state.steepest
+    gain = state.first_loss - state.loss
+    diagonal = gain / state.steepest / state.steepest
     diagonal = diagonal.where(is_due & (diagonal > 0) & (diagonal < math.inf), state.diagonal)
     direction = (-diagonal * state.gradient).where(is_due, state.direction)
     return replace(

@@ -1,5 +1,6 @@
 """Where the searches of a multistart method begin."""
 
+import math
 from functools import lru_cache
 
 import torch
@@ -15,9 +16,9 @@ TAIL = 1e-4
 MAX_BITS = 12
 """The sequence has 2 to this power of points, and then repeats with another shift."""
 CANDIDATES = 32
-"""A screened start is the best of at least so many, if its descent waits that long."""
-PLAIN_EVERY = 3
-"""One start in so many is not screened, as a narrow basin's candidates would never win."""
+"""A problem asks for no more candidates once it has so many for its next start."""
+SCREENED_IN_A_ROW = 2
+"""A plain start follows so many screened ones, as a narrow basin's candidates would never win."""
 
 
 class Starts:
@@ -79,8 +80,10 @@ class ScreenedStarts(Starts):
     """Starts for a local method, which cannot leave the basin that it begins in.
 
     While one descent runs, candidates for the next start are evaluated, and the lowest is taken.
-    They share about half their variables with the best point so far, as in variable neighbourhood
-    search (Mladenović and Hansen, 1997). So a fit that has one of its terms right can keep it.
+    They share a random half of their variables with the best point so far, as in variable
+    neighbourhood search (Mladenović and Hansen, 1997). So a fit that has one of its terms right can
+    keep it. Once as many such starts have failed as there are subsets of the variables, that
+    neighbourhood is spent, and the starts are plain until there is a new best point.
     """
 
     def __init__(self, domain: Domain, spread: Tensor, seed: int) -> None:
@@ -91,25 +94,37 @@ class ScreenedStarts(Starts):
         """Those since it last took one."""
         self.best = domain.x0
         self.lowest = torch.full_like(domain.x0[:, :1], torch.inf)
+        self.taken = torch.zeros_like(self.counts)
+        """The screened starts of each problem in all."""
+        self.failures = torch.zeros_like(self.counts)
+        """Those since its best loss last fell, which was to `record`."""
+        self.record = self.lowest
+        self.patience = 2 ** domain.free.sum(1, keepdim=True)
+        self.in_a_row = torch.full_like(self.counts, SCREENED_IN_A_ROW)
 
     def take(self, is_wanted: Tensor) -> Tensor:
-        plain = super().take(is_wanted)
-        is_screened = is_wanted[:, None] & (self.counts == self._screened_from(self.counts))
-        starts = self.best.where(is_screened & (self.lowest < torch.inf), plain)
+        is_ready = (self.lowest < torch.inf) & (self.in_a_row < SCREENED_IN_A_ROW)
+        is_screened = is_wanted[:, None] & is_ready & (self.failures < self.patience)
+        is_plain = is_wanted[:, None] & ~is_screened
+        starts = self.best.where(is_screened, super().take(is_plain[:, 0]))
+        self.in_a_row = (self.in_a_row + is_screened).masked_fill(is_plain, 0)
+        self.taken = self.taken + is_screened
+        self.failures = self.failures + is_screened
         self.tried = self.tried.masked_fill(is_screened, 0)
         self.lowest = self.lowest.masked_fill(is_screened, torch.inf)
         return starts
 
     def screen(self, ledger: Ledger, evaluate: Evaluate, count: int) -> None:
+        fun = ledger.found.fun[:, None]
+        has_fallen = self.record - fun > ledger.rounding**0.5 * fun.abs()
+        self.record = fun.where(has_fallen, self.record)
+        self.failures = self.failures.masked_fill(has_fallen, 0)
         # The first descent may be all that is needed, and the second has a plain start.
-        if not ((self.tried < CANDIDATES) & (self.counts > 0)).any():
+        is_due = (self.tried < CANDIDATES) & (self.counts > 0) & (self.failures < self.patience)
+        count = math.ceil(count * int(is_due.sum()) / len(is_due))  # All the problems pay for it.
+        if not count:
             return
-        number = self._screened_from(self.counts + 1)
-        lots = self._uniform(number)[..., :-1] * self.domain.free[:, None]
-        is_kept = (lots < 0.5) & (lots < lots.amax(2, keepdim=True))
-        uniform = self._uniform(torch.arange(self.drawn, self.drawn + count, device="cpu"))
-        points = ledger.found.x[:, None].where(is_kept, self._points(uniform, number))
-        points = points.to(self.domain.dtype)
+        points = self._candidates(ledger.found.x, count)
         with torch.no_grad():
             lowest, place = ledger.note(points, evaluate(points)).min(1, keepdim=True)
         best = points.take_along_dim(place[..., None], dim=1)[:, 0]
@@ -118,10 +133,13 @@ class ScreenedStarts(Starts):
         self.tried = self.tried + count
         self.drawn += count
 
-    @staticmethod
-    def _screened_from(numbers: Tensor) -> Tensor:
-        """Return the first number from each of these on whose start is screened."""
-        return numbers + (numbers % PLAIN_EVERY == 1)
+    def _candidates(self, x: Tensor, count: int) -> Tensor:
+        """Return points that differ from `x` in the same variables, and in one at least."""
+        lots = self._uniform(self.taken)[..., :-1] * self.domain.free[:, None]
+        is_kept = (lots < 0.5) & (lots < lots.amax(2, keepdim=True))
+        uniform = self._uniform(torch.arange(self.drawn, self.drawn + count, device="cpu"))
+        drawn = self._points(uniform, 1 + self.counts + self.taken)
+        return x[:, None].where(is_kept, drawn).to(self.domain.dtype)
 
 
 @lru_cache(maxsize=4)

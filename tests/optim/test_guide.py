@@ -11,4 +11,4 @@ def test_the_guide_to_curves_finds_the_true_frequencies():
     errors = (names["result"].x - names["truth"])[:, 2].abs()
     assert (errors < 0.5).sum() >= 98
     assert names["doubtful"].sum() <= 2
-    assert 10 < names["enough"] < 600
+    assert 10 < names["enough"] < 800

@@ -152,6 +152,14 @@ def test_screened_starts_solve_more_fits_than_plain_ones_in_as_many_evaluations(
     assert screened > solved() + 10
 
 
+def test_screening_gives_way_to_plain_starts_that_find_a_narrow_basin():
+    def trap(x):
+        return ((x + 2).square().sum(2) / 20 + 0.3).minimum(3 * (x - 3.5).square().sum(2))
+
+    settings = {"bounds": (-5, 5), "restarts": "auto", "max_evaluations": 1200}
+    assert (minimize(trap, torch.zeros(60, 3), "lbfgs", **settings).fun < 1e-4).sum() > 30
+
+
 @pytest.mark.parametrize("restarts", [1, 3])
 @pytest.mark.parametrize("method", STOPPING)
 def test_finished_problems_leave_the_batch_with_their_data(method, restarts):
