@@ -15,17 +15,15 @@ from torch import Tensor
 from scripts.helpers.common import on_each_core, print_table, run_parts
 from scripts.helpers.curves import FAMILIES, POINTS, Family
 from scripts.helpers.problems import PROBLEMS, Problem
-from softmmp_torch.optim import Result, minimize
+from softmmp_torch.optim import minimize
 
 RUNS = 20
 SECONDS = 0.5
 CURVES = 2000
 PEER_CURVES = 100
 """The peers fit only so many of the curves, as their time is in proportion."""
-TRIAL_CURVES = 300
-SOLVED_SHARE = 0.97
-"""The trial aims a little above 95%."""
-MAX_EVALUATIONS = 3500
+BUDGETS = {"Two tones": 1400, "Three peaks": 500, "Damped chirp": 450}
+"""About the evaluations with which L-BFGS solves 95%. The hybrid gets twice as many."""
 LEVENBERG_STARTS = 24
 
 
@@ -107,24 +105,11 @@ def seconds(root: Path) -> None:
     print_table(f"Runs solved in {SECONDS} s for {RUNS}", ["Kind", "Runs", *racers], rows)
 
 
-def fit(family: Family, curves: Tensor, method: str, budget: int) -> Result:
+def ours(family: Family, curves: Tensor, method: str, budget: int) -> Callable[[], Any]:
     low, high = family.bounds
     x0 = low.lerp(high, 0.5).expand(len(curves), -1)
-    settings: dict[str, Any] = {"bounds": (low, high), "restarts": "auto"}
-    return minimize(family.loss, x0, method, args=(curves,), max_evaluations=budget, **settings)
-
-
-def ours(family: Family, curves: Tensor, targets: Tensor, method: str) -> tuple[int, float, float]:
-    """Return the budget that a trial on some of the curves suggests, and with it the share solved
-    and the seconds for each curve."""
-    history = fit(family, curves[:TRIAL_CURVES], method, MAX_EVALUATIONS).history
-    shares = (history.fun <= targets[:TRIAL_CURVES]).float().mean(1)
-    enough = history.evaluations[shares >= SOLVED_SHARE].tolist()
-    budget = 100 * (1 + enough[0] // 100) if enough else MAX_EVALUATIONS
-    started = time.perf_counter()
-    result = fit(family, curves, method, budget)
-    spent = time.perf_counter() - started
-    return budget, float((result.fun <= targets).float().mean()), spent / len(curves)
+    settings: dict[str, Any] = {"bounds": (low, high), "restarts": "auto", "args": (curves,)}
+    return lambda: minimize(family.loss, x0, method, max_evaluations=budget, **settings).fun.numpy()
 
 
 def evolution(family: Family, curves: Tensor) -> Callable[[], Any]:
@@ -171,21 +156,21 @@ def curves(root: Path) -> None:
     rows = []
     for name, family in FAMILIES.items():
         data, targets = family.draw(CURVES)
-        results = {}
-        peers = {"differential_evolution": evolution, "optimistix": levenberg_marquardt}
-        for title, peer in peers.items():
-            work = peer(family, data[:PEER_CURVES])
+        budget = BUDGETS[name]
+        works = {
+            "differential_evolution": evolution(family, data[:PEER_CURVES]),
+            "optimistix": levenberg_marquardt(family, data[:PEER_CURVES]),
+            f"lbfgs, {budget:,} evaluations": ours(family, data, "lbfgs", budget),
+            f"hybrid, {2 * budget:,} evaluations": ours(family, data, "hybrid", 2 * budget),
+        }
+        times = []
+        for title, work in works.items():
             started = time.perf_counter()
             losses = np.array(work())
-            spent = time.perf_counter() - started
-            results[title] = np.mean(losses <= targets[:PEER_CURVES].numpy()), spent / PEER_CURVES
-        for method in "lbfgs", "hybrid":
-            budget, share, spent = ours(family, data, targets, method)
-            results[f"{method}, {budget:,} evaluations"] = share, spent
-        _, slowest = results["differential_evolution"]
-        for title, (share, spent) in results.items():
-            figures = f"{100 * share:.1f}", f"{1000 * spent:.1f}", f"{slowest / spent:.0f}×"
-            rows.append([name, title, *figures])
+            times.append(1000 * (time.perf_counter() - started) / len(losses))
+            share = 100 * np.mean(losses <= targets[: len(losses)].numpy())
+            speed = times[0] / times[-1]
+            rows.append([name, title, f"{share:.1f}", f"{times[-1]:.1f}", f"{speed:.0f}×"])
     header = "Curves", "Method", "Solved (%)", "ms a curve", "Speed"
     print_table(f"{CURVES:,} fits, {torch.get_num_threads()} threads", header, rows)
 

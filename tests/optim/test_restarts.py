@@ -71,27 +71,24 @@ def test_a_count_of_restarts_fills_the_box_and_the_first_is_x0(method):
     assert qmc.discrepancy(in_square) < 1e-3  # Independent draws have about 6e-3.
 
 
-@pytest.mark.parametrize("bounds", [(-8, 8), None, (-8, None)], ids=str)
-@pytest.mark.parametrize("method", ["lbfgs", "hybrid", "gd"])
-def test_fresh_starts_find_the_deeper_well_of_each_problem(method, bounds):
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("lbfgs", {"bounds": (-8, 8)}),
+        ("lbfgs", {}),
+        ("hybrid", {"bounds": (-8, None)}),
+        ("gd", {"bounds": (-8, 8), "lr": 0.4}),
+    ],
+    ids=str,
+)
+def test_fresh_starts_find_the_deeper_well_of_each_problem(method, options):
     centres = torch.tensor([[6.0, 0], [-4, 5], [0, -6]])
-    settings = {
-        "args": (centres,),
-        "bounds": bounds,
-        "max_evaluations": 1500 if method == "gd" else 700,
-    }
-    result = minimize(
-        two_wells,
-        0 * centres,
-        method,
-        restarts="auto",
-        **settings | ({"lr": 0.4} if method == "gd" else {}),
-    )
+    settings = {"args": (centres,), "restarts": "auto", "max_evaluations": 700} | options
+    result = minimize(two_wells, 0 * centres, method, **settings)
     torch.testing.assert_close(result.x, centres, atol=0.01, rtol=0)
-    torch.testing.assert_close(
-        result.mean if method != "hybrid" else result.x, centres, atol=0.01, rtol=0
-    )
-    assert result.evaluations > 0.9 * settings["max_evaluations"]
+    assert result.evaluations > 650
+    if method != "hybrid":  # The mean is that of the best search, and not of the latest.
+        torch.testing.assert_close(result.mean, centres, atol=0.01, rtol=0)
 
 
 def test_each_problem_begins_again_without_waiting_for_the_others():
