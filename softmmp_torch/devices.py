@@ -24,6 +24,8 @@ def resolve_device(name: str | torch.device) -> torch.device:
             if torch.cuda.is_available() and _runs_here(torch.cuda.current_device())
             else "cpu"
         )
+    if name.startswith("mps"):
+        raise ValueError("A fit needs float64, which Apple's MPS lacks. Use device=cpu.")
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}.")
     device = torch.device(name)

@@ -91,11 +91,23 @@ def inverse_root(matrix: Tensor) -> Tensor | None:
     )
 
 
+def sum_by(values: Tensor, numbers: Tensor, count: int) -> Tensor:
+    """Add up the rows of `values` that share a number, into `count` rows.
+
+    On CUDA `index_add` sums in any order, and one seed would not give one model. An accumulating
+    `index_put` sorts first there. On the CPU it is the other way round.
+    """
+    sums = values.new_zeros(count, *values.shape[1:])
+    if values.is_cpu:
+        return sums.index_add_(0, numbers, values)
+    return sums.index_put_((numbers,), values, accumulate=True)
+
+
 def class_means(x: Tensor, labels: Tensor, n_classes: int, weights: Tensor | None = None) -> Tensor:
     """`[classes, features]`, with zeros for a class that has no samples."""
     weights = x.new_ones(len(x)) if weights is None else weights
-    sums = x.new_zeros(n_classes, x.shape[1]).index_add_(0, labels, x * weights[:, None])
-    return sums / x.new_zeros(n_classes).index_add_(0, labels, weights).clamp(min=1e-30)[:, None]
+    totals = sum_by(weights, labels, n_classes).clamp(min=1e-30)
+    return sum_by(x * weights[:, None], labels, n_classes) / totals[:, None]
 
 
 def within_class(x: Tensor, labels: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.microaggregation import ranks_in_class
+from softmmp_torch.linalg import sum_by
 from softmmp_torch.nn.tiling import part_size
 
 ENOUGH_HELD_OUT = 2000
@@ -64,8 +65,7 @@ class Folds:
     @cached_property
     def class_weights(self) -> Tensor:
         """`[folds, classes]`: the sums of `weights`, in float64."""
-        sums = self.weights.new_zeros(self.n_folds, self.n_classes, dtype=torch.float64)
-        return sums.index_add_(1, self.labels, self.weights.double())
+        return sum_by(self.weights.double().T, self.labels, self.n_classes).T
 
     @cached_property
     def held_out(self) -> Tensor:
@@ -107,10 +107,12 @@ def assign_folds(
     units: Tensor,
     blocks: Tensor | None = None,
 ) -> Tensor:
-    """Return `held_out_by`, with as many disjoint folds as scarce data calls for.
+    """Return `held_out_by` on the CPU, with as many disjoint folds as scarce data calls for.
 
     Samples with the same number in `units` stay together, or in a series those of one of `blocks`.
     """
+    labels = labels.cpu()
+    units = units.cpu()
     most = min(MAX_FOLDS, int(1 / fraction)) if fraction else 0
     together = units if blocks is None else blocks
     parts = hold_out(labels, fraction, most, generator, together, MAX_BALANCED_UNITS)

@@ -1,7 +1,7 @@
 """Turn what users pass to `fit` into checked tensors, within stated limits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -142,9 +142,18 @@ class TrainingData:
         """The samples as fresh ones like them would look. Every promise rests on this."""
         return self.features[0] if self.fresh_features is None else self.fresh_features
 
-    def fresh_blocks(self, is_chosen: Tensor) -> Iterator[Tensor]:
-        """The chosen samples `as_fresh`, `BLOCK_ROWS` at a time."""
-        return (self.as_fresh[rows] for rows in is_chosen.nonzero()[:, 0].split(BLOCK_ROWS))
+    def on_cpu(self) -> Self:
+        """Return these samples on the CPU, without their distorted copies."""
+        is_dense = isinstance(self.features, Tensor)
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts["features"] = self.features[:1] if is_dense else self.features
+        movable = Tensor | SparseFeatures
+        moved = {name: part.cpu() for name, part in parts.items() if isinstance(part, movable)}
+        return replace(self, **moved)
+
+    def fresh_blocks(self, rows: Tensor) -> Iterator[Tensor]:
+        """Yield these samples `as_fresh`, `BLOCK_ROWS` at a time."""
+        return (self.as_fresh[block] for block in rows.split(BLOCK_ROWS))
 
     @cached_property
     def subjects(self) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import MIN_SUBJECTS
-from softmmp_torch.linalg import class_means, matmul
+from softmmp_torch.linalg import class_means, matmul, sum_by
 
 K_MEANS_STEPS = 3
 TILE_ROWS = 1024
@@ -43,7 +43,7 @@ class Clusters:
         weights = torch.from_numpy(noise.uniform(0.5, 1.5, len(members))).float().to(members.device)
         is_small = count_subjects(members, subjects) < MIN_SUBJECTS
         weights = weights.masked_fill(is_small[members], 1) / pairs.bincount()[pairs]
-        totals = weights.new_zeros(int(members.max()) + 1).index_add_(0, members, weights)
+        totals = sum_by(weights, members, len(is_small))
         return cls(members, weights / totals[members], is_small)
 
     def means(self, x: Tensor) -> Tensor:

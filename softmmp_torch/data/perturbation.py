@@ -19,7 +19,7 @@ from softmmp_torch.data.microaggregation import is_first, normal, pair_numbers
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import with_rows
-from softmmp_torch.linalg import class_means
+from softmmp_torch.linalg import class_means, sum_by
 from softmmp_torch.nn.tiling import part_size
 
 SHARE_TOLERANCE = 1e-6
@@ -81,7 +81,7 @@ def _shares_of_class(examples: TrainingData) -> Tensor:
 
 def _totals(values: Tensor, numbers: Tensor) -> Tensor:
     """For each sample, sum the values of all that have its number."""
-    return values.new_zeros(len(values)).index_add_(0, numbers, values)[numbers]
+    return sum_by(values, numbers, len(values))[numbers]
 
 
 def _draw_noise(

@@ -179,7 +179,8 @@ class Chain(nn.Module):
         of_texts = self.familiarity.novelty_scores(
             measures
         ).relu() / 3 + 2 * self.familiarity.is_gibberish(measures)
-        return blame.index_add(1, self.geometry.novelties, of_texts.to(blame))
+        blame[:, self.geometry.novelties] += of_texts.to(blame)
+        return blame
 
     def reject_threshold(
         self, held_out: HeldOut, max_error: float, certainty: float | None

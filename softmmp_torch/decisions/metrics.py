@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.checks import check_number
+from softmmp_torch.linalg import sum_by
 from softmmp_torch.nn.tiling import tile_shape
 from softmmp_torch.optim import minimize
 from softmmp_torch.readers.labels import class_number
@@ -89,9 +90,8 @@ def confusion_matrices(truth: Tensor, predicted: Tensor) -> Tensor:
     """`[..., true, predicted]`, from each sample's weight on each class and from labels
     `[..., samples]`."""
     classes = truth.shape[1]
-    flat = predicted.reshape(-1, len(truth), 1)
-    sums = truth.new_zeros(len(flat), classes, classes)
-    sums.scatter_add_(1, flat.expand(-1, -1, classes), truth.expand(len(flat), -1, -1))
+    flat = predicted.reshape(-1, len(truth))
+    sums = torch.stack([sum_by(truth, labels, classes) for labels in flat])
     return sums.mT.reshape(*predicted.shape[:-1], classes, classes)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from softmmp_torch.decisions.chain import REASONS, Chain, RejectRule
 from softmmp_torch.decisions.drift import DriftMonitor
+from softmmp_torch.linalg import sum_by
 
 MAX_PREDICTIONS = 20_000
 """The most predictions that measure the importance of all the columns."""
@@ -70,8 +71,7 @@ def judge_block(
 
 def _most_to_blame(blame: Tensor, columns: Tensor) -> Tensor:
     """From the blame of each feature, each sample's worst column, or -1 if none has any."""
-    by_column = blame.new_zeros(len(blame), int(columns.max()) + 1)
-    by_column.index_add_(1, columns.to(blame.device), blame)
+    by_column = sum_by(blame.T, columns.to(blame.device), int(columns.max()) + 1).T
     return by_column.argmax(1).where(by_column.any(1), -1)
 
 

@@ -59,6 +59,9 @@ class SparseFeatures:
         matrix.data *= scales.flatten().cpu().numpy()[matrix.indices]
         return replace(self, matrix=matrix)
 
+    def cpu(self) -> Self:
+        return replace(self, device=torch.device("cpu"))
+
     def square(self) -> Self:
         return replace(self, matrix=self.matrix.power(2))
 

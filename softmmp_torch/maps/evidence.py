@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from softmmp_torch.linalg import principal_axes
 from softmmp_torch.maps.base import FoldMaps, MapData
-from softmmp_torch.maps.feature_weights import fit_ensemble
+from softmmp_torch.maps.feature_weights import fit_ensemble, kernel_is_affordable
 from softmmp_torch.maps.kernel_ridge import KernelRidgeEnsemble, Warp, evidence_of
-from softmmp_torch.maps.pca import PlainMap, normalised, principal_components
+from softmmp_torch.maps.pca import PlainMap, is_well_sampled, normalised, principal_components
 
 
 class EvidenceMap(PlainMap):
@@ -75,6 +75,10 @@ class MixedMap(EvidenceMap):
     """A map to the evidence for each class, beside the principal components."""
 
     NAME = "mixed"
+
+    @classmethod
+    def suits(cls, data: MapData) -> bool:
+        return kernel_is_affordable(data) and not is_well_sampled(data)
 
     @classmethod
     def _axes(cls, data: MapData, fold: int, both: Tensor, labels: Tensor) -> Tensor:

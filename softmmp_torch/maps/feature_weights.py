@@ -134,7 +134,7 @@ class EnsembleBuilder:
         if columns > samples:
             self.feature_weights[:columns] = screen(scaled[0], self.labels).where(own_units, 1)
         self.members: list[Member] = []
-        self.importance = self.weights
+        self.importance = torch.ones_like(weights)
         by_size = int(recipe.landmarks_per_root * (augmentations * samples) ** 0.5)
         by_classes = recipe.landmarks_per_class * targets.shape[1]
         self.n_landmarks = min(
@@ -156,7 +156,7 @@ class EnsembleBuilder:
             kind, x * scales, landmarks * scales, self.targets, self.weights, self.groups, penalties
         )
         errors = solution.left_out.square().sum(1)
-        self.importance = self.weights * (errors + EASY_IMPORTANCE * errors.mean())
+        self.importance = errors + EASY_IMPORTANCE * errors.mean()
         return Member(scales, landmarks, solution)
 
     def fit_next(self, penalties: tuple[float, ...]) -> float:

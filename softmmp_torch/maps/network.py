@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.sparse import SparseFeatures
@@ -54,7 +55,7 @@ class NetworkMap(Map):
     @classmethod
     def _training_scores(cls, data: MapData, fold: int) -> Tensor:
         """`[augmentations, samples, classes]`: `scores`, had the map not trained on each sample."""
-        return data.cached(_out_of_fold_probabilities)
+        return _as_directions(data.cached(_out_of_fold_probabilities))
 
     @classmethod
     def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class NetworkMap(Map):
 
     def scores(self, scaled: Any) -> Tensor:
         """`[samples, classes]`: what the projection takes."""
-        return mean_probabilities(self.perceptrons, scaled)
+        return _as_directions(mean_probabilities(self.perceptrons, scaled))
 
     def transform(self, scaled: Any) -> Tensor:
         return self.projection(self.scores(scaled))
@@ -91,7 +92,7 @@ class CombinedMap(NetworkMap):
     @classmethod
     def _training_scores(cls, data: MapData, fold: int) -> Tensor:
         evidence = data.cached(fit_ensemble, fold).evidence
-        return (super()._training_scores(data, fold) + evidence) / 2
+        return (data.cached(_out_of_fold_probabilities) + evidence) / 2
 
     @classmethod
     def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
@@ -99,7 +100,8 @@ class CombinedMap(NetworkMap):
         return {"warp": fitted.warp, "ensemble": fitted.ensemble}
 
     def scores(self, scaled: Any) -> Tensor:
-        return (super().scores(scaled) + evidence_of(scaled, self.warp, self.ensemble)) / 2
+        evidence = evidence_of(scaled, self.warp, self.ensemble)
+        return (mean_probabilities(self.perceptrons, scaled) + evidence) / 2
 
 
 def mean_probabilities(networks: Perceptron, scaled: Any) -> Tensor:
@@ -113,6 +115,11 @@ def mean_probabilities(networks: Perceptron, scaled: Any) -> Tensor:
         return networks(rows.expand(count, -1, -1)).softmax(2).mean(0)
 
     return in_tiles(of_tile, scaled, 4 * count * (inputs + width))
+
+
+def _as_directions(probabilities: Tensor) -> Tensor:
+    """Scale to unit length, or every doubtful sample would lie nearest the weakest class's mean."""
+    return functional.normalize(probabilities, dim=-1)
 
 
 def _out_of_fold_probabilities(data: MapData) -> Tensor:
@@ -139,5 +146,5 @@ def _axes(data: MapData) -> Tensor:
     axes = torch.eye(classes)
     if classes > data.n_class_features:
         random = torch.randn(classes, data.n_class_features, generator=make_generator(0))
-        axes = torch.nn.functional.normalize(random, dim=1)
+        axes = functional.normalize(random, dim=1)
     return axes.to(data.features.device)

@@ -56,6 +56,12 @@ def principal_components(data: MapData, fold: int) -> Projection:
     return fit_projection(*data.training_set(fold), data.n_features)
 
 
+def is_well_sampled(data: MapData) -> bool:
+    """Tell whether mixtures can do with the principal components alone, and need no evidence."""
+    least = max(MIN_SAMPLES, MIN_SAMPLES_PER_CLASS * data.folds.n_classes)
+    return len(data.folds.labels) >= least
+
+
 class PlainMap(Map):
     NAME = "plain"
 
@@ -63,10 +69,7 @@ class PlainMap(Map):
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
-        """Mixtures on principal components can win only where the classes are well sampled."""
-        samples = len(data.folds.labels)
-        is_well_sampled = samples >= max(MIN_SAMPLES, MIN_SAMPLES_PER_CLASS * data.folds.n_classes)
-        return cls is PlainMap and is_well_sampled and isinstance(data.features, Tensor)
+        return cls is PlainMap and is_well_sampled(data) and isinstance(data.features, Tensor)
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:

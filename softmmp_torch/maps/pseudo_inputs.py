@@ -36,6 +36,8 @@ def draw_pseudo_inputs(
 
     `scales` weigh the columns in the distance between rows.
     """
+    # The clustering is many small steps that each need the last one's result, which suits the CPU.
+    labels, subjects, importance = (each.cpu() for each in (labels, subjects, importance))
     priorities = importance / torch.from_numpy(1 - noise.random(len(x))).to(importance)
     order = priorities.argsort(descending=True, stable=True)
     # Each class brings enough subjects for one cluster, however little they matter.
@@ -44,7 +46,7 @@ def draw_pseudo_inputs(
     rows = torch.cat([order[:count], required])
     rows = rows[is_first(rows)]
 
-    chosen = x[rows]
-    members = microaggregate(chosen * scales, labels[rows], subjects[rows], CLUSTER_SIZE)
-    sources = members[torch.arange(count, device=x.device) % len(rows)]
-    return Clusters.of(members, subjects[rows], noise).draw(chosen, sources, noise)
+    chosen = x[rows].cpu()
+    members = microaggregate(chosen * scales.cpu(), labels[rows], subjects[rows], CLUSTER_SIZE)
+    sources = members[torch.arange(count) % len(rows)]
+    return Clusters.of(members, subjects[rows], noise).draw(chosen, sources, noise).to(x.device)

@@ -91,8 +91,11 @@ class Scaling(FittedModule):
 
 
 def may_have_gaps(x: Tensor) -> bool:
-    """False if no value is NaN, which a sum tells far sooner than `isnan`. A graph cannot ask."""
-    return torch.compiler.is_compiling() or bool(x.sum().isnan())
+    """Return False if no value is NaN, which a sum tells far sooner than `isnan`.
+
+    A graph cannot ask, and a GPU should not be waited for.
+    """
+    return torch.compiler.is_compiling() or not x.is_cpu or bool(x.sum().isnan())
 
 
 def fit_scaling(x: Any, labels: Tensor, shared_units: bool, roles: Tensor | None = None) -> Scaling:

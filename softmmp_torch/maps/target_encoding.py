@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch.devices import make_generator
+from softmmp_torch.linalg import sum_by
 from softmmp_torch.states import FittedModule
 
 PRIOR_SAMPLES = 2.0
@@ -59,7 +60,7 @@ def fit_target_encoding(
     encoding = TargetEncoding(columns=columns, starts=starts, table=targets[:0])
     sums = targets.new_zeros(int(starts[-1]), targets.shape[1] + 1)
     for places in encoding.places(x).T:
-        sums.index_add_(0, places, functional.pad(targets, (0, 1), value=1.0) * weights)
+        sums += sum_by(functional.pad(targets, (0, 1), value=1.0) * weights, places, len(sums))
     sums[starts[:-1]] = 0
     return encoding.replace(table=sums[:, :-1] / (sums[:, -1:] + PRIOR_SAMPLES))
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from softmmp_torch.checks import check_choice, check_number
 from softmmp_torch.devices import widest_float
+from softmmp_torch.linalg import sum_by
 from softmmp_torch.nn.codes import hamming_distances, pair_distances
 
 CROWDING_WEIGHT = 25.0
@@ -65,7 +66,7 @@ class CodeLearning:
             torch.cat([posterior, outputs, torch.ones_like(outputs[:, :1])], dim=1)
             * weights[:, None]
         )
-        statistics = no_statistics(code).index_add_(0, labels, rows)
+        statistics = sum_by(rows, labels, len(code))
         soft = self.code_objective != "empirical"
         return posterior_means(codewords, posterior) if soft else codewords, statistics
 

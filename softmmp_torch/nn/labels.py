@@ -57,8 +57,8 @@ def check_labels(labels: Tensor, like: Tensor, n_classes: int) -> Labels:
 
 def _require(is_valid: Tensor, labels: Tensor, rule: str) -> None:
     """A graph cannot branch on values, and a GPU must not be waited for. There the check is an
-    operation."""
-    if torch.compiler.is_compiling() or labels.device.type != "cpu":
+    operation, which Apple's MPS lacks in most releases of torch."""
+    if torch.compiler.is_compiling() or labels.device.type not in ("cpu", "mps"):
         torch._assert_async(is_valid.all(), f"{rule}.")
     elif not is_valid.all():
         raise ValueError(f"{rule}; got {labels[~is_valid][0].tolist()}.")

@@ -56,11 +56,12 @@ class Trace:
             return len(self.steps), {}
         blank = self.rows[0]["evaluations"].new_full((self.problems,), torch.nan)
         names = {name: None for row in self.rows for name in row if name != "evaluations"}
-        columns = {
-            name: torch.stack([row.get(name, blank) for row in self.rows]).mean(1) for name in names
-        }
+        columns = [
+            torch.stack([row.get(name, blank) for row in self.rows]).mean(1) for name in names
+        ]
+        curves = torch.stack(columns).tolist() if names else []  # One wait for the device.
         evaluations = torch.stack([row["evaluations"] for row in self.rows]).long().sum()
-        return int(evaluations), {name: column.tolist() for name, column in columns.items()}
+        return int(evaluations), dict(zip(names, curves, strict=True))
 
 
 class WatchedObjective:

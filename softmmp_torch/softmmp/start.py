@@ -5,6 +5,7 @@ From here on a *problem* is one class in one fold, numbered fold after fold.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from softmmp_torch import distributed
 from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.data.microaggregation import count_subjects, pair_numbers
-from softmmp_torch.linalg import eigh, k_means, within_class
+from softmmp_torch.linalg import eigh, k_means, sum_by, within_class
 from softmmp_torch.maps.base import FoldMaps, MapData
 from softmmp_torch.nn.mixture import Frames, count_statistics
 from softmmp_torch.nn.tiling import slices
@@ -75,7 +76,7 @@ class ClassSamples:
         squares = (self.weights * self.subject_weights)[: self.n_classes].sum(1)
         self.is_small = (length**2 / squares < MIN_SUBJECTS - 0.01).repeat(folds.n_folds)
         self.has_small = bool(self.is_small.any())
-        self.pooled = _pooled_covariances(folds)
+        self.folds = folds
         self.frames = self._principal_frames() if rotate else Frames.none(len(self.indices), self.x)
 
     def _principal_frames(self) -> Frames:
@@ -88,7 +89,10 @@ class ClassSamples:
             centred = x - centre[:, None]
             centres.append(centre)
             covariances = (centred * weights).mT @ centred
-            covariances = self._pooled(batch).where(self.is_small[batch, None, None], covariances)
+            if self.has_small:
+                covariances = self._pooled(batch).where(
+                    self.is_small[batch, None, None], covariances
+                )
             axes.append(eigh(covariances)[1])
         return Frames(torch.cat(centres), distributed.broadcast(torch.cat(axes))[:, None])
 
@@ -143,7 +147,11 @@ class ClassSamples:
 
     def _pooled(self, batch: slice) -> Tensor:
         problems = torch.arange(batch.start, batch.stop, device=self.x.device)
-        return self.pooled[problems // self.n_classes]
+        return self._pooled_by_fold[problems // self.n_classes]
+
+    @cached_property
+    def _pooled_by_fold(self) -> Tensor:
+        return _pooled_covariances(self.folds)
 
     def autoclass_counts(self, most: int, generator: torch.Generator) -> Tensor:
         """Each class's component count by AutoClass's rule, up to `most`."""
@@ -184,5 +192,5 @@ def _subject_totals(weights: Tensor, subjects: Tensor) -> Tensor:
     """`[problems, samples]`: the weight that each sample's subject has in its problem."""
     problems = torch.arange(len(subjects), device=subjects.device)[:, None].expand_as(subjects)
     pairs = pair_numbers(problems, subjects)
-    totals = weights.new_zeros(pairs.numel()).index_add_(0, pairs.flatten(), weights.flatten())
+    totals = sum_by(weights.flatten(), pairs.flatten(), pairs.numel())
     return totals[pairs]

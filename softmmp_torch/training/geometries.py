@@ -32,7 +32,7 @@ MIN_AXES, SAMPLES_PER_AXIS = 16, 8
 
 
 class FoldGeometries:
-    """Fits the folds' geometries as they are needed.
+    """Fits the folds' geometries as they are needed, on the CPU, as their steps are small.
 
     Attributes:
         of_model: The geometry of the fold with the most independent held-out samples. One of all
@@ -48,17 +48,17 @@ class FoldGeometries:
         generator: torch.Generator,
         room: int | None,
     ) -> None:
-        self.examples = examples
+        self.examples = examples = examples.on_cpu()
         self.data = fitted.data
-        self.folds = fitted.folds
-        self.roles = roles
+        self.roles = None if roles is None else roles.cpu()
         _, samples, columns = examples.features.shape
-        self.order = torch.randperm(samples, generator=generator).to(examples.labels.device)
-        if self.folds.n_folds == 1:  # Familiarity needs unseen samples even without validation.
+        self.order = torch.randperm(samples, generator=generator)
+        held_out_by = fitted.folds.held_out_by.cpu()
+        if fitted.folds.n_folds == 1:  # Familiarity needs unseen samples even without validation.
             held_out_by = assign_folds(
                 examples.labels, FAMILIARITY_FRACTION, generator, examples.units, examples.blocks
             )
-            self.folds = Folds(examples.labels, self.folds.sample_weights, held_out_by)
+        self.folds = Folds(examples.labels, fitted.folds.sample_weights.cpu(), held_out_by)
 
         axes = min(MAX_AXES, max(MIN_AXES, samples // SAMPLES_PER_AXIS))
         self.size = GeometrySize(axes, MAX_PROTOTYPES)
@@ -82,20 +82,20 @@ class FoldGeometries:
         return fit_familiarity(typical, self.of_model.only_text)
 
     def held_out_measures(self, predicted: Tensor) -> Tensor:
-        """On the CPU: the measures of `Folds.held_out`, given their `predicted` classes."""
+        """Return the measures of `Folds.held_out`, given their `predicted` classes."""
         held_out = self.folds.held_out
-        held_out_by = self.folds.held_out_by[held_out].cpu()
+        held_out_by = self.folds.held_out_by[held_out]
         parts = []
         for fold in range(1, self.folds.n_folds):
             geometry = self.of_model if fold == self.model_fold else self._fit(fold)
-            classes = predicted[held_out_by == fold].to(held_out.device)
+            classes = predicted[held_out_by == fold]
             parts.append(self._measure(geometry, self.folds.held_out_by == fold, classes))
-        measures = torch.cat(parts).cpu()
+        measures = torch.cat(parts)
         measures[:, DISTANCES] = _as_in_fold(
             self.model_fold - 1,
             measures[:, DISTANCES],
             held_out_by - 1,
-            self.is_draw[held_out].cpu(),
+            self.is_draw[held_out],
         )
         return measures
 
@@ -117,7 +117,7 @@ class FoldGeometries:
     def _measure(self, geometry: Geometry, is_chosen: Tensor, classes: Tensor) -> Tensor:
         if self.examples.as_fresh[:1].dtype == torch.float64:
             geometry = copy.deepcopy(geometry).double()
-        blocks = self.examples.fresh_blocks(is_chosen)
+        blocks = self.examples.fresh_blocks(is_chosen.nonzero()[:, 0])
         return torch.cat(list(map(geometry, blocks, classes.split(BLOCK_ROWS)))).float()
 
 

@@ -67,17 +67,18 @@ def assemble(
     """
     folds = fitted.folds
     geometries = FoldGeometries(examples, fitted, roles, generator, room)
-    chain = Chain(fitted.maps[0], networks[0], Decision.neutral(folds.n_classes))
+    scores = held_out_scores(examples, fitted, networks) if folds.n_folds > 1 else None
+    # This moves what the folds' maps share too, so it must follow their scores.
+    chain = Chain(fitted.maps[0], networks[0], Decision.neutral(folds.n_classes)).cpu()
     chain.geometry = geometries.of_model
     if isinstance(chain.map, LinearMap):  # A small model holds one scaling.
         chain.map = chain.map.on_scaling(chain.geometry.scaling)
         chain.geometry.borrow_scaling(chain.map.scaling)
-    if folds.n_folds == 1:
+    if scores is None:
         chain.familiarity = geometries.familiarity_without_validation()
-        return chain.cpu(), None
-    scores = held_out_scores(examples, fitted, networks)
+        return chain, None
     measures = geometries.held_out_measures(scores.argmax(1))
-    return chain.cpu(), Unseen(examples, folds.held_out.cpu(), scores, measures)
+    return chain, Unseen(examples, folds.held_out.cpu(), scores, measures)
 
 
 def held_out_scores(
@@ -86,7 +87,7 @@ def held_out_scores(
     """On the CPU, fold after fold: each held-out sample's scores by the model that never saw it."""
     scores = []
     for fold, each in list(enumerate(fitted.maps))[1:]:
-        rows = fitted.folds.held_out_by == fold
+        rows = fitted.folds.rows_of[fold]
         z = fitted.folds.x[fold, 0, rows]
         if examples.fresh_features is not None:
             z = torch.cat(

@@ -23,10 +23,17 @@ WAITS = {
     aten._local_scalar_dense,
     aten.nonzero,
     aten._unique2,
+    aten.unique_dim,
+    aten.unique_consecutive,
     aten.equal,
     aten.bincount,
     aten.masked_select,
+    aten._linalg_eigh,
+    aten._linalg_svd,
+    aten._linalg_check_errors,
 }
+"""Their result's shape or their error check needs a value from the device."""
+UNORDERED_SUMS = {aten.index_add, aten.index_add_, aten.scatter_add, aten.scatter_add_}
 
 
 class DeviceFault(AssertionError):
@@ -130,7 +137,7 @@ class Card(TorchDispatchMode):
             return operation(*args, **kwargs)
         self.refuse_what_cuda_would(operation, args, tensors)
         index = (kwargs.get("device") or on_card[0].device).index
-        self.reads += name in WAITS or (name in MOVES and not there)
+        self.reads += self.waits(operation, args, kwargs) or (name in MOVES and not there)
         self.uploads += name in MOVES and len(on_card) < len(tensors)
 
         def placed(value):
@@ -148,6 +155,17 @@ class Card(TorchDispatchMode):
         if name is aten.sort and plain_args[0].is_floating_point():
             return placed(self.sort_as_cuda_does(operation, plain_args, plain_kwargs))
         return placed(operation(*plain_args, **plain_kwargs))
+
+    @staticmethod
+    def waits(operation, args, kwargs):
+        """A mask as an index is turned into positions, unless one number is written through it."""
+        name = operation.overloadpacket
+        if name in INDEXING:
+            masks = [i for i in args[1] if isinstance(i, OnCard) and i.dtype == torch.bool]
+            return bool(masks) and (name is aten.index or args[2].numel() > 1)
+        if name is aten.repeat_interleave:
+            return kwargs.get("output_size") is None
+        return name in WAITS
 
     @staticmethod
     def sort_as_cuda_does(operation, args, kwargs):
@@ -173,6 +191,8 @@ class Card(TorchDispatchMode):
             raise DeviceFault(f"{name} mixes two cards")
         if (name is aten.bincount and len(tensors) > 1) or operation is aten.median.dim:
             raise DeviceFault(f"deterministic mode refuses this {name}")
+        if name in UNORDERED_SUMS and args[0].is_floating_point():
+            raise DeviceFault(f"{name} sums in any order on this device")
 
 
 @pytest.fixture
