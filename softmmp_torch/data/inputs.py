@@ -148,7 +148,9 @@ class TrainingData:
         parts = {field.name: getattr(self, field.name) for field in fields(self)}
         parts["features"] = self.features[:1] if is_dense else self.features
         movable = Tensor | SparseFeatures
-        moved = {name: part.cpu() for name, part in parts.items() if isinstance(part, movable)}
+        moved: dict[str, Any] = {
+            name: part.cpu() for name, part in parts.items() if isinstance(part, movable)
+        }
         return replace(self, **moved)
 
     def fresh_blocks(self, rows: Tensor) -> Iterator[Tensor]:

@@ -1,7 +1,7 @@
 """Familiarity: an out-of-distribution score, from the features before the map has dropped any.
 
 `Geometry` takes several distances from the training data. `Familiarity` standardises them on the
-held-out samples, takes the largest, and turns it into a standard normal outlier score.
+held-out samples, joins them, and turns the result into a standard normal outlier score.
 """
 
 from dataclasses import dataclass
@@ -45,11 +45,6 @@ TIED_DISTANCE = 1e-3
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 """As shares of the total variance: for the nearest prototype, the span, and (over the rank) the
 centre."""
-CENTRAL_ONSET = 1.5
-"""From this many deviations below the usual distance to the centre, nearness to a class stops
-counting."""
-SPAN_ONSET, SPAN_DISCOUNT = 3.0, 1.5
-"""The distance from the span counts from this many deviations on, less this many."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """A value counts from this many column widths out of range; and its score at one width."""
 RANGE_STEP = 0.125
@@ -416,16 +411,17 @@ class Familiarity(FittedModule):
 
     def largest(self, measures: Tensor) -> Tensor:
         standard = (measures[:, DISTANCES] - self.medians) / self.deviations
-        from_class, from_prototype, from_span, from_centre = (standard[:, i] for i in range(4))
-        excess = measures[:, EXCESS]
-        out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
         # An ordinary sample near the centre is also near its class. Noise is not.
-        distance = (from_class + from_prototype) / 2 + (-from_centre - CENTRAL_ONSET).relu()
+        centrality = (-standard[:, 3]).relu()
+        return self._with_other_signs(standard[:, :3].mean(1) + centrality / 2, measures)
+
+    def _with_other_signs(self, distance: Tensor, measures: Tensor) -> Tensor:
+        """Join a standardised distance with the unknown n-grams and the values out of range."""
         if self.novelty_scales.numel():
             distance = distance.lerp(self.novelty_scores(measures).amax(1), NOVELTY_SHARE)
-        of_span = torch.where(from_span > SPAN_ONSET, from_span - SPAN_DISCOUNT, distance)
-        of_range = torch.where(excess > RANGE_ONSET, out_of_range, distance)
-        return distance.maximum(of_span).maximum(of_range)
+        excess = measures[:, EXCESS]
+        out_of_range = RANGE_SCORE + 2 * excess.clamp(min=RANGE_ONSET).log()
+        return distance.maximum(torch.where(excess > RANGE_ONSET, out_of_range, distance))
 
 
 def _novelty_scales(novelties: Tensor, only_text: bool) -> Tensor:

@@ -195,6 +195,7 @@ def _count_training_rows(tensors: Tensors) -> int:
 
 def _model_5_to_6(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     fitted = header["fitted"] | {"recoverable_rows_": header["fitted"]["training_rows_"]}
+    tensors = tensors | {"familiarity.span_onset": torch.tensor(3.0)}
     encoder = encoder_5_to_6(_columns_5_to_6(header["encoder"]))
     return header | {"fitted": fitted, "encoder": encoder}, tensors
 

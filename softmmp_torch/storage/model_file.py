@@ -13,7 +13,7 @@ from softmmp_torch.data.seen_rows import SeenRows
 from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import DriftReference
-from softmmp_torch.decisions.familiarity import Familiarity, Geometry
+from softmmp_torch.decisions.familiarity import Geometry
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features import ENCODERS, restore_encoder
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
@@ -24,7 +24,7 @@ from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, with_tensors, without_tensors, write_archive
 from softmmp_torch.storage.folders import HISTORY_NAME
 from softmmp_torch.storage.migrations import Header
-from softmmp_torch.storage.old_chains import FamiliarityOfVersion3, ResemblanceChain
+from softmmp_torch.storage.old_chains import ResemblanceChain, restore_familiarity
 from softmmp_torch.storage.old_encoders import OLD_ENCODERS
 from softmmp_torch.storage.old_maps import restore_map
 
@@ -147,8 +147,7 @@ def _restore_chain(name: str, map: Map, network: Network, tensors: Tensors) -> C
     chain.geometry = Geometry.from_state_dict(of_map | group(tensors, "geometry"))
     if "geometry.scaling.middles" not in tensors:  # A small model holds one scaling.
         chain.geometry.borrow_scaling(map.scaling)
-    kind = FamiliarityOfVersion3 if "familiarity.centre_onset" in tensors else Familiarity
-    chain.familiarity = kind.from_state_dict(group(tensors, "familiarity"))
+    chain.familiarity = restore_familiarity(group(tensors, "familiarity"))
     return chain
 
 

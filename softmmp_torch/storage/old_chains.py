@@ -5,11 +5,12 @@ from torch import Tensor
 
 from softmmp_torch.decisions import thresholds
 from softmmp_torch.decisions.chain import Answer, Chain
-from softmmp_torch.decisions.familiarity import Familiarity
+from softmmp_torch.decisions.familiarity import DISTANCES, Familiarity
 from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.nn.ecoc_head import ECOCHead
 from softmmp_torch.nn.soft_mmp import pseudo_probability
 from softmmp_torch.nn.tiling import in_tiles
+from softmmp_torch.states import Tensors
 
 
 class ResemblanceChain(Chain):
@@ -62,7 +63,20 @@ class ResemblanceChain(Chain):
         return scaling.restore(0.2 * torch.randn(count, len(scaling.middles), generator=generator))
 
 
-class FamiliarityOfVersion3(Familiarity):
+class FamiliarityOfVersion5(Familiarity):
+    """Up to version 5, the distances from the span and the centre counted only past an onset."""
+
+    span_onset: Tensor
+
+    def largest(self, measures: Tensor) -> Tensor:
+        standard = (measures[:, DISTANCES] - self.medians) / self.deviations
+        from_class, from_prototype, from_span, from_centre = (standard[:, i] for i in range(4))
+        distance = (from_class + from_prototype) / 2 + (-from_centre - 1.5).relu()
+        largest = self._with_other_signs(distance, measures)
+        return largest.maximum(torch.where(from_span > self.span_onset, from_span - 1.5, largest))
+
+
+class FamiliarityOfVersion3(FamiliarityOfVersion5):
     """Version 3's familiarity, in which lying near the centre was an outlier score too."""
 
     centre_onset: Tensor
@@ -71,3 +85,9 @@ class FamiliarityOfVersion3(Familiarity):
         nearness = (self.medians[3] - measures[:, 3]) / self.deviations[3]
         of_centre = torch.where(nearness > self.centre_onset, nearness - 1, -torch.inf)
         return super().largest(measures).maximum(of_centre)
+
+
+def restore_familiarity(state: Tensors) -> Familiarity:
+    """Build the familiarity of this state dict, of whichever version."""
+    kind = FamiliarityOfVersion5 if "span_onset" in state else Familiarity
+    return (FamiliarityOfVersion3 if "centre_onset" in state else kind).from_state_dict(state)
