@@ -5,6 +5,7 @@ python examples/predict_with_onnx.py model.onnx new.csv
 """
 
 import csv
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -17,17 +18,20 @@ REASONS = "", "ambiguous", "unfamiliar"
 BOOLEANS = {"true": "1", "false": "0"}
 
 
-def number(cell: str, categories: list[str] | None) -> float:
+def hashed(cell: str, salt: str, buckets: int) -> str:
+    """Return the entry that stands for a rare category, whose name the model does not hold."""
+    digest = hashlib.sha256(f"{salt}{cell}".encode()).digest()
+    return f"#{salt}:{int.from_bytes(digest[:8]) % buckets}"
+
+
+def number(cell: str, categories: list[str] | None, hashes: dict | None) -> float:
     """A category goes in as its place in the model's list, or as -1 if it is not there."""
     plain = BOOLEANS.get(cell.lower(), cell)
     if categories is None or (cell in GAPS and cell not in categories):
         return np.nan if cell in GAPS else float(plain)
     # pandas writes 3.0 for 3 in a column with gaps.
-    spellings = (
-        cell,
-        plain,
-        cell.removesuffix(".0"),
-    )
+    value = plain.removesuffix(".0")
+    spellings = [cell, value, hashed(value, **hashes)] if hashes else [cell, value]
     return next((categories.index(each) for each in spellings if each in categories), -1)
 
 
@@ -36,8 +40,12 @@ def encode(table: str, about: dict) -> np.ndarray:
     with Path(table).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     categories = about["categories"]
+    hashes = about.get("hashes", {})
     return np.array(
-        [[number(row[n].strip(), categories.get(n)) for n in about["columns"]] for row in rows]
+        [
+            [number(row[n].strip(), categories.get(n), hashes.get(n)) for n in about["columns"]]
+            for row in rows
+        ]
     )
 
 

@@ -85,15 +85,15 @@ class Classifier(Predictor):
             which higher is better. `predict_proba` stays calibrated to the real frequencies.
         costs: `costs[true][predicted]`, to predict the label of least expected cost. Other mistakes
             cost 1.
-        map: What stands before the network: "plain" PCA; "pooled", which whitens it; the "evidence"
-            that is learned from the labels; that "mixed" with PCA; a small "network"; or
-            "auto" for what validates best.
+        map: The feature transform before the head: a kernel's "evidence" for each class; small
+            "network"s' probabilities; those two "combined"; "plain" PCA; "pooled", which whitens
+            it; PCA "mixed" with the evidence; or "auto" for what validates best.
         max_parameters: The most numbers in `chain_.state_dict()`. The usual model then teaches a
             small one, and only that is kept.
         scaling: "columns" scales each column by its own range, "shared" all by the widest.
             "auto" is "shared" for images and "columns" for tables.
         n_features: The most features that the map keeps; None for all. "auto" is 100, or for the
-            network map one for each of up to 256 classes.
+            combined and network maps one for each of up to 256 classes.
         features: The encoder: one of ours, any transformer, or an `nn.Module` as a frozen backbone.
             None is `TableEncoder` for a table and `GradientFeatures` for images.
         n_distortions: Distorted copies of each training image. Tables get none.
