@@ -63,6 +63,11 @@ class Folds:
         return self.sample_weights * trains
 
     @cached_property
+    def steady_weights(self) -> Tensor:
+        """`[samples]`: the weights for choosing among models, and for the mixtures' start."""
+        return flattened(self.sample_weights, self.labels, self.n_classes)
+
+    @cached_property
     def class_weights(self) -> Tensor:
         """`[folds, classes]`: the sums of `weights`, in float64."""
         return sum_by(self.weights.double().T, self.labels, self.n_classes).T
@@ -94,9 +99,8 @@ class Folds:
         TensorBoard."""
         labels = self.labels[self.held_out]
         weights = self.sample_weights[self.held_out]
-        both = torch.stack(
-            [error_rate(scores, labels, weights), brier_score(scores, labels, weights)]
-        )
+        brier = brier_score(scores, labels, self.steady_weights[self.held_out])
+        both = torch.stack([error_rate(scores, labels, weights), brier])
         return dict(zip(("error/val", "brier/val"), both.tolist(), strict=True))
 
 
@@ -216,6 +220,17 @@ def keep_every_class(parts: np.ndarray, labels: np.ndarray, units: np.ndarray) -
     for label in by_class.min().index[by_class.min() == by_class.max()]:
         parts[np.isin(units, units[labels == label])] = -1
     return np.where(parts > 0, np.searchsorted(np.unique(parts[parts > 0]), parts) + 1, -1)
+
+
+def flattened(weights: Tensor, labels: Tensor, n_classes: int) -> Tensor:
+    """Take the weights' square roots within each class, and keep each class's total.
+
+    Uneven weights leave few effective samples, and flattening them trades a little bias for much
+    variance (Shimodaira, 2000).
+    """
+    roots = weights.double().sqrt()
+    factors = sum_by(weights.double(), labels, n_classes) / sum_by(roots, labels, n_classes)
+    return (roots * factors[labels]).to(weights)
 
 
 def resample(weights: Tensor, count: int | None = None) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from softmmp_torch.checks import listed
-from softmmp_torch.data.folds import first_part, stratified_order
+from softmmp_torch.data.folds import first_part, flattened, stratified_order
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.microaggregation import is_first, normal, pair_numbers
 from softmmp_torch.devices import secret_generator
@@ -73,8 +73,8 @@ def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
 
 
 def _shares_of_class(examples: TrainingData) -> Tensor:
-    """`[samples]`: the share that each one's subject has of its class's weight."""
-    weights = examples.weights.double()
+    """`[samples]`: the share that each one's subject has of its class's mean in the model."""
+    weights = flattened(examples.weights.double(), examples.labels, len(examples.classes))
     of_subject = _totals(weights, pair_numbers(examples.labels, examples.subjects))
     return of_subject / _totals(weights, examples.labels)
 

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmmp_torch.checks import MIN_SUBJECTS
 from softmmp_torch.data.folds import Folds, first_part, stratified_order
+from softmmp_torch.data.microaggregation import count_subjects
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.devices import make_generator
 from softmmp_torch.features.encoder import Role
@@ -73,6 +75,15 @@ class MapData:
         order = torch.randperm(len(labels), generator=generator).to(labels.device)
         rows = (order[kept[order]] for kept in self.folds.weights > 0)
         return [own[stratified_order(labels[own])] for own in rows]
+
+    @cached_property
+    def rows_of_small_classes(self) -> Tensor:
+        """The samples whose class is too small to be known by the rest of it.
+
+        The head trains on a map's own outputs for them, as cross-fitted ones would be noise.
+        """
+        labels = self.folds.labels
+        return (count_subjects(labels, self.subjects)[labels] < MIN_SUBJECTS).nonzero()[:, 0]
 
     def some_rows(self, fold: int) -> Tensor:
         """A fold's training samples, or as many of them as a statistic needs."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmmp_torch import distributed
-from softmmp_torch.data.microaggregation import count_subjects
+from softmmp_torch.data.folds import flattened
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
@@ -118,6 +118,7 @@ class EnsembleBuilder:
         self.targets = targets
         self.labels = targets.argmax(1)
         self.weights = weights / weights.mean()
+        self.steady_weights = flattened(self.weights, self.labels, targets.shape[1])
         self.subjects = subjects
         self.noise = noise
         self.recipe = recipe
@@ -153,7 +154,14 @@ class EnsembleBuilder:
         landmarks = self.warp.reconciled(drawn)
         kind = len(self.members)
         solution = solve(
-            kind, x * scales, landmarks * scales, self.targets, self.weights, self.groups, penalties
+            kind,
+            x * scales,
+            landmarks * scales,
+            self.targets,
+            self.weights,
+            self.groups,
+            penalties,
+            self.steady_weights,
         )
         errors = solution.left_out.square().sum(1)
         self.importance = errors + EASY_IMPORTANCE * errors.mean()
@@ -273,9 +281,8 @@ def fit_members(data: MapData, fold: int) -> FoldMembers:
         evidence[place, unknown] = evidence_of(others, builder.warp, _weighted_mean(members, alone))
     corrections = torch.zeros_like(evidence[:, 0])
     corrections[:, own] = residuals - left_out
-    # A class of one or two groups could not be known by the rest of them.
-    numerous = count_subjects(folds.labels[own], data.units[own])[folds.labels, None] > 2
-    evidence += (corrections * numerous)[:, None]
+    corrections[:, data.rows_of_small_classes] = 0
+    evidence += corrections[:, None]
     return FoldMembers(
         builder.warp, members, penalties, evidence.nan_to_num_().clamp_(-4, 4).half()
     )
@@ -310,7 +317,7 @@ def _member_shares(data: MapData) -> list[float]:
     ]
     held_out = torch.cat(by_fold, dim=1).transpose(0, 1).float()
     targets = _centred_indicators(folds.labels)
-    weights = folds.sample_weights[folds.held_out]
+    weights = folds.steady_weights[folds.held_out]
     roots = (weights / weights.mean()).sqrt()[:, None]
     design = (held_out.mT * roots[..., None]).flatten(0, 1).cpu().double().numpy()
     wanted = (targets[folds.held_out] * roots).flatten().cpu().double().numpy()

@@ -167,17 +167,20 @@ def solve(
     weights: Tensor,
     groups: Sequence[Tensor],
     penalties: Sequence[float],
+    error_weights: Tensor | None = None,
 ) -> Solution:
     """Kernel ridge regression by Nyström's method, for `[augmentations, samples, features]`.
 
     With L·Lᵀ the kernel among the landmarks, this is ridge regression on the features
     L⁻¹·k(landmarks, x). A constant feature makes the offset. The penalty is the one of least
-    leave-one-out error. The `groups`, as `group_rows` gives them, are left out whole.
+    leave-one-out error, by `error_weights` or else by `weights`. The `groups`, as `group_rows`
+    gives them, are left out whole.
     """
     augmentations, samples, _ = x.shape
     size = len(landmarks)
     whitening = _inverse_root(kernel(member, landmarks, landmarks), JITTER)
     roots = weights.sqrt()
+    judged = weights if error_weights is None else error_weights
     gram = x.new_zeros(size + 1, size + 1, dtype=torch.float64)
     means = x.new_empty(size + 1, samples)
     for rows in slices(samples, max(1, KERNEL_BLOCK // (size * augmentations))):
@@ -196,8 +199,8 @@ def solve(
         factors = _lower_product(inverse, means[:, rows])
         residuals = targets[rows] - (solved.T @ means[:, rows] / roots[rows]).T
         scaled = _left_out(factors, residuals * roots[rows, None], groups)
-        error = float(scaled.square().sum())
         left_out = scaled / roots[rows, None]
+        error = float(left_out.square().sum(1) @ judged[rows])
         return Solution(penalty, whitening.T @ solved[:-1], solved[-1], residuals, left_out, error)
 
     step = 1 + samples // PENALTY_SAMPLES if len(penalties) > 1 and not groups else 1

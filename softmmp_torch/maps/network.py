@@ -55,7 +55,7 @@ class NetworkMap(Map):
     @classmethod
     def _training_scores(cls, data: MapData, fold: int) -> Tensor:
         """`[augmentations, samples, classes]`: `scores`, had the map not trained on each sample."""
-        return _as_directions(data.cached(_out_of_fold_probabilities))
+        return _as_directions(_training_probabilities(data, fold))
 
     @classmethod
     def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class CombinedMap(NetworkMap):
     @classmethod
     def _training_scores(cls, data: MapData, fold: int) -> Tensor:
         evidence = data.cached(fit_ensemble, fold).evidence
-        return (data.cached(_out_of_fold_probabilities) + evidence) / 2
+        return (_training_probabilities(data, fold) + evidence) / 2
 
     @classmethod
     def _further_parts(cls, data: MapData, fold: int) -> dict[str, Any]:
@@ -122,22 +122,36 @@ def _as_directions(probabilities: Tensor) -> Tensor:
     return functional.normalize(probabilities, dim=-1)
 
 
+def _training_probabilities(data: MapData, fold: int) -> Tensor:
+    """`[augmentations, samples, classes]`: out of fold, but for the classes that are too small."""
+    probabilities = data.cached(_out_of_fold_probabilities)
+    if not len(rows := data.rows_of_small_classes):
+        return probabilities
+    return probabilities.index_copy(1, rows, _probabilities(data, fold, rows))
+
+
 def _out_of_fold_probabilities(data: MapData) -> Tensor:
     """`[augmentations, samples, classes]`, by the network that held a sample out, or fold 0's."""
-    networks = data.cached(train_networks)
-    folds = data.folds
     copies, samples, _ = data.features.shape
-    probabilities = folds.sample_weights.new_empty(copies, samples, folds.n_classes)
-    for fold, held_out in enumerate(folds.rows_of):
-        network = networks.members(slice(fold, fold + 1))
-        for rows in held_out.split(data.block_size) if len(held_out) else ():
-            x = (
-                data.scaled_rows(fold, rows)
-                if copies == 1
-                else data.scaled(fold, rows, copies).flatten(0, 1)
-            )
-            probabilities[:, rows] = mean_probabilities(network, x).unflatten(0, (copies, -1))
+    probabilities = data.folds.sample_weights.new_empty(copies, samples, data.folds.n_classes)
+    for fold, rows in enumerate(data.folds.rows_of):
+        if len(rows):
+            probabilities[:, rows] = _probabilities(data, fold, rows)
     return probabilities
+
+
+def _probabilities(data: MapData, fold: int, rows: Tensor) -> Tensor:
+    """`[augmentations, rows, classes]`, by one fold's network."""
+    network = data.cached(train_networks).members(slice(fold, fold + 1))
+    copies = len(data.features)
+    blocks = []
+    for block in rows.split(data.block_size):
+        if copies == 1:
+            scaled = data.scaled_rows(fold, block)
+        else:
+            scaled = data.scaled(fold, block, copies).flatten(0, 1)
+        blocks.append(mean_probabilities(network, scaled).unflatten(0, (copies, -1)))
+    return torch.cat(blocks, dim=1)
 
 
 def _axes(data: MapData) -> Tensor:

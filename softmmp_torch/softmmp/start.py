@@ -65,7 +65,8 @@ class ClassSamples:
         place = torch.arange(length, device=labels.device)
         indices = order[sizes.cumsum(0) - sizes + place.minimum(sizes - 1)]
         rows = indices % samples
-        self.weights = (folds.weights[:, rows] * (place < sizes)).flatten(0, 1)
+        weights = folds.steady_weights * (folds.weights > 0)
+        self.weights = (weights[:, rows] * (place < sizes)).flatten(0, 1)
         self.weights /= self.weights.mean(1, keepdim=True)
         subjects = data.subjects[rows].repeat(folds.n_folds, 1)
         self.subject_weights = _subject_totals(self.weights, subjects)

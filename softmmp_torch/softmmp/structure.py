@@ -176,7 +176,7 @@ def _held_out_brier(
         of_samples = partial(densities, fits.frames[classes], coefficients[classes])
         by_fold.append(distributed.map_samples(of_samples, folds.x[fold, 0, folds.rows_of[fold]]))
     labels = folds.labels[folds.held_out]
-    weights = folds.sample_weights[folds.held_out]
+    weights = folds.steady_weights[folds.held_out]
     by_floor = zip(torch.cat(by_fold, dim=2).permute(1, 2, 0), floors, strict=True)
     tempered = [scores + _tempered(log_priors, floor) for scores, floor in by_floor]
     return torch.stack([brier_score(scores, labels, weights) for scores in tempered]).tolist()
