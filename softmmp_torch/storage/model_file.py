@@ -103,7 +103,9 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
         model = _restore_estimator(header, tensors, classifiers, own_encoder)
         _restore_records(model, header, tensors)
         map = restore_map(header["map"], group(tensors, "map"))
-        network = model.family().load_network(group(tensors, "network"), header["network"])
+        # Not `family()`: an optimizer of the user's own is mere text here, and cannot be made.
+        family = model.FAMILY.of(model.get_params(deep=False))
+        network = family.load_network(group(tensors, "network"), header["network"])
         model.chain_ = _restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from error
