@@ -96,6 +96,8 @@ def _draw_noise(
     centre = others.nanmean(0)
     # In their own units, squares could overflow.
     spreads = (others - centre).abs().nanmean(0)
+    # By its mean deviation, a column that is seldom inked would take most of the noise.
+    spreads = spreads * ((others - centre) / spreads).square().nanmean(0).sqrt()
     z = ((others - centre) / spreads).nan_to_num()
     own = ((lone - centre) / spreads).nan_to_num()
 
@@ -103,6 +105,7 @@ def _draw_noise(
     means = class_means(z, labels, n_classes)
     scatters = class_means((z - means[labels]).square(), labels, n_classes).sum(1)
     distances = torch.cdist(own, means).square() + scatters
+    distances[:, classes] /= 2  # Where both classes get noise, each takes half.
     nearest = distances.scatter(1, classes[:, None], torch.inf).amin(1, keepdim=True)
 
     mixing = normal(generator, z, len(lone), len(z)) * (labels != classes[:, None])
