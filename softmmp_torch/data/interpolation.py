@@ -16,8 +16,9 @@ MAX_COLUMNS = 16
 """A row that lies on a segment does so in any of the columns, so a few are enough."""
 NEIGHBOURS = 64
 """The ends of a row's segment are sought among so many rows."""
-SCREENED_ROWS, MIN_SHARE = 40, 0.1
-"""A class is searched if over this share of so many of its rows lie on segments."""
+SCREENED_ROWS, MIN_SHARE = 40, 0.25
+"""A class is searched if over this share of so many of its rows lie on segments. A seventh of an
+iris species does, since it is measured in whole millimetres."""
 MIN_REAL_ROWS = 5
 """A class that fewer rows span is a line or a curve by its nature."""
 CHANCE, MAX_ANGLE = 1e-5, 0.02
