@@ -16,6 +16,7 @@ def is_shared(counts: sparse.csr_array, texts: np.ndarray, subjects: np.ndarray)
 
     `counts` is `[distinct texts, buckets]`. `texts` and `subjects` have each row's numbers.
     Many texts that resemble each other follow a template, so a common n-gram needs no other text.
+    Nor does one that as many subjects have as would give a category its name.
     """
     present = sparse.csr_array(counts > 0, dtype=np.int32)
     frequencies = np.bincount(present.indices, minlength=present.shape[1])
@@ -23,7 +24,8 @@ def is_shared(counts: sparse.csr_array, texts: np.ndarray, subjects: np.ndarray)
     originals = _number_originals(present[:, :BUCKETS], is_common[:BUCKETS])
     of_originals = _count_owners(present, np.arange(len(originals)), originals)
     of_subjects = _count_owners(present, texts, subjects)
-    return (is_common | (of_originals >= MIN_SHARED)) & (of_subjects >= MIN_SHARED)
+    is_widespread = is_common | (of_subjects >= MIN_NAMED) | (of_originals >= MIN_SHARED)
+    return is_widespread & (of_subjects >= MIN_SHARED)
 
 
 def _count_owners(present: sparse.csr_array, texts: np.ndarray, owners: np.ndarray) -> np.ndarray:
