@@ -76,7 +76,7 @@ class ExportedModel(nn.Module):
 
     def _answers(self, input: Tensor) -> tuple[Tensor, ...]:
         features = self.encoder(input)
-        answer = self.chain(features if self.middles is None else (features - self.middles).float())
+        answer = self.chain((features if self.middles is None else features - self.middles).float())
         judged = _judgements(self.chain, answer, self.rules)
         return answer.label, answer.probabilities.float(), answer.confidence.float(), *judged
 
