@@ -2,7 +2,7 @@
 familiarity."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from softmmp_torch.decisions.decision import Decision
@@ -54,13 +54,24 @@ class StudentPlan:
 
 def plan_student(sizes_of: Sizes, data: MapData, decision: Decision, budget: int) -> StudentPlan:
     """Raises a `ValueError` if the budget is too small for any student."""
-    scaling = data.scalings[0]
-    columns = scaling.n_outputs
+    columns = data.scalings[0].n_outputs
     classes = data.folds.n_classes
-    fixed = count_numbers(scaling, decision)
-    fixed += LEAST_GEOMETRY.parameters(data.features.shape[2], classes)
-    least = fixed + columns + 1 + sizes_of(data, 1)[0].parameters
+
+    def count_fixed(data: MapData) -> int:
+        of_geometry = LEAST_GEOMETRY.parameters(data.features.shape[2], classes)
+        return count_numbers(data.scalings[0], decision) + of_geometry
+
+    fixed = count_fixed(data)
+    smallest = columns + 1 + sizes_of(data, 1)[0].parameters
+    least = fixed + smallest
     if budget < least:
+        enough = budget
+        while enough < least:  # A larger budget gets a larger target encoding.
+            enough = least
+            most_values = int(TARGET_ENCODING_SHARE * enough)
+            least = smallest + count_fixed(
+                replace(data, max_target_values=most_values, _results={})
+            )
         raise ValueError(
             f"max_parameters={budget} is too small for {columns:,} features and "
             f"{classes:,} classes. The least that would do is {least}."
