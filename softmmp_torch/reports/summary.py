@@ -100,7 +100,7 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     validated = m["val_error"] is not None
     if m["streamed_rows"]:
         who = f"the model has the {m['structure']['map']} map, which saw only the sample"
-        if "network" in (m["structure"]["map"], (taught or {}).get("teacher_map")):
+        if {"network", "combined"} & {m["structure"]["map"], (taught or {}).get("teacher_map")}:
             who = "the network map saw all but the test's, and the rest the sample"
         yield "Rows", f"{m['streamed_rows']:,} in all; {who}"
     splits = {"train": "training", "val": "validation", "test": "test"}
