@@ -4,6 +4,7 @@ Candidates come in *ladders*, each from a simple model to ever more elaborate on
 by the Brier score of the held-out samples.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,9 @@ class Rule:
     """Scores that differ by less are equal, however near 0 they are."""
 
     def beats(self, score: float, earlier: float) -> bool:
+        """A score of NaN, from a fit that diverged, is the worst."""
+        if math.isnan(earlier):
+            earlier = math.inf
         return score < earlier * (1 - self.min_gain) - self.resolution
 
 
