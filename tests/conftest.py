@@ -1,5 +1,6 @@
 import gc
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from threadpoolctl import threadpool_limits
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
 from softmmp_torch.cli import main
+from softmmp_torch.distillation.teaching import Teaching
+from softmmp_torch.maps.recipes import NetworkRecipe
+from softmmp_torch.reports import figures
 
 torch.set_num_threads(1)  # The tests' tensors are tiny, and threads would only wait for each other.
 threadpool_limits(1)  # Those of NumPy and SciPy too, which would spin on the other worker's core.
@@ -52,6 +56,37 @@ def digits():
     return data.images, data.target
 
 
+class SmallRecipes:
+    def fit_settings(self):
+        return replace(
+            super().fit_settings(),
+            networks=NetworkRecipe(hidden=16, min_steps=20),
+            teaching=Teaching(epochs=0, min_steps=100, min_rows=300),
+        )
+
+
+class QuickSoftMMP(SmallRecipes, SoftMMPClassifier):
+    pass
+
+
+class QuickECOC(SmallRecipes, ECOCClassifier):
+    pass
+
+
+@pytest.fixture(scope="session")
+def tuned():
+    """Gives a like classifier that fits with other `Settings`, such as `networks=`."""
+
+    def with_values(model, **values):
+        class Tuned(type(model)):
+            def fit_settings(self):
+                return replace(super().fit_settings(), **values)
+
+        return Tuned(**model.get_params(deep=False))
+
+    return with_values
+
+
 @pytest.fixture(params=["softmmp", "ecoc"])
 def quick(request):
     """Builds either classifier, with settings that fit in a moment."""
@@ -59,10 +94,8 @@ def quick(request):
     def build(**settings):
         settings = {"random_state": 0, "validation_fraction": 0.5, "device": "cpu"} | settings
         if request.param == "softmmp":
-            return SoftMMPClassifier(
-                **{"max_iter": 6, "check_every": 3, "n_components": 2} | settings
-            )
-        return ECOCClassifier(
+            return QuickSoftMMP(**{"max_iter": 6, "check_every": 3, "n_components": 2} | settings)
+        return QuickECOC(
             **{"max_iter": 4, "hidden": 6, "batch_size": 128, "epoch_size": 640} | settings
         )
 
@@ -90,3 +123,13 @@ def table(blobs, tmp_path):
     path = tmp_path / "table.csv"
     path.write_text("\n".join(["a,b,c,d,kind", *rows]) + "\n", encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """They take longer than a quick run's training."""
+    monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
+    monkeypatch.setattr(figures, "of_code", lambda *_: {})
+    monkeypatch.setattr(figures, "of_history", lambda *_: None)
+    monkeypatch.setattr(figures, "of_columns", lambda *_: None)
+    monkeypatch.setattr(figures, "save_all", lambda *_: {})

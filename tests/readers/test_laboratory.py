@@ -14,7 +14,6 @@ from softmmp_torch import SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.checks import DataWarning
 from softmmp_torch.readers.reading import read_blocks, read_labelled
 from softmmp_torch.readers.samples import Query
-from softmmp_torch.reports import figures
 
 FRAME = pd.DataFrame({"a": np.arange(30) / 4, "b": np.arange(30) % 7, "kind": ["x", "y", "z"] * 10})
 QUICK = "model.map=plain", "max_iter=1", "model.n_components=1"
@@ -33,10 +32,8 @@ def encoded(cells, later=None):
 
 
 @pytest.fixture
-def train(softmmp, monkeypatch):
+def train(softmmp, no_pictures):
     """Trains without pictures, and returns the model and what the run said."""
-    monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
-    monkeypatch.setattr(figures, "save_all", lambda *_: {})
 
     def run(*arguments):
         status, _, errors = softmmp("train", *arguments, *QUICK, "--out", "run")

@@ -86,8 +86,8 @@ def test_every_writer_and_format_gives_the_same_features(sales):
 
 
 @pytest.mark.parametrize(("form", "most"), [("parquet", "null"), ("parquet", 200), ("csv", 200)])
-def test_partitions_are_columns_and_the_label_may_be_one(form, most, softmmp, monkeypatch):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+@pytest.mark.usefixtures("no_pictures")
+def test_partitions_are_columns_and_the_label_may_be_one(form, most, softmmp):
     table = pd.DataFrame({"x": np.linspace(0, 1, 400).round(3), "region": ["no rth/é", None] * 200})
     table["label"] = np.where(table["region"].isna(), "no", "yes")
     duckdb.from_df(table).create_view("sales", replace=True)

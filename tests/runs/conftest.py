@@ -4,18 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from softmmp_torch.reports import figures
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """They take longer than a quick run's training."""
-    monkeypatch.setattr(figures, "of_evaluation", lambda *_: {})
-    monkeypatch.setattr(figures, "of_code", lambda *_: {})
-    monkeypatch.setattr(figures, "of_history", lambda *_: None)
-    monkeypatch.setattr(figures, "of_columns", lambda *_: None)
-    monkeypatch.setattr(figures, "save_all", lambda *_: {})
-
 
 @pytest.fixture
 def shards():

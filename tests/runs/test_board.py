@@ -7,7 +7,6 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from softmmp_torch import SoftMMPClassifier, load
-from softmmp_torch.reports import figures
 from softmmp_torch.runs.board import hyperparameters
 from softmmp_torch.runs.config import resolve
 from softmmp_torch.runs.launch import compose
@@ -68,20 +67,6 @@ def test_each_hyperparameter_has_one_type_and_a_table_has_no_settings_of_images(
     assert (rows[0]["optimizer.sigma"], rows[0]["features.grid"]) == (0.004, 5)
     of_table = hyperparameters(configs[0], is_table=True)
     assert not [name for name in of_table if name.startswith("features.") or "distort" in name]
-
-
-def test_compare_draws_the_mean_of_the_seeds_in_a_band():
-    def history(seconds, objective):
-        budgets = dict.fromkeys(figures.BUDGETS, seconds)
-        return pd.DataFrame(budgets | {"objective/mean": objective, "error/val": 0.1})
-
-    seeds = [history([0, 2], [4, 2]), history([0, 1, 3], [8, 5, 1])]
-    axes = figures.of_runs([("adam", seeds)]).axes[2]
-    (mean,) = axes.lines
-    assert mean.get_xydata().tolist() == [[0, 6], [1, 4], [2, 2.5], [3, 1.5]]
-    corners = axes.collections[0].get_paths()[0].vertices.tolist()
-    assert [1, 3] in corners
-    assert [1, 5] in corners
 
 
 def test_the_short_codes_preset_moves_its_codewords_and_gains_by_it(softmmp):

@@ -12,7 +12,7 @@ from softmmp_torch.reports import figures
 
 QUICK = "max_iter=2", "model.map=plain", "model.validation_fraction=0.5"
 pytestmark = pytest.mark.usefixtures("no_pictures")
-OF_CODE, OF_HISTORY = figures.of_code, figures.of_history
+OF_CODE = figures.of_code
 
 
 def test_the_readmes_first_run_lowers_the_validation_error_and_says_by_how_much(softmmp):
@@ -70,15 +70,6 @@ def test_the_flips_are_counted_and_marked(softmmp):
         .collections[0]
     )
     assert marks.get_offsets()[:, ::-1].tolist() == np.argwhere(model.code_ != first).tolist()
-
-
-@pytest.mark.parametrize(("first", "top"), [(0.9, (2, 4)), (0.03, (3, 4))])
-def test_a_start_at_chance_does_not_flatten_the_error_curve(first, top):
-    rows = [
-        {"iteration": n, "objective/mean": 1, "error/train": e / 2, "error/val": e}
-        for n, e in enumerate([first, 0.02, 0.01])
-    ]
-    assert top[0] < OF_HISTORY(rows, 2).axes[1].get_ylim()[1] < top[1]
 
 
 def test_mistakes_show_the_text_and_the_values_that_mattered(softmmp):

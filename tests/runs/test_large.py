@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from softmmp_torch import load
 from softmmp_torch.data import streaming
 from softmmp_torch.data.streaming import draw_sample
-from softmmp_torch.maps import network
 from softmmp_torch.readers.samples import Query
 from softmmp_torch.readers.shards import Shards, table_files
 from softmmp_torch.runs.monitor import Monitor
@@ -31,9 +30,7 @@ LARGE = (
 
 
 @pytest.fixture(autouse=True)
-def _few_steps(monkeypatch):
-    monkeypatch.setattr(network, "EPOCHS", 1)
-    monkeypatch.setattr(network, "MIN_STEPS", 100)
+def _small_parts(monkeypatch):
     monkeypatch.setattr(streaming, "PART_VALUES", 20_000)
 
 
@@ -114,7 +111,7 @@ def test_the_network_map_resumes_and_logs_one_curve(shards, softmmp, monkeypatch
     )
     events = EventAccumulator("broken/map")
     events.Reload()
-    assert [event.step for event in events.Tensors("map/loss")] == [50, 100]
+    assert [event.step for event in events.Tensors("map/loss")] == [50, 100, 110]
 
 
 def test_a_stream_far_from_zero_is_learned_and_its_own_test_split_raises_no_alarm(shards, softmmp):

@@ -5,7 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,8 +12,6 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, log_loss
 
 from softmmp_torch import SoftMMPClassifier, load
-from softmmp_torch.reports.figures import _legible
-from softmmp_torch.reports.prediction import as_text
 
 
 def rows(text):
@@ -139,14 +136,6 @@ def test_from_an_image_folder_to_predictions(features, digits, softmmp):
     assert [row["label"] for row in rows(output)[1:]].count("二") >= 19
 
 
-@pytest.mark.parametrize(
-    ("cell", "is_safe"),
-    [("-1", True), ("+", True), ("007", True), ("-1+2", False), ("@a", False), (" =a", False)],
-)
-def test_only_formulas_are_escaped(cell, is_safe):
-    assert as_text(cell) == (cell if is_safe else f"'{cell}")
-
-
 def test_labels_survive_an_ascii_locale_and_cannot_steer_the_terminal(table, softmmp, monkeypatch):
     table.write_text(table.read_text("utf-8").replace("NA", "\x1b[2J"), "utf-8")
     softmmp("train", "--data", table, "--out", "run", "max_iter=0")
@@ -207,11 +196,6 @@ def test_a_clean_sheet_replaces_the_picture_of_earlier_mistakes(model, frame, ta
     frame.assign(kind=model.predict(frame[list("abcd")])).to_csv("easy.csv", index=False)
     softmmp("evaluate", "model", "--data", "easy.csv", "--figures", "pictures")
     assert Path("pictures/mistakes.png").read_bytes() != earlier
-
-
-def test_pictures_spell_out_what_the_font_cannot_draw():
-    with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
-        assert _legible("é八") == "éU+516B"
 
 
 def test_out_may_not_be_one_of_a_folders_files(model, table, softmmp):

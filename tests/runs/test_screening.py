@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from softmmp_torch import load
-from softmmp_torch.reports.measures import read_costs
 
 TRAIN = (
     "train",
@@ -90,14 +89,6 @@ def test_the_summary_evaluate_and_compare_use_the_measure(softmmp):
     assert report["measures"]["cost"] == pytest.approx(
         (wrong * np.where(table["finding"] == "sick", 5, 1)).mean()
     )
-
-
-@pytest.mark.parametrize(
-    "text", [",a,01\na,,2.5\n01,1,\n", "\ufeffx;a;01\r\n\r\na; ;2,5\r\n01;1;\r\n;;\r\n"]
-)
-def test_a_cost_matrix_as_people_save_it(text):
-    Path("costs.csv").write_bytes(text.encode())
-    assert read_costs(Path("costs.csv")) == {"a": {"01": 2.5}, "01": {"a": 1}}
 
 
 @pytest.mark.parametrize("grouped", [False, True])

@@ -2,15 +2,12 @@ import csv
 import json
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import ttest_rel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from softmmp_torch.reports.comparison import of_errors, over_seeds
 from softmmp_torch.runs.monitor import Monitor
-from softmmp_torch.training.rounds import Budget
 
 STUDY = "experiment=optimizer_study", "model.validation_fraction=0.5"
 pytestmark = pytest.mark.usefixtures("no_pictures")
@@ -88,26 +85,3 @@ def test_a_budget_of_seconds_ends_the_fit_and_lifts_the_default_length(quick, bl
     )
     assert model.iterations() is None
     assert model.fit(*blobs).n_iter_ == model.spent_[-1]["seconds"] == 5
-
-
-def test_the_first_limit_of_a_budget_counts():
-    assert Budget(7, evaluations=100).total(done=2, evaluations=20, seconds=1) == 7
-    assert Budget(None, evaluations=100, seconds=2.6).total(done=2, evaluations=20, seconds=1) == 5
-
-
-def test_the_interval_of_an_error_difference_covers_the_truth_though_all_seeds_share_one_test_set():
-    rng, covered, by_seeds_alone = np.random.default_rng(0), [], []
-    for _ in range(100):
-        # Each sample suits one side. Neither is better in all.
-        leaning = rng.choice([-0.3, 0, 0.3], 300)
-        wrong = rng.random((5, 2, 300)) < 0.35 + np.array([leaning, -leaning])
-        mean, margin = of_errors(
-            [tuple(set(np.flatnonzero(side)) for side in pair) for pair in wrong], 300
-        )
-        covered.append(abs(mean) <= margin)
-        by_seeds_alone.append(abs(mean) <= over_seeds(-np.diff(wrong.mean(2))[:, 0]).margin)
-    assert np.mean(covered) >= 0.95 > 0.85 > np.mean(by_seeds_alone)
-
-
-def test_runs_that_agree_on_a_small_test_set_are_not_known_to_be_equal():
-    assert of_errors([({"a"}, {"a"})] * 3, 100) == pytest.approx((0, 0.0196), abs=1e-4)

@@ -102,8 +102,8 @@ def test_a_model_that_lacks_the_dearest_class_is_worse_by_its_costs(softmmp):
         assert by_old[name] == pytest.approx((costs * (labels != truth)).mean())
 
 
-def test_models_of_different_label_columns_are_refused(softmmp, monkeypatch):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+@pytest.mark.usefixtures("no_pictures")
+def test_models_of_different_label_columns_are_refused(softmmp):
     for name, seed in ("t.csv", 0), ("later.csv", 1):
         x, _ = draw(seed)
         x.assign(churn=x["a"] > x["b"], fraud=x["c"] > x["b"]).to_csv(name, index=False)
