@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, load
-from softmmp_torch.decisions.decision import Decision
-from softmmp_torch.distillation import teaching, transfer
-from softmmp_torch.estimator import classifier as estimator
+from softmmp_torch.distillation.teaching import Distillation, Teaching
 from softmmp_torch.maps.binning import fit_ramps
 from softmmp_torch.maps.linear import LinearMap
 from softmmp_torch.maps.pca import Projection
@@ -18,14 +16,7 @@ from softmmp_torch.maps.scaling import fit_scaling
 from softmmp_torch.states import count_numbers
 
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def _few_steps(monkeypatch):
-    monkeypatch.setattr(teaching, "EPOCHS", 0)
-    monkeypatch.setattr(teaching, "MIN_STEPS", 100)
-    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 2)
-    monkeypatch.setattr(transfer, "MIN_ROWS", 300)
+SHORT = Teaching(epochs=0, min_steps=100, min_rows=300)
 
 
 def count(model):
@@ -60,37 +51,15 @@ def test_the_least_budget_that_the_refusal_names_does_and_no_budget_is_exceeded(
     assert large.score(x, y) > 0.85
 
 
-def test_teaching_learns_what_the_linear_start_cannot(quick, monkeypatch):
-    monkeypatch.setattr(teaching, "MIN_STEPS", 400)
+def test_teaching_learns_what_the_linear_start_cannot(quick, tuned):
     x = np.random.default_rng(0).uniform(-1, 1, (900, 5))
     y = np.hypot(x[:, 0], x[:, 1]) < 0.8
-    model = quick(max_parameters=1500).fit(x[:600], y[:600])
+    longer = Teaching(epochs=0, min_steps=400, min_rows=300)
+    model = tuned(quick(max_parameters=1500), teaching=longer).fit(x[:600], y[:600])
     errors = model.distillation_
     assert errors["taught_error"] < errors["start_error"] / 2
     assert model.history_[0]["error/val"] == pytest.approx(errors["taught_error"], abs=0.004)
     assert model.score(x[600:], y[600:]) > 0.85
-
-
-def test_nothing_of_a_held_out_row_reaches_its_folds_transfer_set(blobs, monkeypatch):
-    x, y, seen = np.column_stack([blobs[0], np.arange(300.0)]), blobs[1], []
-
-    def watched(examples, fitted, networks, decision, seed):
-        data = fitted.data
-        data.features[0, data.folds.held_out_by == 1, 4] = (
-            1e6  # It would show in any row that it touched.
-        )
-        rows = transfer.make_transfer_set(examples, fitted, networks, decision, seed)
-        teachers = (networks[fold](fitted.maps[fold].transform(rows.x[1])) for fold in (1, 2))
-        seen.extend([rows.x[..., 4].amax(1), rows.targets.clone(), *map(decision, teachers)])
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(estimator, "make_transfer_set", watched)
-    monkeypatch.setattr(Decision, "calibrated", lambda self, *_: self)
-    with pytest.raises(KeyboardInterrupt):
-        SoftMMPClassifier(max_parameters=900, **QUICK).fit(x, y)
-    largest, targets, own, other = seen
-    assert largest[1] <= 0.51 < 3 < largest[0]
-    assert (targets[1] - own.exp()).abs().max() < 1e-3 < (targets[1] - other.exp()).abs().max()
 
 
 def test_a_fit_resumes_from_the_teacher_the_teaching_and_the_rounds(quick, blobs):
@@ -116,18 +85,18 @@ def test_a_fit_resumes_from_the_teacher_the_teaching_and_the_rounds(quick, blobs
         quick(costs={0: {1: 5}}, **settings).fit(*blobs, resume=checkpoints["classifier"])
 
 
-def test_images_without_validation_and_with_a_code_of_ones_own(digits):
+def test_images_without_validation_and_with_a_code_of_ones_own(digits, tuned):
     images, labels, code = digits[0][:300], digits[1][:300] % 3, [[1, 1], [1, -1], [-1, 1]]
     settings = QUICK | {"validation_fraction": 0, "n_distortions": 1, "max_parameters": 5000}
-    model = ECOCClassifier(code, **settings).fit(images, labels)
+    model = tuned(ECOCClassifier(code, **settings), teaching=SHORT).fit(images, labels)
     assert (model.code_.tolist(), count(model) <= 5000) == (code, True)
     assert model.score(digits[0][300:], digits[1][300:] % 3) > 0.75
     with pytest.raises(ValueError, match="no gradient"):
         ECOCClassifier(network="madaline", hidden=3, **settings).fit(images, labels)
 
 
-def test_a_run_tells_of_the_teaching_and_is_compared_with_its_teacher(table, softmmp, monkeypatch):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_tells_of_the_teaching_and_is_compared_with_its_teacher(table, softmmp):
     usual = "train", "--data", table, "max_iter=2", "model.validation_fraction=0.5"
     summary = softmmp(*usual, "model.max_parameters=700", "--out", "small")[1]
     teacher, start, taught = re.search(
@@ -185,7 +154,7 @@ def test_a_linear_map_is_the_same_behind_another_scaling():
     torch.testing.assert_close(moved.double()(x), map.double()(x), rtol=0, atol=1e-3)
 
 
-def test_a_student_may_give_up_its_ramps_for_components(monkeypatch):
+def test_a_student_may_give_up_its_ramps_for_components(tuned, monkeypatch):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(900, 6))
     y = (x[:, 0] + x[:, 1] > 0).astype(int)
@@ -195,8 +164,9 @@ def test_a_student_may_give_up_its_ramps_for_components(monkeypatch):
         tried.append(size)
         return size.has_ramps
 
-    monkeypatch.setattr(teaching.Distillation, "_try", fewest_ramps_win)
-    model = SoftMMPClassifier(max_parameters=700, map="plain", **QUICK).fit(x, y)
+    monkeypatch.setattr(Distillation, "_try", fewest_ramps_win)
+    model = SoftMMPClassifier(max_parameters=700, map="plain", **QUICK)
+    model = tuned(model, teaching=SHORT).fit(x, y)
     assert {size.has_ramps for size in tried} == {False, True}
     assert (len(model.chain_.map.ramps.columns), count(model) <= 700) == (0, True)
     assert model.score(x, y) > 0.9

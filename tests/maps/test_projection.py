@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from sklearn.decomposition import PCA
-from sklearn.preprocessing import minmax_scale
 
 from softmmp_torch.linalg import matmul
 from softmmp_torch.maps import pca
@@ -23,7 +22,11 @@ def test_it_is_pca_of_range_scaled_columns_with_unit_class_variance(columns):
         3, columns
     ) + 0.01 * torch.randn(200, columns)
     z = fit_projection(x, LABELS, 3, shared_units=False)(x).numpy()
-    reference = PCA(3).fit_transform(minmax_scale(x.double()))
+    # A range ends a whole number of mean deviations from the mean, so that no end is a cell.
+    centred = (x.double() - x.double().mean(0)).numpy()
+    steps = np.abs(centred).mean(0)
+    widths = steps * (np.ceil(centred.max(0) / steps) + np.ceil(-centred.min(0) / steps))
+    reference = PCA(3).fit_transform(centred / widths)
     np.testing.assert_allclose(np.abs(z) / z.std(), np.abs(reference) / reference.std(), atol=2e-3)
     assert np.mean([z[::2].var(0), z[1::2].var(0)]) == pytest.approx(1, rel=1e-3)
 
@@ -39,9 +42,8 @@ def test_one_wild_value_does_not_squash_its_column():
 def test_a_mostly_zero_column_keeps_its_range():
     x = torch.rand(200, 2) * 1e-3
     x[:12, 0] = torch.linspace(0.2, 1, 12)
-    assert fit_projection(x, LABELS, 2, shared_units=False).scaling.widths[0] == pytest.approx(
-        1, abs=0.01
-    )
+    mean_deviation = (x[:, 0] - x[:, 0].mean()).abs().mean()
+    assert 0.999 < fit_scaling(x, LABELS, shared_units=False).widths[0] < 1 + 2 * mean_deviation
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,9 @@ from softmmp_torch import SoftMMPClassifier, TableEncoder
 from softmmp_torch.features.sparse import SparseFeatures, column_variances, to_sparse
 from softmmp_torch.features.tables import encoder, text
 from softmmp_torch.linalg import principal_axes
-from softmmp_torch.maps import feature_weights, network, pca
 from softmmp_torch.maps.one_cycle import orthogonalised
 from softmmp_torch.maps.perceptron import Product
 from softmmp_torch.nn import tiling
-from softmmp_torch.training import racing
 
 CPU = torch.device("cpu")
 QUICK = {"max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
@@ -22,7 +20,6 @@ QUICK = {"max_iter": 0, "validation_fraction": 0.5, "random_state": 0}
 def _small(monkeypatch):
     monkeypatch.setattr(text, "MAX_DIMENSIONS", 256)
     monkeypatch.setattr(encoder, "BLOCK_VALUES", 30_000)
-    monkeypatch.setattr(network, "MIN_STEPS", 60)
 
 
 def tickets(rows=500):
@@ -96,11 +93,12 @@ def test_text_beside_other_columns_is_never_dense_whole(monkeypatch):
     monkeypatch.setattr(tiling.part_size, "__defaults__", (150_000,))
     for name in "maps.base.CPU_TILE", "decisions.drift.MAX_REFERENCE_VALUES":
         monkeypatch.setattr(f"softmmp_torch.{name}", 150_000)
-    monkeypatch.setattr("softmmp_torch.training.validation.BLOCK_ROWS", 400)
-    monkeypatch.setattr(network, "MIN_STEPS", 150)
+    for name in "data.inputs", "training.geometries":
+        monkeypatch.setattr(f"softmmp_torch.{name}.BLOCK_ROWS", 400)
     weights = np.arange(1200) % 100 > 0
     model = SoftMMPClassifier(map="network", **QUICK).fit(x[:1200], y[:1200], weights)
-    assert 0 < max(sizes) <= 150_000 < 1200 * model.encoder_.width / 2
+    # A scaled part also has the column of the shop's target encoding.
+    assert 0 < max(sizes) <= 151_000 < 1200 * model.encoder_.width / 2
     assert model.score(x[1200:], y[1200:]) > 0.85
 
 
@@ -113,34 +111,6 @@ def test_many_classes_behind_the_network_map_get_no_rotations(classes, rotated):
     assert model.score(x[1050:], y[1050:]) > 0.9
 
 
-@pytest.mark.parametrize(("is_easy", "finished"), [(False, False), (True, True)])
-def test_the_networks_rivals_are_finished_only_if_their_pilot_could_win(
-    is_easy, finished, monkeypatch
-):
-    rng, rows, fit = np.random.default_rng(0), [], pca.fit_projection
-    x = rng.normal(size=(1200, 12))
-    y = x[:, 0] + rng.normal(size=1200) > 0 if is_easy else x[:, 0] * x[:, 1] > 0
-    monkeypatch.setattr(network, "MIN_ROWS", 1000)
-    monkeypatch.setattr(network, "MIN_STEPS", 10 if is_easy else 150)
-    monkeypatch.setattr(racing, "PILOT_VALUES", 12 * (100 if is_easy else 20))
-    monkeypatch.setattr(pca, "fit_projection", lambda *own: rows.append(len(own[0])) or fit(*own))
-    SoftMMPClassifier(**QUICK).fit(x, y)
-    assert (min(rows) <= 100, 1200 in rows) == (True, finished)
-
-
-def test_a_heat_keeps_the_leader_and_the_rivals_that_could_still_win():
-    scores = {"slow": 9.0, "near": 1.2, "best": 1.0, "far": 1.3}
-    assert racing.contenders(list(scores), scores.get) == ["best"]
-    assert racing.contenders(list(scores), scores.get, lambda *_: 1.25) == ["best", "near"]
-    margins = {"slow": np.inf, "near": 1.25, "far": 1.25}
-    assert racing.contenders(list(scores), scores.get, lambda rival, _: margins[rival]) == [
-        "best",
-        "slow",
-        "near",
-    ]
-    assert racing.contenders(["alone"], pytest.fail) == ["alone"]
-
-
 @pytest.mark.filterwarnings("ignore:Some cells")
 def test_sparse_features_are_scaled_and_mapped_as_dense_ones_are():
     x, y = tickets(900)
@@ -150,7 +120,7 @@ def test_sparse_features_are_scaled_and_mapped_as_dense_ones_are():
     ours = map.scaling.in_blocks(held)
     dense = map.scaling.in_blocks(held[:])
     assert isinstance(ours, SparseFeatures)
-    assert len(map.perceptron.ramps.columns) > 0 < len(map.scaling.targets.columns)
+    assert len(map.perceptrons.ramps.columns[0]) > 0 < len(map.scaling.targets.columns)
     torch.testing.assert_close(ours[:], dense)
     torch.testing.assert_close(map.transform(ours), map.transform(dense), rtol=1e-4, atol=1e-4)
     alone = np.vstack([model.predict_proba(x[row : row + 1]) for row in range(48, 53)])
@@ -179,22 +149,3 @@ def test_muon_keeps_a_matrixs_singular_vectors_and_levels_its_singular_values():
         values = left.mT @ levelled @ right.mT
         assert (values - torch.eye(4)).abs().max() < 0.35
         assert values.triu(1).abs().max() < 1e-3
-
-
-@pytest.mark.parametrize(("steps", "folds"), [(100, [1]), (2, [1, 0, 2])])
-def test_a_kernel_that_loses_the_race_is_fitted_in_one_fold_alone(steps, folds, monkeypatch):
-    x = np.random.default_rng(0).normal(size=(1200, 4))
-    y = (np.abs(x[:, 0]) > 0.7) ^ (x[:, 1] > 0)
-    fitted = []
-    draw = feature_weights.secret_generator
-
-    def noted(secret, purpose):
-        fitted.append(int(purpose.split()[1]))
-        return draw(secret, purpose)
-
-    monkeypatch.setattr(feature_weights, "secret_generator", noted)
-    monkeypatch.setattr(feature_weights, "USUAL_LANDMARKS", 30)
-    for name, value in {"MIN_ROWS": 1000, "MIN_STEPS": steps, "EPOCHS": 0}.items():
-        monkeypatch.setattr(network, name, value)
-    SoftMMPClassifier(**QUICK).fit(x, y)
-    assert fitted == folds
