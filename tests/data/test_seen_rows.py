@@ -20,11 +20,7 @@ QUICK = {
     "random_state": 0,
 }
 OVERRIDES = "max_iter=0", "model.n_components=1", "model.validation_fraction=0.5"
-
-
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def table(rows, seed):
@@ -108,8 +104,7 @@ def test_test_rows_are_not_trained_on(data, softmmp):
     assert "none is left" in softmmp("train", "--data", data, "--test-data", data)[2]
 
 
-def test_a_stream_gives_the_network_no_test_row(softmmp, monkeypatch):
-    monkeypatch.setattr("softmmp_torch.maps.network.MIN_STEPS", 50)
+def test_a_stream_gives_the_network_no_test_row(softmmp):
     table(2000, 0).to_parquet("all.parquet")
     table(2000, 0)[:500].to_csv("test.csv", index=False)
     settings = "data.max_rows=800", "data.root=.", "model.map=network", *OVERRIDES

@@ -16,11 +16,7 @@ from softmmp_torch.data.series import design_effect, find_series
 
 QUICK = {"max_iter": 0, "n_components": 1, "map": "evidence", "random_state": 0}
 OVERRIDES = "max_iter=0", "model.n_components=1"
-
-
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def sensors(rows=800, columns=6, seed=0):
@@ -39,9 +35,10 @@ def independent(rows=600):
 
 
 def test_noise_in_a_series_gets_no_fine_figure_and_no_promise():
-    x, y = sensors()
+    x, y = sensors(seed=3)
+    assert y.mean() == 0.525  # So a guess errs on 47.5%.
     model = SoftMMPClassifier(**QUICK).fit(x, y)
-    assert model.validation_.error > 0.3
+    assert model.validation_.error > 0.38
     with pytest.raises(ValueError, match="cannot be promised"):
         model.reject_threshold(0.2, certainty=0.9)
     overruled = SoftMMPClassifier(**QUICK).fit(x, y, groups=np.arange(800))
@@ -145,7 +142,6 @@ def test_a_stream_keeps_the_neighbours_of_held_out_rows_from_the_network(softmmp
     monkeypatch.setattr(
         streaming.ScratchFile, "append", lambda *a: (folds.extend(a[4].tolist()), append(*a))
     )
-    monkeypatch.setattr("softmmp_torch.maps.network.MIN_STEPS", 50)
     settings = (
         "data.max_rows=2000",
         "data.root=.",

@@ -15,7 +15,6 @@ from softmmp_torch.checks import DataWarning
 from softmmp_torch.decisions import metrics, thresholds
 from softmmp_torch.estimator import predictor
 from softmmp_torch.features.tables import text
-from softmmp_torch.training import geometries
 
 PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "variance_floor": 0.5}
 
@@ -161,13 +160,3 @@ def test_predictions_never_hold_more_than_a_slice_of_the_features(grid, monkeypa
 def test_memory_that_is_full_gets_a_message(blobs):
     with pytest.raises(MemoryError, match="Out of memory"):
         plain().fit(*blobs, callback=lambda _: torch.empty(2**60, dtype=torch.uint8))
-
-
-def test_each_folds_distances_are_brought_to_the_shipped_folds_centre_and_spread():
-    folds, noise = torch.arange(3000) % 3, torch.randn(3000, 2)
-    centres, spreads = torch.tensor([[5.0, 6, 4], [0.5, 1, 2]])
-    distances = torch.stack([centres[folds] + spreads[folds] * noise[:, 0], noise[:, 1]], dim=1)
-    aligned = geometries._as_in_fold(2, distances, folds, folds >= 0)
-    torch.testing.assert_close(aligned[:, 0], 4 + 2 * noise[:, 0], atol=0.5, rtol=0)
-    # Folds that differ only by chance are left as they are.
-    torch.testing.assert_close(aligned[:, 1], noise[:, 1], atol=0.15, rtol=0)

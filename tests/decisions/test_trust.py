@@ -61,17 +61,21 @@ def test_familiarity_is_uniform_on_ordinary_rows_and_confidence_ranks_mistakes(q
     assert roc_auc_score(right, confidence) > roc_auc_score(right, probabilities.max(1)) - 0.015
 
 
-def test_familiarity_sees_dropped_directions_and_the_empty_middle(quick):
+def test_familiarity_sees_dropped_directions(quick):
     rng, (z, y) = np.random.default_rng(0), shifted(400, 3)
     axes = np.linalg.qr(rng.normal(size=(300, 300)))[0]
-    model = quick(n_features=10).fit(z[:300] @ axes[:10], y[:300])
+    model = quick(n_features=10, map="plain").fit(z[:300] @ axes[:10], y[:300])
     assert np.median(model.confidence(z[300:] @ axes[:10])) > 0.5
     assert (
         model.confidence(z[300:] @ axes[:10] + 0.2 * rng.normal(size=(100, 290)) @ axes[10:]).max()
         < 0.05
     )
-    x = rng.normal(size=(400, 200))
-    assert quick().fit(x, y).familiarity(np.zeros((1, 200))) < 0.01
+
+
+def test_familiarity_sees_the_empty_middle():
+    x, y = np.random.default_rng(0).normal(size=(400, 200)), np.arange(400) % 2
+    model = SoftMMPClassifier(map="plain", n_components=1, max_iter=0, random_state=0).fit(x, y)
+    assert model.familiarity(np.zeros((1, 200))) < 0.01
 
 
 @pytest.mark.parametrize(

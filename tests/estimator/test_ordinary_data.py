@@ -16,7 +16,10 @@ from softmmp_torch.data.duplicates import find_twins
 from softmmp_torch.data.interpolation import find_interpolated
 from softmmp_torch.maps.one_cycle import orthogonalised
 
-pytestmark = pytest.mark.filterwarnings("ignore::softmmp_torch.checks.DataWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::softmmp_torch.checks.DataWarning"),
+    pytest.mark.usefixtures("no_pictures"),
+]
 
 
 @pytest.fixture
@@ -32,8 +35,7 @@ def error(model, x, y):
     return 1 - model.score(x, y)
 
 
-def train(softmmp, monkeypatch, *arguments):
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
+def train(softmmp, *arguments):
     assert softmmp("train", *arguments, "--out", "run")[0] == 0
     return json.loads(Path("run/metrics.json").read_text())
 
@@ -98,7 +100,7 @@ def test_fresh_answers_to_a_short_questionnaire_are_all_used(rng):
 
 
 @pytest.mark.parametrize("noise", [0, 0.08])
-def test_a_label_that_follows_a_recurring_product_is_learned(noise, rng, softmmp, monkeypatch):
+def test_a_label_that_follows_a_recurring_product_is_learned(noise, rng, softmmp):
     attributes = rng.choice(list("abcdefg"), (100, 4))
     is_good = rng.random(100) < 0.5
     for name, count in ("sales.csv", 700), ("later.csv", 400):
@@ -107,7 +109,7 @@ def test_a_label_that_follows_a_recurring_product_is_learned(noise, rng, softmmp
         pd.DataFrame(attributes[products]).add_prefix("x").assign(label=labels).to_csv(
             name, index=False
         )
-    metrics = train(softmmp, monkeypatch, "--data", "sales.csv", "--test-data", "later.csv")
+    metrics = train(softmmp, "--data", "sales.csv", "--test-data", "later.csv")
     assert metrics["train_samples"] == 700
     assert metrics["test_error"] < noise + 0.05
 
@@ -203,7 +205,7 @@ def test_rows_that_lie_between_others_by_nature_are_kept(shape, rng):
     assert not find_interpolated(x, y).any()
 
 
-def test_a_guarantee_holds_after_smote_and_a_run_tests_on_real_rows(rng, softmmp, monkeypatch):
+def test_a_guarantee_holds_after_smote_and_a_run_tests_on_real_rows(rng, softmmp):
     def rows(count):
         y = rng.random(count) < 0.15
         return rng.normal(size=(count, 6)) + np.outer(y, np.arange(6) < 2), y
@@ -213,7 +215,7 @@ def test_a_guarantee_holds_after_smote_and_a_run_tests_on_real_rows(rng, softmmp
     table = pd.DataFrame(np.r_[x, between]).add_prefix("x")
     table["label"] = np.r_[y, np.ones(350, bool)]
     table.to_csv("t.csv", index=False)
-    metrics = train(softmmp, monkeypatch, "--data", "t.csv")
+    metrics = train(softmmp, "--data", "t.csv")
     assert metrics["train_samples"] + metrics["test_samples"] == 500
     fresh, truth = rows(6000)
     for model in load("run"), fit(table.to_numpy(float)[:, :6], table["label"]):

@@ -18,19 +18,12 @@ from sklearn.preprocessing import PolynomialFeatures
 
 from softmmp_torch import RawPixels, SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.data.microaggregation import microaggregate
-from softmmp_torch.distillation import teaching, transfer
+from softmmp_torch.distillation.teaching import Teaching
 from softmmp_torch.features.tables.n_grams import count_n_grams
 
 STORED = Path(__file__).parents[1] / "stored"
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "random_state": 0, "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def _short_teaching(monkeypatch):
-    monkeypatch.setattr(teaching, "EPOCHS", 0)
-    monkeypatch.setattr(teaching, "MIN_STEPS", 50)
-    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 1)
-    monkeypatch.setattr(transfer, "MIN_ROWS", 300)
+SHORT = Teaching(epochs=0, min_steps=50, min_rows=300)
 
 
 def sphere(rows=300, columns=4):
@@ -73,7 +66,12 @@ def test_the_search_for_rows_finds_them_in_any_affine_disguise():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"map": "mixed"}, {"map": "plain", "validation_fraction": 0}, {"max_parameters": 1500}],
+    [
+        {"map": "mixed"},
+        {"map": "combined"},
+        {"map": "plain", "validation_fraction": 0},
+        {"max_parameters": 1500},
+    ],
 )
 def test_no_tensor_of_a_model_file_holds_rows(settings, quick):
     quick(**settings).fit(*sphere()).save("model")
@@ -119,13 +117,13 @@ MODELS = [
 
 
 @pytest.mark.parametrize("settings", MODELS)
-def test_no_point_is_a_common_row_an_outlier_or_the_row_of_a_rare_class(settings):
+def test_no_point_is_a_common_row_an_outlier_or_the_row_of_a_rare_class(settings, tuned):
     rng, y = np.random.default_rng(0), np.append(np.arange(297) % 2, [2, 3, 3])
     x = rng.normal(size=(300, 12)) + 2 * np.eye(12)[y]
     x[:40], y[:40] = x[0], 0
     x[50, :6] -= 9
     x[297] += 12  # It has the greatest value of every column.
-    model = SoftMMPClassifier(**QUICK | settings).fit(x, y)
+    model = tuned(SoftMMPClassifier(**QUICK | settings), teaching=SHORT).fit(x, y)
     assert cdist(stored_points(model), x).min() > 0.7
     assert model.predict(x[297:298]) == 2
 
@@ -152,12 +150,13 @@ def test_the_noise_cannot_be_drawn_again_from_the_models_seed():
 
 
 @pytest.mark.parametrize("settings", MODELS)
-def test_no_point_is_one_patients(settings):
+def test_no_point_is_one_patients(settings, tuned):
     rng, patients = np.random.default_rng(0), np.arange(600) // 15
     y = np.where(patients == 0, 2, patients % 2)
     centres = rng.normal(size=(40, 16)) + 2 * np.eye(16)[y[::15]]
     x = centres[patients] + 0.1 * rng.normal(size=(600, 16))
-    model = SoftMMPClassifier(**QUICK | settings).fit(x, y, groups=patients)
+    model = tuned(SoftMMPClassifier(**QUICK | settings), teaching=SHORT)
+    model.fit(x, y, groups=patients)
     assert cdist(stored_points(model), centres).min() > 1
 
 
@@ -307,7 +306,7 @@ def test_the_image_of_a_class_of_one_cannot_be_read_back(is_a_digit, digits):
     model = SoftMMPClassifier(map="plain", features=RawPixels(), **QUICK).fit(images, y)
     row = model.encoder_.transform(images[:1])
     likeness = np.corrcoef(row, stored_points(model))[0, 1:]
-    assert np.nanmax(likeness) < 0.92
+    assert np.nanmax(likeness) < 0.87  # That of the median other 0.
 
 
 @pytest.mark.parametrize("settings", MODELS[:3])
@@ -318,7 +317,7 @@ def test_a_class_of_two_has_no_spread_along_the_line_between_its_rows(settings):
     x[301, 5] -= 4
     model = SoftMMPClassifier(**QUICK | settings).fit(x, y)
     chain = model.chain_
-    assert cdist(stored_points(model), x[300:]).min() > 2.5
+    assert cdist(stored_points(model), x[300:]).min() > 2  # Each is 4 from their mean.
     axes = chain.geometry.class_axes[2] @ chain.geometry.axes.T
     assert axes[:, 5].square().sum() < 0.6
     if settings["map"] == "plain":
