@@ -1,5 +1,7 @@
 """What the host may have set up, or may lack."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,16 @@ def test_auto_passes_over_a_card_that_torch_cannot_run(monkeypatch):
     monkeypatch.setattr(torch, "ones", fail)
     with pytest.warns(UserWarning, match="no kernel image"):
         assert devices.resolve_device("auto").type == "cpu"
+
+
+@pytest.mark.parametrize("name", ["mps", "mps:0"])
+def test_apples_mps_is_refused_in_a_line(name, quick, blobs, softmmp, table):
+    with pytest.raises(ValueError, match="MPS lacks"):
+        quick(device=name).fit(*blobs)
+    status, _, errors = softmmp("train", "--data", table, f"device={name}", "--out", "run")
+    (line,) = errors.splitlines()
+    assert line.endswith("A fit needs float64, which Apple's MPS lacks. Use device=cpu.")
+    assert (status, Path("run").exists()) == (1, False)
 
 
 def test_a_full_card_gets_advice(quick, blobs):

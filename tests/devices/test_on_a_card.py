@@ -9,24 +9,16 @@ import pytest
 import torch
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, devices, distributed, load
-from softmmp_torch.distillation import teaching
 from softmmp_torch.features.tables.text import Text
-from softmmp_torch.maps import MAPS, network
+from softmmp_torch.maps import MAPS
+from softmmp_torch.maps.recipes import NetworkRecipe
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
 
 pytestmark = pytest.mark.usefixtures("card")
 TABLES = runpy.run_path(str(Path(__file__).parents[1] / "stored" / "tables.py"))
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_state": 0}
-
-
-@pytest.fixture(autouse=True)
-def _few_steps(monkeypatch):
-    for name, value in {"EPOCHS": 1, "MIN_STEPS": 20, "REVIEW_EVERY": 10}.items():
-        monkeypatch.setattr(network, name, value)
-    monkeypatch.setattr(teaching, "EPOCHS", 0)
-    monkeypatch.setattr(teaching, "MIN_STEPS", 60)
-    monkeypatch.setattr("softmmp_torch.distillation.sizes.CANDIDATES", 1)
+FEW_STEPS = NetworkRecipe(hidden=16, min_steps=20)
 
 
 def keeper(checkpoints):
@@ -35,7 +27,7 @@ def keeper(checkpoints):
     )
 
 
-@pytest.mark.parametrize("kind", ["plain", "network", "images", "student"])
+@pytest.mark.parametrize("kind", ["plain", "combined", "images", "student"])
 def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, digits):
     x, y = (digits[0][:90], digits[1][:90] % 3) if kind == "images" else blobs
     own = {"images": {"n_distortions": 1}, "student": {"map": "plain", "max_parameters": 500}}
@@ -69,8 +61,9 @@ def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, di
     ],
     ids=str,
 )
-def test_every_start_map_and_optimizer(settings, blobs):
-    model = SoftMMPClassifier(**QUICK | {"keep": "last"} | settings).fit(*blobs)
+def test_every_start_map_and_optimizer(settings, blobs, tuned):
+    model = SoftMMPClassifier(**QUICK | {"keep": "last"} | settings)
+    model = tuned(model, networks=FEW_STEPS).fit(*blobs)
     assert model.score(*blobs) > 0.7
     assert model.column_importance(blobs[0]).max() > 0.05
 
@@ -97,10 +90,11 @@ def test_minimize(method, card):
     assert result.fun.max() < 2.5
 
 
-def test_a_table_of_every_kind_of_column_is_recalibrated_and_exported():
+def test_a_table_of_every_kind_of_column_is_recalibrated_and_exported(tuned):
     table = TABLES["ledger"](300)
     x, y = table.drop(columns=["kind", "payee"]), table["kind"]
-    model = SoftMMPClassifier(map="network", metric="f1_macro", n_components=1, **QUICK).fit(x, y)
+    model = SoftMMPClassifier(map="network", metric="f1_macro", n_components=1, **QUICK)
+    model = tuned(model, networks=FEW_STEPS).fit(x, y)
     x = x.assign(size=x["size"] + 0.01)
     x.loc[:9, "size"] = None
     fresh = model.recalibrate(x, y)
@@ -119,6 +113,7 @@ def test_export_writes_the_cpus_graph(blobs):
         assert model.export("model.onnx").largest_difference < 1e-3
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
     embed, places = Text.embed, set()
 
@@ -127,7 +122,6 @@ def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
         return embed(self, column, cache, device, *others)
 
     monkeypatch.setattr(Text, "embed", watched)
-    monkeypatch.setattr("softmmp_torch.reports.figures.save_all", lambda *_: {})
     TABLES["reviews"](600).to_csv("reviews.csv", index=False)
     settings = (
         "device=cuda",

@@ -25,6 +25,19 @@ FAULTS = {
     "the card's generator": lambda x: torch.randperm(3, generator=devices.seeded(0, "", x.device)),
     "an index from the card": lambda x: torch.ones(3)[x.long()],
     "a weighted bincount": lambda x: x.long().bincount(x),
+    "an index_add of floats": lambda x: torch.zeros_like(x).index_add(0, x.long(), x),
+    "a scatter_add of floats in place": lambda x: x.clone().scatter_add_(0, x.long(), x),
+}
+WAITS = {
+    "reading through a mask": (lambda x: x[x > 0], 1),
+    "writing values through a mask": (lambda x: x.index_put((x > 0,), x[:2]), 1),
+    "eigh": (lambda x: torch.linalg.eigh(x.diag()), 1),
+    "unique": (lambda x: x.unique(), 1),
+    "a number": (lambda x: float(x.sum()), 1),
+    "a list": (lambda x: x.tolist(), 1),
+    "writing one number through a mask": (lambda x: x.index_put((x > 0,), x[0]), 0),
+    "reading by position": (lambda x: x[x.long()], 0),
+    "an index_add of whole numbers": (lambda x: x.long().index_add(0, x.long(), x.long()), 0),
 }
 
 
@@ -34,6 +47,13 @@ def test_the_card_catches_planted_faults(fault, simulated_card):
     assert (x * torch.tensor(2))[torch.tensor([2, 0])].tolist() == [4, 2]  # What a card allows.
     with pytest.raises(AssertionError, match=r"card|device|deterministic"):
         FAULTS[fault](x)
+
+
+@pytest.mark.parametrize("case", WAITS)
+def test_the_simulated_gpu_counts_each_wait_for_the_device(case, simulated_card):
+    operation, waits = WAITS[case]
+    operation(torch.tensor([1.0, 0, 2], device=simulated_card.device))
+    assert simulated_card.reads == waits
 
 
 def test_transfers_do_not_grow_with_the_images_or_the_calls(quick, digits, simulated_card):
