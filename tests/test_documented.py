@@ -114,15 +114,16 @@ def test_every_setting_of_both_classifiers():
         )
         model.save("model.safetensors")
         probabilities, confidence = load("model.safetensors").assess(images)
-        assert model.score(images, labels) > 0.8
+        assert model.score(images, labels) > 0.98
         assert np.array_equal(
             model.classes_[probabilities.argmax(1)],
             model.predict(model.features_.transform(images)),
         )
         assert np.array_equal(confidence, pickle.loads(pickle.dumps(model)).confidence(images))
-        assert np.mean(confidence >= model.reject_threshold(max_error=0.3)) > 0.5
+        assert np.mean(confidence >= model.reject_threshold(max_error=0.3)) > 0.95
         assert model.n_iter_ == model.history_[-1]["iteration"] >= model.best_iteration_
-        assert model.validation_.error < 0.5 < model.multiply_adds()
+        assert model.validation_.error <= 0.03
+        assert 10_000 < model.multiply_adds() < 100_000
         assert np.array_equal(
             model.fit(images, labels, np.ones(200), resume=seen[1][3]).predict_proba(images),
             probabilities,
@@ -149,7 +150,7 @@ def test_each_method_of_minimize():
         assert (
             isinstance(result, Result)
             and result.x.shape == (2, 3)
-            and result.fun.max() < 0.1
+            and result.fun.max() < 1e-5
             and result.iterations <= 300
         )
     assert minimize(lambda x: x.square().sum(2), torch.ones(1, 2).double(), restarts=2).reasons == (
@@ -273,12 +274,12 @@ def test_a_table_its_maps_and_its_reasons():
         )
         model.fit(x, y, groups=np.arange(150) // 2)
         assert model.structure_["map"] == kind
-        assert model.score(x, y) > 0.8
+        assert model.score(x, y) > 0.96
     threshold = model.reject_threshold(0.3, certainty=0.9)
     verdicts = model.explain(x.assign(site="moon")[:1], threshold)
     assert (verdicts.reason.tolist(), verdicts.column.tolist()) == (["unfamiliar"], ["site"])
     assert verdicts.probabilities.shape == (1, 3) and verdicts.confidence < threshold
-    assert 0.3 < model.familiarity(x).mean() < 0.8
+    assert 0.45 < model.familiarity(x).mean() < 0.62
     assert model.column_importance(x).index[0].startswith("petal")
     assert "Categories: 'site', 'bed'" in model.encoder_.summary()
     assert model.feature_names_in_.tolist() == list(x)
@@ -371,7 +372,7 @@ def test_groups_and_rejection_by_command():
     assert "test error (%)" in Path("table.csv").read_text()
     metrics = json.loads(Path("runs/one/metrics.json").read_text())
     assert (
-        metrics["val_log_loss"] < 1
+        metrics["val_log_loss"] < 0.15
         and metrics["structure"]["map"] == "mixed"
         and metrics["columns"]
     )
@@ -409,11 +410,11 @@ def test_callbacks_sets_drift_and_costs():
     assert model.spent_[-1]["evaluations"] > 0 and model.metric_history_
     assert model.predict_set(x, max_miss={0: 0.2}, certainty=0.9).shape == (150, 3)
     assert model.explain(x, max_miss=0.2).sets.shape == (150, 3)
-    assert len(model.held_out_) == 150 and 0 <= model.validation_.error < 0.3
+    assert len(model.held_out_) == 150 and 0 <= model.validation_.error < 0.06
     drift = model.drift(x.assign(**{"petal width (cm)": 9.0}))
     assert drift.alarm and "petal width (cm)" in drift.columns
     later = x.assign(**{"petal width (cm)": x["petal width (cm)"] + 0.01})
-    assert model.recalibrate(later, y, groups=np.arange(150) // 2).score(x, y) > 0.8
+    assert model.recalibrate(later, y, groups=np.arange(150) // 2).score(x, y) > 0.96
     assert model.predict(x[:2].to_dict("records")).tolist() == [0, 0]
     costly = ECOCClassifier(costs={1: {2: 5}}, map="plain", hidden=4, **QUICK).fit(x, y)
     costly.save("model.safetensors")
