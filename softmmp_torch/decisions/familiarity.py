@@ -45,6 +45,8 @@ TIED_DISTANCE = 1e-3
 DISTANCE_FLOORS = 1e-2, 1e-4, 4.0
 """As shares of the total variance: for the nearest prototype, the span, and (over the rank) the
 centre."""
+MAX_NEARNESS = 3.0
+"""To be more deviations nearer than usual makes a sample no more familiar."""
 RANGE_ONSET, RANGE_SCORE = 0.25, 4.0
 """A value counts from this many column widths out of range; and its score at one width."""
 RANGE_STEP = 0.125
@@ -413,7 +415,8 @@ class Familiarity(FittedModule):
         standard = (measures[:, DISTANCES] - self.medians) / self.deviations
         # An ordinary sample near the centre is also near its class. Noise is not.
         centrality = (-standard[:, 3]).relu()
-        return self._with_other_signs(standard[:, :3].mean(1) + centrality / 2, measures)
+        distance = standard[:, :3].clamp(min=-MAX_NEARNESS).mean(1)
+        return self._with_other_signs(distance + centrality / 2, measures)
 
     def _with_other_signs(self, distance: Tensor, measures: Tensor) -> Tensor:
         """Join a standardised distance with the unknown n-grams and the values out of range."""
