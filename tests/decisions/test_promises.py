@@ -33,7 +33,8 @@ def plain(**settings):
 @pytest.mark.parametrize("kind", ["categories", "many categories", "text", "weighted", "series"])
 @pytest.mark.filterwarnings("ignore")
 def test_fresh_rows_get_what_was_promised(kind, grid):
-    rngs = map(np.random.default_rng, range(2))
+    # With a few categories, the share of unfamiliar rows varies from 2 to 8% with the draw.
+    rngs = map(np.random.default_rng, range(4 if kind == "categories" else 2))
     draws = [
         grid.promises(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800) for rng in rngs
     ]

@@ -51,7 +51,7 @@ def measures(x, y, **settings):
 @pytest.mark.parametrize(
     ("option", "less", "more", "measure"),
     [
-        ("optimizer_options", {"lr": 0.01}, {"lr": 0.1}, "move"),
+        ("optimizer_options", {"shift": "adam", "lr": 0.01}, {"shift": "adam", "lr": 0.1}, "move"),
         ("n_components", 1, 3, "likelihood"),
         ("n_components", 1, "autoclass", "components"),
         ("covariance", "diagonal", "full", "likelihood"),
