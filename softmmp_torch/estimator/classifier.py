@@ -185,12 +185,17 @@ class Classifier(Predictor):
             Checkpoint(draw_seed(self.random_state)) if resume is None else Checkpoint.of(resume)
         )
         checkpoint.check_facts(self.fixed_settings())
-        settings = self.fit_settings()
-        family = self.family()
-        pipeline = Pipeline(settings, family, self.schedule(), checkpoint, callback, map_callback)
+        pipeline = self.pipeline(checkpoint, callback, map_callback)
         fitted = pipeline.run(Inputs.read(X, y, sample_weight, groups), stream)
-        self.__dict__.update(_attributes(fitted, family))
+        self.__dict__.update(_attributes(fitted, self.family()))
         return self
+
+    def pipeline(
+        self, checkpoint: Checkpoint, callback: Callback | None, map_callback: Callback | None
+    ) -> Pipeline:
+        """Return the stages of one fit."""
+        stages = self.fit_settings(), self.family(), self.schedule()
+        return Pipeline(*stages, checkpoint, callback, map_callback)
 
     @default_torch_state()
     def make_trainer(self, X: Any, y: Any, sample_weight: Any = None) -> Any:

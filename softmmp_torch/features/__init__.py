@@ -67,5 +67,6 @@ def restore_encoder(plain: dict[str, Any], own: Any, kinds: dict[str, Any]) -> E
             "which a file cannot "
             "hold. In Python, pass the fitted one: load(path, features=encoder)."
         )
-    wrappers = {kind.KIND: kind for kind in (WrappedTransformer, FrozenModule)}
+    known = WrappedTransformer, FrozenModule, *kinds.values()
+    wrappers = {kind.KIND: kind for kind in known if issubclass(kind, WrappedTransformer)}
     return wrappers.get(plain["kind"], copy.deepcopy)(own).restore(plain)

@@ -3,6 +3,7 @@ name."""
 
 from softmmp_torch.maps.base import Map, MapData
 from softmmp_torch.maps.evidence import EvidenceMap, MixedMap
+from softmmp_torch.maps.identity import IdentityMap
 from softmmp_torch.maps.linear import LinearMap
 from softmmp_torch.maps.network import CombinedMap, NetworkMap
 from softmmp_torch.maps.pca import PlainMap, PooledMap
@@ -23,7 +24,7 @@ def register_map(kind: type[Map]) -> type[Map]:
 
 
 def map_named(name: str) -> type[Map]:
-    kinds = {LinearMap.NAME: LinearMap} | MAPS
+    kinds = {LinearMap.NAME: LinearMap, IdentityMap.NAME: IdentityMap} | MAPS
     if name not in kinds:
         raise ValueError(
             f"The map {name!r} is not registered. Import the module that defines it first."
