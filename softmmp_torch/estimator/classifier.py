@@ -222,13 +222,16 @@ class Classifier(Predictor):
         return Schedule(budget, pace.check_every, pace.patience, self.keep == "best")
 
     def make_optimizer(self) -> Optimizer:
-        """The optimizer, with `optimizer_options` laid over this model's defaults."""
+        return make_optimizer(self.optimizer, **self.options_of_optimizer())
+
+    def options_of_optimizer(self) -> dict[str, Any]:
+        """Return `optimizer_options`, laid over this model's defaults."""
         usual = (
             self.OPTIMIZER_DEFAULTS.get(self.optimizer, {})
             if isinstance(self.optimizer, str)
             else {}
         )
-        return make_optimizer(self.optimizer, **usual | dict(self.optimizer_options or {}))
+        return usual | dict(self.optimizer_options or {})
 
     def iterations(self) -> int | None:
         """`max_iter`; or where there is no other budget, its default for this model and

@@ -6,10 +6,11 @@ prepare -> select -> train -> calibrate
 
 from dataclasses import dataclass, replace
 
-from softmmp_torch.data.inputs import Decided, Inputs
+from softmmp_torch.data.inputs import Decided, Inputs, fit_encoder
 from softmmp_torch.data.streaming import Stream
 from softmmp_torch.distillation.sizes import plan_student
 from softmmp_torch.features import choose_encoder
+from softmmp_torch.features.encoder import Encoder
 from softmmp_torch.fit.calibrate import Fitted, calibrate
 from softmmp_torch.fit.distil import distil
 from softmmp_torch.fit.family import Family
@@ -49,11 +50,15 @@ class Pipeline:
         trained = self._train(prepared, selected, self.callback)
         return calibrate(prepared, trained, self.checkpoint.streamed.get("streamed"))
 
+    def _unfitted_encoder(self, inputs: Inputs) -> Encoder:
+        return choose_encoder(self.settings.features, inputs.X)
+
     def _prepare(self, inputs: Inputs, stream: Stream | None) -> Prepared:
-        unfitted = choose_encoder(self.settings.features, inputs.X)
+        unfitted = self._unfitted_encoder(inputs)
         fraction = self.settings.validation_fraction
         decided = self.checkpoint.restore_decided(inputs, unfitted, fraction)
-        prepared = prepare(inputs, self.settings, decided, stream)
+        encoder = decided.encoder or fit_encoder(unfitted, inputs)
+        prepared = prepare(inputs, self.settings, replace(decided, encoder=encoder), stream)
         data = prepared.data
         relations = prepared.examples.relations
         self.checkpoint.record_decided(

@@ -157,6 +157,10 @@ class Checkpoint:
                 raise ValueError(DATA_CHANGED)
         self.sketches = self.sketches | sketches
 
+    def check_features(self, data: MapData) -> None:
+        """Refuse features that differ from the recorded ones, or record them."""
+        self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
+
     def restore_split(
         self, samples: Samples, labels: np.ndarray, columns: TableEncoder | None, fraction: float
     ) -> Split | None:
@@ -231,7 +235,7 @@ class Checkpoint:
         On other hardware PCA and EM could end elsewhere, so they are not done again.
         """
         if not self.setup:
-            self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
+            self.check_features(data)
             return None
         device = data.features.device
         name = decode_json(self.setup["map"])
