@@ -21,7 +21,8 @@ from softmmp_torch.runs.logs import logging_to, warnings_logged
 OVERRIDES = """overrides:
   data=digits|mnist|mnist4k|usps|fashion_mnist    data.root=DIR
   model=softmmp|ecoc                              model.SETTING=VALUE
-  optimizer=hybrid|cmaes|adam|gd|cmaes_reference  optimizer.SETTING=VALUE
+  model=custom model._target_=CLASS               model.head=softmmp|ecoc|linear
+  optimizer=hybrid|cmaes|lbfgs|adam|gd|cmaes_reference    optimizer.SETTING=VALUE
   optimizer=torch|custom                          optimizer._target_=CLASS
   features=gradient|raw|pretrained
   data=custom data._target_=CLASS                 features=custom features._target_=CLASS
@@ -39,6 +40,19 @@ examples:
   softmmp train --data flowers.csv --label species
   softmmp train -m experiment=optimizer_study optimizer=adam,cmaes,hybrid seed=0,1,2
 """
+MINIMIZE_OVERRIDES = """overrides:
+  objective._target_=CLASS    +objective.KEYWORD=VALUE
+    It gives a callable from [problems, population, parameters] to [problems, population],
+    with the attribute x0, [problems, parameters], and perhaps bounds.
+  optimizer=cmaes|hybrid|lbfgs|adam|gd|cmaes_reference    optimizer.SETTING=VALUE
+  optimizer=torch|custom    optimizer._target_=CLASS
+  restarts=N|auto|ipop    seed=N    max_iter=N    max_evaluations=N    max_seconds=S
+  --show lists every setting with its value.
+
+example:
+  softmmp minimize -m objective._target_=mine.Coating optimizer=cmaes,hybrid max_evaluations=2000
+"""
+RUN_COMMANDS = "train", "minimize"
 WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 """Torch's idle threads would spin, and slow every run on a busy machine manyfold. So they sleep;
 though only after a moment, or waking them would slow a fit that has the machine to itself by
@@ -54,7 +68,9 @@ DATA = (
     "a table (CSV, xlsx, Parquet, ARFF), a folder of tables "
     "or images, or an npz, IDX or LIBSVM file"
 )
-OWN_FEATURES = "for a model of features=custom: its features.pickle, which runs as code; repeatable"
+OWN_FEATURES = (
+    "for features=custom or model=custom: features.pickle, which runs as code; repeatable"
+)
 PATHS: dict[str, Any] = {"type": Path, "action": "append", "metavar": "PATH"}
 LABEL = (
     "the label column, by name or position (0 is the first, -1 the last); for IDX, the label file"
@@ -87,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
         with logging_to(logging.StreamHandler(), logging.INFO), warnings_logged():
-            home = f"softmmp_torch.{'runs' if argv[0] == 'train' else 'reports'}.commands"
+            home = f"softmmp_torch.{'runs' if argv[0] in RUN_COMMANDS else 'reports'}.commands"
             if owns_process:
                 _start_up(home)
             return getattr(import_module(home), argv[0])(arguments)
@@ -138,6 +154,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     train = command("train", "train a model and write a run folder", OVERRIDES)
     _add_training_flags(train)
+    _add_run_flags(train)
+    purpose = "minimise an objective of your own and write a run folder"
+    _add_run_flags(command("minimize", purpose, MINIMIZE_OVERRIDES))
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
     calibrate = command(
@@ -201,7 +220,6 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
 def _add_training_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("overrides", nargs="*", metavar="OVERRIDE", help="a setting, as NAME=VALUE")
     add("--data", help=f"{DATA}; repeatable", **PATHS)
     add("--test-data", help="default: a fifth of --data; repeatable", **PATHS)
     add("--label", metavar="COLUMN", help=LABEL)
@@ -218,6 +236,11 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     add("--decimal", choices=["point", "comma"], help="the mark, where the cells leave it open")
     matrix = "a CSV matrix: a row for each true label, a column for each predicted one"
     add("--costs", type=Path, metavar="FILE", help=matrix)
+
+
+def _add_run_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="OVERRIDE", help="a setting, as NAME=VALUE")
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("--resume", type=Path, metavar="DIR", help="go on with an interrupted run or sweep")
@@ -226,13 +249,15 @@ def _add_training_flags(parser: ArgumentParser) -> None:
         dest="cfg",
         action="store_const",
         const="job",
-        help="print the settings instead of training",
+        help="print the settings instead of running",
     )
     add(
         "-c", "--cfg", choices=["job", "hydra", "all"], help="the same, with or without Hydra's own"
     )
     add("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with configs of your own")
-    add("-cn", "--config-name", metavar="NAME", help="a config to use in the place of train.yaml")
+    add(
+        "-cn", "--config-name", metavar="NAME", help="a config to use in the place of the usual one"
+    )
     topics = f"Hydra's report on {', '.join(INFO)}"
     add("-i", "--info", nargs="?", const="all", choices=INFO, metavar="TOPIC", help=topics)
 

@@ -34,20 +34,31 @@ def imported(setting: str, target: str) -> Any:
 
 
 @contextmanager
-def repeatably() -> Iterator[None]:
+def repeatably(seed: int = 0) -> Iterator[None]:
     """Seed the global generators for a while. The user's code then gives the same data and weights
     in every run, as resuming, comparing and predicting need."""
     of_python = random.getstate()
     of_numpy = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+@contextmanager
+def blaming(failure: str, advice: str = "") -> Iterator[None]:
+    """Run the user's code. Whatever it raises becomes one line that begins with `failure`."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{failure}: {cause_of(error)} {advice}".rstrip()) from error
 
 
 def deep_copy(code: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the commands besides `train` do with their parsed arguments. Each returns an exit status."""
+"""What the commands besides `train` and `minimize` do. Each returns an exit status."""
 
 import json
 import logging
@@ -195,8 +195,8 @@ def _model(path: Path, arguments: Namespace) -> Classifier:
         file = model_file(path)
         if not arguments.features:
             raise ValueError(
-                f"{path} was trained with features of your own, whose code a model file cannot "
-                f"hold. If you trust that code, name it: --features {_usual_features(file)}"
+                f"{path} was trained with features or a network of your own, whose code a model "
+                f"file cannot hold. If you trust that code, name it: --features {_usual_features(file)}"
             ) from None
         model = load(path, features=read_features(arguments.features, file))
     return model.set_params(device=arguments.device)

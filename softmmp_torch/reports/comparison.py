@@ -34,11 +34,15 @@ FIGURES = {
     "iterations": ("iterations", 1, ".0f"),
     "fit (s)": ("fit_seconds", 1, ".1f"),
 }
-DIFFERENCES = {"test error (points)": (100, "+.2f"), "objective": (1, "+.4f")}
+OF_MINIMIZATIONS = {
+    "objective": ("objective", 1, ".5g"),
+    "iterations": FIGURES["iterations"],
+    "evaluations": ("evaluations", 1, ".0f"),
+    "time (s)": ("train_seconds", 1, ".1f"),
+}
+"""The figures of `softmmp minimize`. Its objectives may be of any size."""
 UNTRAINED = "runs that kept iteration 0"
-PAIRING = (
-    "Differences from the first row on the same data, paired by seed, with their 95% intervals:"
-)
+PAIRING = "Differences from the first row on the same {}, paired by seed, with their 95% intervals:"
 IRRELEVANT = {"seed", "checkpoint_seconds", "data.root", "data.download"}
 PACE = "max_iter", "model.check_every", "model.patience"
 """The settings whose defaults follow from the optimizer. They leave the objective as it is."""
@@ -89,6 +93,10 @@ class Run:
         names = [name for name in self.settings if name.partition(".")[0] == group]
         return {name: self.settings[name] for name in names if name not in PACE}
 
+    def task(self) -> str:
+        """Name the data or the objective. Only runs that share it are paired."""
+        return str(self.of("data") | self.of("objective"))
+
     def mistakes(self) -> set[str]:
         return set(
             pd.read_csv(self.folder / MISTAKES_NAME, dtype=str, keep_default_na=False)["input"]
@@ -105,7 +113,13 @@ class Comparison:
         runs = _read_runs(folders)
         pooled = defaultdict(list)
         self.names = _differing([run.settings for run in runs])
-        self.figures = FIGURES | {
+        self.has_models = _have_models(runs)
+        self.figures = FIGURES if self.has_models else OF_MINIMIZATIONS
+        self.differences = {
+            "test error (points)": (100, "+.2f"),
+            "objective": (1, "+" + self.figures["objective"][2]),
+        }
+        self.figures = self.figures | {
             f"{split} {name}": (f"{split}_{name}", 1, ".4f")
             for name in dict.fromkeys(run.metrics.get("measure", "error") for run in runs)
             for split in ("val", "test")
@@ -118,10 +132,8 @@ class Comparison:
             [str(runs[0].settings.get(name, "-")) for name in self.names] for runs in self.rows
         )
         self.settings = pd.DataFrame(list(shown), columns=self.names)
-        firsts = {str(runs[0].of("data")): runs for runs in reversed(self.rows)}
-        self.numbers = pd.DataFrame(
-            self._numbers(own, firsts[str(own[0].of("data"))]) for own in self.rows
-        )
+        firsts = {runs[0].task(): runs for runs in reversed(self.rows)}
+        self.numbers = pd.DataFrame(self._numbers(own, firsts[own[0].task()]) for own in self.rows)
 
     def _numbers(self, runs: list[Run], firsts: list[Run]) -> dict[str, float]:
         """One row of the CSV file. `firsts` are the runs of the first row on the same data."""
@@ -130,10 +142,10 @@ class Comparison:
             values = scale * pd.Series([run.metrics.get(key) for run in runs], dtype=float)
             row |= {name: values.mean(), f"{name} deviation": values.std()}
         row[UNTRAINED] = sum(
-            run.metrics["best_iteration"] == 0 < run.metrics["iterations"] for run in runs
+            run.metrics.get("best_iteration") == 0 < run.metrics["iterations"] for run in runs
         )
         for (name, (scale, _)), found in zip(
-            DIFFERENCES.items(), _differences(runs, firsts), strict=True
+            self.differences.items(), _differences(runs, firsts), strict=True
         ):
             row |= {
                 f"{name} difference": scale * found.mean,
@@ -160,11 +172,13 @@ class Comparison:
                 lambda count: note.format(count) if count else ""
             )
         paired = pd.DataFrame()
-        for name, (_, style) in DIFFERENCES.items():
-            paired[name] = written(f"{name} difference", f"{name} margin", style)
+        for name, (_, style) in self.differences.items():
+            if self.has_models or name == "objective":
+                paired[name] = written(f"{name} difference", f"{name} margin", style)
         tables = {"": self.settings.assign(runs=self.numbers["runs"], **means)}
         if (has_any := (paired != "-").any(axis=1)).any():
-            tables[f"\n{PAIRING}\n\n"] = self.settings.join(paired)[has_any]
+            task = "data" if self.has_models else "objective"
+            tables[f"\n{PAIRING.format(task)}\n\n"] = self.settings.join(paired)[has_any]
         return tables
 
     def print(self) -> None:
@@ -192,6 +206,17 @@ class Comparison:
         return [(", ".join(shown), [run.history() for run in runs]) for shown, runs in rows]
 
 
+def _have_models(runs: list[Run]) -> bool:
+    """Tell whether the runs are of `train`, and refuse a mixture with those of `minimize`."""
+    examples = {"model" in run.settings: run.folder for run in runs}
+    if len(examples) > 1:
+        raise ValueError(
+            f"{examples[True]} trained a model and {examples[False]} minimised an objective, "
+            "so they cannot be compared. Name the runs of one kind."
+        )
+    return True in examples
+
+
 def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
     by_seed = {first.seed: first for first in firsts}
     pairs = list(
@@ -201,7 +226,7 @@ def _differences(runs: list[Run], firsts: list[Run]) -> list[Difference]:
     if runs is firsts or not pairs:
         return [errors, objectives]
     both = [run for pair in pairs for run in pair]
-    sizes = {run.metrics["test_samples"] for run in both}
+    sizes = {run.metrics.get("test_samples", 0) for run in both}
     if len(sizes) == 1 and all((run.folder / MISTAKES_NAME).exists() for run in both):
         errors = of_errors([(run.mistakes(), first.mistakes()) for run, first in pairs], *sizes)
     if all(both[0].of(group) == both[1].of(group) for group in ("model", "features")):

@@ -120,8 +120,11 @@ def of_history(history: Sequence[Mapping[str, float]], kept: int) -> Figure:
 def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
     """The paper's Figure 1, against each kind of budget: the mean of each named row's histories,
     in a band from their lowest to their highest."""
-    figure = Figure(figsize=(10, 5.6 + 0.2 * (len(rows) // 4)), layout="constrained")
-    grid = figure.subplots(2, 3, sharex="col", sharey="row")
+    every = pd.concat([history for _, histories in rows for history in histories])
+    is_validated = "error/val" in every and every["error/val"].notna().any()
+    height = (5.6 if is_validated else 3.8) + 0.2 * (len(rows) // 4)
+    figure = Figure(figsize=(10, height), layout="constrained")
+    grid = figure.subplots(1 + is_validated, 3, sharex="col", sharey="row", squeeze=False)
     lines = {}
     for number, (_, histories) in enumerate(rows):
         colour = f"C{number % 10}"
@@ -133,19 +136,35 @@ def of_runs(rows: Sequence[tuple[str, Sequence[pd.DataFrame]]]) -> Figure:
             marker = "." if len(places) < 12 else ""
             (lines[number],) = axes.plot(places, curves.mean(0), style, color=colour, marker=marker)
             axes.fill_between(places, curves.min(0), curves.max(0), color=colour, alpha=0.2, lw=0)
-    for axes, budget in zip(grid[1], BUDGETS, strict=True):
+    for axes, budget in zip(grid[-1], BUDGETS, strict=True):
         axes.set_xlabel(budget)
-    grid[0, 0].set(ylabel="objective", yscale="log")
-    ticks = LogLocator(subs=(1, 2, 5))
-    grid[0, 0].yaxis.set(major_formatter="{x:g}", major_locator=ticks, minor_formatter="")
-    grid[1, 0].set(ylabel="validation error (%)")
-    _fit_to_later_points(grid[1, 0])
+    # A gradient method may be done before another has drawn its first generations.
+    spent = every["evaluations"][every["evaluations"] > 0]
+    if len(spent):
+        grid[-1, 1].set_xscale("symlog", linthresh=10 ** np.floor(np.log10(spent.min())))
+        grid[-1, 1].set_xlim(every["evaluations"].min(), 1.2 * spent.max())
+    _scale_objective(grid[0, 0], every["objective/mean"])
+    if is_validated:
+        grid[1, 0].set(ylabel="validation error (%)")
+        _fit_to_later_points(grid[1, 0])
     names = [" " + _legible(name)[:60] for name, _ in rows]
     across = 4 if max(map(len, names)) < 25 else 2
     legend = figure.legend(list(lines.values()), names, loc="outside lower center", ncols=across)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _scale_objective(axes: Axes, values: pd.Series) -> None:
+    """Give the objective a logarithmic axis, unless it is ever negative or always 0."""
+    axes.set_ylabel("objective")
+    positive = values[np.isfinite(values) & (values > 0)]
+    if (values < 0).any() or positive.empty:
+        return
+    axes.set_yscale("log")
+    if positive.max() < 1000 * positive.min():
+        ticks = LogLocator(subs=(1, 2, 5) if positive.max() > 5 * positive.min() else "all")
+        axes.yaxis.set(major_formatter="{x:g}", major_locator=ticks, minor_formatter="")
 
 
 def on_one_grid(

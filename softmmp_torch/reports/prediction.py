@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 
 from softmmp_torch.estimator.classifier import Classifier
-from softmmp_torch.features.images.pixels import RawPixels
 from softmmp_torch.features.tables.encoder import BadCells, TableEncoder
 from softmmp_torch.nn.tiling import slices
 from softmmp_torch.readers.images import SUFFIXES, find_images, read_image
@@ -119,8 +118,8 @@ class PredictionWriter:
                 self._fail(error)
 
     def _image_blocks(self, paths: Iterable[Path]) -> Iterator[Samples]:
-        # Raw pixels go one by one, so that an image of the wrong size costs only itself.
-        room = 0 if isinstance(self.model.encoder_, RawPixels) else 8 * BLOCK_VALUES
+        # Where the size is fixed they go one by one, so that one of another size costs only itself.
+        room = 0 if getattr(self.model.encoder_, "shape_", None) else 8 * BLOCK_VALUES
         names = []
         images = []
         pixels = 0

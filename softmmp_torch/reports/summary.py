@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from softmmp_torch.custom.classifier import CustomClassifier
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.ecoc.classifier import ECOCClassifier
 from softmmp_torch.estimator.classifier import Classifier
@@ -30,9 +31,11 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
     """What docs/files.md lists for metrics.json, but for what only the run knows."""
     kept = _kept_review(model)
     is_wrong = model.explain(train.x).label != train.y
+    rows = _trained_rows(model, len(train))
+    weights = None if train.weights is None else train.weights[rows]
     metrics: dict[str, Any] = {
-        "train_error": float(np.average(is_wrong, weights=train.weights)),
-        "train_samples": len(train),
+        "train_error": float(np.average(np.asarray(is_wrong)[rows], weights=weights)),
+        "train_samples": len(rows),
         "weighted": train.weights is not None and bool(np.ptp(train.weights)),
     }
     validated = validation_measures(model)
@@ -64,6 +67,12 @@ def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) ->
         "structure": model.structure_,
         "columns": model.column_importance(train.x).to_dict() if has_few_columns(model) else None,
     }
+
+
+def _trained_rows(model: Classifier, samples: int) -> np.ndarray:
+    """Return the positions of the samples that the saved model was trained on."""
+    held_out = model.held_out_.index if isinstance(model, CustomClassifier) else []
+    return np.setdiff1d(np.arange(samples), held_out)
 
 
 def _kept_review(model: Classifier) -> dict[str, float]:
@@ -98,6 +107,7 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     """The summary's rows, each with its heading. One without a heading goes on from the last."""
     taught = m["distillation"]
     validated = m["val_error"] is not None
+    is_custom = config["model"]["name"] == CustomClassifier.KIND
     if m["streamed_rows"]:
         who = f"the model has the {m['structure']['map']} map, which saw only the sample"
         if "network" in (m["structure"]["map"], (taught or {}).get("teacher_map")):
@@ -108,7 +118,9 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
     first, raw, last = (
         m[name] for name in ("val_error_start", "val_error_uncalibrated", "val_error")
     )
-    if validated:
+    if is_custom:
+        yield "", f"Validation is on {m['val_samples']:,} further samples, never trained on."
+    elif validated:
         yield (
             "",
             "Training and test are of the saved model; validation is of copies that held rows out.",
@@ -142,7 +154,8 @@ def _rows(config: Config, m: dict[str, Any], folder: Path) -> Iterator[tuple[str
             "Training did not improve on its start, "
             "so the optimizer made no difference to this model.",
         )
-        yield "", "To compare optimizers, add experiment=optimizer_study."
+        advice = "To compare optimizers, add experiment=optimizer_study."
+        yield "", "Try another optimizer.lr." if is_custom else advice
     elif m["best_iteration"] and validated:
         change = f"from {percent(first)} to {percent(raw)} ({100 * (raw - first):+.2f} points)"
         yield (

@@ -19,6 +19,7 @@ from torch.utils.tensorboard.summary import histogram, hparams
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.reports.terminal import as_text
+from softmmp_torch.runs.config import module_keywords
 from softmmp_torch.runs.targets import is_custom
 from softmmp_torch.storage.folders import Config, dotted
 
@@ -111,11 +112,13 @@ def hyperparameters(config: Config, is_table: bool) -> dict[str, Any]:
     idle = {*OF_THE_MACHINE}
     if is_table:
         idle.add(OF_IMAGES)
-    if is_table and not is_custom(config["features"]):
+    if is_table and not is_custom(config["features"]):  # The table encoder took their place.
         idle |= {name for name in settings if name.startswith("features.")}
         settings["features"] = "table"
     wordy = _settings_that_take_words()
-    for group in "data", "features":  # Nothing tells what types a target's keywords take.
+    # Nothing tells what types a target's keywords take.
+    wordy |= set(dotted(module_keywords(config), "model.")) if "model" in config else {"restarts"}
+    for group in config.keys() & {"data", "features", "objective"}:
         keywords = {k: v for k, v in config[group].items() if k not in NUMBERS_OF_THE_RUN}
         wordy |= set(dotted(keywords, f"{group}.")) if is_custom(keywords) else set()
     return {

@@ -1,4 +1,4 @@
-"""What `softmmp train` does with its parsed arguments."""
+"""What `softmmp train` and `softmmp minimize` do with their parsed arguments."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import re
 import shlex
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from softmmp_torch.reports.measures import read_costs
 from softmmp_torch.reports.rejection import FLAGS
 from softmmp_torch.runs import launch
 from softmmp_torch.runs.config import OF_COLUMNS
+from softmmp_torch.runs.lifecycle import resume_run
 from softmmp_torch.runs.torchrun import run_on_ranks
-from softmmp_torch.runs.training import resume_run
 from softmmp_torch.storage import folders
 
 BY_LABEL = re.compile(r"\+*model\.(class_weight|costs)\b(.*)", re.DOTALL)
@@ -40,12 +41,25 @@ def train(arguments: Namespace) -> int:
     return 0
 
 
+def minimize(arguments: Namespace) -> int:
+    if arguments.resume:
+        _resume(arguments)
+        return 0
+    _tell_of_repeats(arguments.overrides)
+    _launch(launch.Request(arguments.overrides, command="minimize"), arguments)
+    return 0
+
+
+def _resume(arguments: Namespace) -> None:
+    if any(value for name, value in vars(arguments).items() if name != "resume"):
+        raise ValueError("--resume takes the run's own settings, and no others.")
+    is_sweep = (arguments.resume / folders.SWEEP_NAME).exists()
+    (launch.resume_sweep if is_sweep else resume_run)(arguments.resume)
+
+
 def _train(arguments: Namespace) -> None:
     if arguments.resume:
-        if any(value for name, value in vars(arguments).items() if name != "resume"):
-            raise ValueError("--resume takes the run's own settings, and no others.")
-        is_sweep = (arguments.resume / folders.SWEEP_NAME).exists()
-        (launch.resume_sweep if is_sweep else resume_run)(arguments.resume)
+        _resume(arguments)
         return
 
     data = _files(arguments)
@@ -64,19 +78,24 @@ def _train(arguments: Namespace) -> None:
                 by_label[found[1]] = weights
         else:
             overrides.append(override)
-    config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
     costs = read_costs(arguments.costs) if arguments.costs else by_label.get("costs")
     given = vars(arguments)
     flags = {name: given[name] for name in FLAGS if given[name] is not None}
     request = launch.Request(
         overrides,
         data,
-        config_dir,
-        arguments.config_name or "train",
-        costs,
-        flags,
-        by_label.get("class_weight"),
+        costs=costs,
+        rejection=flags,
+        class_weight=by_label.get("class_weight"),
     )
+    _launch(request, arguments)
+
+
+def _launch(request: launch.Request, arguments: Namespace) -> None:
+    """Run the request, or only show it, as Hydra's flags say."""
+    config_dir = arguments.config_dir and str(arguments.config_dir.absolute())
+    config_name = arguments.config_name or request.command
+    request = replace(request, config_dir=config_dir, config_name=config_name)
     if arguments.info:
         launch.inform(request, arguments.info)
     elif arguments.cfg:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -9,18 +10,36 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 from softmmp_torch.checks import check_choice, check_number
+from softmmp_torch.custom.classifier import CustomClassifier
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features import ENCODERS
 from softmmp_torch.loading import CLASSIFIERS
 from softmmp_torch.optim.choice import OPTIMIZERS
 from softmmp_torch.own_code import imported
-from softmmp_torch.runs.targets import built_options, custom_features, is_custom
-from softmmp_torch.storage.folders import BUDGETS, Config
+from softmmp_torch.runs.targets import built_options, custom_features, custom_module, is_custom
+from softmmp_torch.storage.folders import BUDGETS, Config, is_minimization
 
-RUN_ARGUMENTS = "optimizer", "optimizer_options", *BUDGETS, "features", "device", "random_state"
+RUN_ARGUMENTS = (
+    "optimizer",
+    "optimizer_options",
+    *BUDGETS,
+    "features",
+    "device",
+    "random_state",
+    "module",
+)
 """Arguments that a config sets outside the model's and the features' groups."""
 GROUPS = "data", "features", "model", "optimizer", "preset", "reviews", "rejection"
 KEYS = *GROUPS, *BUDGETS, "seed", "device", "checkpoint_seconds"
+MINIMIZE_KEYS = (
+    "objective",
+    "optimizer",
+    "preset",
+    *BUDGETS,
+    "restarts",
+    "seed",
+    "checkpoint_seconds",
+)
 OF_COLUMNS = "groups", "ignore", "categorical", "numeric", "text", "text_model", "decimal"
 OF_FILES = "path", "test_path", "label"
 DATA_KEYS = (
@@ -37,8 +56,7 @@ DATA_KEYS = (
 
 def build_classifier(config: Config) -> Classifier:
     """The unfitted classifier that `config` describes, without its features."""
-    check_number("checkpoint_seconds", config["checkpoint_seconds"], min=0)
-    check_number("seed", config["seed"], integer=True, min=0, max=2**32 - 1)
+    _check_run(config)
     check_number("data.test_fraction", config["data"]["test_fraction"], min=0, max=0.5)
     check_number("data.per_class", config["data"]["per_class"], integer=True, min=1, allow=[None])
     check_number(
@@ -48,11 +66,14 @@ def build_classifier(config: Config) -> Classifier:
         check_choice("features", config["features"]["name"], ("gradient", "raw", "pretrained"))
     check_choice("model", config["model"]["name"], CLASSIFIERS)
 
-    optimizer, options = _optimizer(config)
+    optimizer, options = build_optimizer(config)
     model = CLASSIFIERS[config["model"]["name"]](
-        optimizer=optimizer, optimizer_options=built_options("optimizer", options) or None
+        optimizer=optimizer, optimizer_options=options or None
     )
     settings = _settings(config["model"])
+    if is_custom(config["model"]):
+        _refuse_features(config["features"])
+        settings = {k: v for k, v in settings.items() if k not in module_keywords(config)}
     if foreign := sorted(settings.keys() - model.get_params().keys()):
         raise ValueError(f"model={model.KIND} has no setting {foreign[0]!r}. {_hint(foreign[0])}")
     model.set_params(device=config["device"], random_state=config["seed"]).set_params(**settings)
@@ -61,6 +82,41 @@ def build_classifier(config: Config) -> Classifier:
     model.set_params(**{name: config[name] for name in BUDGETS if config.get(name) is not None})
     model.check_settings()
     return model
+
+
+def _check_run(config: Config) -> None:
+    check_number("checkpoint_seconds", config["checkpoint_seconds"], min=0)
+    check_number("seed", config["seed"], integer=True, min=0, max=2**32 - 1)
+
+
+def _refuse_features(features: Config) -> None:
+    if features["name"] != "raw":
+        raise ValueError(
+            f"model=custom gives your network the input itself, so features={features['name']} "
+            "would have no effect. Make them a part of the network."
+        )
+
+
+def module_keywords(config: Config) -> Config:
+    """Return the target of `model=custom` and its keywords: all that is no setting of ours."""
+    if not is_custom(config["model"]):
+        return {}
+    ours = defaults_of(CustomClassifier).keys() - set(RUN_ARGUMENTS)
+    return {k: v for k, v in _settings(config["model"]).items() if k not in ours}
+
+
+def build_model(config: Config) -> Classifier:
+    """Build the classifier with its features or its network, which may run the user's code."""
+    model = build_classifier(config).set_params(features=build_features(config))
+    if is_custom(config["model"]):
+        model.set_params(module=custom_module(module_keywords(config), config["seed"]))
+    return model
+
+
+def build_optimizer(config: Config) -> tuple[Any, Config]:
+    """Return the optimizer's name or class, and its options with each `_target_` built."""
+    optimizer, options = _optimizer(config)
+    return optimizer, built_options("optimizer", options)
 
 
 def _hint(setting: str) -> str:
@@ -82,11 +138,13 @@ def build_features(config: Config) -> Any:
     return ENCODERS[group["name"]]().set_params(**_settings(group))
 
 
-def refuse_unknown_keys(config: Config, unresolved: str) -> None:
+def refuse_unknown_keys(config: Config, known: Collection[str], unresolved: str) -> None:
     """Refuse a key that nothing reads. One of the user's own may feed an interpolation in
     `unresolved`."""
-    unknown = [key for key in config if key not in KEYS]
-    if not is_custom(config["data"]):  # Otherwise they are its target's keywords.
+    unknown = [key for key in config if key not in known]
+    if "data" in known and not is_custom(
+        config["data"]
+    ):  # Otherwise they are its target's keywords.
         unknown += [f"data.{key}" for key in config["data"] if key not in DATA_KEYS]
     for key in unknown:
         if not re.search(rf"\$\{{(.*\W)?{re.escape(key)}\b", unresolved):
@@ -95,6 +153,9 @@ def refuse_unknown_keys(config: Config, unresolved: str) -> None:
 
 def resolve(config: Config) -> Config:
     """`config` with every default filled in, so that it describes the run in any later release."""
+    if is_minimization(config):  # Its optimizer's defaults adapt to the objective.
+        _check_run(config)
+        return config
     model = build_classifier(config)
     if not is_custom(config["features"]):
         build_features(config)  # It refuses a setting that they lack.
@@ -116,6 +177,9 @@ def resolve(config: Config) -> Config:
         resolved["optimizer"] |= usual | _optimizer(config)[1]  # Its targets stay unbuilt.
     elif model.has_optimizer:
         resolved["optimizer"] = {"name": model.optimizer} | asdict(model.make_optimizer())  # type: ignore[call-overload]
+        if isinstance(model, CustomClassifier) and "sigma" in resolved["optimizer"]:
+            # Its default follows from the module's size.
+            resolved["optimizer"]["sigma"] = model.options_of_optimizer().get("sigma")
     return resolved
 
 
@@ -170,4 +234,6 @@ def run_facts(model: Classifier, config: Config) -> dict[str, str]:
     for name, value in of_features.items():
         if name not in ("cache", "batch_size"):
             facts[f"features__{name}"] = str(value)
+    if keywords := module_keywords(config):
+        facts["the module"] = str(keywords)
     return facts

@@ -60,9 +60,13 @@ def load_splits(config: Config, features: Any, checkpoint: Checkpoint) -> Splits
     _tell_of_idle_settings(data)
     if is_custom(config["features"]):
         _refuse_idle_flags(data, features)
-        data = data | {"max_rows": None}  # Only our own encoder can be streamed.
+    has_network = is_custom(config["model"])
+    if has_network or is_custom(config["features"]):
+        if data.get("path") and data.get("max_rows") not in (None, STREAMED_ROWS):
+            log.warning("data.max_rows has no effect: a table is not streamed to your own code.")
+        data = data | {"max_rows": None}
     if data.get("path"):
-        in_colour = is_backbone(features) or getattr(features, "in_colour", False)
+        in_colour = has_network or is_backbone(features) or getattr(features, "in_colour", False)
         return _read_splits(data, Query(in_colour=in_colour), checkpoint)
     train, test = load_named(data["name"], Path(data["root"]), data["download"])
     if data["per_class"]:

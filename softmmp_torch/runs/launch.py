@@ -31,10 +31,10 @@ from softmmp_torch.checks import first_line
 from softmmp_torch.features import ENCODERS
 from softmmp_torch.readers.named import LOADERS
 from softmmp_torch.reports.comparison import Comparison
-from softmmp_torch.runs.config import refuse_unknown_keys, resolve
+from softmmp_torch.runs.config import KEYS, MINIMIZE_KEYS, refuse_unknown_keys, resolve
+from softmmp_torch.runs.lifecycle import resume_run, start_run
 from softmmp_torch.runs.logs import without_repeats
 from softmmp_torch.runs.targets import is_custom
-from softmmp_torch.runs.training import resume_run, start_run
 from softmmp_torch.storage import folders
 from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.folders import Config
@@ -45,13 +45,17 @@ of it."""
 AUTOMATIC_FOLDER = "."
 """In train.yaml, this value of Hydra's folders leaves the choice to the run."""
 NEEDS_CUSTOM = "{0}._target_ goes with {0}=custom."
+NEEDED = {
+    "train": {"data", "features", "model", "optimizer", "seed"},
+    "minimize": {"objective", "optimizer", "seed"},
+}
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
-    """A `train` command. A sweep keeps it in its folder, to be resumed from."""
+    """A `train` or `minimize` command. A sweep keeps it in its folder, to be resumed from."""
 
     overrides: list[str]
     data: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +67,7 @@ class Request:
     """The flags, for the report on the test samples."""
     class_weight: dict[str, float] | None = None
     """Weights that were given as JSON, for labels that Hydra's grammar cannot spell."""
+    command: str = "train"
 
 
 def compose(overrides: Sequence[str]) -> Config:
@@ -169,7 +174,9 @@ def _sweep(hydra: Hydra, request: Request, own: DictConfig, folder: Path, resumi
                 resume_run(left.parent)
         except KeyboardInterrupt:
             log.warning(
-                "To go on with the whole sweep: softmmp train --resume %s", shlex.quote(str(folder))
+                "To go on with the whole sweep: softmmp %s --resume %s",
+                request.command,
+                shlex.quote(str(folder)),
             )
             raise
         except (HydraException, OmegaConfBaseException):
@@ -187,7 +194,7 @@ def _sweep(hydra: Hydra, request: Request, own: DictConfig, folder: Path, resumi
 def _sweep_job(
     request: Request, sweep: Path, resuming: bool, count: int | None, composed: DictConfig
 ) -> float | None:
-    """Run one job of a sweep. Returns its validation loss, for the sweeper to minimise."""
+    """Run one job of a sweep. Returns its validation loss or objective, for the sweeper."""
     hydra = HydraConfig.get()
     runtime: Any = OmegaConf.to_container(hydra.runtime, resolve=False)  # A path may hold "${".
     folder = Path(runtime["output_dir"])
@@ -258,13 +265,15 @@ def _refuse_sweeps(overrides: list[str]) -> None:
 def _plain(composed: DictConfig, request: Request) -> Config:
     of_job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     config: Any = OmegaConf.to_container(of_job, resolve=True)
-    if missing := {"data", "features", "model", "optimizer", "seed"} - config.keys():
-        raise ValueError(
-            f"The config has no {min(missing)}. Begin its file with `defaults: [train, _self_]`."
-        )
-    for group in "data", "features":
+    if missing := NEEDED[request.command] - config.keys():
+        defaults = f"`defaults: [{request.command}, _self_]`"
+        raise ValueError(f"The config has no {min(missing)}. Begin its file with {defaults}.")
+    if request.command == "minimize":
+        refuse_unknown_keys(config, MINIMIZE_KEYS, OmegaConf.to_yaml(composed))
+        return config
+    for group in "data", "features", "model":
         _check_target(group, config[group], request)
-    refuse_unknown_keys(config, OmegaConf.to_yaml(composed))
+    refuse_unknown_keys(config, KEYS, OmegaConf.to_yaml(composed))
     config["data"] |= request.data
     config["model"] |= {"costs": request.costs} if request.costs else {}
     config["model"] |= {"class_weight": request.class_weight} if request.class_weight else {}
@@ -275,7 +284,7 @@ def _plain(composed: DictConfig, request: Request) -> Config:
 
 def _check_target(group: str, settings: Config, request: Request) -> None:
     """Refuse a `_target_` beside a choice of ours. A group with only a target is named "custom"."""
-    is_ours = settings.setdefault("name", "custom") in (*LOADERS, *ENCODERS)
+    is_ours = settings.setdefault("name", "custom") in (*LOADERS, *ENCODERS, "softmmp", "ecoc")
     if is_custom(settings) and (is_ours or (group == "data" and "path" in request.data)):
         raise ValueError(NEEDS_CUSTOM.format(group))
 
@@ -304,14 +313,20 @@ def _application(request: Request) -> Iterator[Hydra]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         message = " ".join(str(error).split("\nConfig search path")[0].split())
         if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
-            message = (
-                f"This model and optimizer have no setting {cause.full_key!r}. "
-                "--show lists those they have."
-            )
-            if cause.full_key in ("data._target_", "features._target_"):
-                message = NEEDS_CUSTOM.format(cause.full_key.partition(".")[0])
-            elif str(cause.full_key).startswith(("data.", "features.")):
-                message += " A keyword of a _target_ takes a plus, as in +data.rows=170."
+            message = _no_such_setting(str(cause.full_key), request)
         raise ValueError(message) from None
     finally:
         GlobalHydra.instance().clear()
+
+
+def _no_such_setting(key: str, request: Request) -> str:
+    group, _, name = key.partition(".")
+    if name == "_target_" and group in ("data", "features", "model"):
+        return NEEDS_CUSTOM.format(group)
+    owner = "model" if request.command == "train" else "objective"
+    message = f"This {owner} and optimizer have no setting {key!r}. --show lists those they have."
+    is_targeted = f"{group}=custom" in request.overrides
+    if is_targeted or group in ("data", "features", "objective"):
+        example = "data.rows=170" if group == "data" else f"{key}=VALUE"
+        message += f" A keyword of a _target_ takes a plus, as in +{example}."
+    return message

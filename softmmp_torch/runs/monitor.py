@@ -61,6 +61,10 @@ class Monitor:
         return time.perf_counter() - self.started
 
     @property
+    def is_checkpoint_due(self) -> bool:
+        return time.perf_counter() - self.saved >= self.interval
+
+    @property
     def board(self) -> TensorBoardLogger:
         return self.boards[""]
 
@@ -78,8 +82,9 @@ class Monitor:
 
     def __call__(self, progress: Progress) -> None:
         scalars = progress.scalars
-        error = percent(progress.scalars.get("error/val"))
-        status = f"objective {scalars['objective/mean']:.4f}, validation error {error}"
+        status = f"objective {scalars['objective/mean']:.4g}"
+        if "error/val" in scalars:
+            status += f", validation error {percent(scalars['error/val'])}"
         log.debug("Iteration %d: %s", progress.iteration, status)
         self.bar.update(
             self.task, description=status, completed=progress.iteration, total=progress.max_iter
@@ -110,6 +115,6 @@ class Monitor:
         return self.boards[folder]
 
     def _checkpoint(self, tensors: dict[str, Tensor], always: bool = False) -> None:
-        if always or time.perf_counter() - self.saved >= self.interval:
+        if tensors and (always or self.is_checkpoint_due):
             write_checkpoint(self.folder / CHECKPOINT_NAME, tensors, self.seconds)
             self.saved = time.perf_counter()

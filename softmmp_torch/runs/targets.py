@@ -1,4 +1,4 @@
-"""From a `_target_` and its keywords to samples, features, or an option of an optimizer."""
+"""From a `_target_` and its keywords to samples, features, a network, an objective or an option."""
 
 import inspect
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from softmmp_torch.data.inputs import read_labels
 from softmmp_torch.features.images.gradient import are_images
 from softmmp_torch.features.own import densified
 from softmmp_torch.features.tables.frames import as_table
-from softmmp_torch.own_code import cause_of, imported, importing_from_here, repeatably
+from softmmp_torch.own_code import blaming, imported, importing_from_here, repeatably
 from softmmp_torch.readers.datasets import is_dataset, read_dataset
 from softmmp_torch.readers.reading import without_missing_labels
 from softmmp_torch.readers.samples import Samples, numbered
@@ -27,6 +27,10 @@ OF_THE_RUN = "name", "root", "download", "test_fraction", "max_rows", "per_class
 """The keys of `data` that are no keywords of its target."""
 SHARED = "root", "download"
 """A target that has these keywords gets the run's, as torchvision's data sets need."""
+AN_OBJECTIVE = (
+    "a callable from [problems, population, parameters] to losses [problems, population], "
+    "whose attribute x0 is the start [problems, parameters]"
+)
 
 
 def is_custom(group: Config) -> bool:
@@ -56,6 +60,31 @@ def custom_features(features: Config) -> Any:
     return made
 
 
+def custom_module(own: Config, seed: int) -> nn.Module:
+    """Build the user's network. The run's seed decides its first weights."""
+    _find("model", own)
+    made = _built("model", own, seed)
+    if not isinstance(made, nn.Module):
+        raise ValueError(
+            f"model.{TARGET}={own[TARGET]} must give an nn.Module, "
+            f"but gives a {type(made).__name__}."
+        )
+    return made
+
+
+def custom_objective(own: Config) -> Any:
+    """Build the user's objective, which is the same for every seed."""
+    _find("objective", own)
+    made = _built("objective", own, advice=f"It must give {AN_OBJECTIVE}.")
+    if not (callable(made) and hasattr(made, "x0")):
+        lack = "has no x0" if callable(made) else "cannot be called"
+        raise ValueError(
+            f"objective.{TARGET}={own[TARGET]} must give {AN_OBJECTIVE}; "
+            f"but its {type(made).__name__} {lack}."
+        )
+    return made
+
+
 def built_options(group: str, options: Any) -> Any:
     """Return an optimizer's options, with each `_target_` among them built."""
     if isinstance(options, list):
@@ -67,10 +96,10 @@ def built_options(group: str, options: Any) -> Any:
     return {key: built_options(f"{group}.{key}", each) for key, each in options.items()}
 
 
-def _built(group: str, own: Config) -> Any:
+def _built(group: str, own: Config, seed: int = 0, advice: str = "") -> Any:
     """Call the target with its keywords."""
     prepared = _with_tuples(group, own)
-    with _running(group, own):
+    with _running(group, own, seed, advice):
         return instantiate(prepared, _convert_="all")
 
 
@@ -176,10 +205,8 @@ def _parameters(target: Any) -> list[str]:
 
 
 @contextmanager
-def _running(group: str, own: Config) -> Iterator[None]:
+def _running(group: str, own: Config, seed: int = 0, advice: str = "") -> Iterator[None]:
     """Run the user's code. Whatever it raises becomes one line that names it."""
-    try:
-        with importing_from_here(), repeatably():
-            yield
-    except Exception as error:
-        raise ValueError(f"{group}.{TARGET}={own[TARGET]} failed: {cause_of(error)}") from error
+    failure = f"{group}.{TARGET}={own[TARGET]} failed"
+    with blaming(failure, advice), importing_from_here(), repeatably(seed):
+        yield

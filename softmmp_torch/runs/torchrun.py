@@ -17,7 +17,7 @@ from softmmp_torch import distributed
 from softmmp_torch.data.survey import as_rows
 from softmmp_torch.devices import resolve_device
 from softmmp_torch.readers.samples import Samples
-from softmmp_torch.runs.config import build_classifier, build_features
+from softmmp_torch.runs.config import build_model
 from softmmp_torch.runs.inputs import fit_on, load_splits
 from softmmp_torch.storage.checkpoint import Checkpoint
 from softmmp_torch.storage.folders import Config
@@ -61,7 +61,7 @@ def _digest(samples: Samples) -> bytes:
 
 def _assist(config: Config, checkpoint: Checkpoint) -> None:
     _check_device(config["device"])
-    model = build_classifier(config).set_params(features=build_features(config))
+    model = build_model(config)
     splits = load_splits(config, model.features, checkpoint)
     check_same_data(splits.train)
     fit_on(model, splits, config, checkpoint)

@@ -1,8 +1,6 @@
 """One run: from a config to a folder with a model, its metrics and its pictures."""
 
-import json
 import logging
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from softmmp_torch.checks import first_line
+from softmmp_torch.custom.classifier import CustomClassifier
 from softmmp_torch.ecoc.classifier import ECOCClassifier
 from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.features.images.gradient import are_images
@@ -22,15 +21,13 @@ from softmmp_torch.reports.summary import run_metrics, summarise, summarise_job,
 from softmmp_torch.reports.terminal import print_selection
 from softmmp_torch.runs import torchrun
 from softmmp_torch.runs.board import hyperparameters
-from softmmp_torch.runs.config import build_classifier, build_features, resolve, run_facts
+from softmmp_torch.runs.config import build_model, resolve, run_facts
 from softmmp_torch.runs.inputs import fit_on, load_splits
-from softmmp_torch.runs.logs import log_file, logging_to
 from softmmp_torch.runs.monitor import Monitor
 from softmmp_torch.runs.targets import is_custom
 from softmmp_torch.storage import folders
-from softmmp_torch.storage.archive import replacing
 from softmmp_torch.storage.checkpoint import Checkpoint, read_checkpoint
-from softmmp_torch.storage.folders import CHECKPOINT_NAME, METRICS_NAME, Config, FolderTaken
+from softmmp_torch.storage.folders import CHECKPOINT_NAME, Config
 from softmmp_torch.storage.model_file import MODEL_NAME
 from softmmp_torch.storage.own_features import pickled, write_features
 
@@ -40,64 +37,14 @@ PROJECTED_SAMPLES = 1000
 log = logging.getLogger(__name__)
 
 
-def start_run(config: Config, out: Path | None, job: str | None = None) -> float | None:
-    """Train in a new folder, and return the validation loss if the run has one.
-
-    In a sweep it prints one line, titled `job`.
-    """
-    existed = out is not None and out.exists()
-    title = "_".join(str(config[group]["name"]) for group in ("data", "model", "optimizer"))
-    folder = folders.claim(out, title)
-    try:
-        with folders.locked(folder):
-            folders.claim(folder, title)  # Another run may have come and gone since.
-            _run_logged(config, folder, job)
-    except FolderTaken:
-        raise
-    except (ValueError, OSError):
-        if not job:
-            folders.free_if_unused(folder, keep_folder=existed)
-        raise
-    return _sweep_value(folder)
-
-
-def resume_run(folder: Path, job: str | None = None) -> float | None:
-    """Finish the run in `folder` from its checkpoint, or anew without one. As `start_run`."""
-    config = folders.read_config(folder)
-    with folders.locked(folder):
-        if (folder / METRICS_NAME).exists():
-            print(f"The run in {folder} is already finished.")
-        else:
-            for leftover in folder.glob(".*.partial"):
-                leftover.unlink()
-            _run_logged(config, folder, job)
-    return _sweep_value(folder)
-
-
-def _sweep_value(folder: Path) -> float | None:
-    metrics = folders.read_metrics(folder)
-    return metrics.get("val_loss", metrics["val_error"])
-
-
-def _run_logged(config: Config, folder: Path, job: str | None) -> None:
-    with logging_to(log_file(folder / folders.LOG_NAME), logging.DEBUG):
-        try:
-            _run(config, folder, job)
-        except (KeyboardInterrupt, ConnectionError):  # The second is with another rank.
-            log.warning(
-                "Interrupted. To go on: softmmp train --resume %s", shlex.quote(str(folder))
-            )
-            raise
-        except Exception as error:
-            log.debug("Failed: %s", error, exc_info=not isinstance(error, ValueError | OSError))
-            raise
-
-
-def _run(config: Config, folder: Path, job: str | None) -> None:
+def run(config: Config, folder: Path, job: str | None) -> None:
+    """Train in `folder`, from its checkpoint if it has one. In a sweep, `job` titles the run."""
     config = resolve(config)
-    model = build_classifier(config).set_params(features=build_features(config))
+    model = build_model(config)
     if is_custom(config["features"]):
         pickled(model.features)  # Find out now if they cannot be saved.
+    if isinstance(model, CustomClassifier):
+        pickled(model.module)
     check_flags(config.get("rejection", {}))
     folders.write_config(folder, config)
 
@@ -121,9 +68,7 @@ def _run(config: Config, folder: Path, job: str | None) -> None:
         _show(model, splits.train, tested, metrics, config, monitor)
 
     _write_tables(model, splits.train, tested, folder)
-    with replacing(folder / METRICS_NAME, "w") as file:  # It marks the run as finished.
-        json.dump(metrics, file, indent=2)
-    (folder / CHECKPOINT_NAME).unlink()
+    folders.finish(folder, metrics)
     _print_summary(config, metrics, folder, job)
     if tested:
         tested.warn()

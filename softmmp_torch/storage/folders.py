@@ -31,6 +31,11 @@ class FolderTaken(ValueError):
     """The folder belongs to another run."""
 
 
+def is_minimization(config: Config) -> bool:
+    """Tell whether a config is of `softmmp minimize`, which has no model."""
+    return "objective" in config and "model" not in config
+
+
 def claim(out: Path | None, title: str) -> Path:
     """Make `out`, or else a folder under `runs/` that is named by the time and `title`."""
     if out is not None:
@@ -88,6 +93,13 @@ def read_metrics(folder: Path) -> dict[str, Any]:
     return json.loads((folder / METRICS_NAME).read_bytes())
 
 
+def finish(folder: Path, metrics: dict[str, Any]) -> None:
+    """Write the metrics, which mark the run as finished, and drop its checkpoint."""
+    with replacing(folder / METRICS_NAME, "w") as file:
+        json.dump(metrics, file, indent=2)
+    (folder / CHECKPOINT_NAME).unlink()
+
+
 def write_config(folder: Path, config: Config) -> None:
     with replacing(folder / CONFIG_NAME, "w") as file:
         yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
@@ -99,13 +111,14 @@ def read_config(folder: Path) -> Config:
     if not path.is_file():
         hint = " Name one of the runs in it." if any(folder.glob(f"*/{CONFIG_NAME}")) else ""
         if (folder / LOCK_NAME).exists() and not hint:
-            hint = " Its run ended before it had begun: give the same train command again."
+            hint = " Its run ended before it had begun: give the same command again."
         raise ValueError(f"{folder} is not a run folder: it has no {CONFIG_NAME}.{hint}")
     try:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:
         config = None
-    if not isinstance(config, dict) or not {"data", "model", "optimizer", "seed"} <= config.keys():
+    keys = config.keys() if isinstance(config, dict) else set()
+    if not ({"optimizer", "seed"} <= keys and ({"data", "model"} <= keys or "objective" in keys)):
         raise ValueError(f"{path} is not the config of a softmmp run.")
     return config
 

@@ -43,6 +43,7 @@ PLAIN_ATTRIBUTES = (
 def save_model(model: Any, path: Path) -> None:
     parameters = model.get_params(deep=False) | {"device": "auto"}
     parameters["features"] = _plain_features(model.features)
+    parameters.pop("module", None)  # It is code.
     parameters["optimizer"] = describe(model.optimizer)  # One of the user's own becomes mere text.
     parameters["optimizer_options"] = tree_map(_plain_option, model.optimizer_options)
     if callable(model.metric):
@@ -93,14 +94,19 @@ def read_history(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(rows).assign(evaluations=np.nan, seconds=np.nan)
 
 
-def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = None) -> Any:
-    """Read a model file, or the one in a run folder, as one of `classifiers`."""
+def load_model(
+    path: Path, classifiers: Mapping[str, Any], own_encoder: Any, encoders: dict[str, Any]
+) -> Any:
+    """Read a model file, or the one in a run folder, as one of `classifiers`.
+
+    `encoders` are the kinds that those classifiers bring, besides the usual ones.
+    """
     path = model_file(path)
     header, tensors, version = read_archive(path, "model")
 
     try:
         header, tensors = migrations.upgrade_model(header, tensors, version)
-        model = _restore_estimator(header, tensors, classifiers, own_encoder)
+        model = _restore_estimator(header, tensors, classifiers, own_encoder, encoders)
         _restore_records(model, header, tensors)
         map = restore_map(header["map"], group(tensors, "map"))
         network = model.family().load_network(group(tensors, "network"), header["network"])
@@ -111,7 +117,11 @@ def load_model(path: Path, classifiers: Mapping[str, Any], own_encoder: Any = No
 
 
 def _restore_estimator(
-    header: Header, tensors: Tensors, classifiers: Mapping[str, Any], own_encoder: Any
+    header: Header,
+    tensors: Tensors,
+    classifiers: Mapping[str, Any],
+    own_encoder: Any,
+    encoders: dict[str, Any],
 ) -> Any:
     """The classifier with its settings and its fitted encoder."""
     features: Any = own_encoder
@@ -119,7 +129,7 @@ def _restore_estimator(
         features = ENCODERS[named["kind"]](**named["parameters"])
     model = classifiers[header["classifier"]](**header["parameters"] | {"features": features})
     fitted = with_tensors(header["encoder"], tensors)
-    model.encoder_ = restore_encoder(fitted, own_encoder, ENCODERS | OLD_ENCODERS)
+    model.encoder_ = restore_encoder(fitted, own_encoder, ENCODERS | OLD_ENCODERS | encoders)
     if isinstance(features, PretrainedFeatures) and features.backbone is None:
         features.backbone = model.encoder_.backbone  # The user's module, which no file holds.
     return model

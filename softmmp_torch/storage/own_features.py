@@ -1,5 +1,4 @@
-"""A run's features of the user's own. They are code, so they lie beside the model file, as a
-pickle.
+"""The user's own features or trained network are code, so a run pickles them beside its model.
 
 It is opened only if the user names it. The model holds its digest, so no other can stand in for it.
 """
@@ -21,8 +20,8 @@ def pickled(code: Any) -> bytes:
             return pickle.dumps(code)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ValueError(
-            f"The features, a {type(code).__name__}, cannot be saved: {cause_of(error)} "
-            "Define their classes and functions at the top level of a module."
+            f"Your {type(code).__name__} cannot be saved: {cause_of(error)} "
+            "Define its classes and functions at the top level of a module."
         ) from None
 
 
