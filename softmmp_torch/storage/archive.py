@@ -56,7 +56,8 @@ def write_archive(
     path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Write a model or a checkpoint, atomically and with every tensor on the CPU."""
-    owned = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    layout = torch.contiguous_format  # `contiguous()` would leave a lone value's odd stride.
+    owned = {name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()}
     content = json.dumps(header, default=_to_plain)
     envelope = {"kind": kind, "version": FORMAT_VERSION, "sha256": _digest(content, owned)}
     metadata = {"softmmp": json.dumps(envelope | {"content": content})}
