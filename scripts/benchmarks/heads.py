@@ -1,6 +1,7 @@
 """The two heads beside `nn.Linear` on one small CNN, short codes on CLINC150, and ONNX's
 latency."""
 
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,20 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from scripts.helpers.common import load, load_photos, on_each_core, print_table, run_parts, spread
+from examples.own_network import small
+from scripts.helpers.common import (
+    Split,
+    load,
+    load_photos,
+    on_each_core,
+    print_table,
+    run_parts,
+    spread,
+)
 from scripts.helpers.workloads import side_by_side
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch.custom.classifier import CustomClassifier
+from softmmp_torch.custom.heads import LinearHead
 from softmmp_torch.ecoc import make_code
 from softmmp_torch.nn import ECOCHead, SoftMMPHead
 from softmmp_torch.readers.named import load_named
@@ -20,7 +32,7 @@ from softmmp_torch.readers.named import load_named
 SEEDS = 0, 1, 2
 WIDTH, BATCH = 64, 64
 HEADS = "linear", "Soft-MMP", "ECOC"
-EPOCHS = {"mnist": 6, "cifar": 15}
+MEASURES = "Error (%)", "AUROC, unseen classes", "AUROC, the other data set"
 MNIST_SAMPLES = 10_000
 CODES: dict[str, dict[str, Any]] = {
     "Learned": {},
@@ -29,10 +41,7 @@ CODES: dict[str, dict[str, Any]] = {
 }
 
 
-class Linear(nn.Linear):
-    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(self(features), labels)
-
+class Linear(LinearHead):
     def assess(self, features: Tensor) -> tuple[Tensor, Tensor]:
         return self(features), self(features).double().softmax(1).amax(1)
 
@@ -60,85 +69,68 @@ def make_network(head: str, channels: int, classes: int) -> tuple[nn.Module, Any
     return backbone, (Linear if head == "linear" else SoftMMPHead)(WIDTH, classes)
 
 
-def images_of(name: str, root: Path) -> list[Tensor]:
-    """Training images and labels, then those for the test."""
-    if name == "cifar":
-        data = load_photos(root)
-        x, test_x, y, test_y = (
-            data.x.transpose(0, 3, 1, 2),
-            data.test_x.transpose(0, 3, 1, 2),
-            data.y,
-            data.test_y,
-        )
-    else:
-        train, test = load_named("mnist", root)
-        x, test_x, y, test_y = (
-            train.x[:MNIST_SAMPLES, None],
-            test.x[:, None],
-            train.y[:MNIST_SAMPLES],
-            test.y,
-        )
+def mnist_tensors(root: Path) -> list[Tensor]:
+    """Return the training images and labels, and then those for the test."""
+    train, test = load_named("mnist", root)
+    train = train[:MNIST_SAMPLES]
+    tensors = []
+    for part in train, test:
+        tensors += [torch.tensor(part.x[:, None]) / 255, torch.tensor(part.y).long()]
+    return tensors
+
+
+def images_of(name: str, root: Path) -> Split:
+    if name == "CIFAR-10":
+        return load_photos(root)
+    train, test = load_named("mnist4k", root)
+    return Split(train.x, train.y, test.x, test.y)
+
+
+def other_images(name: str, root: Path) -> np.ndarray:
+    """Return 1,000 test images of the other data set, cropped or padded to this one's size."""
+    if name == "CIFAR-10":
+        return np.pad(images_of("mnist4k", root).test_x[:1000], [(0, 0), (2, 2), (2, 2)])
+    return load_photos(root).test_x[:, 2:-2, 2:-2]
+
+
+def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
+    is_familiar = np.arange(len(familiar) + len(unfamiliar)) < len(familiar)
+    return roc_auc_score(is_familiar, np.concatenate([familiar, unfamiliar]))
+
+
+def measure_head(root: Path, name: str, head: str, seed: int) -> list[float]:
+    """Train as `model=custom` does, on all classes and then on seven. Return the `MEASURES`."""
+    data = images_of(name, root)
+
+    def fit(rows: Any) -> CustomClassifier:
+        torch.manual_seed(seed)
+        module = small(width=8, channels=3 if name == "CIFAR-10" else 1)
+        module.to(memory_format=torch.channels_last)
+        model = CustomClassifier(module=module, head=head, random_state=seed)
+        return model.fit(data.x[rows], data.y[rows])
+
+    whole = fit(slice(None))
+    of_others = whole.confidence(other_images(name, root))
+    known = np.random.default_rng(seed).permutation(10)[:7]
+    confidence = fit(np.isin(data.y, known)).confidence(data.test_x)
+    is_known = np.isin(data.test_y, known)
     return [
-        torch.tensor(x) / 255,
-        torch.tensor(y).long(),
-        torch.tensor(test_x) / 255,
-        torch.tensor(test_y).long(),
+        data.error(whole),
+        auroc(confidence[is_known], confidence[~is_known]),
+        auroc(whole.confidence(data.test_x), of_others),
     ]
-
-
-def train(root: Path, name: str, head_name: str, seed: int, known: int) -> tuple[float, float]:
-    """The error on `known` random classes, and the AUROC of telling them from the rest."""
-    torch.manual_seed(seed)
-    x, y, test_x, test_y = images_of(name, root)
-    order = torch.randperm(10)
-    x, y, test_y = x[order[y] < known], order[y][order[y] < known], order[test_y]
-    backbone, head = make_network(head_name, x.shape[1], known)
-    optimizer, epochs = torch.optim.Adam([*backbone.parameters(), *head.parameters()]), EPOCHS[name]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.003, epochs=epochs, steps_per_epoch=len(x) // BATCH + 1
-    )
-    for epoch in range(epochs):
-        for batch in torch.randperm(len(x)).split(BATCH):
-            optimizer.zero_grad()
-            head.loss(backbone(x[batch]), y[batch]).backward()
-            optimizer.step()
-            schedule.step()
-        if head_name == "ECOC" and epoch < epochs // 2:
-            head.update_code()
-    with torch.no_grad():
-        scores, confidence = head.assess(
-            torch.cat([backbone.eval()(part) for part in test_x.split(500)])
-        )
-    seen = test_y < known
-    error = 100 * float((scores.argmax(1) != test_y)[seen].float().mean())
-    return error, roc_auc_score(seen, confidence) if known < 10 else np.nan
 
 
 def heads(root: Path) -> None:
-    cases = [(name, known) for name in EPOCHS for known in (10, 7)]
-    results = on_each_core(
-        train,
-        [
-            (root, name, head, seed, known)
-            for name, known in cases
-            for head in HEADS
-            for seed in SEEDS
-        ],
-    )
-    rows = [
-        [
-            f"{name}, " + ("error (%)" if known == 10 else "AUROC for three classes left out"),
-            *(
-                spread(
-                    (results[root, name, head, seed, known][known < 10] for seed in SEEDS),
-                    2 if known == 10 else 3,
-                )
-                for head in HEADS
-            ),
-        ]
-        for name, known in cases
-    ]
-    print_table("One small CNN", ["Measure", *HEADS], rows)
+    names = "mnist4k", "CIFAR-10"
+    kinds = "linear", "softmmp", "ecoc"
+    jobs = [(root, name, kind, seed) for name in names for kind in kinds for seed in SEEDS]
+    results = on_each_core(measure_head, jobs)
+    rows = []
+    for name, (place, measure) in itertools.product(names, enumerate(MEASURES)):
+        by_head = ([results[root, name, kind, seed][place] for seed in SEEDS] for kind in kinds)
+        rows.append([name, measure, *(spread(own, 3 if place else 2) for own in by_head)])
+    print_table("One small CNN", ["Data", "Measure", *kinds], rows)
 
 
 class Rows(nn.Module):
@@ -172,7 +164,7 @@ def train_plain(
     """At a constant step size. The error on seven classes, and the AUROC of telling them from the
     rest."""
     torch.manual_seed(0)
-    x, y, test_x, test_y = images_of("mnist", root)
+    x, y, test_x, test_y = mnist_tensors(root)
     x, y, seen = x[y < 7], y[y < 7], test_y < 7
     backbone, head = (
         plain_backbone(kind, normalised),

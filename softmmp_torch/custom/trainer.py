@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from softmmp_torch.training.rounds import Review
 
 FOLD = 1
 """The one fold that is trained. It becomes the model, so its held-out samples stay unseen."""
+MIN_STEPS = 15
+"""An epoch passes over scarce data several times, until it has at least so many steps."""
 CODE_SHARE = 0.5
 """The codewords are learned in this first share of the epochs. The networks then settle on them."""
 
@@ -63,6 +66,7 @@ class ModuleTrainer:
         self.rows = folds.rows_of[0]
         self.batch_size = batch_size
         self.n_batches = math.ceil(len(self.rows) / batch_size)
+        self.n_passes = math.ceil(MIN_STEPS / self.n_batches)
         head = module.network.head
         self.first_code = head.code.clone() if isinstance(head, ECOCHead) else None
 
@@ -96,14 +100,16 @@ class ModuleTrainer:
     ) -> Tensors:
         self.optimizer.load_state_dict(group(state, "optimizer"))
         self.module.train()
-        batches = range(steps.start * self.n_batches, steps.stop * self.n_batches)
-        self.trace = Trace(self.optimizer.method, batches, problems=1)
+        length = self.n_passes * self.n_batches
+        numbers = range(steps.start * length, steps.stop * length)
+        self.trace = Trace(self.optimizer.method, numbers, problems=1)
         seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
         head = self.module.network.head
         with repeatably(seed):  # So that a resumed run has the same dropout.
             for epoch in steps:
-                for place, rows in enumerate(self._batches(generator)):
-                    self._step(rows, share_done=(epoch + place / self.n_batches) / total)
+                passes = (self._batches(generator) for _ in range(self.n_passes))
+                for place, rows in enumerate(chain.from_iterable(passes)):
+                    self._step(rows, share_done=(epoch + place / length) / total)
                 if isinstance(head, ECOCHead) and epoch < CODE_SHARE * total:
                     head.update_code()
         return self._state()
@@ -115,7 +121,7 @@ class ModuleTrainer:
         return group(model, "network"), self.module.network.settings()
 
     def _batches(self, generator: Generator) -> tuple[Tensor, ...]:
-        """Draw an epoch's batches, in which each sample occurs in proportion to its weight."""
+        """Draw the batches of one pass, in which each sample occurs in proportion to its weight."""
         shuffle = partial(torch.randperm, len(self.rows), generator=generator)
         rows = self.rows[shuffle(device=self.rows.device)]
         drawn = rows[resample(self.folds.sample_weights[rows])]

@@ -70,6 +70,18 @@ class SearchRounds:
         self.state = state
         self.seed = seed
 
+    def begin(self) -> Progress | None:
+        """Measure the start and take the first round. Return the start's progress if it went on.
+
+        So an objective that does not suit its optimizer fails before the folder is in use.
+        """
+        self.advance(range(0))
+        start = self.review(0)
+        if start.last:
+            return None
+        self.advance(range(CHECK_EVERY))
+        return start
+
     def review(self, done: int) -> Progress:
         row = self.state.history[-1]
         spent = row["evaluations"], row["seconds"]
@@ -109,9 +121,10 @@ def run(config: Config, folder: Path, job: str | None) -> None:
 
     minimization = Minimization(partial(_losses, name, objective), (), state.search, budget)
     training = SearchRounds(minimization, state, config["seed"])
-    if not state.history:
-        training.advance(range(0))  # It measures the start.
+    start = None if state.history else training.begin()
     with Monitor([], folder, state.history[-1]["seconds"], config["checkpoint_seconds"]) as monitor:
+        if start:
+            monitor(start)
         callback = partial(_report, monitor, state)
         train_in_rounds(training, CHECK_EVERY, callback, state.search.iterations)
         with repeatably(config["seed"]):
