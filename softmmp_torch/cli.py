@@ -160,7 +160,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     evaluate = command("evaluate", "measure a model on labelled data")
     predict = command("predict", "write a model's predictions as CSV")
     calibrate = command(
-        "calibrate", "rest a model's promises on fresh labelled data, without training"
+        "calibrate", "rest a model's guarantees on fresh labelled data, without training"
     )
     export = command("export", "write a model as ONNX, and check the file")
     compare = command(
