@@ -43,6 +43,7 @@ class EndToEndPipeline(Pipeline):
         if distributed.world_size() > 1:
             raise ValueError("model=custom trains in one process. Start it without torchrun.")
         prepared = _with_one_held_out_fold(self._prepare(inputs, stream))
+        prepared = _with_valid_indices(prepared)
         self.checkpoint.check_features(prepared.data)
         encoder = _encoder_for(prepared, self.family.module)
         folds = _with_module_inputs(prepared, encoder)
@@ -80,6 +81,16 @@ def _with_one_held_out_fold(prepared: Prepared) -> Prepared:
     held_out_by = folds.held_out_by.where(folds.held_out_by == FOLD, -1)
     data = replace(prepared.data, folds=replace(folds, held_out_by=held_out_by), _results={})
     return replace(prepared, data=data)
+
+
+def _with_valid_indices(prepared: Prepared) -> Prepared:
+    """Keep the noise that hides a lone subject from pushing an index out of the data's range."""
+    if not getattr(prepared.encoder, "are_indices_", False):
+        return prepared
+    examples = prepared.examples
+    features = examples.features.clamp(*examples.as_fresh.aminmax())
+    data = replace(prepared.data, features=features)
+    return replace(prepared, examples=replace(examples, features=features), data=data)
 
 
 def _encoder_for(prepared: Prepared, module: torch.nn.Module) -> TrainedModule:

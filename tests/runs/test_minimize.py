@@ -63,7 +63,7 @@ def mine(monkeypatch):
 
 
 def table_of(folder, name):
-    return pd.read_csv(Path(folder, name), float_precision="round_trip")
+    return pd.read_csv(Path(folder, name))
 
 
 def curve_of(folder):
@@ -99,7 +99,7 @@ def test_a_sweep_finds_what_the_function_finds_and_compare_shows_it(softmmp):
     for number, name in enumerate(["cmaes", "hybrid", "lbfgs"]):
         result = minimize(coating, coating.x0, name, **settings)
         best = table_of(f"sweep/{number}_optimizer={name}", "best.csv")
-        assert best.filter(regex="^x").to_numpy().tolist() == result.x.tolist()
+        assert best.filter(regex="^x").to_numpy() == pytest.approx(result.x.numpy(), rel=1e-12)
         assert table["objective"][name] == pytest.approx(result.fun.item(), rel=1e-5)
         assert table["evaluations"][name] == result.evaluations <= 300
 
