@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from softmmp_torch.reports import figures
+from softmmp_torch.runs.monitor import Monitor
 
 
 @pytest.fixture
@@ -38,3 +39,20 @@ def shards():
         return table
 
     return write
+
+
+@pytest.fixture
+def interrupt_once(monkeypatch):
+    """Arranges for the next run to be interrupted, once it has reported a given iteration."""
+    report = Monitor.__call__
+
+    def arrange(iteration):
+        def interrupting(monitor, progress):
+            report(monitor, progress)
+            if progress.iteration == iteration:
+                monkeypatch.setattr(Monitor, "__call__", report)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Monitor, "__call__", interrupting)
+
+    return arrange
