@@ -12,6 +12,7 @@ from softmmp_torch.estimator.classifier import Classifier
 from softmmp_torch.optim import ModuleOptimizer
 from softmmp_torch.optim.modules import DEFAULTS
 from softmmp_torch.progress import Callback
+from softmmp_torch.storage.checkpoint import Checkpoint
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -52,7 +53,7 @@ class CustomClassifier(Classifier):
     n_distortions: int = field(default=0, init=False)
 
     def pipeline(
-        self, checkpoint: Any, callback: Callback | None, map_callback: Callback | None
+        self, checkpoint: Checkpoint, callback: Callback | None, map_callback: Callback | None
     ) -> EndToEndPipeline:
         stages = self.fit_settings(), self.family(), self.schedule()
         return EndToEndPipeline(*stages, checkpoint, callback)

@@ -90,7 +90,8 @@ class ModuleTrainer:
 
         scalars = {"error/train": float(error_rate(scores, folds.labels, folds.weights[FOLD]))}
         if self.first_code is not None:
-            scalars["code/flips"] = float((module.network.head.code != self.first_code).sum())
+            code = module.network.get_buffer("head.code")
+            scalars["code/flips"] = float((code != self.first_code).sum())
         objective = float(torch.stack(losses).mean())
         stopped = not math.isfinite(objective)
         return Review(scores.expand(folds.n_folds, -1, -1), objective, stopped, scalars=scalars)

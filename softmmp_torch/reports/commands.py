@@ -196,7 +196,8 @@ def _model(path: Path, arguments: Namespace) -> Classifier:
         if not arguments.features:
             raise ValueError(
                 f"{path} was trained with features or a network of your own, whose code a model "
-                f"file cannot hold. If you trust that code, name it: --features {_usual_features(file)}"
+                f"file cannot hold. If you trust that code, name it: "
+                f"--features {_usual_features(file)}"
             ) from None
         model = load(path, features=read_features(arguments.features, file))
     return model.set_params(device=arguments.device)

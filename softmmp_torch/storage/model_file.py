@@ -109,7 +109,8 @@ def load_model(
         model = _restore_estimator(header, tensors, classifiers, own_encoder, encoders)
         _restore_records(model, header, tensors)
         map = restore_map(header["map"], group(tensors, "map"))
-        network = model.family().load_network(group(tensors, "network"), header["network"])
+        family = type(model)().family()  # The model's own optimizer may be only a name by now.
+        network = family.load_network(group(tensors, "network"), header["network"])
         model.chain_ = _restore_chain(header["chain"], map, network, tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a whole softmmp model ({error}).") from error

@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from softmmp_torch.optim import minimize
 from softmmp_torch.reports import figures
 from softmmp_torch.runs.lifecycle import resume_run
-from softmmp_torch.runs.monitor import Monitor
 
 pytestmark = pytest.mark.usefixtures("mine")
 Coating = runpy.run_path(str(Path(__file__).parents[2] / "examples/coating.py"))["Coating"]
@@ -114,20 +113,12 @@ def test_the_examples_reflectance_is_fresnels():
 
 @pytest.mark.parametrize("optimizer", ["hybrid", "torch"])
 def test_a_resumed_sweep_on_a_noisy_objective_ends_as_the_unbroken_run(
-    softmmp, monkeypatch, optimizer
+    softmmp, monkeypatch, interrupt_once, optimizer
 ):
     command = "minimize", BOWLS, "+objective.noise=0.1", f"optimizer={optimizer}", "max_iter=45"
     softmmp(*command, "--out", "whole")
-    report = Monitor.__call__
-
-    def interrupted(monitor, progress):
-        report(monitor, progress)
-        if progress.iteration == 20:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "__call__", interrupted)
-        errors = softmmp(*command, "checkpoint_seconds=0", "-m", "--out", "sweep")[2]
+    interrupt_once(20)
+    errors = softmmp(*command, "checkpoint_seconds=0", "-m", "--out", "sweep")[2]
     assert "softmmp minimize --resume sweep" in errors
     config = Path("sweep/0/config.yaml")
     before = config.read_text()

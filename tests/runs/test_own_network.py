@@ -15,7 +15,6 @@ from torch import nn
 
 from softmmp_torch import load
 from softmmp_torch.custom.classifier import CustomClassifier
-from softmmp_torch.runs.monitor import Monitor
 
 pytestmark = pytest.mark.usefixtures("no_pictures", "mine")
 ROOT = Path(__file__).parents[2]
@@ -151,24 +150,17 @@ def test_every_optimizer_trains_the_network_and_compare_lists_them(softmmp):
         assert metrics_of(folder)["objective"] < metrics_of(folder)["objective_start"], folder
     hybrid = yaml.safe_load(Path("sweep/4_optimizer=hybrid/config.yaml").read_text())
     assert hybrid["optimizer"]["sigma"] is None  # It follows from the module's size.
+    assert loaded("sweep/6_optimizer=torch").optimizer == "torch.optim.adamw.AdamW"
     softmmp("compare", "sweep", "--out", "table.csv")
     assert pd.read_csv("table.csv")["optimizer"].tolist() == names.split(",")
 
 
 @pytest.mark.parametrize("choice", ["model.head=ecoc", "optimizer=hybrid"])
-def test_a_resumed_run_ends_as_the_unbroken_one(softmmp, monkeypatch, choice):
+def test_a_resumed_run_ends_as_the_unbroken_one(softmmp, interrupt_once, choice):
     command = "train", *TINY, choice, "max_iter=4", "model.keep=last", "checkpoint_seconds=0"
     softmmp(*command, "--out", "whole")
-    report = Monitor.__call__
-
-    def interrupted(monitor, progress):
-        report(monitor, progress)
-        if progress.iteration == 1:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "__call__", interrupted)
-        assert softmmp(*command, "--out", "broken")[0] == 130
+    interrupt_once(1)
+    assert softmmp(*command, "--out", "broken")[0] == 130
     config = Path("broken/config.yaml")
     before = config.read_text()
     config.write_text(before.replace("  head:", "  width: 7\n  head:"))
