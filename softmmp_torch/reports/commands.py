@@ -113,7 +113,7 @@ def calibrate(arguments: Namespace) -> int:
     assert after is not None and after.rows is not None
     if len(after.rows) < len(samples):
         before = evaluation.evaluate(model, samples[after.rows.numpy()])
-    print(f"Wrote {arguments.out}. Its promises now rest on these {len(after.rows):,} samples.")
+    print(f"Wrote {arguments.out}. Its guarantees now rest on these {len(after.rows):,} samples.")
     print(f"  Error      {before.error:.2%} before, {after.error:.2%} after")
     print(f"  Log-loss   {before.log_loss:.4f} before, {after.log_losses[1]:.4f} after")
     return 0

@@ -177,6 +177,11 @@ def test_the_seed_decides_the_first_weights(softmmp):
     assert not torch.equal(first, second)
 
 
+def test_a_budget_ends_the_run_after_whole_epochs_of_enough_steps(softmmp):
+    softmmp("train", *TINY, "max_evaluations=50", "--out", "run")
+    assert (metrics_of("run")["iterations"], metrics_of("run")["evaluations"]) == (3, 48)
+
+
 def test_whole_numbers_reach_an_embedding(softmmp):
     data = "data=custom", "data._target_=mine.tokens"
     softmmp("train", *data, "model=custom", "model._target_=mine.embedding", "--out", "run")
