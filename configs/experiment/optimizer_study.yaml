@@ -14,6 +14,6 @@ model:
   n_restarts: 1
   check_every: ${oc.select:reviews.${optimizer.name},10}
 
-# A generation of the hybrid has three gradient steps, so its reviews come after fewer iterations.
+# A generation of the hybrid has three gradient steps, so it is validated after fewer iterations.
 reviews:
   hybrid: 4

@@ -58,6 +58,7 @@ class EndToEndPipeline(Pipeline):
         encoder.transformer = trainer.module.body.eval()
         encoder.transformer.load_state_dict(group(rounds.kept.model, "body"))
         network = self.family.load_network(*trainer.network(rounds.kept.model, FOLD))
+        network.to(folds.x.device)  # A checkpoint's kept iterate is on the CPU.
         embedded = _embedded(prepared, encoder)
         encoder.transformer.cpu()
         maps: list[Map] = [IdentityMap(scaling=embedded.data.scalings[FOLD])] * folds.n_folds

@@ -167,7 +167,7 @@ class Evaluation:
             log.warning(
                 "The error among the accepted is %.2f%%, but that hides some classes: "
                 "%s were accepted under "
-                "a wrong label. --max-miss LABEL=RATE makes a promise for a class.",
+                "a wrong label. --max-miss LABEL=RATE gives a guarantee for a class.",
                 100 * average,
                 ", ".join(hidden[:6]),
             )

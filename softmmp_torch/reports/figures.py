@@ -170,7 +170,7 @@ def _scale_objective(axes: Axes, values: pd.Series) -> None:
 def on_one_grid(
     histories: Sequence[pd.DataFrame], budget: str, tag: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The places of all the runs' reviews, and `[runs, places]`: each run's curve there.
+    """Return the places of all the runs' points, and `[runs, places]`: each curve there.
 
     A run that has stopped keeps its last value, so that no mean jumps where one ends.
     """

@@ -190,7 +190,7 @@ def write_held_out(model: Classifier, names: np.ndarray, path: Path) -> None:
 
 
 def write_history(model: Classifier, path: Path) -> None:
-    """Write the fit's curves as CSV, with a row for each review."""
+    """Write the fit's curves as CSV, with a row for each validation step."""
     table = pd.DataFrame(model.history_).join(pd.DataFrame(model.spent_))
     _write_table(table.astype({"iteration": int, "evaluations": int}), path)
 

@@ -46,7 +46,7 @@ class Rejection:
             if rate is not None and threshold == lowest_threshold(held_out, len(model.classes_)):
                 log.info(
                     "The error rate alone would reject less. "
-                    "But junk can hide among the least confident 2%."
+                    "But out-of-distribution inputs can hide among the least confident 2%."
                 )
         return cls(threshold)
 

@@ -72,5 +72,5 @@ def _check_device(name: str) -> None:
     too_few = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
     if device.type == "cuda" and (too_few or device.index is not None):
         raise ValueError(
-            "Each process needs a card of its own: start fewer with device=cuda, or use device=cpu."
+            "Each process needs a GPU of its own: start fewer with device=cuda, or use device=cpu."
         )

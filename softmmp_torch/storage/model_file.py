@@ -87,7 +87,7 @@ def model_file(path: Path) -> Path:
 
 
 def read_history(folder: Path) -> pd.DataFrame:
-    """A run's reviews. Without its history.csv they come from its model, with nothing spent."""
+    """Read a run's curves, from its history.csv or else from its model, with nothing spent."""
     if (folder / HISTORY_NAME).exists():
         return pd.read_csv(folder / HISTORY_NAME)
     rows = read_archive(folder / MODEL_NAME, "model").header["fitted"]["history_"]
