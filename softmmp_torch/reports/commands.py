@@ -1,4 +1,4 @@
-"""What the commands besides `train` do with their parsed arguments. Each returns an exit status."""
+"""What the commands besides `train` and `minimize` do. Each returns an exit status."""
 
 import json
 import logging
@@ -113,7 +113,7 @@ def calibrate(arguments: Namespace) -> int:
     assert after is not None and after.rows is not None
     if len(after.rows) < len(samples):
         before = evaluation.evaluate(model, samples[after.rows.numpy()])
-    print(f"Wrote {arguments.out}. Its promises now rest on these {len(after.rows):,} samples.")
+    print(f"Wrote {arguments.out}. Its guarantees now rest on these {len(after.rows):,} samples.")
     print(f"  Error      {before.error:.2%} before, {after.error:.2%} after")
     print(f"  Log-loss   {before.log_loss:.4f} before, {after.log_losses[1]:.4f} after")
     return 0
@@ -195,8 +195,9 @@ def _model(path: Path, arguments: Namespace) -> Classifier:
         file = model_file(path)
         if not arguments.features:
             raise ValueError(
-                f"{path} was trained with features of your own, whose code a model file cannot "
-                f"hold. If you trust that code, name it: --features {_usual_features(file)}"
+                f"{path} was trained with features or a network of your own, whose code a model "
+                f"file cannot hold. If you trust that code, name it: "
+                f"--features {_usual_features(file)}"
             ) from None
         model = load(path, features=read_features(arguments.features, file))
     return model.set_params(device=arguments.device)

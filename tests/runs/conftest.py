@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from softmmp_torch.runs.monitor import Monitor
+
 
 @pytest.fixture
 def shards():
@@ -26,3 +28,20 @@ def shards():
         return table
 
     return write
+
+
+@pytest.fixture
+def interrupt_once(monkeypatch):
+    """Arranges for the next run to be interrupted, once it has reported a given iteration."""
+    report = Monitor.__call__
+
+    def arrange(iteration):
+        def interrupting(monitor, progress):
+            report(monitor, progress)
+            if progress.iteration == iteration:
+                monkeypatch.setattr(Monitor, "__call__", report)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Monitor, "__call__", interrupting)
+
+    return arrange
