@@ -172,7 +172,9 @@ class Stream:
         twins = _by_first(
             pd.concat(pd.Series(side, self.encoder.row_keys(own.x)) for own, side in parts)
         )
-        if self.sample.relations.twins.by_chance:  # Such twins are no relatives.
+        # Keys have float32's digits, so far from zero most rows share one by chance.
+        are_blurred = 2 * len(np.unique(self.sample.keys)) < len(self.sample.duplicates.unique())
+        if self.sample.relations.twins.by_chance or are_blurred:  # Such twins are no relatives.
             twins = twins[:0]
         drawn = parts[-1:] if self.tests_elsewhere else parts
         relatives = None
