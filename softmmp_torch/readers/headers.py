@@ -143,7 +143,8 @@ def _header_by_names(preview: list[Row], known: set[str], width: int) -> int | N
         if number == 0:
             return index
         has_names = known and cells and known <= set(map(folded, _names(cells)))
-        if has_names and (len(filled(cells)) > width / 2 or has_row_names(preview[index:])):
+        is_no_title = len(filled(cells)) > width / 2 or len(cells) == len(known)
+        if has_names and (is_no_title or has_row_names(preview[index:])):
             return index
     return None
 
