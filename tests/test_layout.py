@@ -20,7 +20,8 @@ def test_the_pages_table_has_the_layers_that_the_linter_holds():
         re.findall(r"\w+", layer)
         for layer in settings["tool"]["importlinter"]["contracts"][0]["layers"]
     ]
-    rows = re.findall(r"^\| (`.*?) \|", PAGE.read_text("utf-8"), re.M)
+    table = re.search(r"^\| Where \|.*?\n\n", PAGE.read_text("utf-8"), re.M | re.S)[0]
+    rows = re.findall(r"^\| (`.*?) \|", table, re.M)
     assert [re.findall(r"`(\w+)", row) for row in reversed(rows)] == layers
 
 

@@ -8,10 +8,13 @@ import torch
 
 from softmmp_torch import devices
 
+USUAL = {}
+
 
 @pytest.mark.parametrize("setting", ["device", "dtype", "autocast", "inference", "tf32"])
 def test_the_callers_settings_change_nothing(setting, quick, blobs, request):
-    usual = quick().fit(*blobs).predict_proba(blobs[0])
+    if (kind := quick().KIND) not in USUAL:
+        USUAL[kind] = quick().fit(*blobs).predict_proba(blobs[0])
     if setting == "dtype":
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
         torch.set_default_dtype(torch.float64)
@@ -24,7 +27,7 @@ def test_the_callers_settings_change_nothing(setting, quick, blobs, request):
         "inference": torch.inference_mode(),
     }
     with contexts.get(setting, torch.no_grad()):
-        np.testing.assert_array_equal(quick().fit(*blobs).predict_proba(blobs[0]), usual)
+        np.testing.assert_array_equal(quick().fit(*blobs).predict_proba(blobs[0]), USUAL[kind])
 
 
 def test_auto_passes_over_a_card_that_torch_cannot_run(monkeypatch):

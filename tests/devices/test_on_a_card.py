@@ -2,23 +2,32 @@
 
 import json
 import runpy
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 
 from softmmp_torch import ECOCClassifier, SoftMMPClassifier, devices, distributed, load
+from softmmp_torch.distillation.teaching import Teaching
 from softmmp_torch.features.tables.text import Text
 from softmmp_torch.maps import MAPS
-from softmmp_torch.maps.recipes import NetworkRecipe
+from softmmp_torch.maps.recipes import KernelRecipe, NetworkRecipe
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
 
 pytestmark = pytest.mark.usefixtures("card")
 TABLES = runpy.run_path(str(Path(__file__).parents[1] / "stored" / "tables.py"))
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_state": 0}
-FEW_STEPS = NetworkRecipe(hidden=16, min_steps=20)
+FAMILIES = "softmmp", "ecoc"
+SHORT = {
+    "networks": NetworkRecipe(hidden=16, min_steps=20),
+    "kernel_ridge": KernelRecipe(usual_landmarks=50),
+    "teaching": Teaching(epochs=0, min_steps=40, trial_share=0.05, min_rows=300),
+}
+"""Each operation is slow on the simulated GPU."""
 
 
 def keeper(checkpoints):
@@ -27,17 +36,20 @@ def keeper(checkpoints):
     )
 
 
-@pytest.mark.parametrize("kind", ["plain", "combined", "images", "student"])
-def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, digits):
+@pytest.mark.parametrize(
+    ("quick", "kind"),
+    [*product(FAMILIES, ["plain", "student"]), ("softmmp", "combined"), ("ecoc", "images")],
+    indirect=["quick"],
+)
+def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, tuned, blobs, digits):
     x, y = (digits[0][:90], digits[1][:90] % 3) if kind == "images" else blobs
     own = {"images": {"n_distortions": 1}, "student": {"map": "plain", "max_parameters": 500}}
     settings, checkpoints = QUICK | own.get(kind, {"map": kind}), []
-    model = quick(**settings).fit(
-        x, y, callback=keeper(checkpoints), map_callback=keeper(checkpoints)
-    )
+    model = tuned(quick(**settings), **SHORT)
+    model.fit(x, y, callback=keeper(checkpoints), map_callback=keeper(checkpoints))
     assert model.score(x, y) > 0.7
     for checkpoint in checkpoints[0], checkpoints[-2]:
-        resumed = quick(**settings).fit(x, y, resume=checkpoint)
+        resumed = clone(model).fit(x, y, resume=checkpoint)
         np.testing.assert_allclose(resumed.predict_proba(x), model.predict_proba(x), atol=1e-3)
     model.save("model")
     on_cpu = load("model").set_params(device="cpu")
@@ -63,7 +75,7 @@ def test_a_fit_resumes_from_each_stage_saves_and_predicts(kind, quick, blobs, di
 )
 def test_every_start_map_and_optimizer(settings, blobs, tuned):
     model = SoftMMPClassifier(**QUICK | {"keep": "last"} | settings)
-    model = tuned(model, networks=FEW_STEPS).fit(*blobs)
+    model = tuned(model, **SHORT).fit(*blobs)
     assert model.score(*blobs) > 0.7
     assert model.column_importance(blobs[0]).max() > 0.05
 
@@ -94,7 +106,7 @@ def test_a_table_of_every_kind_of_column_is_recalibrated_and_exported(tuned):
     table = TABLES["ledger"](300)
     x, y = table.drop(columns=["kind", "payee"]), table["kind"]
     model = SoftMMPClassifier(map="network", metric="f1_macro", n_components=1, **QUICK)
-    model = tuned(model, networks=FEW_STEPS).fit(x, y)
+    model = tuned(model, **SHORT).fit(x, y)
     x = x.assign(size=x["size"] + 0.01)
     x.loc[:9, "size"] = None
     fresh = model.recalibrate(x, y)
@@ -154,11 +166,15 @@ def fit_as_rank(rank, model, x, y):
     model.fit(x, y).save(f"rank{rank}")
 
 
-@pytest.mark.parametrize("kind", [{}, {"map": "network", "max_parameters": 500}], ids=str)
-def test_two_ranks_fit_one_model(kind, quick, blobs, simulated_card):
-    torch.multiprocessing.start_processes(
-        fit_as_rank, (quick(**kind, **QUICK), *blobs), 2, start_method="fork"
-    )
+@pytest.mark.parametrize(
+    ("quick", "kind"),
+    [("softmmp", {}), *product(FAMILIES, [{"map": "plain", "max_parameters": 500}])],
+    indirect=["quick"],
+    ids=str,
+)
+def test_two_ranks_fit_one_model(kind, quick, tuned, blobs, simulated_card):
+    model = tuned(quick(**kind, **QUICK), **SHORT)
+    torch.multiprocessing.start_processes(fit_as_rank, (model, *blobs), 2, start_method="fork")
     first, second = (load(f"rank{rank}").predict_proba(blobs[0]) for rank in (0, 1))
     np.testing.assert_allclose(first, second, atol=1e-4)
     assert (first.argmax(1) == blobs[1]).mean() > 0.7

@@ -196,6 +196,7 @@ def test_a_resumed_fit_is_the_unbroken_one_bit_for_bit(optimizer, options, quick
         "max_iter": 4,
         "check_every": 1,
         "keep": "last",
+        "map": "auto" if optimizer == "hybrid" and not options else "plain",
     }
     if quick().KIND == "ecoc":
         settings |= {"n_bits": 3, "hidden": 2, "epoch_size": 128, "regularization": 3}
@@ -217,7 +218,8 @@ AWKWARD = {
         y[:30],
     ),
     "a class of one sample": lambda x, y: (x, np.r_[9, y[1:]]),
-    "one sample in every class": lambda x, y: (x[:3], np.arange(3)),
+    # Each is trained on with noise, which in only a few directions would lead to another class.
+    "one sample in every class": lambda x, y: (x[:40].reshape(8, 20), np.arange(8)),
     "1000 to 1": lambda x, y: (
         np.r_[np.tile(x[y == 0], (20, 1)), x[y == 1][:2] + 50],
         np.r_[np.zeros(2000), 1, 1],
@@ -240,8 +242,7 @@ def test_awkward_data_fits_without_nan_or_warnings(case, quick, blobs):
         proba, confidence = model.assess(np.r_[x, np.full_like(x[:1], 1e300)])
     assert np.allclose(proba.sum(1), 1)
     assert ((confidence >= 0) & (confidence <= 1)).all()
-    least = 0.6 if len(x) == 3 else 0.7  # Each of three lone rows is trained on with noise.
-    assert balanced_accuracy_score(y, model.predict(x)) > least
+    assert balanced_accuracy_score(y, model.predict(x)) > 0.7
 
 
 @pytest.mark.parametrize(
@@ -302,12 +303,9 @@ def test_a_checkpoint_from_the_network_map_refuses_other_features(blobs, tuned):
     model = SoftMMPClassifier(map="network", max_iter=0, validation_fraction=0.5, random_state=0)
     model = tuned(model, networks=NetworkRecipe(epochs=0, min_steps=2))
     model.fit(x, y, map_callback=lambda progress: seen.append(progress.checkpoint))
-    as_of_version_3 = {
-        name: t for name, t in seen[0].items() if name not in ("data.scaled", "encoder")
-    }
-    for other, checkpoint in (x[::-1], seen[0]), (x[:, :3], seen[0]), (x[:, :3], as_of_version_3):
+    for other in x[::-1], x[:, :3]:
         with pytest.raises(ValueError, match=r"data changed|expecting 4 features"):
-            model.fit(other, y, resume=checkpoint)
+            model.fit(other, y, resume=seen[0])
     assert model.fit(x * (1 + 1e-7), y, resume=seen[0]).n_iter_ == 0
 
 

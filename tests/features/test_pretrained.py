@@ -104,6 +104,7 @@ def test_from_a_folder_to_predictions_with_each_image_embedded_once(photos, hub,
     )
 
 
+@pytest.mark.parametrize("quick", ["softmmp"], indirect=True)  # ECOC's graph has its own test.
 def test_the_backbone_is_exported_with_the_model(photos, quick):
     pytest.importorskip("onnxruntime")
     model = quick(features=PretrainedFeatures(small_backbone()), map="plain").fit(*photos)

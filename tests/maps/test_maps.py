@@ -101,7 +101,7 @@ def test_class_weight_raises_the_recall_of_its_class(weight, dtype, quick):
     y = (np.arange(3000) % 10 == 0).astype(dtype)
     x = np.random.default_rng(0).normal(size=(3000, 2)) + y[:, None]
     recalls = [
-        quick(class_weight=w, map="combined")
+        quick(class_weight=w, map="combined" if weight == "balanced" else "plain")
         .fit(x[:600], y[:600])
         .predict(x[600:])[y[600:] == 1]
         .mean()

@@ -49,7 +49,7 @@ def rounds(optimizer, options, compile, blobs):
     curves."""
     x, y = blobs
     settings = {"n_components": 2, "validation_fraction": 0, "random_state": 0, "compile": compile}
-    model = SoftMMPClassifier(optimizer, optimizer_options=options, **settings)
+    model = SoftMMPClassifier(optimizer, optimizer_options=options, map="plain", **settings)
     trainer, shares = model.make_trainer(x + 6 * np.eye(4)[y], y), set()
     first = state = trainer.init()
     for done in 0, 5, 10:

@@ -60,12 +60,9 @@ def test_the_flips_are_counted_and_marked(softmmp):
     assert flips > 0
     assert f"{flips} flipped; least distance 2 before, {least} after" in summary
     assert json.loads(Path("run/metrics.json").read_text())["code"]["flips"] == flips
-    model.first_code_, matrices = (
-        first,
-        dict.fromkeys(["code_distances", "bit_error_correlations"], torch.eye(6)),
-    )
+    matrices = dict.fromkeys(["code_distances", "bit_error_correlations"], torch.eye(6))
     marks = (
-        OF_CODE(matrices | {"code": torch.tensor(model.code_)}, model)["code"]
+        OF_CODE(matrices | {"code": torch.tensor(model.code_)}, first, list("abcdef"))["code"]
         .axes[0]
         .collections[0]
     )

@@ -185,7 +185,7 @@ def test_an_image_model_says_that_it_needs_images(quick, digits, table, softmmp)
 
 @pytest.mark.usefixtures("no_pictures")
 def test_a_rate_below_what_validation_can_measure_is_warned_of(table, softmmp):
-    softmmp("train", "--data", table, "--out", "run", "max_iter=0")
+    softmmp("train", "--data", table, "--out", "run", "max_iter=0", "model.map=plain")
     assert "too few" in softmmp("predict", "run", table, "--max-error", "0.001")[2]
     assert "too few" not in softmmp("predict", "run", table, "--max-error", "0.2")[2]
 

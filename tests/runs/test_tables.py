@@ -167,8 +167,10 @@ def test_rejections_come_with_a_reason_and_evaluate_counts_them(frame, softmmp):
 @pytest.mark.usefixtures("no_pictures")
 def test_a_run_of_an_earlier_release_resumes(run, train_error, blobs, digits, softmmp, monkeypatch):
     """The errors are those with which that release finished these runs."""
+    config, tables = (STORED / f"{run}-run/config.yaml").read_text(), STORED / "tables.py"
     for name in "orders", "ledger", "points", "members", "transfers", "readings":
-        runpy.run_path(str(STORED / "tables.py"))[name]().to_csv(f"{name}.csv", index=False)
+        if f"{name}.csv" in config:
+            runpy.run_path(str(tables))[name]().to_csv(f"{name}.csv", index=False)
     rows = (
         ",".join([str(i), *(f"{v:.4f}" for v in blobs[0][i]), ["1", "2", "10"][blobs[1][i]]])
         for i in range(300)

@@ -70,8 +70,8 @@ def test_two_processes_give_the_mixtures_of_one(softmmp, table, blobs):
         "--data",
         table,
         "device=cpu",
-        "max_iter=6",
-        "model.check_every=3",
+        "max_iter=2",  # Each L-BFGS step magnifies the rounding of the ranks' sums.
+        "model.check_every=1",
         "model.keep=last",
     )
     softmmp("train", *arguments, "--out", "alone")

@@ -79,7 +79,7 @@ def test_no_tensor_of_a_model_file_holds_rows(settings, quick):
 
 
 def test_no_constant_of_a_graph_holds_rows():
-    report = SoftMMPClassifier(map="evidence", **QUICK).fit(*sphere()).export("model.onnx")
+    report = SoftMMPClassifier(map="combined", **QUICK).fit(*sphere()).export("model.onnx")
     constants = {
         each.name: numpy_helper.to_array(each) for each in onnx.load("model.onnx").graph.initializer
     }
