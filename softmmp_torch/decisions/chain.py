@@ -106,6 +106,9 @@ class Chain(nn.Module):
         log_proba = self._mean_log_proba(features, imputation)
         return self.answer(log_proba, self.geometry(features, log_proba.argmax(1), imputation))
 
+    def familiarity_of(self, features: Tensor) -> Tensor:
+        return self(features).familiarity
+
     def log_proba(self, features: Tensor) -> Tensor:
         """The log of `predict_proba`."""
         return self._mean_log_proba(features, self.geometry.fill_gaps(features))

@@ -123,8 +123,7 @@ class DriftMonitor:
         self.held_out = FAMILIARITY_FRACTION * float(reference.size) if reference else 1.0
         if held_out:
             self.held_out = float(held_out.effective_sizes(np.arange(len(held_out.wrong)))[-1])
-        # It is uniform, but for the rows that tie.
-        if held_out and held_out.familiarity is not None:
+            # Familiarity is uniform, but for the rows that tie.
             step = self.levels[0, 0]
             typical = held_out.familiarity[resample(held_out.weights), None]
             nearby = _counts(typical, self.levels + step) / len(typical)

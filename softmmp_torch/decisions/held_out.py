@@ -24,15 +24,14 @@ class HeldOut:
     fresh: Tensor
     """Whether the final model itself scored the samples, and none of its settings was chosen on
     them."""
-    # A model that was saved without the rest gets it from `recalibrate`.
-    rows: Tensor | None = None
-    labels: Tensor | None = None
-    predicted: Tensor | None = None
-    probabilities: Tensor | None = None
+    rows: Tensor
+    labels: Tensor
+    predicted: Tensor
+    probabilities: Tensor
     """`[samples, 2]`: of the true label, and of the predicted one."""
-    label_confidence: Tensor | None = None
+    label_confidence: Tensor
     """The confidence that the true label would have had."""
-    familiarity: Tensor | None = None
+    familiarity: Tensor
 
     @property
     def error(self) -> float:
@@ -61,13 +60,6 @@ class HeldOut:
         return np.minimum((weights.cumsum() ** 2 / squares).to_numpy(), distinct)
 
     def to_frame(self, classes: np.ndarray) -> pd.DataFrame:
-        if (
-            self.rows is None
-            or self.labels is None
-            or self.predicted is None
-            or self.probabilities is None
-        ):
-            raise ValueError(NEEDS_RECALIBRATION)
         columns = {
             "label": classes[self.labels.numpy()],
             "prediction": classes[self.predicted.numpy()],
@@ -78,9 +70,3 @@ class HeldOut:
             "weight": self.weights,
         }
         return pd.DataFrame(columns, pd.Index(self.rows.numpy(), name="row")).sort_index()
-
-
-NEEDS_RECALIBRATION = (
-    "This model was saved without its held-out samples' labels. Give it some labelled rows with "
-    "`softmmp calibrate` (in Python, `recalibrate`), or train it again."
-)

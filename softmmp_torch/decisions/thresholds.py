@@ -19,7 +19,7 @@ from torch import Tensor
 
 from softmmp_torch.checks import check_number, warn
 from softmmp_torch.data.folds import resample
-from softmmp_torch.decisions.held_out import NEEDS_RECALIBRATION, HeldOut
+from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.readers.labels import class_number
 
 MIN_REJECTED_SHARE = 0.02
@@ -234,8 +234,6 @@ def class_thresholds(
 ) -> Tensor:
     """The least confidence at which each class stays in a set. It is NaN for a class with no
     promise."""
-    if held_out.labels is None or held_out.label_confidence is None:
-        raise ValueError(NEEDS_RECALIBRATION)
     certainty = certainty and tested_certainty(held_out, certainty)
     thresholds = torch.full((len(classes),), torch.nan, dtype=torch.float64)
     scarce = []

@@ -99,10 +99,7 @@ class Predictor(ClassifierMixin, BaseEstimator):
     def familiarity(self, X: Any) -> np.ndarray:
         """The share of ordinary inputs that look stranger. On ordinary data it is uniform in [0,
         1]."""
-        (familiarity,) = self._answer(X, lambda chain, x: [chain(x).familiarity])
-        if np.isnan(familiarity).any():
-            raise ValueError("This model was saved without familiarity. Train it again to get one.")
-        return familiarity
+        return self._answer(X, lambda chain, x: [chain.familiarity_of(x)])[0]
 
     def assess(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """`predict_proba` and `confidence` for the price of one."""

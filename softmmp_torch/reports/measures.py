@@ -70,7 +70,7 @@ class Measures:
 def validation_measures(model: Classifier) -> Measures | None:
     held_out = model.validation_
     classes = len(model.classes_)
-    if held_out is None or held_out.labels is None or held_out.predicted is None:
+    if held_out is None:
         return None
     cells = held_out.labels * classes + held_out.predicted
     confusion = torch.bincount(cells, held_out.weights.double(), classes**2).view(classes, classes)

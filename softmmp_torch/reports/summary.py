@@ -183,12 +183,7 @@ def warn_of_failure(model: Classifier) -> None:
     """Warn if the model only guesses, or if training made it worse."""
     held_out = model.validation_
     # Other measures than the error trade it away on purpose.
-    if (
-        held_out
-        and held_out.labels is not None
-        and measure_name(model) == "error"
-        and not model.class_weight
-    ):
+    if held_out and measure_name(model) == "error" and not model.class_weight:
         guess = 1 - float(held_out.labels.bincount(held_out.weights).max() / held_out.weights.sum())
         if held_out.error >= guess - 2 * (guess * (1 - guess) / len(held_out.labels)) ** 0.5:
             log.warning("The model does no better than always naming the commonest class.")

@@ -14,7 +14,6 @@ from softmmp_torch.decisions.chain import Chain, Network
 from softmmp_torch.decisions.decision import Decision
 from softmmp_torch.decisions.drift import DriftReference
 from softmmp_torch.decisions.familiarity import Geometry
-from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.features import ENCODERS, restore_encoder
 from softmmp_torch.features.images.pretrained import PretrainedFeatures
 from softmmp_torch.maps.base import Map
@@ -24,7 +23,7 @@ from softmmp_torch.storage import migrations
 from softmmp_torch.storage.archive import read_archive, with_tensors, without_tensors, write_archive
 from softmmp_torch.storage.folders import HISTORY_NAME
 from softmmp_torch.storage.migrations import Header
-from softmmp_torch.storage.old_chains import ResemblanceChain, restore_familiarity
+from softmmp_torch.storage.old_chains import ResemblanceChain, restore_familiarity, restore_held_out
 from softmmp_torch.storage.old_encoders import OLD_ENCODERS
 from softmmp_torch.storage.old_maps import restore_map
 
@@ -144,7 +143,7 @@ def _restore_records(model: Any, header: Header, tensors: Tensors) -> None:
     model.classes_ = np.array(header["classes"], dtype=header["classes_dtype"])
     model.seen_rows_ = SeenRows(**group(tensors, "seen"))
     held_out = group(tensors, "validation")
-    model.validation_ = HeldOut(**held_out) if held_out else None
+    model.validation_ = restore_held_out(held_out) if held_out else None
     drift = group(tensors, "drift")
     model.drift_reference_ = DriftReference(**drift) if drift else None
 

@@ -1,5 +1,8 @@
 """The confidence of earlier versions' models, which each of them keeps."""
 
+from dataclasses import fields
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -24,6 +27,9 @@ class ResemblanceChain(Chain):
 
     def log_proba(self, features: Tensor) -> Tensor:
         return self.decision(self.scores(features))
+
+    def familiarity_of(self, features: Tensor) -> Tensor:
+        raise ValueError("This model was saved without familiarity. Train it again to get one.")
 
     def for_drift(self, features: Tensor) -> Tensor:
         return features
@@ -91,3 +97,26 @@ def restore_familiarity(state: Tensors) -> Familiarity:
     """Build the familiarity of this state dict, of whichever version."""
     kind = FamiliarityOfVersion5 if "span_onset" in state else Familiarity
     return (FamiliarityOfVersion3 if "centre_onset" in state else kind).from_state_dict(state)
+
+
+class HeldOutOfVersion2(HeldOut):
+    """Up to version 2, the record had the samples' confidences and mistakes, but no labels."""
+
+    def __init__(self, state: Tensors) -> None:
+        # With no low familiarity on record, drift expects a uniform one.
+        vars(self).update({"familiarity": torch.ones_like(state["confidence"])} | state)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in {field.name for field in fields(HeldOut)}:
+            raise AttributeError(name)
+        raise ValueError(
+            "This model was saved without its held-out samples' labels. Give it some labelled rows "
+            "with `softmmp calibrate` (in Python, `recalibrate`), or train it again."
+        )
+
+    __repr__ = object.__repr__
+
+
+def restore_held_out(state: Tensors) -> HeldOut:
+    """Build the held-out record of these tensors, of whichever version."""
+    return HeldOut(**state) if "labels" in state else HeldOutOfVersion2(state)

@@ -26,7 +26,8 @@ def held_out(confidence, wrong, weights=1.0, groups=None, copies=1.0):
     confidence, ones = torch.from_numpy(confidence), torch.ones(len(wrong)).double()
     groups = torch.arange(len(wrong)) if groups is None else torch.from_numpy(groups)
     parts = confidence, torch.from_numpy(wrong), ones * weights, groups, ones * copies
-    return HeldOut(torch.ones(2), torch.ones(2), *parts, fresh=torch.tensor(False))
+    unread = [ones] * 6
+    return HeldOut(torch.ones(2), torch.ones(2), *parts, torch.tensor(False), *unread)
 
 
 def test_on_wide_data_a_held_out_row_fares_as_a_fresh_one(quick):
