@@ -18,7 +18,8 @@ from scripts.helpers.common import MODELS, on_each_core, print_table, run_parts
 from softmmp_torch import load
 from softmmp_torch.cli import main
 
-DRAWS, TRAINING, FRESH, BATCHES = 6, 900, 3000, 6
+DRAWS, TRAINING, FRESH, BATCHES = 2, 900, 3000, 6
+STAGES = "As trained", "On new rows", "On old and new rows"
 MAX_MISS, MAX_ERROR, CERTAINTY = 0.1, 0.15, 0.95
 Source = Callable[[np.random.Generator, np.ndarray], Any]
 """Draws samples of the given classes, of which there are three."""
@@ -215,36 +216,26 @@ def grid(root: Path) -> None:
         for seed in range(DRAWS)
     ]
     results = on_each_core(one_draw, jobs)
-    for stage, title in enumerate(
-        ["As trained", "Recalibrated", "Recalibrated on old and new rows"]
-    ):
-        rows = []
-        for kind, who in dict.fromkeys(job[:2] for job in jobs):
-            draws = pd.DataFrame(
-                [result[stage] for job, result in results.items() if job[:2] == (kind, who)]
-            )
-            means, bounds = draws.mean(), draws["exceeded"].dropna()
-            misses, exceeded = (
-                means.filter(like="miss").max() / MAX_MISS,
-                f"{bounds.sum():.0f} of {len(bounds)}",
-            )
-            rows.append(
-                [
-                    kind,
-                    who,
-                    f"{means['unfamiliar']:.1%}",
-                    f"{misses:.2f}",
-                    exceeded,
-                    f"{means['alarms']:.1%}",
-                ]
-            )
-        header = (
-            "Familiarity under 0.05",
-            "Worst class's misses / max_miss",
-            "Bound exceeded",
-            "False alarms",
-        )
-        print_table(f"{title}, {DRAWS} draws", ["Data", "Model", *header], rows)
+    draws = pd.DataFrame(
+        {"Data": kind, "Model": who, "Calibration": stage} | figures
+        for (kind, who, _), stages in results.items()
+        for stage, figures in zip(STAGES, stages, strict=True)
+    )
+    print_pooled("As trained", draws[draws["Calibration"] == STAGES[0]], ["Data"])
+    print_pooled("All kinds of data", draws, ["Calibration", "Model"])
+    print_pooled("A series", draws[draws["Data"] == "series"], ["Calibration"])
+
+
+def print_pooled(title: str, draws: pd.DataFrame, by: list[str]) -> None:
+    """Print a row for the draws that agree in the columns `by`."""
+    rows = []
+    for names, own in draws.groupby(by, sort=False):
+        bounds = own["exceeded"].dropna()
+        misses = own.filter(like="miss").mean().max() / MAX_MISS
+        figures = [f"{own['unfamiliar'].mean():.1%}", f"{misses:.2f}"]
+        figures += [f"{bounds.sum():.0f} of {len(bounds)}", f"{own['alarms'].mean():.1%}"]
+        rows.append([*names, *figures])
+    print_table(title, [*by, "Unfamiliar", "Misses", "Bound exceeded", "False alarms"], rows)
 
 
 if __name__ == "__main__":
