@@ -15,7 +15,7 @@ from softmmp_torch.features.tables.number import MAX_CODES
 FALSE_ALARMS = 0.001
 """The share of fresh batches that are taken to hold training rows."""
 MIN_MIXED_SHARE = 0.05
-"""Copies keep their label. Twins come by chance if this share of their sets has several labels."""
+"""Copies keep their label. It is a sign of chance if this share of twins' sets has several."""
 MIN_PATTERNS = 20
 """Fewer distinct rows are the patterns that a table can have, and not its observations."""
 
@@ -46,11 +46,14 @@ class Twins:
 
 
 def find_twins(rows: np.ndarray, labels: np.ndarray) -> Twins:
-    """Find the equal ones among `[rows, columns]`, and decide whether they are copies."""
+    """Find the equal ones among `[rows, columns]`, and decide whether they are copies.
+
+    Copies may show any one sign of chance, as when a few were relabelled. So it takes two.
+    """
     numbers = number_rows(rows)
     may_recur = numbers.max() < MIN_PATTERNS or _recur_like_draws(numbers, labels)
-    by_chance = _labels_differ(numbers, labels) or (may_recur and is_discrete(rows))
-    return Twins(numbers, by_chance)
+    signs = [may_recur, _labels_differ(numbers, labels), is_discrete(rows)]
+    return Twins(numbers, by_chance=signs.count(True) >= 2)
 
 
 def number_rows(rows: np.ndarray) -> np.ndarray:

@@ -36,17 +36,19 @@ def find_interpolated(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     x = _standardised_measures(rows)
     if x.shape[1] < 2:
         return is_interpolated
+    cosines = _greatest_cosines(x)
     members = pd.Series(labels).groupby(labels).indices.values()
     members = [own for own in members if len(own) > MIN_REAL_ROWS]
     suspects = [
-        _lie_between(x[own], _spread_over(len(own))).float().mean() > MIN_SHARE for own in members
+        _lie_between(x[own], cosines[own], _spread_over(len(own))).float().mean() > MIN_SHARE
+        for own in members
     ]
     clean_sizes = [
         len(own) for own, is_suspect in zip(members, suspects, strict=True) if not is_suspect
     ]
     for own, is_suspect in zip(members, suspects, strict=True):
         if is_suspect and len(own) <= 2 * max(clean_sizes, default=0):
-            real = _corners(x, own)
+            real = _corners(x, cosines, own)
             if len(real) >= MIN_REAL_ROWS:
                 is_interpolated[np.setdiff1d(own, real)] = True
     return is_interpolated
@@ -70,25 +72,35 @@ def _standardised_measures(rows: np.ndarray) -> Tensor:
     return torch.from_numpy(np.reshape(columns, (len(columns), len(rows))).T.copy())
 
 
+def _greatest_cosines(x: Tensor) -> Tensor:
+    """`[rows]`: the cosine below which two of a row's neighbours are in opposite directions.
+
+    Interpolation makes new values. Rows line up by chance in the columns where they share values,
+    such as zeros or whole numbers, so only those count in which a row's value is its own.
+    """
+    dimensions = torch.from_numpy(sum(~pd.Index(cells).duplicated(False) for cells in x.T.numpy()))
+    angles = (CHANCE ** (1 / (dimensions.double() - 1))).clamp(max=MAX_ANGLE)
+    return torch.where(dimensions > 1, -angles.cos(), -torch.inf)
+
+
 def _spread_over(count: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, SCREENED_ROWS)).long()
 
 
-def _corners(x: Tensor, rows: np.ndarray) -> np.ndarray:
+def _corners(x: Tensor, cosines: Tensor, rows: np.ndarray) -> np.ndarray:
     """Return the rows that lie on no segment. Thinning a crowd brings further ends within reach."""
     while True:
         own = x[rows]
         tiles = torch.arange(len(rows)).split(TILE_ROWS)
-        is_between = torch.cat([_lie_between(own, tile) for tile in tiles]).numpy()
+        is_between = torch.cat([_lie_between(own, cosines[rows], tile) for tile in tiles]).numpy()
         if not is_between.any():
             return rows
         rows = rows[~is_between]
 
 
-def _lie_between(x: Tensor, asked: Tensor) -> Tensor:
+def _lie_between(x: Tensor, greatest_cosines: Tensor, asked: Tensor) -> Tensor:
     """Tell which of the `asked` rows have two neighbours in opposite directions."""
     nearest = torch.cdist(x[asked], x).topk(min(NEIGHBOURS, len(x)), largest=False).indices
     directions = functional.normalize(x[nearest] - x[asked, None], dim=2)
     cosines = directions @ directions.mT
-    angle = min(MAX_ANGLE, CHANCE ** (1 / (x.shape[1] - 1)))
-    return 1 + cosines.amin((1, 2)) < angle**2 / 2
+    return cosines.amin((1, 2)) < greatest_cosines[asked]

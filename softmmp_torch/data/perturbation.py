@@ -6,13 +6,14 @@ too, since they are centred. So no link of the model sees such a row as it is.
 
 import hashlib
 import logging
+import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.checks import listed
+from softmmp_torch.checks import MIN_SUBJECTS, listed
 from softmmp_torch.data.folds import first_part, flattened, stratified_order
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.microaggregation import is_first, normal, pair_numbers
@@ -33,23 +34,28 @@ def secret_seed(examples: TrainingData) -> int:
 
     A file has its `random_state`, so noise from that could be drawn again and taken off. This seed
     is a digest of which values exceed those of the row before, whatever the columns' units or
-    precision.
+    precision. Running totals always do, so it also has which of those steps grow by much.
     """
     _, samples, columns = examples.features.shape
     step = 1 + samples // part_size(columns)
     x = examples.features[0, ::step]
-    rises = (x[1:] > x[:-1]).cpu().numpy()
-    return int.from_bytes(hashlib.sha256(rises.tobytes()).digest()[:7])
+    steps = x.diff(dim=0)
+    # No two steps between round numbers tie at an irrational ratio.
+    signs = torch.cat([steps > 0, steps[1:] > math.e * steps[:-1]]).cpu().numpy()
+    return int.from_bytes(hashlib.sha256(signs.tobytes()).digest()[:7])
 
 
 def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
     """Add noise to the rows of each subject whose class's mean would be its own.
 
     That is a subject with more than half of its class's weight. The noise grows with its share,
-    from none in a class of two. Validation still gets the rows as they are.
+    from none in a class of two. The mean of a group of many rows is no row, and needs none.
+    Validation still gets the rows as they are.
     """
-    excess = 2 * _shares_of_class(examples) - 1
-    rows = (excess > SHARE_TOLERANCE).nonzero()[:, 0]
+    owners = pair_numbers(examples.labels, examples.subjects)
+    excess = 2 * _shares_of_class(examples, owners) - 1
+    has_few_rows = _totals(is_first(examples.duplicates).long(), owners) < MIN_SUBJECTS
+    rows = ((excess > SHARE_TOLERANCE) & has_few_rows).nonzero()[:, 0]
     if not len(rows):
         return examples
     classes, owners = examples.labels[rows].unique(return_inverse=True)
@@ -72,11 +78,10 @@ def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
     return replace(examples, features=features, fresh_features=examples.as_fresh)
 
 
-def _shares_of_class(examples: TrainingData) -> Tensor:
+def _shares_of_class(examples: TrainingData, owners: Tensor) -> Tensor:
     """`[samples]`: the share that each one's subject has of its class's mean in the model."""
     weights = flattened(examples.weights.double(), examples.labels, len(examples.classes))
-    of_subject = _totals(weights, pair_numbers(examples.labels, examples.subjects))
-    return of_subject / _totals(weights, examples.labels)
+    return _totals(weights, owners) / _totals(weights, examples.labels)
 
 
 def _totals(values: Tensor, numbers: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Maps to class probabilities: small networks' alone, or their mean with the kernel's evidence.
 
 The model's map averages all folds' networks. The head trains on out-of-fold probabilities, as in
-stacking (Wolpert, 1992), or it would trust them too much.
+stacking (Wolpert, 1992), or it would trust them too much. On large data, a sample that no fold
+holds out has those of a network that trained on it.
 """
 
 from typing import Any

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from softmmp_torch.data.folds import brier_score
+from softmmp_torch.data.microaggregation import is_first
 from softmmp_torch.devices import seeded
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.maps.base import MapData
@@ -151,10 +152,14 @@ def _initial_network(data: MapData) -> Perceptron:
 
 
 def fit_fold_ramps(data: MapData) -> list[Ramps]:
-    """Fit each fold's piecewise-linear encoding, on the samples that it trains on."""
+    """Fit each fold's piecewise-linear encoding, on the samples that it trains on.
+
+    Copies count once, or the mean of ten neighbouring values could be one row's.
+    """
     ramps = []
     for fold in range(data.folds.n_folds):
         rows = data.some_rows(fold)
+        rows = rows[is_first(data.duplicates[rows])]
         scaled = data.scaled_rows(fold, rows)
         ramps.append(fit_ramps(scaled, data.folds.labels[rows], data.own_units(scaled.shape[1])))
     return ramps

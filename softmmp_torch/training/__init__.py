@@ -1,1 +1,1 @@
-"""The parts of a fit: racing the maps, the networks' rounds, and validation."""
+"""The parts of a fit: the search, the head's rounds, and validation."""

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rule:
-    """A candidate must beat every earlier one clearly. So a tie goes to the one that came first."""
+    """A candidate must clearly beat the best so far. So a tie goes to the one that came first."""
 
     min_gain: float = 0.02
     """The share by which a score must be lower."""

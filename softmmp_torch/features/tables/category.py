@@ -65,13 +65,13 @@ class Category(ColumnKind):
     @classmethod
     def fit(cls, column: Column) -> Self:
         counts = cls.count_rows(column, _names(column))
-        subjects = _count_subjects(column)
+        subjects = _count_owners(column, subjects_of(column))
         needed = float(MIN_NAMED)
         if len(counts) <= MAX_CODES:
             needed = min(needed, MIN_CODE_SHARE * len(np.unique(subjects_of(column))))
-        kept = Counter(
-            {name: n for name, n in counts.items() if subjects[name] >= needed or not name}
-        )
+        copied = _of_one_copied_row(column)
+        is_named = {name: subjects[name] >= needed and name not in copied for name in counts}
+        kept = Counter({name: n for name, n in counts.items() if is_named[name] or not name})
         if len(kept) == len(counts):
             return cls.of_counts(kept, len(column.cells))
 
@@ -256,12 +256,25 @@ def _salt_apart(names: list[str], start: str, buckets: int) -> str:
     return max(salts, key=lambda salt: len({hashed_name(name, salt, buckets) for name in names}))
 
 
-def _count_subjects(column: Column) -> dict[str, int]:
-    """Count the subjects that have each category."""
+def _count_owners(column: Column, owners: np.ndarray) -> dict[str, int]:
+    """Count the owners that have each category, given a number for each row's owner."""
     keys, names = pd.factorize(np.array(_names(column), dtype=object))
     of_rows = keys[column.distinct[0]]
-    pairs = pd.DataFrame({"key": of_rows, "subject": subjects_of(column)}).drop_duplicates()
+    pairs = pd.DataFrame({"key": of_rows, "owner": owners}).drop_duplicates()
     return dict(zip(names, np.bincount(pairs["key"], minlength=len(names)).tolist(), strict=True))
+
+
+def _of_one_copied_row(column: Column) -> set[str]:
+    """Find the categories whose rows are all equal, as one subject's are after oversampling.
+
+    If that holds for most categories, the table merely has few patterns.
+    """
+    variety = _count_owners(column, column.table.row_numbers)
+    copied = {name for name, count in variety.items() if count == 1}
+    rows = Category.count_rows(column, _names(column))
+    repeated = {name for name, count in rows.items() if count > 1}
+    is_usual = 2 * len(copied & repeated) >= len(repeated)
+    return set() if is_usual else copied & repeated
 
 
 def subjects_of(column: Column) -> np.ndarray:

@@ -50,6 +50,12 @@ class Table:
         return self.columns[-1]
 
     @cached_property
+    def row_numbers(self) -> np.ndarray:
+        """A number for each row that equal rows share."""
+        places = pd.DataFrame({i: column.distinct[0] for i, column in enumerate(self.columns)})
+        return pd.util.hash_pandas_object(places, index=False).to_numpy()
+
+    @cached_property
     def decimal(self) -> str | None:
         """The decimal mark, if some columns show it and none shows the other."""
         marks = {column.decimal for column in self.columns} - {None}
