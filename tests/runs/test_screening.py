@@ -105,6 +105,4 @@ def test_one_common_row_or_large_group_is_not_the_whole_test_split(grouped, soft
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["test_samples"] == pytest.approx(300, abs=10)
     assert "near-duplicate" not in errors
-    if not grouped and "unlike" in errors:
-        pytest.xfail("The common row's copies all train, and are half of familiarity's scale.")
     assert "unlike" not in errors
