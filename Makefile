@@ -4,7 +4,7 @@ ARGS ?= experiment=compact
 DATA_ROOT ?= ~/.cache/softmmp
 BIN = $(VENV)/bin
 
-.PHONY: train test lint install bench gpu accuracy ablation small rejection promises decisions text stream images heads optimizers minimizing modules paper paper-ecoc
+.PHONY: train test lint install bench gpu accuracy ablation guards small rejection guarantees decisions text stream images heads optimizers minimizing modules paper paper-ecoc
 
 train: $(VENV)/usable  ## Train on scikit-learn's digits. Give other overrides with ARGS="model=ecoc" or ARGS="experiment=short_code".
 	$(BIN)/softmmp train $(ARGS)
@@ -52,7 +52,7 @@ small: install
 	$(BIN)/pip install --quiet lightgbm
 	$(BIN)/python -m scripts.benchmarks.small --data-root $(DATA_ROOT)
 
-ablation rejection promises decisions text stream images heads optimizers: install
+ablation guards rejection guarantees decisions text stream images heads optimizers: install
 	$(BIN)/python -m scripts.benchmarks.$@ --data-root $(DATA_ROOT)
 
 minimizing modules: install

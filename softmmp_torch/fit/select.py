@@ -68,10 +68,7 @@ def _warn_of_near_duplicates(data: MapData) -> None:
     asked = data.held_out_rows(leaks.MAX_ASKED)
     held_out = data.scaled(1, asked, 1)[0]
     labels = data.folds.labels[asked]
-    own = slice(data.features.shape[2])  # A target encoding would put a category's rows together.
-    share = leaks.share_of_near_duplicates(
-        held_out[:, own], labels, trained[:, own], trained_labels
-    )
+    share = leaks.share_of_near_duplicates(held_out, labels, trained, trained_labels)
     if share > leaks.MAX_NEAR_DUPLICATES:
         warn(
             f"{share:.0%} of the held-out samples have a near-duplicate in training, so validation "
