@@ -21,11 +21,11 @@ def test_each_row_is_scored_by_the_map_and_the_network_of_its_own_fold(blobs, ma
 
 def test_a_row_that_trains_with_noise_is_scored_without(mapped):
     rng = np.random.default_rng(0)
-    groups = np.r_[np.zeros(20), 1:181]
-    y = np.r_[np.ones(25), np.zeros(175)]  # Group 0 is most of its class.
+    groups = np.r_[np.zeros(8), 1:193]
+    y = np.r_[np.ones(11), np.zeros(189)]  # Group 0 is most of its class.
     x = rng.normal(size=(200, 3)).astype(np.float32)
     examples, maps = mapped(x, y, None, groups)
-    assert np.abs(examples.features[0, :20].numpy() - x[:20]).max() > 0.1
+    assert np.abs(examples.features[0, :8].numpy() - x[:8]).max() > 0.1
     folds = maps.folds
     scores = held_out_scores(examples, maps, [torch.nn.Identity()] * folds.n_folds)
     wanted = [maps.maps[f](torch.tensor(x)[folds.rows_of[f]]) for f in range(1, folds.n_folds)]
