@@ -17,10 +17,10 @@ BASE = {
 
 @pytest.mark.parametrize("optimizer", ["gd", "adam", "cmaes", "hybrid", "cmaes_reference"])
 def test_every_optimizer_lowers_the_objective(optimizer, blobs):
-    settings = BASE | {"max_iter": 60, "validation_fraction": 0}
+    settings = BASE | {"max_iter": 60, "validation_fraction": 0, "map": "plain"}
     model = SoftMMPClassifier(optimizer, **settings).fit(*blobs)
     assert model.history_[-1]["objective/mean"] < 0.9 * model.history_[0]["objective/mean"]
-    assert model.score(*blobs) > 0.88
+    assert model.score(*blobs) > 0.95
 
 
 def measures(x, y, **settings):
