@@ -35,6 +35,7 @@ KINDS = {
     "Letter": ["letter"],
     "Images": ["digits"],
     "Wide": ["wide"],
+    "Noise columns": ["diluted"],
 }
 
 
@@ -71,8 +72,6 @@ SWITCHES = {
         recipes={"kernel_ridge": KernelRecipe(penalties=(0.03, 0.03))}
     ),
     "Ranks of skewed columns": replacing("maps.kernel_ridge.MAX_RANKED", 0),
-    "Landmarks near hard rows": replacing("maps.feature_weights.EASY_IMPORTANCE", 1e6),
-    "The pilot regression": replacing("maps.feature_weights.PILOT_LANDMARKS", 0),
     "The F test of wide data": replacing("maps.feature_weights.FALSE_DISCOVERIES", 0),
     "The piecewise-linear encoding": replacing("maps.binning.MAX_RAMPS", 0),
     "The inputs' gains": replacing("maps.network_training.Learner.forward", without_gains),
@@ -90,6 +89,10 @@ def inner_split(name: str, root: Path) -> Split:
         x = np.random.default_rng(0).normal(size=(1200, 2000))
         x[:, :5] += 1.5 * y[:, None]
         return Split(x[:150], y[:150], x[150:], y[150:])
+    if name == "diluted":
+        x = np.random.default_rng(0).normal(size=(3000, 25))
+        y = x[:, 0] * x[:, 1] + np.sin(2 * x[:, 2]) > 0
+        return Split(x[:1000], y[:1000], x[1000:], y[1000:])
     if name == "digits":
         return Split(*_parted(load_digits().images, load_digits().target, 500))
     if name in TABLES:

@@ -37,7 +37,7 @@ def recurring_measures(rng: Generator, root: Path) -> Split:
 
 
 def relabelled_copies(rng: Generator, root: Path) -> Split:
-    x = rng.normal(size=(2200, 8))
+    x = rng.normal(size=(2200, 8)).round()
     y = x[:, 0] + rng.normal(size=2200) > 0
     rows = np.r_[np.tile(np.arange(200), 3), 200:2200]
     labels = y[rows]
@@ -90,7 +90,7 @@ CASES: dict[str, tuple[Callable[[Generator, Path], Split], dict[str, Any]]] = {
         recurring_measures,
         {"data.duplicates.MIN_MIXED_SHARE": -1},
     ),
-    "Copies with some labels changed, taken for chance": (
+    "Copied answers with some labels changed, taken for chance": (
         relabelled_copies,
         {"data.duplicates.MIN_MIXED_SHARE": 1},
     ),

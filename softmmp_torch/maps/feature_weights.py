@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from softmmp_torch import distributed
 from softmmp_torch.data.folds import flattened
+from softmmp_torch.data.microaggregation import is_first
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.linalg import matmul, within_class
 from softmmp_torch.maps.base import MapData
@@ -34,9 +35,6 @@ from softmmp_torch.nn.tiling import in_tiles
 MAX_CLASSES, MAX_LANDMARK_VALUES = 256, 2**22
 """With more classes, or more values in its landmarks, the kernel costs more than all the rest."""
 FALSE_DISCOVERIES = 0.05
-EASY_IMPORTANCE = 0.1
-"""A sample draws landmarks by its squared error, and by this share of the mean squared error."""
-PILOT_LANDMARKS = 200
 WIDE_COLUMNS = 100
 """A table of more columns than this gets one member only, unless they differ in relevance."""
 MAX_WEIGHT_SIMILARITY = 0.8
@@ -98,8 +96,7 @@ class Member:
 
 
 class EnsembleBuilder:
-    """One fold's members, fitted one after the other. Each has its landmarks where the last one
-    erred."""
+    """One fold's members, fitted one after the other. Each weighs the features as the last used them."""
 
     def __init__(
         self,
@@ -107,6 +104,7 @@ class EnsembleBuilder:
         targets: Tensor,
         weights: Tensor,
         subjects: Tensor,
+        duplicates: Tensor,
         units: Tensor,
         own_units: Tensor,
         recipe: KernelRecipe,
@@ -123,7 +121,8 @@ class EnsembleBuilder:
         self.noise = noise
         self.recipe = recipe
         self.groups = group_rows(units)
-        self.warp = fit_warp(scaled[0], own_units)
+        # Copies count once, or the mean of ten neighbouring values could be one row's.
+        self.warp = fit_warp(scaled[0, is_first(duplicates)], own_units)
         self.x = in_tiles(self.warp, scaled.flatten(0, 1), 16 * columns).unflatten(
             0, scaled.shape[:2]
         )
@@ -135,27 +134,24 @@ class EnsembleBuilder:
         if columns > samples:
             self.feature_weights[:columns] = screen(scaled[0], self.labels).where(own_units, 1)
         self.members: list[Member] = []
-        self.importance = torch.ones_like(weights)
         by_size = int(recipe.landmarks_per_root * (augmentations * samples) ** 0.5)
         by_classes = recipe.landmarks_per_class * targets.shape[1]
         self.n_landmarks = min(
             recipe.max_landmarks, max(min(recipe.usual_landmarks, by_size), by_classes)
         )
-        if samples > recipe.max_landmarks and PILOT_LANDMARKS:
-            self._fit(self.x[:1], PILOT_LANDMARKS, recipe.penalties[1:2])
 
-    def _fit(self, x: Tensor, n_landmarks: int, penalties: tuple[float, ...]) -> Member:
-        """Fit the next member's regression, and note which samples it finds hard."""
+    def fit_next(self, penalties: tuple[float, ...]) -> float:
+        """Add a member with the penalty of least leave-one-out error, and return that penalty."""
         total_variance = self.feature_weights.square() @ self.variances
         scales = self.feature_weights / total_variance.sqrt().clamp(min=1e-12)
         drawn = draw_pseudo_inputs(
-            x[0], scales, self.labels, self.subjects, self.importance, n_landmarks, self.noise
+            self.x[0], scales, self.labels, self.subjects, self.n_landmarks, self.noise
         )
         landmarks = self.warp.reconciled(drawn)
         kind = len(self.members)
         solution = solve(
             kind,
-            x * scales,
+            self.x * scales,
             landmarks * scales,
             self.targets,
             self.weights,
@@ -163,14 +159,8 @@ class EnsembleBuilder:
             penalties,
             self.steady_weights,
         )
-        errors = solution.left_out.square().sum(1)
-        self.importance = errors + EASY_IMPORTANCE * errors.mean()
-        return Member(scales, landmarks, solution)
-
-    def fit_next(self, penalties: tuple[float, ...]) -> float:
-        """Add a member with the penalty of least leave-one-out error, and return that penalty."""
-        self.members.append(self._fit(self.x, self.n_landmarks, penalties))
-        return self.members[-1].solution.penalty
+        self.members.append(Member(scales, landmarks, solution))
+        return solution.penalty
 
     def update_feature_weights(self) -> float:
         """Take them from the last member's mean squared gradient. Returns their similarity to its
@@ -242,7 +232,7 @@ def fit_ensemble(data: MapData, fold: int) -> FoldEnsemble:
 
 
 def fit_members(data: MapData, fold: int) -> FoldMembers:
-    """A fold needs no other but the first validation fold. So a race can stop after that one."""
+    """Fit one fold's members. The first validation fold leads, and the others follow it."""
     folds = data.folds
     targets = _centred_indicators(folds.labels)
     own = data.rows[fold][: data.kernel_samples]
@@ -257,6 +247,7 @@ def fit_members(data: MapData, fold: int) -> FoldMembers:
         targets[own],
         folds.sample_weights[own],
         data.subjects[own],
+        data.duplicates[own],
         data.units[own],
         data.own_units(scaled.shape[2]),
         data.kernel,

@@ -1,8 +1,7 @@
 """Pseudo-inputs: synthetic points that serve a kernel as its landmarks, in the place of training
 rows.
 
-They are drawn from the Gaussians of clusters of the rows that matter most, so they lie about where
-support vectors would.
+They are drawn from the Gaussians of clusters of rows, each within one class.
 """
 
 import numpy as np
@@ -27,20 +26,18 @@ def draw_pseudo_inputs(
     scales: Tensor,
     labels: Tensor,
     subjects: Tensor,
-    importance: Tensor,
     count: int,
     noise: np.random.Generator,
 ) -> Tensor:
-    """`count` points like the rows `[samples, columns]`, which are drawn in proportion to their
-    importance.
+    """Draw `count` points like the rows `[samples, columns]`.
 
     `scales` weigh the columns in the distance between rows.
     """
     # The clustering is many small steps that each need the last one's result, which suits the CPU.
-    labels, subjects, importance = (each.cpu() for each in (labels, subjects, importance))
-    priorities = importance / torch.from_numpy(1 - noise.random(len(x))).to(importance)
-    order = priorities.argsort(descending=True, stable=True)
-    # Each class brings enough subjects for one cluster, however little they matter.
+    labels = labels.cpu()
+    subjects = subjects.cpu()
+    order = torch.from_numpy(noise.permutation(len(x)))
+    # Each class brings enough subjects for one cluster, however rare it is.
     firsts = order[is_first(pair_numbers(labels[order], subjects[order]))]
     required = firsts[ranks_in_class(labels[firsts]) < MIN_SUBJECTS]
     rows = torch.cat([order[:count], required])
