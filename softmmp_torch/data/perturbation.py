@@ -13,18 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmmp_torch.checks import MIN_SUBJECTS, listed
+from softmmp_torch.checks import listed
 from softmmp_torch.data.folds import first_part, flattened, stratified_order
 from softmmp_torch.data.inputs import TrainingData
 from softmmp_torch.data.microaggregation import is_first, normal, pair_numbers
 from softmmp_torch.devices import secret_generator
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import with_rows
-from softmmp_torch.linalg import class_means, sum_by
+from softmmp_torch.linalg import class_means, sum_by, within_class
 from softmmp_torch.nn.tiling import part_size
 
 SHARE_TOLERANCE = 1e-6
 """So that rounding gives a class of two no noise."""
+MIN_VARIETY = 0.5
+"""A group's mean is no row if its rows lie this share of the usual distance from it."""
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +51,18 @@ def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
     """Add noise to the rows of each subject whose class's mean would be its own.
 
     That is a subject with more than half of its class's weight. The noise grows with its share,
-    from none in a class of two. The mean of a group of many rows is no row, and needs none.
-    Validation still gets the rows as they are.
+    from none in a class of two. A group whose rows vary as a class's do needs none, as their mean
+    is no row. Validation still gets the rows as they are.
     """
-    owners = pair_numbers(examples.labels, examples.subjects)
-    excess = 2 * _shares_of_class(examples, owners) - 1
-    has_few_rows = _totals(is_first(examples.duplicates).long(), owners) < MIN_SUBJECTS
-    rows = ((excess > SHARE_TOLERANCE) & has_few_rows).nonzero()[:, 0]
+    excess = 2 * _shares_of_class(examples) - 1
+    rows = (excess > SHARE_TOLERANCE).nonzero()[:, 0]
+    if not len(rows):
+        return examples
+    labels = examples.labels
+    some = first_part(stratified_order(labels), examples.features.shape[2], len(examples.classes))
+    others = examples.features[0, some].double()
+    variety = _variety(examples.features[0, rows].double(), labels[rows], others, labels[some])
+    rows = rows[variety < MIN_VARIETY]
     if not len(rows):
         return examples
     classes, owners = examples.labels[rows].unique(return_inverse=True)
@@ -64,8 +71,6 @@ def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
         listed(examples.classes[classes.cpu().numpy()].tolist()),
     )
     x = examples.features[:, rows]
-    some = first_part(stratified_order(examples.labels), x.shape[2], len(examples.classes))
-    others = examples.features[0, some].double()
     # A category's number is no quantity, and n-grams must stay sparse.
     moves = (examples.roles != Role.CODE) & ((examples.roles != Role.N_GRAM) | (x != 0))
     firsts = is_first(owners).nonzero()[:, 0]
@@ -78,10 +83,23 @@ def hide_lone_subjects(examples: TrainingData, secret: int) -> TrainingData:
     return replace(examples, features=features, fresh_features=examples.as_fresh)
 
 
-def _shares_of_class(examples: TrainingData, owners: Tensor) -> Tensor:
+def _shares_of_class(examples: TrainingData) -> Tensor:
     """`[samples]`: the share that each one's subject has of its class's mean in the model."""
     weights = flattened(examples.weights.double(), examples.labels, len(examples.classes))
-    return _totals(weights, owners) / _totals(weights, examples.labels)
+    of_subject = _totals(weights, pair_numbers(examples.labels, examples.subjects))
+    return of_subject / _totals(weights, examples.labels)
+
+
+def _variety(x: Tensor, labels: Tensor, others: Tensor, other_labels: Tensor) -> Tensor:
+    """`[rows]`: how much the rows `x` of each one's class vary, as a share of the others' classes.
+
+    It is a mean over the columns.
+    """
+    centre = others.nanmean(0)
+    usual = within_class((others - centre).nan_to_num(), other_labels).abs().mean(0)
+    ratios = within_class((x - centre).nan_to_num(), labels).abs() / usual
+    of_rows = ratios.where(usual > 0, torch.nan).nanmean(1, keepdim=True).nan_to_num()
+    return class_means(of_rows, labels, int(labels.max()) + 1)[labels, 0]
 
 
 def _totals(values: Tensor, numbers: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ class Member:
 
 
 class EnsembleBuilder:
-    """One fold's members, fitted one after the other. Each weighs the features as the last used them."""
+    """One fold's members, fitted in turn. Each weighs the features as the last one used them."""
 
     def __init__(
         self,

@@ -350,19 +350,7 @@ def test_the_quantiles_do_not_spell_out_a_heavy_row(cause):
     assert np.isclose(edges, x[0, :, None], rtol=1e-5).sum(1).max() <= 1
 
 
-@pytest.mark.parametrize(
-    "cause",
-    [
-        "weight",
-        pytest.param(
-            "rows",
-            marks=pytest.mark.xfail(
-                reason="A group of ten rows or more gets no noise, however alike its rows are.",
-                strict=True,
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("cause", ["weight", "rows"])
 def test_no_point_is_a_subject_that_outweighs_its_class(cause):
     rng, who = np.random.default_rng(0), np.arange(120)
     centres = rng.normal(size=(120, 12)) + 2 * np.eye(12)[who % 2]
