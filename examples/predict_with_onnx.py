@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-GAPS = {"", "?", "NA", "NaN"}
+MISSING = {"", "?", "NA", "NaN"}
 REASONS = "", "ambiguous", "unfamiliar"
 BOOLEANS = {"true": "1", "false": "0"}
 
@@ -27,9 +27,9 @@ def hashed(cell: str, salt: str, buckets: int) -> str:
 def number(cell: str, categories: list[str] | None, hashes: dict | None) -> float:
     """A category goes in as its place in the model's list, or as -1 if it is not there."""
     plain = BOOLEANS.get(cell.lower(), cell)
-    if categories is None or (cell in GAPS and cell not in categories):
-        return np.nan if cell in GAPS else float(plain)
-    # pandas writes 3.0 for 3 in a column with gaps.
+    if categories is None or (cell in MISSING and cell not in categories):
+        return np.nan if cell in MISSING else float(plain)
+    # pandas writes 3.0 for 3 in a column with missing values.
     value = plain.removesuffix(".0")
     spellings = [cell, value, hashed(value, **hashes)] if hashes else [cell, value]
     return next((categories.index(each) for each in spellings if each in categories), -1)

@@ -37,11 +37,11 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 @functools.cache
-def _runs_here(card: int) -> bool:
-    """A build of torch has kernels for some generations of cards only, and finds the others all the
+def _runs_here(gpu: int) -> bool:
+    """A build of torch has kernels for some generations of GPUs only, and finds the others all the
     same."""
     try:
-        torch.ones(1, device=f"cuda:{card}").add_(1).cpu()
+        torch.ones(1, device=f"cuda:{gpu}").add_(1).cpu()
     except RuntimeError as error:
         cause = first_line(error)
         warnings.warn(f"Using the CPU, as this torch cannot run on the GPU: {cause}", stacklevel=2)

@@ -30,8 +30,8 @@ class LostContact(ConnectionError):
 def process_group() -> Iterator[None]:
     """Join the other ranks, through NCCL on GPUs and gloo on CPUs."""
     global _rank, _ranks
-    if (card := int(os.environ["LOCAL_RANK"])) < torch.cuda.device_count():
-        torch.cuda.set_device(card)
+    if (gpu := int(os.environ["LOCAL_RANK"])) < torch.cuda.device_count():
+        torch.cuda.set_device(gpu)
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     _rank = dist.get_rank()
@@ -135,7 +135,7 @@ def broadcast(value: T) -> T:
         return cast(
             T, value.from_state_dict({name: tensor.to(device) for name, tensor in state.items()})
         )
-    if isinstance(value, nn.Module):  # Pickled whole, it would arrive on rank 0's card.
+    if isinstance(value, nn.Module):  # Pickled whole, it would arrive on rank 0's GPU.
         value.load_state_dict(
             _broadcast_object({name: t.cpu() for name, t in value.state_dict().items()})
         )

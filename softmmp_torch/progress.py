@@ -1,7 +1,8 @@
 """The one training loop, and the record that it gives to a callback.
 
 The classifier's networks, the network map and a student all train in rounds: a few steps, and then
-a review. A checkpoint is taken at a review, and a resumed fit begins by repeating that review.
+a validation step. A checkpoint is taken at a validation step, and a resumed fit begins by repeating
+that validation step.
 """
 
 from collections.abc import Callable
@@ -41,7 +42,7 @@ Callback = Callable[[Progress], None]
 class Training(Protocol):
     """Something that trains in rounds, and holds its own state."""
 
-    def review(self, done: int) -> Progress:
+    def validate(self, done: int) -> Progress:
         """Measure the state after `done` iterations, and say whether this round is the last."""
 
     def advance(self, iterations: range) -> None:
@@ -49,16 +50,17 @@ class Training(Protocol):
 
 
 def train_in_rounds(
-    training: Training, review_every: int, callback: Callback | None, done: int = 0
+    training: Training, check_every: int, callback: Callback | None, done: int = 0
 ) -> Progress:
-    """Alternate reviews and iterations, from `done` iterations on. Returns the last review."""
+    """Alternate validation steps and iterations, from `done` iterations on. Returns the last
+    validation step."""
     while True:
-        progress = training.review(done)
+        progress = training.validate(done)
         if callback:
             callback(progress)
         if progress.last:
             return progress
-        next_review = review_every * (1 + done // review_every)
-        until = min(next_review, progress.max_iter)
+        next_check = check_every * (1 + done // check_every)
+        until = min(next_check, progress.max_iter)
         training.advance(range(done, until))
         done = until

@@ -24,9 +24,9 @@ torch.ones((), requires_grad=True).backward()
 
 
 def pytest_collection_modifyitems(items):
-    """The simulated card stays torch's accelerator for good, so its tests come last."""
+    """The simulated GPU stays torch's accelerator for good, so its tests come last."""
     items.sort(
-        key=lambda item: bool({"card", "simulated_card"} & set(getattr(item, "fixturenames", ())))
+        key=lambda item: bool({"gpu", "simulated_gpu"} & set(getattr(item, "fixturenames", ())))
     )
 
 

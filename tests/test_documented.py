@@ -1,4 +1,4 @@
-"""A user's program that follows the docs. What it uses is promised to keep working."""
+"""A user's program that follows the docs. What it uses is guaranteed to keep working."""
 
 import csv
 import json

@@ -12,8 +12,8 @@ model:
   n_components: 3
   covariance: diagonal
   n_restarts: 1
-  check_every: ${oc.select:reviews.${optimizer.name},10}
+  check_every: ${oc.select:intervals.${optimizer.name},10}
 
 # A generation of the hybrid has three gradient steps, so it is validated after fewer iterations.
-reviews:
+intervals:
   hybrid: 4

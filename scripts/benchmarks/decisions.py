@@ -1,4 +1,4 @@
-"""Whether the user's measure is served, and promises hold: by class and under drift."""
+"""Whether the user's measure is served, and guarantees hold: by class and under drift."""
 
 import warnings
 from pathlib import Path

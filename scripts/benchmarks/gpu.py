@@ -1,6 +1,6 @@
-"""Check and time every path on a card, beside plain torch. `--device cpu` rehearses those it can.
+"""Check and time every path on a GPU, beside plain torch. `--device cpu` rehearses those it can.
 
-Each job is a process of its own, since an error on a card spoils the whole process. One that fails,
+Each job is a process of its own, since an error on a GPU spoils the whole process. One that fails,
 or is still running at the deadline, is reported, and the others go on. The exit status is then 1.
 """
 
@@ -126,12 +126,12 @@ def run(command: list[Any], deadline: float) -> tuple[bool, str]:
 
 
 def main(device: str) -> int:
-    on_card, deadline = device != "cpu", time.monotonic() + SECONDS
-    sizes, paths = (SIZES, PATHS) if on_card else (["small"], ["Default", "Compiled"])
+    on_gpu, deadline = device != "cpu", time.monotonic() + SECONDS
+    sizes, paths = (SIZES, PATHS) if on_gpu else (["small"], ["Default", "Compiled"])
     jobs = [("generation", size, path) for size in sizes for path in paths]
     jobs += [("whole", work) for work in ("Gradient features", *FITS)]
     commands = {", ".join(job[1:]): ["-m", __spec__.name, "--device", device, *job] for job in jobs}
-    for name in ("on_a_card", "real_card") if on_card else ():
+    for name in ("on_a_card", "real_gpu") if on_gpu else ():
         tests = Path(__file__).parents[2] / "tests" / "devices" / f"test_{name}.py"
         commands = {tests.name: ["-m", "pytest", "-q", tests]} | commands
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
@@ -147,7 +147,7 @@ def main(device: str) -> int:
         ]
         for name, (passed, line) in zip(commands, results, strict=True)
     ]
-    title = f"{torch.cuda.get_device_name() if on_card else 'The CPU'}, torch {torch.__version__}"
+    title = f"{torch.cuda.get_device_name() if on_gpu else 'The CPU'}, torch {torch.__version__}"
     print_table(title, ["Path", "Time", "Speed beside the default path, or the CPU", "Check"], rows)
     return int(not all(passed for passed, _ in results))
 

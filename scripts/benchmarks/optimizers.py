@@ -21,7 +21,8 @@ LARGE = "satimage", "letter", "usps", "mnist4k"
 FACTORS = 0.1, 0.3, 1, 3
 """Times the default `sigma`, for the Madalines."""
 ADAMS = [(lr, check_every) for lr in (0.02, 0.06, 0.2) for check_every in (10, 40)]
-"""Adam's step sizes and intervals between reviews. On each set, the best of them counts."""
+"""Adam's step sizes and intervals between validation steps. On each set, the best of them
+counts."""
 
 
 def study(*overrides: str, experiment: str = "optimizer_study") -> Classifier:

@@ -1,4 +1,4 @@
-"""Whether "I don't know" holds: for mistakes, for junk, for unknown classes, and as a promise."""
+"""Whether "I don't know" holds: for mistakes, for outliers, for unknown classes, and as a guarantee."""
 
 import contextlib
 import warnings
@@ -49,7 +49,7 @@ def tell_mistakes(right: np.ndarray, scores: dict[str, np.ndarray]) -> Scores:
     return {name: auroc(score[right], score[~right]) for name, score in scores.items()}
 
 
-def junk_features(root: Path) -> dict[str, np.ndarray]:
+def outlier_features(root: Path) -> dict[str, np.ndarray]:
     rng, digits = np.random.default_rng(0), load("mnist4k-val", root).x
     images = {
         "Noise": rng.random((1000, 28, 28)),
@@ -86,20 +86,20 @@ def one_model(root: Path, name: str, who: str, seed: int) -> dict[str, Scores]:
             n: model.reject_threshold(0.01) if who in MODELS else np.quantile(s, 0.02)
             for n, s in ordinary.items()
         }
-        for kind, x in {"Digits": data.test_x, **junk_features(root)}.items():
+        for kind, x in {"Digits": data.test_x, **outlier_features(root)}.items():
             results[kind] = {
                 n: 100 * np.mean(score >= bars[n]) for n, score in confidences(x).items()
             }
     if name == "clinc150":
-        strangers = np.load(root / "embeddings" / "clinc150-out-of-scope.npz")["x"].astype(
+        outsiders = np.load(root / "embeddings" / "clinc150-out-of-scope.npz")["x"].astype(
             np.float32
         )
         results["CLINC150's out-of-scope rows, by `confidence`"] = {
-            n: auroc(ordinary[n], s) for n, s in confidences(strangers).items()
+            n: auroc(ordinary[n], s) for n, s in confidences(outsiders).items()
         }
         if who in MODELS:
             results["The same, by `familiarity`"] = {
-                who: auroc(model.familiarity(data.test_x), model.familiarity(strangers))
+                who: auroc(model.familiarity(data.test_x), model.familiarity(outsiders))
             }
     return results
 
@@ -159,7 +159,7 @@ def detection(root: Path) -> None:
     )
     last = row_of("Two digits left out of mnist4k, five pairs", list(left_out.values()), columns, 3)
     print_table(
-        "AUROC for inputs of no known class", ["Strangers", *columns], [*rows["clinc150"], last]
+        "AUROC for inputs of no known class", ["Inputs", *columns], [*rows["clinc150"], last]
     )
 
 

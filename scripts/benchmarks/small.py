@@ -17,8 +17,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
-from scripts.benchmarks import promises
-from scripts.benchmarks.rejection import auroc, junk_features
+from scripts.benchmarks import guarantees
+from scripts.benchmarks.rejection import auroc, outlier_features
 from scripts.helpers.common import (
     FIGURES,
     MODELS,
@@ -93,8 +93,8 @@ def errors(root: Path) -> None:
     print_table("The student beside the default model", ["Data", "Model", *header], rows)
 
 
-def stranger_aurocs(root: Path, name: str, budget: int | None) -> dict[str, float]:
-    """A third of the classes are left out of training. Junk has each column shuffled, or is no
+def outlier_aurocs(root: Path, name: str, budget: int | None) -> dict[str, float]:
+    """A third of the classes are left out of training. Outliers have shuffled columns, or no
     digit."""
     whole, rng = (
         load_table(name, root, 0) if name in TABLES else load(name, root),
@@ -107,21 +107,21 @@ def stranger_aurocs(root: Path, name: str, budget: int | None) -> dict[str, floa
     shuffled = pd.DataFrame(ordinary).apply(
         lambda column: column.iloc[rng.permutation(len(column))].array
     )
-    junk = np.vstack(list(junk_features(root).values())) if whole.has_images else shuffled
+    outliers = np.vstack(list(outlier_features(root).values())) if whole.has_images else shuffled
     usual = model.confidence(ordinary)
     return {
         "classes": auroc(usual, model.confidence(whole.test_x[~known])),
-        "junk": auroc(usual, model.confidence(junk)),
+        "outliers": auroc(usual, model.confidence(outliers)),
     }
 
 
-def strangers(root: Path) -> None:
+def outsiders(root: Path) -> None:
     budgets = dict(LARGER)
     budgets |= dict.fromkeys(
         ["pendigits", "optdigits", "satimage", "soybean", "vehicle"], TABLE_BUDGET
     )
     results = on_each_core(
-        stranger_aurocs, [(root, n, b) for n, most in budgets.items() for b in (None, most)]
+        outlier_aurocs, [(root, n, b) for n, most in budgets.items() for b in (None, most)]
     )
     rows = [
         [
@@ -129,14 +129,16 @@ def strangers(root: Path) -> None:
             f"{most:,}",
             *(
                 f"{results[root, name, b][kind]:.3f}"
-                for kind in ("classes", "junk")
+                for kind in ("classes", "outliers")
                 for b in (None, most)
             ),
         ]
         for name, most in budgets.items()
     ]
     header = (
-        f"{kind}: {who}" for kind in ("Unknown classes", "Junk") for who in ("default", "student")
+        f"{kind}: {who}"
+        for kind in ("Unknown classes", "Outliers")
+        for who in ("default", "student")
     )
     print_table("AUROC of the confidence", ["Data", "Parameters", *header], rows)
 
@@ -314,12 +316,12 @@ def curve(root: Path) -> None:
 
 
 COLUMN_KINDS = {
-    "number": lambda rng, y: promises.numbers(rng, y, 3)["x0"],
-    "number with gaps": lambda rng, y: promises.with_missing(rng, y)["x9"].round(1) + y,
-    "category": lambda rng, y: promises.categories(rng, y, 6, 4)["k0"],
-    "many categories": lambda rng, y: promises.categories(rng, y, 150, 4)["k0"],
-    "date": lambda rng, y: promises.dates(rng, y)["when"].dt.floor("h"),
-    "embedding": lambda rng, y: pd.Series(list(promises.numbers(rng, y).to_numpy())),
+    "number": lambda rng, y: guarantees.numbers(rng, y, 3)["x0"],
+    "number with missing values": lambda rng, y: guarantees.with_missing(rng, y)["x9"].round(1) + y,
+    "category": lambda rng, y: guarantees.categories(rng, y, 6, 4)["k0"],
+    "many categories": lambda rng, y: guarantees.categories(rng, y, 150, 4)["k0"],
+    "date": lambda rng, y: guarantees.dates(rng, y)["when"].dt.floor("h"),
+    "embedding": lambda rng, y: pd.Series(list(guarantees.numbers(rng, y).to_numpy())),
 }
 
 
@@ -357,4 +359,4 @@ def pairs(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [errors, strangers, graphs, curve, pairs])
+    run_parts(__doc__, [errors, outsiders, graphs, curve, pairs])

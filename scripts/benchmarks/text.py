@@ -22,7 +22,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def row(root: Path, text_model: str | None, who: str) -> list[str]:
-    train, test, strangers = (
+    train, test, outsiders = (
         pd.read_csv(root / "text" / f"clinc150-{p}.csv") for p in ("train", "test", "out-of-scope")
     )
     SoftMMPClassifier(map="plain", max_iter=1).fit(np.eye(40), np.arange(40) % 2)  # The imports.
@@ -46,7 +46,7 @@ def row(root: Path, text_model: str | None, who: str) -> list[str]:
         if who == "Soft-MMP"
         else lambda texts: model.decision_function(texts).max(1)
     )
-    area = auroc(sure(test["text"]), sure(strangers["text"]))
+    area = auroc(sure(test["text"]), sure(outsiders["text"]))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model")
         model.save(file) if who == "Soft-MMP" else file.write_bytes(pickle.dumps(model))

@@ -66,14 +66,14 @@ def make_trainer(x: Any, labels: Any, device: str = "cpu", **settings: Any) -> S
 
 
 def evaluator_of(trainer: SoftMMPTrainer) -> Evaluator:
-    return trainer.review(trainer.init(), torch.Generator(trainer.x.device)).objective
+    return trainer.validate(trainer.init(), torch.Generator(trainer.x.device)).objective
 
 
 def generations_of(trainer: SoftMMPTrainer, count: int) -> Callable[[], Any]:
-    """One round of `count` generations, without the review before it."""
+    """One round of `count` generations, without the validation step before it."""
     generator = torch.Generator(trainer.x.device).manual_seed(0)
-    review = trainer.review(trainer.init(), generator)
-    return lambda: trainer.advance(trainer.init(), review, generator, range(count), count)
+    validation = trainer.validate(trainer.init(), generator)
+    return lambda: trainer.advance(trainer.init(), validation, generator, range(count), count)
 
 
 def generation_time(trainer: SoftMMPTrainer, count: int, repeats: int = 3) -> float:

@@ -17,7 +17,7 @@ from softmmp_torch.optim import ModuleOptimizer
 from softmmp_torch.optim.trace import Trace
 from softmmp_torch.own_code import blaming, repeatably
 from softmmp_torch.states import Tensors, flatten, group
-from softmmp_torch.training.rounds import Review
+from softmmp_torch.training.rounds import ValidationStep
 
 FOLD = 1
 """The one fold that is trained. It becomes the model, so its held-out samples stay unseen."""
@@ -74,7 +74,7 @@ class ModuleTrainer:
         return self._state()
 
     @torch.no_grad()
-    def review(self, state: Tensors, generator: Generator) -> Review:
+    def validate(self, state: Tensors, generator: Generator) -> ValidationStep:
         module = self.module.eval()
         with blaming("The checkpoint is of another module"):
             module.load_state_dict(self.model(state))
@@ -94,10 +94,17 @@ class ModuleTrainer:
             scalars["code/flips"] = float((code != self.first_code).sum())
         objective = float(torch.stack(losses).mean())
         stopped = not math.isfinite(objective)
-        return Review(scores.expand(folds.n_folds, -1, -1), objective, stopped, scalars=scalars)
+        return ValidationStep(
+            scores.expand(folds.n_folds, -1, -1), objective, stopped, scalars=scalars
+        )
 
     def advance(
-        self, state: Tensors, review: Review, generator: Generator, steps: range, total: int
+        self,
+        state: Tensors,
+        validation: ValidationStep,
+        generator: Generator,
+        steps: range,
+        total: int,
     ) -> Tensors:
         self.optimizer.load_state_dict(group(state, "optimizer"))
         self.module.train()

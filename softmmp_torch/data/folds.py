@@ -26,7 +26,7 @@ ENOUGH_INDEPENDENT = 200
 """And until those are worth so many independent ones, and have so many of each rare class."""
 RARE_SHARE, MIN_RARE_SAMPLES = 0.5, 10
 """A class is rare with less than this share of the average class's samples. With fewer than ten, no
-promise could be made for it anyway."""
+guarantee could be made for it anyway."""
 MAX_FOLDS = 10
 """Each fold is a whole model to train, however little it holds out."""
 MAX_BALANCED_UNITS = 500

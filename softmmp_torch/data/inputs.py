@@ -70,7 +70,7 @@ class Inputs:
         """The class number of each of `rows`."""
         return np.unique(self.y[self.rows], return_inverse=True)[1]
 
-    def sketches(self) -> dict[str, Tensor]:
+    def fingerprints(self) -> dict[str, Tensor]:
         """Return what a resumed fit must find unchanged, besides the features."""
         groups = self.rows if self.groups is None else self.groups[self.rows]
         arrays = {
@@ -139,7 +139,7 @@ class TrainingData:
 
     @property
     def as_fresh(self) -> Any:
-        """The samples as fresh ones like them would look. Every promise rests on this."""
+        """The samples as fresh ones like them would look. Every guarantee rests on this."""
         return self.features[0] if self.fresh_features is None else self.fresh_features
 
     def on_cpu(self) -> Self:
@@ -338,7 +338,7 @@ def read_labels(y: Any) -> np.ndarray:
     labels = column_or_1d(as_numpy(y), warn=True)
     if (missing := pd.isna(labels)).any():
         raise ValueError(
-            f"y has {missing.sum():,} gaps (NaN). Leave out the samples without a label."
+            f"y has {missing.sum():,} missing values (NaN). Leave out the samples without a label."
         )
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = pd.Series(labels).infer_objects().to_numpy()

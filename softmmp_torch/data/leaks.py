@@ -59,7 +59,7 @@ def share_of_near_duplicates(
 
 def leaking_columns(values: pd.DataFrame, labels: np.ndarray) -> list[str]:
     """The columns that alone give the label away, from one number for each cell, with NaN for a
-    gap."""
+    missing value."""
     if len(labels) < MIN_ROWS or values.shape[1] < 2:
         return []
     # Ties must not keep a sorted file's order.

@@ -114,7 +114,8 @@ def check_classes(train: Samples, guessed: bool) -> ndarray:
         log.warning("These labels look alike, but count as different classes: %s", spelled)
     if marks := sorted(MISSING.intersection(names)):
         log.warning(
-            "These labels count as classes. If they mark gaps, empty those cells: %s", listed(marks)
+            "These labels count as classes. If they mark missing values, empty those cells: %s",
+            listed(marks),
         )
     return labels
 

@@ -23,7 +23,8 @@ from softmmp_torch.maps.base import Map
 from softmmp_torch.states import cached
 
 WIDE_FEATURES = 128
-"""In fewer features than this, an outlier is as often a plain case of its class as a stranger."""
+"""In fewer features than this, an outlier is as often a plain case of its class as out of
+distribution."""
 UNFAMILIAR_LEVEL = 0.05
 """An input is called unfamiliar only if fewer ordinary ones than this share look stranger."""
 MIN_SPARSE_ROWS = 32
@@ -60,7 +61,7 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class RejectRule:
-    """The thresholds that a promise has been turned into."""
+    """The thresholds that a guarantee has been turned into."""
 
     threshold: float = 0.0
     """The least confidence that is accepted."""
@@ -102,7 +103,7 @@ class Chain(nn.Module):
         return SparseFeatures(to_sparse(features), features.device, others)
 
     def forward(self, features: Tensor) -> Answer:
-        imputation = self.geometry.fill_gaps(features)
+        imputation = self.geometry.imputation(features)
         log_proba = self._mean_log_proba(features, imputation)
         return self.answer(log_proba, self.geometry(features, log_proba.argmax(1), imputation))
 
@@ -111,11 +112,11 @@ class Chain(nn.Module):
 
     def log_proba(self, features: Tensor) -> Tensor:
         """The log of `predict_proba`."""
-        return self._mean_log_proba(features, self.geometry.fill_gaps(features))
+        return self._mean_log_proba(features, self.geometry.imputation(features))
 
     def _mean_log_proba(self, features: Tensor, imputation: Imputation | None) -> Tensor:
-        """A sample with gaps gets the mean over its draws. So a missing value costs confidence only
-        as far as the label depends on it."""
+        """A sample with missing values gets the mean over its draws. So a missing value costs
+        confidence only as far as the label depends on it."""
         if imputation is None:
             return self.decision(self.scores(features))
         rows, draws = imputation

@@ -35,7 +35,7 @@ folds'."""
 @dataclass(frozen=True)
 class Drift:
     alarm: bool
-    """Whether the batch is unlike the data that the model's promises rest on."""
+    """Whether the batch is unlike the data that the model's guarantees rest on."""
     columns: list[str]
     """After an alarm, a table's columns that moved, the most shifted first."""
     shifts: pd.Series
@@ -144,7 +144,7 @@ class DriftMonitor:
         samples = max(1, self.samples)
         reference = self.reference
         size = samples / (1 if reference is None else float(reference.group_size))
-        # One-sided, as a batch that is more ordinary than usual breaks no promise.
+        # One-sided, as a batch that is more ordinary than usual breaks no guarantee.
         shift = max(0.0, float((self.below_levels / samples - self.expected).max()))
         alarm = shift > _critical_distance(size, self.held_out, FALSE_ALARMS)
         shifts = pd.Series(dtype=float)

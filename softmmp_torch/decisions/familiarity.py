@@ -16,7 +16,7 @@ from softmmp_torch.data.microaggregation import Clusters, count_subjects, microa
 from softmmp_torch.features.encoder import Role
 from softmmp_torch.features.sparse import column_variances, select
 from softmmp_torch.linalg import pooled_covariance, principal_axes
-from softmmp_torch.maps.scaling import RESOLUTION, Scaling, may_have_gaps
+from softmmp_torch.maps.scaling import RESOLUTION, Scaling, may_be_missing
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
@@ -66,7 +66,7 @@ FAMILIARITY_FRACTION = 0.2
 
 class Imputation(NamedTuple):
     rows: Tensor
-    """The places of the samples with gaps."""
+    """The places of the samples with missing values."""
     draws: Tensor
     """`[rows, draws, columns]`: those samples, filled from ever further prototypes."""
 
@@ -146,9 +146,9 @@ class Geometry(FittedModule):
         del self.scaling
         vars(self)["scaling"] = scaling
 
-    def fill_gaps(self, x: Tensor) -> Imputation | None:
-        """The draws for the samples that have gaps, or None if there are none to fill."""
-        if not (self.imputes and may_have_gaps(x)):
+    def imputation(self, x: Tensor) -> Imputation | None:
+        """The draws for the samples that have missing values, or None if there are none to fill."""
+        if not (self.imputes and may_be_missing(x)):
             return None
         rows = (x.isnan() & self.imputed).any(1).nonzero()[:, 0]
         # A graph cannot work on no samples, so it takes one more.
@@ -171,8 +171,9 @@ class Geometry(FittedModule):
         return torch.where((x.isnan() & self.imputed)[:, None], values, x[:, None])
 
     def _prepared(self, x: Tensor, imputation: Imputation | None) -> Tensor:
-        """`x` with the nearest draws in its gaps, and the usual values for what is ignored."""
-        if imputation := imputation or self.fill_gaps(x):
+        """`x` with the nearest draws in its missing values, and the usual values for what is
+        ignored."""
+        if imputation := imputation or self.imputation(x):
             x = x.index_put((imputation.rows,), imputation.draws[:, 0])
         return torch.where(self.ignored, self.scaling.middles.to(x.dtype), x) if self.ignores else x
 
@@ -228,7 +229,7 @@ class Geometry(FittedModule):
             change = (x[:, constants] - usual).abs()
             of_changed = (1 + change.clamp(max=MAX_SCALED_VALUE)).sqrt().to(beyond.dtype)
             beyond[:, constants] = of_changed.where(change > 1e-6 * usual.abs(), 0)
-        if may_have_gaps(x):
+        if may_be_missing(x):
             beyond = torch.where(x.isnan(), self.never_missing, beyond)
         return beyond.masked_fill_(self.ignored, 0) if self.ignores else beyond
 
@@ -330,7 +331,8 @@ def _prototypes(
 ) -> Tensor:
     """Up to `most` points: the means of the rows' clusters, and then draws around those.
 
-    The means serve best for distances. But few clusters lie too far apart to fill a gap from.
+    The means serve best for distances. But few clusters lie too far apart to fill a missing value
+    from.
     """
     if int(labels.max()) >= most // 2:  # The classes are too many to have clusters of their own.
         labels = torch.zeros_like(labels)

@@ -1,4 +1,4 @@
-"""The record of the held-out samples, on which every promise rests."""
+"""The record of the held-out samples, on which every guarantee rests."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ class HeldOut:
     def weightings(self) -> np.ndarray:
         """`[2, samples]`: the weights with every row counted, and with duplicates counted once.
 
-        Duplicates may be a common input or a mere copy, which cannot be told apart. So a promise
+        Duplicates may be a common input or a mere copy, which cannot be told apart. So a guarantee
         must hold both ways.
         """
         return self.weights.double().numpy() / np.stack(

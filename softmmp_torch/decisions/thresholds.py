@@ -23,8 +23,8 @@ from softmmp_torch.decisions.held_out import HeldOut
 from softmmp_torch.readers.labels import class_number
 
 MIN_REJECTED_SHARE = 0.02
-"""The least confident share of the held-out samples. So little is known there that junk could hide
-in it."""
+"""The least confident share of the held-out samples. So little is known there that outliers could
+hide in it."""
 MAX_LOWEST_THRESHOLD = 0.95
 """A confidence that is not rejected merely for being among the lowest."""
 MIN_SAMPLES = 20
@@ -184,7 +184,7 @@ def bound(held_out: HeldOut, max_error: float, certainty: float) -> float:
     thresholds are tested until one fails, which spends the allowed chance only once. The sequence
     starts where the confidences, not the outcomes, promise the lowest bound.
     """
-    claim = f"An error rate of {max_error:g} cannot be promised with a certainty of {certainty:g}"
+    claim = f"An error rate of {max_error:g} cannot be guaranteed with a certainty of {certainty:g}"
     certainty = tested_certainty(held_out, certainty)
     curve = Curve.of(held_out)
     expected = np.minimum(START_CAUTION * curve.predicted_errors + 1 / curve.sizes, 1)
@@ -233,7 +233,7 @@ def class_thresholds(
     held_out: HeldOut, classes: np.ndarray, max_miss: MaxMiss, certainty: float | None
 ) -> Tensor:
     """The least confidence at which each class stays in a set. It is NaN for a class with no
-    promise."""
+    guarantee."""
     certainty = certainty and tested_certainty(held_out, certainty)
     thresholds = torch.full((len(classes),), torch.nan, dtype=torch.float64)
     scarce = []
@@ -265,7 +265,7 @@ def class_thresholds(
 def prediction_sets(
     confidences: Tensor, label: Tensor, thresholds: Tensor, unfamiliar: Tensor
 ) -> Tensor:
-    """`[samples, classes]`. Each step after the first only adds classes, so the promise holds."""
+    """`[samples, classes]`. Each step after the first only adds classes, so the guarantee holds."""
     thresholds = thresholds.to(confidences.device)
     sets = confidences >= thresholds
     chosen = label[:, None] == torch.arange(len(thresholds), device=label.device)

@@ -23,7 +23,7 @@ from softmmp_torch.states import Tensors
 from softmmp_torch.training.search import Candidate, Rule, search
 
 BATCH_SIZE = 128
-REVIEWS = 10
+VALIDATION_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Distillation:
         record = dict(self.transfer.of_teacher)
         if can_validate:
             record["start_error"] = self.validate(lesson.student)["error/val"]
-        end = train_in_rounds(lesson, self.steps // REVIEWS, callback)
+        end = train_in_rounds(lesson, self.steps // VALIDATION_STEPS, callback)
         if can_validate:
             record["taught_error"] = end.scalars["error/val"]
         student = distributed.broadcast(lesson.student.requires_grad_(False))
@@ -121,7 +121,7 @@ class Distillation:
         return distributed.broadcast(folds.validate(scores))
 
     def _maps(self, student: Student, size: Size) -> FoldMaps:
-        """The maps on unstandardised columns. Made-up rows follow each sample, as its distorted
+        """The maps on unstandardised columns. Synthetic rows follow each sample, as its distorted
         copies do."""
         width = student.weights.shape[1]
         matrices = student.matrices * self.scales.mT[:, :width]
@@ -155,7 +155,7 @@ class Lesson:
         self.batches = shuffled(self.transfer.x.shape[1], BATCH_SIZE, distillation.seed, 0, steps)
         self.loss: Tensor | None = None
 
-    def review(self, done: int) -> Progress:
+    def validate(self, done: int) -> Progress:
         scalars = self.validate(self.student)
         if self.loss is not None:
             scalars["student/loss"] = float(self.loss) / len(self.transfer.x)

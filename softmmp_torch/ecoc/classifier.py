@@ -49,7 +49,7 @@ class ECOCClassifier(Classifier):
         epoch_size: The samples shown in an epoch. None is all, repeated to fill 20 batches.
         batch_size: The samples of one optimizer step.
         weight_decay: The weight of the parameters' squared length in the objective.
-        check_every: Epochs between reviews.
+        check_every: Epochs between validation steps.
 
     After a fit, `first_code_` is the code that it started from. A model file does not keep that.
     The other arguments, and the fitted attributes besides `code_`, are described in `Classifier`.

@@ -88,9 +88,9 @@ class ECOC(Family):
         trainer = replace(self, code_share=0).trainer(folds, start, seed)
         generator = seeded(seed, "trial", folds.x.device)
         state = trainer.init()
-        review = trainer.review(state, generator)
-        state = trainer.advance(state, review, generator, range(TRIAL_EPOCHS), TRIAL_EPOCHS)
-        scores = trainer.review(state, generator).scores
+        validation = trainer.validate(state, generator)
+        state = trainer.advance(state, validation, generator, range(TRIAL_EPOCHS), TRIAL_EPOCHS)
+        scores = trainer.validate(state, generator).scores
         return folds.validate(folds.out_of_fold(scores))["brier/val"]
 
     def _first_code(self, n_bits: int | None, seed: int, means: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from softmmp_torch.nn.code_learning import CodeLearning, initial_priors, regular
 from softmmp_torch.nn.codes import decode, hamming_distances, pair_distances, to_outputs
 from softmmp_torch.optim.base import State
 from softmmp_torch.optim.trace import Trace
-from softmmp_torch.training.rounds import Review
+from softmmp_torch.training.rounds import ValidationStep
 
 OVERSAMPLING_SHARE = 0.05
 """A class smaller than this share of the average is shown more often, or most batches would lack
@@ -95,7 +95,12 @@ class ECOCTrainer:
         return self.first
 
     def advance(
-        self, state: ECOCState, review: Review, generator: Generator, steps: range, total: int
+        self,
+        state: ECOCState,
+        validation: ValidationStep,
+        generator: Generator,
+        steps: range,
+        total: int,
     ) -> ECOCState:
         plan = self.plan
         batches = range(steps.start * plan.batches, steps.stop * plan.batches)
@@ -110,7 +115,7 @@ class ECOCTrainer:
             )
         return state
 
-    def review(self, state: ECOCState, generator: Generator) -> Review:
+    def validate(self, state: ECOCState, generator: Generator) -> ValidationStep:
         folds = self.folds
         code = state.code
         by_fold = self._activations(state.search.x).unflatten(0, (folds.n_folds, -1)).mT
@@ -134,7 +139,7 @@ class ECOCTrainer:
         }
         objective = float((outputs - codewords).square().mean(1) @ self.weights[0]) / len(outputs)
         scores = decode(by_fold, code, self.plan.decoding, self.networks.hard)
-        return Review(scores, objective, stopped=False, scalars=scalars, matrices=matrices)
+        return ValidationStep(scores, objective, stopped=False, scalars=scalars, matrices=matrices)
 
     def model(self, state: ECOCState) -> Model:
         return Model(state.search.x, state.code)

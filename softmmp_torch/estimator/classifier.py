@@ -71,8 +71,8 @@ class Classifier(Predictor):
     Args:
         max_evaluations: The most losses and gradients that the optimizer may ask for, in each of
             its problems. A problem is one class's mixture, or one bit's network.
-        max_seconds: The most time for the rounds, their reviews included. With either of these
-            budgets, `max_iter` has no default.
+        max_seconds: The most time for the rounds, their validation steps included. With either of
+            these budgets, `max_iter` has no default.
         patience: Stop after this many iterations without a 1% gain in the validation score; None
             never does. It needs validation, and keep="best": a fit that keeps its last iterate runs
             to `max_iter`.
@@ -110,8 +110,9 @@ class Classifier(Predictor):
             teaching.
         n_iter_: The iterations run.
         best_iteration_: The iteration that was kept.
-        history_: The objective and the errors at each review.
-        spent_: The evaluations and the seconds up to each review. A model file does not keep them.
+        history_: The objective and the errors at each validation step.
+        spent_: The evaluations and the seconds up to each validation step. A model file does not
+            keep them.
         held_out_: A DataFrame of the held-out samples' predictions, by their position in `X`.
         metric_history_: The validation metric after each generation of its search.
         validation_: What the held-out samples showed, or None without any.

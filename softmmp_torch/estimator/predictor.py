@@ -174,8 +174,8 @@ class Predictor(ClassifierMixin, BaseEstimator):
         return threshold
 
     def drift(self, X: Any) -> Drift:
-        """Whether a batch, or an iterator of its blocks, is unlike the data that the promises rest
-        on."""
+        """Whether a batch, or an iterator of its blocks, is unlike the data that the guarantees
+        rest on."""
         monitor = self.drift_monitor()
         for block in X if isinstance(X, Iterator) else [X]:
             self.explain(block, monitor=monitor)

@@ -22,7 +22,7 @@ class SparseFeatures:
     matrix: sparse.csr_array
     device: torch.device
     other_columns: np.ndarray
-    """The columns that are no n-grams. Only they may have gaps, or need shifting."""
+    """The columns that are no n-grams. Only they may have missing values, or need shifting."""
     has_leading_axis: bool = False
 
     @classmethod

@@ -87,7 +87,7 @@ class NetworkTraining:
         self.unseen = input_reader(data, network, self.held)(torch.arange(len(self.held)))
         self.batches = batches(data, network, batch_size, self.first_step, self.steps)
 
-    def review(self, done: int) -> Progress:
+    def validate(self, done: int) -> Progress:
         scalars = {"map/weight_decay": self.decay}
         if done:
             scalars["map/loss"] = float(self.loss)

@@ -65,7 +65,7 @@ class Scaling(FittedModule):
     def rescale(self, x: Tensor, clip: float = CLIP_WIDTHS) -> Tensor:
         scaled = (x - self.middles).div_(self.widths).clamp_(-clip, clip).to(x.dtype)
         return (
-            torch.where(x.isnan(), self.fills.to(x.dtype), scaled) if may_have_gaps(x) else scaled
+            torch.where(x.isnan(), self.fills.to(x.dtype), scaled) if may_be_missing(x) else scaled
         )
 
     def restore(self, scaled: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Scaling(FittedModule):
         return scaled
 
 
-def may_have_gaps(x: Tensor) -> bool:
+def may_be_missing(x: Tensor) -> bool:
     """Return False if no value is NaN, which a sum tells far sooner than `isnan`.
 
     A graph cannot ask, and a GPU should not be waited for.

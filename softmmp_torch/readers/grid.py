@@ -69,7 +69,8 @@ class Grid:
             yield self.block_of(rows, width)
 
     def block_of(self, rows: dict[int, Any], width: int) -> Block:
-        """These rows, by their numbers, with the faults so far. A short row ends in gaps."""
+        """These rows, by their numbers, with the faults so far. A short row ends in missing
+        values."""
         fitted = {}
         for number, cells in rows.items():
             if not isinstance(cells, list) or len(cells) == width:

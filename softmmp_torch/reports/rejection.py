@@ -97,7 +97,7 @@ def parse_max_miss(flags: list[str]) -> dict[str | None, float]:
 def warn_of_drift(drift: Drift) -> None:
     if drift.alarm:
         log.warning(
-            "These %d samples are unlike the training data.%s Error rates that were promised may "
+            "These %d samples are unlike the training data.%s Error rates that were guaranteed may "
             "not hold. "
             "If this is the new normal, label some such samples and give them to `softmmp "
             "calibrate`.",

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def run_metrics(model: Classifier, train: Samples, tested: Evaluation | None) -> dict[str, Any]:
     """What docs/files.md lists for metrics.json, but for what only the run knows."""
-    kept = _kept_review(model)
+    kept = _kept_validation_step(model)
     is_wrong = model.explain(train.x).label != train.y
     rows = _trained_rows(model, len(train))
     weights = None if train.weights is None else train.weights[rows]
@@ -75,7 +75,7 @@ def _trained_rows(model: Classifier, samples: int) -> np.ndarray:
     return np.setdiff1d(np.arange(samples), held_out)
 
 
-def _kept_review(model: Classifier) -> dict[str, float]:
+def _kept_validation_step(model: Classifier) -> dict[str, float]:
     return next(row for row in model.history_ if row["iteration"] == model.best_iteration_)
 
 
@@ -188,7 +188,7 @@ def warn_of_failure(model: Classifier) -> None:
         if held_out.error >= guess - 2 * (guess * (1 - guess) / len(held_out.labels)) ** 0.5:
             log.warning("The model does no better than always naming the commonest class.")
     if (
-        _kept_review(model)["error/train"]
+        _kept_validation_step(model)["error/train"]
         > (first := model.history_[0]["error/train"]) + DIVERGENCE_RISE
     ):
         log.warning(

@@ -29,7 +29,7 @@ RUN_ARGUMENTS = (
     "module",
 )
 """Arguments that a config sets outside the model's and the features' groups."""
-GROUPS = "data", "features", "model", "optimizer", "preset", "reviews", "rejection"
+GROUPS = "data", "features", "model", "optimizer", "preset", "intervals", "rejection"
 KEYS = *GROUPS, *BUDGETS, "seed", "device", "checkpoint_seconds"
 MINIMIZE_KEYS = (
     "objective",
@@ -159,7 +159,9 @@ def resolve(config: Config) -> Config:
     model = build_classifier(config)
     if not is_custom(config["features"]):
         build_features(config)  # It refuses a setting that they lack.
-    resolved = {name: value for name, value in config.items() if name not in ("preset", "reviews")}
+    resolved = {
+        name: value for name, value in config.items() if name not in ("preset", "intervals")
+    }
     pace = model.pace()
     resolved["max_iter"] = pace.max_iter
     resolved["model"] = config["model"] | {

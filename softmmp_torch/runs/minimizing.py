@@ -76,13 +76,13 @@ class SearchRounds:
         So an objective that does not suit its optimizer fails before the folder is in use.
         """
         self.advance(range(0))
-        start = self.review(0)
+        start = self.validate(0)
         if start.last:
             return None
         self.advance(range(CHECK_EVERY))
         return start
 
-    def review(self, done: int) -> Progress:
+    def validate(self, done: int) -> Progress:
         row = self.state.history[-1]
         spent = row["evaluations"], row["seconds"]
         budget = self.minimization.budget

@@ -53,9 +53,9 @@ class SoftMMPClassifier(Classifier):
             "bfloat16", and for "auto" from 50 features on.
         compile: Whether `torch.compile` fuses each whole step. Compiling takes a while, so it suits
             long runs.
-        cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real card.
-        check_every: Iterations between reviews, which validate and select anew. "auto" suits the
-            optimizer, as for `patience`.
+        cuda_graph: Whether steps are replayed as a CUDA graph. Not yet run on a real GPU.
+        check_every: Iterations between validation steps, which validate and select anew. "auto"
+            suits the optimizer, as for `patience`.
 
     The other arguments, and the fitted attributes, are described in `Classifier`.
     """

@@ -2,8 +2,8 @@
 to it.
 
 Besides Eq. 6, the objective has a term that compares a class with its best rival, and two
-penalties. The rivals' scores are held fixed between reviews, so the classes stay independent
-problems.
+penalties. The rivals' scores are held fixed between validation steps, so the classes stay
+independent problems.
 """
 
 from dataclasses import dataclass
@@ -73,9 +73,9 @@ def select(
     padding.
 
     A sample well past its soft target adds nothing to the objective or its gradient, so it is
-    dropped until the next review. Where too many are left, they are drawn by priority sampling
-    (Duffield, Lund and Thorup, 2007): the worst for certain, and a reweighted share of the mild
-    ones.
+    dropped until the next validation step. Where too many are left, they are drawn by priority
+    sampling (Duffield, Lund and Thorup, 2007): the worst for certain, and a reweighted share of the
+    mild ones.
     """
     importance = (
         pairs.losses(scores - SELECTION_MARGIN * pairs.sign, high, low).sqrt_().nan_to_num_()

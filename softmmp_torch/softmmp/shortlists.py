@@ -1,4 +1,4 @@
-"""Which (class, sample) pairs a review looks at.
+"""Which (class, sample) pairs a validation step looks at.
 
 With few classes it is all of them. But that work grows with the square of the class count, and
 nearly all of it goes into samples that a class could never be mistaken for. So with many classes,
@@ -19,7 +19,7 @@ from softmmp_torch.softmmp.space import Candidates
 NEAR_RIVALS = 32
 """A shortlist is as long as this many average classes."""
 MAX_TURNED_FLOATS = 2**27
-"""The most that reviews keep of the samples in each class's axes: 512 MiB."""
+"""The most that validation steps keep of the samples in each class's axes: 512 MiB."""
 UNLISTED_SCORE = -1e6
 """Stands in for the score of a pair that is on no shortlist."""
 
@@ -64,7 +64,7 @@ class AllPairs:
     @cached_property
     def _turned(self) -> list[tuple[slice, Tensor]]:
         """This process's samples in each class's axes, a few classes at a time. That is most of a
-        review."""
+        validation step."""
         classes = len(self.frames.centres) // len(self.x)
         tiles = []
         height, _ = tile_shape(self.length, self.x.shape[2], self.x.device)

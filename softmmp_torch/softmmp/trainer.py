@@ -21,7 +21,7 @@ from softmmp_torch.softmmp.evaluator.kernels import LOSS_COST
 from softmmp_torch.softmmp.loss import Loss, Pairs, select
 from softmmp_torch.softmmp.shortlists import AllPairs, Shortlists, shortlist_length, top_two
 from softmmp_torch.softmmp.space import Candidates, SearchSpace
-from softmmp_torch.training.rounds import Review
+from softmmp_torch.training.rounds import ValidationStep
 
 TARGET_MULTIPLY_ADDS = 12_000_000
 """The multiply-adds for each offspring that data selection aims at, unless the classes are
@@ -67,19 +67,19 @@ class SoftMMPTrainer:
                 f"The evaluator would need {per_sample * self.capacity / 2**28:.1f} GiB, "
                 f"over the limit of {MAX_LIFTED_FLOATS // 2**28} GiB. {advice}."
             )
-        self.reviewed: AllPairs | Shortlists = AllPairs(self.space.frames, self.x)
+        self.validated: AllPairs | Shortlists = AllPairs(self.space.frames, self.x)
         if length < len(self.labels):
             start = self.space.decode(torch.zeros_like(self.space.origin)[:, None])
-            self.reviewed = Shortlists(self.space.frames, self.x, self.labels, start, length)
+            self.validated = Shortlists(self.space.frames, self.x, self.labels, start, length)
 
     def init(self) -> State:
         return self.optimizer.init(torch.zeros_like(self.space.origin), self.space.free)
 
-    def review(self, state: State, generator: Generator) -> Review:
+    def validate(self, state: State, generator: Generator) -> ValidationStep:
         folds = self.folds
         x = state.x[:, None]
         model = self.space.decode(x)
-        scores = self.reviewed.scores(model)
+        scores = self.validated.scores(model)
 
         objectives = []
         chosen = []
@@ -107,17 +107,24 @@ class SoftMMPTrainer:
         per_class = {"objective_per_class": objective}
         histograms = _pseudo_probabilities(by_fold[0], folds.labels)
         mean = float(objective.mean())
-        return Review(by_fold, mean, stopped, evaluator, scalars, per_class, histograms=histograms)
+        return ValidationStep(
+            by_fold, mean, stopped, evaluator, scalars, per_class, histograms=histograms
+        )
 
     def advance(
-        self, state: State, review: Review, generator: Generator, steps: range, total: int
+        self,
+        state: State,
+        validation: ValidationStep,
+        generator: Generator,
+        steps: range,
+        total: int,
     ) -> State:
-        assert review.objective is not None
+        assert validation.objective is not None
         self.trace = Trace(self.optimizer, steps, self.folds.n_classes)
         if self.compiled:
-            moved = self.compiled.advance(self.trace, review.objective, state, generator)
+            moved = self.compiled.advance(self.trace, validation.objective, state, generator)
         else:
-            moved = self.trace.advance(distributed.averaged(review.objective), state, generator)
+            moved = self.trace.advance(distributed.averaged(validation.objective), state, generator)
         return replace(moved, x=moved.x.lerp(state.x, self.damping)).on_new_objective()
 
     def model(self, state: State) -> Tensor:
@@ -148,9 +155,9 @@ class SoftMMPTrainer:
             sizes = self.folds.x.shape[1] * self.folds.class_weights[fold, :, None, None]
             m, n = (size.float().clamp(min=1e-30) for size in (sizes, sizes.sum() - sizes))
             rival_weights = weights * (self.loss.rival_weight * n_classes / weights.sum())
-            for block in slices(n_classes, max(1, BLOCK_PAIRS // self.reviewed.length)):
+            for block in slices(n_classes, max(1, BLOCK_PAIRS // self.validated.length)):
                 classes = torch.arange(n_classes, device=labels.device)[block, None, None]
-                samples = self.reviewed.samples(block)
+                samples = self.validated.samples(block)
                 own = labels[samples] == classes
                 pairs = Pairs(
                     sign=2.0 * own - 1,

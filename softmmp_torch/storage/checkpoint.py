@@ -14,7 +14,7 @@ stage does its work, and has the checkpoint `record_…` the result.
 | The rounds           | The optimizer's state, the kept iterate and the history    |
 
 A student's teaching is not recorded, and is done again from its teacher's last round.
-The data is checked by sketches, which unlike a digest survive the rounding of another device.
+The data is checked by fingerprints, which unlike a digest survive the rounding of another device.
 """
 
 import ast
@@ -53,8 +53,8 @@ from softmmp_torch.storage.reading import Reader
 
 CHANGED = "changed after the checkpoint was written, so the fit cannot go on"
 DATA_CHANGED = f"The data {CHANGED}."
-SKETCH_TOLERANCE = 0.01
-"""On the same data, a sketch differs from the recorded one by no more than this."""
+FINGERPRINT_TOLERANCE = 0.01
+"""On the same data, a fingerprint differs from the recorded one by no more than this."""
 NUMBERS = "seed", "secret", "first_version"
 STAGES = {
     "split": ("split",),
@@ -74,13 +74,13 @@ class Checkpoint:
     """A fit's record of itself. A stage's tensors are empty until the fit has come so far.
 
     Every fit has one, resumed or not. Its `check_…` methods record what they see for the first
-    time. In a file, `facts` are called `settings` and `sketches` are called `data`.
+    time. In a file, `facts` are called `settings` and `fingerprints` are called `data`.
     """
 
     seed: int
     facts: dict[str, str] = field(default_factory=dict)
     """What must not change before a resume, by name: the settings, and a stream's digest."""
-    sketches: Tensors = field(default_factory=dict)
+    fingerprints: Tensors = field(default_factory=dict)
     """A few numbers for each sample, which change if the sample does."""
     split: Tensors = field(default_factory=dict)
     relations: Tensors = field(default_factory=dict)
@@ -109,13 +109,13 @@ class Checkpoint:
             names = [name for name in tensors if name.partition(".")[0] in starts]
             parts[stage] = {name: tensors[name] for name in names}
         facts = decode_json(tensors["settings"])
-        return cls(facts=facts, sketches=group(tensors, "data"), **parts)
+        return cls(facts=facts, fingerprints=group(tensors, "data"), **parts)
 
     def to_tensors(self) -> Tensors:
         tensors = {name: torch.tensor(getattr(self, name)) for name in NUMBERS}
         tensors["version"] = torch.tensor(FORMAT_VERSION)
         tensors["settings"] = encode_json(self.facts)
-        tensors |= flatten(self.sketches, "data")
+        tensors |= flatten(self.fingerprints, "data")
         for stage in STAGES:
             tensors |= getattr(self, stage)
         return tensors
@@ -149,17 +149,18 @@ class Checkpoint:
             raise ValueError(f"The settings {CHANGED}: {name} was {then}, and is {now}.")
         self.facts = self.facts | facts
 
-    def check_data(self, sketches: Tensors) -> None:
-        """Refuse sketches that differ from the recorded ones of their name, and record the rest."""
-        for name, now in sketches.items():
-            then = self.sketches.get(name, now).to(now.device)
-            if then.shape != now.shape or (then - now).abs().max() > SKETCH_TOLERANCE:
+    def check_data(self, fingerprints: Tensors) -> None:
+        """Refuse fingerprints that differ from the recorded ones of their name, and record the
+        rest."""
+        for name, now in fingerprints.items():
+            then = self.fingerprints.get(name, now).to(now.device)
+            if then.shape != now.shape or (then - now).abs().max() > FINGERPRINT_TOLERANCE:
                 raise ValueError(DATA_CHANGED)
-        self.sketches = self.sketches | sketches
+        self.fingerprints = self.fingerprints | fingerprints
 
     def check_features(self, data: MapData) -> None:
         """Refuse features that differ from the recorded ones, or record them."""
-        self.check_data({"scaled": data.cached(_sketch, data.scalings[0])})
+        self.check_data({"scaled": data.cached(_fingerprint, data.scalings[0])})
 
     def restore_split(
         self, samples: Samples, labels: np.ndarray, columns: TableEncoder | None, fraction: float
@@ -181,7 +182,7 @@ class Checkpoint:
 
     def restore_decided(self, inputs: Inputs, unfitted: Encoder, fraction: float) -> Decided:
         """Return what is settled about these inputs. Refuses others than were seen."""
-        self.check_data(inputs.sketches())
+        self.check_data(inputs.fingerprints())
         encoder = self._restore_encoder(unfitted)
         held_out_by = self.folds.get("held_out_by")
         decided = Decided(self.seed, encoder, self._restore_relations(), held_out_by, self.secret)
@@ -244,7 +245,7 @@ class Checkpoint:
         maps = [restore_map(name, state or states[0]) for state in states]
         if len(maps[0].scaling.middles) != data.features.shape[2]:
             raise ValueError(DATA_CHANGED)
-        self.check_data({"features": data.cached(_sketch, maps[0].scaling)})
+        self.check_data({"features": data.cached(_fingerprint, maps[0].scaling)})
         cross_fitted, synthetic = (
             self.setup[name].to(device) if name in self.setup else None
             for name in ("cross_fitted", "made_up")
@@ -257,7 +258,7 @@ class Checkpoint:
 
     def record_setup(self, chosen: FoldMaps, start: Tensors, distillation: Any) -> None:
         """Record the set-up in the place of the network map's training, which it follows from."""
-        self.sketches["features"] = chosen.data.cached(_sketch, chosen.maps[0].scaling)
+        self.fingerprints["features"] = chosen.data.cached(_fingerprint, chosen.maps[0].scaling)
         self.network_map = {}
         self.setup = {
             "map": encode_json(chosen.maps[0].NAME),
@@ -299,7 +300,7 @@ def _plain_lists(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: np.asarray(value, dtype=object).tolist() for name, value in parameters.items()}
 
 
-def _sketch(data: MapData, scaling: Scaling) -> Tensor:
+def _fingerprint(data: MapData, scaling: Scaling) -> Tensor:
     """`[samples]`: a random projection of the scaled features."""
     mixture = torch.randn(scaling.n_outputs, generator=make_generator(0)).to(data.features.device)
     blocks = (select(data.features[0], rows) for rows in data.blocks())

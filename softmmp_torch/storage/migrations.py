@@ -236,7 +236,7 @@ def upgrade_checkpoint(checkpoint: Mapping[str, Tensor]) -> Tensors:
 def _checkpoint_5_to_6(tensors: Tensors) -> Tensors:
     """Version 6 finds other duplicates, adds other noise and widens the columns' ranges.
 
-    The sketches that those enter can no longer be compared.
+    The fingerprints that those enter can no longer be compared.
     """
     outdated = "data.units", "data.scaled", "data.features", "split.is_series"
     tensors = {name: tensor for name, tensor in tensors.items() if name not in outdated}

@@ -40,7 +40,8 @@ NO_NUMBER = re.compile(r"[(₹]|[a-z]\d$|days? ")
 
 
 class CategoryOfVersion2(Category):
-    """Version 2 took all spellings of a number for one category, and a new gap for unseen."""
+    """Version 2 took all spellings of a number for one category, and a new missing value for
+    unseen."""
 
     NAME = "category of version 2"
 

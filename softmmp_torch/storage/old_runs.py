@@ -293,11 +293,11 @@ def _as_student(saved: FoldMaps) -> FoldMaps:
     return replace(saved, maps=maps)
 
 
-def check_training_error(saved: Tensors, reviewed: Tensors, message: str) -> None:
-    """The first versions kept no sketch of the features, but a repeated review must find the same
-    training error."""
-    if saved and saved["iteration"] == reviewed["iteration"]:
+def check_training_error(saved: Tensors, validated: Tensors, message: str) -> None:
+    """The first versions kept no fingerprint of the features, but a repeated validation step must
+    find the same training error."""
+    if saved and saved["iteration"] == validated["iteration"]:
         then = saved["history"][-1, TRAIN_ERROR]
-        now = reviewed["history"][-1, TRAIN_ERROR]
+        now = validated["history"][-1, TRAIN_ERROR]
         if abs(then - now) > ERROR_TOLERANCE:
             raise ValueError(message)

@@ -1,7 +1,7 @@
-"""The rounds of a classifier's networks: their budget, their reviews and early stopping.
+"""The rounds of a classifier's networks: their budget, their validation steps and early stopping.
 
-Each round draws from a generator seeded by its own number. So a checkpoint taken at a review
-holds all there is to know, and a resumed run repeats an unbroken one bit for bit.
+Each round draws from a generator seeded by its own number. So a checkpoint taken at a validation
+step holds all there is to know, and a resumed run repeats an unbroken one bit for bit.
 """
 
 import time
@@ -50,7 +50,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Review:
+class ValidationStep:
     """What a trainer sees when it looks at all the data."""
 
     scores: Tensor
@@ -74,13 +74,13 @@ class Trainer(Protocol):
     def init(self) -> Any:
         """The state at step 0."""
 
-    def review(self, state: Any, generator: Generator) -> Review:
+    def validate(self, state: Any, generator: Generator) -> ValidationStep:
         """Look at all the data, and prepare the next round."""
 
     def advance(
-        self, state: Any, review: Review, generator: Generator, steps: range, total: int
+        self, state: Any, validation: ValidationStep, generator: Generator, steps: range, total: int
     ) -> Any:
-        """Take these iterations, counted from 0, of `total` in all, as `review` has prepared
+        """Take these iterations, counted from 0, of `total` in all, as `validate` has prepared
         them."""
 
     def model(self, state: Any) -> Any:
@@ -113,8 +113,8 @@ class Rounds:
 
     Attributes:
         kept: The iterate that will become the model.
-        history: `[reviews, SUMMARY]`.
-        spent: `[reviews, SPENT]`: the totals up to each review.
+        history: `[validation steps, SUMMARY]`.
+        spent: `[validation steps, SPENT]`: the totals up to each validation step.
     """
 
     def __init__(
@@ -141,10 +141,10 @@ class Rounds:
         self.spent = saved["spent"].cpu()
         return int(saved["iteration"])
 
-    def review(self, done: int) -> Progress:
+    def validate(self, done: int) -> Progress:
         self.generator = seeded(self.seed, f"round {done}", self.folds.x.device)
-        self.reviewed = self.trainer.review(self.state, self.generator)
-        scalars = _measure(self.reviewed, self.folds, self.class_names)
+        self.validated = self.trainer.validate(self.state, self.generator)
+        scalars = _measure(self.validated, self.folds, self.class_names)
         steps, generations = self._account_for_last_round()
         totals = zip(SPENT, self.spent[-1].tolist(), strict=True)
         scalars |= {f"spent/{name}": total for name, total in totals}
@@ -155,8 +155,8 @@ class Rounds:
         self.history = torch.cat([self.history, self.history.new_tensor([row])])
         self._keep_if_better(done, scalars)
 
-        last = done == self.total or self.reviewed.stopped or self._is_out_of_patience()
-        matrices = self.kept.matrices if last else self.reviewed.matrices
+        last = done == self.total or self.validated.stopped or self._is_out_of_patience()
+        matrices = self.kept.matrices if last else self.validated.matrices
         checkpoint = self._checkpoint(done)
         return Progress(
             done,
@@ -167,17 +167,17 @@ class Rounds:
             checkpoint,
             steps,
             generations,
-            histograms=self.reviewed.histograms,
+            histograms=self.validated.histograms,
         )
 
     def advance(self, iterations: range) -> None:
         self.started = time.perf_counter()
         self.state = self.trainer.advance(
-            self.state, self.reviewed, self.generator, iterations, self.total
+            self.state, self.validated, self.generator, iterations, self.total
         )
 
     def records(self) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
-        """`history` and `spent`, with a dict for each review."""
+        """`history` and `spent`, with a dict for each validation step."""
         return _named(self.history, SUMMARY), _named(self.spent, SPENT)
 
     @property
@@ -201,10 +201,10 @@ class Rounds:
         if self._validation_chooses:
             is_better = brier < self.kept.brier
         else:
-            is_better = self.reviewed.scores.isfinite().all()
+            is_better = self.validated.scores.isfinite().all()
         if is_better:
             model = self.trainer.model(self.state)
-            self.kept = KeptIterate(model, torch.tensor(done), brier, self.reviewed.matrices)
+            self.kept = KeptIterate(model, torch.tensor(done), brier, self.validated.matrices)
 
     def _is_out_of_patience(self) -> bool:
         if self.schedule.patience is None or not self._validation_chooses:
@@ -227,15 +227,15 @@ def _has_stalled(history: Tensor, patience: int) -> bool:
     return len(earlier) > 0 and bool(scores.min() >= (1 - MIN_GAIN) * earlier.min())
 
 
-def _measure(review: Review, folds: Folds, class_names: list[str]) -> dict[str, float]:
+def _measure(validation: ValidationStep, folds: Folds, class_names: list[str]) -> dict[str, float]:
     scalars = {
-        "objective/mean": review.objective_value,
-        "error/train": float(error_rate(review.scores[0], folds.labels, folds.sample_weights)),
+        "objective/mean": validation.objective_value,
+        "error/train": float(error_rate(validation.scores[0], folds.labels, folds.sample_weights)),
     }
     if folds.n_folds > 1:
-        scalars |= folds.validate(folds.out_of_fold(review.scores))
-    for tag, values in review.per_class.items():
+        scalars |= folds.validate(folds.out_of_fold(validation.scores))
+    for tag, values in validation.per_class.items():
         scalars |= {
             f"{tag}/{name}": v for name, v in zip(class_names, values.tolist(), strict=True)
         }
-    return scalars | review.scalars
+    return scalars | validation.scalars

@@ -34,12 +34,12 @@ def independent(rows=600):
     return x, y
 
 
-def test_noise_in_a_series_gets_no_fine_figure_and_no_promise():
+def test_noise_in_a_series_gets_no_fine_figure_and_no_guarantee():
     x, y = sensors(seed=3)
     assert y.mean() == 0.525  # So a guess errs on 47.5%.
     model = SoftMMPClassifier(**QUICK).fit(x, y)
     assert model.validation_.error > 0.38
-    with pytest.raises(ValueError, match="cannot be promised"):
+    with pytest.raises(ValueError, match="cannot be guaranteed"):
         model.reject_threshold(0.2, certainty=0.9)
     overruled = SoftMMPClassifier(**QUICK).fit(x, y, groups=np.arange(800))
     assert overruled.validation_.error < 0.2

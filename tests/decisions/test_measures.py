@@ -1,4 +1,4 @@
-"""The user's measure, the promise for each class, and what comes after training."""
+"""The user's measure, the guarantee for each class, and what comes after training."""
 
 from pathlib import Path
 
@@ -112,7 +112,7 @@ def test_each_class_is_missed_at_about_its_rate(max_miss, certainty, model):
     assert (sets.sum(1) == 1).mean() > 0.5
 
 
-def test_a_class_of_too_few_rows_is_never_ruled_out_and_junk_gets_no_label(model):
+def test_a_class_of_too_few_rows_is_never_ruled_out_and_an_outlier_gets_no_label(model):
     x, _ = screening(100, 1)
     with pytest.warns(UserWarning, match="'sick' has 2\\d\\d and would take 999"):
         assert model.predict_set(x, {"sick": 0.001})[:, 0].all()
@@ -128,7 +128,7 @@ def test_drift_names_the_column_streams_and_lets_a_large_ordinary_batch_pass(mod
     pd.testing.assert_series_equal(whole.shifts, streamed.shifts)
 
 
-def test_recalibration_restores_the_promise_and_leaves_the_model(model):
+def test_recalibration_restores_the_guarantee_and_leaves_the_model(model):
     x, y = screening(20_000, 1, shift=-2)
     before, fresh = model.confidence(x), model.recalibrate(*screening(3000, 2, shift=-2))
     misses = [1 - each.predict_set(x, 0.1)[y == "sick", 0].mean() for each in (model, fresh)]

@@ -1,4 +1,4 @@
-"""A simulated card, for machines without a real one.
+"""A simulated GPU, for machines without a real one.
 
 It is a device of its own at torch's dispatcher, so it sees every operation and every move, however
 that is spelled. Its tensors wrap CPU tensors, and refuse what CUDA would.
@@ -37,7 +37,7 @@ UNORDERED_SUMS = {aten.index_add, aten.index_add_, aten.scatter_add, aten.scatte
 
 
 class DeviceFault(AssertionError):
-    """What would be an error on a real card."""
+    """What would be an error on a real GPU."""
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def register_device():
 
 
 def simulated_device(index=0):
-    """The work is on card 0. Card 1 stands for another rank's."""
+    """The work is on GPU 0. GPU 1 stands for another rank's."""
     register_device()
     return torch.device("simulated", index)
 
@@ -58,7 +58,7 @@ def is_composite(operation):
     return operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-class OnCard(torch.Tensor):
+class OnGPU(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     is_cuda = True
 
@@ -74,18 +74,18 @@ class OnCard(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
-        return Card().__torch_dispatch__(operation, types, args, kwargs)
+        return GPU().__torch_dispatch__(operation, types, args, kwargs)
 
     def __reduce_ex__(self, protocol):
-        """As if another rank had sent it: a pickled tensor comes back on its sender's card."""
-        return OnCard, (self.held, 1)
+        """As if another rank had sent it: a pickled tensor comes back on its sender's GPU."""
+        return OnGPU, (self.held, 1)
 
     def tolist(self):
         return self.cpu().tolist()
 
     def numpy(self, force=False):
         if not force:
-            raise DeviceFault("NumPy got a tensor on the card")
+            raise DeviceFault("NumPy got a tensor on the GPU")
         return self.detach().cpu().numpy()
 
     def __format__(self, spec):
@@ -95,7 +95,7 @@ class OnCard(torch.Tensor):
         return f"OnCard({self.held})"
 
 
-class CardGenerator(torch.Generator):
+class GPUGenerator(torch.Generator):
     device = property(lambda self: simulated_device())
     made: ClassVar = {}
     """By address, as the dispatcher hands over a plain `Generator`."""
@@ -104,7 +104,7 @@ class CardGenerator(torch.Generator):
         self.made[self._cdata] = self
 
 
-class Card(TorchDispatchMode):
+class GPU(TorchDispatchMode):
     """Counts the uploads, and the operations for which the host would wait."""
 
     uploads = reads = 0
@@ -123,22 +123,22 @@ class Card(TorchDispatchMode):
                 return type(value)(map(held, value))
             if isinstance(value, torch.Tensor):
                 tensors.append(value)
-            return value.held if isinstance(value, OnCard) else value
+            return value.held if isinstance(value, OnGPU) else value
 
         if is_composite(operation):
             with self:  # Inference mode hands over whole operations, such as `to`.
                 return operation.decompose(*args, **kwargs)
         plain_args, plain_kwargs = held(args), {key: held(value) for key, value in kwargs.items()}
-        on_card = [tensor for tensor in tensors if isinstance(tensor, OnCard)]
-        there = kwargs["device"].type == "simulated" if kwargs.get("device") else bool(on_card)
-        if kwargs.get("generator") and (kwargs["generator"]._cdata in CardGenerator.made) != there:
+        on_gpu = [tensor for tensor in tensors if isinstance(tensor, OnGPU)]
+        there = kwargs["device"].type == "simulated" if kwargs.get("device") else bool(on_gpu)
+        if kwargs.get("generator") and (kwargs["generator"]._cdata in GPUGenerator.made) != there:
             raise DeviceFault(f"{name} got another device's generator")
-        if not on_card and not there:
+        if not on_gpu and not there:
             return operation(*args, **kwargs)
         self.refuse_what_cuda_would(operation, args, tensors)
-        index = (kwargs.get("device") or on_card[0].device).index
+        index = (kwargs.get("device") or on_gpu[0].device).index
         self.reads += self.waits(operation, args, kwargs) or (name in MOVES and not there)
-        self.uploads += name in MOVES and len(on_card) < len(tensors)
+        self.uploads += name in MOVES and len(on_gpu) < len(tensors)
 
         def placed(value):
             if isinstance(value, (list, tuple)):
@@ -148,7 +148,7 @@ class Card(TorchDispatchMode):
             for given in tensors if operation._schema.is_mutable else ():
                 if getattr(given, "held", given) is value:
                     return given
-            return OnCard(value, index or 0) if there else value
+            return OnGPU(value, index or 0) if there else value
 
         if kwargs.get("device"):
             plain_kwargs["device"] = torch.device("cpu")
@@ -161,7 +161,7 @@ class Card(TorchDispatchMode):
         """A mask as an index is turned into positions, unless one number is written through it."""
         name = operation.overloadpacket
         if name in INDEXING:
-            masks = [i for i in args[1] if isinstance(i, OnCard) and i.dtype == torch.bool]
+            masks = [i for i in args[1] if isinstance(i, OnGPU) and i.dtype == torch.bool]
             return bool(masks) and (name is aten.index or args[2].numel() > 1)
         if name is aten.repeat_interleave:
             return kwargs.get("output_size") is None
@@ -180,15 +180,15 @@ class Card(TorchDispatchMode):
         name = operation.overloadpacket
         if name in INDEXING:  # Indices may stay on the CPU.
             tensors = [args[0], *args[2:3]]
-            if not isinstance(args[0], OnCard):
-                raise DeviceFault("a tensor on the card indexes one on the CPU")
+            if not isinstance(args[0], OnGPU):
+                raise DeviceFault("a tensor on the GPU indexes one on the CPU")
         if name not in MOVES and len(tensors) > 1:
-            written = operation._schema.is_mutable and not isinstance(tensors[0], OnCard)
-            if written or any(tensor.ndim and not isinstance(tensor, OnCard) for tensor in tensors):
+            written = operation._schema.is_mutable and not isinstance(tensors[0], OnGPU)
+            if written or any(tensor.ndim and not isinstance(tensor, OnGPU) for tensor in tensors):
                 raise DeviceFault(f"{name} mixes devices")
-        cards = {tensor.device for tensor in tensors if isinstance(tensor, OnCard)}
-        if name not in MOVES and len(cards) > 1:
-            raise DeviceFault(f"{name} mixes two cards")
+        gpus = {tensor.device for tensor in tensors if isinstance(tensor, OnGPU)}
+        if name not in MOVES and len(gpus) > 1:
+            raise DeviceFault(f"{name} mixes two GPUs")
         if (name is aten.bincount and len(tensors) > 1) or operation is aten.median.dim:
             raise DeviceFault(f"deterministic mode refuses this {name}")
         if name in UNORDERED_SUMS and args[0].is_floating_point():
@@ -196,10 +196,10 @@ class Card(TorchDispatchMode):
 
 
 @pytest.fixture
-def simulated_card(monkeypatch, request):
-    """Makes `device="cuda"` name the simulated card."""
+def simulated_gpu(monkeypatch, request):
+    """Makes `device="cuda"` name the simulated GPU."""
     if torch.cuda.is_available():
-        pytest.skip("a simulated card would take the real one's place as torch's accelerator")
+        pytest.skip("a simulated GPU would take the real one's place as torch's accelerator")
     device = simulated_device()
 
     class Torch(SimpleNamespace):
@@ -208,24 +208,24 @@ def simulated_card(monkeypatch, request):
 
     stand_in = Torch(
         device=lambda name: device if str(name) == "cuda" else torch.device(name),
-        Generator=lambda place: torch.Generator() if str(place) == "cpu" else CardGenerator(),
+        Generator=lambda place: torch.Generator() if str(place) == "cpu" else GPUGenerator(),
     )
     monkeypatch.setattr(devices, "torch", stand_in)
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
-    # Otherwise `torch.tensor(..., device=card)` would move its data below the dispatcher's Python
+    # Otherwise `torch.tensor(..., device=GPU)` would move its data below the dispatcher's Python
     # layer.
     torch._C._set_only_lift_cpu_tensors(True)
     request.addfinalizer(lambda: torch._C._set_only_lift_cpu_tensors(False))
-    with torch.autograd.set_multithreading_enabled(False), Card() as card:
-        card.device = device
-        yield card
+    with torch.autograd.set_multithreading_enabled(False), GPU() as gpu:
+        gpu.device = device
+        yield gpu
 
 
 @pytest.fixture
-def card(request):
-    """The real card if there is one, and else the simulated one."""
+def gpu(request):
+    """The real GPU if there is one, and else the simulated one."""
     return (
         torch.device("cuda")
         if torch.cuda.is_available()
-        else request.getfixturevalue("simulated_card").device
+        else request.getfixturevalue("simulated_gpu").device
     )

@@ -30,7 +30,7 @@ def test_the_callers_settings_change_nothing(setting, quick, blobs, request):
         np.testing.assert_array_equal(quick().fit(*blobs).predict_proba(blobs[0]), USUAL[kind])
 
 
-def test_auto_passes_over_a_card_that_torch_cannot_run(monkeypatch):
+def test_auto_passes_over_a_gpu_that_torch_cannot_run(monkeypatch):
     def fail(*arguments, **options):
         raise RuntimeError("CUDA error: no kernel image is available")
 
@@ -51,7 +51,7 @@ def test_apples_mps_is_refused_in_a_line(name, quick, blobs, softmmp, table):
     assert (status, Path("run").exists()) == (1, False)
 
 
-def test_a_full_card_gets_advice(quick, blobs):
+def test_a_full_gpu_gets_advice(quick, blobs):
     def fill(progress):
         raise torch.OutOfMemoryError
 

@@ -9,7 +9,7 @@ from softmmp_torch.custom.classifier import CustomClassifier
 
 
 @pytest.mark.parametrize("head", ["linear", "ecoc"])
-def test_a_network_trains_resumes_and_loads_on_the_gpu(head, blobs, card):
+def test_a_network_trains_resumes_and_loads_on_the_gpu(head, blobs, gpu):
     x, y = blobs
     settings = {"head": head, "max_iter": 1, "device": "cuda", "random_state": 0}
     model = CustomClassifier(module=nn.Linear(4, 4), optimizer_options={"lr": 0.05}, **settings)

@@ -113,7 +113,7 @@ def test_the_kind_of_a_column(name, cells, kind):
     assert kind == TableEncoder().detect(pd.DataFrame({name: cells})).columns_[0].NAME
 
 
-def test_a_gap_costs_confidence_as_far_as_the_label_depends_on_it(quick):
+def test_a_missing_value_costs_confidence_as_far_as_the_label_depends_on_it(quick):
     rng, y = np.random.default_rng(0), np.arange(600) % 2
     x = pd.DataFrame(
         {
@@ -123,11 +123,11 @@ def test_a_gap_costs_confidence_as_far_as_the_label_depends_on_it(quick):
         }
     )
     model = quick().fit(x, y)
-    whole, *gappy = (
+    whole, *incomplete = (
         np.mean(model.confidence(x.assign(**gap)))
         for gap in ({}, {"idle": None}, {"side": None}, {"tells": None})
     )
-    assert min(gappy[:2]) > whole - 0.03 > 0.85 > 0.75 > gappy[2] > 0.4
+    assert min(incomplete[:2]) > whole - 0.03 > 0.85 > 0.75 > incomplete[2] > 0.4
 
 
 def test_records_an_empty_table_and_unseen_values(quick):
@@ -218,10 +218,13 @@ def test_text_is_learned_from_and_unknown_words_are_unfamiliar(beside, quick):
     model = load("model")
     assert model.score(table(test), truth) > 0.95
     assert model.column_importance(table(test)).index[0] == ("message" if beside else "text")
-    junk = model.explain(
+    outliers = model.explain(
         table(["zebras graze quietly beyond wooden fjords"]), model.reject_threshold(0.05)
     )
-    assert (junk.reason[0], junk.column[0]) == ("unfamiliar", "message" if beside else "text")
+    assert (outliers.reason[0], outliers.column[0]) == (
+        "unfamiliar",
+        "message" if beside else "text",
+    )
     with pytest.raises(ValueError, match="text column cannot be exported"):
         model.to_module()
 
@@ -238,12 +241,12 @@ def test_gibberish_does_not_land_on_the_class_of_short_texts(letters, classes):
         for _ in range(100)
     ]
     model = SoftMMPClassifier(**QUICK).fit(texts + short, np.append(y % (classes - 1), [9] * 100))
-    junk = [
+    outliers = [
         " ".join("".join(rng.choice(list(letters), 6)) for _ in range(1 + n % 3))
         for n in range(200)
     ]
     threshold = model.reject_threshold(0.2)
-    assert (model.explain(junk, threshold).reason == "unfamiliar").mean() >= 0.98
+    assert (model.explain(outliers, threshold).reason == "unfamiliar").mean() >= 0.98
     answer = model.explain(["yes", "ok sure", "Qwzx yes vbnmk jjhgf"], threshold)
     assert answer.reason.tolist() == ["", "", "unfamiliar"]
     assert answer.unknown_words == [[], [], ["Qwzx", "vbnmk", "jjhgf"]]

@@ -107,7 +107,7 @@ def test_the_user_can_overrule():
     assert np.isnan(encoder.transform(table)[0, 4])
 
 
-def test_a_saved_model_answers_for_unseen_categories_and_gaps(quick, mixed):
+def test_a_saved_model_answers_for_unseen_categories_and_missing_values(quick, mixed):
     x, y = mixed
     with pytest.warns(DataWarning, match="Left out"):
         quick().fit(x.assign(Id=range(300)), pd.Series(y, dtype="Int64")).save("model")

@@ -22,7 +22,9 @@ def test_the_networks_are_each_folds_at_the_iterate_that_is_kept(quick, blobs, t
     )
 
 
-def test_the_schedule_sets_the_reviews_and_the_start_is_left_as_it_was(quick, blobs, trained_for):
+def test_the_schedule_sets_the_validation_steps_and_the_start_is_left_as_it_was(
+    quick, blobs, trained_for
+):
     model, seen = quick(map="plain", max_iter=0), []
     prepared, untrained = trained_for(model, *blobs)
     selected = untrained.selected

@@ -53,9 +53,9 @@ def rounds(optimizer, options, compile, blobs):
     trainer, shares = model.make_trainer(x + 6 * np.eye(4)[y], y), set()
     first = state = trainer.init()
     for done in 0, 5, 10:
-        review = trainer.review(state, generator := torch.Generator().manual_seed(done))
-        state = trainer.advance(state, review, generator, range(done, done + 5), done + 5)
-        shares.add(review.scalars["selected_share"])
+        validation = trainer.validate(state, generator := torch.Generator().manual_seed(done))
+        state = trainer.advance(state, validation, generator, range(done, done + 5), done + 5)
+        shares.add(validation.scalars["selected_share"])
     assert len(shares) > 1
     assert not first.x.any()  # An earlier iterate may be the one that is kept.
     return flatten(state, ""), trainer.trace.read()

@@ -174,7 +174,7 @@ def test_the_uci_files_load_as_they_are(name, shape, classes):
     assert (samples.x.shape, len(set(samples.y))) == (shape, classes)
 
 
-def test_gaps_words_and_quotes_come_through():
+def test_missing_values_words_and_quotes_come_through():
     samples = read('a,b,note,kind\n,2,"x, ""y""\nz",p\n?,NA,w,q\n3,4,w,\n5,6,,p\n', label="KIND")
     assert samples.names.tolist() == ["table.csv:2", "table.csv:4", "table.csv:6"]
     assert samples.x.astype(object).fillna(0).to_numpy().tolist() == [
@@ -189,7 +189,7 @@ def test_a_table_of_words_alone_may_have_a_header_or_none(header):
     assert len(read(header + "red,round,a\nblue,flat,b\n" * 3, label="-1")) == 6
 
 
-def test_a_first_row_with_gaps_is_no_title_and_a_mostly_empty_last_column_counts():
+def test_a_first_row_with_missing_values_is_no_title_and_a_mostly_empty_last_column_counts():
     samples = read("a,x,,\n" + "b,y,1,\n" * 5 + "a,y,2,7\n", label="0")
     assert samples.x.shape == (7, 3)
 

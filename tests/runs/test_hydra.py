@@ -22,10 +22,10 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """Makes the so-manieth review from now end like Ctrl-C."""
+    """Makes the so-manieth validation step from now end like Ctrl-C."""
 
-    def after(reviews):
-        countdown, original = iter(range(reviews - 1, -1, -1)), Monitor.__call__
+    def after(validation_steps):
+        countdown, original = iter(range(validation_steps - 1, -1, -1)), Monitor.__call__
 
         def call(self, progress):
             original(self, progress)

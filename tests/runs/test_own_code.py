@@ -151,10 +151,10 @@ def test_a_sweep_of_own_code_resumes_and_is_compared(softmmp, monkeypatch):
     features = *PCA, "+features.n_components=2,6", "+features.svd_solver=randomized"
     sweep = "train", "-m", *WINES, *features, *QUICK, "checkpoint_seconds=0", "--out"
     softmmp(*sweep, "whole")
-    review = Monitor.__call__
+    report = Monitor.__call__
 
     def interrupted(self, progress):
-        review(self, progress)
+        report(self, progress)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -14,7 +14,7 @@ def crowd():
 
 def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
     x, y = crowd
-    reviews = []
+    validation_steps = []
     for selection in True, False:
         model = SoftMMPClassifier(
             "adam",
@@ -25,8 +25,8 @@ def test_shortlists_hold_the_pairs_that_matter_with_their_true_scores(crowd):
             random_state=0,
         )
         trainer = model.make_trainer(x, y)
-        reviews.append(trainer.review(trainer.init(), torch.Generator()))
-    short, full = reviews
+        validation_steps.append(trainer.validate(trainer.init(), torch.Generator()))
+    short, full = validation_steps
     watched = short.scores != shortlists.UNLISTED_SCORE
     assert watched.float().mean() == pytest.approx(0.32)
     assert watched[:, torch.arange(len(y)), y].all()

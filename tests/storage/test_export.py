@@ -38,7 +38,7 @@ def assert_agrees(model, inputs, same, more=()):
             np.testing.assert_allclose(mine, wanted, atol=1e-3)
 
 
-def test_a_table_with_words_and_gaps_predicts_and_rejects_without_torch(blobs, softmmp):
+def test_a_table_with_words_and_missing_values_predicts_and_rejects_without_torch(blobs, softmmp):
     x, y = blobs
     frame = pd.DataFrame(x.round(2), columns=list("abcd")).assign(
         colour=np.array(["red", "blue", None])[np.arange(300) % 7 % 3]
@@ -143,7 +143,7 @@ def test_a_column_that_float32_cannot_carry_takes_float64(fraction, wanted):
         assert np.array_equal(label, model.predict(frame))
 
 
-def test_donors_that_tie_for_a_gap_are_the_same_in_float32():
+def test_donors_that_tie_for_a_missing_value_are_the_same_in_float32():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"size": rng.normal(size=400), "age": rng.integers(20, 30, size=400)})
     model = SoftMMPClassifier(map="plain", **QUICK).fit(frame, frame["size"] > 0)

@@ -59,7 +59,7 @@ def test_files_of_every_format_version_still_give_their_answers(name):
 
 
 @pytest.mark.parametrize("name", json.loads((STORED / "table_answers.json").read_text()))
-def test_stored_models_of_tables_keep_their_answers_and_their_promises(name):
+def test_stored_models_of_tables_keep_their_answers_and_their_guarantees(name):
     answers = json.loads((STORED / "table_answers.json").read_text())[name]
     table = runpy.run_path(str(STORED / "tables.py"))[answers["table"]]()
     x, y = table.drop(columns="kind"), table["kind"]

@@ -8,7 +8,7 @@ import torch
 
 from softmmp_torch.data.folds import Folds
 from softmmp_torch.progress import train_in_rounds
-from softmmp_torch.training.rounds import Budget, Review, Rounds, Schedule
+from softmmp_torch.training.rounds import Budget, Rounds, Schedule, ValidationStep
 
 LABELS = torch.arange(1000) % 2
 
@@ -29,13 +29,13 @@ class Scripted:
     def init(self):
         return State(torch.tensor(0), torch.tensor(0.0))
 
-    def review(self, state, generator):
+    def validate(self, state, generator):
         mistakes = self.mistakes[int(state.iteration)]
         scores = torch.eye(2)[LABELS ^ (torch.arange(1000) < (mistakes or 0))]
         scores = scores * torch.nan if mistakes is None else scores
-        return Review(scores.expand(2, -1, -1), 1.0, int(state.iteration) == self.stop_at)
+        return ValidationStep(scores.expand(2, -1, -1), 1.0, int(state.iteration) == self.stop_at)
 
-    def advance(self, state, review, generator, steps, total):
+    def advance(self, state, validation, generator, steps, total):
         self.trace = SimpleNamespace(steps=steps, read=lambda: (10 * len(steps), {}))
         draws = torch.rand(len(steps), generator=generator).sum()
         return State(state.iteration + len(steps), state.draws + draws)
@@ -53,7 +53,7 @@ def run(trainer, budget=None, patience=None, keep_best=True, validates=True, res
     return rounds, seen
 
 
-def test_the_history_has_each_reviews_error_and_brier_score():
+def test_the_history_has_each_validation_steps_error_and_brier_score():
     history, spent = run(Scripted([300, 100, 200]))[0].records()
     assert [row["error/val"] for row in history] == pytest.approx([0.3, 0.1, 0.2])
     # At the best temperature, the probability of a mistake is the error rate.
@@ -96,7 +96,7 @@ def test_the_first_limit_of_a_budget_counts():
     assert Budget(None, evaluations=100, seconds=2.6).total(done=2, evaluations=20, seconds=1) == 5
 
 
-def test_rounds_that_resume_at_any_review_draw_and_keep_the_same():
+def test_rounds_that_resume_at_any_validation_step_draw_and_keep_the_same():
     mistakes = [300, 100, 200, 150]
     whole, seen = run(Scripted(mistakes))
     for progress in seen:

@@ -81,9 +81,9 @@ def as_text(cell: Any) -> str:
 def value_key(cell: Any) -> str:
     """What the spellings of one value share, in a label, a group or a category alike.
 
-    A whole number becomes 17.0 wherever its column has a gap, and tools write booleans in several
-    ways. An accent may be composed or not. Any other difference counts: 007 is not 7, and 250.00 is
-    not 250.0.
+    A whole number becomes 17.0 wherever its column has a missing value, and tools write booleans in
+    several ways. An accent may be composed or not. Any other difference counts: 007 is not 7, and
+    250.00 is not 250.0.
     """
     text = unicodedata.normalize("NFC", as_text(cell))
     if text.lower() in BOOLEANS:

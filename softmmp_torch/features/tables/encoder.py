@@ -271,8 +271,8 @@ class TableEncoder(Encoder):
         return words
 
     def column_values(self, X: Any, rows: np.ndarray) -> pd.DataFrame:
-        """One number for each cell of these rows, with NaN for a gap. A category or a text gives
-        its hash.
+        """One number for each cell of these rows, with NaN for a missing value. A category or a
+        text gives its hash.
 
         Embeddings are left out.
         """
@@ -299,7 +299,7 @@ class TableEncoder(Encoder):
         return table.loc[:, [not isinstance(kind, Vector) for kind in self._used]]
 
     def typed(self, X: Any) -> pd.DataFrame | pd.Series:
-        """The columns in use for a transformer: numbers as floats, and NaN for every gap.
+        """The columns in use for a transformer: numbers as floats, and NaN for every missing value.
 
         A lone column of text is a Series, as text vectorizers want it.
         """

@@ -48,7 +48,9 @@ def number_groups(groups: Any, samples: int) -> np.ndarray | None:
         raise ValueError(f"groups must name one group for each of the {samples:,} samples.")
     numbers, names = pd.factorize(np.asarray(as_numpy(groups)))
     if (numbers < 0).any():
-        raise ValueError(f"groups has {(numbers < 0).sum():,} gaps. Give every sample a group.")
+        raise ValueError(
+            f"groups has {(numbers < 0).sum():,} missing values. Give every sample a group."
+        )
     if names.dtype.kind not in "OU":
         return numbers
     return pd.factorize(value_keys(names))[0][numbers]

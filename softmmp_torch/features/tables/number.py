@@ -159,7 +159,7 @@ class Number(ColumnKind):
 
     def summary(self) -> str:
         title = f"Numbers in {self.unit}" if self.unit else "Numbers"
-        return f"{title} with gaps" if self.marks_missing else title
+        return f"{title} with missing values" if self.marks_missing else title
 
 
 class WithMissingMarks(FittedModule):

@@ -1,4 +1,5 @@
-"""The mixtures' log-densities by the evaluator's kernel, for reviews and the structure search."""
+"""The mixtures' log-densities by the evaluator's kernel, for validation steps and the structure
+search."""
 
 from functools import partial
 

@@ -90,7 +90,7 @@ def fitness(  # type: ignore[no-untyped-def]
 
 
 def precision_for(backend: str) -> str:
-    """The precision of the kernel's products on this card. Most of AMD's have no TF32."""
+    """The precision of the kernel's products on this GPU. Most of AMD's have no TF32."""
     return "tf32" if backend == "cuda" else "ieee"
 
 

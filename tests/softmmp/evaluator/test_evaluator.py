@@ -24,10 +24,10 @@ def trainer_for(blobs, **settings):
     model = SoftMMPClassifier("adam", random_state=0, **usual | settings)
     trainer = model.make_trainer(*blobs, sample_weight=torch.rand(len(blobs[1])) + 0.5)
     state = trainer.init()
-    return trainer, state, trainer.review(state, torch.Generator())
+    return trainer, state, trainer.validate(state, torch.Generator())
 
 
-def one_at_a_time(trainer, review, x, problem, offspring):
+def one_at_a_time(trainer, validation, x, problem, offspring):
     fold, k = divmod(problem, 3)
     m, at = trainer.space.decode(x), (problem, offspring)
     frames, own, weights = (
@@ -48,7 +48,7 @@ def one_at_a_time(trainer, review, x, problem, offspring):
         return (values * weights)[mask].sum() / weights[mask].sum()
 
     loss = mean((high - f).relu() ** 2, own) + mean((f - low).relu() ** 2, ~own)
-    lead = score - review.scores[fold][:, torch.arange(3) != k].amax(1)
+    lead = score - validation.scores[fold][:, torch.arange(3) != k].amax(1)
     rival = 3 * mean((1 - torch.where(own, lead, -lead)).relu() ** 2, weights > 0)
     penalty = (
         0.01 * (beta.log() - trainer.space.origin[problem, 1]) ** 2
@@ -64,18 +64,20 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(
 ):
     monkeypatch.setattr(tiling, "CPU_TILE", tile)
     monkeypatch.setattr(numba.config, "DISABLE_JIT", in_torch)
-    trainer, state, review = trainer_for(blobs, covariance=covariance, data_selection=False)
+    trainer, state, validation = trainer_for(blobs, covariance=covariance, data_selection=False)
     x = (0.3 * torch.randn(9, 2, state.x.shape[1])).requires_grad_()
     plain = torch.stack(
-        [one_at_a_time(trainer, review, x, p, o) for p in range(9) for o in range(2)]
+        [one_at_a_time(trainer, validation, x, p, o) for p in range(9) for o in range(2)]
     )
-    batched = review.objective(x).flatten()
+    batched = validation.objective(x).flatten()
     torch.testing.assert_close(batched, plain, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(review.objective(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(
+        validation.objective(x.detach()).flatten(), plain, rtol=1e-4, atol=1e-6
+    )
     slopes = [torch.autograd.grad(f.sum(), x)[0] for f in (batched, plain)]
     torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(
-        review.objective.gradient(x.detach()[:, 0]), slopes[1][:, 0], rtol=1e-3, atol=1e-5
+        validation.objective.gradient(x.detach()[:, 0]), slopes[1][:, 0], rtol=1e-3, atol=1e-5
     )
 
 
@@ -84,7 +86,7 @@ def test_the_batch_equals_a_plain_loss_in_value_and_gradient(
 def test_mirrored_offspring_are_models_of_the_space_near_their_steps(
     blobs, covariance, population, sigma
 ):
-    trainer, state, review = trainer_for(blobs, covariance=covariance, n_components=3)
+    trainer, state, validation = trainer_for(blobs, covariance=covariance, n_components=3)
     space, x = trainer.space, 0.3 * torch.randn_like(state.x)
     half = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
     steps, (rows, *_) = both_signs(half, population), space.mirror(x, half, population)
@@ -98,7 +100,7 @@ def test_mirrored_offspring_are_models_of_the_space_near_their_steps(
     size, points = mixture.shape[2], x[:, None] + steps
     points[..., -size:] = (mixture - space.origin[:, None, -size:]) / space.units[:, None, -size:]
 
-    evaluator = replace(review.objective, loss=replace(trainer.loss, start_penalty=0))
+    evaluator = replace(validation.objective, loss=replace(trainer.loss, start_penalty=0))
     torch.testing.assert_close(
         evaluator.mirrored(x, half, population), evaluator(points), rtol=1e-3, atol=1e-6
     )
@@ -110,10 +112,10 @@ def test_mirrored_offspring_are_models_of_the_space_near_their_steps(
 @pytest.mark.parametrize(("population", "sigma"), [(4, 0.01), (7, 1.0), (30, 0.2), (9, 4.0)])
 def test_the_compiled_mirror_equals_the_plain_one(blobs, covariance, population, sigma):
     keep = (blobs[1] != 0) | (torch.arange(300) < 8).numpy()  # One class has components of padding.
-    _, state, review = trainer_for(
+    _, state, validation = trainer_for(
         (blobs[0][keep], blobs[1][keep]), covariance=covariance, n_components=5
     )
-    compiled, x = review.objective, 0.3 * torch.randn_like(state.x)
+    compiled, x = validation.objective, 0.3 * torch.randn_like(state.x)
     steps = sigma * torch.randn(9, (population + 1) // 2, x.shape[1])
     steps[0, 0, -1] = torch.nan
     plain = Evaluator(compiled.space, compiled.loss, compiled.samples.joined())
@@ -135,35 +137,39 @@ def test_the_tile_and_not_the_population_sets_the_largest_new_tensor(blobs, monk
 
     monkeypatch.setattr(tiling, "CPU_TILE", 2**17)
     monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
-    _, state, review = trainer_for(
+    _, state, validation = trainer_for(
         (blobs[0].repeat(10, 0), blobs[1].repeat(10)), data_selection=False
     )
     with Sizes():
-        review.objective(torch.zeros(9, 100, state.x.shape[1]))
+        validation.objective(torch.zeros(9, 100, state.x.shape[1]))
     assert 2**16 < max(sizes) <= 2**17  # All pairs at once would be 5.4 million.
 
 
 def test_selection_shrinks_the_work_and_keeps_the_objective(blobs):
     x, y = blobs
     apart = x + 12 * torch.eye(4)[y].numpy(), y
-    trainer, state, review = trainer_for(apart)
+    trainer, state, validation = trainer_for(apart)
     for done in range(0, 200, 20):
-        state = trainer.advance(state, review, torch.Generator(), range(done, done + 20), done + 20)
-        review = trainer.review(state, torch.Generator())
-    assert review.objective.samples.z.shape[1] == 1  # One chunk of the three.
-    assert review.objective(state.x[:, None])[:3].mean().item() == pytest.approx(
-        review.objective_value, rel=1e-4
+        state = trainer.advance(
+            state, validation, torch.Generator(), range(done, done + 20), done + 20
+        )
+        validation = trainer.validate(state, torch.Generator())
+    assert validation.objective.samples.z.shape[1] == 1  # One chunk of the three.
+    assert validation.objective(state.x[:, None])[:3].mean().item() == pytest.approx(
+        validation.objective_value, rel=1e-4
     )
 
 
 def test_a_sample_of_too_many_is_unbiased(blobs):
-    trainer, state, review = trainer_for(blobs)
+    trainer, state, validation = trainer_for(blobs)
     trainer.capacity, estimates = 30, []
     for seed in range(100):
-        review = trainer.review(state, torch.Generator().manual_seed(seed))
-        estimates.append(review.objective(state.x[:, None])[:3].mean())
-    assert review.objective.samples.pairs[:, :, 2].count_nonzero((1, 2)).max() == 30
-    assert torch.stack(estimates).mean().item() == pytest.approx(review.objective_value, rel=0.03)
+        validation = trainer.validate(state, torch.Generator().manual_seed(seed))
+        estimates.append(validation.objective(state.x[:, None])[:3].mean())
+    assert validation.objective.samples.pairs[:, :, 2].count_nonzero((1, 2)).max() == 30
+    assert torch.stack(estimates).mean().item() == pytest.approx(
+        validation.objective_value, rel=0.03
+    )
 
 
 def test_padding_is_neither_searched_nor_felt(blobs):
@@ -173,7 +179,7 @@ def test_padding_is_neither_searched_nor_felt(blobs):
     assert state.free[0].sum() < state.free[1].sum()
     noise = torch.randn_like(state.x) * (1 - state.free)
     before, after = (
-        trainer.review(type(state)(**vars(state) | {"x": v}), torch.Generator())
+        trainer.validate(type(state)(**vars(state) | {"x": v}), torch.Generator())
         for v in (state.x, noise)
     )
     torch.testing.assert_close(before.scores, after.scores)

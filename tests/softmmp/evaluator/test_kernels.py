@@ -207,10 +207,10 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
         "adam", kernel="bfloat16", covariance=covariance, device="cpu", **settings
     )
     trainer = model.make_trainer(digits[0][:300].reshape(300, -1), digits[1][:300] % 4)
-    review = trainer.review(state := trainer.init(), generator := torch.Generator())
+    validation = trainer.validate(state := trainer.init(), generator := torch.Generator())
     for done in range(0, steps, 20):
-        review = trainer.review(state, generator)
-        state = trainer.advance(state, review, generator, range(done, done + 20), done + 20)
+        validation = trainer.validate(state, generator)
+        state = trainer.advance(state, validation, generator, range(done, done + 20), done + 20)
     moves = sigma * torch.randn(4, 12, state.x.shape[1])
 
     def exactly(candidates, batch):
@@ -218,15 +218,15 @@ def test_bfloat16_ranks_the_offspring_as_float64_does(covariance, steps, sigma, 
         return kernels.plain(wide, replace(batch, lifted=batch.lifted.double()))
 
     coarse, exact = (
-        Evaluator(trainer.space, trainer.loss, review.objective.samples.joined(), kernel).mirrored(
-            state.x, moves, 23
-        )
+        Evaluator(
+            trainer.space, trainer.loss, validation.objective.samples.joined(), kernel
+        ).mirrored(state.x, moves, 23)
         for kernel in (KERNELS["bfloat16"], exactly)
     )
-    compiled = review.objective.mirrored(state.x, moves, 23)
+    compiled = validation.objective.mirrored(state.x, moves, 23)
     for losses in coarse, compiled:
         assert min(kendalltau(*pair).statistic for pair in zip(losses, exact, strict=True)) > 0.96
-    unrounded = replace(review.objective, rounds_moves=False).mirrored(state.x, moves, 23)
+    unrounded = replace(validation.objective, rounds_moves=False).mirrored(state.x, moves, 23)
     assert torch.equal(compiled, unrounded) != numba_loops.HAS_BFLOAT16
 
 

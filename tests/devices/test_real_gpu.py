@@ -1,4 +1,4 @@
-"""The paths that only a real card can check. `make gpu` runs them."""
+"""The paths that only a real GPU can check. `make gpu` runs them."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from softmmp_torch import GradientFeatures, SoftMMPClassifier
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every promise on every kind of data: fresh rows from the source that each model was trained
+"""Every guarantee on every kind of data: fresh rows from the source that each model was trained
 on."""
 
 import tempfile
@@ -107,7 +107,7 @@ SOURCES: dict[str, Source] = {
     "numbers": numbers,
     "categories": categories,
     "many categories": lambda rng, y: categories(rng, y, 150, 4).join(numbers(rng, y, 3)),
-    "gaps": with_missing,
+    "missing values": with_missing,
     "dates": dates,
     "text": text,
     "images": images,
@@ -163,13 +163,13 @@ def fit(kind: str, who: str, rng: np.random.Generator, seed: int, **settings: An
         return load(f"{folder}/run")
 
 
-def promises(
+def guarantees(
     model: Any, kind: str, rng: np.random.Generator, rows: int = FRESH
 ) -> dict[str, float]:
     y = draw_labels(kind, rng, rows, UNEQUAL if kind in ("weighted", "streamed") else None)
     x = SOURCES[kind](rng, y)
     answer, exceeded = model.explain(x, max_miss=MAX_MISS), np.nan
-    with suppress(ValueError):  # A bound that is refused promises nothing.
+    with suppress(ValueError):  # A bound that is refused guarantees nothing.
         sure = model.confidence(x) >= model.reject_threshold(MAX_ERROR, CERTAINTY)
         exceeded = (model.predict(x) != y)[sure].mean() > MAX_ERROR
     size = rows // BATCHES
@@ -205,7 +205,7 @@ def one_draw(kind: str, who: str, seed: int) -> list[dict[str, float]]:
             model.recalibrate(x, y, **extras),
             model.recalibrate(**mixture(kind, rng, seed)),
         )
-        return [promises(each, kind, rng) for each in models]
+        return [guarantees(each, kind, rng) for each in models]
 
 
 def grid(root: Path) -> None:

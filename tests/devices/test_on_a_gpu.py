@@ -1,4 +1,4 @@
-"""Every path on a card: the real one if there is one, and else the simulated one."""
+"""Every path on a GPU: the real one if there is one, and else the simulated one."""
 
 import json
 import runpy
@@ -18,7 +18,7 @@ from softmmp_torch.maps.recipes import KernelRecipe, NetworkRecipe
 from softmmp_torch.optim import minimize
 from softmmp_torch.optim.choice import OPTIMIZERS
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("gpu")
 TABLES = runpy.run_path(str(Path(__file__).parents[1] / "stored" / "tables.py"))
 QUICK = {"max_iter": 2, "validation_fraction": 0.5, "device": "cuda", "random_state": 0}
 FAMILIES = "softmmp", "ecoc"
@@ -95,8 +95,8 @@ def test_other_ways_to_train_a_code(settings, blobs):
 
 
 @pytest.mark.parametrize("method", OPTIMIZERS)
-def test_minimize(method, card):
-    x0 = torch.ones(2, 3, device=card)
+def test_minimize(method, gpu):
+    x0 = torch.ones(2, 3, device=gpu)
     result = minimize(lambda x: x.square().sum(2), x0, method, max_iter=20, bounds=(-2, 2))
     assert result.x.device == x0.device
     assert result.fun.max() < 2.5
@@ -126,7 +126,7 @@ def test_export_writes_the_cpus_graph(blobs):
 
 
 @pytest.mark.usefixtures("no_pictures")
-def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
+def test_a_stream_of_text_is_embedded_on_the_gpu(gpu, softmmp, monkeypatch):
     embed, places = Text.embed, set()
 
     def watched(self, column, cache, device, *others):
@@ -155,7 +155,7 @@ def test_a_stream_of_text_is_embedded_on_the_card(card, softmmp, monkeypatch):
     )
     assert status == 0, errors
     metrics = json.loads(Path("run/metrics.json").read_text())
-    assert (metrics["streamed_rows"], places) == (600, {card.type})
+    assert (metrics["streamed_rows"], places) == (600, {gpu.type})
     assert metrics["test_error"] < 0.2
 
 
@@ -172,7 +172,7 @@ def fit_as_rank(rank, model, x, y):
     indirect=["quick"],
     ids=str,
 )
-def test_two_ranks_fit_one_model(kind, quick, tuned, blobs, simulated_card):
+def test_two_ranks_fit_one_model(kind, quick, tuned, blobs, simulated_gpu):
     model = tuned(quick(**kind, **QUICK), **SHORT)
     torch.multiprocessing.start_processes(fit_as_rank, (model, *blobs), 2, start_method="fork")
     first, second = (load(f"rank{rank}").predict_proba(blobs[0]) for rank in (0, 1))
@@ -180,7 +180,7 @@ def test_two_ranks_fit_one_model(kind, quick, tuned, blobs, simulated_card):
     assert (first.argmax(1) == blobs[1]).mean() > 0.7
 
 
-def test_a_backbones_convolutions_leave_tf32_on_a_card(card):
-    with devices.exact_convolutions(torch.ones(1, device=card)):
+def test_a_backbones_convolutions_leave_tf32_on_a_gpu(gpu):
+    with devices.exact_convolutions(torch.ones(1, device=gpu)):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"

@@ -1,4 +1,4 @@
-"""A seeded slice of scripts/benchmarks/promises.py, and the places where two features meet."""
+"""A seeded slice of scripts/benchmarks/guarantees.py, and the places where two features meet."""
 
 import importlib
 import warnings
@@ -23,7 +23,7 @@ PLAIN = {"map": "plain", "max_iter": 0, "n_components": 1, "n_features": 20, "va
 def grid(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     monkeypatch.setattr(text, "MAX_DIMENSIONS", 256)
-    return importlib.import_module("scripts.benchmarks.promises")
+    return importlib.import_module("scripts.benchmarks.guarantees")
 
 
 def plain(**settings):
@@ -32,11 +32,12 @@ def plain(**settings):
 
 @pytest.mark.parametrize("kind", ["categories", "many categories", "text", "weighted", "series"])
 @pytest.mark.filterwarnings("ignore")
-def test_fresh_rows_get_what_was_promised(kind, grid):
+def test_fresh_rows_get_what_was_guaranteed(kind, grid):
     # With a few categories, the share of unfamiliar rows varies from 2 to 8% with the draw.
     rngs = map(np.random.default_rng, range(4 if kind == "categories" else 2))
     draws = [
-        grid.promises(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800) for rng in rngs
+        grid.guarantees(grid.fit(kind, "Soft-MMP", rng, 0, **PLAIN), kind, rng, 1800)
+        for rng in rngs
     ]
     found = pd.DataFrame(draws).mean()
     assert 0.03 < found["unfamiliar"] < 0.08
