@@ -1,4 +1,4 @@
-"""Whether "I don't know" holds: for mistakes, for outliers, for unknown classes, and as a guarantee."""
+"""Whether "I don't know" holds: for mistakes, for outliers and for unknown classes."""
 
 import contextlib
 import warnings
