@@ -146,7 +146,7 @@ class Lesson:
     def __init__(self, distillation: Distillation, size: Size, steps: int) -> None:
         self.transfer = distillation.transfer_for(size)
         discriminants = distillation.discriminants_for(size)
-        self.validate = distillation.validate
+        self.measure = distillation.validate
         self.steps = steps
         generator = seeded(distillation.seed, "student")
         self.student = Student(self.transfer, discriminants, size.features, size.build, generator)
@@ -156,7 +156,7 @@ class Lesson:
         self.loss: Tensor | None = None
 
     def validate(self, done: int) -> Progress:
-        scalars = self.validate(self.student)
+        scalars = self.measure(self.student)
         if self.loss is not None:
             scalars["student/loss"] = float(self.loss) / len(self.transfer.x)
         return Progress(done, self.steps, done == self.steps, scalars, stage="student")

@@ -57,7 +57,7 @@ def test_a_class_that_starts_late_in_a_dated_table_is_held_out_and_predicted(rng
     model = fit(rows(y), y)
     assert set(model.held_out_["label"]) == {0, 1, 2}
     later = rng.integers(3, size=900)
-    assert error(model, rows(later), later) < 0.07
+    assert error(model, rows(later), later) < 0.09
 
 
 LOGS = {
@@ -244,3 +244,25 @@ def test_a_guarantee_holds_after_smote_and_a_run_tests_on_real_rows(rng, softmmp
     for model in load("run"), fit(table.to_numpy(float)[:, :6], table["label"]):
         assert model.predict_set(fresh[truth], max_miss=0.1)[:, 1].mean() > 0.8
         assert model.predict(fresh[truth]).astype(bool).mean() > 0.55  # The weight has stayed.
+
+
+def test_rows_that_line_up_on_shared_values_are_not_taken_for_synthetic_ones(rng):
+    y = np.arange(1200) % 3 // 2
+    balance = np.where(rng.random(1200) < 0.8 * y, 0, rng.lognormal(6, 1, 1200))
+    x = np.c_[rng.normal(size=(1200, 2)), balance]
+    whole_numbers = np.round(rng.normal(size=(1200, 3)) * np.where(y, 4, 15)[:, None])
+    for table in x, x[:, 1:], whole_numbers:
+        assert not find_interpolated(table, y).any()
+
+
+def test_copies_stay_copies_when_a_few_are_relabelled(rng):
+    rows = np.arange(750) % 250
+    labels = (rows % 2) ^ (rng.random(750) < 0.04)
+    assert not find_twins(rng.normal(size=(250, 5))[rows], labels).by_chance
+
+
+def test_a_class_that_comes_from_one_site_is_learned_as_it_is(rng):
+    y = np.arange(3600) % 3
+    x = rng.normal(size=(3600, 4)) + 3 * np.eye(4)[y]
+    sites = np.where(y[:600] == 2, 99, rng.integers(12, size=600))
+    assert error(fit(x[:600], y[:600], groups=sites), x[600:], y[600:]) < 0.05

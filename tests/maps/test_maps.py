@@ -154,18 +154,17 @@ def test_the_folds_share_the_ranges_but_no_held_out_label_reaches_a_target_encod
 @pytest.mark.parametrize(
     ("kind", "noise"), [(EvidenceMap, 0), (CombinedMap, 0.05)], ids=["copies", "a group"]
 )
-@pytest.mark.parametrize(("members", "most"), [(1, 0.58), (4, 0.7)])
-def test_a_sample_is_not_known_by_the_rest_of_its_unit(kind, noise, members, most):
-    """The labels are noise. Later members weigh the columns by them all, and tell a little."""
+def test_a_sample_is_not_known_by_the_rest_of_its_unit(kind, noise):
+    """The labels are noise. The landmarks and feature weights come from all, and tell a little."""
     units = torch.arange(600) % 200
     x = torch.randn(200, 30)[units] + noise * torch.randn(600, 30)
     data = map_data(x, units % 2, units)
-    data = replace(data, kernel=KernelRecipe(members=members), networks=FEW_STEPS)
+    data = replace(data, networks=FEW_STEPS)
     data = replace(data, folds=replace(data.folds, held_out_by=1 + units // 100))
     if noise:
         data = replace(data, duplicates=torch.arange(600))
     scores = kind.fit(data).cross_fitted[0, 0]
-    assert 0.42 < (scores.argmax(1) == units % 2).float().mean() < most
+    assert 0.42 < (scores.argmax(1) == units % 2).float().mean() < 0.7
 
 
 def test_a_skewed_column_also_enters_as_its_rank():

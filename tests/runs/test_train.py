@@ -39,11 +39,13 @@ def events(folder):
     sorted(f"{p.parent.name}={p.stem}" for p in CONFIGS.glob("*/*.yaml")),
 )
 def test_every_config_builds_a_classifier(choice):
-    is_of_ecoc = "ecoc" in choice or "short_code" in choice
-    assert ("ecoc" if is_of_ecoc else "softmmp") == build_classifier(compose([choice])).KIND
+    kind = "ecoc" if "ecoc" in choice or "short_code" in choice else "softmmp"
+    assert ("custom" if choice == "model=custom" else kind) == build_classifier(
+        compose([choice])
+    ).KIND
 
 
-@pytest.mark.parametrize("kind", CLASSIFIERS)
+@pytest.mark.parametrize("kind", ["softmmp", "ecoc"])
 def test_the_yaml_and_the_python_defaults_are_equal(kind):
     config = compose([f"model={kind}"])
     from_yaml, from_python = (
@@ -319,7 +321,7 @@ def test_a_run_that_was_killed_before_its_config_can_be_given_again(softmmp, tab
     Path("run").mkdir()
     for name in "train.log", ".lock", ".0a1b.partial":
         Path("run", name).touch()
-    assert "same train command again" in softmmp("train", "--resume", "run")[2]
+    assert "same command again" in softmmp("train", "--resume", "run")[2]
     assert softmmp("train", "--data", table, *QUICK, "--out", "run")[0] == 0
 
 

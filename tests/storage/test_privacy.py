@@ -398,3 +398,17 @@ def test_the_ranges_do_not_spell_out_a_row_that_is_the_greatest_in_every_column(
     geometry, scaling = chain.geometry, chain.map.scaling
     for highs in geometry.scaling.restore(geometry.highs), scaling.middles + scaling.widths / 2:
         assert np.linalg.norm(highs.numpy() - x[0]) > 1
+
+
+def test_an_oversampled_row_leaves_neither_its_name_nor_its_values():
+    rng, y = np.random.default_rng(0), np.arange(200) < 20
+    x = pd.DataFrame(rng.normal(size=(200, 3))).add_prefix("x")
+    x["job"] = rng.choice(["nurse", "clerk", "cook"], 200)
+    x.loc[0] = 4.1, 5.2, 4.3, "Archbishop"
+    rows = rng.permutation(np.r_[np.repeat(np.arange(20), 12), 20:200])
+    model = SoftMMPClassifier(map="combined", **QUICK).fit(x.iloc[rows], y[rows])
+    model.save("model")
+    assert b"Archbishop" not in Path("model").read_bytes()
+    map = model.chain_.map
+    highest = map.warp.knots[:, -1] * map.scaling.widths[:3] + map.scaling.middles[:3]
+    assert (highest < 3.5).all()

@@ -24,6 +24,7 @@ def test_a_row_that_trains_with_noise_is_scored_without(mapped):
     groups = np.r_[np.zeros(8), 1:193]
     y = np.r_[np.ones(11), np.zeros(189)]  # Group 0 is most of its class.
     x = rng.normal(size=(200, 3)).astype(np.float32)
+    x[:8] = x[0] + 0.01 * x[:8]
     examples, maps = mapped(x, y, None, groups)
     assert np.abs(examples.features[0, :8].numpy() - x[:8]).max() > 0.1
     folds = maps.folds
