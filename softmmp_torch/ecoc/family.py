@@ -54,6 +54,8 @@ class ECOCNetwork(Network):
 class ECOC(Family):
     """The fields are the settings of `ECOCClassifier`, which describes them."""
 
+    GROWS = False
+
     code: Any
     start_code: Any
     n_bits: int | None

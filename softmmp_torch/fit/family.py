@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ class Pace(NamedTuple):
 @dataclass(frozen=True)
 class Family(abc.ABC):
     """A kind of head with the user's settings for it. A subclass's fields name those settings."""
+
+    GROWS: ClassVar[bool] = True
+    """Whether the head gets larger with more samples. One that does not always needs evidence."""
 
     optimizer: Optimizer
 

@@ -38,7 +38,7 @@ def select(
     resume: Tensors | None = None,
 ) -> Selected:
     """Choose by validation. `callback` and `resume` are for the networks that a map may train."""
-    data = replace(prepared.data, callback=callback, resume=resume)
+    data = replace(prepared.data, callback=callback, resume=resume, head_grows=family.GROWS)
     settings = prepared.settings
     fitted = [_fit(kind, data) for kind in _kinds(settings.map, data)]
     _warn_of_near_duplicates(data)

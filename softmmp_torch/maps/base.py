@@ -60,6 +60,8 @@ class MapData:
     """A map of probabilities wants a feature for each class, and may have more by default."""
     networks: NetworkRecipe = field(default_factory=NetworkRecipe)
     kernel: KernelRecipe = field(default_factory=KernelRecipe)
+    head_grows: bool = True
+    """Whether the head gets larger with more samples, as mixtures do."""
     max_target_values: int = sys.maxsize
     """The most numbers in a target encoding's table."""
     stream: Stream | None = None

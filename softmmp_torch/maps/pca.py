@@ -57,9 +57,9 @@ def principal_components(data: MapData, fold: int) -> Projection:
 
 
 def is_well_sampled(data: MapData) -> bool:
-    """Tell whether mixtures can do with the principal components alone, and need no evidence."""
+    """Tell whether the head can do with the principal components alone, and needs no evidence."""
     least = max(MIN_SAMPLES, MIN_SAMPLES_PER_CLASS * data.folds.n_classes)
-    return len(data.folds.labels) >= least
+    return data.head_grows and len(data.folds.labels) >= least
 
 
 class PlainMap(Map):

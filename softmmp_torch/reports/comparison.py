@@ -30,7 +30,7 @@ FIGURES = {
     "train error (%)": ("train_error", 100, ".2f"),
     "val error (%)": ("val_error", 100, ".2f"),
     "test error (%)": ("test_error", 100, ".2f"),
-    "objective": ("objective", 1, ".4f"),
+    "objective": ("objective", 1, ".4g"),
     "iterations": ("iterations", 1, ".0f"),
     "fit (s)": ("fit_seconds", 1, ".1f"),
 }
