@@ -28,7 +28,8 @@ from softmmp_torch.training.search import Candidate, Rule
 PACE = Pace(max_iter=30, check_every=1, patience=5)
 MAX_WEIGHTS = 20_000_000
 """Bits × hidden units × features."""
-TRIAL_EPOCHS = 3
+TRIAL_EPOCHS = 6
+"""Fewer would favour the map that leaves the head least to learn."""
 MIN_STUDENT_HIDDEN = 4
 MIN_BATCHES = 20
 """A small data set is repeated until an epoch has this many batches."""

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from softmmp_torch import ECOCClassifier, SoftMMPClassifier
+from softmmp_torch import SoftMMPClassifier
 from softmmp_torch.fit.select import select
 from softmmp_torch.maps import MAPS
 from softmmp_torch.maps.network import mean_probabilities
@@ -33,15 +33,8 @@ def test_the_combined_map_is_tried_first_and_then_its_rivals(
     model = quick()
     recipe = KernelRecipe(members=1, usual_landmarks=50, max_samples=kernel_samples)
     selected = select(prepared_for(model, x, y, kernel_ridge=recipe), model.family())
-    assert maps_tried(selected) == wanted
-
-
-def test_ecoc_gets_the_evidence_however_many_rows_there_are(prepared_for):
-    y = np.arange(2000) % 2
-    x = np.random.default_rng(0).normal(size=(2000, 3)) + y[:, None]
-    model = ECOCClassifier(random_state=0, device="cpu")
-    selected = select(prepared_for(model, x, y, kernel_ridge=SMALL_KERNEL), model.family())
-    assert maps_tried(selected) == ["combined", "mixed"]
+    rival = "mixed" if model.KIND == "ecoc" else wanted[-1]
+    assert maps_tried(selected) == [*wanted[:-1], rival]
 
 
 def test_the_rule_says_how_clearly_a_rival_must_win(quick, blobs, prepared_for):
