@@ -20,7 +20,6 @@ from sklearn.preprocessing import StandardScaler
 from scripts.benchmarks import guarantees
 from scripts.benchmarks.rejection import auroc, outlier_features
 from scripts.helpers.common import (
-    FIGURES,
     MODELS,
     TABLES,
     Split,
@@ -303,7 +302,7 @@ def curve(root: Path) -> None:
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend(fontsize=9)
-    figure.savefig(FIGURES / "size.png", dpi=110)
+    figure.savefig("size.png", dpi=110)
     rows = [
         [who, *(f"{e:.1f}".replace("nan", "-") for e in own[:, 1])]
         for who, own in zip(racers, by_racer, strict=True)
