@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from softmmp_torch.linalg import pooled_covariance, principal_axes, within_class
 from softmmp_torch.maps.base import FoldMaps, Map, MapData
+from softmmp_torch.maps.feature_weights import kernel_is_affordable
 from softmmp_torch.states import FittedModule
 
 MIN_SAMPLES, MIN_SAMPLES_PER_CLASS = 2000, 100
@@ -69,7 +70,9 @@ class PlainMap(Map):
 
     @classmethod
     def suits(cls, data: MapData) -> bool:
-        return cls is PlainMap and is_well_sampled(data) and isinstance(data.features, Tensor)
+        """Try the principal components alone where evidence is not needed, or costs too much."""
+        is_alone = is_well_sampled(data) or not kernel_is_affordable(data)
+        return cls is PlainMap and is_alone and isinstance(data.features, Tensor)
 
     @classmethod
     def fit(cls, data: MapData) -> FoldMaps:

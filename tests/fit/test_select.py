@@ -37,6 +37,14 @@ def test_the_combined_map_is_tried_first_and_then_its_rivals(
     assert maps_tried(selected) == [*wanted[:-1], rival]
 
 
+def test_classes_too_many_for_the_kernel_get_the_principal_components(prepared_for):
+    rng, y = np.random.default_rng(0), np.arange(1300) % 260
+    x = rng.normal(size=(260, 4))[y] + 0.1 * rng.normal(size=(1300, 4))
+    model = SoftMMPClassifier(random_state=0, device="cpu")
+    prepared = prepared_for(model, x, y, networks=NetworkRecipe(epochs=0, min_steps=2))
+    assert maps_tried(select(prepared, model.family())) == ["network", "plain"]
+
+
 def test_the_rule_says_how_clearly_a_rival_must_win(quick, blobs, prepared_for):
     model = quick()
     untrained = NetworkRecipe(epochs=0, min_steps=2, learning_rate=1e-6)
