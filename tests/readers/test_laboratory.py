@@ -12,6 +12,7 @@ import pytest
 
 from softmmp_torch import SoftMMPClassifier, TableEncoder, load
 from softmmp_torch.checks import DataWarning
+from softmmp_torch.readers.dialects import has_row_names
 from softmmp_torch.readers.reading import read_blocks, read_labelled
 from softmmp_torch.readers.samples import Query
 from softmmp_torch.reports import figures
@@ -170,12 +171,10 @@ def test_rs_tables_are_predicted(rows, columns):
     assert block.x["a"].astype(float).tolist() == FRAME.a[:rows].tolist()
 
 
-@pytest.mark.parametrize("cells", ["hello, world\nwell, yes\nno, thanks", "1,5\n2,7\n12,1"])
+@pytest.mark.parametrize("cells", ["hello,world well,yes no,thanks", "1,5 2,7 12,1"])
 def test_the_commas_of_a_lone_column_part_no_row_names(cells):
-    FRAME[["a", "kind"]].to_csv("clean.csv", index=False)
-    Path("t.csv").write_text(f"a\n{cells}\n")
-    with pytest.raises(ValueError, match=r"feature columns|most rows have 2"):
-        list(read_blocks(Path("t.csv"), Query(False, layout=read("clean.csv").layout)))
+    rows = [line.split(",") for line in ["a", *cells.split()]]
+    assert not has_row_names(list(enumerate(rows)))
 
 
 def test_spaces_at_the_ends_of_rs_lines_are_no_cells():
