@@ -25,12 +25,10 @@ from softmmp_torch.fit.calibrate import Fitted, calibrate
 from softmmp_torch.fit.pipeline import Pipeline
 from softmmp_torch.fit.prepare import Prepared
 from softmmp_torch.fit.select import Selected
-from softmmp_torch.fit.train import Trained
+from softmmp_torch.fit.train import Trained, run_rounds
 from softmmp_torch.maps.base import FoldMaps, Map
 from softmmp_torch.maps.identity import IdentityMap
-from softmmp_torch.progress import train_in_rounds
 from softmmp_torch.states import group
-from softmmp_torch.training.rounds import Rounds
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,9 @@ class EndToEndPipeline(Pipeline):
         folds = _with_module_inputs(prepared, encoder)
 
         trainer = self.family.trainer(folds, {}, prepared.seed)
-        class_names = list(map(str, prepared.examples.classes))
-        rounds = Rounds(trainer, folds, self.schedule, prepared.seed, class_names)
-        done = rounds.restore(self.checkpoint.restore_rounds) if self.checkpoint.rounds else 0
+        resume = self.checkpoint.restore_rounds if self.checkpoint.rounds else None
         recording = self.checkpoint.recording(self.callback)
-        end = train_in_rounds(rounds, self.schedule.check_every, recording, done)
+        rounds, n_iter = run_rounds(prepared, trainer, folds, self.schedule, recording, resume)
 
         encoder.transformer = trainer.module.body.eval()
         encoder.transformer.load_state_dict(group(rounds.kept.model, "body"))
@@ -63,7 +59,7 @@ class EndToEndPipeline(Pipeline):
         encoder.transformer.cpu()
         maps: list[Map] = [IdentityMap(scaling=embedded.data.scalings[FOLD])] * folds.n_folds
         selected = Selected(FoldMaps(maps, embedded.data), start={})
-        iterations = end.iteration, int(rounds.kept.iteration)
+        iterations = n_iter, int(rounds.kept.iteration)
         trained = Trained(selected, [network] * folds.n_folds, *rounds.records(), *iterations)
         return _with_drift_of_held_out(calibrate(embedded, trained))
 

@@ -20,8 +20,11 @@ from softmmp_torch.maps.scaling import RESOLUTION, Scaling, may_be_missing
 from softmmp_torch.maps.target_encoding import TargetEncoding
 from softmmp_torch.states import FittedModule
 
-DISTANCES, EXCESS, NOVELTIES = slice(4), 4, slice(5, None)
-"""The columns of the measures that a `Geometry` gives."""
+# The columns of the measures that a `Geometry` gives.
+DISTANCES = slice(4)
+EXCESS = 4
+NOVELTIES = slice(5, None)
+
 MAX_AXES = 64
 """Along further axes, known and unknown classes differ little, and would drown what the first ones
 tell."""

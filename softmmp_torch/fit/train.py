@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from softmmp_torch.data.folds import Folds
 from softmmp_torch.decisions.chain import Network
 from softmmp_torch.fit.family import Family
 from softmmp_torch.fit.prepare import Prepared
 from softmmp_torch.fit.select import Selected
 from softmmp_torch.progress import Callback, train_in_rounds
-from softmmp_torch.training.rounds import Resume, Rounds, Schedule
+from softmmp_torch.training.rounds import Resume, Rounds, Schedule, Trainer
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,25 @@ def train(
     """Train in rounds, and give `callback` the progress after each."""
     folds = selected.maps.folds
     trainer = family.trainer(folds, selected.start, prepared.seed)
-    class_names = list(map(str, prepared.examples.classes))
-    rounds = Rounds(trainer, folds, schedule, prepared.seed, class_names)
-    done = rounds.restore(resume) if resume else 0
-    end = train_in_rounds(rounds, schedule.check_every, callback, done)
+    rounds, n_iter = run_rounds(prepared, trainer, folds, schedule, callback, resume)
 
     states = (trainer.network(rounds.kept.model, fold) for fold in range(folds.n_folds))
     networks = [family.load_network(tensors, settings) for tensors, settings in states]
     history, spent = rounds.records()
-    return Trained(selected, networks, history, spent, end.iteration, int(rounds.kept.iteration))
+    return Trained(selected, networks, history, spent, n_iter, int(rounds.kept.iteration))
+
+
+def run_rounds(
+    prepared: Prepared,
+    trainer: Trainer,
+    folds: Folds,
+    schedule: Schedule,
+    callback: Callback | None,
+    resume: Resume | None,
+) -> tuple[Rounds, int]:
+    """Drive a trainer to its end. Returns the finished rounds, and the count of iterations."""
+    class_names = list(map(str, prepared.examples.classes))
+    rounds = Rounds(trainer, folds, schedule, prepared.seed, class_names)
+    done = rounds.restore(resume) if resume else 0
+    end = train_in_rounds(rounds, schedule.check_every, callback, done)
+    return rounds, end.iteration

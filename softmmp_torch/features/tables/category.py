@@ -65,11 +65,12 @@ class Category(ColumnKind):
     @classmethod
     def fit(cls, column: Column) -> Self:
         counts = cls.count_rows(column, _names(column))
-        subjects = _count_owners(column, subjects_of(column))
+        owners = subjects_of(column)
+        subjects = _count_owners(column, owners)
         needed = float(MIN_NAMED)
         if len(counts) <= MAX_CODES:
-            needed = min(needed, MIN_CODE_SHARE * len(np.unique(subjects_of(column))))
-        copied = _of_one_copied_row(column)
+            needed = min(needed, MIN_CODE_SHARE * len(np.unique(owners)))
+        copied = _of_one_copied_row(column, counts)
         is_named = {name: subjects[name] >= needed and name not in copied for name in counts}
         kept = Counter({name: n for name, n in counts.items() if is_named[name] or not name})
         if len(kept) == len(counts):
@@ -264,14 +265,13 @@ def _count_owners(column: Column, owners: np.ndarray) -> dict[str, int]:
     return dict(zip(names, np.bincount(pairs["key"], minlength=len(names)).tolist(), strict=True))
 
 
-def _of_one_copied_row(column: Column) -> set[str]:
+def _of_one_copied_row(column: Column, rows: dict[str, int]) -> set[str]:
     """Find the categories whose rows are all equal, as one subject's are after oversampling.
 
-    If that holds for most categories, the table merely has few patterns.
+    `rows` counts each category's rows. If most categories are such, the table has few patterns.
     """
     variety = _count_owners(column, column.table.row_numbers)
     copied = {name for name, count in variety.items() if count == 1}
-    rows = Category.count_rows(column, _names(column))
     repeated = {name for name, count in rows.items() if count > 1}
     is_usual = 2 * len(copied & repeated) >= len(repeated)
     return set() if is_usual else copied & repeated
